@@ -1,0 +1,1 @@
+"""Regular languages over Unicode characters: sets, graphs, and regexes turned into them."""

@@ -1,0 +1,1 @@
+"""JSON Schema in; out, a plan of exactly its valid instances, or a refusal."""

@@ -1,0 +1,110 @@
+"""The standard formats as regexes, each after the grammar of the RFC that defines it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Format(NamedTuple):
+    pattern: str
+    longest: int | None = None
+    complete: bool = True  # False if the pattern covers only the usual valid strings
+
+
+# RFC 3339. Leap seconds and the year 0 are left out: few parsers take them.
+_LEAP_YEAR = "(?:[0-9]{2}(?:0[48]|[2468][048]|[13579][26])|(?:0[48]|[2468][048]|[13579][26])00)"
+_DATE = (
+    "(?:(?!0000)[0-9]{4}-(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1[0-9]|2[0-8])"
+    f"|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31)|{_LEAP_YEAR}-02-29)"
+)
+_CLOCK = "(?:[01][0-9]|2[0-3]):[0-5][0-9]"
+_TIME = rf"{_CLOCK}:[0-5][0-9](?:\.[0-9]+)?(?:[Zz]|[+-]{_CLOCK})"
+_HOURS = "T(?:[0-9]+H(?:[0-9]+M(?:[0-9]+S)?)?|[0-9]+M(?:[0-9]+S)?|[0-9]+S)"
+_DAYS = "(?:[0-9]+Y(?:[0-9]+M(?:[0-9]+D)?)?|[0-9]+M(?:[0-9]+D)?|[0-9]+D)"
+
+# RFC 3986 and 4291.
+_HEX = "[0-9A-Fa-f]"
+_OCTET = "(?:25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
+_IPV4 = rf"{_OCTET}(?:\.{_OCTET}){{3}}"
+_GROUP = f"{_HEX}{{1,4}}"
+_ESCAPE = f"%{_HEX}{{2}}"
+_UNICODE = r"\xa0-\ud7ff\uf900-\ufdcf\ufdf0-\uffef" + "".join(
+    rf"\U{plane:04x}0000-\U{plane:04x}fffd" for plane in range(1, 14)
+)
+
+
+def _ipv6() -> str:
+    last_two = f"(?:{_GROUP}:{_GROUP}|{_IPV4})"
+    tails = [*(f"(?:{_GROUP}:){{{count}}}{last_two}" for count in range(5, -1, -1)), _GROUP, ""]
+    heads = ["", *(f"(?:(?:{_GROUP}:){{0,{count}}}{_GROUP})?" for count in range(7))]
+    shortened = (f"{head}::{tail}" for head, tail in zip(heads, tails, strict=True))
+    return f"(?:(?:{_GROUP}:){{6}}{last_two}|{'|'.join(shortened)})"
+
+
+def _uri(letters: str, *, relative: bool) -> str:
+    def char(extra: str) -> str:
+        return f"(?:[A-Za-z0-9._~!$&'()*+,;={letters}{extra}-]|{_ESCAPE})"
+
+    authority = rf"//(?:{char(':')}*@)?(?:\[{_ipv6()}\]|{char('')}*)(?::[0-9]*)?"
+    segments = f"(?:/{char(':@/')}*)?"
+    scheme = "[A-Za-z][A-Za-z0-9+.-]*:"
+    rooted = f"{authority}{segments}|/(?:{char(':@')}{char(':@/')}*)?|"
+    path = f"(?:{scheme}){'?' * relative}(?:{rooted})|{scheme}{char(':@')}{char(':@/')}*"
+    if relative:
+        path += f"|{char('@')}+{segments}"
+    return rf"(?:{path})(?:\?{char(':@/?')}*)?(?:#{char(':@/?')}*)?"
+
+
+def _host(letters: str, inner: str) -> str:
+    label = f"[{letters}](?:[{letters}-]{inner}[{letters}])?"
+    return rf"{label}(?:\.{label})*"
+
+
+def _email(letters: str, host: str) -> str:
+    atom = f"[A-Za-z0-9!#$%&'*+/=?^_`{{|}}~{letters}-]+"
+    return rf'(?:{atom}(?:\.{atom})*|"(?:[ !#-\[\]-~]|\\[ -~])+")@(?:{host}|\[{_IPV4}\])'
+
+
+def _regex(depth: int) -> str:
+    """Regexes that every dialect takes. Nested brackets are not regular, hence the depth."""
+    escape = r"\\[dDsSwWnrt.*+?^$|(){}\[\]\\/-]"
+    member = rf"(?:a-z|a-f|A-Z|A-F|0-9|1-9|[^\[\]\\^-]|{escape})"
+    atom = rf"[^\\^$*+?(){{}}\[\]|]|{escape}|\[\^?{member}+-?\]"
+    if depth:
+        atom += rf"|\((?:\?[:=!])?{_regex(depth - 1)}\)"
+    ranges = "|".join(f"{low},(?:[{low}-9]|[1-9][0-9]{{1,2}})?" for low in range(10))
+    return rf"(?:(?:{atom})(?:(?:[*+?]|\{{(?:[0-9]{{1,3}}|{ranges})\}})\??)?|[|^$]|\\b)*"
+
+
+# Lower-case Latin, Greek and Cyrillic, kana, Han and Hangul: valid anywhere in an IDNA label.
+_IDN = r"\xe0-\xf6\xf8-\xff\u03b1-\u03c9\u0430-\u044f\u3041-\u3096\u30a1-\u30fa\u4e00-\u9fa5"
+_IDN += r"\uac00-\ud7a3"
+_IDN_LABEL = rf"(?![^.]{{2}}--)(?![^.]{{16}})[a-z0-9{_IDN}]+(?:-+[a-z0-9{_IDN}]+)*"
+_POINTER = "(?:/(?:[^/~]|~[01])*)*"
+_VARIABLE = rf"(?:[A-Za-z0-9_]|{_ESCAPE})+(?:\.(?:[A-Za-z0-9_]|{_ESCAPE})+)*"
+_VARIABLE += r"(?::[1-9][0-9]{0,3}|\*)?"
+
+FORMATS = {
+    "date": Format(_DATE),
+    "time": Format(_TIME),
+    "date-time": Format(f"{_DATE}[Tt]{_TIME}"),
+    "duration": Format(f"P(?:{_DAYS}(?:{_HOURS})?|{_HOURS}|[0-9]+W)"),
+    "email": Format(_email("", _host("A-Za-z0-9", "*"))),
+    "idn-email": Format(_email(_UNICODE, _host(f"A-Za-z0-9{_IDN}", "*")), complete=False),
+    "hostname": Format(_host("A-Za-z0-9", "{0,61}"), longest=253),
+    "idn-hostname": Format(rf"{_IDN_LABEL}(?:\.{_IDN_LABEL})*", longest=48, complete=False),
+    "ipv4": Format(_IPV4),
+    "ipv6": Format(_ipv6()),
+    "uri": Format(_uri("", relative=False)),
+    "uri-reference": Format(_uri("", relative=True)),
+    "iri": Format(_uri(_UNICODE, relative=False)),
+    "iri-reference": Format(_uri(_UNICODE, relative=True)),
+    "uri-template": Format(
+        rf"(?:[!#$&(-;=?-\[\]_a-z~{_UNICODE}]|{_ESCAPE}"
+        rf"|\{{[+#./;?&]?{_VARIABLE}(?:,{_VARIABLE})*\}})*"
+    ),
+    "uuid": Format(f"{_HEX}{{8}}(?:-{_HEX}{{4}}){{3}}-{_HEX}{{12}}"),
+    "json-pointer": Format(_POINTER),
+    "relative-json-pointer": Format(f"(?:0|[1-9][0-9]*)(?:#|{_POINTER})"),
+    "regex": Format(_regex(3), complete=False),
+}

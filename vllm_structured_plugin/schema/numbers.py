@@ -1,0 +1,79 @@
+"""Set operations on number shapes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from fractions import Fraction
+
+from vllm_structured_plugin.meter import spend
+from vllm_structured_plugin.schema.terms import Bound, Number
+
+
+def exact(value: float) -> Fraction:
+    """The number as it was written: 0.1 is a tenth, not the nearest binary fraction."""
+    return Fraction(value if isinstance(value, int) else repr(value))
+
+
+def intersect(left: Number, right: Number) -> Number:
+    lows = [bound for bound in (left.low, right.low) if bound]
+    highs = [bound for bound in (left.high, right.high) if bound]
+    step = left.step or right.step
+    if left.step and right.step:
+        step = Fraction(
+            math.lcm(left.step.numerator, right.step.numerator),
+            math.gcd(left.step.denominator, right.step.denominator),
+        )
+    return Number(
+        max(lows, default=None),
+        min(highs, key=lambda bound: (bound.value, not bound.exclusive), default=None),
+        step,
+        tuple(dict.fromkeys(left.avoided_steps + right.avoided_steps)),
+        left.whole or right.whole,
+        left.origin or right.origin,
+    )
+
+
+def complement(shape: Number) -> Iterator[Number]:
+    if shape.low:
+        yield Number(high=Bound(shape.low.value, not shape.low.exclusive))
+    if shape.high:
+        yield Number(low=Bound(shape.high.value, not shape.high.exclusive))
+    if shape.step:
+        yield Number(avoided_steps=(shape.step,), origin=shape.origin)
+    for step in shape.avoided_steps:
+        yield Number(step=step, origin=shape.origin)
+
+
+def is_empty(shape: Number) -> bool:
+    if shape.step and not _avoids(shape, shape.step):
+        return True
+    return members(shape, at_most=1) == []
+
+
+def members(shape: Number, at_most: int) -> list[Fraction] | None:
+    """Every number in the shape, or None if there are more than that."""
+    low, high = shape.low, shape.high
+    if not low or not high:
+        return None
+    candidates: Iterator[Fraction]
+    if step := shape.step:
+        first, last = math.ceil(low.value / step), math.floor(high.value / step)
+        candidates = (index * step for index in range(first, last + 1))
+    elif low.value < high.value:
+        return None
+    else:
+        candidates = iter([low.value] if low.value == high.value else [])
+    excluded = [bound.value for bound in (low, high) if bound.exclusive]
+    found = []
+    for value in candidates:
+        spend(1)
+        if value not in excluded and _avoids(shape, value):
+            found.append(value)
+            if len(found) > at_most:
+                return None
+    return found
+
+
+def _avoids(shape: Number, value: Fraction) -> bool:
+    return all(value % step for step in shape.avoided_steps)

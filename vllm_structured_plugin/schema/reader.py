@@ -1,0 +1,151 @@
+"""Reads a schema of draft 4 to 2020-12 into a term."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from functools import partial
+from typing import Any
+
+from vllm_structured_plugin.errors import Problem, over_limit, refusal
+from vllm_structured_plugin.schema import unevaluated
+from vllm_structured_plugin.schema.assertions import Assertions, constants
+from vllm_structured_plugin.schema.document import Document, Place
+from vllm_structured_plugin.schema.keywords import FORMS, REFERENCES
+from vllm_structured_plugin.schema.terms import (
+    ANYTHING,
+    NOTHING,
+    Deferred,
+    Object,
+    Origin,
+    Rule,
+    Term,
+    all_of,
+    any_of,
+    if_same_type,
+    negate,
+    one_of_shapes,
+)
+from vllm_structured_plugin.schema.unevaluated import Branch, Choice
+
+_DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
+_APPLICATORS = (*REFERENCES, *_DEPENDENCIES, "allOf", "anyOf", "oneOf", "if")
+_UNEVALUATED = ("unevaluatedProperties", "unevaluatedItems")
+_COMBINED = frozenset(
+    (*_APPLICATORS, *_UNEVALUATED, "not", "const", "enum", "patternProperties", "propertyNames")
+)
+
+
+class Reader:
+    def __init__(
+        self,
+        document: Document,
+        problems: dict[Origin, Problem],
+        *,
+        closed_objects: bool,
+        max_choices: int,
+    ) -> None:
+        """Keywords that have a problem are skipped, and malformed ones are added to them."""
+        self._document = document
+        self._problems = problems
+        self._closed_objects = closed_objects
+        self._max_choices = max_choices
+        self._terms: dict[Hashable, Term] = {}
+
+    def term(self, place: Place) -> Term:
+        if isinstance(place.schema, bool):
+            return ANYTHING if place.schema else NOTHING
+        if not isinstance(place.schema, dict):
+            raise refusal("invalid", "must lead to a schema: an object, true or false.")
+        if FORMS.keys().isdisjoint(place.schema):
+            return ANYTHING
+        identity = self._document.identity(place)
+        if identity not in self._terms:
+            self._terms[identity] = Deferred(partial(self._read, place))
+        return self._terms[identity]
+
+    def assertions(self, place: Place) -> Assertions:
+        node, keywords = id(place.schema), {}
+        schema = place.schema if isinstance(place.schema, dict) else {}
+        for keyword in ("$ref",) if schema and place.ignores_siblings else schema:
+            if keyword not in FORMS:
+                continue
+            origin, (is_well_formed, wanted) = Origin(node, keyword), FORMS[keyword]
+            if not is_well_formed(schema[keyword]):
+                self._problems[origin] = Problem("invalid", f"must be {wanted}.")
+            elif origin not in self._problems:
+                keywords[keyword] = schema[keyword]
+            elif keyword == "oneOf" and Origin(node, "anyOf") not in self._problems:
+                keywords.setdefault("anyOf", schema[keyword])  # the most of it that can be kept
+        if self._closed_objects and not keywords.keys().isdisjoint(
+            ("properties", "patternProperties")
+        ):
+            keywords.setdefault("additionalProperties", False)
+        return Assertions(node, keywords, lambda sub: self.term(self._document.child(place, sub)))
+
+    def choices(self, place: Place, own: Assertions) -> Iterator[Choice]:
+        """What the subschemas that apply to this same instance ask of it."""
+        for keyword in own.keywords:
+            if keyword in _APPLICATORS:
+                yield from self._choices(place, own, keyword)
+
+    def _read(self, place: Place) -> Term:
+        own = self.assertions(place)
+        shapes = one_of_shapes(*own.shapes())
+        # Terms keep the order of their keywords, since that is the order of the keys.
+        parts = [] if "properties" in own.keywords else [shapes]
+        for keyword in own.keywords:
+            if keyword == "properties":
+                parts.append(shapes)
+            elif keyword in _COMBINED:
+                read = partial(self._keyword, place, own, keyword)
+                parts.append(Deferred(read, Origin(own.node, keyword)))
+        return all_of(parts)
+
+    def _keyword(self, place: Place, own: Assertions, keyword: str) -> Term:
+        value = own.keywords[keyword]
+        if keyword in _APPLICATORS:
+            return all_of(choice.term for choice in self._choices(place, own, keyword))
+        if keyword in _UNEVALUATED:
+            return unevaluated.term(self, place, keyword)
+        if keyword == "not":
+            return negate(own.read(value))
+        if keyword == "propertyNames":
+            return if_same_type(Object(rules=(Rule(negate(own.read(value)), NOTHING),)))
+        if keyword == "patternProperties":
+            rules = map(Rule, own.key_patterns(), map(own.read, value.values()))
+            return if_same_type(Object(rules=tuple(rules)))
+        if keyword == "enum" and len(value) > self._max_choices:
+            raise over_limit(f"lists {len(value):,} values", "max_choices", self._max_choices)
+        return constants(value if keyword == "enum" else [value])
+
+    def _choices(self, place: Place, own: Assertions, keyword: str) -> Iterator[Choice]:
+        def branch(*schemas: Any, condition: Term = ANYTHING) -> Branch:
+            places = tuple(self._document.child(place, schema) for schema in schemas)
+            return Branch(all_of((*map(self.term, places), condition)), places)
+
+        value = own.keywords[keyword]
+        if keyword in REFERENCES:
+            target = self._document.follow(place, keyword)
+            yield Choice([Branch(self.term(target), (target,))])
+        elif keyword == "allOf":
+            yield Choice([branch(*value)])
+        elif keyword == "anyOf":
+            yield Choice([branch(schema) for schema in value], overlapping=True)
+        elif keyword == "oneOf":
+            others = [negate(own.read(schema)) for schema in value]
+            yield Choice(
+                [
+                    branch(schema, condition=all_of(others[:index] + others[index + 1 :]))
+                    for index, schema in enumerate(value)
+                ]
+            )
+        elif keyword == "if":
+            otherwise = branch(own.keywords.get("else", True), condition=negate(own.read(value)))
+            yield Choice([branch(value, own.keywords.get("then", True)), otherwise])
+        else:
+            for name, needs in value.items():
+                absent = Branch(if_same_type(Object(fields=((name, NOTHING),))), ())
+                names = (name, *needs) if isinstance(needs, list) else (name,)
+                present = one_of_shapes(Object(required=names))
+                schemas = () if isinstance(needs, list) else (needs,)
+                yield Choice([absent, branch(*schemas, condition=present)])

@@ -1,0 +1,70 @@
+"""Everything that one engine's requests share within a process."""
+
+from __future__ import annotations
+
+import weakref
+from functools import cached_property
+from threading import RLock
+
+from vllm_structured_plugin.compile.compiler import Compiled, Compiler
+from vllm_structured_plugin.config import Options
+from vllm_structured_plugin.errors import refusal
+from vllm_structured_plugin.masks.cursor import Cursor
+from vllm_structured_plugin.masks.engine_cursor import EngineCursor
+from vllm_structured_plugin.masks.table import Table
+from vllm_structured_plugin.masks.table_cursor import TableCursor
+from vllm_structured_plugin.program.instructions import Program
+from vllm_structured_plugin.stats import Stats
+from vllm_structured_plugin.vocabulary import Vocabulary
+
+
+class Service:
+    def __init__(self, vocabulary: Vocabulary, options: Options) -> None:
+        self.vocabulary = vocabulary
+        self.options = options
+        self.stats = Stats()
+        self.compiler = Compiler(vocabulary, options, self.stats)
+        self.side_lock = RLock()
+        self.close = weakref.finalize(self, self.compiler.close)
+
+    @cached_property
+    def table(self) -> Table:
+        """The scheduler thread's."""
+        return Table(self.vocabulary, self.options.table_bytes, self.options.mask_budget_ms)
+
+    @cached_property
+    def side_table(self) -> Table:
+        """For any other thread, while it holds `side_lock`."""
+        return Table(self.vocabulary, self.options.side_table_bytes, self.options.mask_budget_ms)
+
+    def cursor(
+        self, compiled: Compiled, table: Table, ends: frozenset[int], budget: int | None = None
+    ) -> Cursor:
+        known = frozenset(end for end in ends if 0 <= end < len(self.vocabulary.pieces))
+        ends = known or frozenset({self.vocabulary.eos})
+        if isinstance(compiled.target, Program):
+            return TableCursor(table, compiled.target, ends, budget)
+        return EngineCursor(self.compiler.template(compiled).matcher(), self.vocabulary, ends)
+
+    def tokens_needed(self, compiled: Compiled) -> int:
+        """By the shortest output of a steerable constraint, with its end token."""
+        if compiled.tokens_needed is None:
+            assert isinstance(compiled.target, Program)
+            with self.side_lock:
+                ends = frozenset({self.vocabulary.eos})
+                cursor = TableCursor(self.side_table, compiled.target, ends)
+                needed = cursor.tokens_needed
+            if cursor.failure:
+                reason = '"finish_within_budget" cannot plan an output this long. Set it to false.'
+                raise refusal("budget", reason)
+            compiled.tokens_needed = needed
+        return compiled.tokens_needed
+
+    def check_budget(self, compiled: Compiled, budget: int, to_end_reasoning: int = 0) -> None:
+        needed = self.tokens_needed(compiled) + to_end_reasoning
+        if budget < needed:
+            reason = (
+                f'"finish_within_budget" needs {needed} tokens for the shortest valid output, but '
+                f"max_tokens and the context limit leave {budget}. Raise max_tokens."
+            )
+            raise refusal("budget", reason)
