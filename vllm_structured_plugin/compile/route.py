@@ -1,0 +1,153 @@
+"""Picks what will run a constraint, and translates the constraint for it."""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+from vllm_structured_plugin.config import Options
+from vllm_structured_plugin.constraint import Constraint
+from vllm_structured_plugin.engines.matcher import EngineName
+from vllm_structured_plugin.errors import Problem, RefusalError, over_limit, refusal
+from vllm_structured_plugin.meter import metered
+from vllm_structured_plugin.program import (
+    distances,
+    gbnf,
+    gbnf_syntax,
+    regular,
+    schemas,
+    tag_syntax,
+    tags,
+)
+from vllm_structured_plugin.program import instructions as op
+from vllm_structured_plugin.program.assembler import Assembler
+from vllm_structured_plugin.program.instructions import Program
+from vllm_structured_plugin.schema import export, planner
+
+_STRING = re.compile(r'"(?:[^"\\]+|\\.)*+"?', re.DOTALL)
+_BRACKET = re.compile(r"[][{}]")
+_NOT_STEERABLE = (
+    '"finish_within_budget" does not work with Lark grammars, nor with the GBNF grammars and '
+    "structural tags that only xgrammar reads. Set it to false for this request."
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A grammar for llguidance or xgrammar."""
+
+    engine: EngineName
+    syntax: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Translation:
+    target: Program | Source
+    dropped: tuple[Problem, ...] = ()
+
+
+def translate(constraint: Constraint, limits: Options) -> Translation:
+    """Raises RefusalError. It does not bound its own time or memory: the sandbox does."""
+    try:
+        with metered(limits.max_expanded_size):
+            found = _translate(constraint, limits)
+    except RecursionError:
+        raise named(constraint, _too_deep(limits)) from None
+    except UnicodeEncodeError:
+        broken = refusal("invalid", "holds half of a surrogate pair, which is not a character.")
+        raise named(constraint, broken) from None
+    except RefusalError as error:
+        raise named(constraint, error) from None
+    if not constraint.steerable:
+        return found
+    if isinstance(found.target, Source):
+        raise refusal("unsupported", _NOT_STEERABLE)
+    return replace(found, target=distances.measured(found.target))
+
+
+def _translate(constraint: Constraint, limits: Options) -> Translation:
+    text = constraint.text
+    if constraint.kind == "regex":
+        return Translation(regular.for_regex(text))
+    if constraint.kind == "grammar":
+        if not gbnf_syntax.is_gbnf(text):
+            return Translation(Source("llguidance", "lark", text))
+        if gbnf.is_supported(text):
+            return Translation(gbnf.for_grammar(text))
+        return Translation(Source("xgrammar", "gbnf", text))
+    document = _parse_json(text, limits)
+    if constraint.kind == "choice":
+        return Translation(_choice(document, limits))
+    if constraint.kind == "json":
+        program, dropped, _ = schemas.for_schema(document, constraint.style, limits)
+        return Translation(program, dropped)
+    root = tag_syntax.parse(document)
+    if tags.is_supported(root):
+        program, relaxed = tags.for_tag(root, constraint.style, limits)
+        return Translation(program, tuple(relaxed))
+    return _tag_for_xgrammar(root, constraint, limits)
+
+
+def _parse_json(text: str, limits: Options) -> Any:
+    depth = 0
+    for bracket in _BRACKET.findall(_STRING.sub("", text)):
+        depth += 1 if bracket in "[{" else -1
+        if depth > limits.max_nesting:
+            raise _too_deep(limits)
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise refusal("invalid", f"is not valid JSON: {error}.") from None
+
+
+def _choice(choices: Any, limits: Options) -> Program:
+    if not (choices and isinstance(choices, list) and all(isinstance(c, str) for c in choices)):
+        raise refusal("invalid", "must be a list of one or more strings.")
+    if len(choices) > limits.max_choices:
+        raise over_limit(f"lists {len(choices):,} choices", "max_choices", limits.max_choices)
+    assembler = Assembler()
+    return assembler.finish(assembler.one_of(op.VALUE, map(str.encode, choices), assembler.done))
+
+
+def _tag_for_xgrammar(
+    root: tag_syntax.Format, constraint: Constraint, limits: Options
+) -> Translation:
+    """Its schemas go through our compiler first, because xgrammar skips what it does not know."""
+    style, dropped, left_out = constraint.style, [], []
+    for part in root.walk():
+        if part.kind == "qwen_xml_parameter":
+            part.fields.update(type="json_schema", style="qwen_xml")
+        if part.kind == "json_schema":
+            with tags.located(part, part.schema_field):
+                plan = planner.plan(part.fields["json_schema"], style, limits)
+                schema, lost = export.for_xgrammar(plan)
+            dropped += [tags.within(part, part.schema_field, problem) for problem in plan.dropped]
+            left_out += [tags.within(part, part.schema_field, problem) for problem in lost]
+            blanks = min(style.max_whitespace, part.fields.get("max_whitespace_cnt", op.UNLIMITED))
+            part.fields.update(
+                json_schema=schema, any_order=False, max_whitespace_cnt=max(blanks, 1)
+            )
+            if style.whitespace_pattern is not None or not blanks:
+                reason = "cannot have its white space ruled out or patterned in this kind of tag."
+                left_out.append(Problem("unsupported", reason, part.pointer, "json_schema"))
+    if left_out and not style.relax:
+        raise RefusalError(*dict.fromkeys(left_out))
+    text = json.dumps({"type": "structural_tag", "format": root.fields})
+    return Translation(Source("xgrammar", "tag", text), (*dropped, *left_out))
+
+
+def _too_deep(limits: Options) -> RefusalError:
+    return over_limit("is nested too deeply", "max_nesting", limits.max_nesting)
+
+
+def named(constraint: Constraint, error: RefusalError) -> RefusalError:
+    """A problem with no place of its own is about the request's field as a whole."""
+    return RefusalError(
+        *(
+            replace(p, keyword=constraint.kind) if p.pointer is None and p.keyword is None else p
+            for p in error.problems
+        )
+    )

@@ -1,0 +1,1 @@
+"""Runs constraints: the shared mask table, a cursor for each request, and the batch fill."""

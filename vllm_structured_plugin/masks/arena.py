@@ -1,0 +1,105 @@
+"""The memory that kernels work in. Records are appended, and dropped all at once."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vllm_structured_plugin.masks.jit import kernel
+from vllm_structured_plugin.program.instructions import WIDTH
+
+# A thread is two words: `address << 32 | the set to return to`, and its register.
+# A set of threads, in `sets`. Equal sets are stored once, so its offset is its name.
+SIZE = 0
+STATE = 1  # its record in `pool`, if it has been a state
+DISTANCE = 2  # the fewest bytes that complete the output
+ENDS = 3  # the set at the bottom of every stack, whose registers are the end tokens
+THREADS = 4
+
+# A state, in `pool`: the next state for each symbol, then these. Zero means not yet known.
+AS_MARKUP = 256  # the symbol before each byte of a special token; only markup survives it
+SET = 257
+OPENED = 258  # the set with its shortcuts followed
+STATUS = 259
+MASK = 260
+CLOSER = 261  # 1 + the next byte of the shortest completion
+COST = 262  # the tokens of that completion, with the end token
+REACH = 263  # after any one token, no completion is longer than this many bytes
+WORST = 264  # after any one token, no COST is above this
+STEERED = 265  # a linked list of (tokens left, mask, next)
+STATE_SIZE = 272
+DEAD = -1
+INCOMPLETE, COMPLETE, FINISHED = range(3)
+
+# A mask, in `pool`: a whole row that it differs from, and (index, word) for each difference.
+BASE = 0
+PATCH_COUNT = 1
+PATCHES = 2
+
+# The pool begins with three instructions of the arena's own, which threads only rest on.
+AT_END_TOKEN, AT_BOTTOM, AT_FINISH = WIDTH, 2 * WIDTH, 3 * WIDTH
+RESERVED = 16 * WIDTH
+
+MOST_THREADS = 2**16
+LONGEST_COMPLETION = 2**17
+MOST_TRIE_NODES = 2**22  # scratch pages cost nothing until they are touched
+MOST_WORDS = 2**16
+SCRATCH = np.dtype(
+    [
+        *((name, np.int64) for name in ("pool_used", "sets_used", "set_count", "fuel", "stamp")),
+        *((name, np.int64) for name in ("visited_count", "touched_count", "progress")),
+        ("visited", np.int64, 2 * MOST_THREADS),
+        ("resting", np.int64, 2 * MOST_THREADS),
+        ("calls", np.int64, 2 * MOST_THREADS),
+        ("group", np.int64, 2 * MOST_THREADS),
+        ("seen", np.int64, 2 * MOST_THREADS),
+        ("nodes", np.int32, MOST_TRIE_NODES),
+        ("states", np.int32, MOST_TRIE_NODES),
+        ("path", np.int32, LONGEST_COMPLETION),
+        ("row", np.int32, MOST_WORDS),
+        ("touched", np.int32, MOST_WORDS),
+    ],
+    align=True,
+)
+
+
+class Arena(NamedTuple):
+    pool: Any  # int32: programs, states and masks
+    sets: Any  # int64
+    slots: Any  # int32: a hash table of the sets
+    scratch: Any  # one SCRATCH record
+
+
+class ArenaFullError(Exception):
+    pass
+
+
+class TooComplexError(Exception):
+    pass
+
+
+def create(size_bytes: int) -> Arena:
+    """The pages are touched now, so that no step waits for the operating system to map them."""
+    slots = 1 << (size_bytes // 128).bit_length() - 1
+    sets = size_bytes // 5 // 8
+    pool = (size_bytes - 4 * slots - 8 * sets) // 4
+    scratch = np.zeros(1, np.dtype((np.record, SCRATCH)))[0]
+    sizes = ((pool, np.int32), (sets, np.int64), (slots, np.int32))
+    return Arena(*(np.full(size, 0, kind) for size, kind in sizes), scratch)  # type: ignore[call-arg]
+
+
+@kernel
+def allocate(arena: Arena, size: int) -> int:
+    start = int(arena.scratch.pool_used)
+    if start + size > len(arena.pool):
+        raise ArenaFullError
+    arena.scratch.pool_used = start + size
+    return start
+
+
+@kernel
+def burn(arena: Arena, fuel: int) -> None:
+    arena.scratch.fuel -= fuel
+    if arena.scratch.fuel < 0:
+        raise TooComplexError

@@ -1,0 +1,166 @@
+"""The mask table: every state and mask that any request has met, within one byte budget."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Protocol, TypeVar
+from weakref import WeakSet
+
+import numpy as np
+
+from vllm_structured_plugin.errors import MatchError
+from vllm_structured_plugin.masks import arena as at
+from vllm_structured_plugin.masks import batch, rows, states, steering, threads, tokens
+from vllm_structured_plugin.masks.arena import ArenaFullError, TooComplexError
+from vllm_structured_plugin.masks.jit import specialised
+from vllm_structured_plugin.program import instructions as op
+from vllm_structured_plugin.program.instructions import Program
+from vllm_structured_plugin.vocabulary import Vocabulary
+
+Result = TypeVar("Result")
+
+# Work is counted, not timed, so that every rank of an engine reaches the same verdict.
+FUEL_PER_MS = 40_000
+_HARD_LIMIT = 25  # budgets that one call may take before it is stopped
+TOO_COMPLEX = (
+    "The constraint took too much work for one token. It may be ambiguous: remove alternatives "
+    'that match the same text, or raise the server option "mask_budget_ms".'
+)
+TOO_LARGE = 'The constraint does not fit the mask table. Raise the server option "cache_bytes".'
+
+
+class Snapshot(NamedTuple):
+    """A state that outlives the table's contents: its sets, each after those it returns to."""
+
+    origin: int  # where its program was
+    sets: dict[int, Any]
+
+
+class Tenant(Protocol):
+    def evacuate(self) -> None:
+        """The table is about to be emptied: take a snapshot, and forget every state."""
+
+
+class Table:
+    """Owned by one thread. When it is full it is emptied, and live requests move back in."""
+
+    def __init__(self, vocabulary: Vocabulary, size_bytes: int, mask_budget_ms: float) -> None:
+        self.vocabulary = vocabulary
+        self.tokens, shortcut_rows = tokens.index(vocabulary)
+        self.arena = at.create(size_bytes + shortcut_rows.nbytes * 3 // 2)
+        self.fuel_per_mask = int(min(mask_budget_ms, 1e9) * FUEL_PER_MS)
+        self.fuel = self.fuel_per_mask * _HARD_LIMIT
+        self.generation = 0
+        self.tenants: WeakSet[Tenant] = WeakSet()
+        self.pool = memoryview(self.arena.pool)  # indexes faster than the array
+        self._fixed = at.RESERVED + shortcut_rows.size
+        self.arena.pool[at.RESERVED : self._fixed] = shortcut_rows.ravel()
+
+        common, longs = (self.arena, self.tokens), np.zeros(1, np.int64)
+        self.advance = specialised(batch.advance, *common, 0, 0, 0)
+        self.fill = specialised(
+            batch.fill, *common, longs[None], shortcut_rows, self.arena.slots, 0, 0
+        )
+        self.is_steered = specialised(steering.is_steered, *common, 0, 0)
+        self.cost = specialised(steering.cost, *common, 0)
+        self.step = specialised(states.step, self.arena, 0, 0)
+        self._all_but = specialised(rows.all_but, *common, 0, longs)
+        self._intern = specialised(threads.intern, self.arena, longs, 0)
+        self._start = specialised(states.start, self.arena, 0, 0)
+        self._state_of = specialised(states.state_of, self.arena, 0)
+        self._opened = specialised(states.opened, self.arena, 0)
+        self.clear()
+
+    @property
+    def used_bytes(self) -> int:
+        scratch = self.arena.scratch
+        return 4 * (int(scratch.pool_used) - self._fixed) + 8 * int(scratch.sets_used)
+
+    def clear(self) -> None:
+        for tenant in list(self.tenants):
+            tenant.evacuate()
+        self.tenants.clear()
+        scratch = self.arena.scratch
+        scratch.pool_used, scratch.sets_used, scratch.set_count = self._fixed, at.THREADS, 0
+        self.arena.slots.fill(0)
+        self.generation += 1
+        self._origins: dict[bytes, int] = {}
+        self._starts: dict[tuple[bytes, frozenset[int]], int] = {}
+        self._free_masks: dict[tuple[int, ...], int] = {}
+        self.anything = self.all_but(())
+
+    def attempt(self, work: Callable[[], Result]) -> Result:
+        """Do some work for one request. It must look its states up anew each time it is called."""
+        for last_try in (False, True):
+            self.arena.scratch.fuel = self.fuel
+            try:
+                return work()
+            except TooComplexError:
+                raise MatchError(TOO_COMPLEX) from None
+            except ArenaFullError:
+                self.clear()
+                if last_try:
+                    break
+        raise MatchError(TOO_LARGE)
+
+    def start(self, program: Program, ends: frozenset[int]) -> int:
+        key = program.identity, ends
+        if key not in self._starts:
+            bottom = [word for end in sorted(ends) for word in (at.AT_END_TOKEN << 32, end)]
+            name = self._intern(self.arena, np.array(bottom, np.int64), len(ends))
+            self._starts[key] = self._start(self.arena, self._load(program) + program.entry, name)
+        return self._starts[key]
+
+    def all_but(self, forbidden: tuple[int, ...]) -> int:
+        if forbidden not in self._free_masks:
+            known = [token for token in forbidden if 0 <= token < len(self.vocabulary.pieces)]
+            mask = self._all_but(
+                self.arena, self.tokens, tokens.ALL_TOKENS, np.array(known, np.int64)
+            )
+            self._free_masks[forbidden] = mask
+        return self._free_masks[forbidden]
+
+    def readers(self, state: int) -> Iterator[tuple[int, int, int, int]]:
+        """(address, role, lowest byte, highest byte) for each range that the state can read."""
+        pool = self.pool
+        for place in self._members(self._opened(self.arena, state))[::2].tolist():
+            here = place >> 32
+            role, more = pool[here + op.OP], here >= at.RESERVED
+            while more:
+                yield here, role, pool[here + op.A], pool[here + op.B]
+                here += op.WIDTH
+                more = pool[here + op.OP] == op.ALSO
+
+    def snapshot(self, state: int, program: Program) -> Snapshot:
+        sets, names = {}, [self.pool[state + at.SET]]
+        for name in names:
+            if name and name not in sets:
+                sets[name] = self._members(name).tolist()
+                names.extend(place & threads.LOW_HALF for place in sets[name][::2])
+        return Snapshot(self._origins.get(program.identity, 0), dict(sorted(sets.items())))
+
+    def restore(self, snapshot: Snapshot, program: Program) -> int:
+        shift, renamed = self._load(program) - snapshot.origin, {0: 0}
+        for name, old in snapshot.sets.items():
+            new = list(old)
+            for index in range(0, len(old), 2):
+                here, below = old[index] >> 32, old[index] & threads.LOW_HALF
+                new[index] = (here if here < at.RESERVED else here + shift) << 32 | renamed[below]
+            renamed[name] = self._intern(self.arena, np.array(new, np.int64), len(new) // 2)
+        return self._state_of(self.arena, renamed[name])
+
+    def _members(self, name: int) -> Any:
+        start = name + at.THREADS
+        return self.arena.sets[start : start + 2 * self.arena.sets[name + at.SIZE]]
+
+    def _load(self, program: Program) -> int:
+        if program.identity not in self._origins:
+            code, start = np.frombuffer(program.code, np.int32), int(self.arena.scratch.pool_used)
+            end = start + len(code)
+            if end >= len(self.arena.pool):
+                raise ArenaFullError
+            self.arena.pool[start:end] = code
+            self.arena.pool[end] = op.FAIL  # so that what follows is never read as an ALSO
+            self.arena.scratch.pool_used = end + 1
+            self._origins[program.identity] = start
+        return self._origins[program.identity]

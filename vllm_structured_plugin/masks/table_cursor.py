@@ -1,0 +1,175 @@
+"""A cursor on a program: a state in the mask table, and the states that led to it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from vllm_structured_plugin.errors import MatchError
+from vllm_structured_plugin.masks import arena as at
+from vllm_structured_plugin.masks import batch
+from vllm_structured_plugin.masks.arena import ArenaFullError, TooComplexError
+from vllm_structured_plugin.masks.cursor import Cursor
+from vllm_structured_plugin.masks.table import Snapshot, Table
+from vllm_structured_plugin.program import instructions as op
+from vllm_structured_plugin.program.instructions import Program
+
+Result = TypeVar("Result")
+
+
+class TableCursor(Cursor):
+    """Any thread may create one. Only the table's thread may use it."""
+
+    def __init__(
+        self, table: Table, program: Program, ends: frozenset[int], budget: int | None = None
+    ) -> None:
+        super().__init__(table.vocabulary, ends)
+        self.table = table
+        self.program = program
+        self._budgeted = budget is not None
+        self.room = op.UNLIMITED if budget is None else budget
+        self._trail: list[int] = []  # the state before each of the latest tokens
+        self._snapshot: Snapshot | None = None
+
+    def accept(self, tokens: Sequence[int]) -> bool:
+        table, state, trail = self.table, self.state, self._trail
+        if not state or self._budgeted or self.failure:
+            return self._accept_carefully(tokens)
+        before = len(trail)
+        try:
+            for token in tokens:
+                if token in self.ends or state == at.DEAD:
+                    break
+                trail.append(state)
+                state = table.advance(table.arena, table.tokens, state, token, table.fuel)
+            else:
+                if state != at.DEAD:
+                    self.state = state
+                    self.tokens += tokens
+                    return True
+        except (ArenaFullError, TooComplexError, OverflowError):
+            pass
+        del trail[before:]
+        return self._accept_carefully(tokens)
+
+    def rollback(self, count: int) -> None:
+        count = min(count, len(self.tokens))
+        if count <= 0:
+            return
+        del self.tokens[-count:]
+        self.room += count * self._budgeted
+        if self.steered_at is not None and self.steered_at >= len(self.tokens):
+            self.steered_at = None
+        if count <= len(self._trail):
+            self.state = self._trail[-count]
+            del self._trail[-count:]
+            return
+        # The table was emptied since, so find the way again.
+        self.state, self._snapshot, self._trail = 0, None, []
+        for token in self.tokens:
+            self._move_to(self.ask(partial(self._after, token), self.state))
+
+    def valid_prefix(self, tokens: Sequence[int]) -> int:
+        def count(state: int) -> int:
+            for index, token in enumerate(tokens):
+                if self.table.pool[state + at.STATUS] == at.FINISHED:
+                    return index
+                if (state := self._after(token, state)) == at.DEAD:
+                    return index
+            return len(tokens)
+
+        return self.ask(count, 0)
+
+    def fill(self, row: Any) -> None:
+        def write(state: int) -> None:
+            table, plan = self.table, np.zeros((1, batch.DRAFTS), np.int64)
+            plan[0, [batch.STATE, batch.ROOM]] = state, self.room
+            out, held = np.empty((1, len(row)), np.int32), np.zeros(1, np.int32)
+            table.fill(table.arena, table.tokens, plan, out, held, table.anything, table.fuel)
+            row[:] = out[0]
+
+        self.ask(write, None)
+
+    @property
+    def is_finished(self) -> bool:
+        return self._status() == at.FINISHED
+
+    @property
+    def is_complete(self) -> bool:
+        return self._status() != at.INCOMPLETE
+
+    @property
+    def in_free_text(self) -> bool:
+        readers = self.table.readers
+        return self.ask(lambda state: any(r[1] == op.TEXT for r in readers(state)), False)
+
+    @property
+    def tokens_needed(self) -> int:
+        """To complete the output and end it. The program must have its distances."""
+        table = self.table
+        return self.ask(partial(table.cost, table.arena, table.tokens), 0)
+
+    def enter(self) -> int:
+        """The cursor's state, put into the table if it is not there. The table may prove full."""
+        if not self.state:
+            if self._snapshot:
+                self.state = self.table.restore(self._snapshot, self.program)
+            else:
+                self.state = self.table.start(self.program, self.ends)
+            self._snapshot = None
+            self.table.tenants.add(self)
+        return self.state
+
+    def evacuate(self) -> None:
+        if self.state:
+            self._snapshot = self.table.snapshot(self.state, self.program)
+        self.state, self._trail = 0, []
+
+    def ask(self, question: Callable[[int], Result], if_failed: Result) -> Result:
+        """Do some work on the cursor's state."""
+        if not self.failure:
+            try:
+                return self.table.attempt(lambda: question(self.enter()))
+            except MatchError as error:
+                self.failure = str(error)
+        return if_failed
+
+    def _status(self) -> int:
+        if self.state:
+            return self.table.pool[self.state + at.STATUS]
+        return self.ask(lambda state: self.table.pool[state + at.STATUS], at.INCOMPLETE)
+
+    def _accept_carefully(self, tokens: Sequence[int]) -> bool:
+        before = len(self.tokens)
+        for token in tokens:
+            if self.is_finished:
+                break
+            target = self.ask(partial(self._take, token), at.DEAD)
+            if target == at.DEAD:
+                self.rollback(len(self.tokens) - before)
+                return False
+            self._move_to(target)
+            self.tokens.append(token)
+            self.room -= self._budgeted
+        return not self.failure
+
+    def _take(self, token: int, state: int) -> int:
+        table, target = self.table, self._after(token, state)
+        unmarked = self._budgeted and self.steered_at is None and target != at.DEAD
+        if unmarked and table.is_steered(table.arena, table.tokens, state, self.room):
+            self.steered_at = len(self.tokens)
+        return target
+
+    def _after(self, token: int, state: int) -> int:
+        table = self.table
+        if not 0 <= token < len(self.vocabulary.pieces):
+            return at.DEAD
+        return table.advance(table.arena, table.tokens, state, token, table.fuel)
+
+    def _move_to(self, state: int) -> None:
+        if not self.failure:
+            self._trail.append(self.state)
+            self.state = state

@@ -1,0 +1,1 @@
+"""Compiles constraints into programs for the automaton that `masks` runs."""
