@@ -1,0 +1,1 @@
+"""Every patch and subclass of vLLM. docs/design.md lists the seams."""

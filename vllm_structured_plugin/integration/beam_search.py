@@ -1,0 +1,135 @@
+"""Beam search, which runs in the front end and asks for masks by its own route."""
+
+from __future__ import annotations
+
+import asyncio
+import copy
+from collections.abc import AsyncIterator, Callable
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from vllm.v1.structured_output.request import get_structured_output_key
+
+from vllm_structured_plugin.errors import MatchError, refusal
+from vllm_structured_plugin.integration import seams, selection, validation
+from vllm_structured_plugin.integration.grammar import PluginGrammar
+from vllm_structured_plugin.integration.params import constraint_of
+from vllm_structured_plugin.masks.bits import allows
+
+_PACKAGE = "vllm.entrypoints.generate.beam_search"
+_MOST_ALLOWED_IDS = 1024  # the sampler's limit
+
+
+def install() -> None:
+    seams.wrap(
+        f"{_PACKAGE}.offline:BeamSearchOfflineMixin._init_beam_search_structured_output",
+        _start_offline,
+        *("self", "structured_outputs", "tokenizer"),
+    )
+    seams.wrap(
+        f"{_PACKAGE}.online:BeamSearchOnlineMixin.beam_search",
+        _search_online,
+        *("self", "prompt", "request_id", "params"),
+    )
+    for request in ("chat_completion.protocol:ChatCompletion", "completion.protocol:Completion"):
+        path = f"vllm.entrypoints.openai.{request}Request.to_beam_search_params"
+        seams.wrap(path, _keep_constraint, "self")
+
+
+class _Beams:
+    """One search's constraint. To offline beam search it is the backend."""
+
+    def __init__(self, processor: Any, structured: Any) -> None:
+        config = processor.structured_outputs_config
+        self._service = service = selection.service(
+            config, processor.model_config, processor.tokenizer
+        )
+        options = service.options.for_request({"finish_within_budget": False})
+        with validation.as_validation_error(service):
+            constraint = constraint_of(structured, config, options)
+            self._compiled = service.compiler.submit(constraint).result()
+        self._ends = frozenset(
+            seams.require(f"{_PACKAGE}.utils:get_beam_search_eos_token_ids")(
+                processor.generation_config_fields, service.vocabulary.eos
+            )
+        )
+        self.words = service.vocabulary.words
+
+    def compile_grammar(self, request_type: Any, grammar_spec: str) -> PluginGrammar:
+        service = self._service
+        return PluginGrammar(service.cursor(self._compiled, service.side_table, self._ends))
+
+    def destroy(self) -> None:
+        """The service outlives the search."""
+
+    def mask(self, generated: list[int]) -> Any:
+        row, service = np.zeros(self.words, np.int32), self._service
+        with service.side_lock:
+            cursor = service.cursor(self._compiled, service.side_table, self._ends)
+            if cursor.accept(generated):
+                cursor.fill(row)
+        if cursor.failure:
+            raise MatchError(cursor.failure)
+        return row
+
+
+def _start_offline(
+    stock: Callable[..., Any], llm: Any, structured_outputs: Any, tokenizer: Any
+) -> Any:
+    if not selection.is_selected(llm.llm_engine.vllm_config):
+        return stock(llm, structured_outputs, tokenizer)
+    beams = _Beams(llm.llm_engine.input_processor, structured_outputs)
+    bitmask = torch.zeros((1, beams.words), dtype=torch.int32)
+    return beams, get_structured_output_key(structured_outputs), bitmask
+
+
+def _keep_constraint(stock: Callable[..., Any], request: Any, *args: Any, **kwargs: Any) -> Any:
+    """vLLM's server drops the constraint of a beam search without a word."""
+    params = stock(request, *args, **kwargs)
+    params.structured_outputs = request.extract_structured_outputs()
+    if params.structured_outputs and (request.vllm_xargs or {}).get("finish_within_budget"):
+        raise refusal("unsupported", '"finish_within_budget" does not work with beam search.')
+    return params
+
+
+async def _search_online(
+    stock: Callable[..., AsyncIterator[Any]],
+    serving: Any,
+    prompt: Any,
+    request_id: str,
+    params: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> AsyncIterator[Any]:
+    client = serving.engine_client
+    if params.structured_outputs and selection.is_selected(client.input_processor.vllm_config):
+        beams = await asyncio.to_thread(_Beams, client.input_processor, params.structured_outputs)
+        skipped = len(_tokens(prompt))
+
+        async def generate(
+            beam: Any, sampling: Any, *args: Any, **kwargs: Any
+        ) -> AsyncIterator[Any]:
+            """One step of one beam, with only the candidates that the constraint allows."""
+            row = await asyncio.to_thread(beams.mask, _tokens(beam)[skipped:])
+            allowed = np.flatnonzero(np.unpackbits(row.view(np.uint8), bitorder="little"))
+            if 0 < len(allowed) <= _MOST_ALLOWED_IDS and not params.allowed_token_ids:
+                sampling = sampling.clone()
+                sampling.allowed_token_ids = allowed.tolist()
+            async for result in client.generate(beam, sampling, *args, **kwargs):
+                if logprobs := result.outputs[0].logprobs:
+                    kept = {token: p for token, p in logprobs[0].items() if allows(row, token)}
+                    result.outputs[0].logprobs = [kept]
+                yield result
+
+        serving = copy.copy(serving)
+        serving.engine_client = SimpleNamespace(
+            generate=generate, input_processor=client.input_processor
+        )
+    async for output in stock(serving, prompt, request_id, params, *args, **kwargs):
+        yield output
+
+
+def _tokens(prompt: Any) -> list[int]:
+    return list(prompt.get("decoder_prompt", prompt)["prompt_token_ids"])

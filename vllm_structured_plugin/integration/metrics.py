@@ -1,0 +1,98 @@
+"""The plugin's figures on vLLM's own /metrics.
+
+The engine core's reach the front end inside the statistics that vLLM sends with every step.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from prometheus_client import Counter, Gauge, Histogram
+
+from vllm_structured_plugin.config import BACKEND
+from vllm_structured_plugin.integration import seams
+
+FRONT_END = "front_end"
+_CARRIER = "ec_connector_stats"  # a free-form dictionary; our key is taken out again on arrival
+_COUNTERS = {
+    "refusals": ("Constraints that were refused.", "reason"),
+    "compile_cache_lookups": ("Look-ups in the cache of compiled constraints.", "result"),
+    "mask_rows": ("Mask rows that were filled.",),
+    "mask_table_misses": ("Rows whose mask was not in the table, and was computed.",),
+    "requests_failed": ("Requests that ended because they could not be constrained further.",),
+    "outputs_steered": ("Outputs that finish_within_budget steered to a close.",),
+}
+_GAUGES = {
+    "compile_cache_bytes": "Size of the cache of compiled constraints.",
+    "mask_table_bytes": "Size of what the mask table holds.",
+}
+_HISTOGRAMS = {
+    "compile_seconds": ("Time to compile a new constraint.", (0.005, 0.02, 0.1, 0.5, 2, 10)),
+    "fill_seconds": (
+        "Time to fill one step's masks.",
+        (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 1),
+    ),
+}
+
+
+def install_sender() -> None:
+    _require_carrier()
+    seams.wrap("vllm.v1.core.sched.scheduler:Scheduler.make_stats", _send, "self")
+
+
+def install_receiver() -> None:
+    _require_carrier()
+    path = "vllm.v1.engine.output_processor:OutputProcessor.update_scheduler_stats"
+    seams.wrap(path, _receive, "self", "scheduler_stats")
+
+
+def publish(report: dict[str, Any] | None, process: str) -> None:
+    if not report:
+        return
+    metrics = _metrics()
+    for key, amount in report["counts"].items():
+        name, *label = key.split("/")
+        metrics[name].labels(process, *label).inc(amount)
+    for name, value in report["levels"].items():
+        metrics[name].labels(process).set(value)
+    for name, timings in report["timings"].items():
+        for seconds in timings:
+            metrics[name].labels(process).observe(seconds)
+
+
+@cache
+def _metrics() -> dict[str, Any]:
+    metrics: dict[str, Any] = {}
+    for name, (meaning, *labels) in _COUNTERS.items():
+        metrics[name] = Counter(f"{BACKEND}_{name}", meaning, ["process", *labels])
+    for name, meaning in _GAUGES.items():
+        metrics[name] = Gauge(
+            f"{BACKEND}_{name}", meaning, ["process"], multiprocess_mode="mostrecent"
+        )
+    for name, (meaning, buckets) in _HISTOGRAMS.items():
+        metrics[name] = Histogram(f"{BACKEND}_{name}", meaning, ["process"], buckets=buckets)
+    return metrics
+
+
+def _require_carrier() -> None:
+    if _CARRIER not in seams.require("vllm.v1.metrics.stats:SchedulerStats").__dataclass_fields__:
+        raise seams.misfit(f"SchedulerStats has no {_CARRIER}")
+
+
+def _send(stock: Callable[..., Any], scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+    stats = stock(scheduler, *args, **kwargs)
+    service = getattr(scheduler.structured_output_manager, "service", None)
+    if stats is not None and service and (report := service.stats.drain()):
+        engine = f"engine_{scheduler.parallel_config.data_parallel_index}"
+        setattr(stats, _CARRIER, {**(getattr(stats, _CARRIER) or {}), BACKEND: (report, engine)})
+    return stats
+
+
+def _receive(stock: Callable[..., None], processor: Any, scheduler_stats: Any) -> None:
+    carried = getattr(scheduler_stats, _CARRIER, None)
+    if carried and BACKEND in carried:
+        publish(*carried.pop(BACKEND))
+        setattr(scheduler_stats, _CARRIER, carried or None)
+    stock(processor, scheduler_stats)
