@@ -13,7 +13,7 @@ from vllm_structured_plugin.errors import OptionError
 
 BACKEND = "structured_plugin"
 DRAFT_METHOD = "grammar"
-PER_REQUEST = ("on_unsupported", "finish_within_budget", "max_whitespace")
+PER_REQUEST = ("on_unsupported", "finish_within_budget", "max_whitespace", "strict_key_order")
 _MIB = 2**20
 _CHOICES = {"on_unsupported": ("refuse", "relax")}
 _RANGES = {
@@ -30,6 +30,7 @@ class Options:
     on_unsupported: str = "refuse"
     finish_within_budget: bool = False
     max_whitespace: int = 128
+    strict_key_order: bool = False
     align_all_streams: bool = False
     cache_bytes: int = 256 * _MIB
     compile_timeout_s: float = 10.0

@@ -19,6 +19,7 @@ class JsonStyle:
     whitespace_pattern: str | None = None
     closed_objects: bool = False
     relax: bool = False
+    strict_key_order: bool = False
 
 
 @dataclass(frozen=True)

@@ -82,7 +82,7 @@ def _translate(constraint: Constraint, limits: Options) -> Translation:
     if constraint.kind == "choice":
         return Translation(_choice(document, limits))
     if constraint.kind == "json":
-        program, dropped, _ = schemas.for_schema(document, constraint.style, limits)
+        program, dropped, _ = schemas.for_schema(document, constraint.style, limits, "json")
         return Translation(program, dropped)
     root = tag_syntax.parse(document)
     if tags.is_supported(root):
@@ -118,8 +118,6 @@ def _tag_for_xgrammar(
     """Its schemas go through our compiler first, because xgrammar skips what it does not know."""
     style, dropped, left_out = constraint.style, [], []
     for part in root.walk():
-        if part.kind == "qwen_xml_parameter":
-            part.fields.update(type="json_schema", style="qwen_xml")
         if part.kind == "json_schema":
             with tags.located(part, part.schema_field):
                 plan = planner.plan(part.fields["json_schema"], style, limits)

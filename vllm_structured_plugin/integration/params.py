@@ -37,6 +37,7 @@ def build(kind: Kind, text: str, config: Any, options: Options, params: Any = No
         pattern,
         closed_objects=is_set("disable_additional_properties"),
         relax=options.on_unsupported == "relax",
+        strict_key_order=options.strict_key_order,
     )
     return Constraint(kind, text, style, options.finish_within_budget)
 

@@ -40,6 +40,7 @@ IN_GAP = 2  # any white space may follow
 IN_TEXT = 3  # any text without OPENERS may follow
 KINDS = 4
 
+REGISTER_BITS = 62
 UNLIMITED = 2**31 - 1
 WHITESPACE = " \t\n\r"
 OPENERS = b"<[{"

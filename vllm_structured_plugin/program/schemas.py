@@ -11,7 +11,7 @@ from cachetools import LRUCache, cached
 from vllm_structured_plugin.config import Options
 from vllm_structured_plugin.constraint import JsonStyle
 from vllm_structured_plugin.errors import Problem
-from vllm_structured_plugin.program import json_value
+from vllm_structured_plugin.program import json_value, xml_arguments
 from vllm_structured_plugin.program.instructions import Program
 from vllm_structured_plugin.schema import planner
 
@@ -24,9 +24,13 @@ class SchemaProgram(NamedTuple):
 
 @cached(
     LRUCache(2**25, getsizeof=lambda entry: len(entry.program.code) + entry.source_bytes),
-    key=lambda schema, style, limits: (json.dumps(schema), style, limits),
+    key=lambda schema, *settings: (json.dumps(schema), *settings),
     lock=Lock(),
 )
-def for_schema(schema: Any, style: JsonStyle, limits: Options) -> SchemaProgram:
+def for_schema(schema: Any, style: JsonStyle, limits: Options, notation: str) -> SchemaProgram:
     plan = planner.plan(schema, style, limits)
-    return SchemaProgram(json_value.for_plan(plan, style), plan.dropped, len(json.dumps(schema)))
+    if notation == "json":
+        program = json_value.for_plan(plan, style)
+    else:
+        program = xml_arguments.for_plan(plan, style, notation)
+    return SchemaProgram(program, plan.dropped, len(json.dumps(schema)))

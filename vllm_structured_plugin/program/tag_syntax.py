@@ -151,6 +151,8 @@ def _format(fields: Any, pointer: str, only: str | None = None) -> Format:
             Problem("invalid", f"must be one of {', '.join(kinds)}.", pointer, "type")
         )
     _check(fields, pointer, _FIELDS[fields["type"]])
+    if fields["type"] == "qwen_xml_parameter":  # the old name
+        fields.update(type="json_schema", style="qwen_xml")
     children = [_format(fields["content"], f"{pointer}/content")] if "content" in fields else []
     for name, kind in (("elements", None), ("tags", "tag")):
         for index, child in enumerate(fields.get(name, ())):

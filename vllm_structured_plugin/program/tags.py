@@ -10,7 +10,7 @@ from functools import partial
 from vllm_structured_plugin.config import Options
 from vllm_structured_plugin.constraint import JsonStyle
 from vllm_structured_plugin.errors import Problem, RefusalError
-from vllm_structured_plugin.program import free_text, gbnf, regular, schemas
+from vllm_structured_plugin.program import free_text, gbnf, regular, schemas, xml_arguments
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.assembler import Assembler
 from vllm_structured_plugin.program.instructions import Program
@@ -21,15 +21,14 @@ _Ends = tuple[bytes, ...] | None  # the strings that close the enclosing tag, if
 
 
 def is_supported(root: Format) -> bool:
-    """Whether the tag is about text alone, rather than tokens or a model's own XML dialect."""
+    """Whether the tag is about text alone, rather than tokens, and in a style that we write."""
     for part in root.walk():
         fields = part.fields
         if (
             "token" in part.kind
-            or part.kind == "qwen_xml_parameter"
             or not fields.keys().isdisjoint(("max_tokens", "max_chars"))
             or any(isinstance(fields.get(side), dict) for side in ("begin", "end"))
-            or fields.get("style", "json") != "json"
+            or fields.get("style", "json") not in ("json", *xml_arguments.STYLES)
             or (part.kind == "json_schema" and fields.get("excludes"))
             or fields.get("syntax") == "lark"
         ):
@@ -112,7 +111,7 @@ class _Writer:
         style = replace(self._style, max_whitespace=blanks)
         try:
             program, dropped, _ = schemas.for_schema(
-                part.fields["json_schema"], style, self._limits
+                part.fields["json_schema"], style, self._limits, part.fields.get("style", "json")
             )
         except RefusalError as error:  # go on, so that one refusal names every tool at fault
             self.refused.extend(within(part, part.schema_field, p) for p in error.problems)

@@ -48,6 +48,7 @@ class ObjectForm:
     """The named members in order, then any extras, then one of `last` if there are such."""
 
     members: tuple[Member, ...]
+    required: tuple[str, ...]  # in the order in which the schema requires them
     extras: tuple[Extra, ...]
     last: tuple[Extra, ...]
     fewest: int

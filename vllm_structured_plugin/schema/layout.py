@@ -39,7 +39,7 @@ from vllm_structured_plugin.schema.terms import (
     tighter,
 )
 
-MOST_UNIQUE_ITEMS = 62  # one bit each, in a matcher's register
+MOST_UNIQUE_ITEMS = 62  # one bit each, in a thread's register
 _NOT_FINITE = Problem(
     "unsupported",
     f"is enforced only where all items come from one set of up to {MOST_UNIQUE_ITEMS} plain values "
@@ -104,7 +104,7 @@ class Layout:
             if extras and settled.fewest > len(required) + 1:
                 with blamed(settled.origin):
                     raise refusal("unsupported", _UNCOUNTABLE)
-            yield ObjectForm(members, extras, last, settled.fewest, settled.most)
+            yield ObjectForm(members, settled.required, extras, last, settled.fewest, settled.most)
 
     def _settle_witnesses(self, shape: Object) -> list[tuple[Object, tuple[Rule, ...]]]:
         """Decide for each witness whether it is a named member, or the one unnamed one."""

@@ -1,0 +1,143 @@
+"""Tool arguments as several models write them: one XML-like element for each."""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import NamedTuple
+
+from vllm_structured_plugin.constraint import JsonStyle
+from vllm_structured_plugin.errors import Problem, RefusalError
+from vllm_structured_plugin.program import free_text, members, regular
+from vllm_structured_plugin.program import instructions as op
+from vllm_structured_plugin.program.instructions import Program
+from vllm_structured_plugin.program.json_value import Writer
+from vllm_structured_plugin.regular import dfa, regex
+from vllm_structured_plugin.regular.dialect import Dialect
+from vllm_structured_plugin.regular.regex import Language
+from vllm_structured_plugin.schema import strings
+from vllm_structured_plugin.schema.forms import Form, ListForm, Literals, ObjectForm, Plan, SetForm
+from vllm_structured_plugin.schema.terms import Number, String, Term
+
+
+class _Style(NamedTuple):
+    before_key: str
+    after_key: str  # {type} is the value's JSON type; a line end stands for any white space
+    closing: str
+    pads_text: bool = False  # whether a line end on either side of a string is not part of it
+
+
+def _dsml(name: str) -> _Style:
+    return _Style(f'<｜DSML｜{name} name="', '" string="{is_string}">', f"</｜DSML｜{name}>")
+
+
+STYLES = {
+    "qwen_xml": _Style("<parameter=", ">", "</parameter>", pads_text=True),
+    "minimax_xml": _Style('<parameter name="', '">', "</parameter>"),
+    "glm_xml": _Style("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>"),
+    "deepseek_xml": _dsml("parameter"),
+    "deepseek_v4_1_xml": _dsml(" parameter"),
+    "kimi_k3_xml": _Style(
+        '<|open|>argument key="', '" type="{type}"<|sep|>', "<|close|>argument<|sep|>"
+    ),
+}
+_LEAST_GAP = 8  # these formats need line ends even where JSON may have no white space
+_TYPES = {Number: "number", ListForm: "array", SetForm: "array", ObjectForm: "object"}
+_LITERAL_TYPES = {"n": "null", "t": "boolean", "f": "boolean"}
+
+
+def for_plan(plan: Plan, style: JsonStyle, name: str) -> Program:
+    writer = Writer(plan, style)
+    notation = _Elements(writer, plan, STYLES[name], max(style.max_whitespace, _LEAST_GAP))
+    objects = [form for form in plan.forms[plan.root] if isinstance(form, ObjectForm)]
+    if not objects:
+        raise RefusalError(
+            Problem("invalid", f"must allow an object, to be written as {name}.", "")
+        )
+    entries = [members.write(writer.asm, o, notation, in_order=writer.in_order) for o in objects]
+    return writer.finish(writer.asm.fork(entries))
+
+
+class _Elements:
+    """Strings are written bare, and every other value as JSON."""
+
+    def __init__(self, writer: Writer, plan: Plan, style: _Style, longest_gap: int) -> None:
+        self._writer = writer
+        self._asm = writer.asm
+        self._plan = plan
+        self._style = style
+        self._gap_rule = writer.asm.link(regular.for_gap(None, longest_gap))
+
+    def open(self, then: int) -> int:
+        return then
+
+    def close(self) -> int:
+        return self._asm.done
+
+    def gap(self, then: int) -> int:
+        return self._asm.call(self._gap_rule, then)
+
+    def separator(self, then: int) -> int:
+        return then
+
+    def member(self, key: str | String, value: Term, then: int) -> int:
+        asm = self._asm
+        closing = self._markup(self._style.closing, then)
+        forms = self._plan.forms[value]
+        then = asm.fork(entry for form in forms for entry in self._values(form, closing))
+        if isinstance(key, str):
+            return self._markup(self._style.before_key + key, then)
+        name = asm.call(self._text(key, r"[A-Za-z_][A-Za-z0-9_-]*"), then)
+        return self._markup(self._style.before_key, name)
+
+    def _values(self, form: Form, closing: int) -> list[int]:
+        asm = self._asm
+        if form == String():
+            text = free_text.write(asm, op.PROSE, {}, [self._style.closing.encode()], closing)
+            return [self._typed("string", text)]
+        if isinstance(form, String):
+            # Parsers strip white space from the ends, so a length must not count on it.
+            bare = rf"(?s)(?!\s)(?!.*{re.escape(self._style.closing)}).*(?<!\s)"
+            return [self._string(self._text(form, bare), closing)]
+        if not isinstance(form, Literals):
+            return [self._json(_TYPES[type(form)], form, closing)]
+        by_type: dict[str, list[str]] = {}
+        for literal in form.texts:
+            kind = "string" if literal[0] == '"' else _LITERAL_TYPES.get(literal[0], "number")
+            by_type.setdefault(kind, []).append(literal)
+        texts = [json.loads(literal).encode() for literal in by_type.pop("string", ())]
+        entries = [
+            self._json(kind, Literals(tuple(some)), closing) for kind, some in by_type.items()
+        ]
+        if texts:
+            entries.append(self._string(asm.one_of(op.VALUE, texts, asm.done), closing))
+        return entries
+
+    def _json(self, kind: str, form: Form, closing: int) -> int:
+        return self._typed(
+            kind, self.gap(self._asm.call(self._writer.form(form), self.gap(closing)))
+        )
+
+    def _string(self, rule: int, closing: int) -> int:
+        def padded(then: int) -> int:
+            return (
+                self._asm.fork((then, self._markup("\n", then))) if self._style.pads_text else then
+            )
+
+        return self._typed("string", padded(self._asm.call(rule, padded(closing))))
+
+    def _text(self, shape: String, spelling: str) -> int:
+        texts = strings.language(shape)
+        spelled = dfa.intersect(texts.dfa, regex.automaton(spelling, Dialect.PYTHON, whole=True))
+        if not spelled.has_path(texts.longest):
+            reason = "asks for a key or a string that cannot be written in this style of tag."
+            raise RefusalError(Problem("unsupported", reason, ""))
+        return self._asm.link(regular.for_language(Language(spelled, 0, texts.longest)))
+
+    def _typed(self, kind: str, then: int) -> int:
+        text = self._style.after_key.format(type=kind, is_string=json.dumps(kind == "string"))
+        first, gap, second = text.partition("\n")
+        return self._markup(first, self.gap(self._markup(second, then)) if gap else then)
+
+    def _markup(self, text: str, then: int) -> int:
+        return self._asm.literal(op.MARKUP, text.encode(), then)
