@@ -126,7 +126,9 @@ class Compiler:
             found = self._sandbox.translate(constraint)
             compiled = Compiled(found.target, found.dropped, self._spells_special(constraint))
             if isinstance(found.target, Program):
-                size += len(found.target.code)
+                size += len(found.target.code) + len(
+                    found.target.identity
+                )  # hashed off the hot path
             else:
                 size += len(found.target.text)
                 size += self.template(compiled).size_bytes if self.loads_templates else 0

@@ -44,16 +44,21 @@ RESERVED = 16 * WIDTH
 MOST_THREADS = 2**16
 LONGEST_COMPLETION = 2**17
 MOST_TRIE_NODES = 2**22  # scratch pages cost nothing until they are touched
+MOST_PAIRS = 256
 MOST_WORDS = 2**16
 SCRATCH = np.dtype(
     [
         *((name, np.int64) for name in ("pool_used", "sets_used", "set_count", "fuel", "stamp")),
-        *((name, np.int64) for name in ("visited_count", "touched_count", "progress")),
+        *(
+            (name, np.int64)
+            for name in ("visited_count", "touched_count", "progress", "slice_reach")
+        ),
         ("visited", np.int64, 2 * MOST_THREADS),
         ("resting", np.int64, 2 * MOST_THREADS),
         ("calls", np.int64, 2 * MOST_THREADS),
         ("group", np.int64, 2 * MOST_THREADS),
         ("seen", np.int64, 2 * MOST_THREADS),
+        ("pairs", np.int64, MOST_PAIRS),
         ("nodes", np.int32, MOST_TRIE_NODES),
         ("states", np.int32, MOST_TRIE_NODES),
         ("path", np.int32, LONGEST_COMPLETION),
@@ -71,6 +76,10 @@ class Arena(NamedTuple):
     scratch: Any  # one SCRATCH record
 
 
+# An arena with its scratch record in an array: passing a record to a kernel takes 3 microseconds.
+Memory = tuple[Any, Any, Any, Any]
+
+
 class ArenaFullError(Exception):
     pass
 
@@ -79,14 +88,17 @@ class TooComplexError(Exception):
     pass
 
 
-def create(size_bytes: int) -> Arena:
+def create(size_bytes: int) -> Memory:
     """The pages are touched now, so that no step waits for the operating system to map them."""
     slots = 1 << (size_bytes // 128).bit_length() - 1
     sets = size_bytes // 5 // 8
     pool = (size_bytes - 4 * slots - 8 * sets) // 4
-    scratch = np.zeros(1, np.dtype((np.record, SCRATCH)))[0]
-    sizes = ((pool, np.int32), (sets, np.int64), (slots, np.int32))
-    return Arena(*(np.full(size, 0, kind) for size, kind in sizes), scratch)  # type: ignore[call-arg]
+    return (
+        np.full(pool, 0, np.int32),
+        np.full(sets, 0, np.int64),
+        np.full(slots, 0, np.int32),
+        np.zeros(1, np.dtype((np.record, SCRATCH))),
+    )
 
 
 @kernel

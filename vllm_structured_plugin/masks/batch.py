@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from vllm_structured_plugin.masks import arena as at
-from vllm_structured_plugin.masks import rows, states, steering
-from vllm_structured_plugin.masks.arena import Arena
-from vllm_structured_plugin.masks.jit import kernel
-from vllm_structured_plugin.masks.tokens import Tokens
+from vllm_structured_plugin.masks import rows, states, steering, threads
+from vllm_structured_plugin.masks.arena import Arena, Memory
+from vllm_structured_plugin.masks.jit import kernel, view
+from vllm_structured_plugin.masks.tokens import START, Tokens
+from vllm_structured_plugin.program import instructions as op
 
 # A request's line in the plan of a step. Its drafts follow, padded with -1.
 STATE = 0  # 0 if its rows are filled elsewhere
@@ -23,10 +24,10 @@ DRAFTS = 7
 
 @kernel
 def fill(
-    arena: Arena, tokens: Tokens, plan: Any, out: Any, held: Any, anything: int, fuel: int
+    memory: Memory, tokens: Tokens, fuel: int, plan: Any, out: Any, held: Any, anything: int
 ) -> None:
     """Write each request's rows. `held` has the mask that each row of `out` holds, or 0."""
-    stride = plan.shape[1] - DRAFTS + 1
+    arena, stride = _fuelled(memory, fuel), plan.shape[1] - DRAFTS + 1
     for request in range(len(plan)):
         arena.scratch.progress, arena.scratch.fuel = request, fuel
         line = plan[request]
@@ -60,6 +61,42 @@ def _allows(row: Any, token: int) -> bool:
 
 
 @kernel
-def advance(arena: Arena, tokens: Tokens, state: int, token: int, fuel: int) -> int:
+def advance(memory: Memory, tokens: Tokens, fuel: int, state: int, token: int) -> int:
+    return states.advance(_fuelled(memory, fuel), tokens, state, token)
+
+
+@kernel
+def is_steered(memory: Memory, tokens: Tokens, fuel: int, state: int, room: int) -> bool:
+    return steering.is_steered(_fuelled(memory, fuel), tokens, state, room)
+
+
+@kernel
+def step(memory: Memory, fuel: int, state: int, byte: int) -> int:
+    return states.step(_fuelled(memory, fuel), state, byte)
+
+
+@kernel
+def syntax_bytes(memory: Memory, tokens: Tokens, fuel: int, state: int, token: int) -> int:
+    """A bit for each byte of a valid token, set if it is JSON's syntax there rather than data."""
+    arena, bits = _fuelled(memory, fuel), 0
+    first = int(tokens.spans[token, START])
+    for index in range(min(tokens.spans[token + 1, START] - first, op.REGISTER_BITS)):
+        symbol = int(tokens.symbols[first + index])
+        if state == at.DEAD or symbol == at.AS_MARKUP:
+            return 0
+        for place in threads.members(arena, states.opened(arena, state))[::2]:
+            here = place >> 32
+            more = here >= at.RESERVED and arena.pool[here + op.OP] == op.SYNTAX
+            while more:
+                bits |= int(arena.pool[here + op.A] <= symbol <= arena.pool[here + op.B]) << index
+                here += op.WIDTH
+                more = arena.pool[here + op.OP] == op.ALSO
+        state = states.step(arena, state, symbol)
+    return bits
+
+
+@view
+def _fuelled(memory: Memory, fuel: int) -> Arena:
+    arena = Arena(memory[0], memory[1], memory[2], memory[3][0])
     arena.scratch.fuel = fuel
-    return states.advance(arena, tokens, state, token)
+    return arena

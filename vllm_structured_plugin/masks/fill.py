@@ -74,7 +74,7 @@ class Filler:
             buffer.generation = table.generation
         plan, elsewhere = self._plan(step, first, end)
         out, held = buffer.rows[first * stride :], buffer.held[first * stride :]
-        table.fill(table.arena, table.tokens, plan, out, held, table.anything, table.fuel)
+        table.fill(plan, out, held, table.anything)
         if plan[:, batch.SPENT].any():
             self.misses += int(plan[:, batch.MISSES].sum())
             for index in np.flatnonzero(plan[:, batch.SPENT] > table.fuel_per_mask * stride):

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import numba
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Result = TypeVar("Result")
 
 
 def kernel(function: Function) -> Function:
@@ -27,8 +29,10 @@ def view(function: Function) -> Function:
     return cast(Function, numba.njit(inline="always")(function))
 
 
-def specialised(function: Function, *example: Any) -> Function:
+def bound(
+    function: Callable[..., Result], first: tuple[Any, ...], *example: Any
+) -> partial[Result]:
     """Compile now, and skip the look-up by argument types, which costs more than most calls."""
-    if not hasattr(function, "compile"):  # NUMBA_DISABLE_JIT
-        return function
-    return cast(Function, function.compile(tuple(map(numba.typeof, example))))
+    if hasattr(function, "compile"):  # not under NUMBA_DISABLE_JIT
+        function = function.compile(tuple(map(numba.typeof, (*first, *example))))
+    return partial(function, *first)

@@ -109,6 +109,11 @@ def step(arena: Arena, state: int, symbol: int) -> int:
 
 
 @kernel
+def distance(arena: Arena, state: int) -> int:
+    return int(arena.sets[arena.pool[state + at.SET] + at.DISTANCE])
+
+
+@kernel
 def end_tokens(arena: Arena, state: int) -> int:
     """The set whose registers are the tokens that end this state's output."""
     return int(arena.sets[arena.pool[state + at.SET] + at.ENDS])

@@ -18,11 +18,6 @@ _LONGEST_CHARACTER = 6  # \u0000
 
 
 @kernel
-def _distance(arena: Arena, state: int) -> int:
-    return int(arena.sets[arena.pool[state + at.SET] + at.DISTANCE])
-
-
-@kernel
 def closer(arena: Arena, state: int) -> int:
     """The next byte of an incomplete state's completion."""
     if not arena.pool[state + at.CLOSER]:
@@ -30,8 +25,8 @@ def closer(arena: Arena, state: int) -> int:
         for index in range(256):
             byte = (index + 32) % 256  # of equals, prefer what can be printed
             target = states.step(arena, state, byte)
-            if target != at.DEAD and _distance(arena, target) < nearest:
-                best, nearest = byte, _distance(arena, target)
+            if target != at.DEAD and states.distance(arena, target) < nearest:
+                best, nearest = byte, states.distance(arena, target)
         if best < 0:
             raise TooComplexError
         arena.pool[state + at.CLOSER] = best + 1
@@ -75,9 +70,11 @@ def _reach(arena: Arena, tokens: Tokens, state: int) -> int:
     """A bound on the cost after any token. It counts bytes, and takes the shortcuts."""
     pool = arena.pool
     if not pool[state + at.REACH]:
-        furthest = 0
-        for index in range(survey.survey(arena, tokens, state)[1]):
-            furthest = max(furthest, _distance(arena, int(arena.scratch.states[index])))
+        arena.scratch.slice_reach = 0
+        count = survey.survey(arena, tokens, state)[1]
+        furthest = int(arena.scratch.slice_reach)
+        for index in range(count):
+            furthest = max(furthest, states.distance(arena, int(arena.scratch.states[index])))
         for place in threads.members(arena, int(pool[state + at.SET]))[::2]:
             if pool[(place >> 32) + op.OP] == op.SHORTCUT:
                 setback = (pool[(place >> 32) + op.A] // op.KINDS + 1) * _LONGEST_CHARACTER

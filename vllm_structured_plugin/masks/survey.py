@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from vllm_structured_plugin.masks import arena as at
-from vllm_structured_plugin.masks import states, threads
+from vllm_structured_plugin.masks import slices, states, threads
 from vllm_structured_plugin.masks import tokens as vocabulary
 from vllm_structured_plugin.masks.arena import Arena, burn
 from vllm_structured_plugin.masks.jit import kernel
@@ -68,7 +68,15 @@ def survey(arena: Arena, tokens: Tokens, state: int) -> tuple[int, int]:
         if kind > best or (kind == best and longest > room):
             best, room = kind, longest
     if best == op.COUNTED:
-        return vocabulary.NO_TOKENS, walk(arena, tokens, state, best, 0)
+        found = slices.largest_allowed(arena, tokens.slices, state)
+        if found >= 0:
+            best, room = op.KINDS + found, 1
+        row = (
+            int(tokens.shortcuts[best, vocabulary.FIRST_ROW]) + room
+            if room
+            else vocabulary.NO_TOKENS
+        )
+        return row, walk(arena, tokens, state, best, 0)
     count = 0
     for taking in (True, False):
         part = _part(arena, tokens, state, best, taking)

@@ -10,9 +10,9 @@ import numpy as np
 
 from vllm_structured_plugin.errors import MatchError
 from vllm_structured_plugin.masks import arena as at
-from vllm_structured_plugin.masks import batch, rows, states, steering, threads, tokens
+from vllm_structured_plugin.masks import batch, indexing, rows, states, steering, threads, tokens
 from vllm_structured_plugin.masks.arena import ArenaFullError, TooComplexError
-from vllm_structured_plugin.masks.jit import specialised
+from vllm_structured_plugin.masks.jit import bound
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.instructions import Program
 from vllm_structured_plugin.vocabulary import Vocabulary
@@ -46,8 +46,9 @@ class Table:
 
     def __init__(self, vocabulary: Vocabulary, size_bytes: int, mask_budget_ms: float) -> None:
         self.vocabulary = vocabulary
-        self.tokens, shortcut_rows = tokens.index(vocabulary)
-        self.arena = at.create(size_bytes + shortcut_rows.nbytes * 3 // 2)
+        self.tokens, shortcut_rows = indexing.index(vocabulary)
+        memory = at.create(size_bytes + shortcut_rows.nbytes * 3 // 2)
+        self.arena = at.Arena(*memory[:3], memory[3][0])
         self.fuel_per_mask = int(min(mask_budget_ms, 1e9) * FUEL_PER_MS)
         self.fuel = self.fuel_per_mask * _HARD_LIMIT
         self.generation = 0
@@ -56,19 +57,18 @@ class Table:
         self._fixed = at.RESERVED + shortcut_rows.size
         self.arena.pool[at.RESERVED : self._fixed] = shortcut_rows.ravel()
 
-        common, longs = (self.arena, self.tokens), np.zeros(1, np.int64)
-        self.advance = specialised(batch.advance, *common, 0, 0, 0)
-        self.fill = specialised(
-            batch.fill, *common, longs[None], shortcut_rows, self.arena.slots, 0, 0
-        )
-        self.is_steered = specialised(steering.is_steered, *common, 0, 0)
-        self.cost = specialised(steering.cost, *common, 0)
-        self.step = specialised(states.step, self.arena, 0, 0)
-        self._all_but = specialised(rows.all_but, *common, 0, longs)
-        self._intern = specialised(threads.intern, self.arena, longs, 0)
-        self._start = specialised(states.start, self.arena, 0, 0)
-        self._state_of = specialised(states.state_of, self.arena, 0)
-        self._opened = specialised(states.opened, self.arena, 0)
+        arena, often, longs = self.arena, (memory, self.tokens, self.fuel), np.zeros(1, np.int64)
+        self.advance = bound(batch.advance, often, 0, 0)
+        self.is_steered = bound(batch.is_steered, often, 0, 0)
+        self.syntax_bytes = bound(batch.syntax_bytes, often, 0, 0)
+        self.fill = bound(batch.fill, often, longs[None], shortcut_rows, arena.slots, 0)
+        self.step = bound(batch.step, (memory, self.fuel), 0, 0)
+        self.cost = bound(steering.cost, (arena, self.tokens), 0)
+        self._all_but = bound(rows.all_but, (arena, self.tokens, tokens.ALL_TOKENS), longs)
+        self._intern = bound(threads.intern, (arena,), longs, 0)
+        self._start = bound(states.start, (arena,), 0, 0)
+        self._state_of = bound(states.state_of, (arena,), 0)
+        self._opened = bound(states.opened, (arena,), 0)
         self.clear()
 
     @property
@@ -86,6 +86,7 @@ class Table:
         self.generation += 1
         self._origins: dict[bytes, int] = {}
         self._starts: dict[tuple[bytes, frozenset[int]], int] = {}
+        self._end_sets: dict[frozenset[int], int] = {}
         self._free_masks: dict[tuple[int, ...], int] = {}
         self.anything = self.all_but(())
 
@@ -106,24 +107,24 @@ class Table:
     def start(self, program: Program, ends: frozenset[int]) -> int:
         key = program.identity, ends
         if key not in self._starts:
-            bottom = [word for end in sorted(ends) for word in (at.AT_END_TOKEN << 32, end)]
-            name = self._intern(self.arena, np.array(bottom, np.int64), len(ends))
-            self._starts[key] = self._start(self.arena, self._load(program) + program.entry, name)
+            if ends not in self._end_sets:
+                bottom = [word for end in sorted(ends) for word in (at.AT_END_TOKEN << 32, end)]
+                self._end_sets[ends] = self._intern(np.array(bottom, np.int64), len(ends))
+            entry = self._load(program) + program.entry
+            self._starts[key] = self._start(entry, self._end_sets[ends])
         return self._starts[key]
 
     def all_but(self, forbidden: tuple[int, ...]) -> int:
         if forbidden not in self._free_masks:
             known = [token for token in forbidden if 0 <= token < len(self.vocabulary.pieces)]
-            mask = self._all_but(
-                self.arena, self.tokens, tokens.ALL_TOKENS, np.array(known, np.int64)
-            )
+            mask = self._all_but(np.array(known, np.int64))
             self._free_masks[forbidden] = mask
         return self._free_masks[forbidden]
 
     def readers(self, state: int) -> Iterator[tuple[int, int, int, int]]:
         """(address, role, lowest byte, highest byte) for each range that the state can read."""
         pool = self.pool
-        for place in self._members(self._opened(self.arena, state))[::2].tolist():
+        for place in self._members(self._opened(state))[::2].tolist():
             here = place >> 32
             role, more = pool[here + op.OP], here >= at.RESERVED
             while more:
@@ -146,8 +147,8 @@ class Table:
             for index in range(0, len(old), 2):
                 here, below = old[index] >> 32, old[index] & threads.LOW_HALF
                 new[index] = (here if here < at.RESERVED else here + shift) << 32 | renamed[below]
-            renamed[name] = self._intern(self.arena, np.array(new, np.int64), len(new) // 2)
-        return self._state_of(self.arena, renamed[name])
+            renamed[name] = self._intern(np.array(new, np.int64), len(new) // 2)
+        return self._state_of(renamed[name])
 
     def _members(self, name: int) -> Any:
         start = name + at.THREADS

@@ -35,23 +35,23 @@ class TableCursor(Cursor):
         self._snapshot: Snapshot | None = None
 
     def accept(self, tokens: Sequence[int]) -> bool:
+        """The usual case is here. Anything else starts again, carefully."""
         table, state, trail = self.table, self.state, self._trail
-        if not state or self._budgeted or self.failure:
-            return self._accept_carefully(tokens)
-        before = len(trail)
+        before, room = len(trail), self.room
         try:
-            for token in tokens:
-                if token in self.ends or state == at.DEAD:
+            for token in tokens if state and not self.failure else ():
+                if token in self.ends or (self._budgeted and table.is_steered(state, room)):
                     break
                 trail.append(state)
-                state = table.advance(table.arena, table.tokens, state, token, table.fuel)
-            else:
-                if state != at.DEAD:
-                    self.state = state
-                    self.tokens += tokens
-                    return True
+                state, room = table.advance(state, token), room - self._budgeted
+                if state == at.DEAD:
+                    break
         except (ArenaFullError, TooComplexError, OverflowError):
-            pass
+            state = at.DEAD
+        if state > 0 and tokens and len(trail) - before == len(tokens):
+            self.state, self.room = state, room
+            self.tokens += tokens
+            return True
         del trail[before:]
         return self._accept_carefully(tokens)
 
@@ -88,7 +88,7 @@ class TableCursor(Cursor):
             table, plan = self.table, np.zeros((1, batch.DRAFTS), np.int64)
             plan[0, [batch.STATE, batch.ROOM]] = state, self.room
             out, held = np.empty((1, len(row)), np.int32), np.zeros(1, np.int32)
-            table.fill(table.arena, table.tokens, plan, out, held, table.anything, table.fuel)
+            table.fill(plan, out, held, table.anything)
             row[:] = out[0]
 
         self.ask(write, None)
@@ -109,8 +109,7 @@ class TableCursor(Cursor):
     @property
     def tokens_needed(self) -> int:
         """To complete the output and end it. The program must have its distances."""
-        table = self.table
-        return self.ask(partial(table.cost, table.arena, table.tokens), 0)
+        return self.ask(self.table.cost, 0)
 
     def enter(self) -> int:
         """The cursor's state, put into the table if it is not there. The table may prove full."""
@@ -159,15 +158,14 @@ class TableCursor(Cursor):
     def _take(self, token: int, state: int) -> int:
         table, target = self.table, self._after(token, state)
         unmarked = self._budgeted and self.steered_at is None and target != at.DEAD
-        if unmarked and table.is_steered(table.arena, table.tokens, state, self.room):
+        if unmarked and table.is_steered(state, self.room):
             self.steered_at = len(self.tokens)
         return target
 
     def _after(self, token: int, state: int) -> int:
-        table = self.table
         if not 0 <= token < len(self.vocabulary.pieces):
             return at.DEAD
-        return table.advance(table.arena, table.tokens, state, token, table.fuel)
+        return self.table.advance(state, token)
 
     def _move_to(self, state: int) -> None:
         if not self.failure:
