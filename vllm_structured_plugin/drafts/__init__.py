@@ -1,0 +1,1 @@
+"""Draft tokens from the grammar, for speculative decoding."""

@@ -1,0 +1,39 @@
+"""The speculative method "grammar": its settings, and what it needs of an engine."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from vllm.v1.worker.gpu.spec_decode.ngram.config import NgramSpeculatorConfig
+
+from vllm_structured_plugin.config import BACKEND, DRAFT_METHOD
+from vllm_structured_plugin.errors import OptionError
+from vllm_structured_plugin.integration import seams, selection
+
+_LONGEST_LOOKUP = 5  # as for "ngram"
+
+
+class GrammarDraftConfig(NgramSpeculatorConfig):
+    speculator_class = f"{__package__}.speculator.GrammarSpeculator"
+
+    @classmethod
+    def configure(cls, spec: Any) -> None:
+        # One token is enough to find the rest of a name in the prompt. Longer matches still win.
+        spec.prompt_lookup_min = spec.prompt_lookup_min or 1
+        spec.prompt_lookup_max = spec.prompt_lookup_max or max(
+            _LONGEST_LOOKUP, spec.prompt_lookup_min
+        )
+        super().configure(spec)
+
+
+def check(vllm_config: Any) -> None:
+    method = f'The speculative method "{DRAFT_METHOD}"'
+    if not selection.is_selected(vllm_config):
+        raise OptionError(
+            f"{method} drafts from this plugin's grammars. Add "
+            f'--structured-outputs-config \'{{"backend": "{BACKEND}"}}\', or use "ngram".'
+        )
+    if vllm_config.model_config and vllm_config.model_config.skip_tokenizer_init:
+        raise OptionError(f"{method} needs a tokenizer. Leave skip_tokenizer_init off.")
+    base = "vllm.v1.worker.gpu.spec_decode.speculator_config:SpeculatorConfig"
+    seams.require(f"{base}.configure", "spec")
