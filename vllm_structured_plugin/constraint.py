@@ -26,7 +26,7 @@ class JsonStyle:
 class Constraint:
     kind: Kind
     text: str  # JSON for a schema, a list of choices or a structural tag
-    style: JsonStyle = JsonStyle()  # noqa: RUF009 (frozen)
+    style: JsonStyle = JsonStyle()
     steerable: bool = False  # whether `finish_within_budget` will be applied to it
 
     @property

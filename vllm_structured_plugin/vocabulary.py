@@ -14,9 +14,11 @@ class Vocabulary:
     added: frozenset[int] = frozenset()  # plain text, but put in whole, like <think>
 
     @classmethod
-    def of_bytes(cls) -> Vocabulary:
+    def of_bytes(cls, *special: str) -> Vocabulary:
         """One token for each byte, and an end token: enough to judge text without a model."""
-        return cls((*(bytes([byte]) for byte in range(256)), b"<|end|>"), frozenset({256}), 256)
+        names = (name.encode(errors="replace") for name in ("<|end of output|>", *special))
+        pieces = (*(bytes([byte]) for byte in range(256)), *names)
+        return cls(pieces, frozenset(range(256, len(pieces))), 256)
 
     @property
     def words(self) -> int:

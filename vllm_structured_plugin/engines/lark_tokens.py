@@ -8,7 +8,8 @@ from collections.abc import Mapping
 
 _LEXEME = re.compile(
     r"""(?P<comment>(?://|\#)[^\n]*)
-      | (?P<head>^[ \t]*[?!]?(?P<name>[A-Za-z_][\w-]*)(?:\.\d+)?[ \t]*(?P<flags>\[[^\n]*?\])?[ \t]*:)
+      | (?P<head>^[ \t]*[?!]?(?P<name>[A-Za-z_][\w-]*)(?:\.\d+)?
+          [ \t]*(?P<flags>\[[^\n]*?\])?[ \t]*:)
       | (?P<directive>^[ \t]*%(?:ignore|import)\b)
       | (?P<embedded>%(?:json|regex|llguidance)\s*)(?=\{)
       | (?P<literal>"(?:\\.|[^"\\\n])*")(?P<suffix>i\b|\s*\.\.)?

@@ -116,6 +116,8 @@ class _Matcher:
             return False
         if self._template is None:
             cause = self._matcher.get_error().splitlines()[0][:200]
+            if cause.startswith("NoExtension"):
+                cause = "it allows no text at this point."
             raise MatchError(f"llguidance could not go on with this grammar: {cause}")
         self._matcher, self._template = self._template.renew(), None
         self._matcher.consume_tokens(self._tokens)

@@ -32,7 +32,8 @@ class _Engine:
         except (RuntimeError, ValueError) as error:
             cause = _LOG_PREFIX.sub("", str(error)).strip()[:600]
             raise refusal("invalid", f"cannot be compiled by xgrammar: {cause}") from None
-        return f"{json.dumps(self._unnamed_specials(str(compiled.grammar)))}\n{compiled.serialize_json()}"
+        unnamed = self._unnamed_specials(str(compiled.grammar))
+        return f"{json.dumps(unnamed)}\n{compiled.serialize_json()}"
 
     def load(self, prepared: str) -> _Template:
         unnamed, _, serialized = prepared.partition("\n")

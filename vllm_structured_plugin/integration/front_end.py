@@ -83,6 +83,9 @@ def _process(stock: Callable[..., Any], processor: Any, *args: Any, **kwargs: An
         if service.options.for_request(params.extra_args).finish_within_budget:
             room = processor.model_config.max_model_len - len(request.prompt_token_ids or ())
             service.check_budget(compiled, min(params.max_tokens, room))
-    if compiled.spells_special:  # or the text would lack what the constraint demands
+    # A special token may spell markup, or just the end of it, and the text must not lack that.
+    shows_end_tokens = params.ignore_eos or params.include_stop_str_in_output
+    has_tags = params.structured_outputs.structural_tag is not None
+    if compiled.spells_special or (has_tags and not shows_end_tokens):
         params.skip_special_tokens = params.spaces_between_special_tokens = False
     return request

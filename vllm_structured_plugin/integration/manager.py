@@ -209,7 +209,7 @@ class PluginManager(StructuredOutputManager):
             return None
         if not cursor.is_complete:  # ending now would leave the constraint unmet
             forbidden += tuple(cursor.ends & cursor.vocabulary.special)
-        return Reasoning(*bounds, forbidden)
+        return Reasoning(bounds.grammar_start, bounds.constraint_start, forbidden)
 
     def _adjust(
         self, request: Any, drafts: Any, reasoning: Reasoning | None, buffer: Buffer, index: int

@@ -14,7 +14,7 @@ _KINDS: tuple[Kind, ...] = ("json", "regex", "choice", "grammar", "structural_ta
 
 
 def constraint_of(params: Any, config: Any, options: Options) -> Constraint:
-    """From a StructuredOutputsParams, the server's StructuredOutputsConfig and the request's options."""
+    """From a request's StructuredOutputsParams and the server's StructuredOutputsConfig."""
     kind = next((kind for kind in _KINDS if getattr(params, kind) is not None), None)
     if kind is None and not params.json_object:
         reason = "must be true. For free text, leave structured_outputs out."
@@ -25,7 +25,7 @@ def constraint_of(params: Any, config: Any, options: Options) -> Constraint:
 
 def build(kind: Kind, text: str, config: Any, options: Options, params: Any = None) -> Constraint:
     def is_set(name: str) -> bool:
-        return bool(getattr(config, name) or getattr(params, name, False))
+        return bool(getattr(config, name, False) or getattr(params, name, False))
 
     if kind not in ("json", "structural_tag"):
         return Constraint(kind, text, steerable=options.finish_within_budget)

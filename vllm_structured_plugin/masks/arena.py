@@ -18,16 +18,17 @@ ENDS = 3  # the set at the bottom of every stack, whose registers are the end to
 THREADS = 4
 
 # A state, in `pool`: the next state for each symbol, then these. Zero means not yet known.
-AS_MARKUP = 256  # the symbol before each byte of a special token; only markup survives it
-SET = 257
-OPENED = 258  # the set with its shortcuts followed
-STATUS = 259
-MASK = 260
-CLOSER = 261  # 1 + the next byte of the shortest completion
-COST = 262  # the tokens of that completion, with the end token
-REACH = 263  # after any one token, no completion is longer than this many bytes
-WORST = 264  # after any one token, no COST is above this
-STEERED = 265  # a linked list of (tokens left, mask, next)
+AS_MARKUP = 256  # comes before each byte of a special token; markup and free text survive it
+AS_LITERAL = 257  # likewise for a special end token, which free text does not survive
+SET = 258
+OPENED = 259  # the set with its shortcuts followed
+STATUS = 260
+MASK = 261
+CLOSER = 262  # 1 + the next byte of the shortest completion
+COST = 263  # the tokens of that completion, with the end token
+REACH = 264  # after any one token, no completion is longer than this many bytes
+WORST = 265  # after any one token, no COST is above this
+STEERED = 266  # a linked list of (tokens left, mask, next)
 STATE_SIZE = 272
 DEAD = -1
 INCOMPLETE, COMPLETE, FINISHED = range(3)

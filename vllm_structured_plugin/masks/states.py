@@ -70,14 +70,15 @@ def learn(arena: Arena, state: int, symbol: int) -> int:
     """Work out a transition, and with it those of the neighbouring bytes that go the same way."""
     pool = arena.pool
     members = threads.members(arena, opened(arena, state))
-    lowest, highest = (symbol, symbol) if symbol == at.AS_MARKUP else (0, 255)
+    lowest, highest = (symbol, symbol) if symbol >= at.AS_MARKUP else (0, 255)
     ranges = 0
     threads.begin(arena)
     for index in range(0, len(members), 2):
         place, register = members[index], members[index + 1]
         here, below = int(place >> 32), place & threads.LOW_HALF
-        if symbol == at.AS_MARKUP:
-            if pool[here + op.OP] >= op.MARKUP:
+        if symbol >= at.AS_MARKUP:
+            role = pool[here + op.OP]
+            if role == op.MARKUP or (role > op.MARKUP and symbol == at.AS_MARKUP):
                 threads.visit(arena.scratch, place, register)
             continue
         more = here >= at.RESERVED
@@ -132,7 +133,8 @@ def advance(arena: Arena, tokens: Tokens, state: int, token: int) -> int:
         if not len(spelling):
             return at.DEAD
         for symbol in spelling:
-            state = step(arena, state, int(symbol))
+            is_literal = is_end and symbol == at.AS_MARKUP
+            state = step(arena, state, at.AS_LITERAL if is_literal else int(symbol))
             if state == at.DEAD:
                 return at.DEAD
         # Within the value an ordinary end token is just text. A special one may only be the

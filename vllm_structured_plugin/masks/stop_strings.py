@@ -46,14 +46,14 @@ class StopStrings:
         return None
 
     def _may_cut(self, offset: int) -> bool:
-        begin = 0
-        for length, index in self._tokens:
-            if offset < begin + length:
+        begin, cursor = len(self._text), self._cursor
+        for length, index in reversed(self._tokens):
+            begin -= length
+            if begin <= offset and index is not None:
+                return cursor.may_stop_at(len(cursor.tokens) - index, self._text[begin:offset])
+            if begin <= offset:
                 break
-            begin += length
-        if index is None:  # reasoning
-            return True
-        return self._cursor.may_stop_at(len(self._cursor.tokens) - index, self._text[begin:offset])
+        return True  # it begins in reasoning
 
 
 def _occurrences(text: bytes, part: bytes, start: int) -> Iterator[int]:

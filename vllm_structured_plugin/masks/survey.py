@@ -69,14 +69,10 @@ def survey(arena: Arena, tokens: Tokens, state: int) -> tuple[int, int]:
             best, room = kind, longest
     if best == op.COUNTED:
         found = slices.largest_allowed(arena, tokens.slices, state)
-        if found >= 0:
-            best, room = op.KINDS + found, 1
-        row = (
-            int(tokens.shortcuts[best, vocabulary.FIRST_ROW]) + room
-            if room
-            else vocabulary.NO_TOKENS
-        )
-        return row, walk(arena, tokens, state, best, 0)
+        if found < 0:
+            return vocabulary.NO_TOKENS, walk(arena, tokens, state, op.COUNTED, 0)
+        row = int(tokens.shortcuts[op.KINDS + found, vocabulary.FIRST_ROW]) + 1
+        return row, walk(arena, tokens, state, op.KINDS + found, 0)
     count = 0
     for taking in (True, False):
         part = _part(arena, tokens, state, best, taking)

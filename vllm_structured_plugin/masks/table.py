@@ -74,7 +74,7 @@ class Table:
     @property
     def used_bytes(self) -> int:
         scratch = self.arena.scratch
-        return 4 * (int(scratch.pool_used) - self._fixed) + 8 * int(scratch.sets_used)
+        return int(4 * (scratch.pool_used - self._fixed) + 8 * scratch.sets_used)
 
     def clear(self) -> None:
         for tenant in list(self.tenants):

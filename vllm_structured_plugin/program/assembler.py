@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from array import array
 from collections.abc import Callable, Iterable, Sequence
-from os.path import commonprefix
 
 from vllm_structured_plugin.meter import spend
 from vllm_structured_plugin.program import instructions as op
@@ -104,7 +103,8 @@ class Assembler:
     def _trie(self, role: int, texts: list[bytes], then: int) -> int:
         if len(texts) < 2:
             return self.literal(role, texts[0], then) if texts else self.fail
-        shared = commonprefix([texts[0], texts[-1]])
+        pairs = enumerate(zip(texts[0], texts[-1], strict=False))
+        shared = texts[0][: next((index for index, (a, b) in pairs if a != b), None)]
         tails = [text[len(shared) :] for text in texts]
         ranges = [
             (byte, byte, self._trie(role, [tail[1:] for tail in group], then))

@@ -41,7 +41,8 @@ def for_grammar(grammar: str) -> Program:
     def write(expression: Expression, then: int) -> int:
         match expression:
             case bytes():
-                return asm.literal(op.MARKUP, expression, then)
+                # Single characters must not add up to a special token that the grammar never names.
+                return asm.literal(op.MARKUP if len(expression) > 1 else op.VALUE, expression, then)
             case Characters(chars):
                 return regular.characters(asm, [(chars, then)], op.VALUE, in_json=False)
             case Reference(name):

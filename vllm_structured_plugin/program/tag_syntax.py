@@ -43,7 +43,7 @@ _SCHEMA: _Field = (_is(dict, bool), "a JSON Schema")
 _REPEATS = {"at_least_one?": _FLAG, "stop_after_first?": _FLAG}
 
 # The fields of each type of format. A question mark makes one optional.
-_FIELDS: dict[str, dict[str, _Field]] = {
+FIELDS: dict[str, dict[str, _Field]] = {
     "const_string": {"value": _TEXT},
     "json_schema": {
         "json_schema": _SCHEMA,
@@ -143,14 +143,14 @@ def _legacy(tag: dict[str, Any]) -> Format:
 
 
 def _format(fields: Any, pointer: str, only: str | None = None) -> Format:
-    kinds = [only] if only else list(_FIELDS)
+    kinds = [only] if only else list(FIELDS)
     if isinstance(fields, dict) and (only or "begin" in fields):
         fields.setdefault("type", "tag")
     if not isinstance(fields, dict) or fields.get("type") not in kinds:
         raise RefusalError(
             Problem("invalid", f"must be one of {', '.join(kinds)}.", pointer, "type")
         )
-    _check(fields, pointer, _FIELDS[fields["type"]])
+    _check(fields, pointer, FIELDS[fields["type"]])
     if fields["type"] == "qwen_xml_parameter":  # the old name
         fields.update(type="json_schema", style="qwen_xml")
     children = [_format(fields["content"], f"{pointer}/content")] if "content" in fields else []
