@@ -17,7 +17,7 @@ class KeywordError(Exception):
         self.problem = problem
 
 
-class blamed:  # noqa: N801 (reads as a function in a `with` statement)
+class blamed:
     """Refusals raised inside are the fault of this keyword, unless a nearer one took them."""
 
     def __init__(self, origin: Origin | None) -> None:

@@ -20,7 +20,6 @@ from vllm_structured_plugin.schema.terms import (
     Rule,
     Term,
     all_of,
-    any_of,
     if_same_type,
     negate,
     one_of_shapes,

@@ -1,0 +1,35 @@
+# Needs Python 3.11 or later. Everything else goes into .venv, with uv.
+PYTHON ?= python3
+UV := $(or $(shell command -v uv),.bootstrap/bin/uv)
+BIN := .venv/bin
+
+.PHONY: install demo test lint bench soak
+
+install: .venv/installed
+
+demo: install
+	$(BIN)/vllm-structured demo
+
+test: install
+	$(BIN)/pytest $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: install
+	$(BIN)/python -m benchmarks.masks $(ARGS)
+
+soak: install
+	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+.venv/installed: pyproject.toml | $(UV)
+	test -d .venv || $(UV) venv --python $(PYTHON) .venv
+	$(UV) pip install --python .venv --compile-bytecode --editable '.[test,lint,bench]'
+	touch $@
+
+.bootstrap/bin/uv:
+	$(PYTHON) -m venv .bootstrap
+	.bootstrap/bin/pip install --quiet uv

@@ -1,0 +1,52 @@
+"""The command's arguments."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from vllm_structured_plugin.cli import check
+from vllm_structured_plugin.cli.inputs import KINDS
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="vllm-structured", description="Structured output for vLLM."
+    )
+    parser.add_argument("--version", action="version", version=version("vllm-structured-plugin"))
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    checking = commands.add_parser(
+        "check",
+        help="say whether constraints are enforced exactly",
+        description="Say whether constraints are enforced exactly. The exit status is 0 if all are "
+        "(and allow the --text), and 1 if not.",
+    )
+    checking.add_argument(
+        "sources",
+        nargs="*",
+        metavar="SOURCE",
+        help="a file, - for standard input (the default), or module:PydanticModel. A file holds a "
+        "schema, a response_format, a tools list, a request, a regex or a grammar.",
+    )
+    checking.add_argument("--regex", action="append", default=[], help="a regex, given in place")
+    checking.add_argument("--kind", choices=KINDS, help="what the sources hold, if not as guessed")
+    checking.add_argument("--text", help="an output to try; @FILE reads it from a file")
+    checking.add_argument("--json", action="store_true", help="report as JSON")
+    checking.add_argument("--options", default="{}", metavar="JSON", help="the server's options")
+
+    demo = commands.add_parser("demo", help="extract typed records with a small model")
+    demo.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+
+    arguments = parser.parse_args(argv)
+    if arguments.command == "demo":
+        from vllm_structured_plugin.cli.demo import run
+
+        return run(arguments.model)
+    if not arguments.sources and not arguments.regex:
+        if sys.stdin.isatty():
+            checking.error("give a file, a module:Model or a --regex, or pipe something in")
+        arguments.sources = ["-"]
+    return check.run(arguments)
