@@ -1,0 +1,111 @@
+"""The `LLM` class, with speculation off and on. Each engine's results are kept, not the engine."""
+
+from collections import Counter
+from functools import cache
+
+import pytest
+from vllm import LLM, SamplingParams
+from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import BeamSearchParams, StructuredOutputsParams
+
+from tests.support.core import MODEL
+from tests.support.people import PERSON, PROMPTS, is_person
+
+pytestmark = pytest.mark.engine
+
+NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
+GRAMMAR = {"method": "grammar", "num_speculative_tokens": 4}
+# So few blocks that requests have to be preempted.
+CRAMPED = {"num_gpu_blocks_override": 8, "enable_prefix_caching": False}
+ENGINES = {
+    "plain": {"async_scheduling": False},
+    "ngram, async": {"speculative_config": NGRAM, "async_scheduling": True, **CRAMPED},
+    "grammar, sync": {"speculative_config": GRAMMAR, "async_scheduling": False, **CRAMPED},
+}
+SPECULATING = list(ENGINES)[1:]
+SAMPLES = 200
+
+
+def constrained(**constraint):
+    return StructuredOutputsParams(**constraint)
+
+
+@cache
+def results(name):
+    llm = LLM(
+        MODEL,
+        structured_outputs_config={"backend": "structured_plugin"},
+        max_model_len=96,
+        dtype="float32",
+        enforce_eager=True,
+        kv_cache_memory_bytes=2**28,
+        disable_log_stats=False,
+        **ENGINES[name],
+    )
+    try:
+        return _run(llm, name)
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+
+
+def _run(llm, name):
+    person = SamplingParams(
+        temperature=0, max_tokens=60, structured_outputs=constrained(json=PERSON)
+    )
+    free = SamplingParams(temperature=0, max_tokens=12)
+    prompts = [*(f"{prompt}\n" for prompt in PROMPTS), "Count: 1 2 3 1 2"]
+    replies = llm.generate(prompts, [person] * len(PROMPTS) + [free], use_tqdm=False)
+    found = {"greedy": [reply.outputs[0].text for reply in replies]}
+    found |= {metric.name: getattr(metric, "value", None) for metric in llm.get_metrics()}
+    if name != "ngram, async":
+        # The second digit is drafted, so the rejection sampler decides it.
+        digits = constrained(regex="[1][0-3]")
+        sampled = SamplingParams(n=SAMPLES, seed=0, max_tokens=2, structured_outputs=digits)
+        found["sampled"] = Counter(
+            o.text for o in llm.generate("Age ", sampled, use_tqdm=False)[0].outputs
+        )
+    if name == "plain":
+        search = BeamSearchParams(
+            beam_width=2, max_tokens=6, structured_outputs=constrained(choice=["qz", "zq"])
+        )
+        found["beams"] = [
+            b.text for b in llm.beam_search([{"prompt": "Say:"}], search)[0].sequences
+        ]
+        with pytest.raises(VLLMValidationError) as caught:
+            llm.generate(
+                "Hi", SamplingParams(structured_outputs=constrained(json={"type": "text"}))
+            )
+        found["refusal"] = str(caught.value)
+    return found
+
+
+def test_outputs_are_valid():
+    assert all(map(is_person, results("plain")["greedy"][:-1]))
+
+
+def test_a_bad_constraint_raises_vllms_validation_error():
+    assert '"type" must be one of' in results("plain")["refusal"]
+
+
+def test_beam_search():
+    assert {text.removeprefix("Say:") for text in results("plain")["beams"]} <= {"qz", "zq"}
+
+
+@pytest.mark.parametrize("name", SPECULATING)
+def test_greedy_text_survives_speculation_and_preemption(name):
+    assert results(name)["greedy"] == results("plain")["greedy"]
+    assert results(name)["vllm:num_preemptions"] > 0
+
+
+def test_grammar_drafts_are_accepted_more_than_ngrams():
+    ngram, grammar = (results(name)["vllm:spec_decode_num_accepted_tokens"] for name in SPECULATING)
+    assert grammar > ngram + 10
+
+
+def test_sampling_keeps_its_distribution():
+    plain, drafted = results("plain")["sampled"], results("grammar, sync")["sampled"]
+    chi_square = sum(
+        (plain[t] - drafted[t]) ** 2 / (plain[t] + drafted[t]) for t in plain | drafted
+    )
+    assert len(plain) == 4
+    assert chi_square < 16.27  # p = 0.001, with 3 degrees of freedom

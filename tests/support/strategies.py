@@ -1,0 +1,65 @@
+"""Generated schemas, instances and regexes, over few names and values so that they often meet."""
+
+from hypothesis import strategies as st
+
+NAMES = st.sampled_from(["a", "b", "ab", "é"])
+TYPES = st.sampled_from(["object", "array", "string", "number", "integer", "boolean", "null"])
+PATTERNS = st.sampled_from(["^a", "b$", "^[ab]*$", r"\d", r"^\w{1,2}$", r"^(?!a)\S", "é|^$"])
+COUNTS = st.integers(0, 3)
+NUMBERS = st.sampled_from([-2, -1, 0, 1, 2, 3, 10, -0.5, 0.5, 2.25])
+SCALARS = st.none() | st.booleans() | NUMBERS | st.text('ab1é"\n', max_size=3)
+VALUES = st.recursive(
+    SCALARS,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(NAMES, inner, max_size=3),
+    max_leaves=5,
+)
+
+_ASSERTIONS = {
+    "type": TYPES | st.lists(TYPES, min_size=1, max_size=2, unique=True),
+    "enum": st.lists(VALUES, min_size=1, max_size=3),
+    "const": VALUES,
+    "required": st.lists(NAMES, max_size=2, unique=True),
+    "dependentRequired": st.dictionaries(NAMES, st.lists(NAMES, max_size=1), max_size=1),
+    "pattern": PATTERNS,
+    "multipleOf": st.sampled_from([2, 3, 10, 0.5]),
+    "uniqueItems": st.booleans(),
+    **dict.fromkeys(["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"], NUMBERS),
+    **dict.fromkeys(["minLength", "maxLength", "minItems", "maxItems"], COUNTS),
+    **dict.fromkeys(["minProperties", "maxProperties", "minContains", "maxContains"], COUNTS),
+}
+
+
+def _objects(keywords):
+    pairs = st.one_of(st.tuples(st.just(name), value) for name, value in keywords.items())
+    return st.lists(pairs, min_size=1, max_size=4).map(dict)
+
+
+def _applying(inner):
+    several, nested = st.lists(inner, min_size=1, max_size=3), inner | st.just({"$ref": "#"})
+    applicators = {
+        **dict.fromkeys(["allOf", "anyOf", "oneOf", "prefixItems"], several),
+        **dict.fromkeys(["not", "if", "then", "else", "propertyNames"], inner),
+        **dict.fromkeys(["items", "contains", "additionalProperties"], nested),
+        **dict.fromkeys(["unevaluatedProperties", "unevaluatedItems"], inner),
+        "properties": st.dictionaries(NAMES, nested, max_size=3),
+        "patternProperties": st.dictionaries(PATTERNS, inner, max_size=2),
+        "dependentSchemas": st.dictionaries(NAMES, inner, max_size=1),
+    }
+    return st.builds(dict.__or__, _objects(applicators), st.just({}) | _objects(_ASSERTIONS))
+
+
+SCHEMAS = st.recursive(_objects(_ASSERTIONS) | st.booleans(), _applying, max_leaves=8)
+
+REGEXES = st.recursive(
+    st.sampled_from(
+        ["a", "b", "é", "1", " ", ".", "[ab]", "[^a]", r"\d", r"\w", r"\S", "^", "$", r"\b"]
+    ),
+    lambda inner: st.one_of(
+        st.builds("{}{}".format, inner, inner),
+        st.builds("(?:{}|{})".format, inner, inner),
+        st.builds("(?:{}){}".format, inner, st.sampled_from(["*", "+", "?", "{2}", "{1,3}", "*?"])),
+        st.builds("(?{}{})".format, st.sampled_from("=!"), inner),
+        st.builds("(?<{}[a1]){}".format, st.sampled_from("=!"), inner),
+    ),
+    max_leaves=7,
+)
