@@ -68,11 +68,13 @@ def _while_compiling(core, rng):
         while not done.is_set():
             compiler.submit(Constraint("json", json.dumps(workloads.schema(own, 100)))).result()
 
-    threading.Thread(target=compile_new_schemas).start()
+    thread = threading.Thread(target=compile_new_schemas)
+    thread.start()
     try:
         waves = _warm(core, lambda: workloads.shared(BATCH, rng), rng)
     finally:
         done.set()
+        thread.join()
     yield "us a row, while new schemas compile", _per_row(waves)
     yield "ms worst step, while new schemas compile", 1e3 * max(max(wave.steps) for wave in waves)
 

@@ -18,6 +18,7 @@ class Stats:
             partial(deque, maxlen=_MOST_TIMINGS)
         )
         self._levels: dict[str, int] = {}
+        self._steps: deque[tuple[float, int, int, int]] = deque(maxlen=_MOST_TIMINGS)
 
     def count(self, name: str, amount: int = 1) -> None:
         """A name may carry one label's value, after a slash."""
@@ -33,14 +34,14 @@ class Stats:
             self._levels[name] = value
 
     def step(self, seconds: float, rows: int, misses: int, table_bytes: int) -> None:
-        with self._lock:
-            self._timings["fill_seconds"].append(seconds)
-            self._counts["mask_rows"] += rows
-            self._counts["mask_table_misses"] += misses
-            self._levels["mask_table_bytes"] = table_bytes
+        self._steps.append((seconds, rows, misses, table_bytes))  # too frequent for the lock
 
     def drain(self) -> dict[str, Any] | None:
         with self._lock:
+            while self._steps:
+                seconds, rows, misses, self._levels["mask_table_bytes"] = self._steps.popleft()
+                self._timings["fill_seconds"].append(seconds)
+                self._counts.update(mask_rows=rows, mask_table_misses=misses)
             if not (self._counts or self._timings or self._levels):
                 return None
             timings = {name: list(values) for name, values in self._timings.items()}

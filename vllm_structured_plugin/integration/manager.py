@@ -117,23 +117,22 @@ class PluginManager(StructuredOutputManager):
         if not structured_output_request_ids:
             return None
         started, filler = time.perf_counter(), self._filler
-        batch = [requests[key] for key in structured_output_request_ids]
-        grammars = [request.structured_output_request.grammar for request in batch]
-        drafts = [
-            scheduled_spec_decode_tokens.get(key, ()) for key in structured_output_request_ids
-        ]
-        reasoning = {
-            index: found
-            for index, request in enumerate(batch if self._may_reason else ())
-            if (found := self._reasoning(request, drafts[index]))
-        }
-        buffer = filler.fill(Step([grammar.cursor for grammar in grammars], drafts, reasoning))
-        for index, grammar in enumerate(grammars):
-            if not grammar.is_plain:
-                self._adjust(batch[index], drafts[index], reasoning.get(index), buffer, index)
-        rows = len(batch) * filler.stride
+        step, special = Step([], [], {}), []
+        for index, key in enumerate(structured_output_request_ids):
+            request, drafts = requests[key], scheduled_spec_decode_tokens.get(key, ())
+            grammar = request.structured_output_request.grammar
+            step.cursors.append(grammar.cursor)
+            step.drafts.append(drafts)
+            if self._may_reason and (reasoning := self._reasoning(request, drafts)):
+                step.reasoning[index] = reasoning
+            if grammar.bans or grammar.wrap_up:
+                special.append((index, request))
+        buffer = filler.fill(step)
+        for index, request in special:
+            self._adjust(request, step.drafts[index], step.reasoning.get(index), buffer, index)
+        rows = len(step.cursors) * filler.stride
         self.service.stats.step(
-            time.perf_counter() - started, rows, filler.misses, self.service.table.used_bytes
+            time.perf_counter() - started, rows, filler.misses, filler.table_bytes
         )
         return buffer.lend(rows)
 

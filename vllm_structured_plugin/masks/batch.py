@@ -1,4 +1,4 @@
-"""The kernels that Python calls for each step."""
+"""The kernels that Python calls. Each call gets its own fuel."""
 
 from __future__ import annotations
 
@@ -18,15 +18,18 @@ FIRST_FED = 2  # drafts before this one are reasoning, which the constraint does
 FIRST_MASKED = 3  # rows before this one get FREE_MASK
 FREE_MASK = 4
 SPENT = 5  # the fuel that its rows took
-MISSES = 6  # how many of its masks were not in the table
-DRAFTS = 7
+DRAFTS = 6
 
 
 @kernel
 def fill(
     memory: Memory, tokens: Tokens, fuel: int, plan: Any, out: Any, held: Any, anything: int
-) -> None:
-    """Write each request's rows. `held` has the mask that each row of `out` holds, or 0."""
+) -> tuple[int, int, int]:
+    """Write each request's rows. `held` has the mask that each row of `out` holds, or 0.
+
+    Returns how many masks were new, the most fuel that a request took, and the bytes in use.
+    """
+    misses = most_spent = 0
     arena, stride = _fuelled(memory, fuel), plan.shape[1] - DRAFTS + 1
     for request in range(len(plan)):
         arena.scratch.progress, arena.scratch.fuel = request, fuel
@@ -40,7 +43,7 @@ def fill(
             else:
                 before = arena.scratch.pool_used
                 mask = steering.mask_within(arena, tokens, state, int(line[ROOM]) - position)
-                line[MISSES] += mask >= before
+                misses += mask >= before
             index = request * stride + position
             if held[index] != mask:
                 rows.write(arena.pool, mask, int(held[index]), out[index])
@@ -53,6 +56,8 @@ def fill(
             elif position >= line[FIRST_FED]:
                 state = states.advance(arena, tokens, state, draft)
         line[SPENT] = fuel - arena.scratch.fuel
+        most_spent = max(most_spent, line[SPENT])
+    return misses, most_spent, 4 * arena.scratch.pool_used + 8 * arena.scratch.sets_used
 
 
 @kernel
@@ -73,6 +78,31 @@ def is_steered(memory: Memory, tokens: Tokens, fuel: int, state: int, room: int)
 @kernel
 def step(memory: Memory, fuel: int, state: int, byte: int) -> int:
     return states.step(_fuelled(memory, fuel), state, byte)
+
+
+@kernel
+def cost(memory: Memory, tokens: Tokens, fuel: int, state: int) -> int:
+    return steering.cost(_fuelled(memory, fuel), tokens, state)
+
+
+@kernel
+def start(memory: Memory, fuel: int, entry: int, ends: int) -> int:
+    return states.start(_fuelled(memory, fuel), entry, ends)
+
+
+@kernel
+def intern(memory: Memory, fuel: int, words: Any) -> int:
+    return threads.intern(_fuelled(memory, fuel), words, len(words) // 2)
+
+
+@kernel
+def state_of(memory: Memory, fuel: int, name: int) -> int:
+    return states.state_of(_fuelled(memory, fuel), name)
+
+
+@kernel
+def opened(memory: Memory, fuel: int, state: int) -> int:
+    return states.opened(_fuelled(memory, fuel), state)
 
 
 @kernel

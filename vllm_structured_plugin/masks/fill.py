@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,9 +26,9 @@ class Reasoning(NamedTuple):
 
 
 class Step(NamedTuple):
-    cursors: Sequence[Cursor]
-    drafts: Sequence[Sequence[int]]
-    reasoning: Mapping[int, Reasoning]  # by index in the step
+    cursors: list[Cursor]
+    drafts: list[Sequence[int]]
+    reasoning: dict[int, Reasoning]  # by index in the step
 
 
 class Filler:
@@ -38,6 +38,7 @@ class Filler:
         """The work of llguidance and xgrammar cannot be counted, so it is timed, if at all."""
         self.stride = drafts + 1
         self.misses = 0  # the latest step's masks that were computed, not found in the table
+        self.table_bytes = 0
         self._table = table
         self._engine_budget_s = engine_budget_s
         self._buffers = Buffers(most_requests * self.stride, table.vocabulary.words)
@@ -54,7 +55,7 @@ class Filler:
             try:
                 self._fill_span(step, first, end, buffer)
             except TooComplexError:
-                culprit = int(self._table.arena.scratch.progress) + first
+                culprit = int(self._table.progress[0]) + first
                 step.cursors[culprit].failure = TOO_COMPLEX
                 spans.append((first, end, after_clearing))
             except ArenaFullError:
@@ -68,17 +69,19 @@ class Filler:
         return buffer
 
     def _fill_span(self, step: Step, first: int, end: int, buffer: Buffer) -> None:
-        table, stride, cursors = self._table, self.stride, step.cursors[first:end]
+        table, stride = self._table, self.stride
         if buffer.generation != table.generation:
             buffer.held.fill(0)
             buffer.generation = table.generation
         plan, elsewhere = self._plan(step, first, end)
-        out, held = buffer.rows[first * stride :], buffer.held[first * stride :]
-        table.fill(plan, out, held, table.anything)
-        if plan[:, batch.SPENT].any():
-            self.misses += int(plan[:, batch.MISSES].sum())
-            for index in np.flatnonzero(plan[:, batch.SPENT] > table.fuel_per_mask * stride):
-                cursors[index].overran(TOO_COMPLEX)
+        out, held = buffer.rows, buffer.held
+        if first:
+            out, held = out[first * stride :], held[first * stride :]
+        misses, most_spent, self.table_bytes = table.fill(plan, out, held, table.anything)
+        self.misses += misses
+        if most_spent > (allowance := table.fuel_per_mask * stride):
+            for index in np.flatnonzero(plan[:, batch.SPENT] > allowance):
+                step.cursors[first + index].overran(TOO_COMPLEX)
         for index in elsewhere:
             rows = slice(index * stride, (index + 1) * stride)
             buffer.held[rows] = 0
@@ -97,7 +100,7 @@ class Filler:
                 state = self._enter(cursor, index - first)
                 if not state:
                     elsewhere.append(index)
-            lines += (state, cursor.room, 0, 0, 0, 0, 0)
+            lines += (state, cursor.room, 0, 0, 0, 0)
             lines += drafts if len(drafts) == width else (*drafts, *self._padding)[:width]
         plan = np.array(lines, np.int64).reshape(end - first, -1)
         for index, (first_fed, first_masked, forbidden) in step.reasoning.items():
@@ -109,8 +112,7 @@ class Filler:
     def _enter(self, cursor: Cursor, progress: int) -> int:
         if cursor.failure or not isinstance(cursor, TableCursor):
             return 0
-        scratch = self._table.arena.scratch
-        scratch.progress, scratch.fuel = progress, self._table.fuel
+        self._table.progress[0] = progress
         return cursor.enter()
 
     def _fill_one(

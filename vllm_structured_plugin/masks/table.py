@@ -10,7 +10,7 @@ import numpy as np
 
 from vllm_structured_plugin.errors import MatchError
 from vllm_structured_plugin.masks import arena as at
-from vllm_structured_plugin.masks import batch, indexing, rows, states, steering, threads, tokens
+from vllm_structured_plugin.masks import batch, indexing, rows, threads, tokens
 from vllm_structured_plugin.masks.arena import ArenaFullError, TooComplexError
 from vllm_structured_plugin.masks.jit import bound
 from vllm_structured_plugin.program import instructions as op
@@ -52,8 +52,11 @@ class Table:
         self.fuel_per_mask = int(min(mask_budget_ms, 1e9) * FUEL_PER_MS)
         self.fuel = self.fuel_per_mask * _HARD_LIMIT
         self.generation = 0
+        self._pool_used = memory[3]["pool_used"]  # a view: the record's attributes are slow
+        self.progress = memory[3]["progress"]
         self.tenants: WeakSet[Tenant] = WeakSet()
         self.pool = memoryview(self.arena.pool)  # indexes faster than the array
+        self._sets = memoryview(self.arena.sets)
         self._fixed = at.RESERVED + shortcut_rows.size
         self.arena.pool[at.RESERVED : self._fixed] = shortcut_rows.ravel()
 
@@ -63,18 +66,13 @@ class Table:
         self.syntax_bytes = bound(batch.syntax_bytes, often, 0, 0)
         self.fill = bound(batch.fill, often, longs[None], shortcut_rows, arena.slots, 0)
         self.step = bound(batch.step, (memory, self.fuel), 0, 0)
-        self.cost = bound(steering.cost, (arena, self.tokens), 0)
+        self.cost = bound(batch.cost, often, 0)
         self._all_but = bound(rows.all_but, (arena, self.tokens, tokens.ALL_TOKENS), longs)
-        self._intern = bound(threads.intern, (arena,), longs, 0)
-        self._start = bound(states.start, (arena,), 0, 0)
-        self._state_of = bound(states.state_of, (arena,), 0)
-        self._opened = bound(states.opened, (arena,), 0)
+        self._intern = bound(batch.intern, (memory, self.fuel), longs)
+        self._start = bound(batch.start, (memory, self.fuel), 0, 0)
+        self._state_of = bound(batch.state_of, (memory, self.fuel), 0)
+        self._opened = bound(batch.opened, (memory, self.fuel), 0)
         self.clear()
-
-    @property
-    def used_bytes(self) -> int:
-        scratch = self.arena.scratch
-        return int(4 * (scratch.pool_used - self._fixed) + 8 * scratch.sets_used)
 
     def clear(self) -> None:
         for tenant in list(self.tenants):
@@ -93,7 +91,6 @@ class Table:
     def attempt(self, work: Callable[[], Result]) -> Result:
         """Do some work for one request. It must look its states up anew each time it is called."""
         for last_try in (False, True):
-            self.arena.scratch.fuel = self.fuel
             try:
                 return work()
             except TooComplexError:
@@ -109,7 +106,7 @@ class Table:
         if key not in self._starts:
             if ends not in self._end_sets:
                 bottom = [word for end in sorted(ends) for word in (at.AT_END_TOKEN << 32, end)]
-                self._end_sets[ends] = self._intern(np.array(bottom, np.int64), len(ends))
+                self._end_sets[ends] = self._intern(np.array(bottom, np.int64))
             entry = self._load(program) + program.entry
             self._starts[key] = self._start(entry, self._end_sets[ends])
         return self._starts[key]
@@ -147,21 +144,21 @@ class Table:
             for index in range(0, len(old), 2):
                 here, below = old[index] >> 32, old[index] & threads.LOW_HALF
                 new[index] = (here if here < at.RESERVED else here + shift) << 32 | renamed[below]
-            renamed[name] = self._intern(np.array(new, np.int64), len(new) // 2)
+            renamed[name] = self._intern(np.array(new, np.int64))
         return self._state_of(renamed[name])
 
     def _members(self, name: int) -> Any:
         start = name + at.THREADS
-        return self.arena.sets[start : start + 2 * self.arena.sets[name + at.SIZE]]
+        return self._sets[start : start + 2 * self._sets[name + at.SIZE]]
 
     def _load(self, program: Program) -> int:
         if program.identity not in self._origins:
-            code, start = np.frombuffer(program.code, np.int32), int(self.arena.scratch.pool_used)
+            code, start = np.frombuffer(program.code, np.int32), int(self._pool_used[0])
             end = start + len(code)
             if end >= len(self.arena.pool):
                 raise ArenaFullError
             self.arena.pool[start:end] = code
             self.arena.pool[end] = op.FAIL  # so that what follows is never read as an ALSO
-            self.arena.scratch.pool_used = end + 1
+            self._pool_used[0] = end + 1
             self._origins[program.identity] = start
         return self._origins[program.identity]
