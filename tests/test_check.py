@@ -36,6 +36,8 @@ def tool(name, schema):
     [
         lambda schema: schema,
         lambda schema: {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}},
+        lambda schema: {"text": {"format": {"type": "json_schema", "name": "x", "schema": schema}}},
+        lambda schema: {"name": "f", "input_schema": schema},
         lambda schema: [tool("f", schema)],
         lambda schema: {"model": "m", "structured_outputs": {"json": schema}},
     ],
@@ -121,3 +123,16 @@ def test_it_loads_nothing_heavy():
     )
     printed = subprocess.check_output([sys.executable, "-c", code], input="{}", text=True)
     assert printed.splitlines()[-2:] == ["  the text is allowed", "set()"]
+
+
+def test_a_request_is_read_with_its_own_options(check):
+    request = {
+        "response_format": {"type": "text"},
+        "tools": [tool("f", BAD)],
+        "vllm_xargs": {"on_unsupported": "relax"},
+    }
+    assert [result["status"] for result in check(request, "--json")[1]] == ["relaxed"]
+
+
+def test_a_file_that_is_no_constraint_does_not_pass(check):
+    assert check({"name": "a", "age": 3}, "--json")[1][0]["status"] == "unreadable"

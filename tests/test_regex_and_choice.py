@@ -8,14 +8,18 @@ from hypothesis import strategies as st
 from tests.support.strategies import REGEXES
 from tests.support.text import Language, refused
 from vllm_structured_plugin.errors import RefusalError
+from vllm_structured_plugin.regular import regex
 
 TEXTS = ["".join(text) for size in range(4) for text in itertools.product("ab1é ", repeat=size)]
 
 
-@given(REGEXES)
-def test_a_regex_allows_what_re_matches(pattern):
+@given(REGEXES, st.booleans())
+def test_a_regex_allows_what_re_matches(pattern, deterministic):
+    regex.language.cache_clear()
     try:
-        language = Language("regex", pattern)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(regex, "_ALWAYS_SMALL", 300 if deterministic else -(10**6))
+            language = Language("regex", pattern)
     except RefusalError:
         language = ()
     assert [t for t in TEXTS if t in language] == [t for t in TEXTS if re.fullmatch(pattern, t)]
@@ -30,6 +34,10 @@ def test_a_regex_allows_what_re_matches(pattern):
         (r"\p{Lu}\P{Lu}", ["Éa"], ["aÉ"]),
         (r"(?<year>\d{4})\u{1F600}\z", ["2024😀"], ["٢٠٢٤😀"]),
         (r"[\w-.]+[[:punct:]]", ["a-.!"], ["a-b"]),
+        ("(.{1,50}), (.{1,50}), (.{1,50})", ["a, b, c, d"], ["a, b", f"a, b, {'c' * 51}"]),
+        (r"(\S+\s*){1,100}", ["a " * 100], ["a " * 101]),
+        (r"(?=.{3,9}$)([a-z]+\.)+io", ["abc.de.io"], ["abcd.de.io"]),
+        ("[ab]*a[ab]{30}", ["ba" + "b" * 30], ["ab" + "b" * 30]),
         (r"a[^]b", ["a\nb"], ["ab"]),
         (r"[]a]\]", ["]]", "a]"], ["a"]),
         (r"(?s).{2,5000}", ["a\n", "x" * 5000], ["a", "x" * 5001]),

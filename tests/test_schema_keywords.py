@@ -57,6 +57,16 @@ CASES = {
         [f'"{"x" * 300}"'],
         [f'"{"x" * 299}"'],
     ),
+    "a word boundary holds in both dialects": (
+        {**TEXT, "pattern": r"\bcat\b"},
+        ['"a cat"'],
+        ['"écat"'],
+    ),
+    "numbers as json.dumps writes them": (
+        {"enum": [1e-5, 2.0]},
+        ["1e-05", "0.00001", "2.0"],
+        ["1e-04"],
+    ),
     "an unknown format is an annotation": ({**TEXT, "format": "colour"}, ['"?"'], ["1"]),
     "a range across zero": (
         {"type": "number", "minimum": -1.5, "exclusiveMaximum": 12},
@@ -276,6 +286,8 @@ TAGS = {"type": "array", "items": TEXT, "uniqueItems": True}
         ({"minProperties": 2}, "", "minProperties", "required"),
         (record(a={"required": True}), "/properties/a", "required", "list of property names"),
         (record(next={"$ref": "#"}), "", None, "no JSON value"),
+        (record(a=record(b={"enum": []})), "/properties/a/properties/b", None, '("enum")'),
+        ({**DRAFT7, "contains": TEXT, "minContains": 0}, "", "minContains", "later draft"),
         ({**INTEGER, "minimum": 2, "maximum": 1}, "", None, "no JSON value"),
         ({**TEXT, "pattern": "^abc$", "maxLength": 2}, "", None, "no JSON value"),
     ],
@@ -306,3 +318,16 @@ def test_a_schema_that_explodes_is_refused_by_its_size():
     choices = [{"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}]} for n in range(30)]
     error = refused("json", {"allOf": choices}, limits=Options(max_expanded_size=2000))
     assert "max_expanded_size" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("schema", "valid"),
+    [
+        ({"not": {"pattern": r"(a)\1"}}, '"b"'),
+        ({"oneOf": [{"pattern": r"(a)\1"}, {"pattern": "b"}]}, '"b"'),
+        ({"if": {"pattern": r"(a)\1"}, "then": {"minLength": 5}}, '"b"'),
+        ({"patternProperties": {r"(a)\1": TEXT}, "additionalProperties": False}, '{"aa":"x"}'),
+    ],
+)
+def test_relax_never_narrows(schema, valid):
+    assert valid in Language("json", schema, relax=True)

@@ -178,3 +178,19 @@ def test_a_tag_that_needs_xgrammar_still_has_its_schema_compiled(core):
 def test_what_xgrammar_would_skip_is_refused(core):
     with pytest.raises(VLLMValidationError, match="multipleOf"):
         core.start(_with_tokens(LEVEL))
+
+
+def test_no_xml_argument_can_hold_the_markers_that_parsers_look_for():
+    schema = record(
+        a={"type": "array", "items": {"type": "string"}},
+        b={"type": "string", "minLength": 1},
+        c={"type": "string"},
+    )
+    language = Language("structural_tag", tag(arguments(schema, "qwen_xml")))
+    call = (
+        "<parameter=a>{}</parameter><parameter=b>{}</parameter><parameter=c>{}</parameter>".format
+    )
+    assert call('["<b>"]', "\n    indented\n\n", "<p>") in language
+    assert call('["</parameter>"]', "x", "x") not in language
+    assert call("[]", "x<parameter=a>", "x") not in language
+    assert call("[]", "x", "x<parameter=a>") not in language

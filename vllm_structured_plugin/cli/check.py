@@ -16,7 +16,7 @@ from vllm_structured_plugin.cli.files import InputError, parse_json, read_text
 from vllm_structured_plugin.cli.inputs import Found
 from vllm_structured_plugin.compile.compiler import Compiled, Compiler
 from vllm_structured_plugin.config import Options
-from vllm_structured_plugin.errors import MatchError, OptionError, Problem, RefusalError
+from vllm_structured_plugin.errors import Category, MatchError, OptionError, Problem, RefusalError
 from vllm_structured_plugin.integration.params import constraint_of
 from vllm_structured_plugin.program.instructions import Program
 from vllm_structured_plugin.program.interpreter import Interpreter
@@ -88,6 +88,7 @@ def _check(
         return _Result(name, "unreadable", problems=(Problem("invalid", str(entry)),))
     result = _Result(name, "refused")
     try:
+        options = options.for_request(entry.fields.extra_args)
         constraint = constraint_of(entry.fields, entry.fields, options)
         result.kind = constraint.kind
         compiled = compiler.submit(constraint).result()
@@ -99,8 +100,9 @@ def _check(
         )
     except RefusalError as error:
         result.problems = error.problems
-    except MatchError as error:
-        result.problems = (Problem("limit", str(error)),)
+    except (MatchError, OptionError) as error:
+        category: Category = "limit" if isinstance(error, MatchError) else "invalid"
+        result.problems = (Problem(category, str(error)),)
     return result
 
 

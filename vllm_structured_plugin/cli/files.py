@@ -19,7 +19,7 @@ _BOMS = (
 _YAML_SCALARS = {
     "null": r"~|null|Null|NULL|",
     "bool": r"true|True|TRUE|false|False|FALSE",
-    "int": r"[-+]?(?:0|[1-9][0-9]*)",
+    "int": r"[-+]?(?:0|[1-9][0-9]*)|0x[0-9a-fA-F]+",
     "float": r"[-+]?(?:[0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))(?:[eE][-+]?[0-9]+)?",
     "merge": "<<",
 }

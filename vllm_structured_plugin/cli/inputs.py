@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from vllm_structured_plugin.cli.files import InputError, parse_json, parse_yaml, read_text
 from vllm_structured_plugin.program.gbnf_syntax import is_gbnf
+from vllm_structured_plugin.schema.keywords import FORMS
 
 KINDS = ("json", "yaml", "regex", "grammar")
 _BY_SUFFIX = {
@@ -24,6 +25,8 @@ _BY_SUFFIX = {
     **dict.fromkeys((".gbnf", ".ebnf", ".lark"), "grammar"),
 }
 _FIELDS = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
+_HOLDERS = ("response_format", "structured_outputs", "tools", "text", "extra_body")
+_ARGUMENTS = ("parameters", "input_schema", "inputSchema")
 _SETTINGS = ("disable_any_whitespace", "disable_additional_properties", "whitespace_pattern")
 _MODEL = re.compile(r"([\w.]+|.+\.py):([\w.]+)")
 _LARK_START = re.compile(r"^[?!]?start\s*:", re.MULTILINE)
@@ -36,7 +39,7 @@ class Found(NamedTuple):
 
 
 def of_fields(label: str = "", **fields: Any) -> Found:
-    return Found(label, SimpleNamespace(**{**dict.fromkeys(_FIELDS), **fields}))
+    return Found(label, SimpleNamespace(**{**dict.fromkeys((*_FIELDS, "extra_args")), **fields}))
 
 
 def load(source: str, kind: str | None) -> list[Found]:
@@ -69,7 +72,7 @@ def _schema(label: str, schema: Any) -> Found:
     return of_fields(label, json=schema if isinstance(schema, str) else json.dumps(schema))
 
 
-def _within(document: Any) -> Iterator[Found]:
+def _within(document: Any, *, within_request: bool = False) -> Iterator[Found]:
     if isinstance(document, list):
         if all(isinstance(item, str) for item in document):
             yield of_fields(choice=document)
@@ -80,12 +83,19 @@ def _within(document: Any) -> Iterator[Found]:
     if not isinstance(document, dict):
         yield of_fields(json=json.dumps(document))
         return
-    holders = [key for key in ("response_format", "structured_outputs", "tools") if key in document]
+    holders = [key for key in _HOLDERS if key in document]
     form = document.get("type")
-    if holders:
+    if holders and FORMS.keys().isdisjoint(document):
         for key in filter(document.get, holders):
-            for found in _within(document[key]):
+            inner = document[key]
+            if key == "text":
+                inner = inner.get("format", {"type": "text"}) if isinstance(inner, dict) else []
+            for found in _within(inner, within_request=True) if inner else ():
+                if "vllm_xargs" in document:
+                    found.fields.extra_args = document["vllm_xargs"]
                 yield found._replace(label=f"{key} {found.label}".strip())
+    elif document == {"type": "text"} and within_request:
+        return
     elif form == "json_schema":
         wrapper = document.get("json_schema", document)
         if not isinstance(wrapper, dict) or "schema" not in wrapper:
@@ -95,14 +105,20 @@ def _within(document: Any) -> Iterator[Found]:
         yield of_fields(json_object=True)
     elif form == "structural_tag":
         yield of_fields(structural_tag=document)
-    elif form == "function" or (form is None and {"name", "parameters"} <= document.keys()):
+    elif form == "function" or (
+        form is None and "name" in document and document.keys() & _ARGUMENTS
+    ):
         yield from _tool(document, 0)
-    elif form is None and {"name", "schema"} <= document.keys():
+    elif form is None and "schema" in document:
         yield _schema("", document["schema"])
     elif document.keys() & _FIELDS and document.keys() <= {*_FIELDS, *_SETTINGS}:
         if sum(document.get(field) is not None for field in _FIELDS) != 1:
             raise InputError(f"must set exactly one of {', '.join(_FIELDS)}")
         yield of_fields(**document)
+    elif document and FORMS.keys().isdisjoint(document):
+        raise InputError(
+            f"has no keyword that constrains anything, only {', '.join(list(document)[:8])}"
+        )
     else:
         yield _schema("", document)
 
@@ -112,8 +128,7 @@ def _tool(tool: Any, index: int) -> Iterator[Found]:
     if not isinstance(function, dict):
         raise InputError(f"item {index} is not a tool")
     if "name" in function:  # a built-in tool has no schema
-        keys = ("parameters", "input_schema", "inputSchema")
-        given = (function[key] for key in keys if function.get(key) is not None)
+        given = (function[key] for key in _ARGUMENTS if function.get(key) is not None)
         yield _schema(str(function["name"]), next(given, {"type": "object"}))
     elif tool.get("type", "function") == "function":
         raise InputError(f'tool {index} has no "name"')

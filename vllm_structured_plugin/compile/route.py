@@ -16,6 +16,7 @@ from vllm_structured_plugin.program import (
     distances,
     gbnf,
     gbnf_syntax,
+    lark_ends,
     regular,
     schemas,
     tag_syntax,
@@ -73,7 +74,9 @@ def _translate(constraint: Constraint, limits: Options) -> Translation:
     if constraint.kind == "regex":
         return Translation(regular.for_regex(text))
     if constraint.kind == "grammar":
+        text = text.removeprefix("\ufeff")
         if not gbnf_syntax.is_gbnf(text):
+            lark_ends.check(text)
             return Translation(Source("llguidance", "lark", text))
         if gbnf.is_supported(text):
             return Translation(gbnf.for_grammar(text))

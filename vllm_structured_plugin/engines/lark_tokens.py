@@ -14,6 +14,7 @@ _LEXEME = re.compile(
       | (?P<embedded>%(?:json|regex|llguidance)\s*)(?=\{)
       | (?P<literal>"(?:\\.|[^"\\\n])*")(?P<suffix>i\b|\s*\.\.)?
       | '(?P<quoted>(?:\\.|[^'\\\n])*)'
+      | ~[ \t]*(?P<least>\d+)(?:[ \t]*\.\.[ \t]*(?P<most>\d+))?
       | /(?:\\.|[^/\\\n])+/ | <[^<>\s]+>""",
     re.VERBOSE | re.MULTILINE,
 )
@@ -31,6 +32,8 @@ def respell(grammar: str, markers: Mapping[str, int]) -> str:
         elif found["embedded"]:
             end = _end_of_json(grammar, end)
             text = grammar[found.start() : end]
+        elif found["least"]:
+            text = f"{{{found['least']},{found['most'] or found['least']}}}"
         elif found["quoted"] is not None:
             inner = re.sub(r"\\.|\"", _in_double_quotes, found["quoted"])
             text = _with_markers(f'"{inner}"', markers) if in_rule else f'"{inner}"'

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import numpy as np
@@ -47,9 +48,8 @@ class _Engine:
         # llguidance warns where it drops a part of an embedded schema.
         faults = [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings()
         if faults:
-            raise refusal(
-                "invalid", f"is not a Lark grammar that can be enforced: {faults[0][:600]}"
-            )
+            cause = re.sub(r"\n.*no_forcing.*", "", faults[0])[:600]
+            raise refusal("invalid", f"is not a Lark grammar that can be enforced: {cause}")
         return grammar
 
     def load(self, prepared: str) -> _Template:

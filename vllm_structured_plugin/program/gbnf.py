@@ -61,6 +61,11 @@ def for_grammar(grammar: str) -> Program:
     return asm.finish(labels["root"])
 
 
+def endless_rules(rules: dict[str, Group]) -> list[str]:
+    ending = _rules_that(dict(rules), _is_readable)
+    return [name for name in rules if name not in ending]
+
+
 @lru_cache(maxsize=1)
 def _rules(grammar: str) -> dict[str, Expression]:
     """The rules, less whatever can never end, and with direct left recursion as a loop."""

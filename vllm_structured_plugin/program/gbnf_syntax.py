@@ -36,9 +36,9 @@ Expression = bytes | Characters | Reference | Repeat | Group
 
 _LEXEME = re.compile(
     r"""(?P<skip>\s+|\#[^\n]*)
-      | (?P<rule>[A-Za-z_][\w.-]*)\s*::=
+      | (?P<rule>\w[\w-]*)\s*::=
       | (?P<extension>\(=|(?:TagDispatch|TokenTagDispatch|Token|ExcludeToken|Regex|Substring)\()
-      | (?P<name>[A-Za-z_][\w-]*)
+      | (?P<name>\w[\w-]*)
       | (?P<text>"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')
       | (?P<set>\[(?:\\.|[^\]\\])*\])
       | (?P<repeat>[*+?]|\{\s*\d{1,9}\s*(?:,\s*\d{0,9}\s*)?\})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from threading import Lock
 
 from cachetools import LRUCache, cached
@@ -22,7 +23,7 @@ from vllm_structured_plugin.schema.forms import (
     Plan,
     SetForm,
 )
-from vllm_structured_plugin.schema.terms import Number, String, Term
+from vllm_structured_plugin.schema.terms import Number, String, Term, TextTest
 
 
 def for_plan(plan: Plan, style: JsonStyle) -> Program:
@@ -42,7 +43,9 @@ def _encode(text: str) -> bytes:
 
 
 class Writer:
-    def __init__(self, plan: Plan, style: JsonStyle) -> None:
+    def __init__(self, plan: Plan, style: JsonStyle, markers: tuple[str, ...] = ()) -> None:
+        """No string that it writes will hold one of the `markers`."""
+        self._markers = markers
         self._plan = plan
         self.in_order = style.strict_key_order
         self.asm = Assembler()
@@ -81,7 +84,28 @@ class Writer:
             return self._set(form)
         if isinstance(form, ObjectForm):
             return members.write(self.asm, form, _Braces(self), in_order=self.in_order)
-        return self.asm.link(_scalar(form))
+        return self.asm.link(
+            _scalar(self.without_markers(form) if isinstance(form, String) else form)
+        )
+
+    def without_markers(self, shape: String) -> String:
+        if self._markers:
+            marked = TextTest("pattern", "|".join(map(re.escape, self._markers)), wanted=False)
+            shape = strings.intersect(shape, String(tests=(marked,)))
+            if strings.is_empty(shape):
+                raise self._holds_marker()
+        return shape
+
+    def check_literals(self, texts: tuple[str, ...]) -> None:
+        for marker in self._markers:
+            if any(json.dumps(marker, ensure_ascii=False)[1:-1] in text for text in texts):
+                raise self._holds_marker()
+
+    def _holds_marker(self) -> RefusalError:
+        reason = (
+            f"asks for a string with {' or '.join(self._markers)} in it, which would break the tag."
+        )
+        return RefusalError(Problem("unsupported", reason, ""))
 
     def gap(self, then: int) -> int:
         if self._gap_rule is None or then == self.asm.fail:
@@ -96,6 +120,7 @@ class Writer:
 
     def _literals(self, texts: tuple[str, ...], then: int) -> int:
         asm = self.asm
+        self.check_literals(texts)
         bare = [_encode(text) for text in texts if text[0] != '"']
         quoted = [_encode(text[1:-1]) for text in texts if text[0] == '"']
         inside = asm.one_of(op.VALUE, quoted, self.mark(b'"', then)) if quoted else asm.fail
@@ -159,4 +184,4 @@ class _Braces:
         then = writer.gap(writer.mark(b":", writer.gap(writer.value(value, then))))
         if isinstance(key, str):
             return writer.mark(_encode(json.dumps(key, ensure_ascii=False)), then)
-        return writer.asm.call(writer.asm.link(_scalar(key)), then)
+        return writer.asm.call(writer.form(key), then)

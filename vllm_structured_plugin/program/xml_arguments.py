@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from typing import NamedTuple
 
 from vllm_structured_plugin.constraint import JsonStyle
@@ -26,6 +25,11 @@ class _Style(NamedTuple):
     closing: str
     pads_text: bool = False  # whether a line end on either side of a string is not part of it
 
+    @property
+    def markers(self) -> tuple[str, str]:
+        """Parsers look for these anywhere, so no value may hold them."""
+        return self.before_key, self.closing
+
 
 def _dsml(name: str) -> _Style:
     return _Style(f'<｜DSML｜{name} name="', '" string="{is_string}">', f"</｜DSML｜{name}>")
@@ -47,7 +51,7 @@ _LITERAL_TYPES = {"n": "null", "t": "boolean", "f": "boolean"}
 
 
 def for_plan(plan: Plan, style: JsonStyle, name: str) -> Program:
-    writer = Writer(plan, style)
+    writer = Writer(plan, style, STYLES[name].markers)
     notation = _Elements(writer, plan, STYLES[name], max(style.max_whitespace, _LEAST_GAP))
     objects = [form for form in plan.forms[plan.root] if isinstance(form, ObjectForm)]
     if not objects:
@@ -87,20 +91,26 @@ class _Elements:
         then = asm.fork(entry for form in forms for entry in self._values(form, closing))
         if isinstance(key, str):
             return self._markup(self._style.before_key + key, then)
-        name = asm.call(self._text(key, r"[A-Za-z_][A-Za-z0-9_-]*"), then)
+        name = asm.call(self._text(key, r'[^\s<>"]+'), then)
         return self._markup(self._style.before_key, name)
 
     def _values(self, form: Form, closing: int) -> list[int]:
         asm = self._asm
         if form == String():
-            text = free_text.write(asm, op.PROSE, {}, [self._style.closing.encode()], closing)
-            return [self._typed("string", text)]
+            markers = [marker.encode() for marker in self._style.markers]
+            return [self._typed("string", free_text.write(asm, op.PROSE, {}, markers, closing))]
         if isinstance(form, String):
-            # Parsers strip white space from the ends, so a length must not count on it.
-            bare = rf"(?s)(?!\s)(?!.*{re.escape(self._style.closing)}).*(?<!\s)"
-            return [self._string(self._text(form, bare), closing)]
+            # Parsers strip the ends of a string, so a length must not count on what is there.
+            edge = r"\n" if self._style.pads_text else r"\s"
+            form = self._writer.without_markers(form)
+            entries = [self._string(self._text(form, rf"(?s)(?!{edge}).*(?<!{edge})"), closing)]
+            if self._style.pads_text:
+                text = asm.call(self._text(form, "(?s).*"), self._markup("\n", closing))
+                entries.append(self._typed("string", self._markup("\n", text)))
+            return entries
         if not isinstance(form, Literals):
             return [self._json(_TYPES[type(form)], form, closing)]
+        self._writer.check_literals(form.texts)
         by_type: dict[str, list[str]] = {}
         for literal in form.texts:
             kind = "string" if literal[0] == '"' else _LITERAL_TYPES.get(literal[0], "number")

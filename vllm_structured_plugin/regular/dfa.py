@@ -1,4 +1,4 @@
-"""Deterministic automata over characters, and their set operations."""
+"""Automata over characters, and their set operations. Only `complement` needs determinism."""
 
 from __future__ import annotations
 
@@ -69,11 +69,9 @@ def complement(dfa: Dfa) -> Dfa:
     return Graph(edges, [*(not accepts for accepts in dfa.accepting), True]).trimmed()
 
 
-def matches(dfa: Dfa, text: str) -> bool:
-    node = 0
+def matches(graph: Dfa, text: str) -> bool:
+    nodes = {0}
     for point in map(ord, text):
-        targets = [target for chars, target in dfa.edges[node] if charset.contains(chars, point)]
-        if not targets:
-            return False
-        node = targets[0]
-    return dfa.accepting[node]
+        edges = (edge for node in nodes for edge in graph.edges[node])
+        nodes = {target for chars, target in edges if charset.contains(chars, point)}
+    return any(graph.accepting[node] for node in nodes)

@@ -41,10 +41,11 @@ def dot(flags: int, dialect: Dialect) -> CharSet:
     return charset.invert(charset.of("\n\r\u2028\u2029" if dialect is Dialect.BOTH else "\n"))
 
 
-def word(flags: int, dialect: Dialect) -> CharSet:
-    """The characters that make a word, for \\b."""
-    unicode = dialect is Dialect.PYTHON and not flags & re.ASCII
-    return _unicode_class("WORD") if unicode else _ASCII_CLASSES["WORD"]
+def words(flags: int, dialect: Dialect) -> list[CharSet]:
+    """The characters that make a word, for \\b, in each of the dialects that count."""
+    if flags & re.ASCII:
+        return [_ASCII_CLASSES["WORD"]]
+    return [_unicode_class("WORD")] + [_ASCII_CLASSES["WORD"]] * (dialect is not Dialect.PYTHON)
 
 
 @lru_cache(maxsize=4096)

@@ -136,8 +136,15 @@ class Builder:
             if name == "AT_END" and reading is Dialect.EITHER:  # Python's $ allows a last newline
                 return Fork([end, Ahead(Read(self._noted(charset.of("\n")), AT_END), True, then)])
             return end
-        word = self._noted(dialect.word(flags, reading))
-        boundary = name == "AT_BOUNDARY"
+        boundary, words = name == "AT_BOUNDARY", dialect.words(flags, reading)
+        if reading is Dialect.EITHER:
+            return Fork([self._boundary(word, boundary, then) for word in words])
+        for word in words:
+            then = self._boundary(word, boundary, then)
+        return then
+
+    def _boundary(self, word: CharSet, boundary: bool, then: Node) -> Node:
+        self._noted(word)
         return Fork(
             [
                 Behind(word, before, Ahead(Read(word, WITH_ANY_REST), before != boundary, then))

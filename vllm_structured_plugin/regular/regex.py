@@ -1,11 +1,13 @@
-"""Compiles a regex, look-ahead included, into a deterministic automaton."""
+"""Compiles a regex, look-ahead included, into an automaton."""
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Iterator
 from functools import lru_cache
 from re import _constants  # type: ignore[attr-defined]
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from vllm_structured_plugin.meter import spend
 from vllm_structured_plugin.regular import charset, dfa, nfa, syntax
@@ -19,53 +21,98 @@ _Path: TypeAlias = "tuple[nfa.Node, frozenset[tuple[_Paths, bool]]]"
 _Paths: TypeAlias = "frozenset[_Path]"
 _MATCHED: _Paths = frozenset({(nfa.WITH_ANY_REST, frozenset())})
 _NO_CHARACTER = -1
+_START, _END = (_constants.AT, _constants.AT_BEGINNING), (_constants.AT, _constants.AT_END)
+_ALWAYS_SMALL = 300  # states
 
 
 class Language(NamedTuple):
-    """The texts that `dfa` accepts, if their length is within the bounds."""
+    """The texts that `dfa` accepts, if their length is within the bounds. It may have several
+    edges for a character, where being deterministic would have made it explode."""
 
     dfa: Dfa
     shortest: int = 0
     longest: int | None = None
 
 
+class _ExplosionError(Exception):
+    pass
+
+
+class _Automaton:
+    def __init__(self, items: Any, flags: int, reading: Dialect, *, whole: bool) -> None:
+        builder = nfa.Builder()
+        start = builder.sequence(items, nfa.AT_END if whole else nfa.WITH_ANY_REST, flags, reading)
+        if not whole:
+            start = skip = nfa.Fork([start])
+            skip.options.append(nfa.Read(charset.ANY, skip))
+        self.size = len(builder.sets)
+        self._classes = charset.partition(builder.sets)
+        self._first = _settle([(start, frozenset())], _NO_CHARACTER)
+
+    def deterministic(self, most_states: float = math.inf) -> Dfa:
+        numbers = itertools.count()
+
+        def successors(paths: _Paths) -> Iterator[tuple[CharSet, _Paths]]:
+            if next(numbers) > most_states:
+                raise _ExplosionError
+            return dfa.grouped(self._edges(paths))
+
+        return explore(self._first, successors, _accepts).trimmed()
+
+    def path_by_path(self) -> Dfa:
+        """One node for each path. The mask table then merges them, but only as they are met."""
+
+        def successors(paths: _Paths) -> Iterator[tuple[CharSet, _Paths]]:
+            edges = self._edges(paths)
+            return dfa.grouped((chars, frozenset({p})) for chars, reached in edges for p in reached)
+
+        return explore(self._first, successors, _accepts).trimmed()
+
+    def _edges(self, paths: _Paths) -> Iterator[tuple[CharSet, _Paths]]:
+        spend(len(paths) * len(self._classes) // 8)
+        targets = ((chars, _step(paths, chars[0][0])) for chars in self._classes)
+        return (edge for edge in targets if edge[1])
+
+
 @lru_cache(maxsize=256)
 def automaton(pattern: str, reading: Dialect, *, whole: bool) -> Dfa:
-    """The texts that the pattern matches, as a whole or anywhere."""
-    tree, builder = syntax.parse(pattern), nfa.Builder()
-    start = builder.sequence(
-        tree, nfa.AT_END if whole else nfa.WITH_ANY_REST, tree.state.flags, reading
-    )
-    if not whole:
-        start = skip = nfa.Fork([start])
-        skip.options.append(nfa.Read(charset.ANY, skip))
-    classes = charset.partition(builder.sets)
-
-    def successors(paths: _Paths) -> Iterator[tuple[CharSet, _Paths]]:
-        spend(len(paths) * len(classes) // 8)
-        targets = ((chars, _step(paths, chars[0][0])) for chars in classes)
-        return dfa.grouped(edge for edge in targets if edge[1])
-
-    first = _settle([(start, frozenset())], _NO_CHARACTER)
-    return explore(first, successors, _accepts).trimmed()
+    """The texts that the pattern matches, as a whole or anywhere. Always deterministic."""
+    tree = syntax.parse(pattern)
+    return _Automaton(tree, tree.state.flags, reading, whole=whole).deterministic()
 
 
 @lru_cache(maxsize=256)
 def language(pattern: str, reading: Dialect, *, whole: bool) -> Language:
-    """Like `automaton`, but `^[a-z]{1,500}$` becomes one node and a length, not 500 nodes."""
+    """Like `automaton`, but small: `^[a-z]{1,500}$` is one node and a length, not 500 nodes."""
     tree = syntax.parse(pattern)
-    items, anchors = list(tree), 0
-    for index, anchor in ((0, _constants.AT_BEGINNING), (-1, _constants.AT_END)):
-        if items and items[index] == (_constants.AT, anchor):
-            del items[index]
-            anchors += 1
-    anchored = whole or (anchors == 2 and not tree.state.flags & _constants.SRE_FLAG_MULTILINE)
-    if anchored and len(items) == 1 and items[0][0] is _constants.MAX_REPEAT:
-        least, most, body = items[0][1]
-        if len(body) == 1 and (chars := nfa.single_character(body[0], tree.state.flags, reading)):
-            longest = None if most == _constants.MAXREPEAT else most
-            return Language(dfa.repeating(chars), least, longest)
-    return Language(automaton(pattern, reading, whole=whole))
+    items, flags = list(tree), tree.state.flags
+    run = None
+    if not flags & _constants.SRE_FLAG_MULTILINE:
+        start = int(items[:1] == [_START])
+        if (start or whole) and (run := _run(items[start:], flags, reading, to_end=whole)):
+            return run
+        kind, look = items[start] if (start or whole) and items[start:] else (None, None)
+        ahead = kind is _constants.ASSERT and look and look[0] > 0 and list(look[1])
+        if ahead and (run := _run(ahead, flags, reading, to_end=False)):  # (?=.{1,253}$)
+            del items[start]
+    built = _Automaton(items, flags, reading, whole=whole)
+    try:
+        graph = built.deterministic(_ALWAYS_SMALL + 1.5 * built.size)
+    except _ExplosionError:
+        graph = built.path_by_path()
+    return run._replace(dfa=dfa.intersect(graph, run.dfa)) if run else Language(graph)
+
+
+def _run(items: list[Any], flags: int, reading: Dialect, *, to_end: bool) -> Language | None:
+    """If the items are one repeated class of characters that goes to the end of the text."""
+    if items[-1:] == [_END]:
+        items, to_end = items[:-1], True
+    if not (to_end and len(items) == 1 and items[0][0] is _constants.MAX_REPEAT):
+        return None
+    least, most, body = items[0][1]
+    if len(body) != 1 or not (chars := nfa.single_character(body[0], flags, reading)):
+        return None
+    return Language(dfa.repeating(chars), least, None if most == _constants.MAXREPEAT else most)
 
 
 def _step(paths: _Paths, point: int) -> _Paths:

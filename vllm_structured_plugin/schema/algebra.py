@@ -13,6 +13,7 @@ from vllm_structured_plugin.schema.blame import blamed
 from vllm_structured_plugin.schema.keywords import REFERENCES
 from vllm_structured_plugin.schema.terms import (
     EVERY_SHAPE,
+    UNKNOWN,
     AllOf,
     AnyOf,
     Array,
@@ -96,6 +97,8 @@ class Algebra:
         return self._candidates_of[term]
 
     def _find_candidates(self, term: Term) -> list[_Candidate]:
+        if term is UNKNOWN:
+            return [_Candidate(shape) for shape in EVERY_SHAPE]
         if isinstance(term, Shapes):
             return [_Candidate(shape) for shape in term.shapes if not self._is_empty(shape)]
         if isinstance(term, Not):
@@ -137,7 +140,8 @@ class Algebra:
         if isinstance(term, Not):
             product = self._product([_Candidate(shape)], self._candidates(term.term))
             return list(self._resolve(product))
-        if not any(self._intersect(shape, other) for other, _ in self._candidates(term)):
+        overlaps = (self._intersect(shape, other) for other, _ in self._candidates(term))
+        if term is UNKNOWN or not any(overlaps):
             return [shape]
         if isinstance(term, Deferred):
             with self._opened("subtract", term):

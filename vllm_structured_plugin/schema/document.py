@@ -35,9 +35,13 @@ class Place(NamedTuple):
     draft: Specification[Any]
 
     @property
+    def is_old_draft(self) -> bool:
+        return self.draft in (DRAFT4, DRAFT6, DRAFT7)
+
+    @property
     def ignores_siblings(self) -> bool:
         """Up to draft 7, nothing beside a `$ref` counts."""
-        return "$ref" in self.schema and self.draft in (DRAFT4, DRAFT6, DRAFT7)
+        return "$ref" in self.schema and self.is_old_draft
 
 
 class Document:

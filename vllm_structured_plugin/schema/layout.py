@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Iterator
 from dataclasses import replace
+from fractions import Fraction
 
 from vllm_structured_plugin.errors import Problem, refusal
 from vllm_structured_plugin.meter import spend
@@ -65,10 +67,12 @@ class Layout:
                 forms.append(self._array(shape))
             elif isinstance(shape, Object):
                 forms.extend(self._objects(shape))
-            elif (texts := _spellings(shape, at_most=1)) is not None:
+            elif (texts := _spellings(shape, at_most=_most_listed(shape))) is not None:
                 literals.extend(texts)
-                if isinstance(shape, Number) and not shape.whole and "." not in texts[0]:
-                    literals.append(f"{texts[0]}.0")
+                if isinstance(shape, Number) and not shape.whole:
+                    double = float(texts[0])  # also as json.dumps writes it: 1.0, 1e-05
+                    if math.isfinite(double) and numbers.exact(double) == Fraction(texts[0]):
+                        literals.append(repr(double))
             else:
                 assert isinstance(shape, String | Number)
                 _check_spelling(shape)
@@ -165,6 +169,11 @@ class Layout:
 
     def _keys(self, rule: Rule) -> list[String]:
         return [shape for shape in self._algebra.expand(rule.keys) if isinstance(shape, String)]
+
+
+def _most_listed(shape: Shape) -> int:
+    """A few multiples of a large step are cheaper to list than to recognise."""
+    return 4096 if isinstance(shape, Number) and shape.whole and (shape.step or 0) > 100 else 1
 
 
 def _spellings(shape: Shape, at_most: int) -> list[str] | None:

@@ -19,13 +19,6 @@ from vllm_structured_plugin.schema.layout import Layout
 from vllm_structured_plugin.schema.reader import Reader
 from vllm_structured_plugin.schema.terms import Origin, Term
 
-_UNSATISFIABLE = Problem(
-    "unsatisfiable",
-    "no JSON value of finite size satisfies this schema. Look for bounds or types that contradict "
-    "each other, and for a required property that must contain itself.",
-    "",
-)
-
 
 def plan(schema: Any, style: JsonStyle, limits: Options) -> Plan:
     """Each keyword that cannot be enforced is set aside and the schema is read again without it.
@@ -49,7 +42,10 @@ def plan(schema: Any, style: JsonStyle, limits: Options) -> Plan:
                 found = None
                 break
         except RefusalError as error:
-            found, fatal = None, (replace(error.problems[0], pointer=""),)
+            found, fatal = (
+                None,
+                (replace(error.problems[0], pointer=error.problems[0].pointer or ""),),
+            )
             break
     located = [
         replace(problem, pointer=document.pointer(origin.node), keyword=origin.keyword)
@@ -67,7 +63,8 @@ def _attempt(
     reader = Reader(
         document, problems, closed_objects=style.closed_objects, max_choices=limits.max_choices
     )
-    layout = Layout(Algebra(limits.max_reference_depth), problems)
+    algebra = Algebra(limits.max_reference_depth)
+    layout = Layout(algebra, problems)
     root = reader.term(document.root)
     forms: dict[Term, list[Form]] = {}
     users: dict[Term, list[Term]] = {root: []}
@@ -92,8 +89,30 @@ def _attempt(
                 retry.update(dict.fromkeys(users[term]))
         waiting = retry
     if root not in writable:
-        raise RefusalError(_UNSATISFIABLE)
+        raise RefusalError(_contradiction(document, reader, algebra))
     return Plan(root, {t: [*filter(None, (_pruned(f, writable) for f in forms[t]))] for t in queue})
+
+
+def _contradiction(document: Document, reader: Reader, algebra: Algebra) -> Problem:
+    """Follow what is required down to the innermost part that has no instance."""
+    places, seen = [document.root], set()
+    while places:
+        place = places.pop()
+        own = reader.assertions(place)
+        seen.add(own.node)
+        properties = own.keywords.get("properties", {})
+        needed = [properties.get(name, True) for name in own.keywords.get("required", ())]
+        needed += own.keywords.get("allOf", ())
+        needed += [own.tuple_items()[1]] * bool(own.keywords.get("minItems"))
+        inner = [document.child(place, schema) for schema in needed if isinstance(schema, dict)]
+        inner += [document.follow(place, "$ref")] if "$ref" in own.keywords else []
+        places = [p for p in inner if id(p.schema) not in seen and algebra.is_void(reader.term(p))]
+    named = ", ".join(f'"{keyword}"' for keyword in own.keywords) or "false"
+    reason = (
+        f"no JSON value of finite size satisfies this ({named}). Look for keywords that contradict "
+        "each other, and for a required property that must contain itself."
+    )
+    return Problem("unsatisfiable", reason, document.pointer(own.node))
 
 
 def _children(form: Form) -> Iterator[Term]:

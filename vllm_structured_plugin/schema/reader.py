@@ -14,6 +14,7 @@ from vllm_structured_plugin.schema.keywords import FORMS, REFERENCES
 from vllm_structured_plugin.schema.terms import (
     ANYTHING,
     NOTHING,
+    UNKNOWN,
     Deferred,
     Object,
     Origin,
@@ -71,10 +72,17 @@ class Reader:
             origin, (is_well_formed, wanted) = Origin(node, keyword), FORMS[keyword]
             if not is_well_formed(schema[keyword]):
                 self._problems[origin] = Problem("invalid", f"must be {wanted}.")
+            elif place.is_old_draft and _loosens_old_drafts(keyword, schema):
+                reason = (
+                    'is from a later draft than "$schema" names. Name draft 2020-12, or remove it.'
+                )
+                self._problems[origin] = Problem("invalid", reason)
             elif origin not in self._problems:
                 keywords[keyword] = schema[keyword]
             elif keyword == "oneOf" and Origin(node, "anyOf") not in self._problems:
                 keywords.setdefault("anyOf", schema[keyword])  # the most of it that can be kept
+        if Origin(node, "patternProperties") in self._problems:
+            keywords["additionalProperties"] = True  # any key might have matched
         if self._closed_objects and not keywords.keys().isdisjoint(
             ("properties", "patternProperties")
         ):
@@ -98,6 +106,8 @@ class Reader:
             elif keyword in _COMBINED:
                 read = partial(self._keyword, place, own, keyword)
                 parts.append(Deferred(read, Origin(own.node, keyword)))
+        if any(Origin(own.node, keyword) in self._problems for keyword in place.schema):
+            parts.append(UNKNOWN)
         return all_of(parts)
 
     def _keyword(self, place: Place, own: Assertions, keyword: str) -> Term:
@@ -148,3 +158,10 @@ class Reader:
                 present = one_of_shapes(Object(required=names))
                 schemas = () if isinstance(needs, list) else (needs,)
                 yield Choice([absent, branch(*schemas, condition=present)])
+
+
+def _loosens_old_drafts(keyword: str, schema: dict[str, Any]) -> bool:
+    """Honouring a newer keyword usually only narrows a schema. These two would widen it."""
+    if keyword == "prefixItems":
+        return schema.get("items", True) not in (True, {})
+    return keyword == "minContains" and not schema[keyword] and "contains" in schema

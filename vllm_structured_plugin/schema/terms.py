@@ -59,6 +59,7 @@ class Deferred(Term):
 
 ANYTHING: Term = AllOf(())
 NOTHING: Term = AnyOf(())
+UNKNOWN = Term()  # stands for a keyword that was dropped: both it and its negation allow anything
 
 
 @dataclass(frozen=True)
