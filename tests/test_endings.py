@@ -12,7 +12,7 @@ from tests.support import thinking
 from tests.support.core import Core
 from tests.support.text import allowed, record, tag
 from vllm_structured_plugin.errors import RefusalError
-from vllm_structured_plugin.integration import stop_reason
+from vllm_structured_plugin.integration import verdicts
 
 TEXT = {"type": "string"}
 NOTE = {"json": record(note=TEXT)}
@@ -76,7 +76,7 @@ def test_a_stop_string_is_found_however_it_is_split(core, pieces):
     request = core.start({"regex": r"(?s)Hi\..*"}, stop=["\nYou:"])
     assert core.commit(request, [*tokens, *core.encode(" and more")])
     assert list(request.output_token_ids) == tokens
-    assert stop_reason.unpack(request.stop_reason)[1] == "\nYou:"
+    assert verdicts.unpack(request.stop_reason)[1] == "\nYou:"
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_a_stop_string_is_found_however_it_is_split(core, pieces):
 def test_within_one_token_the_first_match_after_a_whole_text_counts(core, constraint):
     request = core.start(constraint, "a", stop=["."])
     assert core.commit(request, core.encode("..."))
-    assert stop_reason.unpack(request.stop_reason)[0] == (".", 1)
+    assert verdicts.unpack(request.stop_reason)[0] == (".", 1, None)
 
 
 def test_a_stop_string_counts_outside_tags_but_not_inside(core):
@@ -199,3 +199,18 @@ def test_a_budget_too_small_fails_at_once_with_what_is_needed(core):
 def test_a_budget_is_refused_where_it_cannot_work(core):
     with pytest.raises(Exception, match="does not work with Lark"):
         core.start({"grammar": 'start: "a"'}, extra_args=WITHIN)
+
+
+def test_min_tokens_bans_an_ordinary_stop_token_only_where_it_would_end(core):
+    (comma,) = core.encode(",")
+    request = core.start({"regex": "[0-9]+,[0-9]+"}, "1", stop_token_ids=[comma], min_tokens=9)
+    assert comma not in request.sampling_params.all_stop_token_ids  # which the sampler would ban
+    assert comma in core.allowed(request)
+    assert core.commit(request, core.encode(",2"))
+    assert comma not in core.allowed(request)
+
+
+def test_an_output_that_just_fits_is_not_marked(core):
+    request = core.start({"choice": ["A", "B"]}, "A", max_tokens=2, extra_args=WITHIN)
+    assert core.commit(request, [core.eos])
+    assert request.stop_reason is None

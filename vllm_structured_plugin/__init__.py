@@ -12,6 +12,11 @@ def register() -> None:
 
 def _register_name() -> None:
     """Runs as a platform plugin, only to be early. Returning None claims no platform."""
+    from contextlib import suppress
+
+    from vllm_structured_plugin.errors import IncompatibleVllmError
     from vllm_structured_plugin.integration import backend_name
 
-    backend_name.install()
+    # vLLM may be half imported. It then asks again, and `register` reports a real misfit.
+    with suppress(IncompatibleVllmError):
+        backend_name.install()

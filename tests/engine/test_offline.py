@@ -16,7 +16,7 @@ pytestmark = pytest.mark.engine
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
 GRAMMAR = {"method": "grammar", "num_speculative_tokens": 4}
 # So few blocks that requests have to be preempted.
-CRAMPED = {"num_gpu_blocks_override": 8, "enable_prefix_caching": False}
+CRAMPED = {"num_gpu_blocks_override": 8, "block_size": 16, "enable_prefix_caching": False}
 ENGINES = {
     "plain": {"async_scheduling": False},
     "ngram, async": {"speculative_config": NGRAM, "async_scheduling": True, **CRAMPED},

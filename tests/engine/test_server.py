@@ -2,8 +2,10 @@
 
 import json
 import re
+import time
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import openai
 import pytest
 from transformers import AutoTokenizer
@@ -253,3 +255,55 @@ def test_operators_can_see_what_happens(server, log):
         requests_failed_total outputs_steered_total"""
     assert [name for name in names.split() if not server.metric(f"structured_plugin_{name}")] == []
     assert len(re.findall(r"structured_plugin is active \(.*llguidance \d", log.read_text())) == 1
+
+
+def test_a_client_that_disconnects_is_aborted(server):
+    body = {"model": server.model, "prompt": "Say", "max_tokens": 450, "ignore_eos": True}
+    before = server.metric("vllm:generation_tokens_total")
+    with httpx.stream(
+        "POST",
+        f"{server.url}/v1/completions",
+        json={**body, **JSON, "stream": True, "stop": ["x"]},
+        timeout=600,
+    ) as reply:
+        next(reply.iter_lines())
+    while server.metric("vllm:num_requests_running"):
+        time.sleep(0.2)
+    assert server.metric("vllm:generation_tokens_total") - before < 400
+
+
+def test_a_stop_string_may_share_its_token_with_half_a_character(server, token):
+    bias = {token(" 😀"): 100, token("<|im_end|>"): -100, token("<|endoftext|>"): -100}
+    reply = server.complete(
+        "Say", structured_outputs={"regex": "a b( 😀)?"}, stop=[" "], logit_bias=bias
+    )
+    assert reply.choices[0].text == "a b"
+
+
+def test_an_end_token_stays_hidden_where_markup_is_shown(server):
+    grammar = {"grammar": 'root ::= "<repo_name>" "1"'}
+    assert (
+        content(server.chat(PROMPT, structured_outputs=grammar, ignore_eos=True, max_tokens=9))
+        == "<repo_name>1"
+    )
+
+
+def test_beams_survive_a_constraint_that_the_model_dislikes(server):
+    reply = server.chat(
+        PROMPT, structured_outputs={"regex": "[a-z]+"}, use_beam_search=True, n=2, max_tokens=2
+    )
+    assert re.fullmatch("[a-z]+", content(reply))
+
+
+def test_the_responses_api_marks_a_steered_output(server):
+    form = {"format": {"type": "json_schema", "name": "person", "schema": PERSON}}
+    reply = server.client.responses.create(
+        model=server.model,
+        input=PROMPT,
+        text=form,
+        max_output_tokens=12,
+        temperature=0,
+        extra_body=WITHIN,
+    )
+    assert is_person(reply.output_text)
+    assert reply.incomplete_details.reason == "max_output_tokens"

@@ -19,7 +19,9 @@ from vllm_structured_plugin.integration.params import constraint_of
 from vllm_structured_plugin.masks.bits import allows
 
 _PACKAGE = "vllm.entrypoints.generate.beam_search"
-_MOST_ALLOWED_IDS = 1024  # the sampler's limit
+# The sampler's limit. A beam's candidates are the model's top tokens that the constraint allows,
+# and the best of this many allowed ones, so that it always has one.
+_MOST_ALLOWED_IDS = 1024
 
 
 def install() -> None:
@@ -33,6 +35,11 @@ def install() -> None:
         _search_online,
         *("self", "prompt", "request_id", "params"),
     )
+    seams.wrap(
+        f"{_PACKAGE}.offline:BeamSearchOfflineMixin._build_beam_sampling_params",
+        _keep_beams_alive,
+        *("self", "beams", "base_params", "backend"),
+    )
     for request in ("chat_completion.protocol:ChatCompletion", "completion.protocol:Completion"):
         path = f"vllm.entrypoints.openai.{request}Request.to_beam_search_params"
         seams.wrap(path, _keep_constraint, "self")
@@ -41,13 +48,17 @@ def install() -> None:
 class _Beams:
     """One search's constraint. To offline beam search it is the backend."""
 
-    def __init__(self, processor: Any, structured: Any) -> None:
+    def __init__(self, processor: Any, structured: Any, extra_args: Any = None) -> None:
         config = processor.structured_outputs_config
         self._service = service = selection.service(
             config, processor.model_config, processor.tokenizer
         )
-        options = service.options.for_request({"finish_within_budget": False})
         with validation.as_validation_error(service):
+            options = service.options.for_request(extra_args)
+            if options.finish_within_budget:
+                raise refusal(
+                    "unsupported", '"finish_within_budget" does not work with beam search.'
+                )
             constraint = constraint_of(structured, config, options)
             self._compiled = service.compiler.submit(constraint).result()
         self._ends = frozenset(
@@ -85,12 +96,20 @@ def _start_offline(
     return beams, get_structured_output_key(structured_outputs), bitmask
 
 
+def _keep_beams_alive(
+    stock: Callable[..., Any], llm: Any, beams: Any, base_params: Any, backend: Any, *args: Any
+) -> Any:
+    entries = stock(llm, beams, base_params, backend, *args)
+    for params, allowed in filter(None, entries if isinstance(backend, _Beams) else ()):
+        params.allowed_token_ids = allowed[:_MOST_ALLOWED_IDS]
+    return entries
+
+
 def _keep_constraint(stock: Callable[..., Any], request: Any, *args: Any, **kwargs: Any) -> Any:
     """vLLM's server drops the constraint of a beam search without a word."""
     params = stock(request, *args, **kwargs)
     params.structured_outputs = request.extract_structured_outputs()
-    if params.structured_outputs and (request.vllm_xargs or {}).get("finish_within_budget"):
-        raise refusal("unsupported", '"finish_within_budget" does not work with beam search.')
+    params.extra_args = request.vllm_xargs
     return params
 
 
@@ -105,7 +124,12 @@ async def _search_online(
 ) -> AsyncIterator[Any]:
     client = serving.engine_client
     if params.structured_outputs and selection.is_selected(client.input_processor.vllm_config):
-        beams = await asyncio.to_thread(_Beams, client.input_processor, params.structured_outputs)
+        beams = await asyncio.to_thread(
+            _Beams,
+            client.input_processor,
+            params.structured_outputs,
+            getattr(params, "extra_args", None),
+        )
         skipped = len(_tokens(prompt))
 
         async def generate(
@@ -114,9 +138,9 @@ async def _search_online(
             """One step of one beam, with only the candidates that the constraint allows."""
             row = await asyncio.to_thread(beams.mask, _tokens(beam)[skipped:])
             allowed = np.flatnonzero(np.unpackbits(row.view(np.uint8), bitorder="little"))
-            if 0 < len(allowed) <= _MOST_ALLOWED_IDS and not params.allowed_token_ids:
+            if len(allowed) and not params.allowed_token_ids:
                 sampling = sampling.clone()
-                sampling.allowed_token_ids = allowed.tolist()
+                sampling.allowed_token_ids = allowed[:_MOST_ALLOWED_IDS].tolist()
             async for result in client.generate(beam, sampling, *args, **kwargs):
                 if logprobs := result.outputs[0].logprobs:
                     kept = {token: p for token, p in logprobs[0].items() if allows(row, token)}

@@ -7,7 +7,7 @@ from typing import Any
 
 from vllm.v1.request import RequestStatus
 
-from vllm_structured_plugin.integration import seams, stop_reason
+from vllm_structured_plugin.integration import seams, verdicts
 from vllm_structured_plugin.masks.cursor import Cursor
 from vllm_structured_plugin.masks.stop_strings import StopStrings
 
@@ -69,5 +69,5 @@ class Ending:
         if request.num_output_tokens <= params.min_tokens or not (hit := self._strings.hit()):
             return False
         request.status = RequestStatus.FINISHED_STOPPED
-        request.stop_reason = stop_reason.pack(hit, steered=cursor.steered_at is not None)
+        request.stop_reason = verdicts.pack(hit, steered=cursor.steered_at is not None)
         return True

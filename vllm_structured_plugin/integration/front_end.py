@@ -12,6 +12,7 @@ from vllm_structured_plugin.errors import OptionError, RefusalError
 from vllm_structured_plugin.integration import (
     beam_search,
     metrics,
+    responses_api,
     seams,
     selection,
     streams,
@@ -29,7 +30,7 @@ def start(processor: Any) -> None:
 
 @cache
 def _install() -> None:
-    for part in (validation, streams, beam_search, tool_calls):
+    for part in (validation, streams, beam_search, tool_calls, responses_api):
         part.install()
     metrics.install_receiver()
     seams.wrap("vllm.v1.engine.input_processor:InputProcessor.process_inputs", _process, "self")
@@ -84,8 +85,6 @@ def _process(stock: Callable[..., Any], processor: Any, *args: Any, **kwargs: An
             room = processor.model_config.max_model_len - len(request.prompt_token_ids or ())
             service.check_budget(compiled, min(params.max_tokens, room))
     # A special token may spell markup, or just the end of it, and the text must not lack that.
-    shows_end_tokens = params.ignore_eos or params.include_stop_str_in_output
-    has_tags = params.structured_outputs.structural_tag is not None
-    if compiled.spells_special or (has_tags and not shows_end_tokens):
-        params.skip_special_tokens = params.spaces_between_special_tokens = False
+    if compiled.spells_special or params.structured_outputs.structural_tag is not None:
+        streams.show_special_tokens(params, service.vocabulary)
     return request

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import logging
-import math
 import time
 from concurrent.futures import Future
 from importlib.metadata import version
 from typing import Any
 
-import numpy as np
 from vllm.v1.request import RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.structured_output.utils import strip_speculative_padding
@@ -23,12 +21,12 @@ from vllm_structured_plugin.integration import (
     metrics,
     seams,
     selection,
-    stop_reason,
     validation,
+    verdicts,
 )
 from vllm_structured_plugin.integration.endings import Ending
 from vllm_structured_plugin.integration.grammar import PluginBackend, PluginGrammar
-from vllm_structured_plugin.masks.bans import Bans
+from vllm_structured_plugin.integration.sampler_bans import bans_of
 from vllm_structured_plugin.masks.bits import allow_only, allows, set_bit
 from vllm_structured_plugin.masks.buffers import Buffer
 from vllm_structured_plugin.masks.fill import Filler, Reasoning, Step
@@ -68,6 +66,7 @@ class PluginManager(StructuredOutputManager):
         self.service = service = self._backend.service
         service.compiler.loads_templates = True
         self._may_reason = self.reasoner_cls is not None and not self.enable_in_reasoning
+        self._generation = service.table.generation
         self._filler = Filler(
             service.table,
             vllm_config.scheduler_config.max_num_seqs,
@@ -134,6 +133,9 @@ class PluginManager(StructuredOutputManager):
         self.service.stats.step(
             time.perf_counter() - started, rows, filler.misses, filler.table_bytes
         )
+        if self.service.table.generation != self._generation:
+            cleared, self._generation = self._generation, self.service.table.generation
+            self.service.stats.count("mask_table_clears", self._generation - cleared)
         return buffer.lend(rows)
 
     def accept_tokens(self, request: Any, new_token_ids: list[int]) -> bool:
@@ -146,13 +148,13 @@ class PluginManager(StructuredOutputManager):
             new_token_ids, ending.fed = new_token_ids[ending.fed :], 0
         if (ending and ending.rejected) or not self._feed(request, new_token_ids):
             return self._fail(request, grammar)
-        if (
-            grammar.cursor.steered_at is not None
-            and request.status == RequestStatus.FINISHED_STOPPED
-        ):
+        ended = request.status == RequestStatus.FINISHED_STOPPED or (
+            request.is_finished() and grammar.cursor.is_finished
+        )
+        if ended and grammar.cursor.steered_at is not None:
             self.service.stats.count("outputs_steered")
-            if not stop_reason.unpack(request.stop_reason):
-                request.stop_reason = stop_reason.STEERED
+            if not verdicts.unpack(request.stop_reason):
+                request.stop_reason = verdicts.STEERED
         return True
 
     def _grammar(self, request: Any, compiled: Compiled) -> PluginGrammar:
@@ -164,11 +166,14 @@ class PluginManager(StructuredOutputManager):
             service.check_budget(compiled, budget, len(closing))
             wrap_up = (service.tokens_needed(compiled), closing) if closing else None
         cursor = service.cursor(
-            compiled, service.table, frozenset(params.all_stop_token_ids), budget
+            compiled,
+            service.table,
+            frozenset({*params.all_stop_token_ids, *params.stop_token_ids_set}),
+            budget,
         )
         grammar = PluginGrammar(cursor)
         grammar.wrap_up = wrap_up
-        grammar.bans = _bans(params, service.vocabulary.words)
+        grammar.bans = bans_of(params, cursor)
         if Ending.is_needed(params, cursor):
             grammar.ending = Ending(params, cursor, self._feed)
         grammar.is_plain = budget is None and not (grammar.bans or grammar.ending)
@@ -226,8 +231,10 @@ class PluginManager(StructuredOutputManager):
             latest = list(request.output_token_ids[-max(map(len, bans.words), default=1) :])
             bans.emptied = False
             for position, draft in enumerate((*drafts, -1)[:stride]):
-                row = buffer.rows[first + position]
-                if bans.leave_nothing(row, request.num_output_tokens + position, latest):
+                row, produced = buffer.rows[first + position], request.num_output_tokens + position
+                for token in bans.too_early(row, produced):
+                    set_bit(buffer.edit(first + position), token, False)
+                if bans.leave_nothing(row, produced, latest):
                     # Give the sampler something to pick; the constraint will then reject it.
                     buffer.edit(first + position).fill(-1)
                     bans.emptied = True
@@ -257,22 +264,3 @@ class PluginManager(StructuredOutputManager):
         request.stop_reason = cause
         self.service.stats.count("requests_failed")
         return False
-
-
-def _bans(params: Any, words: int) -> Bans | None:
-    impossible = [token for token, bias in (params.logit_bias or {}).items() if bias == -math.inf]
-    settings = {
-        "allowed_token_ids": params.allowed_token_ids,
-        "bad_words": params.bad_words_token_ids,
-        "logit_bias": impossible,
-    }
-    if not any(settings.values()):
-        return None
-    permitted = np.full(words, -1, np.int32)
-    if params.allowed_token_ids:
-        allow_only(permitted, params.allowed_token_ids)
-    for token in impossible:
-        set_bit(permitted, token, False)
-    names = " and ".join(name for name, value in settings.items() if value)
-    banned_words = params.bad_words_token_ids or ()
-    return Bans(names, permitted, banned_words, params.all_stop_token_ids, params.min_tokens)

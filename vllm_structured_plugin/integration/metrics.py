@@ -21,6 +21,7 @@ _COUNTERS = {
     "compile_cache_lookups": ("Look-ups in the cache of compiled constraints.", "result"),
     "mask_rows": ("Mask rows that were filled.",),
     "mask_table_misses": ("Rows whose mask was not in the table, and was computed.",),
+    "mask_table_clears": ("Times that the mask table was full, and was emptied.",),
     "requests_failed": ("Requests that ended because they could not be constrained further.",),
     "outputs_steered": ("Outputs that finish_within_budget steered to a close.",),
 }

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from vllm_structured_plugin.masks.bits import set_bit
+from vllm_structured_plugin.masks.bits import allows, set_bit
 
 
 @dataclass
@@ -16,9 +16,15 @@ class Bans:
     settings: str  # their names, for the client
     permitted: Any  # a packed row
     words: Sequence[list[int]]  # the last token of each is banned after the others
-    ends: Collection[int]
+    ends: Collection[int]  # the special ones
+    ordinary_ends: Collection[int]
     min_tokens: int
     emptied: bool = False  # whether they left a row of the latest step empty
+
+    def too_early(self, row: Any, produced: int) -> Collection[int]:
+        """The ordinary tokens that would end the output here, before `min_tokens`."""
+        would_end = produced < self.min_tokens and any(allows(row, end) for end in self.ends)
+        return self.ordinary_ends if would_end else ()
 
     def leave_nothing(self, row: Any, produced: int, latest: list[int]) -> bool:
         """`latest` are the last of the `produced` tokens: as many as the longest word has."""

@@ -86,12 +86,12 @@ def _reach(arena: Arena, tokens: Tokens, state: int) -> int:
 @kernel
 def _worst(arena: Arena, tokens: Tokens, state: int) -> int:
     if not arena.pool[state + at.WORST]:
-        worst = 1
+        worst = 0
         for index in range(survey.walk(arena, tokens, state, op.COUNTED, 0)):
             if tokens.trie[arena.scratch.nodes[index], TOKEN] >= 0:
                 worst = max(worst, cost(arena, tokens, int(arena.scratch.states[index])))
-        arena.pool[state + at.WORST] = worst
-    return int(arena.pool[state + at.WORST])
+        arena.pool[state + at.WORST] = worst + 1
+    return int(arena.pool[state + at.WORST]) - 1
 
 
 @kernel

@@ -12,6 +12,9 @@ from vllm_structured_plugin.masks.cursor import Cursor
 class Hit(NamedTuple):
     stop: str
     later: int  # how many occurrences of it follow this one in the text
+    # A detokenizer holds back a token that ends within a character. If the last one may, this
+    # token of one letter brings its text out.
+    filler: int | None
 
 
 class StopStrings:
@@ -42,7 +45,9 @@ class StopStrings:
         ]
         for _, _, start, stop in sorted(found):
             if self._may_cut(start):
-                return Hit(stop, len([*_occurrences(self._text, self._stops[stop], start + 1)]))
+                later = len([*_occurrences(self._text, self._stops[stop], start + 1)])
+                letter = self._cursor.vocabulary.byte_tokens.get(ord("a"))
+                return Hit(stop, later, None if self._text[-1:].isascii() else letter)
         return None
 
     def _may_cut(self, offset: int) -> bool:

@@ -18,5 +18,5 @@ def unpack(reason: object) -> tuple[Hit, str] | None:
     """The stop string to cut the text at, and the reason to show."""
     if not (isinstance(reason, str) and reason.startswith(_MARK)):
         return None
-    stop, later, steered = json.loads(reason.removeprefix(_MARK))
-    return Hit(stop, later), STEERED if steered else stop
+    stop, later, filler, steered = json.loads(reason.removeprefix(_MARK))
+    return Hit(stop, later, filler), STEERED if steered else stop
