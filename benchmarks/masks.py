@@ -68,7 +68,7 @@ def measure(backend, model, arguments, own_jobs):
             for name, batch in plan:
                 rng = random.Random(f"{name}{batch}{width}")
                 make = GENERATED.get(name) or (lambda count, rng: rng.choices(own_jobs, k=count))
-                waves = [replay(core, make(batch, rng), rng) for _ in range(1 + WAVES)][1:]
+                waves = [replay(core, make(batch, rng), rng) for _ in range(1 + WAVES)]
                 results.append(_summary(backend, name, batch, width, waves))
                 progress.update()
             memory = _memory() - before
@@ -82,7 +82,8 @@ def _memory():
     return sum(each.memory_info().rss for each in (process, *process.children()))
 
 
-def _summary(backend, name, batch, width, waves):
+def _summary(backend, name, batch, width, all_waves):
+    cold, *waves = all_waves
     steps = sorted(step for wave in waves for step in wave.steps)
     return {
         "backend": backend,
@@ -92,7 +93,8 @@ def _summary(backend, name, batch, width, waves):
         "us_per_row": 1e6 * statistics.median(wave.per_row for wave in waves),
         "ms_per_step": 1e3 * statistics.fmean(step for wave in waves for step in wave.full_steps),
         "ms_p99_step": 1e3 * steps[int(0.99 * len(steps))],
-        "ms_worst_step": 1e3 * statistics.median(max(wave.steps) for wave in waves),
+        "ms_worst_step": 1e3 * steps[-1],
+        "ms_worst_cold_step": 1e3 * max(cold.steps),
         "ms_to_admit": 1e3 * statistics.median(wave.admission for wave in waves),
     }
 

@@ -16,7 +16,7 @@ from vllm_structured_plugin.masks.table import Table
 from vllm_structured_plugin.masks.table_cursor import TableCursor
 
 BATCH, WIDTH, CACHE_BYTES = 128, 2, 32 * 2**20
-MOST_GROWTH_MIB = 24
+MOST_GROWTH_MIB = 64  # helpers come and go, and one takes about 40
 
 
 def hostile(number):
@@ -27,6 +27,8 @@ def hostile(number):
         {"json": {"$ref": "#/$defs/d0", "$defs": {**links, "d600": {"const": number}}}},
         {"json": "[" * (500 + number % 1000)},
         {"regex": f"({number}"},
+        {"grammar": f'start: "{number}" start'},
+        {"grammar": f'start: "{number}" | /[a-z ]+/'},
         {"grammar": f'root ::= root "{number}"'},
         {"grammar": f'root ::= part+ "{number}"\npart ::= [a-z ] | [a-z ] part+ part+'},
     ]
@@ -124,7 +126,7 @@ def main():
     print(f"the mask table was emptied {emptied} times")
     for name, sizes in zip(("engine", "sandbox"), zip(*samples, strict=True), strict=True):
         print(f"{name} MiB at each tenth:", *(f"{size:.0f}" for size in sizes))
-    growth = samples[-1][0] - samples[len(samples) // 2][0]
+    growth = max(np.subtract(samples[-1], samples[len(samples) // 2]))
     if soak.counts["wrong"] or growth > MOST_GROWTH_MIB:
         raise SystemExit(
             f"{soak.counts['wrong']} wrong; memory grew {growth:.0f} MiB in the second half"

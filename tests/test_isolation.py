@@ -24,7 +24,7 @@ SMALL = Constraint("regex", "ok")
 
 
 def endless(number=0):
-    return Constraint("regex", f"[ab]*a[ab]{{{40 + number}}}")
+    return Constraint("json", json.dumps({"not": {"pattern": f"a[ab]{{{40 + number}}}$"}}))
 
 
 def chain(links):
@@ -154,3 +154,13 @@ def test_a_request_that_is_dropped_leaves_nothing(core):
     del request
     gc.collect()
     assert cursor() is None
+
+
+def test_a_grammar_that_floods_the_table_fails_with_its_twins_and_no_other(core):
+    mirror = " | ".join(f'"{letter}" root "{letter}"' for letter in "abcdefghijklmnopqrstuvwxyz T")
+    twins = [core.start({"grammar": f'root ::= {mirror} | "0"'}) for _ in range(3)]
+    plain = core.start({"regex": "[a-z]+"})
+    expected, batch = core.allowed(plain), {r.request_id: r for r in (*twins, plain)}
+    assert allowed(core.manager.grammar_bitmask(batch, list(batch), {})[-4]) == expected
+    assert not any(core.commit(twin, core.encode("a")) for twin in twins)
+    assert all("mask_budget_ms" in twin.stop_reason for twin in twins)

@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-Category = Literal["invalid", "unsupported", "unsatisfiable", "limit", "timeout", "crash", "budget"]
+Category = Literal[
+    "invalid", "unsupported", "unsatisfiable", "limit", "timeout", "crash", "busy", "budget"
+]
 
 
 class OptionError(ValueError):

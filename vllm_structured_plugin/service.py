@@ -53,11 +53,10 @@ class Service:
             with self.side_lock:
                 ends = frozenset({self.vocabulary.eos})
                 cursor = TableCursor(self.side_table, compiled.target, ends)
-                needed = cursor.tokens_needed
-            if cursor.failure:
-                reason = '"finish_within_budget" cannot plan an output this long. Set it to false.'
-                raise refusal("budget", reason)
-            compiled.tokens_needed = needed
+                compiled.tokens_needed = cursor.tokens_needed
+        if not compiled.tokens_needed:
+            reason = '"finish_within_budget" cannot plan an output this long. Set it to false.'
+            raise refusal("budget", reason)
         return compiled.tokens_needed
 
     def check_budget(self, compiled: Compiled, budget: int, to_end_reasoning: int = 0) -> None:

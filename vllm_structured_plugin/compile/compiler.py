@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import math
+import sys
 import time
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -26,7 +27,7 @@ from vllm_structured_plugin.vocabulary import Vocabulary
 logger = logging.getLogger("vllm.structured_plugin")  # under vLLM's, to share its handlers
 
 _ENTRY_BYTES = 2048
-_RETRY_S = 300  # a time-out or a crash may have been the machine's fault
+_RETRY_S = {"timeout": 300, "crash": 300, "busy": 5}  # these may have been the machine's fault
 
 
 @dataclass(eq=False)
@@ -35,7 +36,7 @@ class Compiled:
     dropped: tuple[Problem, ...]
     spells_special: bool  # whether a literal in it holds the text of a special token
     template: matcher.Template | None = None  # of a Source, once it is loaded
-    tokens_needed: int | None = None  # by the shortest output, once it is known
+    tokens_needed: int | None = None  # by the shortest output, once it is known; 0 if too many
 
 
 @dataclass(frozen=True)
@@ -121,7 +122,8 @@ class Compiler:
             self._threads.discard(current_thread())
 
     def _compile(self, constraint: Constraint) -> _Entry:
-        size = _ENTRY_BYTES + len(constraint.text)
+        texts = constraint.text, constraint.style.whitespace_pattern
+        size = _ENTRY_BYTES + sum(map(sys.getsizeof, texts))
         try:
             found = self._sandbox.translate(constraint)
             compiled = Compiled(found.target, found.dropped, self._spells_special(constraint))
@@ -133,7 +135,7 @@ class Compiler:
                 size += len(found.target.text)
                 size += self.template(compiled).size_bytes if self.loads_templates else 0
         except RefusalError as error:
-            return _Entry(error.problems, size + len(str(error.problems)))
+            return _Entry(route.named(constraint, error).problems, size + len(str(error.problems)))
         except Exception:
             logger.exception("Constraint %s could not be compiled.", constraint.digest)
             return _Entry(refusal("crash", "The compiler could not be run.").problems, size)
@@ -152,8 +154,8 @@ class Compiler:
 
 
 def _expiry(constraint: Constraint, entry: _Entry, now: float) -> float:
-    passing = isinstance(entry.outcome, tuple) and entry.outcome[0].category in ("timeout", "crash")
-    return now + _RETRY_S if passing else math.inf
+    category = entry.outcome[0].category if isinstance(entry.outcome, tuple) else ""
+    return now + _RETRY_S.get(category, math.inf)
 
 
 def _resolve(future: Future[Compiled], outcome: Compiled | tuple[Problem, ...]) -> None:

@@ -6,23 +6,26 @@ import os
 import socket
 import subprocess
 import sys
-import time
 from contextlib import suppress
+from dataclasses import replace
 from multiprocessing.connection import Connection
-from threading import Lock, Semaphore
+from threading import Lock
+from typing import Any, get_args
 
-from vllm_structured_plugin.compile.protocol import Signal
-from vllm_structured_plugin.compile.route import Translation
+from vllm_structured_plugin.compile.lanes import Lane
+from vllm_structured_plugin.compile.route import Source, Translation
 from vllm_structured_plugin.config import Options
 from vllm_structured_plugin.constraint import Constraint
-from vllm_structured_plugin.errors import Problem, RefusalError, refusal
+from vllm_structured_plugin.engines.matcher import EngineName
+from vllm_structured_plugin.errors import RefusalError, refusal
 from vllm_structured_plugin.vocabulary import Vocabulary
 
-# Every compile starts in the quick lane. One that outstays it moves to the slow lane, or, if that
-# is full, is stopped and waits its turn there. So slow compiles never queue ahead of small ones.
-_QUICK_LANE, _SLOW_LANE, _QUICK_S = 4, 2, 0.15
-_MOST_IDLE = 2
+# Every job starts in the quick lane. One that outstays it moves to the slow lane at the lowest
+# priority or, if that lane is full, is stopped and waits its turn there.
+_QUICK_LANE, _SLOW_LANE, _MOST_WAITING, _QUICK_S = 2, 3, 32, 0.15
 _LOADING_S = 300.0
+_LOWEST_PRIORITY = 19
+_STOPPED = object()
 
 
 class _Process:
@@ -43,61 +46,47 @@ class _Process:
                 pass_fds=[theirs.fileno()],
             )
         self.connection = Connection(ours.detach())
-        self.is_ready = False
+        self.thread_id: int | None = None  # of the thread that compiles, once it is ready
+        self.is_demoted = False
 
     @property
     def is_alive(self) -> bool:
         return self._child.poll() is None
+
+    def receive(self, seconds: float) -> Any:
+        if not self.connection.poll(min(max(seconds, 0), 1e6)):
+            raise TimeoutError
+        return self.connection.recv()
+
+    def demote(self) -> None:
+        self.is_demoted = True
+        with suppress(OSError):  # on Linux, each thread has its own priority
+            os.setpriority(os.PRIO_PROCESS, self.thread_id or self._child.pid, _LOWEST_PRIORITY)
 
     def kill(self) -> None:
         self._child.kill()
         self._child.wait()
 
 
-class _Lanes:
-    """The place of one compile."""
+class _Pool:
+    """The workers for our own compiler, or for one engine, which takes seconds to load."""
 
-    def __init__(self, quick: Semaphore, slow: Semaphore) -> None:
-        self._slow, self._held = slow, quick
-        quick.acquire()
-
-    @property
-    def is_quick(self) -> bool:
-        return self._held is not self._slow
-
-    def try_slow(self) -> bool:
-        if moved := self._slow.acquire(blocking=False):
-            self._held.release()
-            self._held = self._slow
-        return moved
-
-    def await_slow(self) -> None:
-        self._held.release()
-        self._slow.acquire()
-        self._held = self._slow
-
-    def leave(self) -> None:
-        self._held.release()
-
-
-class Sandbox:
-    def __init__(self, vocabulary: Vocabulary, limits: Options) -> None:
-        self._vocabulary = vocabulary
+    def __init__(self, limits: Options, engine: tuple[EngineName, Vocabulary] | None) -> None:
         self._limits = limits
-        self._quick, self._slow = Semaphore(_QUICK_LANE), Semaphore(_SLOW_LANE)
+        self._engine = engine
+        self._quick, self._slow = Lane(1 if engine else _QUICK_LANE), Lane(_SLOW_LANE)
         self._lock = Lock()
-        self._idle = [_Process()]
+        self._idle = [] if engine else [_Process()]
         self._all = set(self._idle)
         self._closed = False
 
-    def translate(self, constraint: Constraint) -> Translation:
-        """Blocks until the constraint is compiled, or raises RefusalError."""
-        lanes = _Lanes(self._quick, self._slow)
-        try:
-            while (reply := self._attempt(constraint, lanes)) is None:
-                lanes.await_slow()
-        finally:
-            lanes.leave()
+    def run(self, job: Constraint | Source) -> Any:
+        self._quick.enter()
+        reply = self._attempt(job, self._quick)
+        if reply is _STOPPED:
+            if not self._slow.enter(_MOST_WAITING):
+                raise refusal("busy", "is slow to compile, and so are too many others. Try later.")
+            reply = self._attempt(job, self._slow)
         if isinstance(reply, RefusalError):
             raise reply
         return reply
@@ -111,57 +100,45 @@ class Sandbox:
         for process in idle:
             process.connection.close()
 
-    def _attempt(self, constraint: Constraint, lanes: _Lanes) -> Translation | RefusalError | None:
-        process, reusable = self._borrow(), False
+    def _attempt(self, job: Constraint | Source, lane: Lane) -> Any:
+        """Leaves the lane that it is given."""
+        process, reply, seconds = None, _STOPPED, self._limits.compile_timeout_s
         try:
-            reply = self._converse(process, constraint, lanes)
-            reusable = reply is not None
+            process = self._borrow()
+            if process.thread_id is None:
+                process.connection.send((self._limits, self._engine))
+                process.thread_id = process.receive(_LOADING_S)
+            process.connection.send(job)
+            if lane is self._quick and not process.connection.poll(_QUICK_S):
+                if not self._slow.enter(most_waiting=0):
+                    return _STOPPED
+                lane.leave()
+                lane, seconds = self._slow, seconds - _QUICK_S
+            if lane is self._slow and not self._engine:
+                process.demote()
+            reply = process.receive(seconds)
             return reply
         except TimeoutError:
             reason = (
                 f"took over {self._limits.compile_timeout_s:g} s to compile (server option "
                 '"compile_timeout_s"). Make it smaller or simpler.'
             )
-            return RefusalError(Problem("timeout", reason, keyword=constraint.kind))
+            raise refusal("timeout", reason) from None
         except (EOFError, OSError):
             reason = (
                 "stopped the compiler, by nesting too deeply or by needing more memory than the "
                 'server option "compile_memory_bytes" allows. Make it smaller or simpler.'
             )
-            return RefusalError(Problem("crash", reason, keyword=constraint.kind))
+            raise refusal("crash", reason) from None
         finally:
-            self._give_back(process, reusable)
-
-    def _converse(
-        self, process: _Process, constraint: Constraint, lanes: _Lanes
-    ) -> Translation | RefusalError | None:
-        connection = process.connection
-        if not process.is_ready:
-            self._await(connection, _LOADING_S)
-            process.is_ready = True
-        connection.send((constraint, self._limits))
-        while True:
-            deadline = time.monotonic() + self._limits.compile_timeout_s
-            outstayed = lanes.is_quick and not connection.poll(_QUICK_S)
-            if outstayed and not lanes.try_slow():
-                return None
-            reply = self._await(connection, deadline - time.monotonic())
-            if not isinstance(reply, Signal):
-                return reply
-            connection.send(self._vocabulary)
-            self._await(connection, _LOADING_S)
-
-    @staticmethod
-    def _await(connection: Connection, seconds: float) -> Translation | RefusalError | Signal:
-        if not connection.poll(min(max(seconds, 0), 1e6)):
-            raise TimeoutError
-        reply: Translation | RefusalError | Signal = connection.recv()
-        return reply
+            if process:
+                self._give_back(process, reusable=reply is not _STOPPED and not process.is_demoted)
+            lane.leave()
 
     def _borrow(self) -> _Process:
         with self._lock:
             if self._closed:
-                raise refusal("crash", "The server is shutting down.")
+                raise refusal("busy", "was not compiled, because the server is shutting down.")
             while self._idle:
                 if (process := self._idle.pop()).is_alive:
                     return process
@@ -170,12 +147,32 @@ class Sandbox:
             self._all.add(process)
             return process
 
-    def _give_back(self, process: _Process, reusable: bool) -> None:
+    def _give_back(self, process: _Process, *, reusable: bool) -> None:
         with self._lock:
-            if reusable and not self._closed and len(self._idle) < _MOST_IDLE:
+            if reusable and not self._closed and len(self._idle) < (1 if self._engine else 2):
                 self._idle.append(process)
                 return
             self._all.discard(process)
+            if not (self._closed or self._engine or self._idle):  # start the next one early
+                self._idle.append(_Process())
+                self._all.update(self._idle)
         process.kill()
         with suppress(OSError):
             process.connection.close()
+
+
+class Sandbox:
+    def __init__(self, vocabulary: Vocabulary, limits: Options) -> None:
+        self._own = _Pool(limits, None)
+        self._engines = {name: _Pool(limits, (name, vocabulary)) for name in get_args(EngineName)}
+
+    def translate(self, constraint: Constraint) -> Translation:
+        """Blocks until the constraint is compiled, or raises RefusalError."""
+        found: Translation = self._own.run(constraint)
+        if isinstance(found.target, Source):
+            return replace(found, target=self._engines[found.target.engine].run(found.target))
+        return found
+
+    def close(self) -> None:
+        for pool in (self._own, *self._engines.values()):
+            pool.close()

@@ -14,17 +14,16 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from vllm_structured_plugin.compile import route
-from vllm_structured_plugin.compile.protocol import Signal, out_of_memory
-from vllm_structured_plugin.compile.route import Source, Translation
+from vllm_structured_plugin.compile.route import Source
 from vllm_structured_plugin.config import Options
-from vllm_structured_plugin.constraint import Constraint
 from vllm_structured_plugin.engines import matcher
-from vllm_structured_plugin.errors import MatchError, RefusalError, refusal
+from vllm_structured_plugin.errors import MatchError, RefusalError, over_limit, refusal
 from vllm_structured_plugin.vocabulary import Vocabulary
 
 Result = TypeVar("Result")
@@ -35,59 +34,41 @@ _ENGINE_STACK = 4 * 2**20
 _GRACE_S = 5
 
 
-class _Worker:
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-        self._engines: dict[str, matcher.Engine] = {}
-        self._vocabulary: Vocabulary | None = None
+def _serve(connection: Connection, limits: Options, work: Callable[[Any], Any]) -> None:
+    connection.send(threading.get_native_id())
+    while True:
+        job = connection.recv()
+        try:
+            reply = _within(limits, partial(work, job))
+        except RefusalError as error:
+            reply = error
+        except (MemoryError, SystemError):  # CPython raises either when it cannot allocate
+            what = "needs too much memory to compile"
+            reply = over_limit(what, "compile_memory_bytes", limits.compile_memory_bytes)
+        except Exception as error:
+            traceback.print_tb(error.__traceback__)
+            reply = refusal("crash", f"made the compiler fail with {type(error).__name__}.")
+        connection.send(reply)
 
-    def serve(self) -> None:
-        self._connection.send(Signal.READY)
-        while True:
-            constraint, limits = self._connection.recv()
-            reply: Translation | RefusalError
-            try:
-                reply = self._compile(constraint, limits)
-            except RefusalError as error:
-                reply = route.named(constraint, error)
-            except MemoryError:
-                reply = route.named(constraint, out_of_memory(limits))
-            except Exception as error:
-                traceback.print_tb(error.__traceback__)
-                reply = refusal("crash", f"The compiler failed with {type(error).__name__}.")
-            self._connection.send(reply)
 
-    def _compile(self, constraint: Constraint, limits: Options) -> Translation:
-        found = _within(limits, lambda: route.translate(constraint, limits))
-        source = found.target
-        if not isinstance(source, Source):
-            return found
-        if source.engine not in self._engines:
-            self._connection.send(Signal.NEEDS_VOCABULARY)
-            self._vocabulary = self._connection.recv()
-            self._engines[source.engine] = matcher.create(source.engine, self._vocabulary)
-            self._connection.send(Signal.READY)
-        threading.stack_size(_ENGINE_STACK)
-        with ThreadPoolExecutor(1) as thread:
-            thread.submit(int).result()  # start the thread before memory is capped
-            text = _within(limits, lambda: thread.submit(self._try, source).result())
-        return replace(found, target=replace(source, text=text))
+def _trial(name: matcher.EngineName, vocabulary: Vocabulary) -> Callable[[Source], Source]:
+    import numpy as np  # workers for our own compiler start faster without it
 
-    def _try(self, source: Source) -> str:
+    engine = matcher.create(name, vocabulary)
+
+    def try_out(source: Source) -> Source:
         """Do here all that the server will do before the first token."""
-        import numpy as np  # the other constraints start faster without it
-
-        assert self._vocabulary
-        engine, row = self._engines[source.engine], np.zeros(self._vocabulary.words, np.int32)
         prepared = engine.prepare(source.text, source.syntax)
-        trial = engine.load(prepared).matcher()
+        trial, row = engine.load(prepared).matcher(), np.zeros(vocabulary.words, np.int32)
         try:
             trial.fill(row)
         except MatchError as error:
             raise refusal("unsupported", f"fails at its first token. {error}") from None
         if not row.any() and not trial.is_complete():
             raise refusal("unsatisfiable", "allows no text at all.")
-        return prepared
+        return replace(source, text=prepared)
+
+    return try_out
 
 
 def _within(limits: Options, work: Callable[[], Result]) -> Result:
@@ -105,20 +86,20 @@ def _within(limits: Options, work: Callable[[], Result]) -> Result:
 
 
 def main() -> None:
-    def serve() -> None:
-        with suppress(EOFError, OSError):  # the parent has gone
-            _Worker(Connection(int(sys.argv[1]))).serve()
-
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the server, which stops us
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.nice(5)  # the scheduler thread comes first
-    gc.freeze()
-    gc.set_threshold(50_000)
-    sys.setrecursionlimit(100_000)
-    threading.stack_size(_OWN_STACK)
-    thread = threading.Thread(target=serve)
-    thread.start()
-    thread.join()
+    connection = Connection(int(sys.argv[1]))
+    with suppress(EOFError, OSError):  # the parent has gone
+        limits, engine = connection.recv()
+        work = _trial(*engine) if engine else partial(route.translate, limits=limits)
+        gc.freeze()
+        gc.set_threshold(50_000)
+        if not engine:
+            sys.setrecursionlimit(100_000)
+        threading.stack_size(_ENGINE_STACK if engine else _OWN_STACK)
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(_serve, connection, limits, work).result()
 
 
 if __name__ == "__main__":

@@ -9,8 +9,8 @@ from typing import Any
 from vllm_structured_plugin.program.instructions import UNLIMITED
 from vllm_structured_plugin.vocabulary import Vocabulary
 
-_FORGIVEN_OVERRUNS = 5
-_TOKENS_PER_FORGIVEN_OVERRUN = 200
+FORGIVEN_BUDGETS = 15  # that a request's overruns may add up to
+_TOKENS_PER_FORGIVEN_BUDGET = 100
 
 
 class Cursor(ABC):
@@ -25,7 +25,7 @@ class Cursor(ABC):
         self.state = 0  # in the mask table; 0 while the cursor is not in it
         self.room = UNLIMITED  # the tokens that `finish_within_budget` leaves it
         self.steered_at: int | None = None  # the first token that the budget narrowed the mask of
-        self._overruns = 0
+        self._overruns = 0.0
 
     @abstractmethod
     def accept(self, tokens: Sequence[int]) -> bool:
@@ -75,8 +75,8 @@ class Cursor(ABC):
         self.accept(undone)
         return allowed
 
-    def overran(self, cause: str) -> None:
+    def overran(self, budgets: float, cause: str) -> None:
         """A first mask may be slow. A request whose masks keep being slow holds up everyone."""
-        self._overruns += 1
-        if self._overruns > _FORGIVEN_OVERRUNS + len(self.tokens) // _TOKENS_PER_FORGIVEN_OVERRUN:
+        self._overruns += budgets
+        if self._overruns > FORGIVEN_BUDGETS + len(self.tokens) / _TOKENS_PER_FORGIVEN_BUDGET:
             self.failure = cause

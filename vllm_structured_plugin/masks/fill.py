@@ -49,26 +49,21 @@ class Filler:
         and it then rejects whatever is sampled."""
         buffer = self._buffers.take(len(step.cursors) * self.stride)
         self.misses = 0
-        spans = [(0, len(step.cursors), False)]
-        while spans:
-            first, end, after_clearing = spans.pop()
-            try:
-                self._fill_span(step, first, end, buffer)
-            except TooComplexError:
-                culprit = int(self._table.progress[0]) + first
-                step.cursors[culprit].failure = TOO_COMPLEX
-                spans.append((first, end, after_clearing))
-            except ArenaFullError:
+        first, total, attempts = 0, len(step.cursors), 0
+        while first < total:
+            # If the table keeps filling at one request, see whether that one fits alone.
+            end = first + 1 if attempts == 2 else total
+            done, is_full = self._fill_span(step, first, end, buffer)
+            first, attempts = first + done, (0 if done else attempts) + is_full
+            if is_full:
                 self._table.clear()
-                middle = (first + end) // 2
-                if middle > first:
-                    spans += [(middle, end, False), (first, middle, False)]
-                else:
-                    step.cursors[first].failure = TOO_LARGE if after_clearing else None
-                    spans.append((first, end, True))
+            if attempts > 2:
+                _fail(step, first, TOO_LARGE)
+                attempts = 0
         return buffer
 
-    def _fill_span(self, step: Step, first: int, end: int, buffer: Buffer) -> None:
+    def _fill_span(self, step: Step, first: int, end: int, buffer: Buffer) -> tuple[int, bool]:
+        """How many requests got their rows, and whether the table was too full for the next."""
         table, stride = self._table, self.stride
         if buffer.generation != table.generation:
             buffer.held.fill(0)
@@ -77,43 +72,51 @@ class Filler:
         out, held = buffer.rows, buffer.held
         if first:
             out, held = out[first * stride :], held[first * stride :]
-        misses, most_spent, self.table_bytes = table.fill(plan, out, held, table.anything)
-        self.misses += misses
+        done, is_full, most_spent = len(plan), len(plan) < end - first, table.fuel
+        try:
+            misses, most_spent, self.table_bytes = table.fill(plan, out, held, table.anything)
+            self.misses += misses
+        except ArenaFullError:
+            done, is_full = int(table.progress[0]), True
+        except TooComplexError:
+            done, is_full = int(table.progress[0]), False
+            _fail(step, first + done, TOO_COMPLEX)
         if most_spent > (allowance := table.fuel_per_mask * stride):
             for index in np.flatnonzero(plan[:, batch.SPENT] > allowance):
-                step.cursors[first + index].overran(TOO_COMPLEX)
+                step.cursors[first + index].overran(
+                    plan[index, batch.SPENT] / allowance, TOO_COMPLEX
+                )
         for index in elsewhere:
-            rows = slice(index * stride, (index + 1) * stride)
-            buffer.held[rows] = 0
-            reasoning = step.reasoning.get(index, Reasoning())
-            self._fill_one(step.cursors[index], step.drafts[index], reasoning, buffer.rows[rows])
+            if index < first + done:
+                rows = slice(index * stride, (index + 1) * stride)
+                buffer.held[rows] = 0
+                reasoning = step.reasoning.get(index, Reasoning())
+                self._fill_one(
+                    step.cursors[index], step.drafts[index], reasoning, buffer.rows[rows]
+                )
+        return done, is_full
 
     def _plan(self, step: Step, first: int, end: int) -> tuple[Any, list[int]]:
-        """The kernel's input, and the requests that it will leave out."""
-        table, width = self._table, self.stride - 1
+        """The kernel's input for as many requests as fit the table, and those it will leave out."""
+        width = self.stride - 1
         lines: list[int] = []
         elsewhere = []
-        for index in range(first, end):
-            cursor, drafts = step.cursors[index], step.drafts[index]
-            state = cursor.state
-            if cursor.failure or not state:
-                state = self._enter(cursor, index - first)
-                if not state:
+        try:
+            for index in range(first, end):
+                cursor, drafts = step.cursors[index], step.drafts[index]
+                state = cursor.state
+                if (cursor.failure or not state) and not (state := _enter(cursor)):
                     elsewhere.append(index)
-            lines += (state, cursor.room, 0, 0, 0, 0)
-            lines += drafts if len(drafts) == width else (*drafts, *self._padding)[:width]
-        plan = np.array(lines, np.int64).reshape(end - first, -1)
-        for index, (first_fed, first_masked, forbidden) in step.reasoning.items():
-            if first <= index < end and plan[index - first, batch.STATE]:
-                free = first_fed, first_masked, table.all_but(forbidden)
-                plan[index - first, batch.FIRST_FED : batch.FREE_MASK + 1] = free
-        return plan, elsewhere
-
-    def _enter(self, cursor: Cursor, progress: int) -> int:
-        if cursor.failure or not isinstance(cursor, TableCursor):
-            return 0
-        self._table.progress[0] = progress
-        return cursor.enter()
+                if state and index in step.reasoning:
+                    first_fed, first_masked, forbidden = step.reasoning[index]
+                    free_mask = self._table.all_but(forbidden)
+                    lines += (state, cursor.room, first_fed, first_masked, free_mask, 0)
+                else:
+                    lines += (state, cursor.room, 0, 0, 0, 0)
+                lines += drafts if len(drafts) == width else (*drafts, *self._padding)[:width]
+        except ArenaFullError:
+            pass
+        return np.array(lines, np.int64).reshape(-1, batch.DRAFTS + width), elsewhere
 
     def _fill_one(
         self, cursor: Cursor, drafts: Sequence[int], reasoning: Reasoning, rows: Any
@@ -133,6 +136,28 @@ class Filler:
             ):
                 break
         cursor.rollback(len(cursor.tokens) - before)
-        if self._engine_budget_s and time.thread_time() - started > self._engine_budget_s * filled:
-            cursor.overran(TOO_COMPLEX)
+        if self._engine_budget_s:
+            budgets = (time.thread_time() - started) / (self._engine_budget_s * filled)
+            if budgets > 1:
+                cursor.overran(budgets, TOO_COMPLEX)
         rows[0 if cursor.failure else filled :] = -1
+
+
+def _enter(cursor: Cursor) -> int:
+    if cursor.failure or not isinstance(cursor, TableCursor):
+        return 0
+    try:
+        return cursor.enter()
+    except TooComplexError:
+        cursor.failure = TOO_COMPLEX
+        return 0
+
+
+def _fail(step: Step, index: int, cause: str) -> None:
+    """With it go its twins, such as one request's samples, which would only repeat the work."""
+    culprit = step.cursors[index]
+    assert isinstance(culprit, TableCursor)
+    for cursor in step.cursors[index:]:
+        is_twin = isinstance(cursor, TableCursor) and cursor.program is culprit.program
+        if is_twin and (cursor.tokens, cursor.room) == (culprit.tokens, culprit.room):
+            cursor.failure = cause

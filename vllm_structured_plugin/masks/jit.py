@@ -19,9 +19,19 @@ def kernel(function: Function) -> Function:
     """
     options = {"_nrt": False, "error_model": "numpy"}
     try:
-        return cast(Function, numba.njit(cache=True, **options)(function))
+        compiled = numba.njit(cache=True, **options)(function)
     except RuntimeError:  # no folder for the cache is writable
-        return cast(Function, numba.njit(**options)(function))
+        compiled = numba.njit(**options)(function)
+    if hasattr(compiled, "get_call_template"):  # not under NUMBA_DISABLE_JIT
+        compiled.get_call_template = partial(_with_plain_integers, compiled.get_call_template)
+    return cast(Function, compiled)
+
+
+def _with_plain_integers(resolve: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
+    """numba would compile a kernel again for each integer width and each constant it is given."""
+    plain = (numba.types.unliteral(kind) for kind in arguments)
+    widened = (numba.int64 if isinstance(kind, numba.types.Integer) else kind for kind in plain)
+    return resolve(tuple(widened), keywords)
 
 
 def view(function: Function) -> Function:

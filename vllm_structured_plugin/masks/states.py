@@ -9,6 +9,8 @@ from vllm_structured_plugin.masks.jit import kernel
 from vllm_structured_plugin.masks.tokens import START, Tokens
 from vllm_structured_plugin.program import instructions as op
 
+_FUEL_PER_STATE = 150  # mostly for its memory
+
 
 @kernel
 def state_of(arena: Arena, name: int) -> int:
@@ -26,7 +28,7 @@ def state_of(arena: Arena, name: int) -> int:
             elif address >> 32 == at.AT_FINISH:
                 record[at.STATUS] = at.FINISHED
         arena.sets[name + at.STATE] = state
-        burn(arena, 8)
+        burn(arena, _FUEL_PER_STATE)
     return int(arena.sets[name + at.STATE])
 
 

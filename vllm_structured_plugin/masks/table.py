@@ -12,6 +12,7 @@ from vllm_structured_plugin.errors import MatchError
 from vllm_structured_plugin.masks import arena as at
 from vllm_structured_plugin.masks import batch, indexing, rows, threads, tokens
 from vllm_structured_plugin.masks.arena import ArenaFullError, TooComplexError
+from vllm_structured_plugin.masks.cursor import FORGIVEN_BUDGETS
 from vllm_structured_plugin.masks.jit import bound
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.instructions import Program
@@ -20,8 +21,7 @@ from vllm_structured_plugin.vocabulary import Vocabulary
 Result = TypeVar("Result")
 
 # Work is counted, not timed, so that every rank of an engine reaches the same verdict.
-FUEL_PER_MS = 40_000
-_HARD_LIMIT = 25  # budgets that one call may take before it is stopped
+FUEL_PER_MS = 60_000
 TOO_COMPLEX = (
     "The constraint took too much work for one token. It may be ambiguous: remove alternatives "
     'that match the same text, or raise the server option "mask_budget_ms".'
@@ -50,7 +50,7 @@ class Table:
         memory = at.create(size_bytes + shortcut_rows.nbytes * 3 // 2)
         self.arena = at.Arena(*memory[:3], memory[3][0])
         self.fuel_per_mask = int(min(mask_budget_ms, 1e9) * FUEL_PER_MS)
-        self.fuel = self.fuel_per_mask * _HARD_LIMIT
+        self.fuel = self.fuel_per_mask * FORGIVEN_BUDGETS
         self.generation = 0
         self._pool_used = memory[3]["pool_used"]  # a view: the record's attributes are slow
         self.progress = memory[3]["progress"]

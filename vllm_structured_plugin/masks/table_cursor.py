@@ -13,7 +13,7 @@ from vllm_structured_plugin.masks import arena as at
 from vllm_structured_plugin.masks import batch
 from vllm_structured_plugin.masks.arena import ArenaFullError, TooComplexError
 from vllm_structured_plugin.masks.cursor import Cursor
-from vllm_structured_plugin.masks.table import Snapshot, Table
+from vllm_structured_plugin.masks.table import TOO_LARGE, Snapshot, Table
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.instructions import Program
 
@@ -126,6 +126,9 @@ class TableCursor(Cursor):
         if self.state:
             self._snapshot = self.table.snapshot(self.state, self.program)
         self.state, self._trail = 0, []
+        # A program this large may be why the table keeps filling up, and is slow to put back.
+        if 16 * len(self.program.code) > self.table.pool.nbytes:
+            self.overran(2, TOO_LARGE)
 
     def ask(self, question: Callable[[int], Result], if_failed: Result) -> Result:
         """Do some work on the cursor's state."""
