@@ -8,6 +8,8 @@ from pathlib import Path
 from tests.support.core import MODEL
 from tests.support.server import serve
 from tests.support.text import record
+from vllm_structured_plugin.cli.demo import has_gpu
+from vllm_structured_plugin.integration.cpu_engine import environment
 
 TEXT = {"type": "string", "maxLength": 24}
 ORDER = record(customer_name=TEXT, product=TEXT, quantity={"type": "integer"}, delivery_city=TEXT)
@@ -64,6 +66,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
     model = parser.parse_args().model
+    if not has_gpu():
+        environment.prepare()
     results = {}
     with tempfile.TemporaryDirectory() as folder:
         for method in ("none", "ngram", "grammar"):
@@ -73,7 +77,8 @@ def main():
     for task in TASKS:
         rates, texts = zip(*(found[task] for found in results.values()), strict=True)
         same = len({json.dumps(each) for each in texts}) == 1
-        print("", task, *(f"{rate:.2f}" for rate in rates), "yes" if same else "no", "", sep=" | ")
+        cells = [task, *(f"{rate:.2f}" for rate in rates), "yes" if same else "no"]
+        print(f"| {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":
