@@ -20,11 +20,13 @@ from vllm_structured_plugin.engines.matcher import EngineName
 from vllm_structured_plugin.errors import RefusalError, refusal
 from vllm_structured_plugin.vocabulary import Vocabulary
 
-# Every job starts in the quick lane. One that outstays it moves to the slow lane at the lowest
-# priority or, if that lane is full, is stopped and waits its turn there.
+# Every job starts in the quick lane. One that outstays it moves to the slow lane or, if that
+# lane is full, is stopped and waits its turn there.
 _QUICK_LANE, _SLOW_LANE, _MOST_WAITING, _QUICK_S = 2, 3, 32, 0.15
 _LOADING_S = 300.0
-_LOWEST_PRIORITY = 19
+# Only a job this slow is demoted: priority cannot be raised again, so its worker is then lost,
+# and with it the patterns and tools that it had cached.
+_PATIENCE_S, _LOWEST_PRIORITY = 1.0, 19
 _STOPPED = object()
 
 
@@ -114,8 +116,10 @@ class _Pool:
                     return _STOPPED
                 lane.leave()
                 lane, seconds = self._slow, seconds - _QUICK_S
-            if lane is self._slow and not self._engine:
+            patience = min(_PATIENCE_S, max(seconds, 0))
+            if lane is self._slow and not self._engine and not process.connection.poll(patience):
                 process.demote()
+                seconds -= patience
             reply = process.receive(seconds)
             return reply
         except TimeoutError:
