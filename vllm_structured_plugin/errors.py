@@ -30,6 +30,7 @@ class Problem:
     reason: str
     pointer: str | None = None
     keyword: str | None = None
+    tool: str | None = None  # if given, `pointer` leads into that tool's own schema
 
     def __str__(self) -> str:
         place = "" if self.pointer is None else f"{self.pointer or '(root)'}: "
