@@ -13,9 +13,16 @@ from vllm_structured_plugin.errors import OptionError
 
 BACKEND = "structured_plugin"
 DRAFT_METHOD = "grammar"
-PER_REQUEST = ("on_unsupported", "finish_within_budget", "max_whitespace", "strict_key_order")
+PER_REQUEST = (
+    "schema_reading",
+    "on_unsupported",
+    "finish_within_budget",
+    "max_whitespace",
+    "strict_key_order",
+)
 _MIB = 2**20
-_CHOICES = {"on_unsupported": ("refuse", "relax")}
+_CHOICES = {"schema_reading": ("intended", "literal"), "on_unsupported": ("refuse", "relax")}
+_FLAGS = ("finish_within_budget", "strict_key_order", "align_all_streams")
 _RANGES = {
     "max_whitespace": (0, 2**20),
     "cache_bytes": (32 * _MIB, 8192 * _MIB),
@@ -27,10 +34,11 @@ _RANGES = {
 
 @dataclass(frozen=True)
 class Options:
-    on_unsupported: str = "refuse"
+    schema_reading: str = "intended"
+    on_unsupported: str | None = None  # unset, only tools that are not strict are relaxed
     finish_within_budget: bool = False
     max_whitespace: int = 128
-    strict_key_order: bool = False
+    strict_key_order: bool | None = None  # unset, it follows `schema_reading`
     align_all_streams: bool = False
     cache_bytes: int = 256 * _MIB
     compile_timeout_s: float = 10.0
@@ -74,7 +82,7 @@ class Options:
             if name not in PER_REQUEST:
                 raise OptionError(f'Option "{name}" is set for the whole server, not per request.')
             # Over HTTP, `true` arrives as 1.
-            if isinstance(_DEFAULTS[name], bool) and value in (0, 1):
+            if name in _FLAGS and value in (0, 1):
                 value = bool(value)
             given[name] = _checked(name, value)
         return dataclasses.replace(self, **given) if given else self
@@ -84,12 +92,11 @@ _DEFAULTS = dataclasses.asdict(Options())
 
 
 def _checked(name: str, value: Any) -> Any:
-    kind = type(_DEFAULTS[name])
-    if kind is bool:
+    if name in _FLAGS:
         fits, wanted = isinstance(value, bool), "true or false"
-    elif kind is str:
+    elif name in _CHOICES:
         fits, wanted = value in _CHOICES[name], " or ".join(f'"{c}"' for c in _CHOICES[name])
-    elif kind is float:
+    elif isinstance(_DEFAULTS[name], float):
         fits, wanted = type(value) in (int, float) and 0 < value < math.inf, "a positive number"
     else:
         low, high = _RANGES.get(name, (1, 2**31 - 1))

@@ -4,11 +4,30 @@ from __future__ import annotations
 
 import hashlib
 from dataclasses import dataclass
+from enum import Enum, StrEnum, auto
 from typing import Literal
 
 from vllm_structured_plugin.config import Options
 
 Kind = Literal["json", "regex", "choice", "grammar", "structural_tag"]
+
+
+class Change(StrEnum):
+    """A way in which the intended reading of a schema differs from the literal one."""
+
+    CLOSED = "closed"
+    KEY_ORDER = "key_order"
+    IMPLIED_TYPE = "implied_type"
+    DISCRIMINATOR = "discriminator"
+    NULLABLE = "nullable"
+    DIGITS = "digits"
+    SLIP = "slip"
+
+
+class KeyOrder(Enum):
+    DECLARED = auto()  # as in `properties`
+    OPTIONAL_FREE = auto()  # the required keys as in `properties`, and the others anywhere
+    FREE = auto()  # the required keys may also come as in `required`
 
 
 @dataclass(frozen=True)
@@ -19,7 +38,21 @@ class JsonStyle:
     whitespace_pattern: str | None = None
     closed_objects: bool = False
     relax: bool = False
-    strict_key_order: bool = False
+    strict_key_order: bool | None = None
+    intended: bool = False
+    forgives_tools: bool = False  # whether a tool that is not strict is never refused
+    # These two are set for one schema within a constraint.
+    is_arguments: bool = False
+    is_forgiven: bool = False
+
+    @property
+    def key_order(self) -> KeyOrder:
+        if self.strict_key_order is not None:
+            return KeyOrder.DECLARED if self.strict_key_order else KeyOrder.FREE
+        if not self.intended:
+            return KeyOrder.FREE
+        # Models have an order of their own for a tool's optional arguments.
+        return KeyOrder.OPTIONAL_FREE if self.is_arguments else KeyOrder.DECLARED
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import groupby
+from operator import attrgetter
 from typing import Literal
 
 Category = Literal[
@@ -48,7 +50,12 @@ class RefusalError(ValueError):
         self.problems = problems
 
     def __str__(self) -> str:
-        shown = " ".join(map(str, self.problems[: self._SHOWN]))
+        parts = []
+        for tool, problems in groupby(self.problems[: self._SHOWN], attrgetter("tool")):
+            if tool is not None:
+                parts.append(f'In the parameters of tool "{tool}", at')
+            parts.extend(map(str, problems))
+        shown = " ".join(parts)
         hidden = len(self.problems) - self._SHOWN
         return f"{shown} (And {hidden} more.)" if hidden > 0 else shown
 

@@ -17,7 +17,7 @@ from vllm_structured_plugin.compile import route
 from vllm_structured_plugin.compile.route import Source
 from vllm_structured_plugin.compile.sandbox import Sandbox
 from vllm_structured_plugin.config import Options
-from vllm_structured_plugin.constraint import Constraint
+from vllm_structured_plugin.constraint import Change, Constraint
 from vllm_structured_plugin.engines import matcher
 from vllm_structured_plugin.errors import Problem, RefusalError, over_limit, refusal
 from vllm_structured_plugin.program.instructions import Program
@@ -35,6 +35,7 @@ class Compiled:
     target: Program | Source
     dropped: tuple[Problem, ...]
     spells_special: bool  # whether a literal in it holds the text of a special token
+    changes: frozenset[Change] = frozenset()  # that the intended reading made
     template: matcher.Template | None = None  # of a Source, once it is loaded
     tokens_needed: int | None = None  # by the shortest output, once it is known; 0 if too many
 
@@ -126,7 +127,8 @@ class Compiler:
         size = _ENTRY_BYTES + sum(map(sys.getsizeof, texts))
         try:
             found = self._sandbox.translate(constraint)
-            compiled = Compiled(found.target, found.dropped, self._spells_special(constraint))
+            spells_special = self._spells_special(constraint)
+            compiled = Compiled(found.target, found.dropped, spells_special, found.changes)
             if isinstance(found.target, Program):
                 size += len(found.target.code) + len(
                     found.target.identity

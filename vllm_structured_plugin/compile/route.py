@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from vllm_structured_plugin.config import Options
-from vllm_structured_plugin.constraint import Constraint
+from vllm_structured_plugin.constraint import Change, Constraint
 from vllm_structured_plugin.engines.matcher import EngineName
 from vllm_structured_plugin.errors import Problem, RefusalError, over_limit, refusal
 from vllm_structured_plugin.meter import metered
@@ -21,11 +21,12 @@ from vllm_structured_plugin.program import (
     schemas,
     tag_syntax,
     tags,
+    tool_calls,
 )
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.assembler import Assembler
 from vllm_structured_plugin.program.instructions import Program
-from vllm_structured_plugin.schema import export, planner
+from vllm_structured_plugin.schema import export
 
 _STRING = re.compile(r'"(?:[^"\\]+|\\.)*+"?', re.DOTALL)
 _BRACKET = re.compile(r"[][{}]")
@@ -48,6 +49,7 @@ class Source:
 class Translation:
     target: Program | Source
     dropped: tuple[Problem, ...] = ()
+    changes: frozenset[Change] = frozenset()
 
 
 def translate(constraint: Constraint, limits: Options) -> Translation:
@@ -85,12 +87,12 @@ def _translate(constraint: Constraint, limits: Options) -> Translation:
     if constraint.kind == "choice":
         return Translation(_choice(document, limits))
     if constraint.kind == "json":
-        program, dropped, _ = schemas.for_schema(document, constraint.style, limits, "json")
-        return Translation(program, dropped)
+        if calls := tool_calls.recognise(document):
+            return Translation(*tool_calls.for_calls(calls, constraint.style, limits))
+        return Translation(*schemas.for_schema(document, constraint.style, limits))
     root = tag_syntax.parse(document)
     if tags.is_supported(root):
-        program, relaxed = tags.for_tag(root, constraint.style, limits)
-        return Translation(program, tuple(relaxed))
+        return Translation(*tags.for_tag(root, constraint.style, limits))
     return _tag_for_xgrammar(root, constraint, limits)
 
 
@@ -119,25 +121,33 @@ def _tag_for_xgrammar(
     root: tag_syntax.Format, constraint: Constraint, limits: Options
 ) -> Translation:
     """Its schemas go through our compiler first, because xgrammar skips what it does not know."""
-    style, dropped, left_out = constraint.style, [], []
+    dropped: list[Problem] = []
+    refused: list[Problem] = []
+    changes: set[Change] = set()
     for part in root.walk():
-        if part.kind == "json_schema":
-            with tags.located(part, part.schema_field):
-                plan = planner.plan(part.fields["json_schema"], style, limits)
-                schema, lost = export.for_xgrammar(plan)
-            dropped += [tags.within(part, part.schema_field, problem) for problem in plan.dropped]
-            left_out += [tags.within(part, part.schema_field, problem) for problem in lost]
-            blanks = min(style.max_whitespace, part.fields.get("max_whitespace_cnt", op.UNLIMITED))
-            part.fields.update(
-                json_schema=schema, any_order=False, max_whitespace_cnt=max(blanks, 1)
-            )
-            if style.whitespace_pattern is not None or not blanks:
-                reason = "cannot have its white space ruled out or patterned in this kind of tag."
-                left_out.append(Problem("unsupported", reason, part.pointer, "json_schema"))
-    if left_out and not style.relax:
-        raise RefusalError(*dict.fromkeys(left_out))
+        if part.kind != "json_schema":
+            continue
+        given = part.fields["json_schema"]
+        style = schemas.style_for(given, tags.style_of(part, constraint.style))
+        with tags.located(part, part.schema_field):
+            plan = schemas.plan_for(given, style, limits)
+            schema, lost = export.for_xgrammar(plan)
+        left_out = [tags.within(part, part.schema_field, p) for p in schemas.named(given, lost)]
+        if style.whitespace_pattern is not None or not style.max_whitespace:
+            reason = "cannot have its white space ruled out or patterned in this kind of tag."
+            left_out.append(Problem("unsupported", reason, part.pointer, "json_schema"))
+        if not (style.relax or style.is_forgiven):
+            refused += left_out
+        dropped += [tags.within(part, part.schema_field, p) for p in plan.dropped] + left_out
+        changes |= plan.changes
+        part.fields.update(
+            json_schema=schema, any_order=False, max_whitespace_cnt=max(style.max_whitespace, 1)
+        )
+    if refused:
+        raise RefusalError(*dict.fromkeys(refused))
     text = json.dumps({"type": "structural_tag", "format": root.fields})
-    return Translation(Source("xgrammar", "tag", text), (*dropped, *left_out))
+    source = Source("xgrammar", "tag", text)
+    return Translation(source, tuple(dict.fromkeys(dropped)), frozenset(changes))
 
 
 def _too_deep(limits: Options) -> RefusalError:

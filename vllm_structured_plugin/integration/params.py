@@ -38,6 +38,8 @@ def build(kind: Kind, text: str, config: Any, options: Options, params: Any = No
         closed_objects=is_set("disable_additional_properties"),
         relax=options.on_unsupported == "relax",
         strict_key_order=options.strict_key_order,
+        intended=options.schema_reading == "intended",
+        forgives_tools=options.on_unsupported != "refuse",
     )
     return Constraint(kind, text, style, options.finish_within_budget)
 

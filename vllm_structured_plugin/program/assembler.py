@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from vllm_structured_plugin.meter import spend
 from vllm_structured_plugin.program import instructions as op
-from vllm_structured_plugin.program.instructions import WIDTH, Program
+from vllm_structured_plugin.program.instructions import WIDTH, Fragment, Program
 
 Range = tuple[int, int, int]  # lowest byte, highest byte, where to go on
 
@@ -18,11 +18,36 @@ class Assembler:
         self._code = array("i", (op.RETURN, 0, 0, 0, 0, op.FAIL, 0, 0, 0, 0))
         self._metered = 0
         self._linked: dict[Program, int] = {}
+        self._imports: dict[Program, int] = {}
+        self._included: dict[Fragment, int] = {}
+        self._shared: dict[bytes, int] = {}
         self.done, self.fail = 0, WIDTH
 
     def finish(self, entry: int) -> Program:
+        assert not self._imports, "a program with imports is a fragment"
+        return self.fragment(entry).program
+
+    def fragment(self, entry: int) -> Fragment:
         self._meter()
-        return Program(self._code.tobytes(), entry)
+        imports = tuple((label, rule) for rule, label in self._imports.items())
+        return Fragment(Program(self._code.tobytes(), entry), imports)
+
+    def imported(self, rule: Program) -> int:
+        """Like `link`, but the rule is copied in only by whoever includes this fragment."""
+        if rule not in self._imports:
+            self._imports[rule] = self.label()
+        return self._imports[rule]
+
+    def include(self, fragment: Fragment) -> int:
+        """Link a fragment. A rule that many fragments import is copied once."""
+        if fragment not in self._included:
+            start = len(self._code)
+            self._included[fragment] = self.link(fragment.program)
+            for label, rule in fragment.imports:
+                if rule.identity not in self._shared:
+                    self._shared[rule.identity] = self.link(rule)
+                self.bind(start + label, self._shared[rule.identity])
+        return self._included[fragment]
 
     def link(self, program: Program) -> int:
         """Copy a finished program in, and return its entry, to be called as a rule."""

@@ -57,3 +57,15 @@ class Program:
     def identity(self) -> bytes:
         """Equal programs share their masks, whatever descriptions their schemas had."""
         return hashlib.sha256(self.code).digest() + self.entry.to_bytes(4)
+
+
+@dataclass(frozen=True, eq=False)
+class Fragment:
+    """A program less the rules that it shares with others, such as the automaton of a format."""
+
+    program: Program
+    imports: tuple[tuple[int, Program], ...]  # each unbound label, and the rule that it stands for
+
+    @property
+    def size(self) -> int:
+        return len(self.program.code) + sum(len(rule.code) for _, rule in self.imports)

@@ -5,16 +5,17 @@ from __future__ import annotations
 import json
 import re
 from threading import Lock
+from typing import NamedTuple
 
 from cachetools import LRUCache, cached
 
-from vllm_structured_plugin.constraint import JsonStyle
+from vllm_structured_plugin.constraint import Change, JsonStyle
 from vllm_structured_plugin.errors import Problem, RefusalError
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program import members, regular
 from vllm_structured_plugin.program.assembler import Assembler
-from vllm_structured_plugin.program.instructions import Program
-from vllm_structured_plugin.schema import numerals, strings
+from vllm_structured_plugin.program.instructions import Fragment, Program
+from vllm_structured_plugin.schema import digits, numerals, strings
 from vllm_structured_plugin.schema.forms import (
     Form,
     ListForm,
@@ -26,9 +27,26 @@ from vllm_structured_plugin.schema.forms import (
 from vllm_structured_plugin.schema.terms import Number, String, Term, TextTest
 
 
-def for_plan(plan: Plan, style: JsonStyle) -> Program:
+class Written(NamedTuple):
+    fragment: Fragment
+    changes: frozenset[Change]
+
+
+def for_plan(plan: Plan, style: JsonStyle) -> Written:
     writer = Writer(plan, style)
     return writer.finish(writer.value(plan.root, writer.asm.done))
+
+
+def gap_rule(style: JsonStyle) -> Program | None:
+    if not style.max_whitespace:
+        return None
+    try:
+        return regular.for_gap(style.whitespace_pattern, style.max_whitespace)
+    except RefusalError as error:
+        problem = error.problems[0]
+        raise RefusalError(
+            Problem(problem.category, problem.reason, keyword="whitespace_pattern")
+        ) from None
 
 
 @cached(LRUCache(2**24, getsizeof=lambda program: len(program.code)), lock=Lock())
@@ -38,7 +56,7 @@ def _scalar(shape: String | Number) -> Program:
     return regular.for_json_string(strings.language(shape))
 
 
-def _encode(text: str) -> bytes:
+def encode(text: str) -> bytes:
     return text.encode(errors="backslashreplace")  # a lone surrogate becomes its JSON escape
 
 
@@ -47,27 +65,20 @@ class Writer:
         """No string that it writes will hold one of the `markers`."""
         self._markers = markers
         self._plan = plan
-        self.in_order = style.strict_key_order
+        self._style = style
+        self._changes = set(plan.changes)
         self.asm = Assembler()
         self._rules: dict[Term, int] = {}
         self._unwritten: list[Term] = []
-        self._gap_rule: int | None = None
-        if style.max_whitespace:
-            try:
-                gap = regular.for_gap(style.whitespace_pattern, style.max_whitespace)
-            except RefusalError as error:
-                problem = error.problems[0]
-                raise RefusalError(
-                    Problem(problem.category, problem.reason, keyword="whitespace_pattern")
-                ) from None
-            self._gap_rule = self.asm.link(gap)
+        gap = gap_rule(style)
+        self._gap_rule = self.asm.link(gap) if gap else None
 
-    def finish(self, entry: int) -> Program:
+    def finish(self, entry: int) -> Written:
         while self._unwritten:
             term = self._unwritten.pop()
             options = [self.form(form) for form in self._plan.forms[term]]
             self.asm.bind(self._rules[term], self.asm.fork(options))
-        return self.asm.finish(entry)
+        return Written(self.asm.fragment(entry), frozenset(self._changes))
 
     def _rule(self, term: Term) -> int:
         if term not in self._rules:
@@ -83,12 +94,28 @@ class Writer:
         if isinstance(form, SetForm):
             return self._set(form)
         if isinstance(form, ObjectForm):
-            return members.write(self.asm, form, _Braces(self), in_order=self.in_order)
-        return self.asm.link(
-            _scalar(self.without_markers(form) if isinstance(form, String) else form)
-        )
+            return self.members(form, _Braces(self))
+        scalar = self.text(form) if isinstance(form, String) else self._number(form)
+        return self.asm.imported(_scalar(scalar))
 
-    def without_markers(self, shape: String) -> String:
+    def members(self, form: ObjectForm, notation: members.Notation) -> int:
+        order = self._style.key_order
+        if self._style.strict_key_order is None and members.is_reordered(form, order):
+            self._changes.add(Change.KEY_ORDER)
+        return members.write(self.asm, form, notation, order)
+
+    def _number(self, shape: Number) -> Number:
+        if not self._style.intended:
+            return shape
+        if not (shape.whole and shape.low and shape.high):
+            self._changes.add(Change.DIGITS)
+        return digits.bounded_number(shape)
+
+    def text(self, shape: String) -> String:
+        """The strings of the shape that may be written."""
+        if self._style.intended and (bounded := digits.bounded_string(shape)) is not shape:
+            self._changes.add(Change.DIGITS)
+            shape = bounded
         if self._markers:
             marked = TextTest("pattern", "|".join(map(re.escape, self._markers)), wanted=False)
             shape = strings.intersect(shape, String(tests=(marked,)))
@@ -121,8 +148,8 @@ class Writer:
     def _literals(self, texts: tuple[str, ...], then: int) -> int:
         asm = self.asm
         self.check_literals(texts)
-        bare = [_encode(text) for text in texts if text[0] != '"']
-        quoted = [_encode(text[1:-1]) for text in texts if text[0] == '"']
+        bare = [encode(text) for text in texts if text[0] != '"']
+        quoted = [encode(text[1:-1]) for text in texts if text[0] == '"']
         inside = asm.one_of(op.VALUE, quoted, self.mark(b'"', then)) if quoted else asm.fail
         return asm.fork((asm.one_of(op.VALUE, bare, then), self.mark(b'"', inside)))
 
@@ -143,11 +170,11 @@ class Writer:
     def _set(self, form: SetForm) -> int:
         asm = self.asm
         close = self.mark(b"]", asm.done)
-        widest = max((len(_encode(text)) for text in form.texts), default=0)
+        widest = max((len(encode(text)) for text in form.texts), default=0)
 
         def item(then: int, *, first: bool) -> int:
             entry = asm.fork(
-                asm.emit(op.CLAIM, bit, widest - len(_encode(text)), self._literals((text,), then))
+                asm.emit(op.CLAIM, bit, widest - len(encode(text)), self._literals((text,), then))
                 for bit, text in enumerate(form.texts)
             )
             entry = entry if first else self.mark(b",", self.gap(entry))
@@ -183,5 +210,5 @@ class _Braces:
         writer = self._writer
         then = writer.gap(writer.mark(b":", writer.gap(writer.value(value, then))))
         if isinstance(key, str):
-            return writer.mark(_encode(json.dumps(key, ensure_ascii=False)), then)
+            return writer.mark(encode(json.dumps(key, ensure_ascii=False)), then)
         return writer.asm.call(writer.form(key), then)

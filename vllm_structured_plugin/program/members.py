@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Protocol
 
+from vllm_structured_plugin.constraint import KeyOrder
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.assembler import Assembler
 from vllm_structured_plugin.schema.forms import Extra, ObjectForm
@@ -20,12 +22,29 @@ class Notation(Protocol):
     def member(self, key: str | String, value: Term, then: int) -> int: ...
 
 
-def write(asm: Assembler, form: ObjectForm, notation: Notation, *, in_order: bool) -> int:
+def write(asm: Assembler, form: ObjectForm, notation: Notation, order: KeyOrder) -> int:
     """A member that was declared earlier gets a higher address, which drafting relies on."""
     counted = form.most is not None or form.fewest > max(len(form.required), 1) or form.last
-    if in_order or counted or len(form.members) - len(form.required) > op.REGISTER_BITS:
+    too_many = len(form.members) - len(form.required) > op.REGISTER_BITS
+    if order is KeyOrder.DECLARED or counted or too_many:
         return _as_declared(asm, form, notation)
+    if order is KeyOrder.OPTIONAL_FREE:
+        form = replace(form, required=_required_as_declared(form))
     return _optional_anywhere(asm, form, notation)
+
+
+def is_reordered(form: ObjectForm, order: KeyOrder) -> bool:
+    """Whether the order rules out one that `KeyOrder.FREE` would allow."""
+    if order is KeyOrder.FREE:
+        return False
+    has_optional = len(form.members) > max(len(form.required), 1)
+    if order is KeyOrder.DECLARED and has_optional:
+        return True
+    return form.required != _required_as_declared(form)
+
+
+def _required_as_declared(form: ObjectForm) -> tuple[str, ...]:
+    return tuple(member.name for member in form.members if member.required)
 
 
 def _optional_anywhere(asm: Assembler, form: ObjectForm, notation: Notation) -> int:
@@ -45,8 +64,7 @@ def _optional_anywhere(asm: Assembler, form: ObjectForm, notation: Notation) -> 
     asm.bind(satisfied, notation.gap(asm.fork((close, more))))
 
     firsts = [asm.fail if form.required or form.fewest else close]
-    declared = tuple(member.name for member in form.members if member.required)
-    for order in dict.fromkeys((declared, form.required)):
+    for order in dict.fromkeys((_required_as_declared(form), form.required)):
         member, after = last, satisfied
         for name in reversed(order):
             then, after = after, asm.label()

@@ -7,13 +7,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
+from vllm_structured_plugin import marks
 from vllm_structured_plugin.config import Options
 from vllm_structured_plugin.constraint import JsonStyle
 from vllm_structured_plugin.errors import Problem, RefusalError
 from vllm_structured_plugin.program import free_text, gbnf, regular, schemas, xml_arguments
 from vllm_structured_plugin.program import instructions as op
-from vllm_structured_plugin.program.assembler import Assembler
-from vllm_structured_plugin.program.instructions import Program
 from vllm_structured_plugin.program.tag_syntax import Format
 
 _REPEATS = {"optional": (0, 1), "plus": (1, None), "star": (0, None)}
@@ -40,16 +39,25 @@ def is_supported(root: Format) -> bool:
     return True
 
 
-def for_tag(root: Format, style: JsonStyle, limits: Options) -> tuple[Program, list[Problem]]:
-    """The program, and what `relax` dropped from its schemas."""
+def for_tag(root: Format, style: JsonStyle, limits: Options) -> schemas.Linked:
     writer = _Writer(style, limits)
-    entry = writer.write(root, None, writer.asm.done)
-    if writer.refused:
-        raise RefusalError(*writer.refused)
-    return writer.asm.finish(entry), writer.dropped
+    return writer.linker.finish(writer.write(root, None, writer.asm.done))
+
+
+def style_of(part: Format, style: JsonStyle) -> JsonStyle:
+    """For a schema in a tag, which is a tool's arguments unless it is marked as the answer."""
+    return replace(
+        style,
+        max_whitespace=min(
+            style.max_whitespace, part.fields.get("max_whitespace_cnt", op.UNLIMITED)
+        ),
+        is_arguments=not marks.is_answer(part.fields["json_schema"]),
+    )
 
 
 def within(part: Format, field: str, problem: Problem) -> Problem:
+    if problem.tool is not None:  # the client sent a tool, and has never seen this tag
+        return problem
     return replace(problem, pointer=f"{part.pointer}/{field}{problem.pointer or ''}")
 
 
@@ -63,11 +71,9 @@ def located(part: Format, field: str) -> Iterator[None]:
 
 class _Writer:
     def __init__(self, style: JsonStyle, limits: Options) -> None:
-        self.asm = Assembler()
-        self.dropped: list[Problem] = []
-        self.refused: list[Problem] = []
+        self.linker = schemas.Linker(limits)
+        self.asm = self.linker.asm
         self._style = style
-        self._limits = limits
 
     def write(self, part: Format, ends: _Ends, then: int) -> int:
         asm, fields = self.asm, part.fields
@@ -105,19 +111,13 @@ class _Writer:
         return asm.repeat(body, least, None if most == -1 else most, then)
 
     def _schema(self, part: Format, then: int) -> int:
-        blanks = min(
-            self._style.max_whitespace, part.fields.get("max_whitespace_cnt", op.UNLIMITED)
+        rule = self.linker.rule(
+            part.fields["json_schema"],
+            style_of(part, self._style),
+            part.fields.get("style", "json"),
+            locate=partial(within, part, part.schema_field),
         )
-        style = replace(self._style, max_whitespace=blanks)
-        try:
-            program, dropped, _ = schemas.for_schema(
-                part.fields["json_schema"], style, self._limits, part.fields.get("style", "json")
-            )
-        except RefusalError as error:  # go on, so that one refusal names every tool at fault
-            self.refused.extend(within(part, part.schema_field, p) for p in error.problems)
-            return then
-        self.dropped.extend(within(part, part.schema_field, problem) for problem in dropped)
-        return self.asm.call(self.asm.link(program), then)
+        return self.asm.call(rule, then)
 
     def _body(self, tag: Format, then: int) -> int:
         end = tag.fields["end"]

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import json
+from threading import Lock
 from typing import NamedTuple
+
+from cachetools import LRUCache, cached
 
 from vllm_structured_plugin.constraint import JsonStyle
 from vllm_structured_plugin.errors import Problem, RefusalError
-from vllm_structured_plugin.program import free_text, members, regular
+from vllm_structured_plugin.program import free_text, regular
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.instructions import Program
-from vllm_structured_plugin.program.json_value import Writer
+from vllm_structured_plugin.program.json_value import Writer, Written
 from vllm_structured_plugin.regular import dfa, regex
 from vllm_structured_plugin.regular.dialect import Dialect
 from vllm_structured_plugin.regular.regex import Language
@@ -50,7 +53,7 @@ _TYPES = {Number: "number", ListForm: "array", SetForm: "array", ObjectForm: "ob
 _LITERAL_TYPES = {"n": "null", "t": "boolean", "f": "boolean"}
 
 
-def for_plan(plan: Plan, style: JsonStyle, name: str) -> Program:
+def for_plan(plan: Plan, style: JsonStyle, name: str) -> Written:
     writer = Writer(plan, style, STYLES[name].markers)
     notation = _Elements(writer, plan, STYLES[name], max(style.max_whitespace, _LEAST_GAP))
     objects = [form for form in plan.forms[plan.root] if isinstance(form, ObjectForm)]
@@ -58,8 +61,17 @@ def for_plan(plan: Plan, style: JsonStyle, name: str) -> Program:
         raise RefusalError(
             Problem("invalid", f"must allow an object, to be written as {name}.", "")
         )
-    entries = [members.write(writer.asm, o, notation, in_order=writer.in_order) for o in objects]
-    return writer.finish(writer.asm.fork(entries))
+    return writer.finish(writer.asm.fork([writer.members(form, notation) for form in objects]))
+
+
+@cached(LRUCache(2**24, getsizeof=lambda program: len(program.code)), lock=Lock())
+def _bare_text(shape: String, spelling: str) -> Program:
+    texts = strings.language(shape)
+    spelled = dfa.intersect(texts.dfa, regex.automaton(spelling, Dialect.PYTHON, whole=True))
+    if not spelled.has_path(texts.longest):
+        reason = "asks for a key or a string that cannot be written in this style of tag."
+        raise RefusalError(Problem("unsupported", reason, ""))
+    return regular.for_language(Language(spelled, 0, texts.longest))
 
 
 class _Elements:
@@ -100,14 +112,14 @@ class _Elements:
             markers = [marker.encode() for marker in self._style.markers]
             return [self._typed("string", free_text.write(asm, op.PROSE, {}, markers, closing))]
         if isinstance(form, String):
-            # Parsers strip the ends of a string, so a length must not count on what is there.
-            edge = r"\n" if self._style.pads_text else r"\s"
-            form = self._writer.without_markers(form)
-            entries = [self._string(self._text(form, rf"(?s)(?!{edge}).*(?<!{edge})"), closing)]
-            if self._style.pads_text:
-                text = asm.call(self._text(form, "(?s).*"), self._markup("\n", closing))
-                entries.append(self._typed("string", self._markup("\n", text)))
-            return entries
+            form = self._writer.text(form)
+            whole = self._text(form, "(?s).*")
+            if not self._style.pads_text:
+                return [self._string(whole, closing)]
+            # The parser takes one line end off each side, so a length must not count on those.
+            padded = self._markup("\n", asm.call(whole, self._markup("\n", closing)))
+            unpadded = self._text(form, r"(?s)(?!\n).*(?<!\n)")
+            return [self._string(unpadded, closing), self._typed("string", padded)]
         if not isinstance(form, Literals):
             return [self._json(_TYPES[type(form)], form, closing)]
         self._writer.check_literals(form.texts)
@@ -137,12 +149,7 @@ class _Elements:
         return self._typed("string", padded(self._asm.call(rule, padded(closing))))
 
     def _text(self, shape: String, spelling: str) -> int:
-        texts = strings.language(shape)
-        spelled = dfa.intersect(texts.dfa, regex.automaton(spelling, Dialect.PYTHON, whole=True))
-        if not spelled.has_path(texts.longest):
-            reason = "asks for a key or a string that cannot be written in this style of tag."
-            raise RefusalError(Problem("unsupported", reason, ""))
-        return self._asm.link(regular.for_language(Language(spelled, 0, texts.longest)))
+        return self._asm.imported(_bare_text(shape, spelling))
 
     def _typed(self, kind: str, then: int) -> int:
         text = self._style.after_key.format(type=kind, is_string=json.dumps(kind == "string"))

@@ -6,19 +6,24 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from vllm_structured_plugin.constraint import Change
 from vllm_structured_plugin.errors import over_limit, refusal
 from vllm_structured_plugin.meter import spend
 from vllm_structured_plugin.schema import arrays, numbers, objects, strings
 from vllm_structured_plugin.schema.blame import blamed
+from vllm_structured_plugin.schema.intent import narrowings
 from vllm_structured_plugin.schema.keywords import REFERENCES
 from vllm_structured_plugin.schema.terms import (
     EVERY_SHAPE,
+    NO_INTENT,
     UNKNOWN,
     AllOf,
     AnyOf,
     Array,
     Boolean,
     Deferred,
+    Intended,
+    Intent,
     Not,
     Number,
     Object,
@@ -39,6 +44,16 @@ class _Candidate(NamedTuple):
 
     shape: Shape
     minus: tuple[tuple[Term, Origin | None], ...] = ()
+    intent: Intent = NO_INTENT
+
+    @property
+    def is_stray(self) -> bool:
+        return self.intent.is_stray and not self.intent.is_typed
+
+
+class Expansion(NamedTuple):
+    shapes: tuple[Shape, ...]
+    changes: frozenset[Change] = frozenset()
 
 
 class _CycleError(Exception):
@@ -46,27 +61,43 @@ class _CycleError(Exception):
 
 
 class Algebra:
-    def __init__(self, max_reference_depth: int) -> None:
+    def __init__(self, max_reference_depth: int, *, must_close: bool = False) -> None:
+        """With `must_close`, an object is closed even if that leaves it no instance."""
+        self._must_close = must_close
         self._max_depth = max_reference_depth
         self._depth = 0
         self._expanded: dict[Term, tuple[Shape, ...]] = {}
+        self._meant: dict[Term, Expansion] = {}
         self._candidates_of: dict[Term, list[_Candidate]] = {}
         self._open: set[tuple[str, Term]] = set()
         self._last_reference: Origin | None = None
 
     def expand(self, term: Term) -> tuple[Shape, ...]:
         """The shapes whose union is the term. Those that are plainly empty are left out."""
-        try:
+        with self._refusing_cycles():
             return self._expand(term)
-        except _CycleError:
-            with blamed(self._last_reference):
-                reason = "leads back to itself before any value is read. Break the cycle."
-                raise refusal("unsatisfiable", reason) from None
+
+    def as_meant(self, term: Term) -> Expansion:
+        """The part of the term that its author meant."""
+        with self._refusing_cycles():
+            return self._as_meant(term)
+
+    def at_widest(self, term: Term) -> Expansion:
+        """The term with no narrowing that can be left out."""
+        shapes: list[Shape] = []
+        with self._refusing_cycles():
+            for shape, minus, intent in self._candidates(term):
+                options = list(narrowings(shape, intent, self, must_close=self._must_close))
+                shapes += self._resolve([_Candidate(options[-1][0], minus)])
+        return Expansion(tuple(dict.fromkeys(shapes)))
 
     def is_void(self, term: Term) -> bool:
         """Whether the term is proven to have no instance."""
         try:
-            return not self._expand(term)
+            # What was meant can be far cheaper to expand, and is empty only if the term is.
+            if self._as_meant(term).shapes:
+                return False
+            return not (self._must_close and self._expand(term))
         except _CycleError:
             return False
 
@@ -80,9 +111,39 @@ class Algebra:
                 self._expanded[term] = self._resolve(self._candidates(term))
         return self._expanded[term]
 
+    def _as_meant(self, term: Term) -> Expansion:
+        if term not in self._meant:
+            with self._opened("mean", term):
+                self._meant[term] = self._find_meant(term)
+        return self._meant[term]
+
+    def _find_meant(self, term: Term) -> Expansion:
+        candidates = self._candidates(term)
+        if all(candidate.intent == NO_INTENT for candidate in candidates):
+            return Expansion(self._expand(term))
+        strays = [candidate for candidate in candidates if candidate.is_stray]
+        shapes, changes = self._narrow(c for c in candidates if not c.is_stray)
+        if not shapes:
+            return self._narrow(strays)
+        return Expansion(shapes, changes | {Change.IMPLIED_TYPE} if strays else changes)
+
+    def _narrow(self, candidates: Iterable[_Candidate]) -> Expansion:
+        """Only the shape is narrowed. What is subtracted from it stays as the standard reads it."""
+        shapes: list[Shape] = []
+        changes: set[Change] = set()
+        for shape, minus, intent in candidates:
+            for narrow, changed in narrowings(shape, intent, self, must_close=self._must_close):
+                if changed and self._is_empty(narrow):
+                    continue
+                if pieces := self._resolve([_Candidate(narrow, minus)]):
+                    shapes += pieces
+                    changes |= changed
+                    break
+        return Expansion(tuple(dict.fromkeys(shapes)), frozenset(changes))
+
     def _resolve(self, candidates: Iterable[_Candidate]) -> tuple[Shape, ...]:
         found: list[Shape] = []
-        for shape, minus in candidates:
+        for shape, minus, _ in candidates:
             shapes = [shape]
             for term, origin in minus:
                 with blamed(origin):
@@ -111,11 +172,16 @@ class Algebra:
             for part in term.parts:
                 product = self._product(product, self._candidates(part))
             return product
+        if isinstance(term, Intended):
+            return [
+                _Candidate(shape, minus, term.on(shape).join(intent))
+                for shape, minus, intent in self._candidates(term.term)
+            ]
         assert isinstance(term, Deferred)
         with self._entered(term.origin):
             return [
-                _Candidate(shape, tuple((other, origin or term.origin) for other, origin in minus))
-                for shape, minus in self._candidates(term.term)
+                _Candidate(shape, tuple((t, origin or term.origin) for t, origin in minus), intent)
+                for shape, minus, intent in self._candidates(term.term)
             ]
 
     def _product(self, lefts: list[_Candidate], rights: list[_Candidate]) -> list[_Candidate]:
@@ -123,9 +189,8 @@ class Algebra:
         for left in lefts:
             for right in rights:
                 if shape := self._intersect(left.shape, right.shape):
-                    product[_Candidate(shape, tuple(dict.fromkeys(left.minus + right.minus)))] = (
-                        None
-                    )
+                    minus = tuple(dict.fromkeys(left.minus + right.minus))
+                    product[_Candidate(shape, minus, left.intent.join(right.intent))] = None
             _check_width(len(product) - max(len(lefts), len(rights)))
         return list(product)
 
@@ -140,7 +205,9 @@ class Algebra:
         if isinstance(term, Not):
             product = self._product([_Candidate(shape)], self._candidates(term.term))
             return list(self._resolve(product))
-        overlaps = (self._intersect(shape, other) for other, _ in self._candidates(term))
+        if isinstance(term, Intended):
+            return self._subtract(shape, term.term, origin)
+        overlaps = (self._intersect(shape, other.shape) for other in self._candidates(term))
         if term is UNKNOWN or not any(overlaps):
             return [shape]
         if isinstance(term, Deferred):
@@ -202,6 +269,15 @@ class Algebra:
     def refuses_text(self, term: Term, text: str) -> bool:
         """Not quite the opposite of `allows_text`: where regex dialects disagree, neither holds."""
         return self.allows_text(negate(term), text)
+
+    @contextmanager
+    def _refusing_cycles(self) -> Iterator[None]:
+        try:
+            yield
+        except _CycleError:
+            with blamed(self._last_reference):
+                reason = "leads back to itself before any value is read. Break the cycle."
+                raise refusal("unsatisfiable", reason) from None
 
     @contextmanager
     def _opened(self, task: str, term: Term) -> Iterator[None]:

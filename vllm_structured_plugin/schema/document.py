@@ -38,11 +38,6 @@ class Place(NamedTuple):
     def is_old_draft(self) -> bool:
         return self.draft in (DRAFT4, DRAFT6, DRAFT7)
 
-    @property
-    def ignores_siblings(self) -> bool:
-        """Up to draft 7, nothing beside a `$ref` counts."""
-        return "$ref" in self.schema and self.is_old_draft
-
 
 class Document:
     def __init__(self, schema: Any) -> None:
@@ -94,6 +89,9 @@ class Document:
 
     def pointer(self, node: int) -> str:
         return self._pointers.get(node, "")
+
+    def is_property(self, node: int) -> bool:
+        return self.pointer(node).rpartition("/")[0].endswith("/properties")
 
     @cached_property
     def _is_dynamic(self) -> bool:

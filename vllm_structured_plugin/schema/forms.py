@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from vllm_structured_plugin.constraint import Change
 from vllm_structured_plugin.errors import Problem
 from vllm_structured_plugin.regular.graph import Graph
 from vllm_structured_plugin.schema.terms import Array, Number, String, Term
@@ -65,3 +66,4 @@ class Plan:
     root: Term
     forms: dict[Term, list[Form]]
     dropped: tuple[Problem, ...] = ()
+    changes: frozenset[Change] = frozenset()

@@ -8,6 +8,7 @@ from typing import Any
 
 TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
+DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
 _Form = tuple[Callable[[Any], bool], str]
 
 

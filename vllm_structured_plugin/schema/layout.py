@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from fractions import Fraction
 
@@ -33,7 +33,6 @@ from vllm_structured_plugin.schema.terms import (
     Rule,
     Shape,
     String,
-    Term,
     TextTest,
     all_of,
     both,
@@ -59,10 +58,10 @@ class Layout:
         self._algebra = algebra
         self._problems = problems
 
-    def forms(self, term: Term) -> list[Form]:
+    def forms(self, shapes: Iterable[Shape]) -> list[Form]:
         forms: list[Form] = []
         literals: list[str] = []
-        for shape in self._algebra.expand(term):
+        for shape in shapes:
             if isinstance(shape, Array):
                 forms.append(self._array(shape))
             elif isinstance(shape, Object):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from fractions import Fraction
 from functools import lru_cache, reduce
 
@@ -15,7 +16,7 @@ from vllm_structured_plugin.regular.dialect import Dialect
 from vllm_structured_plugin.regular.graph import State, explore
 from vllm_structured_plugin.regular.regex import Language
 from vllm_structured_plugin.schema.numbers import exact
-from vllm_structured_plugin.schema.terms import Bound, Number
+from vllm_structured_plugin.schema.terms import Bound, Number, tighter
 
 _ANY_NUMBER = r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?"
 _INTEGER = "0|-?[1-9][0-9]*"
@@ -35,6 +36,9 @@ def spell(value: Fraction) -> str:
 
 @lru_cache(maxsize=256)
 def language(shape: Number) -> Language:
+    if shape.longest is not None:
+        texts = language(replace(shape, longest=None))
+        return texts._replace(longest=tighter(texts.longest, shape.longest))
     if shape == Number():
         return Language(regex.automaton(_ANY_NUMBER, Dialect.PYTHON, whole=True))
     parts = [regex.automaton(_INTEGER if shape.whole else _DECIMAL, Dialect.PYTHON, whole=True)]

@@ -7,11 +7,12 @@ from dataclasses import replace
 from typing import Any
 
 from vllm_structured_plugin.config import Options
-from vllm_structured_plugin.constraint import JsonStyle
+from vllm_structured_plugin.constraint import Change, JsonStyle
 from vllm_structured_plugin.errors import Problem, RefusalError
 from vllm_structured_plugin.meter import metered, spend
 from vllm_structured_plugin.regular.graph import Graph
-from vllm_structured_plugin.schema.algebra import Algebra
+from vllm_structured_plugin.schema import contradictions
+from vllm_structured_plugin.schema.algebra import Algebra, Expansion
 from vllm_structured_plugin.schema.blame import KeywordError
 from vllm_structured_plugin.schema.document import Document
 from vllm_structured_plugin.schema.forms import Form, ListForm, ObjectForm, Plan, SetForm
@@ -26,93 +27,113 @@ def plan(schema: Any, style: JsonStyle, limits: Options) -> Plan:
     if not isinstance(schema, dict | bool):
         raise RefusalError(Problem("invalid", "a schema must be an object, true or false.", ""))
     document = Document(schema)
+    relaxes = style.relax or style.is_forgiven
     problems: dict[Origin, Problem] = {}
     fatal: tuple[Problem, ...] = ()
-    while True:
+    found = None
+    while found is None:
         try:
             with metered(limits.max_expanded_size):
-                found = _attempt(document, problems, style, limits)
-            break
+                found = _Attempt(document, problems, style, limits).plan()
         except KeywordError as error:
-            stuck = error.origin in problems or (
-                error.problem.category == "limit" and not style.relax
-            )
+            is_stuck = error.origin in problems
             problems[error.origin] = error.problem
-            if stuck:
-                found = None
+            if is_stuck or (error.problem.category == "limit" and not relaxes):
                 break
         except RefusalError as error:
-            found, fatal = (
-                None,
-                (replace(error.problems[0], pointer=error.problems[0].pointer or ""),),
-            )
+            fatal = (replace(error.problems[0], pointer=error.problems[0].pointer or ""),)
             break
     located = [
         replace(problem, pointer=document.pointer(origin.node), keyword=origin.keyword)
         for origin, problem in problems.items()
     ]
-    droppable = all(problem.category in ("unsupported", "limit") for problem in located)
-    if found is None or (located and not (style.relax and droppable)):
+    has_mistakes = any(problem.category not in ("unsupported", "limit") for problem in located)
+    may_drop = style.is_forgiven or (style.relax and not has_mistakes)
+    if found is None or (located and not may_drop):
         raise RefusalError(*located, *fatal)
     return replace(found, dropped=tuple(located))
 
 
-def _attempt(
-    document: Document, problems: dict[Origin, Problem], style: JsonStyle, limits: Options
-) -> Plan:
-    reader = Reader(
-        document, problems, closed_objects=style.closed_objects, max_choices=limits.max_choices
-    )
-    algebra = Algebra(limits.max_reference_depth)
-    layout = Layout(algebra, problems)
-    root = reader.term(document.root)
-    forms: dict[Term, list[Form]] = {}
-    users: dict[Term, list[Term]] = {root: []}
-    queue = [root]
-    for term in queue:
-        forms[term] = layout.forms(term)
-        for child in dict.fromkeys(child for form in forms[term] for child in _children(form)):
-            spend(4)
-            if child not in users:
-                queue.append(child)
-            users.setdefault(child, []).append(term)
+class _Attempt:
+    """One reading of the schema, without the keywords that have a problem."""
 
-    # A term can be written if one of its forms needs only terms that can.
-    writable: set[Term] = set()
-    waiting = dict.fromkeys(reversed(queue))
-    while waiting:
-        retry: dict[Term, None] = {}
-        for term in waiting:
-            retry.pop(term, None)
-            if term not in writable and any(_pruned(form, writable) for form in forms[term]):
-                writable.add(term)
-                retry.update(dict.fromkeys(users[term]))
-        waiting = retry
-    if root not in writable:
-        raise RefusalError(_contradiction(document, reader, algebra))
-    return Plan(root, {t: [*filter(None, (_pruned(f, writable) for f in forms[t]))] for t in queue})
+    def __init__(
+        self, document: Document, problems: dict[Origin, Problem], style: JsonStyle, limits: Options
+    ) -> None:
+        self._document = document
+        self._problems = problems
+        self._style = style
+        self._limits = limits
+        self._reader = Reader(document, problems, style, limits.max_choices)
+        self._algebra = Algebra(limits.max_reference_depth, must_close=style.closed_objects)
+        self._layout = Layout(self._algebra, problems)
+        self._forms: dict[Term, list[Form]] = {}
+        self._changes: dict[Term, frozenset[Change]] = {}
+        self._users: dict[Term, list[Term]] = {}
 
+    def plan(self) -> Plan | None:
+        """None if it has set more keywords aside, and another attempt is due."""
+        root = self._reader.term(self._document.root)
+        self._users[root] = []
+        self._lay_out(root, self._algebra.as_meant(root))
+        writable = self._writable()
+        # Where what was meant has no instance, the standard's reading holds: innermost first.
+        for term in [term for term in reversed(self._forms) if self._changes[term]]:
+            if term not in writable:
+                self._lay_out(term, self._algebra.at_widest(term))
+                writable = self._writable()
+        if root not in writable:
+            self._resolve_contradiction()
+            return None
+        forms = {
+            term: [kept for form in options if (kept := _pruned(form, writable))]
+            for term, options in self._forms.items()
+        }
+        changes = frozenset(self._reader.changes).union(*self._changes.values())
+        return Plan(root, forms, changes=changes)
 
-def _contradiction(document: Document, reader: Reader, algebra: Algebra) -> Problem:
-    """Follow what is required down to the innermost part that has no instance."""
-    places, seen = [document.root], set()
-    while places:
-        place = places.pop()
-        own = reader.assertions(place)
-        seen.add(own.node)
-        properties = own.keywords.get("properties", {})
-        needed = [properties.get(name, True) for name in own.keywords.get("required", ())]
-        needed += own.keywords.get("allOf", ())
-        needed += [own.tuple_items()[1]] * bool(own.keywords.get("minItems"))
-        inner = [document.child(place, schema) for schema in needed if isinstance(schema, dict)]
-        inner += [document.follow(place, "$ref")] if "$ref" in own.keywords else []
-        places = [p for p in inner if id(p.schema) not in seen and algebra.is_void(reader.term(p))]
-    named = ", ".join(f'"{keyword}"' for keyword in own.keywords) or "false"
-    reason = (
-        f"no JSON value of finite size satisfies this ({named}). Look for keywords that contradict "
-        "each other, and for a required property that must contain itself."
-    )
-    return Problem("unsatisfiable", reason, document.pointer(own.node))
+    def _lay_out(self, first: Term, expansion: Expansion) -> None:
+        """The term, and every term below it that is new."""
+        queue = [first]
+        for term in queue:
+            shapes, self._changes[term] = (
+                expansion if term is first else self._algebra.as_meant(term)
+            )
+            forms = self._forms[term] = self._layout.forms(shapes)
+            for child in dict.fromkeys(child for form in forms for child in _children(form)):
+                spend(4)
+                if child not in self._users:
+                    queue.append(child)
+                self._users.setdefault(child, []).append(term)
+
+    def _writable(self) -> set[Term]:
+        """A term can be written if one of its forms needs only terms that can."""
+        spend(len(self._forms) // 4)
+        writable: set[Term] = set()
+        waiting = dict.fromkeys(reversed(self._forms))
+        while waiting:
+            retry: dict[Term, None] = {}
+            for term in waiting:
+                retry.pop(term, None)
+                if term not in writable and any(_pruned(f, writable) for f in self._forms[term]):
+                    writable.add(term)
+                    retry.update(dict.fromkeys(self._users[term]))
+            waiting = retry
+        return writable
+
+    def _resolve_contradiction(self) -> None:
+        place = contradictions.innermost(self._document, self._reader, self._algebra)
+
+        def is_void_without(dropped: dict[Origin, Problem]) -> bool:
+            other = _Attempt(self._document, self._problems | dropped, self._style, self._limits)
+            return other._algebra.is_void(other._reader.term(place))
+
+        dropped = {}
+        if self._style.is_forgiven:
+            dropped = contradictions.to_drop(self._reader, place, is_void_without)
+        if dropped.keys() <= self._problems.keys():
+            raise RefusalError(contradictions.explain(self._document, self._reader, place))
+        self._problems.update(dropped)
 
 
 def _children(form: Form) -> Iterator[Term]:

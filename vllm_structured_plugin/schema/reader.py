@@ -6,33 +6,40 @@ from collections.abc import Hashable, Iterator
 from functools import partial
 from typing import Any
 
+from vllm_structured_plugin.constraint import Change, JsonStyle
 from vllm_structured_plugin.errors import Problem, over_limit, refusal
-from vllm_structured_plugin.schema import unevaluated
+from vllm_structured_plugin.schema import intent, slips, unevaluated
 from vllm_structured_plugin.schema.assertions import Assertions, constants
 from vllm_structured_plugin.schema.document import Document, Place
-from vllm_structured_plugin.schema.keywords import FORMS, REFERENCES
+from vllm_structured_plugin.schema.keywords import DEPENDENCIES, FORMS, REFERENCES
 from vllm_structured_plugin.schema.terms import (
     ANYTHING,
     NOTHING,
     UNKNOWN,
     Deferred,
+    Null,
     Object,
     Origin,
     Rule,
     Term,
     all_of,
+    any_of,
     if_same_type,
     negate,
     one_of_shapes,
 )
 from vllm_structured_plugin.schema.unevaluated import Branch, Choice
 
-_DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
-_APPLICATORS = (*REFERENCES, *_DEPENDENCIES, "allOf", "anyOf", "oneOf", "if")
+_APPLICATORS = (*REFERENCES, *DEPENDENCIES, "allOf", "anyOf", "oneOf", "if")
 _UNEVALUATED = ("unevaluatedProperties", "unevaluatedItems")
 _COMBINED = frozenset(
     (*_APPLICATORS, *_UNEVALUATED, "not", "const", "enum", "patternProperties", "propertyNames")
 )
+_CONDITIONS = ("not", "if", "contains")
+# Without one of these, it is no longer known which keys or items the author expects.
+_NAMING = frozenset(
+    (*REFERENCES, *DEPENDENCIES, *_UNEVALUATED, "allOf", "anyOf", "if", "then", "else")
+) | {"additionalProperties", "propertyNames", "items", "additionalItems"}
 
 
 class Reader:
@@ -40,16 +47,24 @@ class Reader:
         self,
         document: Document,
         problems: dict[Origin, Problem],
-        *,
-        closed_objects: bool,
+        style: JsonStyle,
         max_choices: int,
+        *,
+        narrows: bool = True,
     ) -> None:
         """Keywords that have a problem are skipped, and malformed ones are added to them."""
         self._document = document
         self._problems = problems
-        self._closed_objects = closed_objects
+        self._style = style
         self._max_choices = max_choices
         self._terms: dict[Hashable, Term] = {}
+        self._narrows = narrows and (style.intended or style.closed_objects)
+        self.changes: set[Change] = set()
+        # A condition tests a value and does not describe it, so it has no intent.
+        self._conditions = self
+        if self._narrows:
+            self._conditions = Reader(document, problems, style, max_choices, narrows=False)
+            self._conditions.changes = self.changes
 
     def term(self, place: Place) -> Term:
         if isinstance(place.schema, bool):
@@ -66,7 +81,10 @@ class Reader:
     def assertions(self, place: Place) -> Assertions:
         node, keywords = id(place.schema), {}
         schema = place.schema if isinstance(place.schema, dict) else {}
-        for keyword in ("$ref",) if schema and place.ignores_siblings else schema:
+        if self._style.intended:
+            schema = self._mended(schema)
+        ignores_siblings = place.is_old_draft and "$ref" in schema  # up to draft 7
+        for keyword in ("$ref",) if ignores_siblings else schema:
             if keyword not in FORMS:
                 continue
             origin, (is_well_formed, wanted) = Origin(node, keyword), FORMS[keyword]
@@ -81,19 +99,49 @@ class Reader:
                 keywords[keyword] = schema[keyword]
             elif keyword == "oneOf" and Origin(node, "anyOf") not in self._problems:
                 keywords.setdefault("anyOf", schema[keyword])  # the most of it that can be kept
-        if Origin(node, "patternProperties") in self._problems:
-            keywords["additionalProperties"] = True  # any key might have matched
-        if self._closed_objects and not keywords.keys().isdisjoint(
-            ("properties", "patternProperties")
-        ):
-            keywords.setdefault("additionalProperties", False)
-        return Assertions(node, keywords, lambda sub: self.term(self._document.child(place, sub)))
+        if self._problems:
+            self._widen_around_problems(node, schema, keywords)
+        conditions = {id(keywords[name]) for name in _CONDITIONS if name in keywords}
+
+        def read(subschema: object) -> Term:
+            reader = self._conditions if id(subschema) in conditions else self
+            return reader.term(self._document.child(place, subschema))
+
+        return Assertions(node, keywords, read)
 
     def choices(self, place: Place, own: Assertions) -> Iterator[Choice]:
         """What the subschemas that apply to this same instance ask of it."""
         for keyword in own.keywords:
             if keyword in _APPLICATORS:
                 yield from self._choices(place, own, keyword)
+
+    def _mended(self, schema: dict[str, object]) -> dict[str, object]:
+        mended = slips.mended(schema, partial(self._document.is_property, id(schema)))
+        if mended != schema:
+            self.changes.add(Change.SLIP)
+        return mended
+
+    def _widen_around_problems(
+        self, node: int, schema: dict[str, object], keywords: dict[str, object]
+    ) -> None:
+        """Some keywords apply to what another leaves over, which grows when that one is dropped."""
+
+        def is_dropped(keyword: str) -> bool:
+            return Origin(node, keyword) in self._problems
+
+        if is_dropped("patternProperties"):
+            keywords["additionalProperties"] = True  # any key might have matched
+        if is_dropped("prefixItems"):
+            keywords.pop("items", None)
+        if is_dropped("properties"):
+            properties = schema.get("properties")
+            if isinstance(properties, dict):  # keep the properties that do have a schema
+                keywords["properties"] = {
+                    name: value if isinstance(value, dict | bool) else True
+                    for name, value in properties.items()
+                }
+            else:
+                keywords["additionalProperties"] = True
 
     def _read(self, place: Place) -> Term:
         own = self.assertions(place)
@@ -106,9 +154,21 @@ class Reader:
             elif keyword in _COMBINED:
                 read = partial(self._keyword, place, own, keyword)
                 parts.append(Deferred(read, Origin(own.node, keyword)))
-        if any(Origin(own.node, keyword) in self._problems for keyword in place.schema):
-            parts.append(UNKNOWN)
-        return all_of(parts)
+        dropped = {name for name in place.schema if Origin(own.node, name) in self._problems}
+        term = all_of([*parts, UNKNOWN] if dropped else parts)
+        if self._style.intended and place.schema.get("nullable") is True:
+            self.changes.add(Change.NULLABLE)
+            null = one_of_shapes(Null())
+            term = any_of((term, intent.typed(null) if self._narrows else null))
+        if not self._narrows:
+            return term
+        return intent.attach(
+            term,
+            own,
+            self._style,
+            discriminator=place.schema.get("discriminator"),
+            is_partial=not _NAMING.isdisjoint(dropped),
+        )
 
     def _keyword(self, place: Place, own: Assertions, keyword: str) -> Term:
         value = own.keywords[keyword]
@@ -149,8 +209,16 @@ class Reader:
                 ]
             )
         elif keyword == "if":
-            otherwise = branch(own.keywords.get("else", True), condition=negate(own.read(value)))
-            yield Choice([branch(value, own.keywords.get("then", True)), otherwise])
+            test, holds = self._document.child(place, value), own.read(value)
+            then = branch(own.keywords.get("then", True))
+            fails = negate(holds)
+            if self._narrows:  # the keys that it tests may also come where it fails
+                tested = self.assertions(test).keywords
+                fails = intent.listing(
+                    fails, (*tested.get("properties", ()), *tested.get("required", ()))
+                )
+            otherwise = branch(own.keywords.get("else", True), condition=fails)
+            yield Choice([Branch(all_of((holds, then.term)), (test, *then.places)), otherwise])
         else:
             for name, needs in value.items():
                 absent = Branch(if_same_type(Object(fields=((name, NOTHING),))), ())

@@ -57,6 +57,53 @@ class Deferred(Term):
         return self.read()
 
 
+class Intent(NamedTuple):
+    """What the schemas that meet in one shape say of it, besides which values are valid."""
+
+    is_typed: bool = False  # one of them names its type
+    is_stray: bool = False  # one names no type, and describes only values of another
+    lists: bool = False  # one lists keys, or the items of a tuple
+    allows_others: bool = False  # one says what else there may be
+    names: tuple[str, ...] = ()  # keys that count as listed, though the shape may lack them
+    patterns: tuple[Term, ...] = ()  # likewise
+    orders: tuple[tuple[str, ...], ...] = ()  # the keys of each `properties`, outermost first
+    discriminators: tuple[str, ...] = ()
+
+    def join(self, other: Intent) -> Intent:
+        if self in (NO_INTENT, other):
+            return other
+        if other == NO_INTENT:
+            return self
+        return Intent(
+            self.is_typed or other.is_typed,
+            self.is_stray or other.is_stray,
+            self.lists or other.lists,
+            self.allows_others or other.allows_others,
+            tuple(dict.fromkeys(self.names + other.names)),
+            tuple(dict.fromkeys(self.patterns + other.patterns)),
+            tuple(dict.fromkeys(self.orders + other.orders)),
+            tuple(dict.fromkeys(self.discriminators + other.discriminators)),
+        )
+
+
+NO_INTENT = Intent()
+
+
+@dataclass(eq=False)
+class Intended(Term):
+    """The same values as `term`, with an intent for each type of them."""
+
+    term: Term
+    on_object: Intent
+    on_array: Intent
+    on_scalar: Intent
+
+    def on(self, shape: Shape) -> Intent:
+        if isinstance(shape, Object):
+            return self.on_object
+        return self.on_array if isinstance(shape, Array) else self.on_scalar
+
+
 ANYTHING: Term = AllOf(())
 NOTHING: Term = AnyOf(())
 UNKNOWN = Term()  # stands for a keyword that was dropped: both it and its negation allow anything
@@ -85,6 +132,7 @@ class Number:
     avoided_steps: tuple[Fraction, ...] = ()  # and of none of these
     whole: bool = False  # written without a decimal point
     origin: Origin | None = field(default=None, compare=False)
+    longest: int | None = None  # in characters; set once the algebra is done
 
 
 class TextTest(NamedTuple):
