@@ -180,6 +180,21 @@ def test_what_xgrammar_would_skip_is_refused(core):
         core.start(_with_tokens(LEVEL))
 
 
+@pytest.mark.parametrize(
+    ("style", "call"),
+    [
+        ("glm_xml", "<arg_key>code</arg_key><arg_value>{}</arg_value>"),
+        ("minimax_xml", '<parameter name="code">{}</parameter>'),
+        ("deepseek_xml", '<｜DSML｜parameter name="code" string="true">{}</｜DSML｜parameter>'),
+    ],
+)
+def test_white_space_that_a_parser_keeps_counts_towards_a_length(style, call):
+    schema = record(code={"type": "string", "minLength": 1, "maxLength": 6})
+    language = Language("structural_tag", tag(arguments(schema, style)))
+    assert call.format("  y()\n") in language
+    assert call.format("   y()\n") not in language
+
+
 def test_no_xml_argument_can_hold_the_markers_that_parsers_look_for():
     schema = record(
         a={"type": "array", "items": {"type": "string"}},

@@ -63,3 +63,38 @@ REGEXES = st.recursive(
     ),
     max_leaves=7,
 )
+
+
+def _listing(inner):
+    """Objects that list their keys, under the keywords that closing them could loosen."""
+    values = inner | st.sampled_from([{"type": "integer"}, {"const": 1}, {"type": "boolean"}, {}])
+    listed = st.fixed_dictionaries(
+        {"properties": st.dictionaries(NAMES, values, min_size=1, max_size=3)},
+        optional={
+            "type": st.just("object"),
+            "required": st.lists(NAMES, max_size=2, unique=True),
+        },
+    )
+    several = st.lists(listed | inner, min_size=1, max_size=3)
+    beside = {
+        **dict.fromkeys(["allOf", "anyOf", "oneOf", "prefixItems"], several),
+        **dict.fromkeys(["not", "items", "contains"], listed),
+        "discriminator": st.fixed_dictionaries({"propertyName": NAMES}),
+        "dependentSchemas": st.dictionaries(NAMES, listed, max_size=1),
+        "patternProperties": st.dictionaries(PATTERNS, values, max_size=1),
+        **{name: _ASSERTIONS[name] for name in ("dependentRequired", "minProperties")},
+    }
+    condition = st.fixed_dictionaries({"if": listed, "then": listed}, optional={"else": listed})
+    return st.builds(dict.__or__, listed | st.just({}), _objects(beside) | condition)
+
+
+MODELS = _listing(st.just({"type": "null"}) | _listing(st.just({"$ref": "#"})))
+STYLES = st.fixed_dictionaries(
+    {
+        "max_whitespace": st.sampled_from([0, 1]),
+        "whitespace_pattern": st.sampled_from([None, " ?"]),
+        "closed_objects": st.booleans(),
+        "strict_key_order": st.sampled_from([None, True, False]),
+        "is_arguments": st.booleans(),
+    }
+)
