@@ -52,10 +52,12 @@ def test_a_schema_is_found_in_whatever_holds_it(check, wrap):
 
 
 def test_each_tool_gets_its_own_verdict(check):
-    status, printed = check([tool("fine", GOOD), tool("flawed", BAD)])
+    strict = {"name": "strict", "input_schema": BAD, "strict": True}
+    status, printed = check([tool("fine", GOOD), tool("flawed", BAD), strict])
     assert status == 1
     assert "[fine] (schema): enforced exactly" in printed
-    assert "[flawed] (schema): refused" in printed
+    assert "[flawed] (schema): enforced without" in printed
+    assert "[strict] (schema): refused" in printed
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
@@ -128,7 +130,7 @@ def test_it_loads_nothing_heavy():
 def test_a_request_is_read_with_its_own_options(check):
     request = {
         "response_format": {"type": "text"},
-        "tools": [tool("f", BAD)],
+        "structured_outputs": {"json": BAD},
         "vllm_xargs": {"on_unsupported": "relax"},
     }
     assert [result["status"] for result in check(request, "--json")[1]] == ["relaxed"]

@@ -29,7 +29,7 @@ class InputError(Exception):
     """A source cannot be read."""
 
 
-def read_text(name: str) -> str:
+def read_text(name: str, errors: str = "strict") -> str:
     try:
         data = sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
     except OSError as error:
@@ -38,7 +38,7 @@ def read_text(name: str) -> str:
     if encoding == "utf-8" and b"\0" in data[:2]:
         encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
     try:
-        text = data.decode(encoding)
+        text = data.decode(encoding, errors)
     except UnicodeDecodeError as error:
         lines = data[: error.start].decode(encoding, errors="replace").split("\n")
         place = f"line {len(lines)}, column {len(lines[-1]) + 1}"
@@ -46,13 +46,12 @@ def read_text(name: str) -> str:
     return re.sub(r"\r\n?", "\n", text.lstrip("\ufeff"))
 
 
-def parse_json(text: str) -> Any:
+def parse_json(text: str, first_line: int = 1) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
-        raise InputError(
-            f"line {error.lineno}, column {error.colno}: not JSON: {error.msg}"
-        ) from None
+        place = f"line {first_line + error.lineno - 1}, column {error.colno}"
+        raise InputError(f"{place}: not JSON: {error.msg}") from None
     except (RecursionError, ValueError) as error:
         raise InputError(f"not JSON that can be read: {error}") from None
 

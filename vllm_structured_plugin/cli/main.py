@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from vllm_structured_plugin.cli import check
-from vllm_structured_plugin.cli.inputs import KINDS
+from vllm_structured_plugin.cli.sources import KINDS
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -28,14 +28,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         "sources",
         nargs="*",
         metavar="SOURCE",
-        help="a file, - for standard input (the default), or module:PydanticModel. A file holds a "
-        "schema, a response_format, a tools list, a request, a regex or a grammar.",
+        help="a file, a folder, - for standard input (the default), or module:PydanticModel. A "
+        "file holds a schema, a response_format, a tools list, an MCP tools/list reply, a request, "
+        "a request on each line (also as for run-batch), a regex or a grammar.",
     )
     checking.add_argument("--regex", action="append", default=[], help="a regex, given in place")
     checking.add_argument("--kind", choices=KINDS, help="what the sources hold, if not as guessed")
     checking.add_argument("--text", help="an output to try; @FILE reads it from a file")
     checking.add_argument("--json", action="store_true", help="report as JSON")
-    checking.add_argument("--options", default="{}", metavar="JSON", help="the server's options")
+    checking.add_argument("--options", default="{}", metavar="JSON", help="the plugin's options")
+    server = checking.add_argument_group("as given to vllm serve")
+    server.add_argument("--structured-outputs-config", default="{}", metavar="JSON")
+    server.add_argument("--additional-config", default="{}", metavar="JSON")
+    server.add_argument("--tool-strict-level", choices=("auto", "function", "parameter"))
 
     demo = commands.add_parser("demo", help="extract typed records with a small model")
     demo.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
