@@ -1,0 +1,46 @@
+"""What docs/options.md calls public: all of it is documented, and none of it goes away."""
+
+import dataclasses
+import re
+from pathlib import Path
+
+import pytest
+
+from vllm_structured_plugin.cli.main import main
+from vllm_structured_plugin.config import PER_REQUEST, Options
+
+DOCS = Path(__file__).parent.parent / "docs"
+# Add to these; never take away.
+FOR_A_REQUEST = {
+    "schema_reading": "literal",
+    "on_unsupported": "refuse",
+    "finish_within_budget": True,
+    "max_whitespace": 0,
+    "strict_key_order": False,
+}
+FOR_THE_SERVER = """align_all_streams cache_bytes compile_timeout_s compile_memory_bytes
+    mask_budget_ms max_constraint_bytes max_nesting max_reference_depth max_choices
+    max_expanded_size""".split()
+FLAGS = """--regex --kind --text --json --options --structured-outputs-config --additional-config
+    --tool-strict-level""".split()
+
+
+def documented(heading):
+    section = (
+        (DOCS / "options.md").read_text().partition(f"## {heading}\n")[2].partition("\n## ")[0]
+    )
+    return re.findall(r"^\| `(\w+)` \|", section, re.MULTILINE)
+
+
+def test_the_options():
+    assert documented("For the server or one request") == list(FOR_A_REQUEST) == list(PER_REQUEST)
+    assert documented("For the server only") == FOR_THE_SERVER
+    assert [f.name for f in dataclasses.fields(Options)] == [*FOR_A_REQUEST, *FOR_THE_SERVER]
+    assert Options.parse(FOR_A_REQUEST) == Options().for_request(FOR_A_REQUEST) != Options()
+
+
+def test_the_flags_of_check(capsys):
+    with pytest.raises(SystemExit):
+        main(["check", "--help"])
+    assert re.findall(r"^  (--[\w-]+)", capsys.readouterr().out, re.MULTILINE) == FLAGS
+    assert [flag for flag in FLAGS if f"`{flag}" not in (DOCS / "check.md").read_text()] == []
