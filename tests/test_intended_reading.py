@@ -43,6 +43,16 @@ NARROWED = {
         [{"a": "", "b": ""}],
         [{"c": ""}],
     ),
+    "so do properties that an old draft ignores": (
+        {
+            "$schema": "http://json-schema.org/draft-07/schema#",
+            "$ref": "#/definitions/base",
+            "properties": {"b": TEXT},
+            "definitions": {"base": listing(a=TEXT)},
+        },
+        [{"a": "", "b": ""}],
+        [{"c": ""}],
+    ),
     "so does a condition": (
         {**listing(a=TEXT), "if": {"properties": {"b": {"const": 1}}}, "then": {"required": ["a"]}},
         [{"b": 2}, {"a": "", "b": 1}],

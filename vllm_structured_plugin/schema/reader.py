@@ -162,6 +162,9 @@ class Reader:
             term = any_of((term, intent.typed(null) if self._narrows else null))
         if not self._narrows:
             return term
+        ignored = place.schema.get("properties")
+        if "properties" not in own.keywords and isinstance(ignored, dict):  # beside an old `$ref`
+            term = intent.listing(term, tuple(ignored))
         return intent.attach(
             term,
             own,
