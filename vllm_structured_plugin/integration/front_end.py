@@ -24,12 +24,11 @@ from vllm_structured_plugin.service import Service
 
 def start(processor: Any) -> None:
     selection.note(processor.vllm_config)
-    _install()
     _service(processor)  # so that the first request does not wait for it
 
 
 @cache
-def _install() -> None:
+def install() -> None:
     for part in (validation, streams, beam_search, tool_calls, responses_api):
         part.install()
     metrics.install_receiver()

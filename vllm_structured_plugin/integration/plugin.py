@@ -5,11 +5,15 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm_structured_plugin.config import BACKEND, DRAFT_METHOD
 from vllm_structured_plugin.errors import IncompatibleVllmError, OptionError
 from vllm_structured_plugin.integration import backend_name, seams, selection
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.renderers import BaseRenderer
 
 logger = logging.getLogger("vllm.structured_plugin")
 
@@ -25,6 +29,7 @@ def install() -> None:
 @cache
 def install_triggers() -> None:
     seams.wrap("vllm.config.vllm:VllmConfig.__post_init__", _configure, "self")
+    seams.wrap("vllm.renderers.base:BaseRenderer.__init__", _start_renderer, "self", "config")
     seams.wrap(
         "vllm.v1.engine.input_processor:InputProcessor.__init__",
         _start_front_end,
@@ -51,14 +56,32 @@ def _configure(stock: Callable[..., None], config: Any) -> None:
         draft_method.check(config)
 
 
+def _start_renderer(
+    stock: Callable[..., None],
+    renderer: BaseRenderer,
+    config: VllmConfig,
+    *args: object,
+    **kwargs: object,
+) -> None:
+    """`vllm launch render` turns tools into constraints, and has no engine or input processor."""
+    if selection.is_selected(config):
+        from vllm_structured_plugin.integration import tool_calls
+
+        tool_calls.install()
+    stock(renderer, config, *args, **kwargs)
+
+
 def _start_front_end(
     stock: Callable[..., None], processor: Any, vllm_config: Any, *args: Any, **kwargs: Any
 ) -> None:
-    stock(processor, vllm_config, *args, **kwargs)
-    if selection.is_selected(vllm_config):
-        from vllm_structured_plugin.integration import front_end
+    if not selection.is_selected(vllm_config):
+        stock(processor, vllm_config, *args, **kwargs)
+        return
+    from vllm_structured_plugin.integration import front_end
 
-        front_end.start(processor)
+    front_end.install()  # first, since the constructor binds `process_inputs` for raw prompts
+    stock(processor, vllm_config, *args, **kwargs)
+    front_end.start(processor)
 
 
 def _new_manager(cls: type, vllm_config: Any = None, *args: Any, **kwargs: Any) -> object:
