@@ -1,4 +1,3 @@
-import logging
 import subprocess
 import sys
 
@@ -8,10 +7,17 @@ from vllm.exceptions import VLLMValidationError
 from vllm.v1.structured_output import StructuredOutputManager
 
 from tests.support.core import Core, engine_config
+from tests.support.logs import plugin_log
 from tests.support.text import record
 from vllm_structured_plugin.errors import IncompatibleVllmError
 
 OPEN = {"json": {"properties": {"a": {}}}}
+
+
+@pytest.fixture
+def logged():
+    with plugin_log() as lines:
+        yield lines
 
 
 @pytest.mark.parametrize(
@@ -46,14 +52,43 @@ def test_vllms_own_options_hold_for_a_server_and_for_a_request(core, setting, te
         assert not strict.takes(OPEN, text)
 
 
-def test_relax_is_per_request_and_logs_what_it_dropped_by_hash(core, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
-    tags = {"json": record(tags={"uniqueItems": True, "description": "private words"})}
+def test_relax_is_per_request(core):
+    tags = {"json": record(tags={"uniqueItems": True})}
     assert core.takes(tags, '{"tags": [1, 1]}', extra_args={"on_unsupported": "relax"})
-    assert "/properties/tags uniqueItems" in caplog.text
-    assert "private words" not in caplog.text
     with pytest.raises(VLLMValidationError, match="uniqueItems"):
         core.start(tags)
+
+
+@pytest.mark.parametrize("name", ["structured-plugin", "vllm_structured_plugin"])
+def test_a_near_miss_of_the_backends_name_is_refused_with_the_right_one(core, name):
+    with pytest.raises(ValueError, match="or 'structured_plugin'"):
+        config.StructuredOutputsConfig(backend=name)
+
+
+@pytest.mark.parametrize(
+    ("backend", "additional", "warning"),
+    [
+        (
+            "structured_plugin",
+            {"structured-plugin": {"max_whitespace": 1}},
+            'mean "structured_plugin"',
+        ),
+        ("auto", {"vllm-structured-plugin": {}}, 'mean "structured_plugin"'),
+        ("auto", {"structured_plugin": {}}, '{"backend": "structured_plugin"}'),
+        ("structured_plugin", {"max_whitespace": 1}, '["structured_plugin"]["max_whitespace"]'),
+        ("structured_plugin", {"structured_plugin": {}, "structured_outputs": 1, 2: 3}, None),
+        ("auto", {"cache_bytes": 1}, None),
+    ],
+)
+def test_options_that_would_be_ignored_get_one_warning(core, logged, backend, additional, warning):
+    for _ in range(2):
+        config.VllmConfig(
+            model_config=core.config.model_config,
+            device_config=config.DeviceConfig("cpu"),
+            structured_outputs_config=config.StructuredOutputsConfig(backend=backend),
+            additional_config=additional,
+        )
+    assert [warning in line for line in logged] == ([True] if warning else [])
 
 
 def test_another_backend_is_left_as_it_is(core):

@@ -1,19 +1,23 @@
 """`vllm serve` through the `openai` client: async scheduling, with drafts from the grammar."""
 
+import hashlib
+import importlib.util
 import json
 import re
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import openai
+import psutil
 import pytest
 from transformers import AutoTokenizer
 
 from tests.support import thinking
 from tests.support.core import MODEL
 from tests.support.people import PERSON, PROMPTS, is_person
-from tests.support.server import serve
+from tests.support.server import running, serve
 from tests.support.text import record, tag
 
 pytestmark = pytest.mark.engine
@@ -40,7 +44,8 @@ def server(log):
     with serve(
         log,
         *("--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--async-scheduling"),
-        *("--reasoning-parser-plugin", thinking.__file__),
+        *("--reasoning-parser-plugin", thinking.__file__, "--enable-scale-out"),
+        environment={"VLLM_ENABLE_RESPONSES_API_STORE": "1", "VLLM_ENABLE_COHERE_API": "1"},
         structured_outputs={"backend": "structured_plugin", **thinking.SETTINGS},
         speculative={"method": "grammar", "num_speculative_tokens": 4},
         additional={
@@ -307,3 +312,231 @@ def test_the_responses_api_marks_a_steered_output(server):
     )
     assert is_person(reply.output_text)
     assert reply.incomplete_details.reason == "max_output_tokens"
+
+
+def test_every_metric_is_there_at_zero_before_the_first_request(server):
+    at_start = {
+        name.removeprefix("structured_plugin_"): value
+        for name, value in server.series_at_start.items()
+        if name.startswith("structured_plugin_") and "_created{" not in name
+    }
+    assert set(at_start.values()) == {0}
+    assert at_start.keys() >= {
+        'refusals_total{process="front_end",reason="crash"}',
+        'refusals_total{process="engine_0",reason="budget"}',
+        'relaxed_tools_total{process="front_end"}',
+        'requests_failed_total{process="engine_0"}',
+        'mask_table_bytes{process="engine_0"}',
+    }
+    server.chat(PROMPT, **JSON, max_tokens=12, **WITHIN)
+    later = {name for name in server.series() if name.startswith("structured_plugin_")}
+    assert later <= server.series_at_start.keys()
+
+
+def chat_body(schema, max_tokens, options):
+    return {
+        "messages": [{"role": "user", "content": PROMPT}],
+        "response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}},
+        "max_tokens": max_tokens,
+        "vllm_xargs": options,
+    }
+
+
+def completion_body(schema, max_tokens, options):
+    return {
+        "prompt": PROMPTS[:2],
+        "n": 2,
+        "structured_outputs": {"json": schema},
+        "max_tokens": max_tokens,
+        "vllm_xargs": options,
+    }
+
+
+def response_body(schema, max_tokens, options):
+    return {
+        "input": PROMPT,
+        "text": {"format": {"type": "json_schema", "name": "a", "schema": schema}},
+        "max_output_tokens": max_tokens,
+        "vllm_xargs": options,
+    }
+
+
+def message_body(schema, max_tokens, options):
+    return {
+        "messages": [{"role": "user", "content": PROMPT}],
+        "output_config": {"format": {"type": "json_schema", "schema": schema}},
+        "max_tokens": max_tokens,
+        "vllm_xargs": options,
+    }
+
+
+def tokens_body(schema, max_tokens, options):
+    sampling = {
+        "structured_outputs": {"json": schema},
+        "max_tokens": max_tokens,
+        "extra_args": options,
+    }
+    return {"token_ids": [100, 200], "sampling_params": sampling}
+
+
+STREAM = {"stream": True}
+ROUTES = {
+    "chat": ("/v1/chat/completions", chat_body, STREAM),
+    "beam search": ("/v1/chat/completions", chat_body, {"use_beam_search": True, **STREAM}),
+    "completions": ("/v1/completions", completion_body, STREAM),
+    "completions, whole": ("/v1/completions", completion_body, {}),
+    "responses": ("/v1/responses", response_body, STREAM),
+    "background": ("/v1/responses", response_body, {"background": True}),
+    "background stream": ("/v1/responses", response_body, {"background": True, **STREAM}),
+    "messages": ("/v1/messages", message_body, STREAM),
+    "messages, whole": ("/v1/messages", message_body, {}),
+    "tokens in": ("/inference/v1/generate", tokens_body, STREAM),
+    "batch": (
+        "/v1/chat/completions/batch",
+        chat_body,
+        {"messages": [[{"role": "user", "content": "Hi"}]] * 2},
+    ),
+}
+
+
+def new_schema(**properties):
+    """One that is not in the cache, with prose that must not reach the log."""
+    return {**record(**properties), "description": f"private words {uuid.uuid4()}"}
+
+
+@pytest.fixture
+def new_log(log):
+    """What the server has logged since the test began."""
+    start = log.stat().st_size
+    return lambda: log.read_bytes()[start:].decode()
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize(
+    ("tags", "options", "reason"),
+    [
+        ({"type": "array", "uniqueItems": True}, {}, r"/properties/tags.*uniqueItems"),
+        ({"const": "a b c d"}, {"finish_within_budget": 1}, "finish_within_budget"),
+        ({"const": 1}, {"on_unsupported": "private words"}, 'must be "refuse" or "relax"'),
+    ],
+    ids=["schema", "budget", "option"],
+)
+def test_a_refusal_is_a_400_on_every_route(server, new_log, route, tags, options, reason):
+    path, body, extra = ROUTES[route]
+    refusals = server.metric("structured_plugin_refusals_total")
+    reply = server.post(path, **{**body(new_schema(tags=tags), 2, options), **extra})
+    assert reply.status_code == 400
+    error = reply.json()["error"]
+    assert re.search(reason, error["message"])
+    assert error["type"] == (
+        "invalid_request_error" if path == "/v1/messages" else "BadRequestError"
+    )
+    assert server.metric("structured_plugin_refusals_total") == refusals + 1
+    assert len(re.findall(r"Request \S+: constraint [0-9a-f]{12} is refused", new_log())) == 1
+    assert "private words" not in new_log()
+    assert "Traceback" not in new_log()
+
+
+@pytest.mark.skipif(
+    not importlib.util.find_spec("cohere"), reason="vLLM's route needs Cohere's SDK"
+)
+def test_a_refused_stream_is_a_400_on_coheres_route(server):
+    reply = server.post(
+        "/cohere/v2/chat",
+        messages=[{"role": "user", "content": PROMPT}],
+        response_format={"type": "json_object", "json_schema": record(tags={"uniqueItems": True})},
+        stream=True,
+    )
+    assert reply.status_code == 400
+    assert "uniqueItems" in reply.json()["message"]
+
+
+@pytest.mark.parametrize("route", [name for name in ROUTES if name != "background"])
+def test_a_relaxed_request_is_served_and_logged_once_on_every_route(server, new_log, route):
+    path, body, extra = ROUTES[route]
+    schema = new_schema(tags={"type": "array", "uniqueItems": True})
+    relaxed = server.metric("structured_plugin_relaxed_constraints_total")
+    reply = server.post(path, **{**body(schema, 1, {"on_unsupported": "relax"}), **extra})
+    assert reply.status_code == 200
+    assert '"error":{' not in reply.text.replace(" ", "")
+    assert server.metric("structured_plugin_relaxed_constraints_total") == relaxed + 1
+    assert new_log().count("is relaxed. Dropped: /properties/tags uniqueItems") == 1
+
+
+def test_a_refusal_is_logged_with_the_id_that_the_client_gave(server, new_log):
+    body = {"prompt": "Say", "structured_outputs": {"regex": "(a"}, "request_id": "mine"}
+    assert server.post("/v1/completions", stream=True, **body).status_code == 400
+    digest = hashlib.sha256(b"(a").hexdigest()[:12]
+    assert f"Request cmpl-mine-0: constraint {digest} is refused" in new_log()
+
+
+def test_one_prompt_that_leaves_no_room_refuses_the_whole_stream(server):
+    prompts = [[100], [100] * 509]
+    reply = server.post(
+        "/v1/completions", prompt=prompts, max_tokens=None, **JSON, **WITHIN, **STREAM
+    )
+    assert reply.status_code == 400
+    assert "leave 3" in reply.json()["error"]["message"]
+
+
+def test_a_background_response_is_kept_only_if_it_is_accepted(server):
+    for name, schema in [("good", {"const": 7}), ("bad", {"$ref": "#"})]:
+        body = response_body(schema, 8, {})
+        server.post("/v1/responses", request_id=f"resp_{name}", background=True, **body)
+    with pytest.raises(openai.NotFoundError):
+        server.client.responses.retrieve("resp_bad")
+    while (response := server.client.responses.retrieve("resp_good")).status == "queued":
+        time.sleep(0.2)
+    assert response.output_text.strip() == "7"
+
+
+def test_a_streams_headers_do_not_wait_for_its_first_token(server):
+    engine = next(
+        child
+        for child in psutil.Process(server.process.pid).children()
+        if "EngineCore" in " ".join(child.cmdline())
+    )
+    body = {"model": server.model, "prompt": "Say", "structured_outputs": {"regex": "held"}}
+    server.complete("Say", max_tokens=1)  # the first request asks the engine what it supports
+    engine.suspend()
+    try:
+        url = f"{server.url}/v1/completions"
+        with httpx.stream("POST", url, json={**body, **STREAM}, timeout=120) as reply:
+            assert reply.status_code == 200
+            engine.resume()
+            assert reply.read().endswith(b"[DONE]\n\n")
+    finally:
+        engine.resume()
+
+
+def test_what_a_render_server_emits_is_served(server, tmp_path, token):
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    chat = {"messages": [{"role": "user", "content": PROMPT}], "temperature": 0, "max_tokens": 60}
+    unreadable = tag({"type": "regex", "pattern": "("})
+    with running(
+        tmp_path / "log",
+        *("--enable-auto-tool-choice", "--tool-call-parser", "hermes"),
+        model=MODEL,
+        verb="launch render",
+        structured_outputs={"backend": "structured_plugin"},
+    ) as renderer:
+        path = "/v1/chat/completions/render"
+        call = renderer.post(
+            path,
+            tools=[TOOL],
+            tool_choice="required",
+            logit_bias={token(" the"): 100},
+            **{**chat, **WITHIN},
+        )
+        unchecked = renderer.post(path, response_format=unreadable, stream=True, **chat)
+
+    generated = server.post("/inference/v1/generate", **call.json()).json()
+    text = tokenizer.decode(generated["choices"][0]["token_ids"])
+    first_call = json.loads(re.search(r"<tool_call>(.*?)</tool_call>", text, re.DOTALL)[1])
+    assert is_person(json.dumps(first_call["arguments"]))
+
+    # No other backend has judged it on the way: the refusal is ours.
+    assert unchecked.status_code == 200
+    refused = server.post("/inference/v1/generate", **unchecked.json())
+    assert refused.status_code == 400
+    assert "Structured output refused" in refused.json()["error"]["message"]

@@ -28,6 +28,7 @@ def free_port():
 class Server:
     def __init__(self, port, model, process):
         self.process = process
+        self.series_at_start = {}
         self.url, self.model = f"http://127.0.0.1:{port}", model
         self.client = OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=600)
 
@@ -47,22 +48,37 @@ class Server:
         )
         return list(reply) if stream else reply
 
-    def metric(self, name):
+    def post(self, path, **body):
+        return httpx.post(f"{self.url}{path}", json={"model": self.model, **body}, timeout=600)
+
+    def series(self):
+        """Each value on /metrics, by its name with its labels."""
         lines = httpx.get(f"{self.url}/metrics").text.splitlines()
-        return sum(float(line.split()[-1]) for line in lines if line.startswith(name + "{"))
+        samples = (line.rpartition(" ") for line in lines if line and not line.startswith("#"))
+        return {name: float(value) for name, _, value in samples}
+
+    def metric(self, name):
+        return sum(value for key, value in self.series().items() if key.startswith(name + "{"))
 
 
 @contextmanager
-def running(log, *flags, model, **configs):
+def running(log, *flags, model, verb="serve", environment=None, **configs):
     port = free_port()
-    command = [VLLM, "serve", model, "--host", "127.0.0.1", "--port", str(port), *flags]
+    command = [VLLM, *verb.split(), model, "--host", "127.0.0.1", "--port", str(port), *flags]
     for name, value in configs.items():
         command += [f"--{name.replace('_', '-')}-config", json.dumps(value)]
     with open(log, "w") as output:
-        process = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)
+        process = subprocess.Popen(
+            command,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+            env={**os.environ, **(environment or {})},
+        )
     try:
         server = Server(port, model, process)
         _await_health(server, process, log)
+        server.series_at_start = server.series()
         yield server
     finally:
         with suppress(ProcessLookupError):

@@ -141,11 +141,6 @@ class Compiler:
         except Exception:
             logger.exception("Constraint %s could not be compiled.", constraint.digest)
             return _Entry(refusal("crash", "The compiler could not be run.").problems, size)
-        if found.dropped:
-            places = (f"{p.pointer or '(root)'} {p.keyword or p.reason}" for p in found.dropped)
-            logger.warning(
-                "Constraint %s is relaxed. Dropped: %s", constraint.digest, "; ".join(places)
-            )
         return _Entry(compiled, size)
 
     def _spells_special(self, constraint: Constraint) -> bool:

@@ -6,17 +6,23 @@ import asyncio
 import copy
 from collections.abc import AsyncIterator, Callable
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from vllm.sampling_params import SamplingParams
 from vllm.v1.structured_output.request import get_structured_output_key
 
 from vllm_structured_plugin.errors import MatchError, refusal
-from vllm_structured_plugin.integration import seams, selection, validation
+from vllm_structured_plugin.integration import near_misses, seams, selection
+from vllm_structured_plugin.integration.admission import Admission
 from vllm_structured_plugin.integration.grammar import PluginGrammar
-from vllm_structured_plugin.integration.params import constraint_of
+from vllm_structured_plugin.integration.request_log import RequestLog
 from vllm_structured_plugin.masks.bits import allows
+
+if TYPE_CHECKING:
+    from vllm.sampling_params import BeamSearchParams, StructuredOutputsParams
+    from vllm.v1.engine.input_processor import InputProcessor
 
 _PACKAGE = "vllm.entrypoints.generate.beam_search"
 # The sampler's limit. A beam's candidates are the model's top tokens that the constraint allows,
@@ -48,19 +54,26 @@ def install() -> None:
 class _Beams:
     """One search's constraint. To offline beam search it is the backend."""
 
-    def __init__(self, processor: Any, structured: Any, extra_args: Any = None) -> None:
-        config = processor.structured_outputs_config
+    def __init__(
+        self,
+        processor: InputProcessor,
+        structured: StructuredOutputsParams,
+        extra_args: dict[str, object] | None,
+        log: RequestLog,
+    ) -> None:
         self._service = service = selection.service(
-            config, processor.model_config, processor.tokenizer
+            processor.structured_outputs_config, processor.model_config, processor.tokenizer
         )
-        with validation.as_validation_error(service):
-            options = service.options.for_request(extra_args)
-            if options.finish_within_budget:
+        near_misses.check_request(extra_args)
+        params = SamplingParams(structured_outputs=structured, extra_args=extra_args)
+        admission = Admission(service, processor.vllm_config, params, log)
+        with admission.reporting():
+            if admission.options.finish_within_budget:
                 raise refusal(
                     "unsupported", '"finish_within_budget" does not work with beam search.'
                 )
-            constraint = constraint_of(structured, config, options)
-            self._compiled = service.compiler.submit(constraint).result()
+        self._compiled = admission.compile()
+        admission.accept()
         self._ends = frozenset(
             seams.require(f"{_PACKAGE}.utils:get_beam_search_eos_token_ids")(
                 processor.generation_config_fields, service.vocabulary.eos
@@ -86,12 +99,19 @@ class _Beams:
         return row
 
 
+async def admit(processor: InputProcessor, params: BeamSearchParams, log: RequestLog) -> _Beams:
+    """Compile an online search's constraint off the event loop, or refuse it."""
+    extra_args = getattr(params, "extra_args", None)
+    return await asyncio.to_thread(_Beams, processor, params.structured_outputs, extra_args, log)
+
+
 def _start_offline(
     stock: Callable[..., Any], llm: Any, structured_outputs: Any, tokenizer: Any
 ) -> Any:
     if not selection.is_selected(llm.llm_engine.vllm_config):
         return stock(llm, structured_outputs, tokenizer)
-    beams = _Beams(llm.llm_engine.input_processor, structured_outputs)
+    log = RequestLog("(beam search)")  # only its steps have ids
+    beams = _Beams(llm.llm_engine.input_processor, structured_outputs, None, log)
     bitmask = torch.zeros((1, beams.words), dtype=torch.int32)
     return beams, get_structured_output_key(structured_outputs), bitmask
 
@@ -124,12 +144,7 @@ async def _search_online(
 ) -> AsyncIterator[Any]:
     client = serving.engine_client
     if params.structured_outputs and selection.is_selected(client.input_processor.vllm_config):
-        beams = await asyncio.to_thread(
-            _Beams,
-            client.input_processor,
-            params.structured_outputs,
-            getattr(params, "extra_args", None),
-        )
+        beams = await admit(client.input_processor, params, RequestLog.of(params, request_id))
         skipped = len(_tokens(prompt))
 
         async def generate(

@@ -2,37 +2,47 @@
 
 from __future__ import annotations
 
-import asyncio
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING
 
-from vllm_structured_plugin.errors import OptionError, RefusalError
+from vllm.sampling_params import SamplingParams
+from vllm.utils import length_from_prompt_token_ids_or_embeds
+
 from vllm_structured_plugin.integration import (
     beam_search,
     metrics,
+    near_misses,
     responses_api,
+    routes,
     seams,
     selection,
     streams,
-    tool_calls,
     validation,
 )
-from vllm_structured_plugin.service import Service
+from vllm_structured_plugin.integration.admission import Admission
+from vllm_structured_plugin.integration.request_log import RequestLog
 
-
-def start(processor: Any) -> None:
-    selection.note(processor.vllm_config)
-    _service(processor)  # so that the first request does not wait for it
+if TYPE_CHECKING:
+    from vllm.engine.protocol import StreamingInput
+    from vllm.pooling_params import PoolingParams
+    from vllm.v1.engine import EngineCoreRequest
+    from vllm.v1.engine.async_llm import AsyncLLM
+    from vllm.v1.engine.input_processor import InputProcessor
+    from vllm.v1.engine.output_processor import RequestOutputCollector
 
 
 @cache
 def install() -> None:
-    for part in (validation, streams, beam_search, tool_calls, responses_api):
+    for part in (validation, streams, beam_search, responses_api, routes):
         part.install()
     metrics.install_receiver()
-    seams.wrap("vllm.v1.engine.input_processor:InputProcessor.process_inputs", _process, "self")
+    seams.wrap(
+        "vllm.v1.engine.input_processor:InputProcessor.process_inputs",
+        _process,
+        *("self", "request_id", "prompt", "params"),
+    )
     seams.wrap(
         "vllm.v1.engine.async_llm:AsyncLLM.add_request",
         _add_request,
@@ -40,50 +50,83 @@ def install() -> None:
     )
 
 
-def _service(processor: Any) -> Service | None:
-    if not selection.is_selected(processor.vllm_config) or processor.tokenizer is None:
-        return None
-    config = processor.structured_outputs_config
-    return selection.service(config, processor.model_config, processor.tokenizer)
+def start(processor: InputProcessor) -> None:
+    selection.note(processor.vllm_config)
+    metrics.start_at_zero(processor.vllm_config.parallel_config)
+    selection.front_end_service(processor)  # so that the first request does not wait for it
 
 
 async def _add_request(
-    stock: Callable[..., Awaitable[Any]],
-    engine: Any,
+    stock: Callable[..., Awaitable[RequestOutputCollector]],
+    engine: AsyncLLM,
     request_id: str,
-    prompt: Any,
-    params: Any,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
+    prompt: object,
+    params: SamplingParams | PoolingParams,
+    *args: object,
+    **kwargs: object,
+) -> RequestOutputCollector:
     """vLLM validates on the event loop, so wait here until that will find all in the cache."""
     processor = engine.input_processor
-    if getattr(params, "structured_outputs", None) and (service := _service(processor)):
-        with suppress(RefusalError, OptionError):  # validation raises it again, in vLLM's terms
-            future = validation.submit(service, params, processor.structured_outputs_config)
-            compiled = future.result() if future.done() else await asyncio.wrap_future(future)
-            steered = service.options.for_request(params.extra_args).finish_within_budget
-            if steered and compiled.tokens_needed is None:
-                await asyncio.to_thread(service.tokens_needed, compiled)
+    if isinstance(params, SamplingParams) and selection.is_selected(processor.vllm_config):
+        log = RequestLog.of(params, request_id)
+        if isinstance(prompt, AsyncGenerator):
+            params = _private_copy(params, log)
+            prompt = _prepared_turns(processor, prompt, log)
+        await _prepare(processor, params, log)
     return await stock(engine, request_id, prompt, params, *args, **kwargs)
 
 
-def _process(stock: Callable[..., Any], processor: Any, *args: Any, **kwargs: Any) -> Any:
-    """By now the request has its own copy of the parameters, and `max_tokens` is settled."""
-    request = stock(processor, *args, **kwargs)
-    params = request.sampling_params
-    if params is None or not (service := _service(processor)):
-        return request
+async def _prepare(processor: InputProcessor, params: SamplingParams, log: RequestLog) -> None:
+    if params.structured_outputs and (service := selection.front_end_service(processor)):
+        await Admission(service, processor.vllm_config, params, log).prepare()
+
+
+async def _prepared_turns(
+    processor: InputProcessor, turns: AsyncGenerator[StreamingInput, None], log: RequestLog
+) -> AsyncGenerator[StreamingInput, None]:
+    """Each turn of streaming input may bring a constraint of its own."""
+    async for turn in turns:
+        if isinstance(turn.sampling_params, SamplingParams):
+            turn = replace(turn, sampling_params=_private_copy(turn.sampling_params, log))
+            await _prepare(processor, turn.sampling_params, log)
+        yield turn
+
+
+def _private_copy(params: SamplingParams, log: RequestLog) -> SamplingParams:
+    """The caller may use its parameters for other requests too."""
+    private = params.clone()
+    private.skip_clone = True  # or vLLM would make another copy, without the log
+    log.attach(private)
+    return private
+
+
+def _process(
+    stock: Callable[..., EngineCoreRequest],
+    processor: InputProcessor,
+    request_id: str,
+    prompt: object,
+    params: SamplingParams | PoolingParams,
+    *args: object,
+    **kwargs: object,
+) -> EngineCoreRequest:
+    service = selection.front_end_service(processor)
+    if not (service and isinstance(params, SamplingParams)):
+        return stock(processor, request_id, prompt, params, *args, **kwargs)
+    near_misses.check_request(params.extra_args)
     if params.structured_outputs is None:
+        request = stock(processor, request_id, prompt, params, *args, **kwargs)
         if service.options.align_all_streams:
-            streams.ask_for_alignment(params)
+            streams.ask_for_alignment(request.sampling_params)
         return request
-    with validation.as_validation_error(service):
-        compiled = validation.submit(service, params, processor.structured_outputs_config).result()
-        if service.options.for_request(params.extra_args).finish_within_budget:
-            room = processor.model_config.max_model_len - len(request.prompt_token_ids or ())
-            service.check_budget(compiled, min(params.max_tokens, room))
+
+    admission = Admission(service, processor.vllm_config, params, RequestLog.of(params, request_id))
+    compiled = admission.compile()  # before vLLM's validation, which is not told the request's id
+    request = stock(processor, request_id, prompt, params, *args, **kwargs)
+    admission.check_budget(
+        length_from_prompt_token_ids_or_embeds(request.prompt_token_ids, request.prompt_embeds)
+    )
+    admission.accept()
     # A special token may spell markup, or just the end of it, and the text must not lack that.
     if compiled.spells_special or params.structured_outputs.structural_tag is not None:
-        streams.show_special_tokens(params, service.vocabulary)
+        streams.show_special_tokens(request.sampling_params, service.vocabulary)
     return request

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from vllm_structured_plugin.config import BACKEND, DRAFT_METHOD
 from vllm_structured_plugin.errors import IncompatibleVllmError, OptionError
-from vllm_structured_plugin.integration import backend_name, seams, selection
+from vllm_structured_plugin.integration import backend_name, near_misses, seams, selection
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -45,6 +45,7 @@ def install_triggers() -> None:
 
 def _configure(stock: Callable[..., None], config: Any) -> None:
     stock(config)
+    near_misses.check_config(config.additional_config, is_selected=selection.is_selected(config))
     if selection.is_selected(config):
         from vllm_structured_plugin.integration import validation
 
@@ -63,12 +64,17 @@ def _start_renderer(
     *args: object,
     **kwargs: object,
 ) -> None:
-    """`vllm launch render` turns tools into constraints, and has no engine or input processor."""
+    """Every front end has a renderer. `vllm launch render` has no engine or input processor."""
     if selection.is_selected(config):
-        from vllm_structured_plugin.integration import tool_calls
-
-        tool_calls.install()
+        _install_tool_calls()
     stock(renderer, config, *args, **kwargs)
+
+
+@cache
+def _install_tool_calls() -> None:
+    from vllm_structured_plugin.integration import tool_calls
+
+    tool_calls.install()
 
 
 def _start_front_end(

@@ -1,11 +1,17 @@
-"""Marks a steered output in the Responses API, which has no `stop_reason`."""
+"""What the Responses API needs beyond the other routes."""
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
-from typing import Any
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING, Any
 
 from vllm_structured_plugin.integration import seams, verdicts
+
+if TYPE_CHECKING:
+    from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
+    from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
 
 _PACKAGE = "vllm.entrypoints.openai.responses"
 
@@ -19,6 +25,23 @@ def install() -> None:
     )
 
 
+@asynccontextmanager
+async def withdrawn_on_error(
+    serving: OpenAIServingResponses, request: ResponsesRequest
+) -> AsyncIterator[None]:
+    """A background response is stored and started already. If it is not answered, undo that."""
+    task = serving.background_tasks.get(request.request_id)
+    try:
+        yield
+    except BaseException:  # a refusal, or the client has gone without learning the response's id
+        if task:
+            task.cancel()
+            await asyncio.gather(task, return_exceptions=True)
+        for store in (serving.response_store, serving.msg_store, serving.event_store):
+            store.pop(request.request_id, None)
+        raise
+
+
 async def _respond(
     stock: Callable[..., Awaitable[Any]],
     serving: Any,
@@ -29,6 +52,7 @@ async def _respond(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
+    """Marks a steered output, as there is no `stop_reason` to do it in."""
     response = await stock(
         serving, request, sampling_params, result_generator, context, *args, **kwargs
     )

@@ -11,6 +11,8 @@ from vllm_structured_plugin.config import BACKEND, DRAFT_METHOD, Options
 from vllm_structured_plugin.errors import OptionError
 
 if TYPE_CHECKING:
+    from vllm.v1.engine.input_processor import InputProcessor
+
     from vllm_structured_plugin.service import Service
 
 # By the id() of an engine's StructuredOutputsConfig, which is all that validation is given.
@@ -57,6 +59,13 @@ def service(structured_config: Any, model_config: Any, tokenizer: Any) -> Servic
         ):
             found = _services[key] = Service(vocabulary, options)
         return found
+
+
+def front_end_service(processor: InputProcessor) -> Service | None:
+    """None under another backend, and without a tokenizer, where vLLM refuses every constraint."""
+    if not is_selected(processor.vllm_config) or processor.tokenizer is None:
+        return None
+    return service(processor.structured_outputs_config, processor.model_config, processor.tokenizer)
 
 
 def _forget(key: int) -> None:

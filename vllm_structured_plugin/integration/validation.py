@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import contextmanager
 from typing import Any
 
 from vllm.exceptions import VLLMValidationError
@@ -12,9 +11,18 @@ from vllm.exceptions import VLLMValidationError
 from vllm_structured_plugin.compile.compiler import Compiled
 from vllm_structured_plugin.config import BACKEND
 from vllm_structured_plugin.errors import OptionError, RefusalError
-from vllm_structured_plugin.integration import metrics, seams, selection
+from vllm_structured_plugin.integration import seams, selection
 from vllm_structured_plugin.integration.params import constraint_of
+from vllm_structured_plugin.integration.request_options import request_options
 from vllm_structured_plugin.service import Service
+
+
+class RefusedRequestError(VLLMValidationError):
+    """A refusal in vLLM's terms."""
+
+    @classmethod
+    def because(cls, error: RefusalError | OptionError) -> RefusedRequestError:
+        return cls(f"Structured output refused. {error}")
 
 
 def install() -> None:
@@ -26,20 +34,8 @@ def install() -> None:
 
 
 def submit(service: Service, params: Any, config: Any) -> Future[Compiled]:
-    options = service.options.for_request(params.extra_args)
+    options = request_options(service.options, params)
     return service.compiler.submit(constraint_of(params.structured_outputs, config, options))
-
-
-@contextmanager
-def as_validation_error(service: Service) -> Iterator[None]:
-    try:
-        yield
-    except (RefusalError, OptionError) as error:
-        reason = error.problems[0].category if isinstance(error, RefusalError) else "option"
-        service.stats.count(f"refusals/{reason}")
-        raise VLLMValidationError(f"Structured output refused. {error}") from None
-    finally:
-        metrics.publish(service.stats.drain(), metrics.FRONT_END)
 
 
 def _validate(
@@ -61,7 +57,9 @@ def _validate(
         stock(params, model_config, config, tokenizer)
         return
     service = selection.service(config, model_config, tokenizer)
-    with as_validation_error(service):
+    try:
         submit(service, params, config).result()
+    except (RefusalError, OptionError) as error:
+        raise RefusedRequestError.because(error) from None
     structured.__post_init__()
     structured._backend = BACKEND

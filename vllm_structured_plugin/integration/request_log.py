@@ -1,0 +1,116 @@
+"""What an operator is told of a request that is refused or relaxed.
+
+A problem's reason may quote the client, so only its category, keyword and place are logged.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from threading import Lock
+from typing import TYPE_CHECKING
+
+from vllm_structured_plugin.config import BACKEND
+from vllm_structured_plugin.constraint import Constraint
+from vllm_structured_plugin.errors import OptionError, Problem, RefusalError
+from vllm_structured_plugin.stats import Stats
+
+if TYPE_CHECKING:
+    from vllm.sampling_params import BeamSearchParams, SamplingParams
+
+logger = logging.getLogger("vllm.structured_plugin")
+
+# An attribute that is not a field is neither copied with the parameters nor sent to the engine.
+_ATTRIBUTE = f"_{BACKEND}_log"
+# An agent sends the same tools with every request, so a line stays under 1,000 characters.
+_LONGEST_ID = 100
+_LONGEST_TOOL_LIST = 300
+_LONGEST_PROBLEM = 140
+_MOST_PROBLEMS = 3
+
+
+class RequestLog:
+    """Logs and counts each thing once, however many prompts or turns the request has."""
+
+    def __init__(self, request_id: str) -> None:
+        self._request_id = request_id
+        self._reported: set[str] = set()
+        self._lock = Lock()
+
+    @classmethod
+    def of(cls, params: SamplingParams | BeamSearchParams, request_id: str) -> RequestLog:
+        """The log that was attached to the parameters, or a new one."""
+        return getattr(params, _ATTRIBUTE, None) or cls(request_id)
+
+    def attach(self, params: SamplingParams | BeamSearchParams) -> None:
+        """Only for parameters that no other request will use."""
+        setattr(params, _ATTRIBUTE, self)
+
+    def refused(
+        self, stats: Stats, constraint: Constraint | None, error: RefusalError | OptionError
+    ) -> None:
+        if not self._is_first("refusal"):
+            return
+        if isinstance(error, RefusalError):
+            reason, details = error.problems[0].category, _problems(error.problems)
+            stats.count(f"refusals/{reason}")
+        else:
+            details = "option"
+            stats.count("refusals/option")
+        logger.warning(
+            "Request %s: constraint %s is refused: %s",
+            _one_line(self._request_id, _LONGEST_ID),
+            constraint.digest if constraint else "(unreadable)",
+            details,
+        )
+
+    def relaxed(self, stats: Stats, constraint: Constraint, dropped: Sequence[Problem]) -> None:
+        digest = constraint.digest
+        if not self._is_first(digest):
+            return
+        tools = list(dict.fromkeys(problem.tool for problem in dropped if problem.tool is not None))
+        stats.count("relaxed_constraints")
+        stats.count("relaxed_tools", len(tools))
+        where = ""
+        if tools:
+            noun = "tool" if len(tools) == 1 else "tools"
+            where = f" in {len(tools)} {noun} ({_one_line(', '.join(tools), _LONGEST_TOOL_LIST)})"
+        logger.warning(
+            "Request %s: constraint %s is relaxed%s. Dropped: %s",
+            _one_line(self._request_id, _LONGEST_ID),
+            digest,
+            where,
+            _problems(dropped),
+        )
+
+    def _is_first(self, event: str) -> bool:
+        with self._lock:
+            is_first = event not in self._reported
+            self._reported.add(event)
+        return is_first
+
+
+def _problems(problems: Sequence[Problem]) -> str:
+    shown = [_problem(problem) for problem in problems[:_MOST_PROBLEMS]]
+    if len(problems) > _MOST_PROBLEMS:
+        shown.append(f"and {len(problems) - _MOST_PROBLEMS} more")
+    return "; ".join(shown)
+
+
+def _problem(problem: Problem) -> str:
+    words = []
+    if problem.tool is not None:
+        words.append(f"{problem.tool}:")
+    if problem.pointer is not None:
+        words.append(problem.pointer or "(root)")
+    if problem.keyword is not None:
+        words.append(problem.keyword)
+    if not words:
+        return problem.category
+    return f"{_one_line(' '.join(words), _LONGEST_PROBLEM)} ({problem.category})"
+
+
+def _one_line(text: str, longest: int) -> str:
+    """Escapes what could end a line or steer a terminal, and cuts the text short."""
+    escaped = repr(text[: longest + 1])[1:-1]
+    return escaped if len(escaped) <= longest else f"{escaped[:longest]}..."
