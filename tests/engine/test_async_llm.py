@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -62,9 +63,11 @@ async def main():
     )
     too_short = sampling({"json": PERSON}, 2, WITHIN)
     relaxed = sampling({"json": record(tags={"uniqueItems": True})}, 1, {"on_unsupported": "relax"})
+    markup = sampling({"grammar": 'root ::= "<repo_name>" "1"'}, 20)
+    markup.logit_bias = {engine.get_tokenizer().convert_tokens_to_ids("<repo_name>"): 100}
     requests = {
         "raw": ("Say", too_short),
-        "markup": ("Say", sampling({"grammar": 'root ::= "<repo_name>" "1"'}, 20)),
+        "markup": ("Say", markup),
         "turn": (turns(too_short), sampling({"json": PERSON}, 2)),
         "session": (turns(None, relaxed), relaxed),
         "next_session": (turns(None), relaxed),
@@ -79,7 +82,8 @@ async def main():
 def outcomes(tmp_path_factory):
     path = tmp_path_factory.mktemp("async_llm") / "outcomes.json"
     command = [sys.executable, "-m", "tests.engine.test_async_llm", path]
-    subprocess.run(command, cwd=Path(__file__).parents[2], check=True, timeout=600)
+    environment = {**os.environ, "VLLM_WORKER_MULTIPROC_METHOD": "fork"}  # saves a second import
+    subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, check=True, timeout=600)
     return json.loads(path.read_text())
 
 
