@@ -45,9 +45,10 @@ def test_a_bad_option_in_a_request_is_refused(core, extra):
     [("disable_any_whitespace", '{"a": 1}'), ("disable_additional_properties", '{"b":1}')],
 )
 def test_vllms_own_options_hold_for_a_server_and_for_a_request(core, setting, text):
-    assert core.takes(OPEN, text)
-    assert not core.takes({**OPEN, setting: True}, text)
-    with Core(**{setting: True}) as strict:
+    literal = {"schema_reading": "literal"}
+    assert core.takes(OPEN, text, extra_args=literal)
+    assert not core.takes({**OPEN, setting: True}, text, extra_args=literal)
+    with Core(options=literal, **{setting: True}) as strict:
         assert strict.takes(OPEN, '{"a":1}')
         assert not strict.takes(OPEN, text)
 

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
+from tests.support.core import Core
 from tests.support.strategies import MODELS, SCHEMAS, VALUES
 from tests.support.text import Language, record, refused, tag
 from vllm_structured_plugin import marks
@@ -56,6 +57,7 @@ FAULTS = {
     "a set": (TAGS, "uniqueItems", ["a", "a"], [1]),
     "a dangling reference": ({**INTEGER, "$ref": "#/gone"}, "$ref", 1, "1"),
     "a back-reference": ({**TEXT, "pattern": r"(a)\1", "maxLength": 1}, "pattern", "b", "bb"),
+    "a huge oneOf": ({"oneOf": [{"const": n} for n in range(1500)]}, "oneOf", 1499, 1500),
     "an unknown type": ({"type": "text", "maxLength": 1}, "type", "b", "bb"),
     "a contradiction": ({**INTEGER, "enum": ["1", "2"]}, "enum", 3, "1"),
     "a required key that is forbidden": (
@@ -100,6 +102,18 @@ def test_a_hopeless_tool_can_still_be_called(schema):
     language = Language(*in_tag(marked("f", schema), style="qwen_xml"), limits=limits, **DEFAULTS)
     assert {problem.tool for problem in language.dropped} == {"f"}
     assert "<f></>" in language
+
+
+def test_tools_that_are_too_large_together_are_cut_down():
+    def tool(number, length):
+        return marked(f"f{number}", record(x={"const": f"{number}" * length}))
+
+    kind, spec = in_tag(*(tool(number, 9000) for number in range(8)), tool(9, 1))
+    with Core(options={"max_expanded_size": 60_000}) as core:
+        constraint = {kind: json.dumps(spec)}
+        assert core.takes(constraint, '<f0>{"x": "1"}</>')
+        assert core.takes(constraint, '<f9>{"x": "9"}</>')
+        assert not core.takes(constraint, '<f9>{"x": "1"}</>')
 
 
 def test_a_tool_whose_base_is_missing_stays_open():

@@ -41,6 +41,7 @@ class JsonStyle:
     strict_key_order: bool | None = None
     intended: bool = False
     forgives_tools: bool = False  # whether a tool that is not strict is never refused
+    is_hurried: bool = False  # whether such a tool gets only a part of `max_expanded_size`
     # These two are set for one schema within a constraint.
     is_arguments: bool = False
     is_forgiven: bool = False

@@ -41,6 +41,11 @@ def tool_of(schema: object) -> Tool | None:
     return None
 
 
+def has_lenient_tool(text: str) -> bool:
+    """Whether the text of a constraint holds a tool that is not strict."""
+    return _LENIENT in text
+
+
 def is_answer(schema: object) -> bool:
     return _comment(schema) == _ANSWER
 

@@ -8,13 +8,14 @@ import math
 import sys
 import time
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from threading import Lock, Thread, current_thread
 
 from cachetools import TLRUCache
 
+from vllm_structured_plugin import marks
 from vllm_structured_plugin.compile import route
-from vllm_structured_plugin.compile.route import Source
+from vllm_structured_plugin.compile.route import Source, Translation
 from vllm_structured_plugin.compile.sandbox import Sandbox
 from vllm_structured_plugin.config import Options
 from vllm_structured_plugin.constraint import Change, Constraint
@@ -126,7 +127,7 @@ class Compiler:
         texts = constraint.text, constraint.style.whitespace_pattern
         size = _ENTRY_BYTES + sum(map(sys.getsizeof, texts))
         try:
-            found = self._sandbox.translate(constraint)
+            found = self._translate(constraint)
             spells_special = self._spells_special(constraint)
             compiled = Compiled(found.target, found.dropped, spells_special, found.changes)
             if isinstance(found.target, Program):
@@ -142,6 +143,19 @@ class Compiler:
             logger.exception("Constraint %s could not be compiled.", constraint.digest)
             return _Entry(refusal("crash", "The compiler could not be run.").problems, size)
         return _Entry(compiled, size)
+
+    def _translate(self, constraint: Constraint) -> Translation:
+        """Tools that are not strict must not fail a request, even by being slow or large."""
+        try:
+            return self._sandbox.translate(constraint)
+        except RefusalError as error:
+            problem, style = error.problems[0], constraint.style
+            is_too_much = problem.category in ("timeout", "crash", "limit") and not problem.tool
+            if not (
+                is_too_much and style.forgives_tools and marks.has_lenient_tool(constraint.text)
+            ):
+                raise
+        return self._sandbox.translate(replace(constraint, style=replace(style, is_hurried=True)))
 
     def _spells_special(self, constraint: Constraint) -> bool:
         if constraint.kind not in ("grammar", "structural_tag"):

@@ -24,6 +24,7 @@ from vllm_structured_plugin.schema.terms import Term
 
 Result = TypeVar("Result")
 
+_HURRIED_SHARE = 20  # of the default limit, a twentieth takes well under a second
 _ANY_ARGUMENTS = {"type": "object"}
 _UNREADABLE = Problem("invalid", "is nested too deeply, or holds half of a surrogate pair.", "")
 
@@ -102,6 +103,9 @@ def named(schema: object, problems: Iterable[Problem]) -> tuple[Problem, ...]:
     lock=Lock(),
 )
 def _compile(schema: object, style: JsonStyle, limits: Options, notation: str) -> _Compiled:
+    if style.is_hurried and style_for(schema, style).is_forgiven:
+        limits = replace(limits, max_expanded_size=limits.max_expanded_size // _HURRIED_SHARE)
+
     def write(plan: Plan, style: JsonStyle) -> _Compiled:
         with metered(limits.max_expanded_size):
             if notation == "json":

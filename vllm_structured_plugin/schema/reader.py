@@ -8,6 +8,7 @@ from typing import Any
 
 from vllm_structured_plugin.constraint import Change, JsonStyle
 from vllm_structured_plugin.errors import Problem, over_limit, refusal
+from vllm_structured_plugin.meter import spend
 from vllm_structured_plugin.schema import intent, slips, unevaluated
 from vllm_structured_plugin.schema.assertions import Assertions, constants
 from vllm_structured_plugin.schema.document import Document, Place
@@ -204,6 +205,7 @@ class Reader:
         elif keyword == "anyOf":
             yield Choice([branch(schema) for schema in value], overlapping=True)
         elif keyword == "oneOf":
+            spend(len(value) ** 2 // 2)  # each branch rules out every other
             others = [negate(own.read(schema)) for schema in value]
             yield Choice(
                 [
