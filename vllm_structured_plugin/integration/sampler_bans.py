@@ -19,6 +19,8 @@ def bans_of(params: Any, cursor: Cursor) -> Bans | None:
     )
     # Below `min_tokens` the sampler bans these everywhere, though within the value they are text.
     params._all_stop_token_ids = params.all_stop_token_ids - ordinary_ends
+    # Unpickling in a worker adds these to the set above. The scheduler has a set of its own.
+    params.stop_token_ids = [token for token in params.stop_token_ids if token not in ordinary_ends]
     impossible = [token for token, bias in (params.logit_bias or {}).items() if bias == -math.inf]
     settings = {
         "allowed_token_ids": params.allowed_token_ids,
