@@ -36,3 +36,27 @@ def core():
 
     with Core(drafts=3) as started:
         yield started
+
+
+@pytest.fixture(scope="session")
+def thinker():
+    """The same, with a reasoning parser."""
+    from tests.support import thinking
+    from tests.support.core import Core
+
+    with Core(drafts=3, **thinking.SETTINGS) as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def scripted(thinker):
+    from tests.support.scripted import Engine
+
+    return Engine(thinker)
+
+
+@pytest.fixture(params=[False, True], ids=["sync", "async"])
+def scheduled(scripted, request, monkeypatch):
+    """The scripted engine, under each of vLLM's schedulers."""
+    monkeypatch.setattr(scripted, "lookahead", request.param)
+    return scripted

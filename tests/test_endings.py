@@ -1,6 +1,7 @@
 """Where an output may end, as the scheduler decides it."""
 
 import json
+import pickle
 import random
 
 import jsonschema
@@ -9,7 +10,6 @@ import pytest
 from vllm.v1.request import RequestStatus
 
 from tests.support import thinking
-from tests.support.core import Core
 from tests.support.text import allowed, record, tag
 from vllm_structured_plugin.errors import RefusalError
 from vllm_structured_plugin.integration import verdicts
@@ -28,12 +28,6 @@ TOOLS = {
         tag({"type": "triggered_tags", "triggers": ["<f"], "tags": [CALL]})
     )
 }
-
-
-@pytest.fixture(scope="module")
-def thinker():
-    with Core(drafts=3, **thinking.SETTINGS) as core:
-        yield core
 
 
 @pytest.mark.parametrize(
@@ -107,8 +101,7 @@ def test_a_setting_that_leaves_no_token_fails_the_request_with_the_cause(core, s
 def test_reasoning_is_free_until_it_ends_even_within_a_step(thinker):
     request = thinker.start(NOTE, "hm, so", prompt=thinking.START)
     rows = thinker.rows(request, thinker.encode(f' yes{thinking.END}{{"'))
-    everything_but_the_end = sorted(set(range(len(thinker.tokenizer))) - {thinker.eos})
-    assert allowed(rows[0]) == allowed(rows[1]) == everything_but_the_end
+    assert allowed(rows[0]) == allowed(rows[1]) == list(range(len(thinker.tokenizer)))
     assert allowed(rows[2]) == thinker.allowed(thinker.start(NOTE))
     assert allowed(rows[3]) == thinker.allowed(thinker.start(NOTE, '{"'))
     assert thinker.commit(request, thinker.encode(f' yes{thinking.END}{{"note": ""}}'))
@@ -208,6 +201,15 @@ def test_min_tokens_bans_an_ordinary_stop_token_only_where_it_would_end(core):
     assert comma in core.allowed(request)
     assert core.commit(request, core.encode(",2"))
     assert comma not in core.allowed(request)
+
+
+def test_a_worker_that_unpickles_the_parameters_bans_no_more(core):
+    (comma,), (special,) = core.encode(","), core.encode("<|endoftext|>")
+    request = core.start({"regex": "[0-9]+"}, stop_token_ids=[comma, special], min_tokens=1)
+    received = pickle.loads(pickle.dumps(request.sampling_params))
+    assert received.all_stop_token_ids == {special, core.eos}
+    assert core.commit(request, core.encode("1,"))
+    assert request.stop_reason == comma
 
 
 def test_an_output_that_just_fits_is_not_marked(core):

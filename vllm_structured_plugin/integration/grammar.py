@@ -16,6 +16,7 @@ from vllm_structured_plugin.masks.cursor import Cursor
 
 if TYPE_CHECKING:
     from vllm_structured_plugin.integration.endings import Ending
+    from vllm_structured_plugin.integration.reasoning import ReasoningPhase
     from vllm_structured_plugin.masks.bans import Bans
 
 
@@ -25,8 +26,9 @@ class PluginGrammar(StructuredOutputGrammar):
         # The manager sets these for the requests that need them.
         self.ending: Ending | None = None
         self.bans: Bans | None = None
-        self.wrap_up: tuple[int, list[int]] | None = None  # see `reasoning.wrap_up`
-        self.is_plain = True  # none of them, and no budget
+        self.reasoning: ReasoningPhase | None = None
+        self.has_budget = False
+        self.is_plain = True  # none of them
 
     def accept_tokens(self, request_id: str, tokens: list[int]) -> bool:
         return self.cursor.accept(tokens)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import logging
 import time
+from collections.abc import Sequence
 from concurrent.futures import Future
 from importlib.metadata import version
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm.v1.request import RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
@@ -14,22 +15,28 @@ from vllm.v1.structured_output.utils import strip_speculative_padding
 
 from vllm_structured_plugin.compile.compiler import Compiled
 from vllm_structured_plugin.config import BACKEND
-from vllm_structured_plugin.errors import OptionError, RefusalError, refusal
+from vllm_structured_plugin.errors import OptionError, RefusalError
 from vllm_structured_plugin.integration import (
     draft_note,
     endings,
     metrics,
+    reasoning,
     seams,
     selection,
+    turns,
     validation,
     verdicts,
 )
 from vllm_structured_plugin.integration.endings import Ending
 from vllm_structured_plugin.integration.grammar import PluginBackend, PluginGrammar
 from vllm_structured_plugin.integration.sampler_bans import bans_of
-from vllm_structured_plugin.masks.bits import allow_only, allows, set_bit
+from vllm_structured_plugin.masks.bits import allows, set_bit
 from vllm_structured_plugin.masks.buffers import Buffer
+from vllm_structured_plugin.masks.cursor import Unconstrained
 from vllm_structured_plugin.masks.fill import Filler, Reasoning, Step
+
+if TYPE_CHECKING:
+    from vllm.v1.request import Request
 
 logger = logging.getLogger("vllm.structured_plugin")
 
@@ -58,6 +65,7 @@ class PluginManager(StructuredOutputManager):
         if vllm_config.model_config.skip_tokenizer_init:
             return  # the front end refuses every constraint
         endings.install()
+        turns.install()
         metrics.install_sender()
         self._max_model_len = vllm_config.model_config.max_model_len
         self._backend = self.backends[BACKEND] = PluginBackend(
@@ -65,7 +73,7 @@ class PluginManager(StructuredOutputManager):
         )
         self.service = service = self._backend.service
         service.compiler.loads_templates = True
-        self._may_reason = self.reasoner_cls is not None and not self.enable_in_reasoning
+        self._between_turns = PluginGrammar(Unconstrained(service.vocabulary))
         self._generation = service.table.generation
         self._filler = Filler(
             service.table,
@@ -83,12 +91,23 @@ class PluginManager(StructuredOutputManager):
             ),
         )
 
-    def grammar_init(self, request: Any) -> None:
+    def grammar_init(self, request: Request) -> None:
         if request.structured_output_request is None:
             return
         ready: Future[PluginGrammar] = Future()
         request.structured_output_request.grammar = ready
+        self._compile(request, ready)
 
+    def start_turn(self, session: Request) -> None:
+        """`grammar_init` for the scheduler's thread, which must do none of the work."""
+        ready: Future[PluginGrammar] = Future()
+        session.structured_output_request.grammar = ready
+        if self._use_async_grammar_compilation:
+            self.executor.submit(self._compile, session, ready)
+        else:
+            self._compile(session, ready)
+
+    def _compile(self, request: Request, ready: Future[PluginGrammar]) -> None:
         def finish(compiling: Future[Compiled]) -> None:
             try:
                 ready.set_result(self._grammar(request, compiling.result()))
@@ -99,13 +118,31 @@ class PluginManager(StructuredOutputManager):
             compiling = validation.submit(
                 self.service, request.sampling_params, self._backend.config
             )
-        except (RefusalError, OptionError) as error:
+        except Exception as error:
             self._refuse(ready, error)
             return
         if self._use_async_grammar_compilation:
             compiling.add_done_callback(finish)
         else:
             finish(compiling)
+
+    def trim_spec_tokens(self, request: Request, spec_tokens: list[int]) -> list[int]:
+        if request.structured_output_request is None:
+            return spec_tokens
+        grammar = request.structured_output_request.grammar
+        if type(grammar) is not PluginGrammar:  # the drafts are from a turn that has ended
+            return []
+        drafts: list[int] = strip_speculative_padding(spec_tokens)
+        first_fed = 0
+        if grammar.reasoning:
+            plan = grammar.reasoning.plan(request, grammar.cursor, drafts)
+            if plan is None or plan.first_fed >= len(drafts):
+                return drafts
+            first_fed = plan.first_fed
+        if grammar.cursor.is_finished:
+            return drafts[:first_fed]
+        # The first invalid draft is kept: its row is the one that samples the correction.
+        return drafts[: first_fed + grammar.cursor.valid_prefix(drafts[first_fed:]) + 1]
 
     def grammar_bitmask(
         self,
@@ -120,11 +157,18 @@ class PluginManager(StructuredOutputManager):
         for index, key in enumerate(structured_output_request_ids):
             request, drafts = requests[key], scheduled_spec_decode_tokens.get(key, ())
             grammar = request.structured_output_request.grammar
+            if type(grammar) is not PluginGrammar:
+                # The step was scheduled before its turn ended, and what it samples is dropped.
+                grammar = self._between_turns
             step.cursors.append(grammar.cursor)
             step.drafts.append(drafts)
-            if self._may_reason and (reasoning := self._reasoning(request, drafts)):
-                step.reasoning[index] = reasoning
-            if grammar.bans or grammar.wrap_up:
+            if grammar.is_plain:
+                continue
+            if grammar.reasoning and (
+                plan := grammar.reasoning.plan(request, grammar.cursor, drafts)
+            ):
+                step.reasoning[index] = plan
+            if grammar.bans or grammar.reasoning:
                 special.append((index, request))
         buffer = filler.fill(step)
         for index, request in special:
@@ -142,12 +186,15 @@ class PluginManager(StructuredOutputManager):
         if request.structured_output_request is None:
             return True
         grammar = request.structured_output_request.grammar
-        if grammar.is_plain and not self._may_reason:
+        if grammar.is_plain:
             return grammar.cursor.accept(new_token_ids) or self._fail(request, grammar)
         if ending := grammar.ending:
             new_token_ids, ending.fed = new_token_ids[ending.fed :], 0
         if (ending and ending.rejected) or not self._feed(request, new_token_ids):
             return self._fail(request, grammar)
+        if grammar.reasoning and request.structured_output_request.reasoning_ended:
+            grammar.reasoning = None
+            self._choose_path(request, grammar)
         ended = request.status == RequestStatus.FINISHED_STOPPED or (
             request.is_finished() and grammar.cursor.is_finished
         )
@@ -159,12 +206,13 @@ class PluginManager(StructuredOutputManager):
 
     def _grammar(self, request: Any, compiled: Compiled) -> PluginGrammar:
         service, params = self.service, request.sampling_params
-        budget, wrap_up = None, None
+        phase = reasoning.begin(self, request, service.vocabulary)
+        budget = None
         if service.options.for_request(params.extra_args).finish_within_budget:
             budget = min(request.max_tokens, self._max_model_len - request.num_prompt_tokens)
-            closing = self._tokens_to_end_reasoning(request)
-            service.check_budget(compiled, budget, len(closing))
-            wrap_up = (service.tokens_needed(compiled), closing) if closing else None
+            service.check_budget(compiled, budget, phase.tokens_needed() if phase else 0)
+            if phase:
+                phase.answer_tokens = service.tokens_needed(compiled)
         cursor = service.cursor(
             compiled,
             service.table,
@@ -172,15 +220,22 @@ class PluginManager(StructuredOutputManager):
             budget,
         )
         grammar = PluginGrammar(cursor)
-        grammar.wrap_up = wrap_up
+        grammar.reasoning = phase
+        grammar.has_budget = budget is not None
         grammar.bans = bans_of(params, cursor)
-        if Ending.is_needed(params, cursor):
-            grammar.ending = Ending(params, cursor, self._feed)
-        grammar.is_plain = budget is None and not (grammar.bans or grammar.ending)
+        self._choose_path(request, grammar)
         if selection.drafts_from_grammar(self.vllm_config):
-            is_reasoning = self._get_constraint_bounds(request, ()).constraint_start > 0
-            draft_note.attach(request, compiled.target, cursor.ends, is_reasoning)
+            draft_note.attach(request, compiled.target, cursor.ends, phase is not None)
         return grammar
+
+    def _choose_path(self, request: Request, grammar: PluginGrammar) -> None:
+        """Keep a request off the slower paths, unless it needs them."""
+        params = request.sampling_params
+        if not (grammar.reasoning or Ending.is_needed(params, grammar.cursor)):
+            grammar.ending = None
+        elif grammar.ending is None:
+            grammar.ending = Ending(params, grammar.cursor, self._feed)
+        grammar.is_plain = not (grammar.has_budget or grammar.bans or grammar.ending)
 
     def _refuse(self, ready: Future[PluginGrammar], error: Exception) -> None:
         if isinstance(error, RefusalError):
@@ -189,51 +244,31 @@ class PluginManager(StructuredOutputManager):
             logger.error("A grammar could not be set up.", exc_info=error)
         ready.set_exception(error)
 
-    def _tokens_to_end_reasoning(self, request: Any) -> list[int]:
-        if not self._get_constraint_bounds(request, ()).constraint_start:
-            return []
-        marker = self._get_reasoner(request).reasoning_end_str
-        if not marker:
-            reason = '"finish_within_budget" cannot end this model\'s reasoning. Set it to false.'
-            raise refusal("unsupported", reason)
-        return list(self.tokenizer.encode(marker, add_special_tokens=False))
-
-    def _reasoning(self, request: Any, drafts: Any) -> Reasoning | None:
-        if request.structured_output_request.reasoning_ended:
-            return None
-        cursor = request.structured_output_request.grammar.cursor
-        try:
-            bounds = self._get_constraint_bounds(request, strip_speculative_padding(drafts))
-            if not bounds.constraint_start:
-                return None
-            forbidden = self._masked_reasoning_ends(request)
-        except Exception as error:  # in the reasoning parser; it would end the engine
-            logger.exception("The reasoning parser failed.")
-            cursor.failure = f"The reasoning parser failed with {type(error).__name__}."
-            return None
-        if not cursor.is_complete:  # ending now would leave the constraint unmet
-            forbidden += tuple(cursor.ends & cursor.vocabulary.special)
-        return Reasoning(bounds.grammar_start, bounds.constraint_start, forbidden)
-
     def _adjust(
-        self, request: Any, drafts: Any, reasoning: Reasoning | None, buffer: Buffer, index: int
+        self,
+        request: Request,
+        drafts: Sequence[int],
+        plan: Reasoning | None,
+        buffer: Buffer,
+        index: int,
     ) -> None:
         """The rare changes that are made to a row after it has been filled."""
         grammar, stride = request.structured_output_request.grammar, self._filler.stride
         first = index * stride
-        if grammar.wrap_up and reasoning:
-            needed, closing = grammar.wrap_up
-            for position in range(min(reasoning.first_masked, stride)):
-                spare = grammar.cursor.room - position - needed
-                if 0 < spare <= len(closing):
-                    allow_only(buffer.edit(first + position), [closing[-spare]])
+        text_rows = 0  # in which an ordinary end token is only text
+        if plan:
+            free_rows = range(first, first + min(plan.first_masked, stride))
+            grammar.reasoning.narrow(request, grammar.cursor, drafts, buffer, free_rows)
+            if grammar.bans and not grammar.cursor.is_complete:
+                text_rows = len(free_rows)
         if bans := grammar.bans:
             latest = list(request.output_token_ids[-max(map(len, bans.words), default=1) :])
             bans.emptied = False
             for position, draft in enumerate((*drafts, -1)[:stride]):
                 row, produced = buffer.rows[first + position], request.num_output_tokens + position
-                for token in bans.too_early(row, produced):
-                    set_bit(buffer.edit(first + position), token, False)
+                if position >= text_rows:
+                    for token in bans.too_early(row, produced):
+                        set_bit(buffer.edit(first + position), token, False)
                 if bans.leave_nothing(row, produced, latest):
                     # Give the sampler something to pick; the constraint will then reject it.
                     buffer.edit(first + position).fill(-1)
@@ -243,17 +278,12 @@ class PluginManager(StructuredOutputManager):
                     break
                 latest.append(draft)
 
-    def _feed(self, request: Any, tokens: list[int]) -> bool:
+    def _feed(self, request: Request, tokens: list[int]) -> bool:
         structured = request.structured_output_request
-        cursor = structured.grammar.cursor
-        if self._may_reason and tokens and not structured.reasoning_ended:
-            start, _ = self._get_constraint_bounds(request, tokens, spec_tokens_committed=True)
-            cursor.room -= min(start, len(tokens)) * bool(structured.grammar.wrap_up)
-            if start > len(tokens):
-                return not cursor.failure
-            structured.reasoning_ended = True
-            tokens = tokens[start:]
-        return bool(cursor.accept(tokens))
+        grammar = structured.grammar
+        if grammar.reasoning and tokens and not structured.reasoning_ended:
+            return bool(grammar.reasoning.accept(request, grammar.cursor, tokens))
+        return bool(grammar.cursor.accept(tokens))
 
     def _fail(self, request: Any, grammar: PluginGrammar) -> bool:
         cause = grammar.cursor.failure or "The model produced a token that the constraint forbids."

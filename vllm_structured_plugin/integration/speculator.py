@@ -13,6 +13,7 @@ from vllm.v1.worker.gpu.spec_decode.ngram.speculator import NgramGPUSpeculator
 
 from vllm_structured_plugin.drafts.drafter import Drafter, Output
 from vllm_structured_plugin.integration import draft_note, seams, selection, tokenizers
+from vllm_structured_plugin.integration.markers import EndsByText, markers_of
 from vllm_structured_plugin.masks.table import Table
 
 _STOCK = "vllm.v1.worker.gpu.spec_decode.ngram.speculator:NgramGPUSpeculator"
@@ -37,6 +38,7 @@ class GrammarSpeculator(NgramGPUSpeculator):
         options, model = selection.note(vllm_config), vllm_config.model_config
         self._tokenizer = cached_tokenizer_from_config(model_config=model)
         vocabulary = tokenizers.vocabulary(self._tokenizer, model.get_vocab_size())
+        self._vocabulary = vocabulary
         table = Table(vocabulary, options.table_bytes // 2, options.mask_budget_ms)
         encode = partial(self._tokenizer.encode, add_special_tokens=False)
         self._drafter = Drafter(table, encode, self.num_speculative_steps)
@@ -47,13 +49,16 @@ class GrammarSpeculator(NgramGPUSpeculator):
             ReasoningParserManager.import_reasoning_parser(config.reasoning_parser_plugin)
 
     def add_request(self, req_index: int, new_req_data: Any) -> None:
-        """A resumed request is followed again from its first token."""
+        """A resumed request is followed again from its first token, and so is a new turn."""
+        self._requests.pop(new_req_data.req_id, None)
         if note := draft_note.read(new_req_data.sampling_params):
             reasoner, history = None, []
             if note.is_reasoning:
                 name = self.vllm_config.structured_outputs_config.reasoning_parser
                 parser = ReasoningParserManager.get_reasoning_parser(name)
                 reasoner = parser(tokenizer=self._tokenizer, **(note.parser_arguments or {}))
+                if ends := markers_of(reasoner).ends:
+                    reasoner = EndsByText(reasoner, ends, self._vocabulary)
                 history = list(new_req_data.prompt_token_ids or ())
             output = self._drafter.follow(note.program, note.ends)
             prompt = int(self.req_states.prompt_len.np[req_index])

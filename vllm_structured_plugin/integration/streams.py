@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Collection
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vllm.exceptions import GenerationError
 from vllm.sampling_params import RequestOutputKind
@@ -14,6 +15,11 @@ from vllm_structured_plugin.config import BACKEND
 from vllm_structured_plugin.integration import seams, verdicts
 from vllm_structured_plugin.masks.stop_strings import Hit
 from vllm_structured_plugin.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from vllm.sampling_params import SamplingParams
+    from vllm.tokenizers import TokenizerLike
+    from vllm.v1.engine import EngineCoreRequest
 
 _ALIGN = f"_{BACKEND}_align"
 _HIDDEN = f"_{BACKEND}_hidden"
@@ -31,6 +37,12 @@ def install() -> None:
     )
     detokenizer = "vllm.v1.engine.detokenizer:BaseIncrementalDetokenizer"
     seams.require(f"{detokenizer}.update", "self", "new_token_ids", "stop_terminated")
+    seams.require(f"{_STATE}.apply_streaming_update", "self", "update")
+    seams.wrap(
+        "vllm.v1.engine.output_processor:OutputProcessor._update_streaming_request_state",
+        _queue_turn,
+        *("self", "req_state", "request", "prompt"),
+    )
     output_processor.RequestState = _AlignedState
 
 
@@ -46,34 +58,61 @@ def show_special_tokens(params: Any, vocabulary: Vocabulary) -> None:
         params.extra_args = {**(params.extra_args or {}), _HIDDEN: hidden}
 
 
+class _Turn(NamedTuple):
+    """Streaming input has several turns, each with its own parameters. Other requests have one."""
+
+    is_constrained: bool
+    ends: frozenset[int]  # the tokens that would end it, if it is constrained
+
+    @classmethod
+    def of(cls, params: SamplingParams | None) -> _Turn:
+        if params is None or getattr(params.structured_outputs, "_backend", "") != BACKEND:
+            return cls(False, frozenset())
+        # With `ignore_eos`, an end token in the text is what the client asked for.
+        ends = params.stop_token_ids if params.ignore_eos else params.all_stop_token_ids
+        return cls(True, frozenset(ends))
+
+
+def _queue_turn(
+    stock: Callable[..., None],
+    processor: output_processor.OutputProcessor,
+    state: output_processor.RequestState,
+    request: EngineCoreRequest,
+    prompt: str | None,
+) -> None:
+    if request.resumable and isinstance(state, _AlignedState):
+        state.next_turns.append(_Turn.of(request.sampling_params))
+    stock(processor, state, request, prompt)
+
+
 class _Text:
     """Stands in for a request's detokenizer, and notes where the text of each token ends."""
 
     def __init__(self, detokenizer: Any, hidden: Collection[int], *, constrained: bool) -> None:
         self.ends = [0]
-        self._inner = detokenizer
+        self.inner = detokenizer
         self._hidden = hidden
         self._held_for = [] if detokenizer.include_stop_str_in_output else detokenizer.stop
         if constrained:  # only the engine knows whether a stop string counts
             detokenizer.stop = []
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._inner, name)
+        return getattr(self.inner, name)
 
     def update(self, new_token_ids: list[int], stop_terminated: bool) -> str | None:
         stop: str | None = None
         for count, token in enumerate(new_token_ids, 1):
             if token in self._hidden:
-                self._inner.token_ids.append(token)
+                self.inner.token_ids.append(token)
             else:
-                stop = self._inner.update([token], stop_terminated and count == len(new_token_ids))
-            self.ends.append(max(len(self._inner.output_text), self.ends[-1]))
+                stop = self.inner.update([token], stop_terminated and count == len(new_token_ids))
+            self.ends.append(max(len(self.inner.output_text), self.ends[-1]))
             if stop:
                 break
         return stop
 
     def cut(self, hit: Hit) -> None:
-        inner = self._inner
+        inner = self.inner
         if not inner.include_stop_str_in_output:  # vLLM took the last token for a stop token
             inner.update([inner.token_ids.pop()], False)
         if hit.filler is not None:
@@ -87,9 +126,13 @@ class _Text:
             kept = len(hit.stop) if inner.include_stop_str_in_output else 0
             inner.output_text = inner.output_text[: start + kept]
 
+    def forget(self, index: int, characters: int) -> None:
+        """That token, and that much text, have been taken out of the output."""
+        self.ends[index + 1 :] = [end - characters for end in self.ends[index + 2 :]]
+
     def settled_tokens(self) -> int:
         """How many tokens lie wholly before any tail that could become a stop string."""
-        text = self._inner.output_text
+        text = self.inner.output_text
         safe = len(text)
         for stop in self._held_for:
             start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
@@ -102,23 +145,33 @@ class _Text:
 class _AlignedState(output_processor.RequestState):
     _text: _Text | None = None
     _sent = 0  # tokens
+    _tokenizer: TokenizerLike | None = None  # if the text shows end tokens
+    _turn: _Turn
+    next_turns: deque[_Turn]
 
     @classmethod
     def from_new_request(cls, tokenizer: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
         state = super().from_new_request(tokenizer, request, *args, **kwargs)
         params = request.sampling_params
-        state._constrained = (
-            getattr(params and params.structured_outputs, "_backend", "") == BACKEND
-        )
+        state._turn = _Turn.of(params)
+        if request.resumable:
+            state.next_turns = deque()
+        constrained = state._turn.is_constrained
         notes = (params and params.extra_args) or {}
-        hidden = notes.get(_HIDDEN) if state._constrained else None
+        hidden = notes.get(_HIDDEN) if constrained else None
         hidden = hidden if isinstance(hidden, list) else []
         # Without stop strings nothing is held back, and vLLM's chunks are aligned as they are.
         stops = getattr(state.detokenizer, "stop", None)
-        if stops is not None and (hidden or (stops and (state._constrained or _ALIGN in notes))):
-            text = _Text(state.detokenizer, hidden, constrained=state._constrained)
+        if stops is not None and (hidden or (stops and (constrained or _ALIGN in notes))):
+            text = _Text(state.detokenizer, hidden, constrained=constrained)
             state.detokenizer = state._text = text
+        if stops is not None and not (hidden or params.skip_special_tokens):
+            state._tokenizer = tokenizer
         return state
+
+    def apply_streaming_update(self, update: output_processor.StreamingUpdate) -> None:
+        super().apply_streaming_update(update)
+        self._turn = self.next_turns.popleft()
 
     def make_request_output(
         self,
@@ -129,11 +182,15 @@ class _AlignedState(output_processor.RequestState):
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        if finish_reason == FinishReason.ERROR and self._constrained and stop_reason and self.queue:
-            self.queue.put(
-                GenerationError(stop_reason)
-            )  # vLLM would say only "Internal server error"
+        is_failed = finish_reason == FinishReason.ERROR and self._turn.is_constrained
+        if is_failed and stop_reason and self.queue:
+            # vLLM would say only "Internal server error".
+            self.queue.put(GenerationError(stop_reason))
             return None
+        if self._tokenizer is not None and not self._turn.ends.isdisjoint(new_token_ids):
+            new_token_ids = self._without_early_end(new_token_ids, finish_reason)
+            if not new_token_ids and finish_reason is None:
+                return None
         if text := self._text:
             if verdict := verdicts.unpack(stop_reason):
                 text.cut(verdict[0])
@@ -143,6 +200,39 @@ class _AlignedState(output_processor.RequestState):
         return super().make_request_output(
             new_token_ids, pooling_output, finish_reason, stop_reason, *args, **kwargs
         )
+
+    def _without_early_end(self, tokens: list[int], finish: FinishReason | None) -> list[int]:
+        """Take out an end token that only ended reasoning.
+
+        Its id goes with its text, since vLLM's parsers wait for the text of an id that they see.
+        """
+        assert self._tokenizer is not None
+        if self.routed_experts_chunks or self.sampling_mask_chunks:
+            return tokens  # these have an entry for each token that the model saw
+        decode = self._tokenizer.decode
+        passed = tokens[:-1] if finish == FinishReason.STOP else tokens
+        for offset, token in enumerate(passed):
+            is_special = token in self._turn.ends and not decode([token], skip_special_tokens=True)
+            if is_special:
+                self._remove(len(tokens) - offset, decode([token], skip_special_tokens=False))
+                return tokens[:offset] + tokens[offset + 1 :]
+        return tokens
+
+    def _remove(self, from_end: int, spelling: str) -> None:
+        detokenizer = self._text.inner if self._text else self.detokenizer
+        index = detokenizer.num_output_tokens() - from_end
+        text = detokenizer.output_text
+        # With `include_stop_str_in_output`, the same token may also end the text, and stays there.
+        searched = text if from_end == 1 else text.removesuffix(spelling)
+        if (start := searched.rfind(spelling)) >= 0:
+            detokenizer.output_text = text[:start] + text[start + len(spelling) :]
+        del detokenizer.token_ids[-from_end]
+        if self._text:
+            self._text.forget(index, len(text) - len(detokenizer.output_text))
+        if logprobs := self.logprobs_processor.logprobs:
+            kept = self.logprobs_processor.logprobs = logprobs[:index]
+            for entry in logprobs[index + 1 :]:  # flat logprobs can only be appended to
+                kept.append(entry)
 
     @property
     def _is_delta(self) -> bool:

@@ -6,6 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from vllm_structured_plugin.program.instructions import UNLIMITED
 from vllm_structured_plugin.vocabulary import Vocabulary
 
@@ -80,3 +83,31 @@ class Cursor(ABC):
         self._overruns += budgets
         if self._overruns > FORGIVEN_BUDGETS + len(self.tokens) / _TOKENS_PER_FORGIVEN_BUDGET:
             self.failure = cause
+
+
+class Unconstrained(Cursor):
+    """Fills the rows of a request whose next token will be thrown away."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        super().__init__(vocabulary, frozenset())
+
+    def accept(self, tokens: Sequence[int]) -> bool:
+        return True
+
+    def rollback(self, count: int) -> None:
+        pass
+
+    def fill(self, row: NDArray[np.int32]) -> None:
+        row.fill(-1)
+
+    @property
+    def is_finished(self) -> bool:
+        return False
+
+    @property
+    def is_complete(self) -> bool:
+        return True
+
+    @property
+    def in_free_text(self) -> bool:
+        return True

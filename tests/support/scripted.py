@@ -1,0 +1,149 @@
+"""vLLM's real input processor, scheduler and output processor, around a model that is a script."""
+
+import copy
+import itertools
+import time
+from collections import deque
+
+import numpy as np
+from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine.input_processor import InputProcessor
+from vllm.v1.engine.output_processor import OutputProcessor
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.outputs import DraftTokenIds, LogprobsLists, ModelRunnerOutput
+from vllm.v1.request import Request
+
+from tests.support.text import allowed
+from vllm_structured_plugin.masks.bits import allows
+
+BLOCK, BLOCKS = 16, 256
+_PATIENCE_S = 30
+
+
+class Model:
+    """Says the next token of its script if the mask allows it, and else the first that it does."""
+
+    def __init__(self, script, eos):
+        self._script = deque(script)
+        self._eos = eos
+
+    def sample(self, row):
+        wish = self._script[0] if self._script else self._eos
+        if row is not None and not allows(row, wish):
+            return allowed(row)[0]
+        if self._script:
+            self._script.popleft()
+        return wish
+
+
+class Engine:
+    """Runs one request at a time. `lookahead` schedules each step before the last has ended."""
+
+    def __init__(self, core):
+        self.core = core
+        self.lookahead = False
+        self._inputs = InputProcessor(core.config)
+        self._outputs = OutputProcessor(core.tokenizer, collect_stats=False)
+        self._numbers = itertools.count()
+
+    def params(self, constraint, **sampling):
+        return SamplingParams(
+            structured_outputs=constraint and StructuredOutputsParams(**constraint),
+            **{"max_tokens": 100, "output_kind": RequestOutputKind.DELTA, **sampling},
+        )
+
+    def open(self):
+        self.key = str(next(self._numbers))
+        self._scheduler = self._new_scheduler()
+        self._next_step = None
+
+    def add(self, prompt, params, *, resumable=False, **reasoning):
+        incoming = self._inputs.process_inputs(
+            self.key,
+            {"type": "token", "prompt_token_ids": self.core.encode(prompt)},
+            params,
+            supported_tasks=("generate",),
+            resumable=resumable,
+        )
+        incoming.external_req_id = self.key
+        for name, value in reasoning.items():
+            setattr(incoming, name, value)
+        self._outputs.add_request(incoming, prompt)
+        # It reaches the engine as a copy.
+        request = Request.from_engine_core_request(copy.deepcopy(incoming), None)
+        self.core.manager.grammar_init(request)
+        self._scheduler.add_request(request)
+
+    def run(self, script, drafts=()):
+        """The chunks up to the end of a turn. Drafts are what follows the output in `drafts`."""
+        model, chunks, produced = Model(script, self.core.eos), [], 0
+        deadline = time.monotonic() + _PATIENCE_S
+        while not (chunks and chunks[-1].finish_reason):
+            assert time.monotonic() < deadline
+            step, masks = self._next_step or self._with_masks(self._scheduler.schedule())
+            if not step.num_scheduled_tokens:
+                time.sleep(0.001)  # leave the interpreter to the thread that sets up the grammar
+            following = self._scheduler.schedule() if self.lookahead else None
+            sampled = self._sample(model, step, masks)
+            results = self._scheduler.update_from_output(step, self._model_output(sampled))
+            outputs = [output for batch in results.values() for output in batch.outputs]
+            produced += sum(len(output.new_token_ids) for output in outputs)
+            width = self.core.config.num_speculative_tokens
+            proposed = DraftTokenIds([self.key], [list(drafts[produced : produced + width])])
+            if following:
+                self._scheduler.update_draft_token_ids_in_output(proposed, following)
+                self._next_step = self._with_masks(following)
+            elif sampled:
+                self._scheduler.update_draft_token_ids(proposed)
+            replies = self._outputs.process_outputs(outputs).request_outputs
+            chunks += [reply.outputs[0] for reply in replies]
+        return chunks
+
+    def generate(self, prompt, params, script, drafts=(), **reasoning):
+        self.open()
+        self.add(prompt, params, **reasoning)
+        return self.run(script, drafts)
+
+    def _with_masks(self, step):
+        return step, self._scheduler.get_grammar_bitmask(step)
+
+    def _sample(self, model, step, masks):
+        request = self._scheduler.requests.get(self.key)
+        if self.key not in step.num_scheduled_tokens:
+            return []
+        if request.num_stale_output_tokens:  # the scheduler drops it, so the script must wait
+            return [0]
+        sampled = []
+        for position, draft in enumerate(
+            [*step.scheduled_spec_decode_tokens.get(self.key, ()), -1]
+        ):
+            sampled.append(model.sample(masks.grammar_bitmask[position] if masks else None))
+            if sampled[-1] != draft:
+                break
+        return sampled
+
+    def _model_output(self, sampled):
+        if not sampled:
+            return ModelRunnerOutput([])
+        tokens = np.array(sampled)[:, None]
+        logprobs = LogprobsLists(tokens, -np.ones(tokens.shape), np.ones(len(sampled), int), [0])
+        return ModelRunnerOutput([self.key], [sampled], logprobs)
+
+    def _new_scheduler(self):
+        config = self.core.config
+        config.cache_config.num_gpu_blocks = BLOCKS
+        config.cache_config.enable_prefix_caching = False
+        config.scheduler_config.async_scheduling = self.lookahead
+        cache = KVCacheConfig(BLOCKS, [], [])
+        kind = AsyncScheduler if self.lookahead else Scheduler
+        return kind(config, cache, self.core.manager, BLOCK)
+
+
+def text_of(chunks):
+    return "".join(chunk.text for chunk in chunks)
+
+
+def tokens_of(chunks):
+    return [token for chunk in chunks for token in chunk.token_ids]

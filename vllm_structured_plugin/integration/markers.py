@@ -1,0 +1,132 @@
+"""The texts that open and close reasoning, where vLLM's parsers leave them unsaid."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import TYPE_CHECKING, NamedTuple
+
+from vllm_structured_plugin.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from vllm.parser.engine.parser_engine import ReasoningEnd
+    from vllm.reasoning import ReasoningParser
+
+
+class Markers(NamedTuple):
+    opener: str | None = None
+    closer: str | None = None  # what is written to end reasoning
+    ends: tuple[str, ...] = ()  # the answer follows each, though the parser does not report it
+    needs_opener: bool = False  # without it, the parser gives the client the text as content
+    only_if_asked: bool = False  # the model reasons if the prompt quotes the opener
+    may_skip: bool = False  # an output that does not begin with a marker is the answer
+
+
+_NEEDS_OPENER = Markers(needs_opener=True)
+_MAY_SKIP = Markers(needs_opener=True, may_skip=True)
+_MUSE_ANSWER = "to=user<|message|>"
+
+# By the name of the parser's class, or of a base class.
+_BY_CLASS = {
+    # It only splits finished text: its `is_reasoning_end` is not implemented.
+    "GraniteReasoningParser": Markers(
+        opener="Here is my thought process:",
+        closer="\n\nHere is my response:",
+        ends=("Here is my response:", "Here's my response:"),
+        only_if_asked=True,
+    ),
+    # For these two, reasoning ends at a tool call, and not at a message to the user.
+    "MuseReasoningParser": Markers(closer=f" {_MUSE_ANSWER}", ends=(_MUSE_ANSWER,)),
+    "MuseEngineReasoningParser": Markers(
+        closer=f" {_MUSE_ANSWER}", ends=(_MUSE_ANSWER, "to=commentary<|message|>")
+    ),
+    "HunyuanA13BReasoningParser": Markers(
+        opener="<think>\n",
+        closer="\n</think>\n<answer>\n",
+        ends=("</think>\n<answer>\n",),
+        needs_opener=True,
+    ),
+    # The marker that it names closes a block. Reasoning ends when a text block opens.
+    "InklingParserReasoningAdapter": Markers(
+        closer="<|end_message|><|message_model|><|content_text|>", needs_opener=True
+    ),
+    "MiniMaxM2AppendThinkReasoningParser": Markers(closer="</think>"),
+    "BaseCohereCommandReasoningParser": _NEEDS_OPENER,
+    "Gemma4ParserReasoningAdapter": _MAY_SKIP,
+    "MiniMaxM3ReasoningParser": _MAY_SKIP,
+    "MistralParserReasoningAdapter": _MAY_SKIP,
+    "ResponseTemplateReasoningParser": _NEEDS_OPENER,
+}
+
+
+def markers_of(parser: ReasoningParser) -> Markers:
+    names = (base.__name__ for base in type(parser).__mro__)
+    known = next((_BY_CLASS[name] for name in names if name in _BY_CLASS), Markers())
+    return known._replace(
+        opener=known.opener or parser.reasoning_start_str,
+        closer=known.closer or parser.reasoning_end_str,
+    )
+
+
+def text_of(tokens: Iterable[int], vocabulary: Vocabulary) -> bytes:
+    """A prompt may hold placeholders, which spell nothing."""
+    pieces = vocabulary.pieces
+    return b"".join(pieces[token] for token in tokens if 0 <= token < len(pieces))
+
+
+class EndsByText:
+    """Stands in for a parser in the engine, and adds the ends that it does not report."""
+
+    def __init__(
+        self, parser: ReasoningParser, ends: tuple[str, ...], vocabulary: Vocabulary
+    ) -> None:
+        self.implicit_reasoning_end_token_ids = parser.implicit_reasoning_end_token_ids
+        self._parser = parser
+        self._ends = tuple(end.encode() for end in ends)
+        self._vocabulary = vocabulary
+        self._window = max(map(len, self._ends))  # in tokens, as each spells a byte or more
+        self._overshooting = _overshooting(self._ends, vocabulary)
+
+    def find_reasoning_end(self, token_ids: Sequence[int]) -> ReasoningEnd | None:
+        return None  # it takes the tokens before these to tell
+
+    def is_reasoning_end(self, input_ids: Sequence[int]) -> bool:
+        return self.is_at_end(input_ids) or bool(self._parser.is_reasoning_end(input_ids))
+
+    def is_reasoning_end_streaming(
+        self, input_ids: Sequence[int], delta_ids: Iterable[int]
+    ) -> bool:
+        if self.is_at_end(input_ids):
+            return True
+        return bool(self._parser.is_reasoning_end_streaming(input_ids, delta_ids))
+
+    def is_at_end(self, tokens: Sequence[int]) -> bool:
+        return self._tail(tokens).endswith(self._ends)
+
+    def overshooting(self, tokens: Sequence[int], drafts: Sequence[int]) -> list[int]:
+        """The next tokens that would finish an end and run on into the answer, unchecked."""
+        tail = self._tail(tokens) + text_of(drafts, self._vocabulary)
+        return [
+            token
+            for head, overshooting in self._overshooting.items()
+            if tail.endswith(head)
+            for token in overshooting
+        ]
+
+    def _tail(self, tokens: Sequence[int]) -> bytes:
+        return text_of(tokens[-self._window :], self._vocabulary)
+
+
+@lru_cache(maxsize=8)
+def _overshooting(ends: tuple[bytes, ...], vocabulary: Vocabulary) -> dict[bytes, list[int]]:
+    """For each start of an end, the tokens that spell the rest of it and more."""
+    splits = [(end[:cut], end[cut:]) for end in ends for cut in range(len(end))]
+    rests = tuple(rest for _, rest in splits)
+    found: dict[bytes, list[int]] = {}
+    for token, piece in enumerate(vocabulary.pieces):
+        if not piece.startswith(rests):
+            continue
+        for head, rest in splits:
+            if piece.startswith(rest) and piece != rest:
+                found.setdefault(head, []).append(token)
+    return found

@@ -1,0 +1,52 @@
+"""Gives each turn of streaming input its own constraint. vLLM would keep the first turn's."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from vllm.v1.request import RequestStatus
+from vllm.v1.structured_output.request import StructuredOutputRequest
+
+from vllm_structured_plugin.integration import seams, selection
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.request import Request, StreamingUpdate
+
+_SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
+
+
+def install() -> None:
+    seams.wrap(f"{_SCHEDULER}._update_request_as_session", _next_turn, "self", "session", "update")
+    seams.wrap(f"{_SCHEDULER}._handle_blocked_waiting_request", _admit, "self", "request")
+
+
+def _next_turn(
+    stock: Callable[[Scheduler, Request, StreamingUpdate], bool],
+    scheduler: Scheduler,
+    session: Request,
+    update: StreamingUpdate,
+) -> bool:
+    if not stock(scheduler, session, update):
+        return False
+    if not selection.is_selected(scheduler.vllm_config):
+        return True
+    # The turn came as a request of its own, which knows only the new part of the prompt.
+    # The manager may still be setting that one up, and writing to its parameters.
+    params = session.sampling_params = copy.copy(session.sampling_params)
+    session.structured_output_request = StructuredOutputRequest.from_sampling_params(params)
+    if session.use_structured_output:
+        session.status = RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
+        scheduler.structured_output_manager.start_turn(session)
+    return True
+
+
+def _admit(
+    stock: Callable[[Scheduler, Request], bool], scheduler: Scheduler, request: Request
+) -> bool:
+    """Forget why the last turn stopped. When a queued turn begins, that is yet to be sent."""
+    if request.resumable and selection.is_selected(scheduler.vllm_config):
+        request.stop_reason = None
+    return stock(scheduler, request)
