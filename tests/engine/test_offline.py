@@ -6,8 +6,9 @@ from functools import cache
 import pytest
 from vllm import LLM, SamplingParams
 from vllm.exceptions import VLLMValidationError
-from vllm.sampling_params import BeamSearchParams, StructuredOutputsParams
+from vllm.sampling_params import BeamSearchParams, RequestOutputKind, StructuredOutputsParams
 
+from tests.support import thinking
 from tests.support.core import MODEL
 from tests.support.people import PERSON, PROMPTS, is_person
 
@@ -24,6 +25,7 @@ ENGINES = {
 }
 SPECULATING = list(ENGINES)[1:]
 SAMPLES = 200
+TURNS = ["one two", None, "three four"]  # the one choice of each, if it is constrained
 
 
 def constrained(**constraint):
@@ -34,7 +36,7 @@ def constrained(**constraint):
 def results(name):
     llm = LLM(
         MODEL,
-        structured_outputs_config={"backend": "structured_plugin"},
+        structured_outputs_config={"backend": "structured_plugin", **thinking.SETTINGS},
         max_model_len=96,
         dtype="float32",
         enforce_eager=True,
@@ -57,6 +59,8 @@ def _run(llm, name):
     replies = llm.generate(prompts, [person] * len(PROMPTS) + [free], use_tqdm=False)
     found = {"greedy": [reply.outputs[0].text for reply in replies]}
     found |= {metric.name: getattr(metric, "value", None) for metric in llm.get_metrics()}
+    found["early ends"] = _end_early(llm)
+    found["turns"] = _converse(llm)
     if name != "ngram, async":
         # The second digit is drafted, so the rejection sampler decides it.
         digits = constrained(regex="[1][0-3]")
@@ -77,6 +81,61 @@ def _run(llm, name):
             )
         found["refusal"] = str(caught.value)
     return found
+
+
+def _end_early(llm):
+    """The model wants nothing but to end, and the prompts are long enough to be preempted."""
+    params = SamplingParams(
+        temperature=0,
+        max_tokens=20,
+        logit_bias={llm.get_tokenizer().eos_token_id: 100},
+        skip_special_tokens=False,
+        structured_outputs=constrained(choice=["It is 41."]),
+    )
+    prompts = [f"{' a' * length}{thinking.START}" for length in (29, 30, 14, 13)]
+    replies = llm.generate(prompts, params, use_tqdm=False)
+    return {(reply.outputs[0].text, reply.outputs[0].finish_reason) for reply in replies}
+
+
+def _converse(llm):
+    """Streaming input, sent as `AsyncLLM` sends it."""
+    engine = llm.llm_engine
+    for choice in TURNS:
+        params = SamplingParams(
+            temperature=0,
+            max_tokens=10 if choice else 2,
+            output_kind=RequestOutputKind.DELTA,
+            structured_outputs=choice and constrained(choice=[choice]),
+        )
+        prompt = {"type": "token", "prompt_token_ids": llm.get_tokenizer().encode(" Say:")}
+        request = engine.input_processor.process_inputs(
+            "session", prompt, params, supported_tasks=("generate",), resumable=True
+        )
+        request.external_req_id = "session"
+        engine.output_processor.add_request(request, None)
+        engine.engine_core.add_request(request)
+    texts, text = [], ""
+    while len(texts) < len(TURNS):
+        for reply in engine.step():
+            text += reply.outputs[0].text
+            assert reply.outputs[0].finish_reason != "error"
+            if reply.outputs[0].finish_reason:
+                texts.append(text)
+                text = ""
+    engine.abort_request(["session"])
+    return texts
+
+
+@pytest.mark.parametrize("name", ENGINES)
+def test_an_end_token_in_reasoning_starts_the_answer(name):
+    assert results(name)["early ends"] == {(f"{thinking.END}It is 41.", "stop")}
+
+
+@pytest.mark.parametrize("name", ENGINES)
+def test_each_turn_of_streaming_input_has_its_own_constraint(name):
+    first, free, last = results(name)["turns"]
+    assert (first, last) == (TURNS[0], TURNS[2])
+    assert free == results("plain")["turns"][1] != ""
 
 
 def test_outputs_are_valid():
