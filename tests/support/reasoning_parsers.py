@@ -11,6 +11,7 @@ class Parser(NamedTuple):
     needs_opener: bool = False  # without it, an early end is an error
     may_skip: bool = False  # without it, the constraint starts at once
     markers_are_tokens: bool = True
+    marker: str = ""  # the part of the closer that counts, if not all
     remark: str = ""
 
 
@@ -27,6 +28,7 @@ MUSE = Parser(
     "<|eom|><|start|>assistant to=user<|message|>",
     " to=self<|message|>",
     prompt="<|start|>assistant",
+    marker="to=user<|message|>",
 )
 
 PARSERS = {
@@ -110,7 +112,7 @@ def markdown() -> str:
 def _start(parser):
     if parser.closer is None:
         return "at once"
-    marker = parser.closer.strip().replace("\n", "\\n").replace("|", "\\|")
+    marker = (parser.marker or parser.closer).strip().replace("\n", "\\n").replace("|", "\\|")
     parts = [f"after `{marker}`", parser.remark]
     if parser.switch:
         parts.append(f"if `{parser.switch[0]}` turns thinking on")

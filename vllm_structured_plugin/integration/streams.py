@@ -165,7 +165,8 @@ class _AlignedState(output_processor.RequestState):
         if stops is not None and (hidden or (stops and (constrained or _ALIGN in notes))):
             text = _Text(state.detokenizer, hidden, constrained=constrained)
             state.detokenizer = state._text = text
-        if stops is not None and not (hidden or params.skip_special_tokens):
+        shows_ends = stops is not None and not (hidden or params.skip_special_tokens)
+        if shows_ends and (constrained or request.resumable):
             state._tokenizer = tokenizer
         return state
 
