@@ -189,6 +189,12 @@ def test_a_budget_too_small_fails_at_once_with_what_is_needed(core):
     assert json.loads(core.walk(request, random.Random(0))).keys() == {"note"}
 
 
+def test_the_prefill_leg_of_a_disaggregated_request_has_no_budget(core):
+    options = {**WITHIN, "kv_transfer_params": {"do_remote_decode": True}}
+    request = core.start(NOTE, max_tokens=1, extra_args=options)
+    assert core.allowed(request) == core.allowed(core.start(NOTE))
+
+
 def test_a_budget_is_refused_where_it_cannot_work(core):
     with pytest.raises(Exception, match="does not work with Lark"):
         core.start({"grammar": 'start: "a"'}, extra_args=WITHIN)

@@ -29,6 +29,7 @@ from vllm_structured_plugin.integration import (
 )
 from vllm_structured_plugin.integration.endings import Ending
 from vllm_structured_plugin.integration.grammar import PluginBackend, PluginGrammar
+from vllm_structured_plugin.integration.request_options import request_options
 from vllm_structured_plugin.integration.sampler_bans import bans_of
 from vllm_structured_plugin.masks.bits import allows, set_bit
 from vllm_structured_plugin.masks.buffers import Buffer
@@ -208,7 +209,7 @@ class PluginManager(StructuredOutputManager):
         service, params = self.service, request.sampling_params
         phase = reasoning.begin(self, request, service.vocabulary)
         budget = None
-        if service.options.for_request(params.extra_args).finish_within_budget:
+        if request_options(service.options, params).finish_within_budget:
             budget = min(request.max_tokens, self._max_model_len - request.num_prompt_tokens)
             service.check_budget(compiled, budget, phase.tokens_needed() if phase else 0)
             if phase:
