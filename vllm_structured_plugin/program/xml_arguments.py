@@ -27,6 +27,7 @@ class _Style(NamedTuple):
     after_key: str  # {type} is the value's JSON type; a line end stands for any white space
     closing: str
     pads_text: bool = False  # whether a line end on either side of a string is not part of it
+    strips_text: bool = False  # whether no white space around a string is part of it
 
     @property
     def markers(self) -> tuple[str, str]:
@@ -46,6 +47,13 @@ STYLES = {
     "deepseek_v4_1_xml": _dsml(" parameter"),
     "kimi_k3_xml": _Style(
         '<|open|>argument key="', '" type="{type}"<|sep|>', "<|close|>argument<|sep|>"
+    ),
+    # xgrammar does not know these.
+    "mimo_xml": _Style("<parameter=", ">", "</parameter>"),
+    "dots_xml": _Style('<parameter name="', '">', "</parameter>", strips_text=True),
+    "hy_v4_xml": _Style("<arg_key>", "</arg_key><arg_value>", "</arg_value>"),
+    "k2_horizon_xml": _Style(
+        "<ifm|arg_key>", "</ifm|arg_key>\n<ifm|arg_value>", "</ifm|arg_value>"
     ),
 }
 _LEAST_GAP = 8  # these formats need line ends even where JSON may have no white space
@@ -113,6 +121,8 @@ class _Elements:
             return [self._typed("string", free_text.write(asm, op.PROSE, {}, markers, closing))]
         if isinstance(form, String):
             form = self._writer.text(form)
+            if self._style.strips_text:
+                return [self._string(self._text(form, r"(?s)(?!\s).*(?<!\s)"), closing)]
             whole = self._text(form, "(?s).*")
             if not self._style.pads_text:
                 return [self._string(whole, closing)]
@@ -142,9 +152,11 @@ class _Elements:
 
     def _string(self, rule: int, closing: int) -> int:
         def padded(then: int) -> int:
-            return (
-                self._asm.fork((then, self._markup("\n", then))) if self._style.pads_text else then
-            )
+            if self._style.strips_text:
+                return self.gap(then)
+            if self._style.pads_text:
+                return self._asm.fork((then, self._markup("\n", then)))
+            return then
 
         return self._typed("string", padded(self._asm.call(rule, padded(closing))))
 
