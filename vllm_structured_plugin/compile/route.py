@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from vllm_structured_plugin.config import Options
-from vllm_structured_plugin.constraint import Change, Constraint
+from vllm_structured_plugin.constraint import Change, Constraint, JsonStyle
 from vllm_structured_plugin.engines.matcher import EngineName
 from vllm_structured_plugin.errors import Problem, RefusalError, over_limit, refusal
 from vllm_structured_plugin.meter import metered
@@ -17,6 +17,7 @@ from vllm_structured_plugin.program import (
     gbnf,
     gbnf_syntax,
     lark_ends,
+    lark_tools,
     regular,
     schemas,
     tag_syntax,
@@ -50,6 +51,7 @@ class Translation:
     target: Program | Source
     dropped: tuple[Problem, ...] = ()
     changes: frozenset[Change] = frozenset()
+    fallback: Translation | RefusalError | None = None  # for when the library refuses the Source
 
 
 def translate(constraint: Constraint, limits: Options) -> Translation:
@@ -79,7 +81,7 @@ def _translate(constraint: Constraint, limits: Options) -> Translation:
         text = text.removeprefix("\ufeff")
         if not gbnf_syntax.is_gbnf(text):
             lark_ends.check(text)
-            return Translation(Source("llguidance", "lark", text))
+            return _lark(text, limits)
         if gbnf.is_supported(text):
             return Translation(gbnf.for_grammar(text))
         return Translation(Source("xgrammar", "gbnf", text))
@@ -94,6 +96,20 @@ def _translate(constraint: Constraint, limits: Options) -> Translation:
     if tags.is_supported(root):
         return Translation(*tags.for_tag(root, constraint.style, limits))
     return _tag_for_xgrammar(root, constraint, limits)
+
+
+def _lark(text: str, limits: Options) -> Translation:
+    # A grammar comes with no style, so the tools in it are read by the server's options.
+    style = JsonStyle(
+        intended=limits.schema_reading == "intended",
+        forgives_tools=limits.on_unsupported != "refuse",
+    )
+    versions, doubts = lark_tools.versions(text, style, limits)
+    found: Translation | RefusalError | None = RefusalError(*doubts) if doubts else None
+    for grammar, dropped in reversed(versions):
+        found = Translation(Source("llguidance", "lark", grammar), dropped, fallback=found)
+    assert isinstance(found, Translation)
+    return found
 
 
 def _parse_json(text: str, limits: Options) -> Any:

@@ -173,8 +173,17 @@ class Sandbox:
     def translate(self, constraint: Constraint) -> Translation:
         """Blocks until the constraint is compiled, or raises RefusalError."""
         found: Translation = self._own.run(constraint)
-        if isinstance(found.target, Source):
-            return replace(found, target=self._engines[found.target.engine].run(found.target))
+        while isinstance(found.target, Source):
+            try:
+                prepared = self._engines[found.target.engine].run(found.target)
+            except RefusalError as error:
+                if found.fallback is None or error.problems[0].category == "busy":
+                    raise
+                if isinstance(found.fallback, RefusalError):
+                    raise found.fallback from None
+                found = found.fallback
+            else:
+                return replace(found, target=prepared, fallback=None)
         return found
 
     def close(self) -> None:

@@ -1,23 +1,30 @@
-"""Writes a plan back as a schema, in the part of JSON Schema that xgrammar enforces."""
+"""Writes a plan back as a schema, in the part of JSON Schema that a grammar library enforces."""
 
 from __future__ import annotations
 
 import json
+import re
 from typing import Any
 
 from vllm_structured_plugin.errors import Problem
 from vllm_structured_plugin.meter import spend
 from vllm_structured_plugin.schema.forms import Form, ListForm, Literals, ObjectForm, Plan, SetForm
-from vllm_structured_plugin.schema.terms import ANYTHING, Number, String, Term
+from vllm_structured_plugin.schema.terms import ANYTHING, Number, String, Term, TextTest, tighter
+
+_LLGUIDANCE_FORMATS = "date date-time duration email hostname ipv4 ipv6 time uri uuid".split()
+_LOOKS_AROUND = re.compile(r"\(\?<?[=!]|\\[bB]")  # which llguidance's regexes cannot do
 
 
 def for_xgrammar(plan: Plan) -> tuple[Any, list[Problem]]:
     """The schema, and what had to be left out of it."""
-    writer = _Writer(plan)
-    root = writer.schema(plan.root)
-    schema = {**root, "$defs": writer.definitions} if writer.definitions else root or True
     advice = "cannot be enforced in this kind of structural tag, which only xgrammar reads."
-    return schema, [Problem("unsupported", f"{what} {advice}", "") for what in writer.left_out]
+    return _Writer(plan).document(advice)
+
+
+def for_llguidance(plan: Plan, *, plain: bool = False) -> tuple[object, list[Problem]]:
+    """The same. A `plain` schema has only keywords that llguidance takes with any value."""
+    writer = _Writer(plan) if plain else _LlguidanceWriter(plan)
+    return writer.document("cannot be enforced in this Lark grammar.")
 
 
 class _Writer:
@@ -27,6 +34,11 @@ class _Writer:
         self._plan = plan
         self._names: dict[Term, str] = {}
         self._open: set[Term] = set()
+
+    def document(self, advice: str) -> tuple[object, list[Problem]]:
+        root = self.schema(self._plan.root)
+        schema = {**root, "$defs": self.definitions} if self.definitions else root or True
+        return schema, [Problem("unsupported", f"{what} {advice}", "") for what in self.left_out]
 
     def schema(self, term: Term) -> dict[str, Any]:
         """Written in place, since some styles spell a value by its type. Only cycles are named."""
@@ -82,6 +94,42 @@ class _Writer:
             "required": [member.name for member in form.members if member.required],
             "additionalProperties": unnamed or bool(extras),
         }
+
+
+class _LlguidanceWriter(_Writer):
+    """Adds lengths, formats, patterns, multiples and tuples."""
+
+    def _form(self, form: Form) -> dict[str, object]:
+        if isinstance(form, String):
+            return self._string(form)
+        if isinstance(form, Number) and form.step is not None and not form.avoided_steps:
+            step = int(form.step) if form.step.denominator == 1 else float(form.step)
+            return {**_number(form), "multipleOf": step}
+        if isinstance(form, ListForm) and form.shape.prefix and self._is_plain_tuple(form):
+            shape = form.shape
+            has_rest = bool(self._plan.forms.get(shape.rest))
+            longest = shape.longest if has_rest else tighter(shape.longest, len(shape.prefix))
+            array = _array(self.schema(shape.rest) if has_rest else {}, shape.shortest, longest)
+            return {**array, "prefixItems": [self.schema(item) for item in shape.prefix]}
+        return super()._form(form)
+
+    def _is_plain_tuple(self, form: ListForm) -> bool:
+        return not form.shape.contains and all(map(self._plan.forms.get, form.shape.prefix))
+
+    def _string(self, shape: String) -> dict[str, object]:
+        written: dict[str, object] = {"type": "string", "minLength": shape.shortest}
+        if shape.longest is not None:
+            written["maxLength"] = shape.longest
+        if tests := [{test.kind: test.argument} for test in shape.tests if self._takes(test)]:
+            written["allOf"] = tests
+        return written
+
+    def _takes(self, test: TextTest) -> bool:
+        if not test.wanted or test.kind == "among":
+            return self._holds(False, "A string that is ruled out")
+        if test.kind == "format":
+            return self._holds(test.argument in _LLGUIDANCE_FORMATS, f'Format "{test.argument}"')
+        return self._holds(not _LOOKS_AROUND.search(test.argument), "A pattern that looks around")
 
 
 def _array(items: dict[str, Any], shortest: int, longest: int | None) -> dict[str, Any]:

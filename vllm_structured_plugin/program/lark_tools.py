@@ -1,0 +1,115 @@
+"""Passes the tools' schemas in a Lark grammar through our compiler, on their way to llguidance.
+
+Mistral's parser writes each as a `%json` block. Only llguidance can say what it will take, so
+there are several versions of the grammar, each of which asks less of the tools than the last.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from vllm_structured_plugin import marks
+from vllm_structured_plugin.config import BACKEND, Options
+from vllm_structured_plugin.constraint import JsonStyle
+from vllm_structured_plugin.errors import Problem, RefusalError
+from vllm_structured_plugin.meter import metered
+from vllm_structured_plugin.program import schemas
+from vllm_structured_plugin.schema import export
+
+_BLOCK = re.compile(r"%json\s*(?=\{)")
+_ANY_OBJECT = '{"type": "object"}'
+_REFUSED = Problem("unsupported", "cannot be enforced in this Lark grammar.", "")
+
+
+class Version(NamedTuple):
+    text: str
+    dropped: tuple[Problem, ...] = ()
+
+
+class _Spellings(NamedTuple):
+    """Of a part of the grammar, for each version."""
+
+    full: Version
+    plain: Version
+    free: Version
+    doubts: tuple[Problem, ...] = ()
+
+
+def versions(
+    grammar: str, style: JsonStyle, limits: Options
+) -> tuple[list[Version], list[Problem]]:
+    """The versions to try in turn, and what in the strict tools is to blame if all fail."""
+    if BACKEND not in grammar:
+        return [Version(grammar)], []
+    parts = list(_parts(grammar, style, limits))
+    found = [
+        _joined([part.full for part in parts]),
+        _joined([part.plain for part in parts]),
+        _joined([part.free for part in parts]),
+    ]
+    return list(dict.fromkeys(found)), [doubt for part in parts for doubt in part.doubts]
+
+
+def _joined(parts: list[Version]) -> Version:
+    dropped = dict.fromkeys(problem for part in parts for problem in part.dropped)
+    return Version("".join(part.text for part in parts), tuple(dropped))
+
+
+def _parts(grammar: str, style: JsonStyle, limits: Options) -> Iterator[_Spellings]:
+    copied = position = 0
+    while block := _BLOCK.search(grammar, position):
+        try:
+            schema, position = json.JSONDecoder().raw_decode(grammar, block.end())
+        except ValueError:  # llguidance will say what is wrong with it
+            position = block.end()
+            continue
+        if tool := marks.tool_of(schema):
+            yield _unchanged(grammar[copied : block.end()])
+            spell = _lenient if schemas.style_for(schema, style).is_forgiven else _strict
+            yield spell(schema, tool.name, style, limits)
+            copied = position
+    yield _unchanged(grammar[copied:])
+
+
+def _unchanged(text: str, doubts: tuple[Problem, ...] = ()) -> _Spellings:
+    return _Spellings(Version(text), Version(text), Version(text), doubts)
+
+
+def _strict(schema: object, name: str, style: JsonStyle, limits: Options) -> _Spellings:
+    """Where our version would lose anything, llguidance enforces the client's own or refuses."""
+    own = json.dumps(schema)
+    try:
+        full = _exported(schema, name, style, limits, plain=False)
+    except RefusalError as error:
+        return _unchanged(own, _of_tool(name, error.problems))
+    if full.dropped:
+        return _unchanged(own, full.dropped)
+    return _Spellings(full, Version(own), Version(own))
+
+
+def _lenient(schema: object, name: str, style: JsonStyle, limits: Options) -> _Spellings:
+    try:
+        full = _exported(schema, name, style, limits, plain=False)
+        plain = _exported(schema, name, style, limits, plain=True)
+    except RefusalError as error:
+        free = Version(_ANY_OBJECT, _of_tool(name, error.problems))
+        return _Spellings(free, free, free)
+    return _Spellings(full, plain, Version(_ANY_OBJECT, _of_tool(name, (_REFUSED,))))
+
+
+def _exported(
+    schema: object, name: str, style: JsonStyle, limits: Options, *, plain: bool
+) -> Version:
+    plan = schemas.plan_for(schema, style, limits)
+    with metered(limits.max_expanded_size):
+        written, lost = export.for_llguidance(plan, plain=plain)
+    text = json.dumps(written) if isinstance(written, dict) else _ANY_OBJECT
+    return Version(text, _of_tool(name, (*plan.dropped, *lost)))
+
+
+def _of_tool(name: str, problems: tuple[Problem, ...]) -> tuple[Problem, ...]:
+    return tuple(replace(problem, tool=name) for problem in problems)
