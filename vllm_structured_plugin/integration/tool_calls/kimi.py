@@ -1,0 +1,21 @@
+"""Kimi K3's tag, with each tool's whole schema in it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from vllm_structured_plugin import marks
+from vllm_structured_plugin.integration import seams
+from vllm_structured_plugin.integration.tool_calls.formats import Format
+
+
+def install() -> None:
+    path = "vllm.tool_parsers.structural_tag_registry:_k3_arguments_block"
+    seams.wrap(path, _arguments, "parameters")
+
+
+def _arguments(stock: Callable[[object], Format], parameters: object) -> Format:
+    """vLLM's own drops `pattern` and `required`, and takes any argument once one is optional."""
+    if marks.tool_of(parameters) is None:
+        return stock(parameters)
+    return {"type": "json_schema", "json_schema": parameters, "style": "kimi_k3_xml"}

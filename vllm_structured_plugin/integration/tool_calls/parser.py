@@ -1,0 +1,165 @@
+"""What is added to each of vLLM's parsers, as a base class that comes before it."""
+
+from __future__ import annotations
+
+import json
+import logging
+from contextlib import suppress
+from functools import cache
+
+from vllm import envs
+from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
+from vllm.parser.abstract_parser import Parser, structured_outputs_to_format
+from vllm.sampling_params import StructuredOutputsParams
+from vllm.tool_parsers.tool_strict_level import ToolStrictLevel
+
+from vllm_structured_plugin.integration.tool_calls import formats, marking
+from vllm_structured_plugin.integration.tool_calls.formats import CallFormat, Format
+from vllm_structured_plugin.integration.tool_calls.marking import Request
+from vllm_structured_plugin.marks import Schema
+
+logger = logging.getLogger("vllm.structured_plugin")
+
+_ANY_ARGUMENTS: Schema = {"type": "object", "additionalProperties": True}
+
+
+class EnforcingParser(Parser):
+    tool_parser_name: str | None = None
+    _streamed: Request | None = None
+    _readable: Request | None = None
+
+    def adjust_request(self, request: Request) -> Request:
+        asked = request.extract_structured_outputs()
+        text = getattr(request, "text", None)
+        tag_model = getattr(self.tool_parser, "structural_tag_model", None)
+        with marking.marked_tools(request, self.strict_level, tag_model):
+            adjusted = super().adjust_request(request)
+            written = adjusted.extract_structured_outputs()
+            if self.tool_parser is not None and request.tool_choice != "none":
+                self.warn_if_unenforced(request, written)
+        if adjusted is not request:
+            adjusted.tools, adjusted.tool_choice = request.tools, request.tool_choice
+        if isinstance(adjusted, ResponsesRequest) and adjusted.text not in (None, text):
+            # vLLM has put the tools' schemas there, and the response would echo their marks.
+            adjusted._parser_structured_outputs, adjusted.text = written, text
+        if written is None or written == asked:
+            return adjusted
+        if written.grammar is not None:
+            _do_not_steer_by_default(adjusted)
+        if written.structural_tag is not None and (answer := _schema_of(asked)):
+            # In place, since parsers keep the constraint in different fields of the request.
+            written.structural_tag = marking.with_marked_answer(written.structural_tag, answer)
+        return adjusted
+
+    def parse(self, model_output: str, request: Request, *args: object, **kwargs: object) -> object:
+        return super().parse(model_output, marking.for_parsing(request), *args, **kwargs)
+
+    def parse_delta(
+        self,
+        delta_text: str,
+        delta_token_ids: list[int],
+        request: Request,
+        *args: object,
+        **kwargs: object,
+    ) -> object:
+        if request is not self._streamed:  # once for each stream
+            self._streamed, self._readable = request, marking.for_parsing(request)
+        return super().parse_delta(delta_text, delta_token_ids, self._readable, *args, **kwargs)
+
+    @property
+    def strict_level(self) -> ToolStrictLevel:
+        if self.tool_strict_level is not None:
+            return self.tool_strict_level
+        return getattr(self.tool_parser, "default_tool_strict_level", ToolStrictLevel.AUTO)
+
+    def warn_if_unenforced(self, request: Request, written: StructuredOutputsParams | None) -> None:
+        """A schema has reached the backend if its mark has."""
+        functions = marking.callable_functions(request)
+        wanted = [function.parameters for function in functions if function.is_enforced]
+        is_demanded = marking.is_call_demanded(request)
+        if written is None:
+            is_missing = bool(wanted) or (is_demanded and bool(functions))
+        else:
+            is_missing = bool(wanted) and not _holds_mark(written, wanted[0])
+        if is_missing:
+            choice = '"required"' if is_demanded else '"auto"'
+            if marking.named_tool(request) is not None:
+                choice = "a named tool"
+            warn_once(
+                f'Tool parser "{self.tool_parser_name}" does not enforce the schemas of tools '
+                f"when tool_choice is {choice}. Validate the arguments in the client."
+            )
+
+    def _apply_structural_tag(self, request: Request) -> Request:
+        """vLLM's step of that name, with our tag where it has none."""
+        if self.tool_parser is None or not request.tools:
+            return request
+        calls = self._call_format(request)
+        functions = marking.callable_functions(request)
+        if marking.is_call_demanded(request):
+            is_needed = not self.tool_parser.supports_required_and_named  # else it takes JSON
+        else:
+            is_needed = request.tool_choice == "auto" and any(f.is_enforced for f in functions)
+        if not (calls and functions and is_needed and envs.VLLM_ENFORCE_STRICT_TOOL_CALLING):
+            return super()._apply_structural_tag(request)
+        tools = {f.name: f.parameters if f.is_enforced else _ANY_ARGUMENTS for f in functions}
+        only_one = takes_one_call(request)
+        asked = request.extract_structured_outputs()
+        if marking.is_call_demanded(request):
+            form = formats.demanded(calls, tools, only_one=only_one)
+        elif asked and (answer := structured_outputs_to_format(asked)):
+            call = formats.demanded(calls, tools, only_one=only_one)
+            form = {"type": "or", "elements": [call, answer.model_dump()]}
+        else:
+            form = formats.offered(calls, tools, only_one=only_one)
+        set_tag(request, form)
+        return request
+
+    def _call_format(self, request: Request) -> CallFormat | None:
+        """None too if this checkpoint or request has other markers than the usual ones."""
+        name = self.tool_parser_name or ""
+        if name == "hy_v3" and self.tool_parser.suffix:
+            return None
+        if name == "hy_v4" and self.tool_parser._extractor.token_suffix:
+            return None
+        if name == "k2_horizon" and self.tool_parser._request_tool_format(request) != "xml":
+            return None
+        return formats.BY_PARSER.get(name)
+
+
+def takes_one_call(request: Request) -> bool:
+    return request.parallel_tool_calls is False or marking.named_tool(request) is not None
+
+
+def set_tag(request: Request, form: Format) -> None:
+    """Make it the request's only constraint."""
+    tag = json.dumps({"type": "structural_tag", "format": form})
+    request.structured_outputs = StructuredOutputsParams(structural_tag=tag)
+    if isinstance(request, ResponsesRequest):
+        request.text = None
+    else:
+        request.response_format = None
+
+
+@cache
+def warn_once(message: str) -> None:
+    logger.warning("%s", message)
+
+
+def _do_not_steer_by_default(request: Request) -> None:
+    """The client did not ask for this grammar, so the server's default must not refuse it."""
+    request.vllm_xargs = {"finish_within_budget": False, **(request.vllm_xargs or {})}
+
+
+def _schema_of(constraint: StructuredOutputsParams | None) -> object:
+    schema = constraint and constraint.json
+    if isinstance(schema, str):
+        with suppress(ValueError):  # then no parser has read it either
+            return json.loads(schema)
+    return schema
+
+
+def _holds_mark(constraint: StructuredOutputsParams, schema: Schema) -> bool:
+    text = constraint.structural_tag or constraint.grammar or json.dumps(constraint.json)
+    spellings = (json.dumps(schema["$comment"], ensure_ascii=flag) for flag in (True, False))
+    return any(spelling in text for spelling in spellings)
