@@ -1,0 +1,36 @@
+"""Parameters of tools."""
+
+from tests.support.text import record
+
+PLAIN = record(
+    unit={"type": "string", "enum": ["c", "f"]},
+    count={"type": "integer", "minimum": 2, "maximum": 9},
+    flags={"type": "array", "items": {"type": "boolean"}, "minItems": 1, "maxItems": 2},
+)
+RICH = {
+    **PLAIN,
+    "properties": {
+        **PLAIN["properties"],
+        "note": {"type": "string", "minLength": 3, "maxLength": 4},
+        "line": {"type": "string", "pattern": "^ ?[a-c]{2}\n?$"},
+        "spot": {"type": "object", "$ref": "#/$defs/Spot"},
+        "even": {"type": "integer", "minimum": 0, "maximum": 20, "multipleOf": 2},
+    },
+    "required": [*PLAIN["required"], "note", "line", "spot"],
+    "$defs": {"Spot": record(x={"type": "integer", "minimum": 0, "maximum": 5})},
+}
+OTHER = record(on={"type": "boolean"})
+TEXT = {"type": "string"}
+IMPERFECT = {
+    "a_set": {"properties": {"a": {"type": "array", "items": TEXT, "uniqueItems": True}}},
+    "dangling": {"type": "object", "properties": {"a": {"$ref": "#/components/User"}}},
+    "no_properties": {"type": "object", "properties": [], "required": None},
+    "flag_inside": {"type": "object", "properties": {"a": {**TEXT, "required": True}}},
+    "flag_outside": {"type": "object", "properties": {"a": True}, "required": True},
+    "empty_enum": {"type": "object", "properties": {"a": {"enum": []}}, "required": ["a"]},
+    "twice": {"type": "object", "properties": {"a": {**TEXT, "pattern": r"^(.)\1$"}}},
+    "one_item": {**record(a={"$ref": "#/$defs/Item"}), "$defs": {"Item": {"const": 1}}},
+    "another_item": {**record(a={"$ref": "#/$defs/Item"}), "$defs": {"Item": {"const": 2}}},
+    "listed_defs": {"type": "object", "$defs": []},
+    "nothing": None,
+}

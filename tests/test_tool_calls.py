@@ -1,0 +1,308 @@
+"""What the front end does with tools, beyond the table of parsers."""
+
+import copy
+import json
+import random
+
+import pytest
+from vllm.exceptions import VLLMValidationError
+
+from tests.support.text import record
+from tests.support.tool_front_end import (
+    RESPONSE_TEMPLATE,
+    FrontEnd,
+    chat,
+    named,
+    responses,
+    shared_models,
+    tool,
+)
+from tests.support.tool_schemas import IMPERFECT, OTHER, TEXT
+from vllm_structured_plugin.config import BACKEND, Options
+from vllm_structured_plugin.integration.tool_calls import parser
+
+DIGIT = record(n={"type": "integer", "minimum": 0, "maximum": 9})
+OPTIONAL = {"type": "object", "properties": {"a": {"const": 1}, "b": {"const": 2}}}
+ANSWER = {"type": "json_schema", "json_schema": {"name": "answer", "schema": OPTIONAL}}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return shared_models(tmp_path_factory.getbasetemp())
+
+
+@pytest.fixture
+def warnings(monkeypatch):
+    seen = []
+    monkeypatch.setattr(parser.logger, "warning", lambda text, *values: seen.append(text % values))
+    parser.warn_once.cache_clear()
+    return seen
+
+
+def hermes(name, arguments):
+    return f'<tool_call>{{"name": "{name}", "arguments": {json.dumps(arguments)}}}</tool_call>'
+
+
+def flat(name, parameters, **more):
+    return {"type": "function", "name": name, "parameters": parameters, **more}
+
+
+@pytest.mark.parametrize(
+    ("choice", "strict", "level", "is_enforced"),
+    [
+        ("required", None, None, True),
+        ("required", False, None, False),
+        (named("f"), None, None, True),
+        (named("f"), False, None, False),
+        ("auto", True, None, True),
+        (None, True, None, True),
+        ("auto", None, None, False),
+        ("auto", None, "function", False),
+        ("auto", None, "parameter", True),
+    ],
+)
+@pytest.mark.parametrize("name", ["hermes", "poolside_v1"])
+def test_which_tools_are_enforced(models, name, choice, strict, level, is_enforced):
+    front = models.front_end(name, tool_strict_level=level)
+    tools = [tool("f", DIGIT, strict=strict), tool("g", OTHER, strict=True)]
+    constraint = front.constraint(chat(tools, choice))
+
+    def takes(n):
+        xml = f"<tool_call>f<arg_key>n</arg_key><arg_value>{n}</arg_value></tool_call>"
+        return front.core.takes(constraint, hermes("f", {"n": n}) if name == "hermes" else xml)
+
+    assert takes(9)
+    assert takes(10) != is_enforced
+
+
+@pytest.mark.parametrize("name", ["hermes", "pythonic", "mistral", "cohere_command3", "kimi_k3"])
+@pytest.mark.parametrize("fault", ["dangling", "twice"])
+def test_only_the_clients_own_strict_gets_a_tool_refused(models, name, fault):
+    front = models.front_end(name, tool_strict_level="parameter")
+
+    def constraint(strict):
+        tools = [tool("good", OTHER), tool("bad", IMPERFECT[fault], strict=strict)]
+        return front.constraint(chat(tools, "required"))
+
+    for strict in (None, False):
+        assert {problem.tool for problem in front.dropped(constraint(strict))} == {"bad"}
+    with pytest.raises(VLLMValidationError, match='tool "bad", at /properties/a:') as caught:
+        front.core.start(constraint(True))
+    assert str(caught.value).count("bad") == 1
+
+
+def test_tools_keep_their_own_definitions_in_a_list_of_calls(models):
+    front = models.front_end("pythonic")
+    tools = [tool(name, IMPERFECT[name]) for name in ("one_item", "another_item")]
+    constraint = front.constraint(chat(tools, "required"))
+    for name, own in (("one_item", 1), ("another_item", 2)):
+        for value in (1, 2):
+            text = json.dumps([{"name": name, "parameters": {"a": value}}])
+            assert front.core.takes(constraint, text) == (value == own)
+
+
+@pytest.mark.parametrize("name", ["hermes", "pythonic", "beam", "cohere_command4"])
+def test_a_response_echoes_no_mark(models, name):
+    request = responses([flat("f", DIGIT)], "required")
+    echoed = {"tools", "tool_choice", "text"}
+    before = request.model_dump(include=echoed)
+    for _ in range(2):  # once for each turn, if the server runs a tool itself
+        assert BACKEND in json.dumps(models.front_end(name).constraint(request))
+        assert request.model_dump(include=echoed) == before
+
+
+def test_namespaces_and_custom_tools_are_enforced(models):
+    front = models.front_end("hermes")
+    space = {"type": "namespace", "name": "box", "description": "", "tools": [flat("f", DIGIT)]}
+    constraint = front.constraint(responses([space, {"type": "custom", "name": "sh"}], "required"))
+    assert front.core.takes(constraint, hermes("box__f", {"n": 1}))
+    assert not front.core.takes(constraint, hermes("box__f", {"n": 10}))
+    assert front.core.takes(constraint, hermes("sh", {"input": "ls"}))
+    assert not front.core.takes(constraint, hermes("sh", {"input": 1}))
+
+
+def test_a_choice_of_the_servers_own_tool_demands_no_function(models):
+    request = responses(
+        [flat("f", DIGIT), {"type": "code_interpreter", "container": "auto"}],
+        {"type": "code_interpreter"},
+    )
+    assert not models.front_end("poolside_v1").constraint(request)
+
+
+def test_cohere_takes_the_answers_format_of_a_response_beside_tools(models):
+    front = models.front_end("cohere_command3")
+    text = {"format": {"type": "json_schema", "name": "answer", "schema": DIGIT}}
+    constraint = front.constraint(responses([flat("f", OTHER)], "auto", text=text))
+    assert front.core.takes(constraint, '<|START_RESPONSE|>{"n": 9}<|END_RESPONSE|>')
+    assert not front.core.takes(constraint, '<|START_RESPONSE|>{"n": 10}<|END_RESPONSE|>')
+
+
+@pytest.mark.parametrize("name", ["hermes", "pythonic"])
+def test_allowed_tools_are_the_only_ones_called(models, name):
+    front, rng = models.front_end(name), random.Random(0)
+    allowed = [{"type": "function", "name": "g"}]
+    choice = {"type": "allowed_tools", "mode": "required", "tools": allowed}
+    request = responses([flat("f", DIGIT), flat("g", OTHER)], choice)
+    constraint = front.constraint(request)
+    calls = [call for _ in range(6) for call in front.calls(request, front.sample(constraint, rng))]
+    assert {(called, *arguments) for called, arguments in calls} == {("g", "on")}
+
+
+@pytest.mark.parametrize(
+    ("name", "template"),
+    [
+        ("hermes", "{}"),
+        ("granite4", "{}"),
+        ("openai", "<|channel|>final json<|message|>{}"),
+        ("cohere_command3", "<|START_RESPONSE|>{}<|END_RESPONSE|>"),
+        ("beam", "<answer>{}</answer>"),
+    ],
+)
+def test_an_answer_in_a_tag_keeps_the_order_of_its_keys(models, name, template):
+    front = models.front_end(name)
+    request = chat([tool("f", DIGIT, strict=True)], "auto", response_format=ANSWER)
+    constraint = front.constraint(request)
+    assert list(constraint) == ["structural_tag"]
+    assert front.core.takes(constraint, template.format('{"a": 1, "b": 2}'))
+    assert not front.core.takes(constraint, template.format('{"b": 2, "a": 1}'))
+
+
+@pytest.mark.parametrize(
+    ("name", "template"),
+    [
+        ("glm47", "<tool_call>f<arg_key>code</arg_key><arg_value>{}</arg_value></tool_call>"),
+        ("mimo", "<tool_call><function=f><parameter=code>{}</parameter></function></tool_call>"),
+        (
+            "minimax_m2",
+            '\n<minimax:tool_call>\n<invoke name="f">\n<parameter name="code">{}</parameter>'
+            "</invoke>\n</minimax:tool_call>",
+        ),
+    ],
+)
+def test_white_space_at_the_ends_of_a_string_counts_and_is_kept(models, name, template):
+    front = models.front_end(name)
+    code = "    return x\n"
+    request = chat([tool("f", record(code={**TEXT, "maxLength": len(code)}))], "required")
+    constraint = front.constraint(request)
+    assert front.core.takes(constraint, template.format(code))
+    assert not front.core.takes(constraint, template.format("\n" + code))
+    assert front.calls(request, front.core.encode(template.format(code))) == [("f", {"code": code})]
+
+
+@pytest.mark.parametrize("name", ["poolside_v1", "dots", "cohere_command3"])
+def test_parallel_calls_can_be_ruled_out(models, name):
+    front, rng = models.front_end(name), random.Random(0)
+
+    def most_calls(parallel):
+        request = chat([tool("f", OTHER)], "required", parallel_tool_calls=parallel)
+        constraint = front.constraint(request)
+        opening = front.core.encode("<|START_ACTION|>" if "cohere" in name else "")
+        outputs = [front.sample(constraint, rng, opening) for _ in range(12)]
+        return max(len(front.calls(request, tokens)) for tokens in outputs)
+
+    assert most_calls(True) > most_calls(False) == 1
+
+
+@pytest.mark.parametrize("name", ["cohere_command3", "beam"])
+def test_no_parser_runs_xgrammar_on_the_event_loop(models, name, monkeypatch):
+    for method in ("from_json_schema", "from_regex"):
+        monkeypatch.delattr(f"xgrammar.Grammar.{method}")
+    request = chat([tool("f", DIGIT, strict=True)], "auto", response_format=ANSWER)
+    assert models.front_end(name).constraint(request)
+
+
+def test_what_is_not_enforced_is_logged_once(models, warnings):
+    front = models.front_end("gemma4")
+    for choice in ("required", "required", named("f"), "auto", "none"):
+        front.constraint(chat([tool("f", DIGIT)], choice))
+    assert ['"gemma4"' in text for text in warnings] == [True, True]
+    assert '"required"' in warnings[0]
+    assert "named" in warnings[1]
+
+
+def test_hy_v4_with_suffixed_markers_keeps_vllms_tag(models, warnings):
+    tokenizer = copy.copy(models.usual.tokenizer)
+    tokenizer.get_vocab = lambda: {"<tool_calls:a1>": 0, "</tool_calls:a1>": 1}
+    front = FrontEnd(models.usual, "hy_v4", tokenizer)
+    constraint = front.constraint(chat([tool("f", DIGIT)], "required"))
+    assert "<tool_calls:a1>" in constraint["structural_tag"]
+    assert len(warnings) == 1
+
+
+def test_beam_enforces_what_it_can_of_xml_arguments(models, warnings):
+    tokenizer = copy.copy(models.usual.tokenizer)
+    tokenizer.response_template = copy.deepcopy(RESPONSE_TEMPLATE)
+    tokenizer.response_template["fields"]["tool_calls"].update(
+        content="xml-inline", content_args={"tag_pattern": r"<p (?P<key>\w+)>(?P<value>.*?)</p>"}
+    )
+    front = FrontEnd(models.usual, "beam", tokenizer)
+    tools = [tool("f", DIGIT), *(tool(name, schema) for name, schema in IMPERFECT.items())]
+    constraint = front.constraint(chat(tools, "required"))
+    assert front.core.takes(constraint, "<call f><p n>9</p></call>")
+    assert not front.core.takes(constraint, "<call f><p n>10</p></call>")
+    assert sum('"beam"' in text for text in warnings) == 1
+
+
+def mistral_takes(front, constraint, arguments, name="f"):
+    core, ids = front.core, front.core.tokenizer.get_vocab()
+    request = core.start(constraint)
+    call = [ids["[TOOL_CALLS]"], *core.encode(name), ids["[ARGS]"]]
+    tokens = [*call, *core.encode(json.dumps(arguments))]
+    return core.commit(request, tokens) and core.eos in core.allowed(request)
+
+
+@pytest.mark.parametrize(
+    ("schema", "valid", "invalid"),
+    [
+        ({**TEXT, "format": "date"}, "2024-02-28", "soon"),
+        ({**TEXT, "pattern": "^a+$", "maxLength": 2}, "aa", "aaa"),
+        ({"type": "number", "multipleOf": 0.5}, 1.5, 1.25),
+        ({"type": "array", "prefixItems": [TEXT, {"const": 1}]}, ["a", 1], ["a", 2]),
+    ],
+)
+@pytest.mark.parametrize("strict", [None, True])
+def test_mistral_enforces_keywords(models, schema, valid, invalid, strict):
+    front = models.front_end("mistral")
+    constraint = front.constraint(chat([tool("f", record(a=schema), strict=strict)], "required"))
+    assert not front.dropped(constraint)
+    assert mistral_takes(front, constraint, {"a": valid})
+    assert not mistral_takes(front, constraint, {"a": invalid})
+
+
+def test_a_strict_mistral_tool_keeps_what_only_llguidance_enforces(models):
+    front = models.front_end("mistral")
+    keys = {"type": "object", "patternProperties": {"^x": TEXT}, "additionalProperties": False}
+    constraint = front.constraint(chat([tool("f", keys, strict=True)], "required"))
+    assert mistral_takes(front, constraint, {"x1": "a"})
+    assert not mistral_takes(front, constraint, {"y": "a"})
+
+
+def test_a_mistral_tool_that_llguidance_refuses_keeps_its_plain_keywords(models):
+    front = models.front_end("mistral")
+    python_only = {**TEXT, "pattern": r"^\N{DIGIT ONE}\Z"}
+    schema = record(a=python_only, n=DIGIT["properties"]["n"])
+    constraint = front.constraint(chat([tool("f", schema)], "required"))
+    assert [problem.tool for problem in front.dropped(constraint)] == ["f"]
+    assert mistral_takes(front, constraint, {"a": "1", "n": 9})
+    assert not mistral_takes(front, constraint, {"a": "1", "n": 10})
+
+
+def test_only_a_requests_own_finish_within_budget_refuses_mistrals_grammar(models):
+    front = models.front_end("mistral")
+    for asked, expected in ((None, False), ({"finish_within_budget": 1}, True)):
+        request = chat(None, "none", vllm_xargs=asked)
+        assert list(front.constraint(request)) == ["grammar"]
+        extra_args = request.to_sampling_params(10, {}).extra_args
+        options = Options(finish_within_budget=True).for_request(extra_args)
+        assert options.finish_within_budget == expected
+
+
+def test_a_slip_does_not_keep_a_stream_from_being_read(models):
+    front = models.front_end("k2_horizon")
+    request = chat([tool("f", OTHER)], named("f"))
+    tokens = front.sample(front.constraint(request), random.Random(0))
+    request.tools[0].function.parameters["properties"] = []
+    reader = front.parser(request)
+    text = front.core.tokenizer.decode(tokens)
+    delta = reader.parse_delta(text, tokens, request, [], finished=True)
+    assert [call.function.name for call in delta.tool_calls] == ["f"]
