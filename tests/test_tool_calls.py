@@ -277,6 +277,15 @@ def test_a_strict_mistral_tool_keeps_what_only_llguidance_enforces(models):
     assert not mistral_takes(front, constraint, {"y": "a"})
 
 
+@pytest.mark.parametrize("strict", [True, None])
+def test_a_mistral_tool_keeps_its_additional_properties(models, strict):
+    front = models.front_end("mistral")
+    schema = {**record(a=TEXT), "additionalProperties": {"type": "integer"}}
+    constraint = front.constraint(chat([tool("f", schema, strict=strict)], "required"))
+    assert mistral_takes(front, constraint, {"a": "", "b": 1})
+    assert not mistral_takes(front, constraint, {"a": "", "b": ""})
+
+
 def test_a_mistral_tool_that_llguidance_refuses_keeps_its_plain_keywords(models):
     front = models.front_end("mistral")
     python_only = {**TEXT, "pattern": r"^\N{DIGIT ONE}\Z"}

@@ -41,8 +41,12 @@ def tool_of(schema: object) -> Tool | None:
     return None
 
 
+def has_tool(text: str) -> bool:
+    """Whether the text of a constraint holds a marked tool."""
+    return _STRICT in text or _LENIENT in text
+
+
 def has_lenient_tool(text: str) -> bool:
-    """Whether the text of a constraint holds a tool that is not strict."""
     return _LENIENT in text
 
 

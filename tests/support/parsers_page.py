@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from tests.support import tool_parsers
+from tests.support import reasoning_parsers, tool_parsers
 
 PAGE = Path(__file__).parents[2] / "docs" / "parsers.md"
 # Each stands between the comments `<!-- NAME -->` and `<!-- end of NAME -->`.
-TABLES = {"tool parsers": tool_parsers.markdown}
+TABLES = {"tool parsers": tool_parsers.markdown, "reasoning parsers": reasoning_parsers.markdown}
 
 
 def regenerated(page: str) -> str:

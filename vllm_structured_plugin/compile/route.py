@@ -81,7 +81,7 @@ def _translate(constraint: Constraint, limits: Options) -> Translation:
         text = text.removeprefix("\ufeff")
         if not gbnf_syntax.is_gbnf(text):
             lark_ends.check(text)
-            return _lark(text, limits)
+            return _lark(text, constraint.style, limits)
         if gbnf.is_supported(text):
             return Translation(gbnf.for_grammar(text))
         return Translation(Source("xgrammar", "gbnf", text))
@@ -98,12 +98,7 @@ def _translate(constraint: Constraint, limits: Options) -> Translation:
     return _tag_for_xgrammar(root, constraint, limits)
 
 
-def _lark(text: str, limits: Options) -> Translation:
-    # A grammar comes with no style, so the tools in it are read by the server's options.
-    style = JsonStyle(
-        intended=limits.schema_reading == "intended",
-        forgives_tools=limits.on_unsupported != "refuse",
-    )
+def _lark(text: str, style: JsonStyle, limits: Options) -> Translation:
     versions, doubts = lark_tools.versions(text, style, limits)
     found: Translation | RefusalError | None = RefusalError(*doubts) if doubts else None
     for grammar, dropped in reversed(versions):

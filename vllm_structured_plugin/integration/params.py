@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
+from vllm_structured_plugin import marks
 from vllm_structured_plugin.config import Options
 from vllm_structured_plugin.constraint import Constraint, JsonStyle, Kind
 from vllm_structured_plugin.errors import Problem, RefusalError, over_limit
@@ -27,7 +28,8 @@ def build(kind: Kind, text: str, config: Any, options: Options, params: Any = No
     def is_set(name: str) -> bool:
         return bool(getattr(config, name, False) or getattr(params, name, False))
 
-    if kind not in ("json", "structural_tag"):
+    has_schemas = kind in ("json", "structural_tag") or (kind == "grammar" and marks.has_tool(text))
+    if not has_schemas:
         return Constraint(kind, text, steerable=options.finish_within_budget)
     pattern = getattr(params, "whitespace_pattern", None)
     if not isinstance(pattern, str | None):

@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from vllm_structured_plugin import marks
-from vllm_structured_plugin.config import BACKEND, Options
+from vllm_structured_plugin.config import Options
 from vllm_structured_plugin.constraint import JsonStyle
 from vllm_structured_plugin.errors import Problem, RefusalError
 from vllm_structured_plugin.meter import metered
@@ -43,7 +43,7 @@ def versions(
     grammar: str, style: JsonStyle, limits: Options
 ) -> tuple[list[Version], list[Problem]]:
     """The versions to try in turn, and what in the strict tools is to blame if all fail."""
-    if BACKEND not in grammar:
+    if not marks.has_tool(grammar):
         return [Version(grammar)], []
     parts = list(_parts(grammar, style, limits))
     found = [

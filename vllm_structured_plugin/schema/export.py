@@ -28,6 +28,9 @@ def for_llguidance(plan: Plan, *, plain: bool = False) -> tuple[object, list[Pro
 
 
 class _Writer:
+    # xgrammar would let an unnamed key repeat a named one, so objects with both are closed.
+    _mixes_keys = False
+
     def __init__(self, plan: Plan) -> None:
         self.definitions: dict[str, Any] = {}
         self.left_out: dict[str, None] = {}
@@ -84,9 +87,10 @@ class _Writer:
 
     def _object(self, form: ObjectForm) -> dict[str, Any]:
         self._holds(not (form.last or form.fewest) and form.most is None, "Counts of properties")
-        # xgrammar would let an unnamed key repeat a named one, so those objects are closed.
-        extras = () if form.members else form.extras
-        plain = self._holds(all(extra.key == String() for extra in extras), "Patterns for keys")
+        extras = form.extras if self._mixes_keys or not form.members else ()
+        plain = self._holds(
+            all(_is_any_other(extra.key, form) for extra in extras), "Patterns for keys"
+        )
         unnamed = self.schema(extras[0].value) if extras and plain else {}
         return {
             "type": "object",
@@ -98,6 +102,8 @@ class _Writer:
 
 class _LlguidanceWriter(_Writer):
     """Adds lengths, formats, patterns, multiples and tuples."""
+
+    _mixes_keys = True
 
     def _form(self, form: Form) -> dict[str, object]:
         if isinstance(form, String):
@@ -130,6 +136,12 @@ class _LlguidanceWriter(_Writer):
         if test.kind == "format":
             return self._holds(test.argument in _LLGUIDANCE_FORMATS, f'Format "{test.argument}"')
         return self._holds(not _LOOKS_AROUND.search(test.argument), "A pattern that looks around")
+
+
+def _is_any_other(key: String, form: ObjectForm) -> bool:
+    """Whether the shape holds every key but those of the members."""
+    names = tuple(member.name for member in form.members)
+    return key == String(tests=(TextTest("among", names, wanted=False),) if names else ())
 
 
 def _array(items: dict[str, Any], shortest: int, longest: int | None) -> dict[str, Any]:
