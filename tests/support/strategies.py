@@ -88,7 +88,7 @@ def _listing(inner):
     return st.builds(dict.__or__, listed | st.just({}), _objects(beside) | condition)
 
 
-MODELS = _listing(st.just({"type": "null"}) | _listing(st.just({"$ref": "#"})))
+MODELS = _listing(st.just({"$ref": "#"}) | _listing(st.just({"type": "null"})))
 STYLES = st.fixed_dictionaries(
     {
         "max_whitespace": st.sampled_from([0, 1]),
