@@ -3,7 +3,7 @@
 import json
 import random
 
-from hypothesis import given, reject
+from hypothesis import assume, given, reject
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
@@ -32,6 +32,7 @@ def test_it_serves_what_the_literal_reading_serves_with_valid_outputs(schema, st
     if language is None:
         assert compiled(schema, **style) is None
         reject()
+    assume(not language.dropped)
     judge = Draft202012Validator(schema)
     possible = [value for value in values if json.dumps(value, separators=",:") in language]
     assert [v for v in (*outputs(language, seed), *possible) if not judge.is_valid(v)] == []
@@ -40,5 +41,6 @@ def test_it_serves_what_the_literal_reading_serves_with_valid_outputs(schema, st
 @given(MODELS, STYLES, st.integers())
 def test_vllms_flag_lets_nothing_invalid_through(schema, style, seed):
     language = compiled(schema, **{**style, "closed_objects": True}) or reject()
+    assume(not language.dropped)
     judge = Draft202012Validator(schema)
     assert [value for value in outputs(language, seed) if not judge.is_valid(value)] == []

@@ -58,6 +58,16 @@ NARROWED = {
         [{"b": 2}, {"a": "", "b": 1}],
         [{"a": "", "c": 1}],
     ),
+    "even behind a reference": (
+        {
+            **listing(a=TEXT),
+            "if": {"$ref": "#/$defs/test"},
+            "then": {"required": ["a"]},
+            "$defs": {"test": {"properties": {"b": {"const": 1}}}},
+        },
+        [{"b": 2}],
+        [{"b": 2, "c": 1}],
+    ),
     "so does a pattern": (
         {**listing(a=TEXT), "patternProperties": {"^x-": INTEGER}},
         [{"a": "", "x-y": 1}],
@@ -172,6 +182,19 @@ def test_closing_loosens_no_condition(schema, invalid, style):
     assert json.dumps(invalid) not in Language("json", schema, **style)
 
 
+@pytest.mark.parametrize(
+    ("schema", "instance"),
+    [
+        ({**listing(a=TEXT), "allOf": [{"additionalProperties": TEXT}]}, {"b": ""}),
+        ({**listing(a=TEXT), "propertyNames": {"maxLength": 1}}, {"b": ""}),
+        ({"contains": listing(a=TEXT)}, [{"b": ""}]),
+    ],
+)
+def test_vllms_flag_closes_more_than_the_intended_reading(schema, instance):
+    assert json.dumps(instance) in Language("json", schema, intended=True)
+    assert json.dumps(instance) not in Language("json", schema, closed_objects=True)
+
+
 def test_vllms_flag_closes_even_where_that_leaves_nothing():
     schema = {**listing("a", a=TEXT), "minProperties": 2}
     error = refused("json", schema, intended=True, closed_objects=True)
@@ -237,6 +260,7 @@ def test_the_literal_reading_knows_neither():
         ({"type": "date"}, "type"),
         ({**OBJECT, "properties": {"a": TEXT}, "required": True}, "required"),
         ({"items": {**TEXT, "required": True}}, "required"),
+        (listing(properties={"items": {**TEXT, "required": True}}), "required"),
         ({"properties": ["a"]}, "properties"),
         ({"properties": {"a": None}}, "properties"),
         ({"required": "a"}, "required"),

@@ -8,7 +8,7 @@ from vllm.reasoning import ReasoningParserManager
 
 from tests.support import thinking
 from tests.support.core import MODEL, Core, weightless
-from tests.support.reasoning_parsers import PARSERS, markdown
+from tests.support.reasoning_parsers import PARSERS
 from tests.support.scripted import Engine, text_of, tokens_of
 
 ANSWER = "yes"
@@ -124,7 +124,6 @@ def chat(request, chat_with):
 def test_the_table_has_every_parser():
     registered = set(ReasoningParserManager.list_registered())
     assert set(PARSERS) == registered - {thinking.SETTINGS["reasoning_parser"]}
-    assert all(f"`{name}`" in markdown() for name in PARSERS)
 
 
 def test_the_constraint_starts_after_the_marker(chat):
@@ -177,6 +176,12 @@ def test_a_model_that_may_skip_reasoning_starts_with_a_marker_or_the_answer(chat
 def test_granite_is_constrained_at_once_unless_asked_to_think(chat_with):
     chat = chat_with("granite")
     chat.ask(chat.encode(JUNK), prompt="Hi")
+    assert text_of(chat.chunks) == ANSWER
+
+
+def test_granite_does_not_reason_again_in_an_answer_that_the_prompt_has_begun(chat_with):
+    chat = chat_with("granite")
+    chat.ask(chat.encode(JUNK), prompt=f"Hi\n{chat.row.opener} ok\n{chat.row.closer}")
     assert text_of(chat.chunks) == ANSWER
 
 

@@ -1,9 +1,10 @@
 """Marked tools in the compiler: forgiven unless strict, and named when refused."""
 
 import json
+import random
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
@@ -116,8 +117,22 @@ def test_tools_that_are_too_large_together_are_cut_down():
         assert not core.takes(constraint, '<f9>{"x": "1"}</>')
 
 
-def test_a_tool_whose_base_is_missing_stays_open():
-    schema = {"allOf": [{"$ref": "#/gone"}], "properties": {"a": TEXT}}
+def test_a_hurried_tool_with_many_problems_takes_any_object():
+    schema = marked("f", record(**{f"p{n}": {"pattern": rf"({n})\1"} for n in range(20)}))
+    assert "{}" not in Language("json", schema, **DEFAULTS)
+    assert "{}" in Language("json", schema, **DEFAULTS, is_hurried=True)
+
+
+def test_dangling_references_cost_no_attempts():
+    schema = marked("f", record(**{f"p{n}": {"$ref": f"#/gone{n}"} for n in range(200)}))
+    language = Language("json", schema, **DEFAULTS, is_hurried=True)
+    assert len(language.dropped) == 200
+    assert "{}" not in language
+
+
+@pytest.mark.parametrize("more", [{}, {"unevaluatedProperties": False}])
+def test_a_tool_whose_base_is_missing_stays_open(more):
+    schema = {"allOf": [{"$ref": "#/gone"}], "properties": {"a": TEXT}, **more}
     assert '{"a": "", "b": 1}' in Language("json", marked("f", schema), **DEFAULTS)
 
 
@@ -179,13 +194,14 @@ def test_tools_share_the_automata_of_their_formats(style):
     assert size(20) < 2 * size(1)
 
 
-@given(
-    MODELS | SCHEMAS, st.dictionaries(st.sampled_from(sorted(FORMS)), VALUES, max_size=2), VALUES
-)
-def test_no_schema_fails_a_tool_that_is_not_strict(schema, garbage, value):
-    faulty = record(sound=schema, faulty=garbage)
-    language = Language("json", marked("f", faulty), **DEFAULTS)
-    if all(problem.pointer.startswith("/properties/faulty") for problem in language.dropped):
-        sound = Draft202012Validator(faulty).evolve(schema=schema)
-        text = json.dumps({"sound": value, "faulty": value})
-        assert "#" in json.dumps(schema) or text not in language or sound.is_valid(value)
+@given(MODELS | SCHEMAS, st.dictionaries(st.sampled_from(sorted(FORMS)), VALUES, max_size=2))
+def test_no_schema_fails_a_tool_that_is_not_strict(schema, garbage):
+    sound = {"$id": "sound", "allOf": [schema]}  # so that its references stay within it
+    language = Language(
+        "json", marked("f", record(sound=sound, faulty=garbage)), **DEFAULTS, max_whitespace=0
+    )
+    assume(all(problem.pointer.startswith("/properties/faulty") for problem in language.dropped))
+    rng = random.Random(0)
+    for text in filter(None, (language.sample(rng, 120) for _ in range(3))):
+        value = json.loads(text)["sound"]
+        assert "Infinity" in json.dumps(value) or Draft202012Validator(sound).is_valid(value)

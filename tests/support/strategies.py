@@ -95,6 +95,7 @@ STYLES = st.fixed_dictionaries(
         "whitespace_pattern": st.sampled_from([None, " ?"]),
         "closed_objects": st.booleans(),
         "strict_key_order": st.sampled_from([None, True, False]),
+        "relax": st.booleans(),
         "is_arguments": st.booleans(),
     }
 )

@@ -72,7 +72,8 @@ def _opened(document: object) -> object:
 
 def _request(request: dict[str, object]) -> Iterator[Found]:
     extra_body = request.get("extra_body")
-    request = {**request, **extra_body} if isinstance(extra_body, dict) else request
+    nested = extra_body if isinstance(extra_body, dict) else {}
+    request = {**request, **nested}  # as OpenAI's client sends it
     for key in (*_HOLDERS, *_FORMAT_HOLDERS):
         held = request.get(key)
         if key in _FORMAT_HOLDERS:
@@ -95,7 +96,8 @@ def _request(request: dict[str, object]) -> Iterator[Found]:
             if not isinstance(options, dict | None):
                 raise InputError('has "vllm_xargs" that is not an object')
             found.fields.extra_args = options
-            yield found._replace(label=f"{key} {found.label}".strip())
+            place = f"extra_body {key}" if key in nested else key
+            yield found._replace(label=f"{place} {found.label}".strip())
 
 
 def _constraint(document: dict[str, object]) -> Found:
@@ -139,10 +141,10 @@ def _tools(tools: list[object], choice: object) -> Iterator[Found]:
 def _tool(function: dict[str, object], choice: object) -> Found:
     name, strict = str(function["name"]), function.get("strict")
     schema = next((function[key] for key in _ARGUMENTS if function.get(key) is not None), None)
-    if isinstance(schema, dict | None):
-        schema = marks.as_tool(schema, marks.Tool(name, strict is True))
-    found = of_schema(schema, name)
-    return found._replace(is_only_offered=not _is_sent(name, strict, choice))
+    is_sent = _is_sent(name, strict, choice)
+    if isinstance(schema, dict | None):  # a tool that is not sent cannot get its request refused
+        schema = marks.as_tool(schema, marks.Tool(name, strict is True and is_sent))
+    return of_schema(schema, name)._replace(is_only_offered=not is_sent)
 
 
 def _is_sent(name: str, strict: object, choice: object) -> bool:

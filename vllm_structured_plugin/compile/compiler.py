@@ -45,6 +45,7 @@ class Compiled:
 class _Entry:
     outcome: Compiled | tuple[Problem, ...]
     size: int
+    fault: str = ""  # the category of what kept it from being compiled in full
 
 
 class Compiler:
@@ -127,7 +128,7 @@ class Compiler:
         texts = constraint.text, constraint.style.whitespace_pattern
         size = _ENTRY_BYTES + sum(map(sys.getsizeof, texts))
         try:
-            found = self._translate(constraint)
+            found, fault = self._translate(constraint)
             spells_special = self._spells_special(constraint)
             compiled = Compiled(found.target, found.dropped, spells_special, found.changes)
             if isinstance(found.target, Program):
@@ -138,16 +139,19 @@ class Compiler:
                 size += len(found.target.text)
                 size += self.template(compiled).size_bytes if self.loads_templates else 0
         except RefusalError as error:
-            return _Entry(route.named(constraint, error).problems, size + len(str(error.problems)))
+            problems = route.named(constraint, error).problems
+            return _Entry(problems, size + len(str(problems)), problems[0].category)
         except Exception:
             logger.exception("Constraint %s could not be compiled.", constraint.digest)
-            return _Entry(refusal("crash", "The compiler could not be run.").problems, size)
-        return _Entry(compiled, size)
+            return _Entry(
+                refusal("crash", "The compiler could not be run.").problems, size, "crash"
+            )
+        return _Entry(compiled, size, fault)
 
-    def _translate(self, constraint: Constraint) -> Translation:
+    def _translate(self, constraint: Constraint) -> tuple[Translation, str]:
         """Tools that are not strict must not fail a request, even by being slow or large."""
         try:
-            return self._sandbox.translate(constraint)
+            return self._sandbox.translate(constraint), ""
         except RefusalError as error:
             problem, style = error.problems[0], constraint.style
             is_too_much = problem.category in ("timeout", "crash", "limit") and not problem.tool
@@ -155,7 +159,15 @@ class Compiler:
                 is_too_much and style.forgives_tools and marks.has_lenient_tool(constraint.text)
             ):
                 raise
-        return self._sandbox.translate(replace(constraint, style=replace(style, is_hurried=True)))
+        # Said here, since it may happen in the engine alone, where no request is logged.
+        logger.warning(
+            "Constraint %s could not be compiled in full (%s). Its tools that are not strict are "
+            "cut down.",
+            constraint.digest,
+            problem.category,
+        )
+        hurried = replace(constraint, style=replace(style, is_hurried=True))
+        return self._sandbox.translate(hurried), problem.category
 
     def _spells_special(self, constraint: Constraint) -> bool:
         if constraint.kind not in ("grammar", "structural_tag"):
@@ -165,8 +177,7 @@ class Compiler:
 
 
 def _expiry(constraint: Constraint, entry: _Entry, now: float) -> float:
-    category = entry.outcome[0].category if isinstance(entry.outcome, tuple) else ""
-    return now + _RETRY_S.get(category, math.inf)
+    return now + _RETRY_S.get(entry.fault, math.inf)
 
 
 def _resolve(future: Future[Compiled], outcome: Compiled | tuple[Problem, ...]) -> None:

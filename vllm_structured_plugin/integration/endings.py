@@ -57,6 +57,9 @@ class Ending:
             stopped |= request.num_output_tokens >= request.max_tokens
             request.status = RequestStatus.FINISHED_LENGTH_CAPPED if stopped else status
             request.stop_reason = None
+        is_end = token in cursor.ends and token in cursor.vocabulary.special
+        if is_end and not cursor.is_complete:  # it only ends reasoning, and is not in the text
+            return stopped
         return self._hits_string(request, token, index) or stopped
 
     def _hits_string(self, request: Any, token: int, index: int) -> bool:

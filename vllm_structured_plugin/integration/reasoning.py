@@ -46,12 +46,12 @@ def begin(
     parser, prompt = manager._get_reasoner(request), request.prompt_token_ids or ()
     markers = markers_of(parser)
     is_reasoning = manager._get_constraint_bounds(request, ()).constraint_start > 0
+    if markers.only_if_asked and markers.opener:
+        is_reasoning = markers.opener.encode() in text_of(prompt, vocabulary)
     if markers.ends:
         structured.reasoner = EndsByText(parser, markers.ends, vocabulary)
         if structured.reasoner.is_at_end(prompt):
             is_reasoning = False
-    if markers.only_if_asked and markers.opener:
-        is_reasoning = markers.opener.encode() in text_of(prompt, vocabulary)
     structured.reasoning_ended = not is_reasoning
     if not is_reasoning:
         return None

@@ -35,10 +35,13 @@ from vllm_structured_plugin.schema.terms import (
 class Assertions:
     """The well-formed keywords of one schema object."""
 
-    def __init__(self, node: int, keywords: dict[str, Any], read: Callable[[Any], Term]) -> None:
+    def __init__(
+        self, node: int, keywords: dict[str, Any], read: Callable[[Any], Term], *, is_partial: bool
+    ) -> None:
         self.node = node
         self.keywords = keywords
         self.read = read  # the term for a subschema
+        self.is_partial = is_partial  # whether it has lost a keyword that could name keys or items
 
     def origin(self, *keywords: str) -> Origin | None:
         return next((Origin(self.node, name) for name in keywords if name in self.keywords), None)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from functools import cached_property
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from referencing import Registry, Specification
@@ -91,7 +92,9 @@ class Document:
         return self._pointers.get(node, "")
 
     def is_property(self, node: int) -> bool:
-        return self.pointer(node).rpartition("/")[0].endswith("/properties")
+        """A property may itself be named "properties", so those steps count in pairs."""
+        parents = reversed(self.pointer(node).split("/")[:-1])
+        return len(list(takewhile("properties".__eq__, parents))) % 2 == 1
 
     @cached_property
     def _is_dynamic(self) -> bool:

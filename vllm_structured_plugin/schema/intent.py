@@ -37,20 +37,17 @@ _OTHER_ITEMS = frozenset(("unevaluatedItems", "contains"))
 Narrowing = tuple[Shape, frozenset[Change]]
 
 
-def attach(
-    term: Term, own: Assertions, style: JsonStyle, *, discriminator: object, is_partial: bool
-) -> Term:
-    """The term of one schema object, with its intent. It is partial if it lost a subschema."""
+def attach(term: Term, own: Assertions, style: JsonStyle, discriminator: object) -> Term:
+    """The term of one schema object, with its intent."""
     keywords = own.keywords.keys()
     is_constant = not keywords.isdisjoint(_CONSTANTS)
     lists_keys = not keywords.isdisjoint(_LISTS_KEYS)
-    other_keys = ("additionalProperties",) if style.closed_objects else _OTHER_KEYS
-    on_object = Intent(
-        lists=lists_keys,
-        allows_others=is_partial or is_constant or not keywords.isdisjoint(other_keys),
-        names=_dependent_names(own),
-        patterns=tuple(own.key_patterns()),
-    )
+    on_object = Intent(names=_dependent_names(own), patterns=tuple(own.key_patterns()))
+    if style.closed_objects:  # one schema is enough to close it, whatever the others say
+        on_object = on_object._replace(lists=lists_keys and "additionalProperties" not in keywords)
+    else:
+        other_keys = own.is_partial or is_constant or not keywords.isdisjoint(_OTHER_KEYS)
+        on_object = on_object._replace(lists=lists_keys, allows_others=other_keys)
     if not style.intended:
         return Intended(term, on_object, Intent(), Intent())
 
@@ -70,7 +67,7 @@ def attach(
         is_typed=is_typed,
         is_stray=is_stray and not describes_items,
         lists=bool(prefix),
-        allows_others=is_partial or is_constant or other_items,
+        allows_others=own.is_partial or is_constant or other_items,
     )
     return Intended(term, on_object, on_array, Intent(is_typed=is_typed, is_stray=is_stray))
 

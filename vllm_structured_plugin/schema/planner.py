@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterator
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 from vllm_structured_plugin.config import Options
@@ -20,6 +21,8 @@ from vllm_structured_plugin.schema.layout import Layout
 from vllm_structured_plugin.schema.reader import Reader
 from vllm_structured_plugin.schema.terms import Origin, Term
 
+_HURRIED_ATTEMPTS = 8  # each takes as long as the first, and may find only one more problem
+
 
 def plan(schema: Any, style: JsonStyle, limits: Options) -> Plan:
     """Each keyword that cannot be enforced is set aside and the schema is read again without it.
@@ -31,10 +34,13 @@ def plan(schema: Any, style: JsonStyle, limits: Options) -> Plan:
     problems: dict[Origin, Problem] = {}
     fatal: tuple[Problem, ...] = ()
     found = None
-    while found is None:
+    attempts = range(_HURRIED_ATTEMPTS) if style.is_hurried and style.is_forgiven else count()
+    for _ in attempts:
         try:
             with metered(limits.max_expanded_size):
                 found = _Attempt(document, problems, style, limits).plan()
+            if found:
+                break
         except KeywordError as error:
             is_stuck = error.origin in problems
             problems[error.origin] = error.problem

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from vllm_structured_plugin.constraint import Change, JsonStyle
-from vllm_structured_plugin.errors import Problem, over_limit, refusal
+from vllm_structured_plugin.errors import Problem, RefusalError, over_limit, refusal
 from vllm_structured_plugin.meter import spend
 from vllm_structured_plugin.schema import intent, slips, unevaluated
 from vllm_structured_plugin.schema.assertions import Assertions, constants
@@ -36,7 +36,7 @@ _UNEVALUATED = ("unevaluatedProperties", "unevaluatedItems")
 _COMBINED = frozenset(
     (*_APPLICATORS, *_UNEVALUATED, "not", "const", "enum", "patternProperties", "propertyNames")
 )
-_CONDITIONS = ("not", "if", "contains")
+_NEGATING = ("not", "if")
 # Without one of these, it is no longer known which keys or items the author expects.
 _NAMING = frozenset(
     (*REFERENCES, *DEPENDENCIES, *_UNEVALUATED, "allOf", "anyOf", "if", "then", "else")
@@ -96,25 +96,52 @@ class Reader:
                     'is from a later draft than "$schema" names. Name draft 2020-12, or remove it.'
                 )
                 self._problems[origin] = Problem("invalid", reason)
+            elif keyword in REFERENCES and (problem := self._broken_reference(place, keyword)):
+                self._problems[origin] = problem
             elif origin not in self._problems:
                 keywords[keyword] = schema[keyword]
             elif keyword == "oneOf" and Origin(node, "anyOf") not in self._problems:
                 keywords.setdefault("anyOf", schema[keyword])  # the most of it that can be kept
         if self._problems:
             self._widen_around_problems(node, schema, keywords)
-        conditions = {id(keywords[name]) for name in _CONDITIONS if name in keywords}
+        testing = _NEGATING if self._style.closed_objects else (*_NEGATING, "contains")
+        conditions = {id(keywords[name]) for name in testing if name in keywords}
 
         def read(subschema: object) -> Term:
             reader = self._conditions if id(subschema) in conditions else self
             return reader.term(self._document.child(place, subschema))
 
-        return Assertions(node, keywords, read)
+        is_partial = any(Origin(node, name) in self._problems for name in _NAMING & schema.keys())
+        return Assertions(node, keywords, read, is_partial=is_partial)
 
     def choices(self, place: Place, own: Assertions) -> Iterator[Choice]:
         """What the subschemas that apply to this same instance ask of it."""
         for keyword in own.keywords:
             if keyword in _APPLICATORS:
                 yield from self._choices(place, own, keyword)
+
+    def _broken_reference(self, place: Place, keyword: str) -> Problem | None:
+        """Found here and not in the algebra, where each would cost another attempt."""
+        try:
+            self._document.follow(place, keyword)
+        except RefusalError as error:
+            return error.problems[0]
+        return None
+
+    def _tested_keys(self, condition: Place) -> tuple[str, ...]:
+        names: list[str] = []
+        places, seen = [condition], {id(condition.schema)}
+        for place in places:
+            own = self._conditions.assertions(place)
+            names += [*own.keywords.get("properties", ()), *own.keywords.get("required", ())]
+            branches = (
+                b for choice in self._conditions.choices(place, own) for b in choice.branches
+            )
+            for inner in (inner for branch in branches for inner in branch.places):
+                if id(inner.schema) not in seen:
+                    seen.add(id(inner.schema))
+                    places.append(inner)
+        return tuple(names)
 
     def _mended(self, schema: dict[str, object]) -> dict[str, object]:
         mended = slips.mended(schema, partial(self._document.is_property, id(schema)))
@@ -155,8 +182,9 @@ class Reader:
             elif keyword in _COMBINED:
                 read = partial(self._keyword, place, own, keyword)
                 parts.append(Deferred(read, Origin(own.node, keyword)))
-        dropped = {name for name in place.schema if Origin(own.node, name) in self._problems}
-        term = all_of([*parts, UNKNOWN] if dropped else parts)
+        if any(Origin(own.node, keyword) in self._problems for keyword in place.schema):
+            parts.append(UNKNOWN)
+        term = all_of(parts)
         if self._style.intended and place.schema.get("nullable") is True:
             self.changes.add(Change.NULLABLE)
             null = one_of_shapes(Null())
@@ -166,13 +194,7 @@ class Reader:
         ignored = place.schema.get("properties")
         if "properties" not in own.keywords and isinstance(ignored, dict):  # beside an old `$ref`
             term = intent.listing(term, tuple(ignored))
-        return intent.attach(
-            term,
-            own,
-            self._style,
-            discriminator=place.schema.get("discriminator"),
-            is_partial=not _NAMING.isdisjoint(dropped),
-        )
+        return intent.attach(term, own, self._style, place.schema.get("discriminator"))
 
     def _keyword(self, place: Place, own: Assertions, keyword: str) -> Term:
         value = own.keywords[keyword]
@@ -218,10 +240,7 @@ class Reader:
             then = branch(own.keywords.get("then", True))
             fails = negate(holds)
             if self._narrows:  # the keys that it tests may also come where it fails
-                tested = self.assertions(test).keywords
-                fails = intent.listing(
-                    fails, (*tested.get("properties", ()), *tested.get("required", ()))
-                )
+                fails = intent.listing(fails, self._tested_keys(test))
             otherwise = branch(own.keywords.get("else", True), condition=fails)
             yield Choice([Branch(all_of((holds, then.term)), (test, *then.places)), otherwise])
         else:

@@ -108,6 +108,8 @@ def _product(lefts: list[_Case], rights: list[_Case]) -> list[_Case]:
 
 
 def _evaluated_by(own: Assertions, keyword: str) -> _Case:
+    if own.is_partial:  # what was dropped might have evaluated anything
+        return _Case(matched=(ANYTHING,))
     if keyword == "unevaluatedProperties":
         if "additionalProperties" in own.keywords:
             return _Case(matched=(ANYTHING,))
