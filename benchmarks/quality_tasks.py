@@ -43,7 +43,8 @@ class Topic(BaseModel):
 
 class Forecast(BaseModel):
     city: str
-    days: int
+    days: int | None = None
+    unit: Literal["celsius", "fahrenheit"] = "celsius"
 
 
 class Message(BaseModel):

@@ -1,5 +1,6 @@
 """`vllm-structured check` on logs, folders and MCP replies."""
 
+import gzip
 import json
 
 import pytest
@@ -43,6 +44,7 @@ SUMMARY = {
     "relaxed": 1,
     "refused": 2,
     "unreadable": 0,
+    "cautioned": 0,
     "reasons": [
         {"status": "refused", "category": "unsupported", "keyword": "uniqueItems", "count": 2},
         {"status": "relaxed", "category": "unsupported", "keyword": "uniqueItems", "count": 1},
@@ -79,6 +81,8 @@ BATCH = [{"custom_id": "1", "method": "POST", "url": "/v1/x", "body": body} for 
         ("log.jsonl", lines(REQUESTS), "utf-8"),
         ("log.txt", lines(REQUESTS).replace("\n", "\r\n\r\n"), "utf-8-sig"),
         ("batch.json", lines(BATCH), "utf-16"),
+        ("web.log.1", lines({"request_body": json.dumps(body)} for body in REQUESTS), "utf-8"),
+        ("app.jsonl", lines({"type": "in", "request": {"body": b}} for b in REQUESTS), "utf-8"),
         ("list.json", json.dumps(REQUESTS, indent=1), "utf-8"),
     ],
 )
@@ -112,6 +116,51 @@ def test_an_mcp_reply(report, wrapping):
     results = report({"reply": wrapping.format(reply)})["results"]
     assert [result["status"] for result in results] == ["exact", "relaxed"]
     assert results[1]["problems"][0]["tool"] == "tag"
+
+
+def test_the_other_messages_of_an_mcp_session_are_no_error(report):
+    session = [
+        {"jsonrpc": "2.0", "id": 0, "result": {"protocolVersion": "1", "capabilities": {}}},
+        {"jsonrpc": "2.0", "method": "notifications/initialized"},
+        {"jsonrpc": "2.0", "id": 1, "result": {"tools": [{"name": "f", "inputSchema": OPEN}]}},
+    ]
+    assert report({"session.jsonl": lines(session)})["ok"]
+
+
+def test_a_compressed_log(report):
+    packed = gzip.compress(lines(REQUESTS).encode()).decode("latin-1")
+    assert report({"log.jsonl.gz": packed}, encoding="latin-1")["summary"] == SUMMARY
+
+
+def test_traffic_without_a_constraint_does_not_pass(report):
+    assert not report({"log.jsonl": lines([CHAT, CHAT])})["ok"]
+
+
+def test_a_strict_tool_that_is_not_sent_is_not_refused(report):
+    found = report({"log.jsonl": lines([calling(SET, "none", strict=True)])})
+    assert (found["summary"]["refused"], found["summary"]["only_offered"]) == (0, 1)
+
+
+def pet(key, **more):
+    return {"type": "object", "properties": {key: TEXT}, **more}
+
+
+@pytest.mark.parametrize(
+    ("schema", "keywords"),
+    [
+        ({**TEXT, "pattern": "[A-Z]{2}"}, ["pattern"]),
+        ({**TEXT, "pattern": "(?i)(^a$|^b$)"}, []),
+        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, ["oneOf"]),
+        ({"oneOf": [{"type": "integer"}, TEXT]}, []),
+        ({"oneOf": [pet("purr"), pet("bark")]}, ["oneOf"]),
+        ({"oneOf": [pet(key, required=[key]) for key in ("purr", "bark")]}, []),
+    ],
+)
+def test_what_may_make_answers_worse_gets_a_caution(report, schema, keywords):
+    (result,) = report({"s.json": json.dumps(record(x=schema))})["results"]
+    assert [(c["pointer"], c["keyword"]) for c in result["cautions"]] == [
+        ("/properties/x", keyword) for keyword in keywords
+    ]
 
 
 LITERAL = {"schema_reading": "literal"}

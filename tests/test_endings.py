@@ -1,5 +1,6 @@
 """Where an output may end, as the scheduler decides it."""
 
+import hashlib
 import json
 import pickle
 import random
@@ -10,6 +11,7 @@ import pytest
 from vllm.v1.request import RequestStatus
 
 from tests.support import thinking
+from tests.support.logs import plugin_log
 from tests.support.text import allowed, record, tag
 from vllm_structured_plugin.errors import RefusalError
 from vllm_structured_plugin.integration import verdicts
@@ -187,6 +189,13 @@ def test_a_budget_too_small_fails_at_once_with_what_is_needed(core):
     assert said <= needed
     request = core.start(NOTE, max_tokens=said, extra_args=WITHIN)
     assert json.loads(core.walk(request, random.Random(0))).keys() == {"note"}
+
+
+def test_a_refusal_in_the_engine_is_logged(core):
+    with plugin_log() as lines, pytest.raises(RefusalError):
+        core.wait(request := core.submit(NOTE, max_tokens=3, extra_args=WITHIN))
+    digest = hashlib.sha256(json.dumps(NOTE["json"]).encode()).hexdigest()[:12]
+    assert f"Request {request.request_id}: constraint {digest} is refused" in lines[0]
 
 
 def test_the_prefill_leg_of_a_disaggregated_request_has_no_budget(core):

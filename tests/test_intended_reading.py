@@ -161,6 +161,13 @@ def test_where_narrowing_is_not_meant_or_leaves_nothing(schema, instance):
     assert json.dumps(instance) in Language("json", schema, intended=True)
 
 
+def test_an_argument_that_lists_no_keys_is_a_free_dictionary():
+    schema, text = listing(options=listing()), '{"options": {"a": 1}}'
+    assert text in Language("json", schema, intended=True, is_arguments=True)
+    assert text not in Language("json", schema, intended=True)
+    assert text not in Language("json", listing(), intended=True, is_arguments=True)
+
+
 def test_the_literal_reading_holds_only_where_it_is_needed():
     chain = {"properties": {"next": {"$ref": "#/properties/chain"}}, "required": ["next"]}
     language = Language("json", listing("chain", chain=chain), intended=True)

@@ -26,9 +26,9 @@ class MatchError(RuntimeError):
 
 @dataclass(frozen=True)
 class Problem:
-    """One thing about a constraint that cannot be enforced."""
+    """One thing about a constraint that cannot be enforced, or that calls for caution."""
 
-    category: Category
+    category: Category | Literal["caution"]
     reason: str
     pointer: str | None = None
     keyword: str | None = None

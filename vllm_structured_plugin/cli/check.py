@@ -20,6 +20,7 @@ from vllm_structured_plugin.cli.sources import Entry
 from vllm_structured_plugin.compile.compiler import Compiled, Compiler
 from vllm_structured_plugin.constraint import Constraint
 from vllm_structured_plugin.errors import MatchError, OptionError, Problem, RefusalError
+from vllm_structured_plugin.integration import near_misses
 from vllm_structured_plugin.integration.params import constraint_of
 from vllm_structured_plugin.program.instructions import Program
 from vllm_structured_plugin.program.interpreter import Interpreter
@@ -57,7 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
         lines = "\n".join(report.as_lines(work.results, work.unconstrained, text))
         encoding = sys.stdout.encoding or "utf-8"
         print(lines.encode(encoding, errors="backslashreplace").decode(encoding))
-    return 0 if all(result.passed for result in work.results) else 1
+    return 0 if report.is_ok(work.results) else 1
 
 
 def _entries(arguments: argparse.Namespace) -> Iterator[Entry]:
@@ -95,6 +96,7 @@ def _gather(entries: Iterable[Entry], server: Settings) -> _Work:
 
 
 def _constraint(found: inputs.Found, server: Settings) -> Constraint | tuple[Problem, ...]:
+    near_misses.check_request(found.fields.extra_args)
     try:
         options = server.options.for_request(found.fields.extra_args)
         return constraint_of(found.fields, server.config, options)
@@ -112,6 +114,7 @@ def _vocabulary(constraints: Iterable[Constraint]) -> Vocabulary:
 
 def _compile(constraint: Constraint, result: Result, compiler: Compiler, text: str | None) -> None:
     result.kind = constraint.kind
+    result.digest = constraint.digest
     try:
         compiled = compiler.submit(constraint).result()
         if text is not None:
@@ -125,6 +128,7 @@ def _compile(constraint: Constraint, result: Result, compiler: Compiler, text: s
         result.status = "relaxed" if compiled.dropped else "exact"
         result.problems = compiled.dropped
         result.changes = compiled.changes
+        result.cautions = compiled.cautions
         result.runs_on = "table" if isinstance(target, Program) else target.engine
 
 

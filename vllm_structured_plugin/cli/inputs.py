@@ -8,15 +8,16 @@ from types import SimpleNamespace
 from typing import NamedTuple
 
 from vllm_structured_plugin import marks
-from vllm_structured_plugin.cli.files import InputError
-from vllm_structured_plugin.schema.keywords import FORMS
+from vllm_structured_plugin.cli.files import InputError, parse_json
+from vllm_structured_plugin.schema.keywords import FORMS, TYPES
 
 _FIELDS = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
 _SETTINGS = ("disable_any_whitespace", "disable_additional_properties", "whitespace_pattern")
 _HOLDERS = ("response_format", "structured_outputs", "tools", "extra_body", "sampling_params")
 _FORMAT_HOLDERS = ("text", "output_config")  # of /v1/responses and /v1/messages
-_PROMPTS = ("messages", "prompt", "input", "token_ids")
-_ENVELOPES = ("body", "request", "result")  # of `run-batch`, of logs, and of MCP
+_SIGNS_OF_A_REQUEST = ("messages", "prompt", "input", "token_ids", "model")
+_ENVELOPES = ("body", "request", "request_body", "params", "result")  # of batches, logs and MCP
+_SCHEMA_ONLY = FORMS.keys() - {"type", "format"}
 _ARGUMENTS = ("parameters", "input_schema", "inputSchema")
 
 
@@ -36,11 +37,14 @@ def of_schema(schema: object, label: str = "") -> Found:
 
 def is_request(document: object) -> bool:
     document = _opened(document)
-    return isinstance(document, dict) and _is_no_schema(document, _PROMPTS)
+    return isinstance(document, dict) and _is_no_schema(document, _SIGNS_OF_A_REQUEST)
 
 
 def within(document: object) -> Iterator[Found]:
+    is_mcp = isinstance(document, dict) and "jsonrpc" in document
     document = _opened(document)
+    if is_mcp and not (isinstance(document, dict) and "tools" in document):
+        return  # another message of the session
     if isinstance(document, list):
         if all(isinstance(item, str) for item in document):
             yield of_fields(choice=document)
@@ -48,7 +52,7 @@ def within(document: object) -> Iterator[Found]:
             yield from _tools(document, None)
     elif not isinstance(document, dict):
         yield of_fields(json=json.dumps(document))
-    elif _is_no_schema(document, (*_HOLDERS, *_FORMAT_HOLDERS, *_PROMPTS)):
+    elif _is_no_schema(document, (*_HOLDERS, *_FORMAT_HOLDERS, *_SIGNS_OF_A_REQUEST)):
         yield from _request(document)
     elif document.get("type") == "function" or (
         "type" not in document and "name" in document and document.keys() & _ARGUMENTS
@@ -64,9 +68,18 @@ def _is_no_schema(document: dict[str, object], keys: tuple[str, ...]) -> bool:
 
 
 def _opened(document: object) -> object:
-    if isinstance(document, dict) and _is_no_schema(document, _ENVELOPES):
-        inner = (document.get(key) for key in _ENVELOPES)
-        return next((found for found in inner if isinstance(found, dict)), document)
+    """What a batch's line, a log's entry or an MCP reply wraps."""
+    if not isinstance(document, dict) or not document.keys().isdisjoint((*_HOLDERS, "messages")):
+        return document
+    # A log's entry may have a "type" or a "format" of its own.
+    if document.get("type") in TYPES or not _SCHEMA_ONLY.isdisjoint(document):
+        return document
+    for key in _ENVELOPES:
+        inner = document.get(key)
+        if isinstance(inner, str) and inner.startswith("{"):
+            inner = parse_json(inner)
+        if isinstance(inner, dict):
+            return _opened(inner)
     return document
 
 

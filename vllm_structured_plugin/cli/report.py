@@ -40,6 +40,8 @@ class Result:
     stop: trace.Stop | None = None
     runs_on: str | None = None
     changes: frozenset[Change] = frozenset()
+    cautions: tuple[Problem, ...] = ()
+    digest: str | None = None
     is_traffic: bool = False
     count: int = 1  # how often the traffic holds it
     only_offered: int = 0  # of those, how often vLLM would not send it
@@ -47,6 +49,15 @@ class Result:
     @property
     def passed(self) -> bool:
         return self.status == "exact" and self.stop is None
+
+    @property
+    def needs_attention(self) -> bool:
+        return bool(self.cautions) or not self.passed
+
+
+def is_ok(results: Sequence[Result]) -> bool:
+    """Traffic in which no constraint was found may well be in a form that is not read."""
+    return bool(results) and all(result.passed for result in results)
 
 
 def as_json(results: Sequence[Result], unconstrained: int, text: str | None) -> dict[str, object]:
@@ -61,12 +72,13 @@ def as_json(results: Sequence[Result], unconstrained: int, text: str | None) -> 
         "unconstrained_requests": unconstrained,
         "only_offered": sum(result.only_offered for result in results),
         **{status: statuses[status] for status in _STATUSES},
+        "cautioned": sum(bool(result.cautions) for result in results),
         "reasons": reasons,
         "changes": dict(_changes(results)),
         "runs_on": dict(_runners(results)),
     }
     return {
-        "ok": all(result.passed for result in results),
+        "ok": is_ok(results),
         "results": [_result_as_json(result, text) for result in results],
         "summary": summary,
     }
@@ -74,7 +86,7 @@ def as_json(results: Sequence[Result], unconstrained: int, text: str | None) -> 
 
 def as_lines(results: Sequence[Result], unconstrained: int, text: str | None) -> Iterator[str]:
     """Of traffic, only what needs attention is shown."""
-    shown = [result for result in results if not (result.is_traffic and result.passed)]
+    shown = [result for result in results if result.needs_attention or not result.is_traffic]
     for result in shown:
         yield from _result_as_lines(result, text)
     if len(results) != 1 or results[0].is_traffic:
@@ -114,6 +126,8 @@ def _summary(results: Sequence[Result], unconstrained: int) -> Iterator[str]:
             if status != "unreadable":
                 keyword = f'"{problem.keyword}" ' if problem.keyword else ""
                 yield f"{count:11,} {keyword}{problem.category}"
+    if cautioned := sum(bool(result.cautions) for result in results):
+        yield f"With a caution, since answers may get worse: {cautioned:,}."
     if changes := _changes(results):
         yield 'Changed by the intended reading (schema_reading "literal" turns it off):'
         yield from (f"{count:7,} {_CHANGES[change]}" for change, count in changes)
@@ -132,6 +146,8 @@ def _result_as_json(result: Result, text: str | None) -> dict[str, object]:
         "kind": result.kind,
         "status": result.status,
         "problems": [dataclasses.asdict(problem) for problem in result.problems],
+        "cautions": [dataclasses.asdict(problem) for problem in result.cautions],
+        "hash": result.digest,
         "runs_on": result.runs_on,
         "changes": sorted(result.changes),
         "count": result.count,
@@ -150,6 +166,7 @@ def _result_as_lines(result: Result, text: str | None) -> Iterator[str]:
     repeats = f" and {result.count - 1:,} more" if result.count > 1 else ""
     yield f"{result.source}{repeats}{kind}: {verdict or result.status}"
     yield from (f"  {problem}" for problem in result.problems)
+    yield from (f"  caution: {problem}" for problem in result.cautions)
     if result.runs_on and not result.is_traffic:
         yield f"  runs on {_RUNNERS.get(result.runs_on, result.runs_on)}"
     if result.changes and not result.is_traffic:

@@ -19,11 +19,12 @@ from vllm_structured_plugin.program.gbnf_syntax import is_gbnf
 KINDS = ("json", "jsonl", "yaml", "regex", "grammar")
 _BY_SUFFIX = {
     **dict.fromkeys((".json",), "json"),
-    **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
+    **dict.fromkeys((".jsonl", ".ndjson", ".log"), "jsonl"),
     **dict.fromkeys((".yaml", ".yml"), "yaml"),
     **dict.fromkeys((".regex", ".re"), "regex"),
     **dict.fromkeys((".gbnf", ".ebnf", ".lark"), "grammar"),
 }
+_ROTATION = re.compile(r"(?:\.[0-9][0-9-]*)?(?:\.gz)?$")  # requests.log.2.gz
 _MODEL = re.compile(r"([\w.]+|.+\.py):([\w.]+)")
 _LARK_START = re.compile(r"^[?!]?start\s*:", re.MULTILINE)
 _JSON_START = re.compile(r'\s*(?:\{|\[\s*["{\]]|//|/\*|(?:true|false)\s*$)')
@@ -46,13 +47,18 @@ def load(source: str, kind: str | None) -> Iterator[Entry]:
 
 
 def _folder(source: str, kind: str | None) -> Iterator[Entry]:
-    paths = [
+    files = [
         path
         for path in sorted(Path(source).rglob("*"))
-        if path.suffix.lower() in _BY_SUFFIX
-        and path.is_file()
+        if path.is_file()
         and not any(part.startswith(".") for part in path.relative_to(source).parts)
     ]
+    paths = [path for path in files if _by_suffix(str(path))]
+    if skipped := [path for path in files if not _by_suffix(str(path))]:
+        print(
+            f"Files skipped for their suffix: {len(skipped):,}, such as {skipped[0]}",
+            file=sys.stderr,
+        )
     if not paths:
         yield Entry(source, InputError(f"holds no file that ends in {', '.join(_BY_SUFFIX)}"))
     for path in paths:
@@ -66,7 +72,7 @@ def _file(source: str, kind: str | None, *, is_traffic: bool) -> Iterator[Entry]
             yield Entry(name, inputs.of_schema(_model_schema(*model.groups())))
             return
         # A log that was cut within a character must not lose its other lines.
-        is_log = (kind or _BY_SUFFIX.get(Path(source).suffix.lower())) == "jsonl"
+        is_log = (kind or _by_suffix(source)) == "jsonl"
         text = read_text(source, errors="replace" if is_log else "strict")
         if not text.strip():
             raise InputError("is empty")
@@ -111,8 +117,12 @@ def _document(name: str, document: object, *, is_traffic: bool) -> Iterator[Entr
         yield Entry(f"{name} [{found.label}]" if found.label else name, found, is_traffic)
 
 
+def _by_suffix(source: str) -> str | None:
+    return _BY_SUFFIX.get(Path(_ROTATION.sub("", source)).suffix.lower())
+
+
 def _kind(source: str, text: str) -> str:
-    by_suffix = _BY_SUFFIX.get(Path(source).suffix.lower())
+    by_suffix = _by_suffix(source)
     if by_suffix in (None, "json") and (_TWO_JSON_LINES.match(text) or _EVENT_START.match(text)):
         return "jsonl"
     if by_suffix:

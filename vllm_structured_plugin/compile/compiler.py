@@ -37,6 +37,7 @@ class Compiled:
     dropped: tuple[Problem, ...]
     spells_special: bool  # whether a literal in it holds the text of a special token
     changes: frozenset[Change] = frozenset()  # that the intended reading made
+    cautions: tuple[Problem, ...] = ()
     template: matcher.Template | None = None  # of a Source, once it is loaded
     tokens_needed: int | None = None  # by the shortest output, once it is known; 0 if too many
 
@@ -130,7 +131,10 @@ class Compiler:
         try:
             found, fault = self._translate(constraint)
             spells_special = self._spells_special(constraint)
-            compiled = Compiled(found.target, found.dropped, spells_special, found.changes)
+            compiled = Compiled(
+                found.target, found.dropped, spells_special, found.changes, found.cautions
+            )
+            size += len(str(found.dropped + found.cautions))
             if isinstance(found.target, Program):
                 size += len(found.target.code) + len(
                     found.target.identity

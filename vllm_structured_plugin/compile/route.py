@@ -51,6 +51,7 @@ class Translation:
     target: Program | Source
     dropped: tuple[Problem, ...] = ()
     changes: frozenset[Change] = frozenset()
+    cautions: tuple[Problem, ...] = ()
     fallback: Translation | RefusalError | None = None  # for when the library refuses the Source
 
 

@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +30,8 @@ from vllm_structured_plugin.integration import (
 )
 from vllm_structured_plugin.integration.endings import Ending
 from vllm_structured_plugin.integration.grammar import PluginBackend, PluginGrammar
+from vllm_structured_plugin.integration.params import constraint_of
+from vllm_structured_plugin.integration.request_log import RequestLog
 from vllm_structured_plugin.integration.request_options import request_options
 from vllm_structured_plugin.integration.sampler_bans import bans_of
 from vllm_structured_plugin.masks.bits import allows, set_bit
@@ -113,14 +116,14 @@ class PluginManager(StructuredOutputManager):
             try:
                 ready.set_result(self._grammar(request, compiling.result()))
             except Exception as error:
-                self._refuse(ready, error)
+                self._refuse(request, ready, error)
 
         try:
             compiling = validation.submit(
                 self.service, request.sampling_params, self._backend.config
             )
         except Exception as error:
-            self._refuse(ready, error)
+            self._refuse(request, ready, error)
             return
         if self._use_async_grammar_compilation:
             compiling.add_done_callback(finish)
@@ -238,10 +241,14 @@ class PluginManager(StructuredOutputManager):
             grammar.ending = Ending(params, grammar.cursor, self._feed)
         grammar.is_plain = not (grammar.has_budget or grammar.bans or grammar.ending)
 
-    def _refuse(self, ready: Future[PluginGrammar], error: Exception) -> None:
-        if isinstance(error, RefusalError):
-            self.service.stats.count(f"refusals/{error.problems[0].category}")
-        elif not isinstance(error, OptionError):
+    def _refuse(self, request: Request, ready: Future[PluginGrammar], error: Exception) -> None:
+        if isinstance(error, RefusalError | OptionError):
+            service, constraint = self.service, None
+            with suppress(RefusalError):  # it may not even be readable
+                structured = request.sampling_params.structured_outputs
+                constraint = constraint_of(structured, self._backend.config, service.options)
+            RequestLog(request.request_id).refused(service.stats, constraint, error)
+        else:
             logger.error("A grammar could not be set up.", exc_info=error)
         ready.set_exception(error)
 

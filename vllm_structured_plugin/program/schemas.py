@@ -33,12 +33,14 @@ class Linked(NamedTuple):
     program: Program
     dropped: tuple[Problem, ...]
     changes: frozenset[Change]
+    cautions: tuple[Problem, ...]
 
 
 class _Compiled(NamedTuple):
     fragment: Fragment
     changes: frozenset[Change]
     dropped: tuple[Problem, ...]
+    cautions: tuple[Problem, ...]
     source_bytes: int
 
 
@@ -51,6 +53,7 @@ class Linker:
         self._changes: set[Change] = set()
         # A tag may hold the same tool several times, and each problem is told once.
         self._dropped: dict[Problem, None] = {}
+        self._cautions: dict[Problem, None] = {}
         self._refused: dict[Problem, None] = {}
 
     def rule(
@@ -66,13 +69,17 @@ class Linker:
             self._refused.update(dict.fromkeys(map(locate, error.problems)))
             return self.asm.done
         self._dropped.update(dict.fromkeys(map(locate, compiled.dropped)))
+        self._cautions.update(dict.fromkeys(map(locate, compiled.cautions)))
         self._changes |= compiled.changes
         return self.asm.include(compiled.fragment)
 
     def finish(self, entry: int) -> Linked:
         if self._refused:
             raise RefusalError(*self._refused)
-        return Linked(self.asm.finish(entry), tuple(self._dropped), frozenset(self._changes))
+        program = self.asm.finish(entry)
+        return Linked(
+            program, tuple(self._dropped), frozenset(self._changes), tuple(self._cautions)
+        )
 
 
 def for_schema(schema: object, style: JsonStyle, limits: Options) -> Linked:
@@ -112,7 +119,9 @@ def _compile(schema: object, style: JsonStyle, limits: Options, notation: str) -
                 written = json_value.for_plan(plan, style)
             else:
                 written = xml_arguments.for_plan(plan, style, notation)
-        return _Compiled(*written, plan.dropped, len(json.dumps(schema)))
+        return _Compiled(
+            *written, plan.dropped, named(schema, plan.cautions), len(json.dumps(schema))
+        )
 
     return _planned(schema, style, limits, write)
 

@@ -54,6 +54,7 @@ class _Candidate(NamedTuple):
 class Expansion(NamedTuple):
     shapes: tuple[Shape, ...]
     changes: frozenset[Change] = frozenset()
+    overlaps: frozenset[Origin] = frozenset()  # each `oneOf` that took something from a branch
 
 
 class _CycleError(Exception):
@@ -122,24 +123,28 @@ class Algebra:
         if all(candidate.intent == NO_INTENT for candidate in candidates):
             return Expansion(self._expand(term))
         strays = [candidate for candidate in candidates if candidate.is_stray]
-        shapes, changes = self._narrow(c for c in candidates if not c.is_stray)
-        if not shapes:
+        meant = self._narrow(c for c in candidates if not c.is_stray)
+        if not meant.shapes:
             return self._narrow(strays)
-        return Expansion(shapes, changes | {Change.IMPLIED_TYPE} if strays else changes)
+        return meant._replace(changes=meant.changes | {Change.IMPLIED_TYPE}) if strays else meant
 
     def _narrow(self, candidates: Iterable[_Candidate]) -> Expansion:
         """Only the shape is narrowed. What is subtracted from it stays as the standard reads it."""
         shapes: list[Shape] = []
         changes: set[Change] = set()
+        overlaps: set[Origin] = set()
         for shape, minus, intent in candidates:
             for narrow, changed in narrowings(shape, intent, self, must_close=self._must_close):
                 if changed and self._is_empty(narrow):
                     continue
-                if pieces := self._resolve([_Candidate(narrow, minus)]):
+                pieces = self._resolve([_Candidate(narrow, minus)])
+                if not pieces or (pieces != (narrow,) and not isinstance(narrow, Object)):
+                    overlaps.update(o for _, o in minus if o and o.keyword == "oneOf")
+                if pieces:
                     shapes += pieces
                     changes |= changed
                     break
-        return Expansion(tuple(dict.fromkeys(shapes)), frozenset(changes))
+        return Expansion(tuple(dict.fromkeys(shapes)), frozenset(changes), frozenset(overlaps))
 
     def _resolve(self, candidates: Iterable[_Candidate]) -> tuple[Shape, ...]:
         found: list[Shape] = []

@@ -67,3 +67,4 @@ class Plan:
     forms: dict[Term, list[Form]]
     dropped: tuple[Problem, ...] = ()
     changes: frozenset[Change] = frozenset()
+    cautions: tuple[Problem, ...] = ()

@@ -37,7 +37,9 @@ _OTHER_ITEMS = frozenset(("unevaluatedItems", "contains"))
 Narrowing = tuple[Shape, frozenset[Change]]
 
 
-def attach(term: Term, own: Assertions, style: JsonStyle, discriminator: object) -> Term:
+def attach(
+    term: Term, own: Assertions, style: JsonStyle, discriminator: object, *, is_root: bool
+) -> Term:
     """The term of one schema object, with its intent."""
     keywords = own.keywords.keys()
     is_constant = not keywords.isdisjoint(_CONSTANTS)
@@ -48,6 +50,9 @@ def attach(term: Term, own: Assertions, style: JsonStyle, discriminator: object)
     else:
         other_keys = own.is_partial or is_constant or not keywords.isdisjoint(_OTHER_KEYS)
         on_object = on_object._replace(lists=lists_keys, allows_others=other_keys)
+        # This is how many tools declare a free dictionary; an argument that is `{}` is no use.
+        if style.is_arguments and not is_root and not any(map(own.keywords.get, _LISTS_KEYS)):
+            on_object = on_object._replace(lists=False)
     if not style.intended:
         return Intended(term, on_object, Intent(), Intent())
 

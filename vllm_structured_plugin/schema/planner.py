@@ -12,7 +12,7 @@ from vllm_structured_plugin.constraint import Change, JsonStyle
 from vllm_structured_plugin.errors import Problem, RefusalError
 from vllm_structured_plugin.meter import metered, spend
 from vllm_structured_plugin.regular.graph import Graph
-from vllm_structured_plugin.schema import contradictions
+from vllm_structured_plugin.schema import cautions, contradictions
 from vllm_structured_plugin.schema.algebra import Algebra, Expansion
 from vllm_structured_plugin.schema.blame import KeywordError
 from vllm_structured_plugin.schema.document import Document
@@ -75,6 +75,7 @@ class _Attempt:
         self._layout = Layout(self._algebra, problems)
         self._forms: dict[Term, list[Form]] = {}
         self._changes: dict[Term, frozenset[Change]] = {}
+        self._overlaps: set[Origin] = set()
         self._users: dict[Term, list[Term]] = {}
 
     def plan(self) -> Plan | None:
@@ -96,15 +97,18 @@ class _Attempt:
             for term, options in self._forms.items()
         }
         changes = frozenset(self._reader.changes).union(*self._changes.values())
-        return Plan(root, forms, changes=changes)
+        written = (form for options in forms.values() for form in options)
+        found = cautions.find(self._document, written, self._overlaps)
+        return Plan(root, forms, changes=changes, cautions=found)
 
     def _lay_out(self, first: Term, expansion: Expansion) -> None:
         """The term, and every term below it that is new."""
         queue = [first]
         for term in queue:
-            shapes, self._changes[term] = (
-                expansion if term is first else self._algebra.as_meant(term)
-            )
+            if term is not first:
+                expansion = self._algebra.as_meant(term)
+            shapes, self._changes[term], overlaps = expansion
+            self._overlaps |= overlaps
             forms = self._forms[term] = self._layout.forms(shapes)
             for child in dict.fromkeys(child for form in forms for child in _children(form)):
                 spend(4)

@@ -194,7 +194,9 @@ class Reader:
         ignored = place.schema.get("properties")
         if "properties" not in own.keywords and isinstance(ignored, dict):  # beside an old `$ref`
             term = intent.listing(term, tuple(ignored))
-        return intent.attach(term, own, self._style, place.schema.get("discriminator"))
+        discriminator = place.schema.get("discriminator")
+        is_root = place.schema is self._document.root.schema
+        return intent.attach(term, own, self._style, discriminator, is_root=is_root)
 
     def _keyword(self, place: Place, own: Assertions, keyword: str) -> Term:
         value = own.keywords[keyword]

@@ -1,0 +1,40 @@
+"""What is enforced as written, but is rarely what the author wanted."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+from vllm_structured_plugin.errors import Problem
+from vllm_structured_plugin.schema.document import Document
+from vllm_structured_plugin.schema.forms import Form
+from vllm_structured_plugin.schema.terms import Origin, String
+
+_ANCHORED = re.compile(r"(?:\(\?[a-zA-Z]+\)|\((?:\?:)?)*(?:\^|\\A|\.[*+])")
+_UNANCHORED = (
+    "has no ^, so it may match anywhere, and the string cannot end until it has. "
+    "If it describes the whole string, put it between ^ and $."
+)
+_OVERLAPPING = (
+    "has branches that overlap, and a value that fits two cannot be written. "
+    'Use "anyOf", or give each branch a required property of its own.'
+)
+
+
+def find(
+    document: Document, forms: Iterable[Form], overlaps: Iterable[Origin]
+) -> tuple[Problem, ...]:
+    reasons = dict.fromkeys(overlaps, _OVERLAPPING)
+    for form in forms:
+        if isinstance(form, String) and form.origin and _is_unanchored(form):
+            reasons[Origin(form.origin.node, "pattern")] = _UNANCHORED
+    found = (
+        Problem("caution", reason, document.pointer(node), keyword)
+        for (node, keyword), reason in reasons.items()
+    )
+    return tuple(sorted(found, key=str))
+
+
+def _is_unanchored(shape: String) -> bool:
+    patterns = [test.argument for test in shape.tests if test.kind == "pattern" and test.wanted]
+    return bool(patterns) and not any(map(_ANCHORED.match, patterns))
