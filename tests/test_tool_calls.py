@@ -20,6 +20,7 @@ from tests.support.tool_front_end import (
 from tests.support.tool_schemas import IMPERFECT, OTHER, TEXT
 from vllm_structured_plugin.config import BACKEND, Options
 from vllm_structured_plugin.integration.tool_calls import parser
+from vllm_structured_plugin.schema import argument_types
 
 DIGIT = record(n={"type": "integer", "minimum": 0, "maximum": 9})
 OPTIONAL = {"type": "object", "properties": {"a": {"const": 1}, "b": {"const": 2}}}
@@ -315,3 +316,65 @@ def test_a_slip_does_not_keep_a_stream_from_being_read(models):
     text = front.core.tokenizer.decode(tokens)
     delta = reader.parse_delta(text, tokens, request, [], finished=True)
     assert [call.function.name for call in delta.tool_calls] == ["f"]
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"$ref": "#/$defs/Digit"}, '{"n": 1}', {"n": 1}),
+        ({"type": "string", "enum": ["a"], "nullable": True}, "null", None),
+        ({"type": "str"}, "12", "12"),
+        (TEXT, "null", "null"),
+        ({"type": ["integer", "boolean"]}, "true", True),
+    ],
+)
+@pytest.mark.parametrize(
+    ("name", "template"),
+    [
+        ("glm47", "<tool_call>f<arg_key>x</arg_key><arg_value>{}</arg_value></tool_call>"),
+        (
+            "dots",
+            '<dots_function_call><invoke name="f"><parameter name="x">{}</parameter></invoke>'
+            "</dots_function_call>",
+        ),
+    ],
+)
+def test_a_streamed_argument_has_the_type_that_was_meant(
+    models, name, template, schema, text, value
+):
+    front = models.front_end(name)
+    parameters = {"$ref": "#/$defs/Root", "$defs": {"Root": record(x=schema), "Digit": DIGIT}}
+    request = chat([tool("f", parameters)], "required")
+    assert front.core.takes(front.constraint(request), template.format(text))
+    reader, streamed = front.parser(request), ""
+    tokens = front.core.encode(template.format(text))
+    for count, token in enumerate(tokens, 1):
+        piece = front.core.tokenizer.decode([token])
+        delta = reader.parse_delta(piece, [token], request, [], finished=count == len(tokens))
+        for call in (delta and delta.tool_calls) or ():
+            streamed += call.function.arguments or ""
+    assert json.loads(streamed) == {"x": value}
+
+
+def test_null_beside_strings_has_no_white_space_that_would_make_it_one(models):
+    front = models.front_end("glm47")
+    constraint = front.constraint(chat([tool("f", record(x={"enum": ["a", None]}))], "required"))
+    template = "<tool_call>f<arg_key>x</arg_key><arg_value>{}</arg_value></tool_call>"
+    assert front.core.takes(constraint, template.format("null"))
+    assert not front.core.takes(constraint, template.format(" null"))
+
+
+def test_types_are_found_beside_cycles_doubling_references_and_mistakes():
+    definitions = {f"d{n}": {"anyOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 50} for n in range(5000)}
+    deep = TEXT
+    for _ in range(5000):
+        deep = {"items": deep}
+    properties = {
+        "doubling": {"$ref": "#/$defs/d0"},
+        "cycle": {"$ref": "#/properties/cycle", "type": "int"},
+        "deep": deep,
+        "wrong": {"type": [{}], "$ref": "#/required/9", "anyOf": 1, "enum": 2, "properties": 3},
+    }
+    schema = {"properties": properties, "required": [], "$defs": definitions, "$ref": "#"}
+    found = argument_types.spelled_out(schema)["properties"]
+    assert [value.get("type") for value in found.values()] == [None, "integer", "array", "object"]

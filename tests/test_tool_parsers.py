@@ -12,7 +12,7 @@ from vllm.tool_parsers import ToolParserManager
 from tests.support import parsers_page
 from tests.support.tool_front_end import FrontEnd, chat, named, shared_models, tool
 from tests.support.tool_parsers import JSON, LARK, NO, OLD_MISTRAL, PART, REFUSED, ROWS, TAG
-from tests.support.tool_schemas import IMPERFECT, OTHER, PLAIN, RICH
+from tests.support.tool_schemas import IMPERFECT, OTHER, PLAIN, RICH, RICH_AS_MEANT
 from vllm_structured_plugin.integration.tool_calls import parser
 
 CHOICES = {"required": "required", "named": named("save"), "auto": "auto"}
@@ -63,6 +63,7 @@ def test_a_parser_enforces_what_the_table_says(models, name, case, monkeypatch):
     schemas = {"save": PLAIN if found == PART else RICH, "other": OTHER}
     request = _request(schemas, case)
     constraint = front.constraint(request)
+    meant = {**schemas, "save": PLAIN if found == PART else RICH_AS_MEANT}
     rng = random.Random(0)
     for _ in range(SAMPLES):
         tokens = front.sample(constraint, rng, _opening(front, name, case, constraint))
@@ -71,7 +72,7 @@ def test_a_parser_enforces_what_the_table_says(models, name, case, monkeypatch):
         assert calls, text
         for called, arguments in calls:
             assert called == "save" or case != "named", text
-            assert jsonschema.Draft202012Validator(schemas[called]).is_valid(arguments), text
+            assert jsonschema.Draft202012Validator(meant[called]).is_valid(arguments), arguments
 
 
 @pytest.mark.parametrize("name", [name for name, row in ROWS.items() if row.required != REFUSED])

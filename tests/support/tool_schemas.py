@@ -7,17 +7,42 @@ PLAIN = record(
     count={"type": "integer", "minimum": 2, "maximum": 9},
     flags={"type": "array", "items": {"type": "boolean"}, "minItems": 1, "maxItems": 2},
 )
+_SPOT = {"$ref": "#/$defs/Spot"}
+# Values whose type a parser cannot read off their own `type`.
+_INDIRECT = {
+    "spot": _SPOT,
+    "maybe": {"anyOf": [_SPOT, {"type": "null"}]},
+    "merged": {"allOf": [_SPOT]},
+    "mode": {"type": "string", "enum": ["a"], "nullable": True},
+    "pair": {"properties": {"a": {"const": 1}}, "required": ["a"]},
+    "ones": {"items": {"const": 1}, "maxItems": 1},
+    "upper": {"type": "STRING", "pattern": "^12$"},
+    "short": {"type": "str", "pattern": "^12$"},
+    "word": {"type": "string", "enum": ["null"]},
+}
 RICH = {
     **PLAIN,
     "properties": {
         **PLAIN["properties"],
         "note": {"type": "string", "minLength": 3, "maxLength": 4},
         "line": {"type": "string", "pattern": "^ ?[a-c]{2}\n?$"},
-        "spot": {"type": "object", "$ref": "#/$defs/Spot"},
+        **_INDIRECT,
         "even": {"type": "integer", "minimum": 0, "maximum": 20, "multipleOf": 2},
     },
-    "required": [*PLAIN["required"], "note", "line", "spot"],
+    "required": [*PLAIN["required"], "note", "line", *_INDIRECT],
     "$defs": {"Spot": record(x={"type": "integer", "minimum": 0, "maximum": 5})},
+}
+# The same without slips, for a validator that knows only the standard.
+RICH_AS_MEANT = {
+    **RICH,
+    "properties": {
+        **RICH["properties"],
+        "mode": {"enum": ["a", None]},
+        "pair": record(a={"const": 1}),
+        "ones": {"enum": [[], [1]]},
+        "upper": {"const": "12"},
+        "short": {"const": "12"},
+    },
 }
 OTHER = record(on={"type": "boolean"})
 TEXT = {"type": "string"}

@@ -82,6 +82,12 @@ def _bare_text(shape: String, spelling: str) -> Program:
     return regular.for_language(Language(spelled, 0, texts.longest))
 
 
+def _has_strings(form: Form) -> bool:
+    if isinstance(form, Literals):
+        return any(text[0] == '"' for text in form.texts)
+    return isinstance(form, String)
+
+
 class _Elements:
     """Strings are written bare, and every other value as JSON."""
 
@@ -108,13 +114,15 @@ class _Elements:
         asm = self._asm
         closing = self._markup(self._style.closing, then)
         forms = self._plan.forms[value]
-        then = asm.fork(entry for form in forms for entry in self._values(form, closing))
+        # Where only the text tells null from a string, ` null` would be read as a string.
+        is_exact = "{" not in self._style.after_key and any(map(_has_strings, forms))
+        then = asm.fork(entry for form in forms for entry in self._values(form, closing, is_exact))
         if isinstance(key, str):
             return self._markup(self._style.before_key + key, then)
         name = asm.call(self._text(key, r'[^\s<>"]+'), then)
         return self._markup(self._style.before_key, name)
 
-    def _values(self, form: Form, closing: int) -> list[int]:
+    def _values(self, form: Form, closing: int, is_exact: bool) -> list[int]:
         asm = self._asm
         if form == String():
             markers = [marker.encode() for marker in self._style.markers]
@@ -131,7 +139,7 @@ class _Elements:
             unpadded = self._text(form, r"(?s)(?!\n).*(?<!\n)")
             return [self._string(unpadded, closing), self._typed("string", padded)]
         if not isinstance(form, Literals):
-            return [self._json(_TYPES[type(form)], form, closing)]
+            return [self._json(_TYPES[type(form)], form, closing, is_exact)]
         self._writer.check_literals(form.texts)
         by_type: dict[str, list[str]] = {}
         for literal in form.texts:
@@ -139,26 +147,27 @@ class _Elements:
             by_type.setdefault(kind, []).append(literal)
         texts = [json.loads(literal).encode() for literal in by_type.pop("string", ())]
         entries = [
-            self._json(kind, Literals(tuple(some)), closing) for kind, some in by_type.items()
+            self._json(kind, Literals(tuple(some)), closing, is_exact)
+            for kind, some in by_type.items()
         ]
         if texts:
             entries.append(self._string(asm.one_of(op.VALUE, texts, asm.done), closing))
         return entries
 
-    def _json(self, kind: str, form: Form, closing: int) -> int:
-        return self._typed(
-            kind, self.gap(self._asm.call(self._writer.form(form), self.gap(closing)))
-        )
+    def _json(self, kind: str, form: Form, closing: int, is_exact: bool) -> int:
+        padded = self._padded if is_exact else self.gap
+        return self._typed(kind, padded(self._asm.call(self._writer.form(form), padded(closing))))
 
     def _string(self, rule: int, closing: int) -> int:
-        def padded(then: int) -> int:
-            if self._style.strips_text:
-                return self.gap(then)
-            if self._style.pads_text:
-                return self._asm.fork((then, self._markup("\n", then)))
-            return then
+        return self._typed("string", self._padded(self._asm.call(rule, self._padded(closing))))
 
-        return self._typed("string", padded(self._asm.call(rule, padded(closing))))
+    def _padded(self, then: int) -> int:
+        """The white space that the parser takes off a string."""
+        if self._style.strips_text:
+            return self.gap(then)
+        if self._style.pads_text:
+            return self._asm.fork((then, self._markup("\n", then)))
+        return then
 
     def _text(self, shape: String, spelling: str) -> int:
         return self._asm.imported(_bare_text(shape, spelling))

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from vllm_structured_plugin.integration import seams
-from vllm_structured_plugin.integration.tool_calls import cohere, kimi, templates
+from vllm_structured_plugin.integration.tool_calls import cohere, dots, kimi, templates
 from vllm_structured_plugin.integration.tool_calls.parser import EnforcingParser
 
 if TYPE_CHECKING:
@@ -18,6 +18,7 @@ def install() -> None:
     """These seams are given no config, so they hold for the whole of the API server's process."""
     seams.wrap("vllm.parser.parser_manager:ParserManager.get_parser", _extend, "tool_parser_name")
     base = "vllm.parser.abstract_parser"
+    seams.require(f"{base}:Parser.__init__", "self", "tokenizer", "tools")
     seams.require(f"{base}:Parser.adjust_request", "self", "request")
     seams.require(f"{base}:Parser.parse", "self", "model_output", "request")
     seams.require(
@@ -29,6 +30,7 @@ def install() -> None:
         "vllm.entrypoints.generate.base.protocol:validate_structural_tag_payload", _skip, "payload"
     )
     seams.wrap("vllm.tool_parsers.utils:_get_tool_schema_defs", _leave_definitions, "tools")
+    dots.install()
     kimi.install()
 
 

@@ -19,6 +19,7 @@ from vllm.tool_parsers.utils import get_function_tools
 
 from vllm_structured_plugin import marks
 from vllm_structured_plugin.marks import Schema
+from vllm_structured_plugin.schema import argument_types
 
 Request: TypeAlias = ChatCompletionRequest | ResponsesRequest
 
@@ -70,12 +71,24 @@ def with_plain_choice(request: Request) -> Request:
     return request.model_copy(update={"tools": tools, "tool_choice": choice.mode})
 
 
-def for_parsing(request: Request) -> Request:
-    """Some parsers look up an argument's type without checks, and fail on `"properties": []`."""
+def for_parsing(request: Request, *, with_types: bool) -> Request:
     request = with_plain_choice(request)
-    given = request.tools or []
-    tools = [_with_readable_properties(tool) for tool in given]
-    return request if tools == given else request.model_copy(update={"tools": tools})
+    if not request.tools:
+        return request
+    return request.model_copy(update={"tools": readable(request.tools, with_types=with_types)})
+
+
+def readable(tools: list[VllmTool], *, with_types: bool) -> list[VllmTool]:
+    """Parsers look up an argument's type without checks, and follow no `$ref` or slip."""
+    mend = argument_types.spelled_out if with_types else _with_readable_properties
+
+    def mended(tool: VllmTool) -> VllmTool:
+        if tool.type == "namespace":
+            return tool.model_copy(update={"tools": [*map(mended, tool.tools)]})
+        parameters = getattr(_definition(tool), "parameters", None)
+        return _updated(tool, parameters=mend(parameters)) if isinstance(parameters, dict) else tool
+
+    return [*map(mended, tools)]
 
 
 @contextmanager
@@ -134,16 +147,11 @@ def _marked(function: VllmTool, is_enforced: bool, tag_model: str | None) -> Vll
     return _updated(function, parameters=parameters, strict=is_enforced)
 
 
-def _with_readable_properties(tool: VllmTool) -> VllmTool:
-    parameters = getattr(_definition(tool), "parameters", None)
-    if not isinstance(parameters, dict):
-        return tool
+def _with_readable_properties(parameters: Schema) -> Schema:
     given = parameters.get("properties", {})
     pairs = given.items() if isinstance(given, dict) else ()
-    readable = {key: schema if isinstance(schema, dict) else {} for key, schema in pairs}
-    if readable == given:
-        return tool
-    return _updated(tool, parameters={**parameters, "properties": readable})
+    properties = {key: schema if isinstance(schema, dict) else {} for key, schema in pairs}
+    return parameters if properties == given else {**parameters, "properties": properties}
 
 
 def _updated(function: VllmTool, **fields: object) -> VllmTool:

@@ -11,7 +11,9 @@ from vllm import envs
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.parser.abstract_parser import Parser, structured_outputs_to_format
 from vllm.sampling_params import StructuredOutputsParams
+from vllm.tokenizers import TokenizerLike
 from vllm.tool_parsers.tool_strict_level import ToolStrictLevel
+from vllm.tool_parsers.utils import Tool as VllmTool
 
 from vllm_structured_plugin.integration.tool_calls import formats, marking
 from vllm_structured_plugin.integration.tool_calls.formats import CallFormat, Format
@@ -27,6 +29,22 @@ class EnforcingParser(Parser):
     tool_parser_name: str | None = None
     _streamed: Request | None = None
     _readable: Request | None = None
+
+    def __init__(
+        self,
+        tokenizer: TokenizerLike,
+        tools: list[VllmTool] | None = None,
+        *args: object,
+        **kwargs: object,
+    ) -> None:
+        tools = tools and marking.readable(tools, with_types=self._constrains_calls)
+        super().__init__(tokenizer, tools, *args, **kwargs)
+
+    @property
+    def _constrains_calls(self) -> bool:
+        """Whether calls in the model's own notation can follow our reading of the schemas."""
+        has_tag = getattr(self.tool_parser_cls, "structural_tag_model", None) is not None
+        return has_tag or self.tool_parser_name in (*formats.BY_PARSER, "mistral")
 
     def adjust_request(self, request: Request) -> Request:
         asked = request.extract_structured_outputs()
@@ -52,7 +70,8 @@ class EnforcingParser(Parser):
         return adjusted
 
     def parse(self, model_output: str, request: Request, *args: object, **kwargs: object) -> object:
-        return super().parse(model_output, marking.for_parsing(request), *args, **kwargs)
+        readable = marking.for_parsing(request, with_types=self._constrains_calls)
+        return super().parse(model_output, readable, *args, **kwargs)
 
     def parse_delta(
         self,
@@ -63,7 +82,8 @@ class EnforcingParser(Parser):
         **kwargs: object,
     ) -> object:
         if request is not self._streamed:  # once for each stream
-            self._streamed, self._readable = request, marking.for_parsing(request)
+            self._streamed = request
+            self._readable = marking.for_parsing(request, with_types=self._constrains_calls)
         return super().parse_delta(delta_text, delta_token_ids, self._readable, *args, **kwargs)
 
     @property
