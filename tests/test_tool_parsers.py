@@ -10,6 +10,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.tool_parsers import ToolParserManager
 
 from tests.support import parsers_page
+from tests.support.text import record
 from tests.support.tool_front_end import FrontEnd, chat, named, shared_models, tool
 from tests.support.tool_parsers import JSON, LARK, NO, OLD_MISTRAL, PART, REFUSED, ROWS, TAG
 from tests.support.tool_schemas import IMPERFECT, OTHER, PLAIN, RICH, RICH_AS_MEANT
@@ -99,6 +100,25 @@ def test_a_slip_does_not_keep_a_call_from_being_read(models, name):
     for properties in ([], None, {"on": True}):
         request = chat([tool("save", {"type": "object", "properties": properties})], "auto")
         assert _calls(front, name, request, tokens)[0][0] == "save"
+
+
+@pytest.mark.parametrize("case", ["auto", "required"])
+@pytest.mark.parametrize(
+    "name", [name for name, row in ROWS.items() if row.auto == TAG and name != "openai"]
+)
+def test_a_call_without_its_wrapper_does_not_escape_the_schema(models, name, case):
+    front = front_end(models, name)
+    request = _request({"save": record(n={"type": "integer", "enum": [777]})}, case)
+    constraint = front.constraint(request)
+    tokens = front.sample(constraint, random.Random(0), _opening(front, name, case, constraint))
+    good = front.core.tokenizer.decode(tokens, skip_special_tokens=False)
+    bad = good[: good.index("777")] + "999" + good[good.index("777") + 3 :]
+    for marker in re.finditer(r"[<{]", bad[: bad.index("999")]):
+        for text in (bad[marker.start() :], good + bad[marker.start() :]):
+            if front.core.takes(constraint, text):
+                assert ("save", {"n": 999}) not in front.calls(request, front.core.encode(text)), (
+                    text
+                )
 
 
 def _request(schemas, case):

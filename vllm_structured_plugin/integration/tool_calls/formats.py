@@ -113,6 +113,28 @@ BY_PARSER = {
     "zaya_xml": _ZAYA,
 }
 
+# These parsers also read a call that lacks its wrapper, and so its trigger.
+BARE_OPENERS = {
+    **dict.fromkeys(("granite_toolcall_parser", "qwen3_coder", "qwen3_xml"), "<function="),
+    **dict.fromkeys(("mimo", "seed_oss", "step3p5", "step5", "zaya", "zaya_xml"), "<function="),
+    "deepseek_v32": '<｜DSML｜invoke name="',
+    "deepseek_v4": '<｜DSML｜invoke name="',
+    "deepseek_v41": '<｜DSML｜ invoke name="',
+    "minimax_m2": "<invoke name=",
+}
+
+
+def excluding(form: Format, opener: str) -> Format:
+    """The format of a parser's tag, with no `opener` in the free text around its calls."""
+    match form:
+        case {"type": "triggered_tags", "excludes": list(excludes)}:
+            return {**form, "excludes": [*dict.fromkeys([*excludes, opener])]}
+        case {"type": "triggered_tags"}:
+            return {**form, "excludes": [opener]}
+        case {"type": "or", "elements": [calls, *answer]}:
+            return {**form, "elements": [excluding(calls, opener), *answer]}
+    return form
+
 
 def offered(calls: CallFormat, tools: dict[str, Schema], *, only_one: bool) -> Format:
     """Free text, in which a trigger starts a block of calls."""

@@ -62,10 +62,15 @@ class EnforcingParser(Parser):
             adjusted._parser_structured_outputs, adjusted.text = written, text
         if written is None or written == asked:
             return adjusted
+        # In place, since parsers keep the constraint in different fields of the request.
         if written.grammar is not None:
             _do_not_steer_by_default(adjusted)
+        opener = formats.BARE_OPENERS.get(self.tool_parser_name or "")
+        if written.structural_tag is not None and opener:
+            tag = json.loads(written.structural_tag)
+            tag["format"] = formats.excluding(tag["format"], opener)
+            written.structural_tag = json.dumps(tag)
         if written.structural_tag is not None and (answer := _schema_of(asked)):
-            # In place, since parsers keep the constraint in different fields of the request.
             written.structural_tag = marking.with_marked_answer(written.structural_tag, answer)
         return adjusted
 
