@@ -378,3 +378,31 @@ def test_types_are_found_beside_cycles_doubling_references_and_mistakes():
     schema = {"properties": properties, "required": [], "$defs": definitions, "$ref": "#"}
     found = argument_types.spelled_out(schema)["properties"]
     assert [value.get("type") for value in found.values()] == [None, "integer", "array", "object"]
+
+
+@pytest.mark.parametrize(
+    ("schema", "valid", "invalid"),
+    [
+        ({"properties": {"a": TEXT}}, {"a": ""}, {"a": "", "b": 1}),
+        ({"properties": {"a": TEXT}}, {}, "bare"),
+        (record(a={"type": "int", "nullable": True}), {"a": None}, {"a": ""}),
+        ({"type": "array", "items": TEXT}, [""], {}),
+        ({"patternProperties": {"^x": TEXT}, "type": "object"}, {"y": 1}, {"x": 1}),  # as sent
+    ],
+)
+@pytest.mark.parametrize("field", ["response_format", "structured_outputs"])
+def test_mistrals_answer_is_read_as_intended(models, field, schema, valid, invalid):
+    front = models.front_end("mistral")
+    asked = {
+        "response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}},
+        "structured_outputs": {"json": json.dumps(schema)},
+    }
+    constraint = front.constraint(chat(None, "none", **{field: asked[field]}))
+    assert list(constraint) == ["grammar"]
+    assert front.core.takes(constraint, json.dumps(valid))
+    assert not front.core.takes(constraint, json.dumps(invalid))
+
+
+def test_an_answer_that_mistrals_parser_leaves_alone_has_no_mark(models):
+    request = chat(None, "none", response_format=ANSWER)
+    assert FrontEnd(models.old_tekken, "mistral").constraint(request) == {"json": OPTIONAL}

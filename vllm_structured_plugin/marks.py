@@ -41,9 +41,9 @@ def tool_of(schema: object) -> Tool | None:
     return None
 
 
-def has_tool(text: str) -> bool:
-    """Whether the text of a constraint holds a marked tool."""
-    return _STRICT in text or _LENIENT in text
+def has_mark(text: str) -> bool:
+    """Whether the text of a constraint holds a marked tool or answer."""
+    return _STRICT in text or _LENIENT in text or _ANSWER in text
 
 
 def has_lenient_tool(text: str) -> bool:

@@ -28,7 +28,7 @@ def build(kind: Kind, text: str, config: Any, options: Options, params: Any = No
     def is_set(name: str) -> bool:
         return bool(getattr(config, name, False) or getattr(params, name, False))
 
-    has_schemas = kind in ("json", "structural_tag") or (kind == "grammar" and marks.has_tool(text))
+    has_schemas = kind in ("json", "structural_tag") or (kind == "grammar" and marks.has_mark(text))
     if not has_schemas:
         return Constraint(kind, text, steerable=options.finish_within_budget)
     pattern = getattr(params, "whitespace_pattern", None)

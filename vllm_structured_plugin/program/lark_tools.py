@@ -1,4 +1,4 @@
-"""Passes the tools' schemas in a Lark grammar through our compiler, on their way to llguidance.
+"""Passes the marked schemas in a Lark grammar through our compiler, on their way to llguidance.
 
 Mistral's parser writes each as a `%json` block. Only llguidance can say what it will take, so
 there are several versions of the grammar, each of which asks less of the tools than the last.
@@ -42,8 +42,8 @@ class _Spellings(NamedTuple):
 def versions(
     grammar: str, style: JsonStyle, limits: Options
 ) -> tuple[list[Version], list[Problem]]:
-    """The versions to try in turn, and what in the strict tools is to blame if all fail."""
-    if not marks.has_tool(grammar):
+    """The versions to try in turn, and what in the strict schemas is to blame if all fail."""
+    if not marks.has_mark(grammar):
         return [Version(grammar)], []
     parts = list(_parts(grammar, style, limits))
     found = [
@@ -72,6 +72,10 @@ def _parts(grammar: str, style: JsonStyle, limits: Options) -> Iterator[_Spellin
             spell = _lenient if schemas.style_for(schema, style).is_forgiven else _strict
             yield spell(schema, tool.name, style, limits)
             copied = position
+        elif marks.is_answer(schema):
+            yield _unchanged(grammar[copied : block.end()])
+            yield _strict(schema, None, style, limits)
+            copied = position
     yield _unchanged(grammar[copied:])
 
 
@@ -79,7 +83,7 @@ def _unchanged(text: str, doubts: tuple[Problem, ...] = ()) -> _Spellings:
     return _Spellings(Version(text), Version(text), Version(text), doubts)
 
 
-def _strict(schema: object, name: str, style: JsonStyle, limits: Options) -> _Spellings:
+def _strict(schema: object, name: str | None, style: JsonStyle, limits: Options) -> _Spellings:
     """Where our version would lose anything, llguidance enforces the client's own or refuses."""
     own = json.dumps(schema)
     try:
@@ -102,14 +106,15 @@ def _lenient(schema: object, name: str, style: JsonStyle, limits: Options) -> _S
 
 
 def _exported(
-    schema: object, name: str, style: JsonStyle, limits: Options, *, plain: bool
+    schema: object, name: str | None, style: JsonStyle, limits: Options, *, plain: bool
 ) -> Version:
     plan = schemas.plan_for(schema, style, limits)
     with metered(limits.max_expanded_size):
         written, lost = export.for_llguidance(plan, plain=plain)
-    text = json.dumps(written) if isinstance(written, dict) else _ANY_OBJECT
+    anything = "{}" if name is None else _ANY_OBJECT
+    text = json.dumps(written) if isinstance(written, dict) else anything
     return Version(text, _of_tool(name, (*plan.dropped, *lost)))
 
 
-def _of_tool(name: str, problems: tuple[Problem, ...]) -> tuple[Problem, ...]:
+def _of_tool(name: str | None, problems: tuple[Problem, ...]) -> tuple[Problem, ...]:
     return tuple(replace(problem, tool=name) for problem in problems)

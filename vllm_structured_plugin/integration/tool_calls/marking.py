@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple, TypeAlias
 
 from openai.types.responses import ToolChoiceAllowed, ToolChoiceCustom, ToolChoiceFunction
@@ -13,6 +14,7 @@ from vllm.entrypoints.openai.chat_completion.protocol import (
     ChatCompletionRequest,
 )
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
+from vllm.sampling_params import StructuredOutputsParams
 from vllm.tool_parsers.tool_strict_level import ToolStrictLevel
 from vllm.tool_parsers.utils import Tool as VllmTool
 from vllm.tool_parsers.utils import get_function_tools
@@ -119,6 +121,35 @@ def marked_tools(request: Request, level: ToolStrictLevel, tag_model: str | None
     finally:
         if tools:
             request.tools, request.tool_choice = tools, choice
+
+
+@contextmanager
+def marked_answer(request: ChatCompletionRequest) -> Iterator[None]:
+    """For a parser that writes a grammar. What it leaves in the request loses the mark again."""
+    own, form = request.structured_outputs, request.response_format
+    marked_own, marked_form = own, form
+    if isinstance(schema := schema_of(own), dict) and schema:
+        marked_own = copy.copy(own)
+        marked_own.json = marks.as_answer(schema)
+    if (wrapper := getattr(form, "json_schema", None)) and wrapper.json_schema:
+        wrapper = wrapper.model_copy(update={"json_schema": marks.as_answer(wrapper.json_schema)})
+        marked_form = form.model_copy(update={"json_schema": wrapper})
+    request.structured_outputs, request.response_format = marked_own, marked_form
+    try:
+        yield
+    finally:
+        if request.structured_outputs is marked_own:
+            request.structured_outputs = own
+        if request.response_format is marked_form:
+            request.response_format = form
+
+
+def schema_of(constraint: StructuredOutputsParams | None) -> object:
+    schema = constraint and constraint.json
+    if isinstance(schema, str):
+        with suppress(ValueError, RecursionError):  # then no parser can read it either
+            return json.loads(schema)
+    return schema
 
 
 def with_marked_answer(tag: str, answer: object) -> str:

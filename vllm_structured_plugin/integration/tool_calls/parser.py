@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
-from contextlib import suppress
+from contextlib import ExitStack
 from functools import cache
 
 from vllm import envs
@@ -14,6 +14,7 @@ from vllm.sampling_params import StructuredOutputsParams
 from vllm.tokenizers import TokenizerLike
 from vllm.tool_parsers.tool_strict_level import ToolStrictLevel
 from vllm.tool_parsers.utils import Tool as VllmTool
+from vllm.utils.mistral import is_mistral_tokenizer
 
 from vllm_structured_plugin.integration.tool_calls import formats, marking
 from vllm_structured_plugin.integration.tool_calls.formats import CallFormat, Format
@@ -51,7 +52,12 @@ class EnforcingParser(Parser):
         text = getattr(request, "text", None)
         tag_model = getattr(self.tool_parser, "structural_tag_model", None)
         with marking.marked_tools(request, self.strict_level, tag_model):
-            adjusted = super().adjust_request(request)
+            with ExitStack() as stack:
+                if is_mistral_tokenizer(self.model_tokenizer) and not isinstance(
+                    request, ResponsesRequest
+                ):
+                    stack.enter_context(marking.marked_answer(request))
+                adjusted = super().adjust_request(request)
             written = adjusted.extract_structured_outputs()
             if self.tool_parser is not None and request.tool_choice != "none":
                 self.warn_if_unenforced(request, written)
@@ -70,7 +76,7 @@ class EnforcingParser(Parser):
             tag = json.loads(written.structural_tag)
             tag["format"] = formats.excluding(tag["format"], opener)
             written.structural_tag = json.dumps(tag)
-        if written.structural_tag is not None and (answer := _schema_of(asked)):
+        if written.structural_tag is not None and (answer := marking.schema_of(asked)):
             written.structural_tag = marking.with_marked_answer(written.structural_tag, answer)
         return adjusted
 
@@ -174,14 +180,6 @@ def warn_once(message: str) -> None:
 def _do_not_steer_by_default(request: Request) -> None:
     """The client did not ask for this grammar, so the server's default must not refuse it."""
     request.vllm_xargs = {"finish_within_budget": False, **(request.vllm_xargs or {})}
-
-
-def _schema_of(constraint: StructuredOutputsParams | None) -> object:
-    schema = constraint and constraint.json
-    if isinstance(schema, str):
-        with suppress(ValueError):  # then no parser has read it either
-            return json.loads(schema)
-    return schema
 
 
 def _holds_mark(constraint: StructuredOutputsParams, schema: Schema) -> bool:
