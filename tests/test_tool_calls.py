@@ -406,3 +406,38 @@ def test_mistrals_answer_is_read_as_intended(models, field, schema, valid, inval
 def test_an_answer_that_mistrals_parser_leaves_alone_has_no_mark(models):
     request = chat(None, "none", response_format=ANSWER)
     assert FrontEnd(models.old_tekken, "mistral").constraint(request) == {"json": OPTIONAL}
+
+
+@pytest.mark.parametrize("name", ["dots", "granite4", "mimo"])
+@pytest.mark.parametrize(
+    "grammar", ['start: "yes" | "no"', 'root ::= more | "yes"\nmore ::= root "!"']
+)
+def test_an_answer_that_the_table_cannot_run_is_served_as_in_vllm(models, warnings, name, grammar):
+    front = models.front_end(name)
+    has_own_tag = name == "mimo"
+    schema = DIGIT if has_own_tag else record(s={**TEXT, "maxLength": 5})
+    request = chat(
+        [tool("f", schema, strict=True)], "auto", structured_outputs={"grammar": grammar}
+    )
+    constraint = front.constraint(request)
+    assert front.core.takes(constraint, "yes")
+    assert not front.core.takes(constraint, "maybe")
+    assert bool(warnings) != has_own_tag
+
+
+@pytest.mark.parametrize("name", ["hermes", "granite4", "cohere_command3", "beam"])
+@pytest.mark.parametrize(
+    ("setting", "value"),
+    [
+        ("disable_any_whitespace", True),
+        ("disable_additional_properties", True),
+        ("whitespace_pattern", " ?"),
+    ],
+)
+def test_a_tag_keeps_the_requests_settings(models, name, setting, value):
+    asked = {"json": OPTIONAL, setting: value}
+    request = chat([tool("f", DIGIT, strict=True)], "auto", structured_outputs=asked)
+    adjusted = models.front_end(name).parser(request).adjust_request(request)
+    written = adjusted.to_sampling_params(10, {}).structured_outputs
+    assert written.structural_tag
+    assert getattr(written, setting) == value

@@ -16,14 +16,18 @@ from vllm.tool_parsers.tool_strict_level import ToolStrictLevel
 from vllm.tool_parsers.utils import Tool as VllmTool
 from vllm.utils.mistral import is_mistral_tokenizer
 
+from vllm_structured_plugin.errors import RefusalError
 from vllm_structured_plugin.integration.tool_calls import formats, marking
 from vllm_structured_plugin.integration.tool_calls.formats import CallFormat, Format
 from vllm_structured_plugin.integration.tool_calls.marking import Request
 from vllm_structured_plugin.marks import Schema
+from vllm_structured_plugin.program import tag_syntax, tags
 
 logger = logging.getLogger("vllm.structured_plugin")
 
 _ANY_ARGUMENTS: Schema = {"type": "object", "additionalProperties": True}
+_JSON_SETTINGS = ("disable_any_whitespace", "disable_additional_properties", "whitespace_pattern")
+_LONGEST_GRAMMAR = 8192  # in characters, since it is parsed on the event loop
 
 
 class EnforcingParser(Parser):
@@ -69,6 +73,9 @@ class EnforcingParser(Parser):
         if written is None or written == asked:
             return adjusted
         # In place, since parsers keep the constraint in different fields of the request.
+        if asked is not None:
+            for setting in _JSON_SETTINGS:
+                setattr(written, setting, getattr(asked, setting))
         if written.grammar is not None:
             _do_not_steer_by_default(adjusted)
         opener = formats.BARE_OPENERS.get(self.tool_parser_name or "")
@@ -139,6 +146,8 @@ class EnforcingParser(Parser):
         if marking.is_call_demanded(request):
             form = formats.demanded(calls, tools, only_one=only_one)
         elif asked and (answer := structured_outputs_to_format(asked)):
+            if not _runs_on_table(answer.model_dump()):
+                return super()._apply_structural_tag(request)
             call = formats.demanded(calls, tools, only_one=only_one)
             form = {"type": "or", "elements": [call, answer.model_dump()]}
         else:
@@ -175,6 +184,16 @@ def set_tag(request: Request, form: Format) -> None:
 @cache
 def warn_once(message: str) -> None:
     logger.warning("%s", message)
+
+
+def _runs_on_table(answer: Format) -> bool:
+    """If not, the whole tag would go to xgrammar, which knows fewer styles and keywords."""
+    try:
+        root = tag_syntax.parse({"format": answer})
+        size = sum(len(part.fields.get("grammar", "")) for part in root.walk())
+        return size <= _LONGEST_GRAMMAR and tags.is_supported(root)
+    except (RefusalError, RecursionError, UnicodeEncodeError):  # the backend will say why
+        return False
 
 
 def _do_not_steer_by_default(request: Request) -> None:
