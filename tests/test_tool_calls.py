@@ -441,3 +441,27 @@ def test_a_tag_keeps_the_requests_settings(models, name, setting, value):
     written = adjusted.to_sampling_params(10, {}).structured_outputs
     assert written.structural_tag
     assert getattr(written, setting) == value
+
+
+def allowing(*names):
+    allowed = [{"type": "function", "name": name} for name in names]
+    choice = {"type": "allowed_tools", "mode": "auto", "tools": allowed}
+    return responses([flat("f", DIGIT), flat("g", DIGIT)], choice)
+
+
+@pytest.mark.parametrize("name", ["hermes", "granite4"])
+def test_allowed_tools_limit_the_names_when_none_is_strict(models, name):
+    front = models.front_end(name)
+    constraint = front.constraint(allowing("g"))
+    assert front.core.takes(constraint, hermes("g", {"n": 10}))
+    assert not front.core.takes(constraint, hermes("f", {"n": 1}))
+
+
+def test_no_call_is_read_when_no_tool_is_allowed(models):
+    front = models.front_end("hermes")
+    assert not front.constraint(allowing())
+    assert not front.calls(allowing(), front.core.encode(hermes("f", {"n": 1})))
+
+
+def test_allowed_tools_are_served_by_a_parser_that_enforces_nothing(models):
+    assert not models.front_end("hf").constraint(allowing("g"))

@@ -70,7 +70,8 @@ def with_plain_choice(request: Request) -> Request:
         if namespace.type == "namespace" and namespace not in tools:
             members = [member for member in namespace.tools if member.name in names]
             tools += [namespace.model_copy(update={"tools": members})] if members else []
-    return request.model_copy(update={"tools": tools, "tool_choice": choice.mode})
+    mode = "none" if choice.mode == "auto" and not tools else choice.mode
+    return request.model_copy(update={"tools": tools, "tool_choice": mode})
 
 
 def for_parsing(request: Request, *, with_types: bool) -> Request:

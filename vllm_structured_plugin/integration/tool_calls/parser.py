@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import json
 import logging
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache
 
+from openai.types.responses import ToolChoiceAllowed
 from vllm import envs
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.parser.abstract_parser import Parser, structured_outputs_to_format
@@ -32,6 +34,7 @@ _LONGEST_GRAMMAR = 8192  # in characters, since it is parsed on the event loop
 
 class EnforcingParser(Parser):
     tool_parser_name: str | None = None
+    tool_strict_level: ToolStrictLevel | None
     _streamed: Request | None = None
     _readable: Request | None = None
 
@@ -54,6 +57,7 @@ class EnforcingParser(Parser):
     def adjust_request(self, request: Request) -> Request:
         asked = request.extract_structured_outputs()
         text = getattr(request, "text", None)
+        is_limited = isinstance(request.tool_choice, ToolChoiceAllowed)
         tag_model = getattr(self.tool_parser, "structural_tag_model", None)
         with marking.marked_tools(request, self.strict_level, tag_model):
             with ExitStack() as stack:
@@ -61,6 +65,8 @@ class EnforcingParser(Parser):
                     request, ResponsesRequest
                 ):
                     stack.enter_context(marking.marked_answer(request))
+                if is_limited and marking.callable_functions(request):
+                    stack.enter_context(self._enforcing_names())
                 adjusted = super().adjust_request(request)
             written = adjusted.extract_structured_outputs()
             if self.tool_parser is not None and request.tool_choice != "none":
@@ -110,6 +116,16 @@ class EnforcingParser(Parser):
             return self.tool_strict_level
         return getattr(self.tool_parser, "default_tool_strict_level", ToolStrictLevel.AUTO)
 
+    @contextmanager
+    def _enforcing_names(self) -> Iterator[None]:
+        """At this level vLLM writes a tag even if no tool is strict."""
+        own = self.tool_strict_level
+        self.tool_strict_level = max(self.strict_level, ToolStrictLevel.FUNCTION)
+        try:
+            yield
+        finally:
+            self.tool_strict_level = own
+
     def warn_if_unenforced(self, request: Request, written: StructuredOutputsParams | None) -> None:
         """A schema has reached the backend if its mark has."""
         functions = marking.callable_functions(request)
@@ -137,7 +153,10 @@ class EnforcingParser(Parser):
         if marking.is_call_demanded(request):
             is_needed = not self.tool_parser.supports_required_and_named  # else it takes JSON
         else:
-            is_needed = request.tool_choice == "auto" and any(f.is_enforced for f in functions)
+            is_needed = request.tool_choice == "auto" and (
+                self.strict_level >= ToolStrictLevel.FUNCTION
+                or any(f.is_enforced for f in functions)
+            )
         if not (calls and functions and is_needed and envs.VLLM_ENFORCE_STRICT_TOOL_CALLING):
             return super()._apply_structural_tag(request)
         tools = {f.name: f.parameters if f.is_enforced else _ANY_ARGUMENTS for f in functions}
