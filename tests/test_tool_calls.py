@@ -44,6 +44,18 @@ def hermes(name, arguments):
     return f'<tool_call>{{"name": "{name}", "arguments": {json.dumps(arguments)}}}</tool_call>'
 
 
+def streamed_arguments(front, request, text):
+    assert front.core.takes(front.constraint(request), text)
+    reader, streamed = front.parser(request), ""
+    tokens = front.core.encode(text)
+    for count, token in enumerate(tokens, 1):
+        piece = front.core.tokenizer.decode([token])
+        delta = reader.parse_delta(piece, [token], request, [], finished=count == len(tokens))
+        for call in (delta and delta.tool_calls) or ():
+            streamed += call.function.arguments or ""
+    return json.loads(streamed)
+
+
 def flat(name, parameters, **more):
     return {"type": "function", "name": name, "parameters": parameters, **more}
 
@@ -345,15 +357,22 @@ def test_a_streamed_argument_has_the_type_that_was_meant(
     front = models.front_end(name)
     parameters = {"$ref": "#/$defs/Root", "$defs": {"Root": record(x=schema), "Digit": DIGIT}}
     request = chat([tool("f", parameters)], "required")
-    assert front.core.takes(front.constraint(request), template.format(text))
-    reader, streamed = front.parser(request), ""
-    tokens = front.core.encode(template.format(text))
-    for count, token in enumerate(tokens, 1):
-        piece = front.core.tokenizer.decode([token])
-        delta = reader.parse_delta(piece, [token], request, [], finished=count == len(tokens))
-        for call in (delta and delta.tool_calls) or ():
-            streamed += call.function.arguments or ""
-    assert json.loads(streamed) == {"x": value}
+    assert streamed_arguments(front, request, template.format(text)) == {"x": value}
+
+
+@pytest.mark.parametrize(("text", "value"), [("null", None), ("12", "12")])
+def test_hy_v3_streams_null_beside_strings(models, text, value):
+    front = models.front_end("hy_v3")
+    request = chat([tool("f", record(x={"type": ["string", "null"]}), strict=True)], "auto")
+    call = f"<tool_call>f<tool_sep><arg_key>x</arg_key><arg_value>{text}</arg_value></tool_call>"
+    assert streamed_arguments(front, request, f"<tool_calls>{call}</tool_calls>") == {"x": value}
+
+
+def test_a_type_that_only_the_parser_knows_is_left_to_it(models):
+    front = models.front_end("glm47")
+    request = chat([tool("f", record(x={"type": "int32"}))], "auto")
+    text = "<tool_call>f<arg_key>x</arg_key><arg_value>12</arg_value></tool_call>"
+    assert front.calls(request, front.core.encode(text)) == [("f", {"x": 12})]
 
 
 def test_null_beside_strings_has_no_white_space_that_would_make_it_one(models):
@@ -377,7 +396,7 @@ def test_types_are_found_beside_cycles_doubling_references_and_mistakes():
     }
     schema = {"properties": properties, "required": [], "$defs": definitions, "$ref": "#"}
     found = argument_types.spelled_out(schema)["properties"]
-    assert [value.get("type") for value in found.values()] == [None, "integer", "array", "object"]
+    assert [value.get("type") for value in found.values()] == [None, "integer", "array", [{}]]
 
 
 @pytest.mark.parametrize(

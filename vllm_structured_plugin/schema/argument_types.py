@@ -71,9 +71,9 @@ class _Reader:
         """Some parsers go on to convert what is inside an object or an array."""
         if not isinstance(schema, dict) or depth > _MAX_DEPTH:
             schema = {}
-        written = {key: value for key, value in schema.items() if key not in _FOLDED}
-        written.pop("type", None)
-        if types and types != _ANY:
+        written = dict(schema)
+        if types and types != _ANY:  # otherwise the parser may know more, such as `"int32"`
+            written = {key: value for key, value in schema.items() if key not in _FOLDED}
             names = [name for name in TYPES if name in types]
             if "number" in names:
                 names.remove("integer")
@@ -136,7 +136,7 @@ def _declared(schema: Schema) -> _Types:
     names = declared if isinstance(declared, list) else [declared]
     if not all(name in TYPES for name in names):
         return _ANY
-    return frozenset([*names, "integer"] if "number" in names else names)
+    return _ANY.intersection([*names, "integer"] if "number" in names else names)
 
 
 def _implied(schema: Schema) -> _Types:

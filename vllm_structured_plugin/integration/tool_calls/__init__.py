@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from vllm_structured_plugin.integration import seams
-from vllm_structured_plugin.integration.tool_calls import cohere, dots, kimi, templates
+from vllm_structured_plugin.integration.tool_calls import cohere, kimi, nulls, templates
 from vllm_structured_plugin.integration.tool_calls.parser import EnforcingParser
 
 if TYPE_CHECKING:
@@ -30,8 +30,8 @@ def install() -> None:
         "vllm.entrypoints.generate.base.protocol:validate_structural_tag_payload", _skip, "payload"
     )
     seams.wrap("vllm.tool_parsers.utils:_get_tool_schema_defs", _leave_definitions, "tools")
-    dots.install()
     kimi.install()
+    nulls.install()
 
 
 def _extend(
