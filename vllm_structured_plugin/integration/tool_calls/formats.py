@@ -117,9 +117,11 @@ BY_PARSER = {
 BARE_OPENERS = {
     **dict.fromkeys(("granite_toolcall_parser", "qwen3_coder", "qwen3_xml"), "<function="),
     **dict.fromkeys(("mimo", "seed_oss", "step3p5", "step5", "zaya", "zaya_xml"), "<function="),
+    **dict.fromkeys(("deepseek_v3", "deepseek_v31"), "<｜tool▁call▁begin｜>"),
     "deepseek_v32": '<｜DSML｜invoke name="',
     "deepseek_v4": '<｜DSML｜invoke name="',
     "deepseek_v41": '<｜DSML｜ invoke name="',
+    "hy_v4": "<tool_call>",
     "minimax_m2": "<invoke name=",
 }
 
@@ -131,7 +133,7 @@ def excluding(form: Format, opener: str) -> Format:
             return {**form, "excludes": [*dict.fromkeys([*excludes, opener])]}
         case {"type": "triggered_tags"}:
             return {**form, "excludes": [opener]}
-        case {"type": "or", "elements": [calls, *answer]}:
+        case {"type": "or", "elements": [dict(calls), *answer]}:
             return {**form, "elements": [excluding(calls, opener), *answer]}
     return form
 
