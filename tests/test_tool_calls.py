@@ -404,7 +404,7 @@ def test_types_are_found_beside_cycles_doubling_references_and_mistakes():
     [
         ({"properties": {"a": TEXT}}, {"a": ""}, {"a": "", "b": 1}),
         ({"properties": {"a": TEXT}}, {}, "bare"),
-        (record(a={"type": "int", "nullable": True}), {"a": None}, {"a": ""}),
+        (record(a={"type": "integer", "nullable": True}), {"a": None}, {"a": ""}),
         ({"type": "array", "items": TEXT}, [""], {}),
         ({"patternProperties": {"^x": TEXT}, "type": "object"}, {"y": 1}, {"x": 1}),  # as sent
     ],
@@ -420,6 +420,16 @@ def test_mistrals_answer_is_read_as_intended(models, field, schema, valid, inval
     assert list(constraint) == ["grammar"]
     assert front.core.takes(constraint, json.dumps(valid))
     assert not front.core.takes(constraint, json.dumps(invalid))
+
+
+def test_mistrals_answer_is_relaxed_only_on_request(models):
+    front = models.front_end("mistral")
+    asked = {"json": {"type": "array", "items": TEXT, "uniqueItems": True}}
+    constraint = front.constraint(chat(None, "none", structured_outputs=asked))
+    with pytest.raises(VLLMValidationError, match="uniqueItems"):
+        front.core.start(constraint)
+    request = front.core.start(constraint, extra_args={"on_unsupported": "relax"})
+    assert front.core.commit(request, front.core.encode('["a", "a"]'))
 
 
 def test_an_answer_that_mistrals_parser_leaves_alone_has_no_mark(models):

@@ -90,6 +90,8 @@ def _strict(schema: object, name: str | None, style: JsonStyle, limits: Options)
         full = _exported(schema, name, style, limits, plain=False)
     except RefusalError as error:
         return _unchanged(own, _of_tool(name, error.problems))
+    if full.dropped and name is None and style.relax:
+        return _Spellings(Version(own), full, full)
     if full.dropped:
         return _unchanged(own, full.dropped)
     return _Spellings(full, Version(own), Version(own))

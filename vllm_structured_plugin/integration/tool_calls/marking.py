@@ -133,7 +133,9 @@ def marked_answer(request: ChatCompletionRequest) -> Iterator[None]:
         marked_own = copy.copy(own)
         marked_own.json = marks.as_answer(schema)
     if (wrapper := getattr(form, "json_schema", None)) and wrapper.json_schema:
-        wrapper = wrapper.model_copy(update={"json_schema": marks.as_answer(wrapper.json_schema)})
+        # Unless it is strict, Mistral's parser would ask for any object or array instead.
+        fields = {"json_schema": marks.as_answer(wrapper.json_schema), "strict": True}
+        wrapper = wrapper.model_copy(update=fields)
         marked_form = form.model_copy(update={"json_schema": wrapper})
     request.structured_outputs, request.response_format = marked_own, marked_form
     try:
