@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from vllm_structured_plugin import marks
 from vllm_structured_plugin.cli.files import InputError, parse_json
+from vllm_structured_plugin.integration.params import JSON_SETTINGS
 from vllm_structured_plugin.schema.keywords import FORMS, TYPES
 
 _FIELDS = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
-_SETTINGS = ("disable_any_whitespace", "disable_additional_properties", "whitespace_pattern")
 _HOLDERS = ("response_format", "structured_outputs", "tools", "extra_body", "sampling_params")
 _FORMAT_HOLDERS = ("text", "output_config")  # of /v1/responses and /v1/messages
 _SIGNS_OF_A_REQUEST = ("messages", "prompt", "input", "token_ids", "model")
@@ -126,7 +126,7 @@ def _constraint(document: dict[str, object]) -> Found:
         return of_fields(structural_tag=document)
     if form is None and "schema" in document:
         return of_schema(document["schema"])
-    if document.keys() & _FIELDS and document.keys() <= {*_FIELDS, *_SETTINGS}:
+    if document.keys() & _FIELDS and document.keys() <= {*_FIELDS, *JSON_SETTINGS}:
         if sum(document.get(field) is not None for field in _FIELDS) != 1:
             raise InputError(f"must set exactly one of {', '.join(_FIELDS)}")
         return of_fields("", **document)

@@ -13,7 +13,7 @@ from vllm_structured_plugin.config import Options
 from vllm_structured_plugin.constraint import Constraint
 from vllm_structured_plugin.errors import OptionError, RefusalError
 from vllm_structured_plugin.integration import metrics, validation
-from vllm_structured_plugin.integration.params import constraint_of
+from vllm_structured_plugin.integration.params import constraint_if_readable, constraint_of
 from vllm_structured_plugin.integration.request_log import RequestLog
 from vllm_structured_plugin.integration.request_options import request_options
 from vllm_structured_plugin.service import Service
@@ -64,7 +64,7 @@ class Admission:
         """The request will run: tell the operator what of its constraint is not enforced."""
         with self.reporting():
             if dropped := self._submit().result().dropped:
-                self._log.relaxed(self._service.stats, self._constraint(self.options), dropped)
+                self._log.relaxed(self._service.stats, self._constraint(), dropped)
 
     @contextmanager
     def reporting(self) -> Iterator[None]:
@@ -73,19 +73,21 @@ class Admission:
         try:
             yield
         except (RefusalError, OptionError) as error:
-            constraint = None
-            with suppress(RefusalError):  # the request's own options may be what is wrong
-                constraint = self._constraint(self._service.options)
+            constraint = constraint_if_readable(
+                self._params.structured_outputs,
+                self._config.structured_outputs_config,
+                self._service.options,
+            )
             self._log.refused(stats, constraint, error)
             raise validation.RefusedRequestError.because(error) from None
         finally:
             metrics.publish(stats.drain(), metrics.FRONT_END)
 
-    def _constraint(self, options: Options) -> Constraint:
+    def _constraint(self) -> Constraint:
         structured_config = self._config.structured_outputs_config
-        return constraint_of(self._params.structured_outputs, structured_config, options)
+        return constraint_of(self._params.structured_outputs, structured_config, self.options)
 
     def _submit(self) -> Future[Compiled]:
         if self._compiling is None:
-            self._compiling = self._service.compiler.submit(self._constraint(self.options))
+            self._compiling = self._service.compiler.submit(self._constraint())
         return self._compiling

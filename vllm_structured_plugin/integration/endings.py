@@ -8,6 +8,7 @@ from typing import Any
 from vllm.v1.request import RequestStatus
 
 from vllm_structured_plugin.integration import seams, verdicts
+from vllm_structured_plugin.integration.reasoning import is_early_end
 from vllm_structured_plugin.masks.cursor import Cursor
 from vllm_structured_plugin.masks.stop_strings import StopStrings
 
@@ -57,8 +58,7 @@ class Ending:
             stopped |= request.num_output_tokens >= request.max_tokens
             request.status = RequestStatus.FINISHED_LENGTH_CAPPED if stopped else status
             request.stop_reason = None
-        is_end = token in cursor.ends and token in cursor.vocabulary.special
-        if is_end and not cursor.is_complete:  # it only ends reasoning, and is not in the text
+        if is_early_end(token, cursor):  # it only ends reasoning, and is not in the text
             return stopped
         return self._hits_string(request, token, index) or stopped
 

@@ -6,7 +6,6 @@ import logging
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
-from contextlib import suppress
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
@@ -30,7 +29,7 @@ from vllm_structured_plugin.integration import (
 )
 from vllm_structured_plugin.integration.endings import Ending
 from vllm_structured_plugin.integration.grammar import PluginBackend, PluginGrammar
-from vllm_structured_plugin.integration.params import constraint_of
+from vllm_structured_plugin.integration.params import constraint_if_readable
 from vllm_structured_plugin.integration.request_log import RequestLog
 from vllm_structured_plugin.integration.request_options import request_options
 from vllm_structured_plugin.integration.sampler_bans import bans_of
@@ -243,10 +242,8 @@ class PluginManager(StructuredOutputManager):
 
     def _refuse(self, request: Request, ready: Future[PluginGrammar], error: Exception) -> None:
         if isinstance(error, RefusalError | OptionError):
-            service, constraint = self.service, None
-            with suppress(RefusalError):  # it may not even be readable
-                structured = request.sampling_params.structured_outputs
-                constraint = constraint_of(structured, self._backend.config, service.options)
+            service, structured = self.service, request.sampling_params.structured_outputs
+            constraint = constraint_if_readable(structured, self._backend.config, service.options)
             RequestLog(request.request_id).refused(service.stats, constraint, error)
         else:
             logger.error("A grammar could not be set up.", exc_info=error)

@@ -11,6 +11,8 @@ from vllm_structured_plugin.constraint import Constraint, JsonStyle, Kind
 from vllm_structured_plugin.errors import Problem, RefusalError, over_limit
 
 ANY_OBJECT = '{"type": "object"}'
+# What a request's `structured_outputs` may hold beside its constraint.
+JSON_SETTINGS = ("disable_any_whitespace", "disable_additional_properties", "whitespace_pattern")
 _KINDS: tuple[Kind, ...] = ("json", "regex", "choice", "grammar", "structural_tag")
 
 
@@ -22,6 +24,14 @@ def constraint_of(params: Any, config: Any, options: Options) -> Constraint:
         raise RefusalError(Problem("invalid", reason, keyword="json_object"))
     text = _text(kind, getattr(params, kind), options) if kind else ANY_OBJECT
     return build(kind or "json", text, config, options, params)
+
+
+def constraint_if_readable(params: object, config: object, options: Options) -> Constraint | None:
+    """To name a refused request in the log. Pass the server's options: its own may be at fault."""
+    try:
+        return constraint_of(params, config, options)
+    except RefusalError:
+        return None
 
 
 def build(kind: Kind, text: str, config: Any, options: Options, params: Any = None) -> Constraint:

@@ -120,7 +120,7 @@ class ReasoningPhase:
             if isinstance(reasoner, EndsByText):
                 for token in reasoner.overshooting(request.all_token_ids, drafts[:position]):
                     set_bit(buffer.edit(row), token, False)
-            if _is_early_end(draft, cursor):
+            if is_early_end(draft, cursor):
                 forced = self._closer
 
     def accept(self, request: Request, cursor: Cursor, tokens: list[int]) -> bool:
@@ -159,7 +159,7 @@ class ReasoningPhase:
                 return False
             if self._is_closing and not (self._forced or is_last):
                 cursor.failure = cursor.failure or _NOT_CLOSED
-        elif not is_last and _is_early_end(token, cursor):
+        elif not is_last and is_early_end(token, cursor):
             self._close(request, cursor)
         return not cursor.failure
 
@@ -190,7 +190,7 @@ def _is_open(markers: Markers, text: bytes) -> bool:
     return text.rfind(markers.opener.encode()) > text.rfind(markers.closer.encode())
 
 
-def _is_early_end(token: int, cursor: Cursor) -> bool:
+def is_early_end(token: int, cursor: Cursor) -> bool:
     """If the constraint allows an empty answer, an end token is simply the end."""
     return token in cursor.ends and token in cursor.vocabulary.special and not cursor.is_complete
 

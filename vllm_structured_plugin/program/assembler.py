@@ -19,7 +19,6 @@ class Assembler:
         self._metered = 0
         self._linked: dict[Program, int] = {}
         self._imports: dict[Program, int] = {}
-        self._included: dict[Fragment, int] = {}
         self._shared: dict[bytes, int] = {}
         self.done, self.fail = 0, WIDTH
 
@@ -40,14 +39,13 @@ class Assembler:
 
     def include(self, fragment: Fragment) -> int:
         """Link a fragment. A rule that many fragments import is copied once."""
-        if fragment not in self._included:
-            start = len(self._code)
-            self._included[fragment] = self.link(fragment.program)
-            for label, rule in fragment.imports:
-                if rule.identity not in self._shared:
-                    self._shared[rule.identity] = self.link(rule)
-                self.bind(start + label, self._shared[rule.identity])
-        return self._included[fragment]
+        entry = self.link(fragment.program)
+        start = entry - fragment.program.entry
+        for label, rule in fragment.imports:
+            if rule.identity not in self._shared:
+                self._shared[rule.identity] = self.link(rule)
+            self.bind(start + label, self._shared[rule.identity])
+        return entry
 
     def link(self, program: Program) -> int:
         """Copy a finished program in, and return its entry, to be called as a rule."""

@@ -9,7 +9,6 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 from vllm_structured_plugin import marks
@@ -19,6 +18,7 @@ from vllm_structured_plugin.errors import Problem, RefusalError
 from vllm_structured_plugin.meter import metered
 from vllm_structured_plugin.program import schemas
 from vllm_structured_plugin.schema import export
+from vllm_structured_plugin.schema.forms import Plan
 
 _BLOCK = re.compile(r"%json\s*(?=\{)")
 _ANY_OBJECT = '{"type": "object"}'
@@ -67,14 +67,10 @@ def _parts(grammar: str, style: JsonStyle, limits: Options) -> Iterator[_Spellin
         except ValueError:  # llguidance will say what is wrong with it
             position = block.end()
             continue
-        if tool := marks.tool_of(schema):
+        if marks.tool_of(schema) or marks.is_answer(schema):
             yield _unchanged(grammar[copied : block.end()])
             spell = _lenient if schemas.style_for(schema, style).is_forgiven else _strict
-            yield spell(schema, tool.name, style, limits)
-            copied = position
-        elif marks.is_answer(schema):
-            yield _unchanged(grammar[copied : block.end()])
-            yield _strict(schema, None, style, limits)
+            yield spell(schema, style, limits)
             copied = position
     yield _unchanged(grammar[copied:])
 
@@ -83,40 +79,34 @@ def _unchanged(text: str, doubts: tuple[Problem, ...] = ()) -> _Spellings:
     return _Spellings(Version(text), Version(text), Version(text), doubts)
 
 
-def _strict(schema: object, name: str | None, style: JsonStyle, limits: Options) -> _Spellings:
+def _strict(schema: object, style: JsonStyle, limits: Options) -> _Spellings:
     """Where our version would lose anything, llguidance enforces the client's own or refuses."""
     own = json.dumps(schema)
     try:
-        full = _exported(schema, name, style, limits, plain=False)
+        full = _exported(schema, schemas.plan_for(schema, style, limits), limits, plain=False)
     except RefusalError as error:
-        return _unchanged(own, _of_tool(name, error.problems))
-    if full.dropped and name is None and style.relax:
+        return _unchanged(own, schemas.named(schema, error.problems))
+    if full.dropped and marks.is_answer(schema) and style.relax:
         return _Spellings(Version(own), full, full)
     if full.dropped:
         return _unchanged(own, full.dropped)
     return _Spellings(full, Version(own), Version(own))
 
 
-def _lenient(schema: object, name: str, style: JsonStyle, limits: Options) -> _Spellings:
+def _lenient(schema: object, style: JsonStyle, limits: Options) -> _Spellings:
     try:
-        full = _exported(schema, name, style, limits, plain=False)
-        plain = _exported(schema, name, style, limits, plain=True)
+        plan = schemas.plan_for(schema, style, limits)
+        full = _exported(schema, plan, limits, plain=False)
+        plain = _exported(schema, plan, limits, plain=True)
     except RefusalError as error:
-        free = Version(_ANY_OBJECT, _of_tool(name, error.problems))
+        free = Version(_ANY_OBJECT, schemas.named(schema, error.problems))
         return _Spellings(free, free, free)
-    return _Spellings(full, plain, Version(_ANY_OBJECT, _of_tool(name, (_REFUSED,))))
+    return _Spellings(full, plain, Version(_ANY_OBJECT, schemas.named(schema, (_REFUSED,))))
 
 
-def _exported(
-    schema: object, name: str | None, style: JsonStyle, limits: Options, *, plain: bool
-) -> Version:
-    plan = schemas.plan_for(schema, style, limits)
+def _exported(schema: object, plan: Plan, limits: Options, *, plain: bool) -> Version:
     with metered(limits.max_expanded_size):
         written, lost = export.for_llguidance(plan, plain=plain)
-    anything = "{}" if name is None else _ANY_OBJECT
+    anything = "{}" if marks.is_answer(schema) else _ANY_OBJECT
     text = json.dumps(written) if isinstance(written, dict) else anything
-    return Version(text, _of_tool(name, (*plan.dropped, *lost)))
-
-
-def _of_tool(name: str | None, problems: tuple[Problem, ...]) -> tuple[Problem, ...]:
-    return tuple(replace(problem, tool=name) for problem in problems)
+    return Version(text, (*plan.dropped, *schemas.named(schema, lost)))

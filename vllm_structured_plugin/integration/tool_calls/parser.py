@@ -19,6 +19,7 @@ from vllm.tool_parsers.utils import Tool as VllmTool
 from vllm.utils.mistral import is_mistral_tokenizer
 
 from vllm_structured_plugin.errors import RefusalError
+from vllm_structured_plugin.integration.params import JSON_SETTINGS
 from vllm_structured_plugin.integration.tool_calls import formats, marking
 from vllm_structured_plugin.integration.tool_calls.formats import CallFormat, Format
 from vllm_structured_plugin.integration.tool_calls.marking import Request
@@ -28,7 +29,6 @@ from vllm_structured_plugin.program import tag_syntax, tags
 logger = logging.getLogger("vllm.structured_plugin")
 
 _ANY_ARGUMENTS: Schema = {"type": "object", "additionalProperties": True}
-_JSON_SETTINGS = ("disable_any_whitespace", "disable_additional_properties", "whitespace_pattern")
 _LONGEST_GRAMMAR = 8192  # in characters, since it is parsed on the event loop
 
 
@@ -80,7 +80,7 @@ class EnforcingParser(Parser):
             return adjusted
         # In place, since parsers keep the constraint in different fields of the request.
         if asked is not None:
-            for setting in _JSON_SETTINGS:
+            for setting in JSON_SETTINGS:
                 setattr(written, setting, getattr(asked, setting))
         if written.grammar is not None:
             _do_not_steer_by_default(adjusted)
