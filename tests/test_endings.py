@@ -14,7 +14,7 @@ from tests.support import thinking
 from tests.support.logs import plugin_log
 from tests.support.text import allowed, record, tag
 from vllm_structured_plugin.errors import RefusalError
-from vllm_structured_plugin.integration import verdicts
+from vllm_structured_plugin.integration.shared import messages
 
 TEXT = {"type": "string"}
 NOTE = {"json": record(note=TEXT)}
@@ -72,7 +72,7 @@ def test_a_stop_string_is_found_however_it_is_split(core, pieces):
     request = core.start({"regex": r"(?s)Hi\..*"}, stop=["\nYou:"])
     assert core.commit(request, [*tokens, *core.encode(" and more")])
     assert list(request.output_token_ids) == tokens
-    assert verdicts.unpack(request.stop_reason)[1] == "\nYou:"
+    assert messages.unpack(request.stop_reason)[1] == "\nYou:"
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_a_stop_string_is_found_however_it_is_split(core, pieces):
 def test_within_one_token_the_first_match_after_a_whole_text_counts(core, constraint):
     request = core.start(constraint, "a", stop=["."])
     assert core.commit(request, core.encode("..."))
-    assert verdicts.unpack(request.stop_reason)[0] == (".", 1, None)
+    assert messages.unpack(request.stop_reason)[0] == (".", 1, None)
 
 
 def test_a_stop_string_counts_outside_tags_but_not_inside(core):

@@ -16,8 +16,8 @@ from tests.support.people import PERSON
 from tests.support.text import record
 from vllm_structured_plugin.constraint import Constraint
 from vllm_structured_plugin.errors import Problem
-from vllm_structured_plugin.integration import near_misses
-from vllm_structured_plugin.integration.request_log import RequestLog
+from vllm_structured_plugin.integration.shared import near_misses
+from vllm_structured_plugin.integration.shared.request_log import RequestLog
 from vllm_structured_plugin.stats import Stats
 
 PREFILL = {"kv_transfer_params": {"do_remote_decode": True}}

@@ -19,7 +19,7 @@ from tests.support.tool_front_end import (
 )
 from tests.support.tool_schemas import IMPERFECT, OTHER, TEXT
 from vllm_structured_plugin.config import BACKEND, Options
-from vllm_structured_plugin.integration.tool_calls import parser
+from vllm_structured_plugin.integration.frontend.tool_calls import parser
 from vllm_structured_plugin.schema import argument_types
 
 DIGIT = record(n={"type": "integer", "minimum": 0, "maximum": 9})

@@ -14,7 +14,7 @@ from tests.support.text import record
 from tests.support.tool_front_end import FrontEnd, chat, named, shared_models, tool
 from tests.support.tool_parsers import JSON, LARK, NO, OLD_MISTRAL, PART, REFUSED, ROWS, TAG
 from tests.support.tool_schemas import IMPERFECT, OTHER, PLAIN, RICH, RICH_AS_MEANT
-from vllm_structured_plugin.integration.tool_calls import parser
+from vllm_structured_plugin.integration.frontend.tool_calls import parser
 
 CHOICES = {"required": "required", "named": named("save"), "auto": "auto"}
 KINDS = {"structural_tag": TAG, "json": JSON, "grammar": LARK}

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import thinking
 from tests.support.scripted import text_of
-from vllm_structured_plugin.integration import validation
+from vllm_structured_plugin.integration.frontend import validation
 
 WITHIN = {"extra_args": {"finish_within_budget": True}}
 WISH = "free text"

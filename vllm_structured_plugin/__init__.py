@@ -5,7 +5,7 @@ __all__ = ["register"]
 
 def register() -> None:
     """Offer the backend to vLLM, which calls this itself. Safe to call twice."""
-    from vllm_structured_plugin.integration import plugin
+    from vllm_structured_plugin.integration.startup import plugin
 
     plugin.install()
 
@@ -15,7 +15,7 @@ def _register_name() -> None:
     from contextlib import suppress
 
     from vllm_structured_plugin.errors import IncompatibleVllmError
-    from vllm_structured_plugin.integration import backend_name
+    from vllm_structured_plugin.integration.startup import backend_name
 
     # vLLM may be half imported. It then asks again, and `register` reports a real misfit.
     with suppress(IncompatibleVllmError):

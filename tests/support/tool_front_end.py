@@ -17,7 +17,8 @@ from vllm.parser.parser_manager import ParserManager
 from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 
 from tests.support.core import MODEL, Core, weightless
-from vllm_structured_plugin.integration import selection, tokenizers, tool_calls, validation
+from vllm_structured_plugin.integration.frontend import tool_calls, validation
+from vllm_structured_plugin.integration.shared import selection, tokenizers
 
 # Those that some parser looks up in the vocabulary.
 MARKERS = """

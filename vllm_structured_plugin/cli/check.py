@@ -20,8 +20,8 @@ from vllm_structured_plugin.cli.sources import Entry
 from vllm_structured_plugin.compile.compiler import Compiled, Compiler
 from vllm_structured_plugin.constraint import Constraint
 from vllm_structured_plugin.errors import MatchError, OptionError, Problem, RefusalError
-from vllm_structured_plugin.integration import near_misses
-from vllm_structured_plugin.integration.params import constraint_of
+from vllm_structured_plugin.integration.shared import near_misses
+from vllm_structured_plugin.integration.shared.params import constraint_of
 from vllm_structured_plugin.program.instructions import Program
 from vllm_structured_plugin.program.interpreter import Interpreter
 from vllm_structured_plugin.stats import Stats

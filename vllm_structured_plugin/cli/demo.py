@@ -34,10 +34,10 @@ def run(model: str) -> int:
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     place = "the GPU" if on_gpu else "the CPU (no GPU found)"
     print(f"Starting vLLM with {model} on {place}. This takes a minute or two.", flush=True)
-    from vllm_structured_plugin.integration import offline  # after the environment is set
+    from vllm_structured_plugin.integration import demo_engine
 
     prompts = [f"Extract the person as JSON. {text}" for text in TEXTS]
-    answers, tokens_per_step = offline.answer(model, prompts, Person.model_json_schema())
+    answers, tokens_per_step = demo_engine.answer(model, prompts, Person.model_json_schema())
     for text, answer in zip(TEXTS, answers, strict=True):
         print(f"\n{text}\n  {Person.model_validate_json(answer)!r}")
     print(f"\n{len(answers)} valid records, at {tokens_per_step:.1f} tokens a step.")

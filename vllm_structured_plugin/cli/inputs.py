@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from vllm_structured_plugin import marks
 from vllm_structured_plugin.cli.files import InputError, parse_json
-from vllm_structured_plugin.integration.params import JSON_SETTINGS
+from vllm_structured_plugin.integration.shared.params import JSON_SETTINGS
 from vllm_structured_plugin.schema.keywords import FORMS, TYPES
 
 _FIELDS = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")

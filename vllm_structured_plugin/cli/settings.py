@@ -9,7 +9,7 @@ from typing import NamedTuple
 from vllm_structured_plugin.cli.files import InputError, parse_json
 from vllm_structured_plugin.config import BACKEND, Options
 from vllm_structured_plugin.errors import OptionError
-from vllm_structured_plugin.integration import near_misses
+from vllm_structured_plugin.integration.shared import near_misses
 
 _VLLMS = ("disable_any_whitespace", "disable_additional_properties")
 _NO_BEARING = ("backend", "reasoning_parser", "reasoning_parser_plugin", "enable_in_reasoning")

@@ -44,7 +44,7 @@ def note(vllm_config: Any) -> Options:
 
 
 def service(structured_config: Any, model_config: Any, tokenizer: Any) -> Service:
-    from vllm_structured_plugin.integration import tokenizers
+    from vllm_structured_plugin.integration.shared import tokenizers
     from vllm_structured_plugin.service import Service
 
     key = id(structured_config)

@@ -6,9 +6,9 @@ import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from vllm_structured_plugin.integration import seams
-from vllm_structured_plugin.integration.tool_calls import cohere, kimi, nulls, templates
-from vllm_structured_plugin.integration.tool_calls.parser import EnforcingParser
+from vllm_structured_plugin.integration.frontend.tool_calls import cohere, kimi, nulls, templates
+from vllm_structured_plugin.integration.frontend.tool_calls.parser import EnforcingParser
+from vllm_structured_plugin.integration.shared import patching
 
 if TYPE_CHECKING:
     from vllm.parser.abstract_parser import Parser
@@ -16,20 +16,22 @@ if TYPE_CHECKING:
 
 def install() -> None:
     """These seams are given no config, so they hold for the whole of the API server's process."""
-    seams.wrap("vllm.parser.parser_manager:ParserManager.get_parser", _extend, "tool_parser_name")
+    patching.wrap(
+        "vllm.parser.parser_manager:ParserManager.get_parser", _extend, "tool_parser_name"
+    )
     base = "vllm.parser.abstract_parser"
-    seams.require(f"{base}:Parser.__init__", "self", "tokenizer", "tools")
-    seams.require(f"{base}:Parser.adjust_request", "self", "request")
-    seams.require(f"{base}:Parser.parse", "self", "model_output", "request")
-    seams.require(
+    patching.require(f"{base}:Parser.__init__", "self", "tokenizer", "tools")
+    patching.require(f"{base}:Parser.adjust_request", "self", "request")
+    patching.require(f"{base}:Parser.parse", "self", "model_output", "request")
+    patching.require(
         f"{base}:Parser.parse_delta", *("self", "delta_text", "delta_token_ids", "request")
     )
-    seams.require(f"{base}:DelegatingParser._apply_structural_tag", "self", "request")
-    seams.wrap(f"{base}:_xgrammar_supports", _skip, "structured_outputs")
-    seams.wrap(
+    patching.require(f"{base}:DelegatingParser._apply_structural_tag", "self", "request")
+    patching.wrap(f"{base}:_xgrammar_supports", _skip, "structured_outputs")
+    patching.wrap(
         "vllm.entrypoints.generate.base.protocol:validate_structural_tag_payload", _skip, "payload"
     )
-    seams.wrap("vllm.tool_parsers.utils:_get_tool_schema_defs", _leave_definitions, "tools")
+    patching.wrap("vllm.tool_parsers.utils:_get_tool_schema_defs", _leave_definitions, "tools")
     kimi.install()
     nulls.install()
 

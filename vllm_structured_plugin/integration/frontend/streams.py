@@ -12,7 +12,7 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine import FinishReason, output_processor
 
 from vllm_structured_plugin.config import BACKEND
-from vllm_structured_plugin.integration import seams, verdicts
+from vllm_structured_plugin.integration.shared import messages, patching
 from vllm_structured_plugin.masks.stop_strings import Hit
 from vllm_structured_plugin.vocabulary import Vocabulary
 
@@ -27,18 +27,18 @@ _STATE = "vllm.v1.engine.output_processor:RequestState"
 
 
 def install() -> None:
-    seams.require(f"{_STATE}.from_new_request", "tokenizer", "request")
-    seams.require(
+    patching.require(f"{_STATE}.from_new_request", "tokenizer", "request")
+    patching.require(
         f"{_STATE}.make_request_output",
         *("self", "new_token_ids", "pooling_output", "finish_reason", "stop_reason"),
     )
-    seams.require(
+    patching.require(
         f"{_STATE}._new_completion_output", "self", "token_ids", "finish_reason", "stop_reason"
     )
     detokenizer = "vllm.v1.engine.detokenizer:BaseIncrementalDetokenizer"
-    seams.require(f"{detokenizer}.update", "self", "new_token_ids", "stop_terminated")
-    seams.require(f"{_STATE}.apply_streaming_update", "self", "update")
-    seams.wrap(
+    patching.require(f"{detokenizer}.update", "self", "new_token_ids", "stop_terminated")
+    patching.require(f"{_STATE}.apply_streaming_update", "self", "update")
+    patching.wrap(
         "vllm.v1.engine.output_processor:OutputProcessor._update_streaming_request_state",
         _queue_turn,
         *("self", "req_state", "request", "prompt"),
@@ -193,7 +193,7 @@ class _AlignedState(output_processor.RequestState):
             if not new_token_ids and finish_reason is None:
                 return None
         if text := self._text:
-            if verdict := verdicts.unpack(stop_reason):
+            if verdict := messages.unpack(stop_reason):
                 text.cut(verdict[0])
                 stop_reason = verdict[1]
             if finish_reason is None and self._is_delta and text.settled_tokens() <= self._sent:

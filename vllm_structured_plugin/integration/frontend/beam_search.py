@@ -14,10 +14,10 @@ from vllm.sampling_params import SamplingParams
 from vllm.v1.structured_output.request import get_structured_output_key
 
 from vllm_structured_plugin.errors import MatchError, refusal
-from vllm_structured_plugin.integration import near_misses, seams, selection
-from vllm_structured_plugin.integration.admission import Admission
-from vllm_structured_plugin.integration.grammar import PluginGrammar
-from vllm_structured_plugin.integration.request_log import RequestLog
+from vllm_structured_plugin.integration.frontend.admission import Admission
+from vllm_structured_plugin.integration.shared import near_misses, patching, selection
+from vllm_structured_plugin.integration.shared.grammar import PluginGrammar
+from vllm_structured_plugin.integration.shared.request_log import RequestLog
 from vllm_structured_plugin.masks.bits import allows
 
 if TYPE_CHECKING:
@@ -31,24 +31,24 @@ _MOST_ALLOWED_IDS = 1024
 
 
 def install() -> None:
-    seams.wrap(
+    patching.wrap(
         f"{_PACKAGE}.offline:BeamSearchOfflineMixin._init_beam_search_structured_output",
         _start_offline,
         *("self", "structured_outputs", "tokenizer"),
     )
-    seams.wrap(
+    patching.wrap(
         f"{_PACKAGE}.online:BeamSearchOnlineMixin.beam_search",
         _search_online,
         *("self", "prompt", "request_id", "params"),
     )
-    seams.wrap(
+    patching.wrap(
         f"{_PACKAGE}.offline:BeamSearchOfflineMixin._build_beam_sampling_params",
         _keep_beams_alive,
         *("self", "beams", "base_params", "backend"),
     )
     for request in ("chat_completion.protocol:ChatCompletion", "completion.protocol:Completion"):
         path = f"vllm.entrypoints.openai.{request}Request.to_beam_search_params"
-        seams.wrap(path, _keep_constraint, "self")
+        patching.wrap(path, _keep_constraint, "self")
 
 
 class _Beams:
@@ -75,7 +75,7 @@ class _Beams:
         self._compiled = admission.compile()
         admission.accept()
         self._ends = frozenset(
-            seams.require(f"{_PACKAGE}.utils:get_beam_search_eos_token_ids")(
+            patching.require(f"{_PACKAGE}.utils:get_beam_search_eos_token_ids")(
                 processor.generation_config_fields, service.vocabulary.eos
             )
         )

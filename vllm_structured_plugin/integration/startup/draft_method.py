@@ -8,13 +8,13 @@ from vllm.v1.worker.gpu.spec_decode.ngram.config import NgramSpeculatorConfig
 
 from vllm_structured_plugin.config import BACKEND, DRAFT_METHOD
 from vllm_structured_plugin.errors import OptionError
-from vllm_structured_plugin.integration import seams, selection
+from vllm_structured_plugin.integration.shared import patching, selection
 
 _LONGEST_LOOKUP = 5  # as for "ngram"
 
 
 class GrammarDraftConfig(NgramSpeculatorConfig):
-    speculator_class = f"{__package__}.speculator.GrammarSpeculator"
+    speculator_class = "vllm_structured_plugin.integration.worker.speculator.GrammarSpeculator"
 
     @classmethod
     def configure(cls, spec: Any) -> None:
@@ -36,4 +36,4 @@ def check(vllm_config: Any) -> None:
     if vllm_config.model_config and vllm_config.model_config.skip_tokenizer_init:
         raise OptionError(f"{method} needs a tokenizer. Leave skip_tokenizer_init off.")
     base = "vllm.v1.worker.gpu.spec_decode.speculator_config:SpeculatorConfig"
-    seams.require(f"{base}.configure", "spec")
+    patching.require(f"{base}.configure", "spec")

@@ -11,7 +11,7 @@ from vllm.tool_parsers.utils import (
     find_tool_properties,
 )
 
-from vllm_structured_plugin.integration import seams
+from vllm_structured_plugin.integration.shared import patching
 
 _DOTS = "vllm.tool_parsers.dots_tool_parser:DotsToolParser"
 _HY_V3 = "vllm.tool_parsers.hy_v3_tool_parser:HYV3ToolParser"
@@ -25,8 +25,8 @@ def install() -> None:
 
 
 def _wrap_static(path: str, name: str, replacement: Callable[..., object], *names: str) -> None:
-    seams.wrap(f"{path}.{name}", replacement, *names)
-    owner = seams.require(path)
+    patching.wrap(f"{path}.{name}", replacement, *names)
+    owner = patching.require(path)
     setattr(owner, name, staticmethod(getattr(owner, name)))
 
 

@@ -13,7 +13,7 @@ from prometheus_client import Counter, Gauge, Histogram
 
 from vllm_structured_plugin.config import BACKEND
 from vllm_structured_plugin.errors import Category
-from vllm_structured_plugin.integration import seams
+from vllm_structured_plugin.integration.shared import patching
 
 if TYPE_CHECKING:
     from vllm.config import ParallelConfig
@@ -52,13 +52,13 @@ _IN_FRONT_END_ONLY = {"relaxed_constraints", "relaxed_tools"}
 
 def install_sender() -> None:
     _require_carrier()
-    seams.wrap("vllm.v1.core.sched.scheduler:Scheduler.make_stats", _send, "self")
+    patching.wrap("vllm.v1.core.sched.scheduler:Scheduler.make_stats", _send, "self")
 
 
 def install_receiver() -> None:
     _require_carrier()
     path = "vllm.v1.engine.output_processor:OutputProcessor.update_scheduler_stats"
-    seams.wrap(path, _receive, "self", "scheduler_stats")
+    patching.wrap(path, _receive, "self", "scheduler_stats")
 
 
 def start_at_zero(parallel: ParallelConfig) -> None:
@@ -125,8 +125,11 @@ def _engine(index: int) -> str:
 
 
 def _require_carrier() -> None:
-    if _CARRIER not in seams.require("vllm.v1.metrics.stats:SchedulerStats").__dataclass_fields__:
-        raise seams.misfit(f"SchedulerStats has no {_CARRIER}")
+    if (
+        _CARRIER
+        not in patching.require("vllm.v1.metrics.stats:SchedulerStats").__dataclass_fields__
+    ):
+        raise patching.misfit(f"SchedulerStats has no {_CARRIER}")
 
 
 def _send(stock: Callable[..., Any], scheduler: Any, *args: Any, **kwargs: Any) -> Any:

@@ -16,23 +16,21 @@ from vllm.v1.structured_output.utils import strip_speculative_padding
 from vllm_structured_plugin.compile.compiler import Compiled
 from vllm_structured_plugin.config import BACKEND
 from vllm_structured_plugin.errors import OptionError, RefusalError
-from vllm_structured_plugin.integration import (
+from vllm_structured_plugin.integration.core import reasoning, stop_check, turns
+from vllm_structured_plugin.integration.core.sampler_bans import bans_of
+from vllm_structured_plugin.integration.core.stop_check import Ending
+from vllm_structured_plugin.integration.frontend import validation
+from vllm_structured_plugin.integration.shared import (
     draft_note,
-    endings,
+    messages,
     metrics,
-    reasoning,
-    seams,
+    patching,
     selection,
-    turns,
-    validation,
-    verdicts,
 )
-from vllm_structured_plugin.integration.endings import Ending
-from vllm_structured_plugin.integration.grammar import PluginBackend, PluginGrammar
-from vllm_structured_plugin.integration.params import constraint_if_readable
-from vllm_structured_plugin.integration.request_log import RequestLog
-from vllm_structured_plugin.integration.request_options import request_options
-from vllm_structured_plugin.integration.sampler_bans import bans_of
+from vllm_structured_plugin.integration.shared.grammar import PluginBackend, PluginGrammar
+from vllm_structured_plugin.integration.shared.params import constraint_if_readable
+from vllm_structured_plugin.integration.shared.request_log import RequestLog
+from vllm_structured_plugin.integration.shared.request_options import request_options
 from vllm_structured_plugin.masks.bits import allows, set_bit
 from vllm_structured_plugin.masks.buffers import Buffer
 from vllm_structured_plugin.masks.cursor import Unconstrained
@@ -63,11 +61,11 @@ _CALLS = {
 class PluginManager(StructuredOutputManager):
     def __init__(self, vllm_config: Any) -> None:
         for name, parameters in _CALLS.items():
-            seams.require(f"{_STOCK}.{name}", "self", *parameters)
+            patching.require(f"{_STOCK}.{name}", "self", *parameters)
         super().__init__(vllm_config)
         if vllm_config.model_config.skip_tokenizer_init:
             return  # the front end refuses every constraint
-        endings.install()
+        stop_check.install()
         turns.install()
         metrics.install_sender()
         self._max_model_len = vllm_config.model_config.max_model_len
@@ -203,8 +201,8 @@ class PluginManager(StructuredOutputManager):
         )
         if ended and grammar.cursor.steered_at is not None:
             self.service.stats.count("outputs_steered")
-            if not verdicts.unpack(request.stop_reason):
-                request.stop_reason = verdicts.STEERED
+            if not messages.unpack(request.stop_reason):
+                request.stop_reason = messages.STEERED
         return True
 
     def _grammar(self, request: Any, compiled: Compiled) -> PluginGrammar:

@@ -7,8 +7,8 @@ from typing import Any
 
 from vllm.v1.request import RequestStatus
 
-from vllm_structured_plugin.integration import seams, verdicts
-from vllm_structured_plugin.integration.reasoning import is_early_end
+from vllm_structured_plugin.integration.core.reasoning import is_early_end
+from vllm_structured_plugin.integration.shared import messages, patching
 from vllm_structured_plugin.masks.cursor import Cursor
 from vllm_structured_plugin.masks.stop_strings import StopStrings
 
@@ -16,7 +16,9 @@ Feed = Callable[[Any, list[int]], bool]
 
 
 def install() -> None:
-    seams.wrap("vllm.v1.core.sched.scheduler:check_stop", _check_stop, "request", "max_model_len")
+    patching.wrap(
+        "vllm.v1.core.sched.scheduler:check_stop", _check_stop, "request", "max_model_len"
+    )
 
 
 def _check_stop(stock: Callable[[Any, int], bool], request: Any, max_model_len: int) -> bool:
@@ -72,5 +74,5 @@ class Ending:
         if request.num_output_tokens <= params.min_tokens or not (hit := self._strings.hit()):
             return False
         request.status = RequestStatus.FINISHED_STOPPED
-        request.stop_reason = verdicts.pack(hit, steered=cursor.steered_at is not None)
+        request.stop_reason = messages.pack(hit, steered=cursor.steered_at is not None)
         return True

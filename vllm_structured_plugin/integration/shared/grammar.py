@@ -11,12 +11,12 @@ from vllm.v1.structured_output.backend_types import (
 )
 
 from vllm_structured_plugin.errors import MatchError
-from vllm_structured_plugin.integration import params, selection
+from vllm_structured_plugin.integration.shared import params, selection
 from vllm_structured_plugin.masks.cursor import Cursor
 
 if TYPE_CHECKING:
-    from vllm_structured_plugin.integration.endings import Ending
-    from vllm_structured_plugin.integration.reasoning import ReasoningPhase
+    from vllm_structured_plugin.integration.core.reasoning import ReasoningPhase
+    from vllm_structured_plugin.integration.core.stop_check import Ending
     from vllm_structured_plugin.masks.bans import Bans
 
 

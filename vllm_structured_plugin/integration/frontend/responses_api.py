@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any
 
-from vllm_structured_plugin.integration import seams, verdicts
+from vllm_structured_plugin.integration.shared import messages, patching
 
 if TYPE_CHECKING:
     from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
@@ -17,8 +17,8 @@ _PACKAGE = "vllm.entrypoints.openai.responses"
 
 
 def install() -> None:
-    seams.require(f"{_PACKAGE}.protocol:IncompleteDetails")
-    seams.wrap(
+    patching.require(f"{_PACKAGE}.protocol:IncompleteDetails")
+    patching.wrap(
         f"{_PACKAGE}.serving:OpenAIServingResponses.responses_full_generator",
         _respond,
         *("self", "request", "sampling_params", "result_generator", "context"),
@@ -57,8 +57,8 @@ async def _respond(
         serving, request, sampling_params, result_generator, context, *args, **kwargs
     )
     outputs = getattr(getattr(context, "last_output", None), "outputs", ())
-    if hasattr(response, "status") and any(o.stop_reason == verdicts.STEERED for o in outputs):
-        details = seams.require(f"{_PACKAGE}.protocol:IncompleteDetails")
+    if hasattr(response, "status") and any(o.stop_reason == messages.STEERED for o in outputs):
+        details = patching.require(f"{_PACKAGE}.protocol:IncompleteDetails")
         response.status, response.incomplete_details = (
             "incomplete",
             details(reason="max_output_tokens"),

@@ -8,24 +8,24 @@ from typing import Any, Literal, get_args
 from pydantic.dataclasses import rebuild_dataclass
 
 from vllm_structured_plugin.config import BACKEND
-from vllm_structured_plugin.integration import seams
+from vllm_structured_plugin.integration.shared import patching
 
 _VALIDATOR = "_validate_structured_output_config"
 
 
 @cache
 def install() -> None:
-    config = seams.require("vllm.config.structured_outputs:StructuredOutputsConfig")
+    config = patching.require("vllm.config.structured_outputs:StructuredOutputsConfig")
     field = config.__dataclass_fields__.get("backend")
     validator = config.__pydantic_decorators__.model_validators.get(_VALIDATOR)
     if not field or not get_args(field.type) or not validator:
-        raise seams.misfit("StructuredOutputsConfig no longer lists and checks its backends")
+        raise patching.misfit("StructuredOutputsConfig no longer lists and checks its backends")
     stock = validator.func
 
     def validate(self: Any) -> Any:
         if self.backend != BACKEND:
             return stock(self)
-        from vllm_structured_plugin.integration import plugin
+        from vllm_structured_plugin.integration.startup import plugin
 
         plugin.install_triggers()  # or fail here: vLLM takes a name that it does not know as "auto"
         return self

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from vllm_structured_plugin.config import BACKEND, DRAFT_METHOD
 from vllm_structured_plugin.errors import IncompatibleVllmError, OptionError
-from vllm_structured_plugin.integration import backend_name, near_misses, seams, selection
+from vllm_structured_plugin.integration.shared import near_misses, patching, selection
+from vllm_structured_plugin.integration.startup import backend_name
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -28,16 +29,16 @@ def install() -> None:
 
 @cache
 def install_triggers() -> None:
-    seams.wrap("vllm.config.vllm:VllmConfig.__post_init__", _configure, "self")
-    seams.wrap("vllm.renderers.base:BaseRenderer.__init__", _start_renderer, "self", "config")
-    seams.wrap(
+    patching.wrap("vllm.config.vllm:VllmConfig.__post_init__", _configure, "self")
+    patching.wrap("vllm.renderers.base:BaseRenderer.__init__", _start_renderer, "self", "config")
+    patching.wrap(
         "vllm.v1.engine.input_processor:InputProcessor.__init__",
         _start_front_end,
         *("self", "vllm_config"),
     )
-    seams.require("vllm.v1.structured_output:StructuredOutputManager", "vllm_config")
-    seams.require("vllm.v1.structured_output:StructuredOutputManager").__new__ = _new_manager
-    seams.require(
+    patching.require("vllm.v1.structured_output:StructuredOutputManager", "vllm_config")
+    patching.require("vllm.v1.structured_output:StructuredOutputManager").__new__ = _new_manager
+    patching.require(
         "vllm.v1.worker.gpu.spec_decode.speculator_config:register_speculative_method",
         *("name", "config_cls"),
     )(DRAFT_METHOD, f"{__package__}.draft_method.GrammarDraftConfig")
@@ -47,12 +48,12 @@ def _configure(stock: Callable[..., None], config: Any) -> None:
     stock(config)
     near_misses.check_config(config.additional_config, is_selected=selection.is_selected(config))
     if selection.is_selected(config):
-        from vllm_structured_plugin.integration import validation
+        from vllm_structured_plugin.integration.frontend import validation
 
         selection.note(config)
         validation.install()
     if selection.drafts_from_grammar(config):
-        from vllm_structured_plugin.integration import draft_method
+        from vllm_structured_plugin.integration.startup import draft_method
 
         draft_method.check(config)
 
@@ -72,7 +73,7 @@ def _start_renderer(
 
 @cache
 def _install_tool_calls() -> None:
-    from vllm_structured_plugin.integration import tool_calls
+    from vllm_structured_plugin.integration.frontend import tool_calls
 
     tool_calls.install()
 
@@ -83,16 +84,16 @@ def _start_front_end(
     if not selection.is_selected(vllm_config):
         stock(processor, vllm_config, *args, **kwargs)
         return
-    from vllm_structured_plugin.integration import front_end
+    from vllm_structured_plugin.integration.frontend import inputs
 
-    front_end.install()  # first, since the constructor binds `process_inputs` for raw prompts
+    inputs.install()  # first, since the constructor binds `process_inputs` for raw prompts
     stock(processor, vllm_config, *args, **kwargs)
-    front_end.start(processor)
+    inputs.start(processor)
 
 
 def _new_manager(cls: type, vllm_config: Any = None, *args: Any, **kwargs: Any) -> object:
     if selection.is_selected(vllm_config):
-        from vllm_structured_plugin.integration.manager import PluginManager
+        from vllm_structured_plugin.integration.core.manager import PluginManager
 
         if not issubclass(cls, PluginManager):
             if not issubclass(PluginManager, cls):

@@ -10,19 +10,16 @@ from typing import TYPE_CHECKING
 from vllm.sampling_params import SamplingParams
 from vllm.utils import length_from_prompt_token_ids_or_embeds
 
-from vllm_structured_plugin.integration import (
+from vllm_structured_plugin.integration.frontend import (
     beam_search,
-    metrics,
-    near_misses,
     responses_api,
     routes,
-    seams,
-    selection,
     streams,
     validation,
 )
-from vllm_structured_plugin.integration.admission import Admission
-from vllm_structured_plugin.integration.request_log import RequestLog
+from vllm_structured_plugin.integration.frontend.admission import Admission
+from vllm_structured_plugin.integration.shared import metrics, near_misses, patching, selection
+from vllm_structured_plugin.integration.shared.request_log import RequestLog
 
 if TYPE_CHECKING:
     from vllm.engine.protocol import StreamingInput
@@ -38,12 +35,12 @@ def install() -> None:
     for part in (validation, streams, beam_search, responses_api, routes):
         part.install()
     metrics.install_receiver()
-    seams.wrap(
+    patching.wrap(
         "vllm.v1.engine.input_processor:InputProcessor.process_inputs",
         _process,
         *("self", "request_id", "prompt", "params"),
     )
-    seams.wrap(
+    patching.wrap(
         "vllm.v1.engine.async_llm:AsyncLLM.add_request",
         _add_request,
         *("self", "request_id", "prompt", "params"),

@@ -6,10 +6,10 @@ import json
 
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 
-from vllm_structured_plugin.integration import seams
-from vllm_structured_plugin.integration.tool_calls import formats, marking, parser
-from vllm_structured_plugin.integration.tool_calls.formats import Format
-from vllm_structured_plugin.integration.tool_calls.marking import Request
+from vllm_structured_plugin.integration.frontend.tool_calls import formats, marking, parser
+from vllm_structured_plugin.integration.frontend.tool_calls.formats import Format
+from vllm_structured_plugin.integration.frontend.tool_calls.marking import Request
+from vllm_structured_plugin.integration.shared import patching
 
 MODULE = "vllm.parser.cohere_command"
 
@@ -26,7 +26,7 @@ _PLAN: Format = {
 
 
 def check() -> None:
-    seams.require(f"{MODULE}:CohereCommandParser._apply_structural_tags", "self", "request")
+    patching.require(f"{MODULE}:CohereCommandParser._apply_structural_tags", "self", "request")
 
 
 class CohereParser(parser.EnforcingParser):

@@ -10,10 +10,10 @@ from vllm.parser.chat_parsing.response_parser import _schema_types
 from vllm.tool_parsers.tool_strict_level import ToolStrictLevel
 
 from vllm_structured_plugin import marks
-from vllm_structured_plugin.integration import seams
-from vllm_structured_plugin.integration.tool_calls import parser
-from vllm_structured_plugin.integration.tool_calls.formats import Format
-from vllm_structured_plugin.integration.tool_calls.marking import Request
+from vllm_structured_plugin.integration.frontend.tool_calls import parser
+from vllm_structured_plugin.integration.frontend.tool_calls.formats import Format
+from vllm_structured_plugin.integration.frontend.tool_calls.marking import Request
+from vllm_structured_plugin.integration.shared import patching
 from vllm_structured_plugin.marks import Schema
 
 if TYPE_CHECKING:
@@ -26,10 +26,10 @@ _GRAMMAR = "vllm.parser.response_template_grammar"
 
 
 def install_beam(skip: Callable[..., bool]) -> None:
-    seams.wrap(f"{BEAM_MODULE}:_xgrammar_supports", skip, "structured_outputs")
-    seams.wrap(f"{_GRAMMAR}:_json_compiles", skip, "schema")
-    seams.wrap(f"{_GRAMMAR}:_regex_compiles", skip, "pattern")
-    seams.wrap(f"{_GRAMMAR}:_arguments_format", _arguments, "field", "parameters", "strict")
+    patching.wrap(f"{BEAM_MODULE}:_xgrammar_supports", skip, "structured_outputs")
+    patching.wrap(f"{_GRAMMAR}:_json_compiles", skip, "schema")
+    patching.wrap(f"{_GRAMMAR}:_regex_compiles", skip, "pattern")
+    patching.wrap(f"{_GRAMMAR}:_arguments_format", _arguments, "field", "parameters", "strict")
 
 
 class BeamParser(parser.EnforcingParser):

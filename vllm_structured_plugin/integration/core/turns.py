@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from vllm.v1.request import RequestStatus
 from vllm.v1.structured_output.request import StructuredOutputRequest
 
-from vllm_structured_plugin.integration import seams, selection
+from vllm_structured_plugin.integration.shared import patching, selection
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.scheduler import Scheduler
@@ -19,8 +19,10 @@ _SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
 
 
 def install() -> None:
-    seams.wrap(f"{_SCHEDULER}._update_request_as_session", _next_turn, "self", "session", "update")
-    seams.wrap(f"{_SCHEDULER}._handle_blocked_waiting_request", _admit, "self", "request")
+    patching.wrap(
+        f"{_SCHEDULER}._update_request_as_session", _next_turn, "self", "session", "update"
+    )
+    patching.wrap(f"{_SCHEDULER}._handle_blocked_waiting_request", _admit, "self", "request")
 
 
 def _next_turn(

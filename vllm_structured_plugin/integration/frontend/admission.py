@@ -12,10 +12,11 @@ from vllm_structured_plugin.compile.compiler import Compiled
 from vllm_structured_plugin.config import Options
 from vllm_structured_plugin.constraint import Constraint
 from vllm_structured_plugin.errors import OptionError, RefusalError
-from vllm_structured_plugin.integration import metrics, validation
-from vllm_structured_plugin.integration.params import constraint_if_readable, constraint_of
-from vllm_structured_plugin.integration.request_log import RequestLog
-from vllm_structured_plugin.integration.request_options import request_options
+from vllm_structured_plugin.integration.frontend import validation
+from vllm_structured_plugin.integration.shared import metrics
+from vllm_structured_plugin.integration.shared.params import constraint_if_readable, constraint_of
+from vllm_structured_plugin.integration.shared.request_log import RequestLog
+from vllm_structured_plugin.integration.shared.request_options import request_options
 from vllm_structured_plugin.service import Service
 
 if TYPE_CHECKING:

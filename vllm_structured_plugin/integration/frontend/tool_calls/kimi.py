@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from vllm_structured_plugin import marks
-from vllm_structured_plugin.integration import seams
-from vllm_structured_plugin.integration.tool_calls.formats import Format
+from vllm_structured_plugin.integration.frontend.tool_calls.formats import Format
+from vllm_structured_plugin.integration.shared import patching
 
 
 def install() -> None:
     path = "vllm.tool_parsers.structural_tag_registry:_k3_arguments_block"
-    seams.wrap(path, _arguments, "parameters")
+    patching.wrap(path, _arguments, "parameters")
 
 
 def _arguments(stock: Callable[[object], Format], parameters: object) -> Format:

@@ -12,8 +12,8 @@ from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.v1.worker.gpu.spec_decode.ngram.speculator import NgramGPUSpeculator
 
 from vllm_structured_plugin.drafts.drafter import Drafter, Output
-from vllm_structured_plugin.integration import draft_note, seams, selection, tokenizers
-from vllm_structured_plugin.integration.markers import EndsByText, markers_of
+from vllm_structured_plugin.integration.shared import draft_note, patching, selection, tokenizers
+from vllm_structured_plugin.integration.shared.markers import EndsByText, markers_of
 from vllm_structured_plugin.masks.table import Table
 
 _STOCK = "vllm.v1.worker.gpu.spec_decode.ngram.speculator:NgramGPUSpeculator"
@@ -32,8 +32,8 @@ class GrammarSpeculator(NgramGPUSpeculator):
     """vLLM's n-gram look-up runs first, on the device. Constrained requests then improve on it."""
 
     def __init__(self, vllm_config: Any, device: Any, req_states: Any) -> None:
-        seams.require(f"{_STOCK}.propose", "self", *_PROPOSE)
-        seams.require(f"{_STOCK}.add_request", "self", "req_index", "new_req_data")
+        patching.require(f"{_STOCK}.propose", "self", *_PROPOSE)
+        patching.require(f"{_STOCK}.add_request", "self", "req_index", "new_req_data")
         super().__init__(vllm_config, device, req_states)
         options, model = selection.note(vllm_config), vllm_config.model_config
         self._tokenizer = cached_tokenizer_from_config(model_config=model)

@@ -15,10 +15,11 @@ from typing import TYPE_CHECKING, TypeVar
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.sampling_params import BeamSearchParams, SamplingParams
 
-from vllm_structured_plugin.integration import beam_search, responses_api, seams, selection
-from vllm_structured_plugin.integration.admission import Admission
-from vllm_structured_plugin.integration.request_log import RequestLog
-from vllm_structured_plugin.integration.validation import RefusedRequestError
+from vllm_structured_plugin.integration.frontend import beam_search, responses_api
+from vllm_structured_plugin.integration.frontend.admission import Admission
+from vllm_structured_plugin.integration.frontend.validation import RefusedRequestError
+from vllm_structured_plugin.integration.shared import patching, selection
+from vllm_structured_plugin.integration.shared.request_log import RequestLog
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -44,7 +45,7 @@ _generations: ContextVar[list[_Generation]] = ContextVar("generations")
 
 def install() -> None:
     # Chat, completions, responses, and Anthropic's and Cohere's routes all pass through this.
-    seams.wrap(
+    patching.wrap(
         f"{_PACKAGE}.generate.base.serving:GenerateBaseServing._with_kv_transfer_rejection_cleanup",
         _handle_with_cleanup,
         *("self", "awaitable", "request"),
@@ -53,11 +54,11 @@ def install() -> None:
         "scale_out.token_in_token_out.serving:ServingTokens._serve_tokens",
         "openai.chat_completion.batch_serving:OpenAIServingChatBatch.create_batch_chat_completion",
     ):
-        seams.wrap(f"{_PACKAGE}.{handler}", _handle, "self", "request")
-    seams.require(f"{_BASE}._extract_prompt_len", "self", "prompt")
-    seams.wrap(f"{_BASE}._log_inputs", _note_inputs, "self", "request_id", "inputs", "params")
+        patching.wrap(f"{_PACKAGE}.{handler}", _handle, "self", "request")
+    patching.require(f"{_BASE}._extract_prompt_len", "self", "prompt")
+    patching.wrap(f"{_BASE}._log_inputs", _note_inputs, "self", "request_id", "inputs", "params")
     # The Responses API logs its inputs only once its stream is read.
-    seams.wrap(
+    patching.wrap(
         f"{_PACKAGE}.openai.responses.serving:OpenAIServingResponses._generate_with_builtin_tools",
         _note_response,
         *("self", "request_id", "engine_input", "sampling_params"),

@@ -14,7 +14,12 @@ from typing import TYPE_CHECKING
 from vllm.v1.structured_output.utils import strip_speculative_padding
 
 from vllm_structured_plugin.errors import refusal
-from vllm_structured_plugin.integration.markers import EndsByText, Markers, markers_of, text_of
+from vllm_structured_plugin.integration.shared.markers import (
+    EndsByText,
+    Markers,
+    markers_of,
+    text_of,
+)
 from vllm_structured_plugin.masks.bits import allow_only, set_bit
 from vllm_structured_plugin.masks.buffers import Buffer
 from vllm_structured_plugin.masks.cursor import Cursor

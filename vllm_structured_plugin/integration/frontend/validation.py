@@ -11,9 +11,9 @@ from vllm.exceptions import VLLMValidationError
 from vllm_structured_plugin.compile.compiler import Compiled
 from vllm_structured_plugin.config import BACKEND
 from vllm_structured_plugin.errors import OptionError, RefusalError
-from vllm_structured_plugin.integration import seams, selection
-from vllm_structured_plugin.integration.params import constraint_of
-from vllm_structured_plugin.integration.request_options import request_options
+from vllm_structured_plugin.integration.shared import patching, selection
+from vllm_structured_plugin.integration.shared.params import constraint_of
+from vllm_structured_plugin.integration.shared.request_options import request_options
 from vllm_structured_plugin.service import Service
 
 
@@ -26,7 +26,7 @@ class RefusedRequestError(VLLMValidationError):
 
 
 def install() -> None:
-    seams.wrap(
+    patching.wrap(
         "vllm.sampling_params:SamplingParams._validate_structured_outputs",
         _validate,
         *("self", "model_config", "structured_outputs_config", "tokenizer"),

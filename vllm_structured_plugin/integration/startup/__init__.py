@@ -1,0 +1,1 @@
+"""Runs in every process of vLLM: offers the backend, and notices when it is selected."""

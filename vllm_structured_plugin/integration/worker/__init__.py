@@ -1,0 +1,1 @@
+"""Runs in vLLM's workers, beside the model."""
