@@ -14,7 +14,7 @@ from benchmarks.workloads import Job
 from tests.support.text import record
 from vllm_structured_plugin.constraint import Constraint
 from vllm_structured_plugin.drafts.drafter import Drafter
-from vllm_structured_plugin.masks.table import Table
+from vllm_structured_plugin.table.table import Table
 
 BATCH = 256
 

@@ -4,7 +4,7 @@ import gc
 import time
 from typing import NamedTuple
 
-from vllm_structured_plugin.masks.bits import allows
+from vllm_structured_plugin.table.bits import allows
 
 ACCEPTANCE = 0.7
 

@@ -11,9 +11,9 @@ from tqdm import tqdm
 
 from benchmarks import workloads
 from tests.support.text import mask
-from vllm_structured_plugin.masks.bits import allows
-from vllm_structured_plugin.masks.table import Table
-from vllm_structured_plugin.masks.table_cursor import TableCursor
+from vllm_structured_plugin.decoding.table_cursor import TableCursor
+from vllm_structured_plugin.table.bits import allows
+from vllm_structured_plugin.table.table import Table
 
 BATCH, WIDTH, CACHE_BYTES = 128, 2, 32 * 2**20
 MOST_GROWTH_MIB = 64  # helpers come and go, and one takes about 40

@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.text import Language, record
 from vllm_structured_plugin.drafts.drafter import Drafter
-from vllm_structured_plugin.masks.table import Table
+from vllm_structured_plugin.table.table import Table
 
 TEXT = {"type": "string"}
 SCHEMA = record(

@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 
 from tests.support.strategies import REGEXES, SCHEMAS
 from tests.support.text import Language, allowed, mask, record, tag
+from vllm_structured_plugin.decoding.fill import Filler, Step
+from vllm_structured_plugin.decoding.table_cursor import TableCursor
 from vllm_structured_plugin.errors import RefusalError
-from vllm_structured_plugin.masks.fill import Filler, Step
-from vllm_structured_plugin.masks.table import Table
-from vllm_structured_plugin.masks.table_cursor import TableCursor
 from vllm_structured_plugin.program.interpreter import Interpreter
+from vllm_structured_plugin.table.table import Table
 from vllm_structured_plugin.vocabulary import Vocabulary
 
 

@@ -8,13 +8,13 @@ from threading import RLock
 
 from vllm_structured_plugin.compile.compiler import Compiled, Compiler
 from vllm_structured_plugin.config import Options
+from vllm_structured_plugin.decoding.cursor import Cursor
+from vllm_structured_plugin.decoding.library_cursor import EngineCursor
+from vllm_structured_plugin.decoding.table_cursor import TableCursor
 from vllm_structured_plugin.errors import refusal
-from vllm_structured_plugin.masks.cursor import Cursor
-from vllm_structured_plugin.masks.engine_cursor import EngineCursor
-from vllm_structured_plugin.masks.table import Table
-from vllm_structured_plugin.masks.table_cursor import TableCursor
 from vllm_structured_plugin.program.instructions import Program
 from vllm_structured_plugin.stats import Stats
+from vllm_structured_plugin.table.table import Table
 from vllm_structured_plugin.vocabulary import Vocabulary
 
 

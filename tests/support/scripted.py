@@ -16,7 +16,7 @@ from vllm.v1.outputs import DraftTokenIds, LogprobsLists, ModelRunnerOutput
 from vllm.v1.request import Request
 
 from tests.support.text import allowed
-from vllm_structured_plugin.masks.bits import allows
+from vllm_structured_plugin.table.bits import allows
 
 BLOCK, BLOCKS = 16, 256
 _PATIENCE_S = 30

@@ -9,9 +9,9 @@ import pytest
 from vllm_structured_plugin.compile import route
 from vllm_structured_plugin.config import Options
 from vllm_structured_plugin.constraint import Constraint, JsonStyle
+from vllm_structured_plugin.decoding.table_cursor import TableCursor
 from vllm_structured_plugin.errors import RefusalError
-from vllm_structured_plugin.masks.table import Table
-from vllm_structured_plugin.masks.table_cursor import TableCursor
+from vllm_structured_plugin.table.table import Table
 from vllm_structured_plugin.vocabulary import Vocabulary
 
 END = 256

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from vllm_structured_plugin.decoding.table_cursor import TableCursor
 from vllm_structured_plugin.drafts.forecast import QUOTE, Forecaster
 from vllm_structured_plugin.drafts.spacing import Spacing
-from vllm_structured_plugin.masks import arena as at
-from vllm_structured_plugin.masks.arena import ArenaFullError, TooComplexError
-from vllm_structured_plugin.masks.table import Table
-from vllm_structured_plugin.masks.table_cursor import TableCursor
 from vllm_structured_plugin.program.instructions import Program
+from vllm_structured_plugin.table.kernels import arena as at
+from vllm_structured_plugin.table.kernels.arena import ArenaFullError, TooComplexError
+from vllm_structured_plugin.table.table import Table
 
 _MOST_PLACES = 100_000
 _UNKNOWN, _NO_GUESS = -1, -2

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from vllm_structured_plugin.drafts.spacing import Spacing
-from vllm_structured_plugin.masks import arena as at
-from vllm_structured_plugin.masks.table import Table
 from vllm_structured_plugin.program import instructions as op
+from vllm_structured_plugin.table.kernels import arena as at
+from vllm_structured_plugin.table.table import Table
 
 _BLANKS = op.WHITESPACE.encode()
 _LONGEST = 96  # bytes

@@ -15,6 +15,9 @@ from vllm.v1.structured_output.utils import strip_speculative_padding
 
 from vllm_structured_plugin.compile.compiler import Compiled
 from vllm_structured_plugin.config import BACKEND
+from vllm_structured_plugin.decoding.buffers import Buffer
+from vllm_structured_plugin.decoding.cursor import Unconstrained
+from vllm_structured_plugin.decoding.fill import Filler, Reasoning, Step
 from vllm_structured_plugin.errors import OptionError, RefusalError
 from vllm_structured_plugin.integration.core import reasoning, stop_check, turns
 from vllm_structured_plugin.integration.core.sampler_bans import bans_of
@@ -31,10 +34,7 @@ from vllm_structured_plugin.integration.shared.grammar import PluginBackend, Plu
 from vllm_structured_plugin.integration.shared.params import constraint_if_readable
 from vllm_structured_plugin.integration.shared.request_log import RequestLog
 from vllm_structured_plugin.integration.shared.request_options import request_options
-from vllm_structured_plugin.masks.bits import allows, set_bit
-from vllm_structured_plugin.masks.buffers import Buffer
-from vllm_structured_plugin.masks.cursor import Unconstrained
-from vllm_structured_plugin.masks.fill import Filler, Reasoning, Step
+from vllm_structured_plugin.table.bits import allows, set_bit
 
 if TYPE_CHECKING:
     from vllm.v1.request import Request

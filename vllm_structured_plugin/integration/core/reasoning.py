@@ -13,6 +13,9 @@ from typing import TYPE_CHECKING
 
 from vllm.v1.structured_output.utils import strip_speculative_padding
 
+from vllm_structured_plugin.decoding.buffers import Buffer
+from vllm_structured_plugin.decoding.cursor import Cursor
+from vllm_structured_plugin.decoding.fill import Reasoning
 from vllm_structured_plugin.errors import refusal
 from vllm_structured_plugin.integration.shared.markers import (
     EndsByText,
@@ -20,10 +23,7 @@ from vllm_structured_plugin.integration.shared.markers import (
     markers_of,
     text_of,
 )
-from vllm_structured_plugin.masks.bits import allow_only, set_bit
-from vllm_structured_plugin.masks.buffers import Buffer
-from vllm_structured_plugin.masks.cursor import Cursor
-from vllm_structured_plugin.masks.fill import Reasoning
+from vllm_structured_plugin.table.bits import allow_only, set_bit
 from vllm_structured_plugin.vocabulary import Vocabulary
 
 if TYPE_CHECKING:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from vllm_structured_plugin.masks.bans import Bans
-from vllm_structured_plugin.masks.bits import allow_only, set_bit
-from vllm_structured_plugin.masks.cursor import Cursor
+from vllm_structured_plugin.decoding.bans import Bans
+from vllm_structured_plugin.decoding.cursor import Cursor
+from vllm_structured_plugin.table.bits import allow_only, set_bit
 
 
 def bans_of(params: Any, cursor: Cursor) -> Bans | None:

@@ -7,10 +7,10 @@ from typing import Any
 
 from vllm.v1.request import RequestStatus
 
+from vllm_structured_plugin.decoding.cursor import Cursor
+from vllm_structured_plugin.decoding.stop_strings import StopStrings
 from vllm_structured_plugin.integration.core.reasoning import is_early_end
 from vllm_structured_plugin.integration.shared import messages, patching
-from vllm_structured_plugin.masks.cursor import Cursor
-from vllm_structured_plugin.masks.stop_strings import StopStrings
 
 Feed = Callable[[Any, list[int]], bool]
 

@@ -18,7 +18,7 @@ from vllm_structured_plugin.integration.frontend.admission import Admission
 from vllm_structured_plugin.integration.shared import near_misses, patching, selection
 from vllm_structured_plugin.integration.shared.grammar import PluginGrammar
 from vllm_structured_plugin.integration.shared.request_log import RequestLog
-from vllm_structured_plugin.masks.bits import allows
+from vllm_structured_plugin.table.bits import allows
 
 if TYPE_CHECKING:
     from vllm.sampling_params import BeamSearchParams, StructuredOutputsParams

@@ -12,8 +12,8 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine import FinishReason, output_processor
 
 from vllm_structured_plugin.config import BACKEND
+from vllm_structured_plugin.decoding.stop_strings import Hit
 from vllm_structured_plugin.integration.shared import messages, patching
-from vllm_structured_plugin.masks.stop_strings import Hit
 from vllm_structured_plugin.vocabulary import Vocabulary
 
 if TYPE_CHECKING:

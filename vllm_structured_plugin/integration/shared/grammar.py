@@ -10,14 +10,14 @@ from vllm.v1.structured_output.backend_types import (
     StructuredOutputGrammar,
 )
 
+from vllm_structured_plugin.decoding.cursor import Cursor
 from vllm_structured_plugin.errors import MatchError
 from vllm_structured_plugin.integration.shared import params, selection
-from vllm_structured_plugin.masks.cursor import Cursor
 
 if TYPE_CHECKING:
+    from vllm_structured_plugin.decoding.bans import Bans
     from vllm_structured_plugin.integration.core.reasoning import ReasoningPhase
     from vllm_structured_plugin.integration.core.stop_check import Ending
-    from vllm_structured_plugin.masks.bans import Bans
 
 
 class PluginGrammar(StructuredOutputGrammar):

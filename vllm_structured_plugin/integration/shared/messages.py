@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 
-from vllm_structured_plugin.masks.stop_strings import Hit
+from vllm_structured_plugin.decoding.stop_strings import Hit
 
 STEERED = "finish_within_budget"
 _MARK = "\0stop:"

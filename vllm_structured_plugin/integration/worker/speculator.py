@@ -14,7 +14,7 @@ from vllm.v1.worker.gpu.spec_decode.ngram.speculator import NgramGPUSpeculator
 from vllm_structured_plugin.drafts.drafter import Drafter, Output
 from vllm_structured_plugin.integration.shared import draft_note, patching, selection, tokenizers
 from vllm_structured_plugin.integration.shared.markers import EndsByText, markers_of
-from vllm_structured_plugin.masks.table import Table
+from vllm_structured_plugin.table.table import Table
 
 _STOCK = "vllm.v1.worker.gpu.spec_decode.ngram.speculator:NgramGPUSpeculator"
 _PROPOSE = ("input_batch", "attn_metadata", "slot_mappings", "last_hidden_states")

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from vllm_structured_plugin.masks.bits import allows, set_bit
+from vllm_structured_plugin.table.bits import allows, set_bit
 
 
 @dataclass

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from vllm_structured_plugin.masks import arena as at
-from vllm_structured_plugin.masks import slices, states, threads
-from vllm_structured_plugin.masks import tokens as vocabulary
-from vllm_structured_plugin.masks.arena import Arena, burn
-from vllm_structured_plugin.masks.jit import kernel
-from vllm_structured_plugin.masks.tokens import CHILDREN, SYMBOL, Tokens
 from vllm_structured_plugin.program import instructions as op
+from vllm_structured_plugin.table.kernels import arena as at
+from vllm_structured_plugin.table.kernels import slices, states, threads
+from vllm_structured_plugin.table.kernels import tokens as vocabulary
+from vllm_structured_plugin.table.kernels.arena import Arena, burn
+from vllm_structured_plugin.table.kernels.jit import kernel
+from vllm_structured_plugin.table.kernels.tokens import CHILDREN, SYMBOL, Tokens
 
 
 @kernel

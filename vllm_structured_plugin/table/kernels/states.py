@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from vllm_structured_plugin.masks import arena as at
-from vllm_structured_plugin.masks import threads
-from vllm_structured_plugin.masks.arena import Arena, allocate, burn
-from vllm_structured_plugin.masks.jit import kernel
-from vllm_structured_plugin.masks.tokens import START, Tokens
 from vllm_structured_plugin.program import instructions as op
+from vllm_structured_plugin.table.kernels import arena as at
+from vllm_structured_plugin.table.kernels import threads
+from vllm_structured_plugin.table.kernels.arena import Arena, allocate, burn
+from vllm_structured_plugin.table.kernels.jit import kernel
+from vllm_structured_plugin.table.kernels.tokens import START, Tokens
 
 _FUEL_PER_STATE = 150  # mostly for its memory
 

@@ -7,12 +7,12 @@ only tokens after which the cost still fits the budget can never strand an outpu
 
 from __future__ import annotations
 
-from vllm_structured_plugin.masks import arena as at
-from vllm_structured_plugin.masks import rows, states, survey, threads
-from vllm_structured_plugin.masks.arena import Arena, TooComplexError, allocate
-from vllm_structured_plugin.masks.jit import kernel
-from vllm_structured_plugin.masks.tokens import CHILDREN, NO_TOKENS, SYMBOL, TOKEN, Tokens
 from vllm_structured_plugin.program import instructions as op
+from vllm_structured_plugin.table.kernels import arena as at
+from vllm_structured_plugin.table.kernels import masks, states, threads, trie_walk
+from vllm_structured_plugin.table.kernels.arena import Arena, TooComplexError, allocate
+from vllm_structured_plugin.table.kernels.jit import kernel
+from vllm_structured_plugin.table.kernels.tokens import CHILDREN, NO_TOKENS, SYMBOL, TOKEN, Tokens
 
 _LONGEST_CHARACTER = 6  # \u0000
 
@@ -71,7 +71,7 @@ def _reach(arena: Arena, tokens: Tokens, state: int) -> int:
     pool = arena.pool
     if not pool[state + at.REACH]:
         arena.scratch.slice_reach = 0
-        count = survey.survey(arena, tokens, state)[1]
+        count = trie_walk.survey(arena, tokens, state)[1]
         furthest = int(arena.scratch.slice_reach)
         for index in range(count):
             furthest = max(furthest, states.distance(arena, int(arena.scratch.states[index])))
@@ -87,7 +87,7 @@ def _reach(arena: Arena, tokens: Tokens, state: int) -> int:
 def _worst(arena: Arena, tokens: Tokens, state: int) -> int:
     if not arena.pool[state + at.WORST]:
         worst = 0
-        for index in range(survey.walk(arena, tokens, state, op.COUNTED, 0)):
+        for index in range(trie_walk.walk(arena, tokens, state, op.COUNTED, 0)):
             if tokens.trie[arena.scratch.nodes[index], TOKEN] >= 0:
                 worst = max(worst, cost(arena, tokens, int(arena.scratch.states[index])))
         arena.pool[state + at.WORST] = worst + 1
@@ -99,30 +99,30 @@ def is_steered(arena: Arena, tokens: Tokens, state: int, room: int) -> bool:
     """Whether having only `room` tokens left rules out a token that the constraint allows."""
     if room >= op.UNLIMITED // 2 or arena.pool[state + at.STATUS] == at.FINISHED:
         return False
-    same = survey.representative(arena, tokens, state)
+    same = trie_walk.representative(arena, tokens, state)
     return room <= _reach(arena, tokens, same) and room <= _worst(arena, tokens, same)
 
 
 @kernel
 def mask_within(arena: Arena, tokens: Tokens, state: int, room: int) -> int:
     if not is_steered(arena, tokens, state, room):
-        return rows.mask_of(arena, tokens, state)
+        return masks.mask_of(arena, tokens, state)
     pool, scratch = arena.pool, arena.scratch
     room = max(room, cost(arena, tokens, state))  # if it is too late, at least go the short way
     link = int(pool[state + at.STEERED])
     while link and pool[link] != room:
         link = int(pool[link + 2])
     if not link:
-        base = rows.base_row(tokens, NO_TOKENS)
-        rows.discard(arena)
-        for index in range(survey.walk(arena, tokens, state, op.COUNTED, 0)):
+        base = masks.base_row(tokens, NO_TOKENS)
+        masks.discard(arena)
+        for index in range(trie_walk.walk(arena, tokens, state, op.COUNTED, 0)):
             node, target = int(scratch.nodes[index]), int(scratch.states[index])
             if tokens.trie[node, TOKEN] >= 0 and cost(arena, tokens, target) < room:
-                rows.allow_spelled(arena, tokens, base, node)
+                masks.allow_spelled(arena, tokens, base, node)
         for end in threads.members(arena, states.end_tokens(arena, state))[1::2]:
             target = states.advance(arena, tokens, state, end)
-            rows.flip(arena, base, end, target != at.DEAD and cost(arena, tokens, target) < room)
-        mask, link = rows.store(arena, tokens, base), allocate(arena, 3)
+            masks.flip(arena, base, end, target != at.DEAD and cost(arena, tokens, target) < room)
+        mask, link = masks.store(arena, tokens, base), allocate(arena, 3)
         pool[link], pool[link + 1], pool[link + 2] = room, mask, pool[state + at.STEERED]
         pool[state + at.STEERED] = link
     return int(pool[link + 1])

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from vllm_structured_plugin.decoding.cursor import Cursor
 from vllm_structured_plugin.engines.matcher import Matcher
 from vllm_structured_plugin.errors import MatchError
-from vllm_structured_plugin.masks.bits import allows, set_bit
-from vllm_structured_plugin.masks.cursor import Cursor
+from vllm_structured_plugin.table.bits import allows, set_bit
 from vllm_structured_plugin.vocabulary import Vocabulary
 
 

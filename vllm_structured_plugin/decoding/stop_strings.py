@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from vllm_structured_plugin.masks.cursor import Cursor
+from vllm_structured_plugin.decoding.cursor import Cursor
 
 
 class Hit(NamedTuple):

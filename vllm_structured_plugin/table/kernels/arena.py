@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vllm_structured_plugin.masks.jit import kernel
 from vllm_structured_plugin.program.instructions import WIDTH
+from vllm_structured_plugin.table.kernels.jit import kernel
 
 # A thread is two words: `address << 32 | the set to return to`, and its register.
 # A set of threads, in `sets`. Equal sets are stored once, so its offset is its name.

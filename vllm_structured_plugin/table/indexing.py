@@ -10,9 +10,10 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from vllm_structured_plugin.masks import slices
-from vllm_structured_plugin.masks.arena import AS_MARKUP
-from vllm_structured_plugin.masks.tokens import (
+from vllm_structured_plugin.program import instructions as op
+from vllm_structured_plugin.table.kernels import slices
+from vllm_structured_plugin.table.kernels.arena import AS_MARKUP
+from vllm_structured_plugin.table.kernels.tokens import (
     CHILDREN,
     LONGEST,
     START,
@@ -21,7 +22,6 @@ from vllm_structured_plugin.masks.tokens import (
     TWIN,
     Tokens,
 )
-from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.vocabulary import Vocabulary
 
 _NOT_PLAIN = re.compile(f"[{re.escape(op.NOT_PLAIN)}]")

@@ -8,14 +8,15 @@ from weakref import WeakSet
 
 import numpy as np
 
+from vllm_structured_plugin.decoding.cursor import FORGIVEN_BUDGETS
 from vllm_structured_plugin.errors import MatchError
-from vllm_structured_plugin.masks import arena as at
-from vllm_structured_plugin.masks import batch, indexing, rows, threads, tokens
-from vllm_structured_plugin.masks.arena import ArenaFullError, TooComplexError
-from vllm_structured_plugin.masks.cursor import FORGIVEN_BUDGETS
-from vllm_structured_plugin.masks.jit import bound
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.instructions import Program
+from vllm_structured_plugin.table import indexing
+from vllm_structured_plugin.table.kernels import arena as at
+from vllm_structured_plugin.table.kernels import calls, masks, threads, tokens
+from vllm_structured_plugin.table.kernels.arena import ArenaFullError, TooComplexError
+from vllm_structured_plugin.table.kernels.jit import bound
 from vllm_structured_plugin.vocabulary import Vocabulary
 
 Result = TypeVar("Result")
@@ -61,17 +62,17 @@ class Table:
         self.arena.pool[at.RESERVED : self._fixed] = shortcut_rows.ravel()
 
         arena, often, longs = self.arena, (memory, self.tokens, self.fuel), np.zeros(1, np.int64)
-        self.advance = bound(batch.advance, often, 0, 0)
-        self.is_steered = bound(batch.is_steered, often, 0, 0)
-        self.syntax_bytes = bound(batch.syntax_bytes, often, 0, 0)
-        self.fill = bound(batch.fill, often, longs[None], shortcut_rows, arena.slots, 0)
-        self.step = bound(batch.step, (memory, self.fuel), 0, 0)
-        self.cost = bound(batch.cost, often, 0)
-        self._all_but = bound(rows.all_but, (arena, self.tokens, tokens.ALL_TOKENS), longs)
-        self._intern = bound(batch.intern, (memory, self.fuel), longs)
-        self._start = bound(batch.start, (memory, self.fuel), 0, 0)
-        self._state_of = bound(batch.state_of, (memory, self.fuel), 0)
-        self._opened = bound(batch.opened, (memory, self.fuel), 0)
+        self.advance = bound(calls.advance, often, 0, 0)
+        self.is_steered = bound(calls.is_steered, often, 0, 0)
+        self.syntax_bytes = bound(calls.syntax_bytes, often, 0, 0)
+        self.fill = bound(calls.fill, often, longs[None], shortcut_rows, arena.slots, 0)
+        self.step = bound(calls.step, (memory, self.fuel), 0, 0)
+        self.cost = bound(calls.cost, often, 0)
+        self._all_but = bound(masks.all_but, (arena, self.tokens, tokens.ALL_TOKENS), longs)
+        self._intern = bound(calls.intern, (memory, self.fuel), longs)
+        self._start = bound(calls.start, (memory, self.fuel), 0, 0)
+        self._state_of = bound(calls.state_of, (memory, self.fuel), 0)
+        self._opened = bound(calls.opened, (memory, self.fuel), 0)
         self.clear()
 
     def clear(self) -> None:

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vllm_structured_plugin.masks import batch
-from vllm_structured_plugin.masks.arena import ArenaFullError, TooComplexError
-from vllm_structured_plugin.masks.bits import allows, set_bit
-from vllm_structured_plugin.masks.buffers import Buffer, Buffers
-from vllm_structured_plugin.masks.cursor import Cursor
-from vllm_structured_plugin.masks.table import TOO_COMPLEX, TOO_LARGE, Table
-from vllm_structured_plugin.masks.table_cursor import TableCursor
+from vllm_structured_plugin.decoding.buffers import Buffer, Buffers
+from vllm_structured_plugin.decoding.cursor import Cursor
+from vllm_structured_plugin.decoding.table_cursor import TableCursor
+from vllm_structured_plugin.table.bits import allows, set_bit
+from vllm_structured_plugin.table.kernels import calls
+from vllm_structured_plugin.table.kernels.arena import ArenaFullError, TooComplexError
+from vllm_structured_plugin.table.table import TOO_COMPLEX, TOO_LARGE, Table
 
 
 class Reasoning(NamedTuple):
@@ -82,9 +82,9 @@ class Filler:
             done, is_full = int(table.progress[0]), False
             _fail(step, first + done, TOO_COMPLEX)
         if most_spent > (allowance := table.fuel_per_mask * stride):
-            for index in np.flatnonzero(plan[:, batch.SPENT] > allowance):
+            for index in np.flatnonzero(plan[:, calls.SPENT] > allowance):
                 step.cursors[first + index].overran(
-                    plan[index, batch.SPENT] / allowance, TOO_COMPLEX
+                    plan[index, calls.SPENT] / allowance, TOO_COMPLEX
                 )
         for index in elsewhere:
             if index < first + done:
@@ -116,7 +116,7 @@ class Filler:
                 lines += drafts if len(drafts) == width else (*drafts, *self._padding)[:width]
         except ArenaFullError:
             pass
-        return np.array(lines, np.int64).reshape(-1, batch.DRAFTS + width), elsewhere
+        return np.array(lines, np.int64).reshape(-1, calls.DRAFTS + width), elsewhere
 
     def _fill_one(
         self, cursor: Cursor, drafts: Sequence[int], reasoning: Reasoning, rows: Any

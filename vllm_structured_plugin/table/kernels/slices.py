@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from vllm_structured_plugin.masks import arena as at
-from vllm_structured_plugin.masks import states
-from vllm_structured_plugin.masks.arena import Arena
-from vllm_structured_plugin.masks.jit import kernel
+from vllm_structured_plugin.table.kernels import arena as at
+from vllm_structured_plugin.table.kernels import states
+from vllm_structured_plugin.table.kernels.arena import Arena
+from vllm_structured_plugin.table.kernels.jit import kernel
 
 LONGEST = 20  # bytes; longer tokens are in no slice
 OUTSIDE = 4  # the state of a slice's automaton that rejects

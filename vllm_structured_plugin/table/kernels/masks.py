@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from vllm_structured_plugin.masks import arena as at
-from vllm_structured_plugin.masks import states, survey, threads
-from vllm_structured_plugin.masks.arena import Arena, allocate
-from vllm_structured_plugin.masks.jit import kernel
-from vllm_structured_plugin.masks.tokens import TOKEN, TWIN, Tokens
+from vllm_structured_plugin.table.kernels import arena as at
+from vllm_structured_plugin.table.kernels import states, threads, trie_walk
+from vllm_structured_plugin.table.kernels.arena import Arena, allocate
+from vllm_structured_plugin.table.kernels.jit import kernel
+from vllm_structured_plugin.table.kernels.tokens import TOKEN, TWIN, Tokens
 
 _MOST_PATCHES = 512  # beyond this, copying a whole row is faster
 
@@ -76,9 +76,9 @@ def base_row(tokens: Tokens, row: int) -> int:
 def mask_of(arena: Arena, tokens: Tokens, state: int) -> int:
     pool = arena.pool
     if not pool[state + at.MASK]:
-        same = survey.representative(arena, tokens, state)
+        same = trie_walk.representative(arena, tokens, state)
         if not pool[same + at.MASK]:
-            row, count = survey.survey(arena, tokens, same)
+            row, count = trie_walk.survey(arena, tokens, same)
             base = base_row(tokens, row)
             discard(arena)
             for index in range(count):

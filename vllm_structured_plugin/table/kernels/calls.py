@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from vllm_structured_plugin.masks import arena as at
-from vllm_structured_plugin.masks import rows, states, steering, threads
-from vllm_structured_plugin.masks.arena import Arena, Memory
-from vllm_structured_plugin.masks.jit import kernel, view
-from vllm_structured_plugin.masks.tokens import START, Tokens
 from vllm_structured_plugin.program import instructions as op
+from vllm_structured_plugin.table.kernels import arena as at
+from vllm_structured_plugin.table.kernels import masks, states, steering, threads
+from vllm_structured_plugin.table.kernels.arena import Arena, Memory
+from vllm_structured_plugin.table.kernels.jit import kernel, view
+from vllm_structured_plugin.table.kernels.tokens import START, Tokens
 
 # A request's line in the plan of a step. Its drafts follow, padded with -1.
 STATE = 0  # 0 if its rows are filled elsewhere
@@ -46,7 +46,7 @@ def fill(
                 misses += mask >= before
             index = request * stride + position
             if held[index] != mask:
-                rows.write(arena.pool, mask, int(held[index]), out[index])
+                masks.write(arena.pool, mask, int(held[index]), out[index])
                 held[index] = mask
             if state == at.DEAD or position == stride - 1:
                 continue

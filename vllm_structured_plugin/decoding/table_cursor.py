@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from vllm_structured_plugin.decoding.cursor import Cursor
 from vllm_structured_plugin.errors import MatchError
-from vllm_structured_plugin.masks import arena as at
-from vllm_structured_plugin.masks import batch
-from vllm_structured_plugin.masks.arena import ArenaFullError, TooComplexError
-from vllm_structured_plugin.masks.cursor import Cursor
-from vllm_structured_plugin.masks.table import TOO_LARGE, Snapshot, Table
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.instructions import Program
+from vllm_structured_plugin.table.kernels import arena as at
+from vllm_structured_plugin.table.kernels import calls
+from vllm_structured_plugin.table.kernels.arena import ArenaFullError, TooComplexError
+from vllm_structured_plugin.table.table import TOO_LARGE, Snapshot, Table
 
 Result = TypeVar("Result")
 
@@ -85,8 +85,8 @@ class TableCursor(Cursor):
 
     def fill(self, row: Any) -> None:
         def write(state: int) -> None:
-            table, plan = self.table, np.zeros((1, batch.DRAFTS), np.int64)
-            plan[0, [batch.STATE, batch.ROOM]] = state, self.room
+            table, plan = self.table, np.zeros((1, calls.DRAFTS), np.int64)
+            plan[0, [calls.STATE, calls.ROOM]] = state, self.room
             out, held = np.empty((1, len(row)), np.int32), np.zeros(1, np.int32)
             table.fill(plan, out, held, table.anything)
             row[:] = out[0]

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from vllm_structured_plugin.masks import arena as at
-from vllm_structured_plugin.masks.arena import Arena, ArenaFullError, TooComplexError, burn
-from vllm_structured_plugin.masks.jit import kernel, view
 from vllm_structured_plugin.program import instructions as op
+from vllm_structured_plugin.table.kernels import arena as at
+from vllm_structured_plugin.table.kernels.arena import Arena, ArenaFullError, TooComplexError, burn
+from vllm_structured_plugin.table.kernels.jit import kernel, view
 
 LOW_HALF = 2**32 - 1
 _FAR = 2**30

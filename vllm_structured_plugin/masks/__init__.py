@@ -1,1 +1,0 @@
-"""Runs constraints: the shared mask table, a cursor for each request, and the batch fill."""

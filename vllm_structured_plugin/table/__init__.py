@@ -1,0 +1,1 @@
+"""The mask table: a lazy DFA over programs, with a token mask for each of its states."""
