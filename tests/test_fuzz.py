@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from tests.support.strategies import SCHEMAS
 from tests.support.text import Language, record, tag
+from vllm_structured_plugin.codegen import tag_syntax
 from vllm_structured_plugin.config import Options
 from vllm_structured_plugin.errors import OptionError, RefusalError
-from vllm_structured_plugin.program import tag_syntax
 from vllm_structured_plugin.program.instructions import Program
 from vllm_structured_plugin.schema.keywords import FORMS
 

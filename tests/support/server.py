@@ -98,7 +98,7 @@ def serve(log, *flags, model=MODEL, **configs):
     with running(log, *small, *flags, model=model, **configs) as server:
         yield server
         family = psutil.Process(server.process.pid).children(recursive=True)
-        sandboxes = [child for child in family if "compile.worker" in " ".join(child.cmdline())]
+        sandboxes = [child for child in family if "compile.process" in " ".join(child.cmdline())]
         server.process.terminate()
         _, alive = psutil.wait_procs(sandboxes, timeout=30)
         assert sandboxes

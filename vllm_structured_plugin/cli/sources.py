@@ -14,7 +14,7 @@ from typing import NamedTuple
 from vllm_structured_plugin.cli import inputs
 from vllm_structured_plugin.cli.files import InputError, parse_json, parse_yaml, read_text
 from vllm_structured_plugin.cli.inputs import Found
-from vllm_structured_plugin.program.gbnf_syntax import is_gbnf
+from vllm_structured_plugin.codegen.gbnf_syntax import is_gbnf
 
 KINDS = ("json", "jsonl", "yaml", "regex", "grammar")
 _BY_SUFFIX = {

@@ -7,13 +7,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from vllm_structured_plugin.config import Options
-from vllm_structured_plugin.constraint import Change, Constraint, JsonStyle
-from vllm_structured_plugin.engines.matcher import EngineName
-from vllm_structured_plugin.errors import Problem, RefusalError, over_limit, refusal
-from vllm_structured_plugin.meter import metered
-from vllm_structured_plugin.program import (
-    distances,
+from vllm_structured_plugin.codegen import (
     gbnf,
     gbnf_syntax,
     lark_ends,
@@ -24,6 +18,12 @@ from vllm_structured_plugin.program import (
     tags,
     tool_calls,
 )
+from vllm_structured_plugin.config import Options
+from vllm_structured_plugin.constraint import Change, Constraint, JsonStyle
+from vllm_structured_plugin.engines.matcher import EngineName
+from vllm_structured_plugin.errors import Problem, RefusalError, over_limit, refusal
+from vllm_structured_plugin.meter import metered
+from vllm_structured_plugin.program import distances
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.assembler import Assembler
 from vllm_structured_plugin.program.instructions import Program

@@ -42,7 +42,7 @@ class _Process:
         # Not `multiprocessing`: the engine core is a daemon, and those may not use it.
         with theirs:
             self._child = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}.worker", str(theirs.fileno())],
+                [sys.executable, "-P", "-m", f"{__package__}.process", str(theirs.fileno())],
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],

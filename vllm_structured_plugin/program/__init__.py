@@ -1,1 +1,1 @@
-"""Compiles constraints into programs for the automaton that `masks` runs."""
+"""The instruction set, and what assembles, interprets and prints its programs."""

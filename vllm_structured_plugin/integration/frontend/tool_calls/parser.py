@@ -18,13 +18,13 @@ from vllm.tool_parsers.tool_strict_level import ToolStrictLevel
 from vllm.tool_parsers.utils import Tool as VllmTool
 from vllm.utils.mistral import is_mistral_tokenizer
 
+from vllm_structured_plugin.codegen import tag_syntax, tags
 from vllm_structured_plugin.errors import RefusalError
 from vllm_structured_plugin.integration.frontend.tool_calls import formats, marking
 from vllm_structured_plugin.integration.frontend.tool_calls.formats import CallFormat, Format
 from vllm_structured_plugin.integration.frontend.tool_calls.marking import Request
 from vllm_structured_plugin.integration.shared.params import JSON_SETTINGS
 from vllm_structured_plugin.marks import Schema
-from vllm_structured_plugin.program import tag_syntax, tags
 
 logger = logging.getLogger("vllm.structured_plugin")
 

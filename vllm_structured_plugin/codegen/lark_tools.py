@@ -12,11 +12,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from vllm_structured_plugin import marks
+from vllm_structured_plugin.codegen import schemas
 from vllm_structured_plugin.config import Options
 from vllm_structured_plugin.constraint import JsonStyle
 from vllm_structured_plugin.errors import Problem, RefusalError
 from vllm_structured_plugin.meter import metered
-from vllm_structured_plugin.program import schemas
 from vllm_structured_plugin.schema import export
 from vllm_structured_plugin.schema.forms import Plan
 

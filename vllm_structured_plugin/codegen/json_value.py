@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from cachetools import LRUCache, cached
 
+from vllm_structured_plugin.codegen import members, regular
 from vllm_structured_plugin.constraint import Change, JsonStyle
 from vllm_structured_plugin.errors import Problem, RefusalError
 from vllm_structured_plugin.program import instructions as op
-from vllm_structured_plugin.program import members, regular
 from vllm_structured_plugin.program.assembler import Assembler
 from vllm_structured_plugin.program.instructions import Fragment, Program
 from vllm_structured_plugin.schema import digits, numerals, strings

@@ -8,12 +8,12 @@ from dataclasses import replace
 from functools import partial
 
 from vllm_structured_plugin import marks
+from vllm_structured_plugin.codegen import free_text, gbnf, regular, schemas, xml_arguments
+from vllm_structured_plugin.codegen.tag_syntax import Format
 from vllm_structured_plugin.config import Options
 from vllm_structured_plugin.constraint import JsonStyle
 from vllm_structured_plugin.errors import Problem, RefusalError
-from vllm_structured_plugin.program import free_text, gbnf, regular, schemas, xml_arguments
 from vllm_structured_plugin.program import instructions as op
-from vllm_structured_plugin.program.tag_syntax import Format
 
 _REPEATS = {"optional": (0, 1), "plus": (1, None), "star": (0, None)}
 _Ends = tuple[bytes, ...] | None  # the strings that close the enclosing tag, if there is one

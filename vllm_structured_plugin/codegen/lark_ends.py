@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
+from vllm_structured_plugin.codegen import gbnf, gbnf_syntax
 from vllm_structured_plugin.errors import RefusalError, refusal
-from vllm_structured_plugin.program import gbnf, gbnf_syntax
 
 _LEXEME = re.compile(
     r"""(?P<skip>(?://|\#)[^\n]*|->[ \t]*\w+|\.\.|\s+)

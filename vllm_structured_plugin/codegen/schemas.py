@@ -11,11 +11,11 @@ from typing import NamedTuple, TypeVar
 from cachetools import LRUCache, cached
 
 from vllm_structured_plugin import marks
+from vllm_structured_plugin.codegen import json_value, xml_arguments
 from vllm_structured_plugin.config import Options
 from vllm_structured_plugin.constraint import Change, JsonStyle
 from vllm_structured_plugin.errors import Problem, RefusalError
 from vllm_structured_plugin.meter import metered
-from vllm_structured_plugin.program import json_value, xml_arguments
 from vllm_structured_plugin.program.assembler import Assembler
 from vllm_structured_plugin.program.instructions import Fragment, Program
 from vllm_structured_plugin.schema import planner

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from cachetools import LRUCache, cached
 
+from vllm_structured_plugin.codegen import free_text, regular
+from vllm_structured_plugin.codegen.json_value import Writer, Written
 from vllm_structured_plugin.constraint import JsonStyle
 from vllm_structured_plugin.errors import Problem, RefusalError
-from vllm_structured_plugin.program import free_text, regular
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.instructions import Program
-from vllm_structured_plugin.program.json_value import Writer, Written
 from vllm_structured_plugin.regular import dfa, regex
 from vllm_structured_plugin.regular.dialect import Dialect
 from vllm_structured_plugin.regular.regex import Language

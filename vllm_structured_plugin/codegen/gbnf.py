@@ -6,17 +6,17 @@ import graphlib
 from collections.abc import Callable, Container, Iterator
 from functools import lru_cache, partial
 
-from vllm_structured_plugin.errors import refusal
-from vllm_structured_plugin.program import gbnf_syntax, regular
-from vllm_structured_plugin.program import instructions as op
-from vllm_structured_plugin.program.assembler import Assembler
-from vllm_structured_plugin.program.gbnf_syntax import (
+from vllm_structured_plugin.codegen import gbnf_syntax, regular
+from vllm_structured_plugin.codegen.gbnf_syntax import (
     Characters,
     Expression,
     Group,
     Reference,
     Repeat,
 )
+from vllm_structured_plugin.errors import refusal
+from vllm_structured_plugin.program import instructions as op
+from vllm_structured_plugin.program.assembler import Assembler
 from vllm_structured_plugin.program.instructions import Program
 
 

@@ -10,10 +10,10 @@ import json
 from typing import NamedTuple
 
 from vllm_structured_plugin import marks
+from vllm_structured_plugin.codegen import json_value, schemas
 from vllm_structured_plugin.config import Options
 from vllm_structured_plugin.constraint import JsonStyle
 from vllm_structured_plugin.program import instructions as op
-from vllm_structured_plugin.program import json_value, schemas
 
 
 class Call(NamedTuple):

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from functools import lru_cache
 
+from vllm_structured_plugin.codegen.spelling import spell
 from vllm_structured_plugin.errors import refusal
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.assembler import Assembler, Range
 from vllm_structured_plugin.program.instructions import Program
-from vllm_structured_plugin.program.spelling import spell
 from vllm_structured_plugin.regular import charset, dfa, regex
 from vllm_structured_plugin.regular.charset import CharSet
 from vllm_structured_plugin.regular.dfa import Dfa

@@ -1,0 +1,1 @@
+"""Turns each kind of constraint into a program."""
