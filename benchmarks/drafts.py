@@ -5,9 +5,9 @@ import json
 import tempfile
 from pathlib import Path
 
-from tests.support.core import MODEL
-from tests.support.server import serve
-from tests.support.text import record
+from harness.core import MODEL
+from harness.server import serve
+from harness.text import record
 from vllm_structured_plugin.cli.demo import has_gpu
 from vllm_structured_plugin.integration.cpu_engine import environment
 

@@ -11,7 +11,7 @@ from tqdm import tqdm
 from benchmarks import workloads
 from benchmarks.replay import replay
 from benchmarks.workloads import Job
-from tests.support.text import record
+from harness.text import record
 from vllm_structured_plugin.constraint import Constraint
 from vllm_structured_plugin.drafts.drafter import Drafter
 from vllm_structured_plugin.table.table import Table
@@ -20,7 +20,7 @@ BATCH = 256
 
 
 def measure(model):
-    from tests.support.core import Core
+    from harness.core import Core
 
     figures = {}
     parts = [(4, _long_outputs), (4, _budget), (4, _while_compiling), (0, _sizes), (8, _drafting)]

@@ -38,7 +38,7 @@ def cases(arguments):
 
 def usable(model, path):
     """The user's jobs that every backend takes."""
-    from tests.support.core import Core
+    from harness.core import Core
 
     jobs = everything = workloads.from_file(path)
     for backend in BACKENDS:
@@ -57,7 +57,7 @@ def _takes(core, job):
 
 def measure(backend, model, arguments, own_jobs):
     """Runs in a process of its own, so that its memory can be told apart."""
-    from tests.support.core import Core, engine_config
+    from harness.core import Core, engine_config
 
     engine_config(model)
     before, results = psutil.Process().memory_info().rss, []

@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.quality_tasks import TASKS
-from tests.support.core import MODEL
-from tests.support.server import running
+from harness.core import MODEL
+from harness.server import running
 from vllm_structured_plugin.cli.demo import has_gpu
 from vllm_structured_plugin.integration.cpu_engine import environment
 

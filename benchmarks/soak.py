@@ -10,7 +10,7 @@ import psutil
 from tqdm import tqdm
 
 from benchmarks import workloads
-from tests.support.text import mask
+from harness.text import mask
 from vllm_structured_plugin.decoding.table_cursor import TableCursor
 from vllm_structured_plugin.table.bits import allows
 from vllm_structured_plugin.table.table import Table
@@ -108,7 +108,7 @@ def main():
     parser.add_argument("--schemas", type=int, default=3000)
     arguments = parser.parse_args()
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-    from tests.support.core import Core
+    from harness.core import Core
 
     samples = []
     with Core(drafts=WIDTH, options={"cache_bytes": CACHE_BYTES, "mask_budget_ms": 2}) as core:

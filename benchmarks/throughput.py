@@ -10,7 +10,7 @@ import subprocess
 from pathlib import Path
 
 from benchmarks import workloads
-from tests.support.server import VLLM, running
+from harness.server import VLLM, running
 
 SETUPS = {
     "xgrammar": {"structured_outputs": {"backend": "xgrammar"}},

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.support.text import record, tag
+from harness.text import record, tag
 
 WORDS = """amber basket canal delta engine forest garden harbour island jacket kettle ladder
 meadow north orchard pepper quarry river station timber under valley window
@@ -26,7 +26,7 @@ def large_vocabulary():
     import mistral_common
     from transformers.integrations.mistral import convert_tekken_tokenizer
 
-    from tests.support.core import weightless
+    from harness.core import weightless
 
     source = Path(mistral_common.__file__).parent / "data" / "tekken_240911.json"
     with tempfile.TemporaryDirectory() as folder:

@@ -32,7 +32,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def core():
     """A manager with three drafts a step."""
-    from tests.support.core import Core
+    from harness.core import Core
 
     with Core(drafts=3) as started:
         yield started
@@ -41,8 +41,8 @@ def core():
 @pytest.fixture(scope="session")
 def thinker():
     """The same, with a reasoning parser."""
+    from harness.core import Core
     from tests.support import thinking
-    from tests.support.core import Core
 
     with Core(drafts=3, **thinking.SETTINGS) as started:
         yield started

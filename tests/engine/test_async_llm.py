@@ -14,10 +14,10 @@ from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from tests.support.core import MODEL
+from harness.core import MODEL
+from harness.text import record
 from tests.support.logs import plugin_log
 from tests.support.people import PERSON
-from tests.support.text import record
 
 pytestmark = pytest.mark.engine
 

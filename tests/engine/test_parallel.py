@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from tests.support.core import MODEL
-from tests.support.server import free_port, serve
-from tests.support.text import record
+from harness.core import MODEL
+from harness.server import free_port, serve
+from harness.text import record
 
 pytestmark = pytest.mark.engine
 

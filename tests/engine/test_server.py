@@ -14,11 +14,11 @@ import psutil
 import pytest
 from transformers import AutoTokenizer
 
+from harness.core import MODEL
+from harness.server import running, serve
+from harness.text import record, tag
 from tests.support import thinking
-from tests.support.core import MODEL
 from tests.support.people import PERSON, PROMPTS, is_person
-from tests.support.server import running, serve
-from tests.support.text import record, tag
 
 pytestmark = pytest.mark.engine
 

@@ -4,7 +4,7 @@ import json
 
 import jsonschema
 
-from tests.support.text import record
+from harness.text import record
 
 PERSON = record(
     name={"type": "string", "maxLength": 12},

@@ -15,7 +15,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import DraftTokenIds, LogprobsLists, ModelRunnerOutput
 from vllm.v1.request import Request
 
-from tests.support.text import allowed
+from harness.text import allowed
 from vllm_structured_plugin.table.bits import allows
 
 BLOCK, BLOCKS = 16, 256

@@ -16,7 +16,7 @@ from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.parser.parser_manager import ParserManager
 from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 
-from tests.support.core import MODEL, Core, weightless
+from harness.core import MODEL, Core, weightless
 from vllm_structured_plugin.integration.frontend import tool_calls, validation
 from vllm_structured_plugin.integration.shared import selection, tokenizers
 

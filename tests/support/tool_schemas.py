@@ -1,6 +1,6 @@
 """Parameters of tools."""
 
-from tests.support.text import record
+from harness.text import record
 
 PLAIN = record(
     unit={"type": "string", "enum": ["c", "f"]},

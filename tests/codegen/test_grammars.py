@@ -1,0 +1,76 @@
+"""GBNF and Lark, through the manager, since some of them run on llguidance and xgrammar."""
+
+import itertools
+import random
+
+import pytest
+import xgrammar
+from vllm.exceptions import VLLMValidationError
+from xgrammar.testing import _is_grammar_accept_string
+
+from harness.text import Language
+
+SUMS = 'root ::= root "+" term | term\nterm ::= [0-9]+ | "(" root ")"'
+MUTUAL = 'root ::= other "a" | "c"\nother ::= root "b"'
+
+
+@pytest.mark.parametrize(
+    ("grammar", "good", "bad"),
+    [
+        ('# note\nroot ::= ([^;] | ";" [^;])* ";;" [0-9]{2}', ["a;b;;12"], ["a;;b", ";;1"]),
+        ('root ::= (\n  "a" |\n  [^а-я\\]]\n)+ "\\x21"', ["aé!"], ["ж!", "]!"]),
+        (SUMS, ["1+(22+3)"], ["1+", "(1"]),
+        (MUTUAL, ["cbaba"], ["cb"]),
+        ('root ::= "x" | loop\nloop ::= "y" loop', ["x"], ["y"]),
+        ('root ::= "<repo_name>" [a-z]+', ["<repo_name>ab"], ["ab"]),
+        ('start: NUMBER ("," NUMBER)*\n%import common.NUMBER', ["1.5,2"], ["1,"]),
+        ('start: "a"~2..3', ["aa", "aaa"], ["a", "aaaa"]),
+        ("start: 'it\\'s' | 'a\"b'", ["it's", 'a"b'], ["its"]),
+        ('start: "<repo_name>x" /[a-z]+/', ["<repo_name>xab"], ["ab"]),
+        ('start: <repo_name> %json {"enum": ["<a>"]}', ['<repo_name>"<a>"'], ['"<a>"']),
+    ],
+)
+def test_grammars_as_people_write_them(core, grammar, good, bad):
+    assert [text for text in good + bad if core.takes({"grammar": grammar}, text)] == good
+
+
+@pytest.mark.parametrize(
+    ("grammar", "cause"),
+    [
+        ("root ::= root", "never end"),
+        ('root ::= "a" root', "never end"),
+        ('root ::= "a"\n  missing', "line 2, column 3"),
+        ('top ::= "a"', '"root"'),
+        ("start: start", "never end"),
+        ('start: "x" | "a" more\nmore: "b" more', "never end: more"),
+        ("start: missing", "missing"),
+        ("", "Lark"),
+    ],
+)
+def test_a_grammar_is_refused_with_the_cause(core, grammar, cause):
+    with pytest.raises(VLLMValidationError, match=cause):
+        core.start({"grammar": grammar})
+
+
+@pytest.mark.parametrize(
+    "grammar",
+    [
+        'root ::= "a" root "b" | ""',
+        'root ::= item{2,3} "c"?\nitem ::= "a"* "b" | ""',
+        'root ::= root root | "a" | "b" root "c"',
+        'root ::= "a" root "b" | "a" root "c" | "a"',
+    ],
+)
+def test_gbnf_means_what_it_means_to_xgrammar(grammar):
+    language, judge = Language("grammar", grammar), xgrammar.Grammar.from_ebnf(grammar)
+    for size in range(6):
+        for text in map("".join, itertools.product("abc", repeat=size)):
+            assert (text in language) == _is_grammar_accept_string(judge, text), text
+
+
+@pytest.mark.parametrize("grammar", ['start: "a" ("b" | "cd")+ "."', MUTUAL])
+def test_an_engines_outputs_end_and_match(core, grammar):
+    rng = random.Random(0)
+    for _ in range(10):
+        text = core.walk(core.start({"grammar": grammar}), rng, ".")
+        assert text.replace("cd", "b").replace("b", "") == "a." or text.replace("ba", "") == "c"

@@ -1,0 +1,211 @@
+import json
+import random
+
+import pytest
+import xgrammar
+from vllm.exceptions import VLLMValidationError
+from xgrammar.testing import _is_grammar_accept_string
+
+from harness.text import END, Language, allowed, mask, record, refused, tag
+
+LEVEL = record(n={"type": "integer", "multipleOf": 5})
+
+
+def const(value):
+    return {"type": "const_string", "value": value}
+
+
+def between(begin, content, end):
+    return {"type": "tag", "begin": begin, "content": content, "end": end}
+
+
+def arguments(schema, style="json"):
+    return {"type": "json_schema", "json_schema": schema, "style": style}
+
+
+CALLS = [between("<a", const("1"), ">"), between("<ab", {"type": "any_text"}, [">", "!!"])]
+FORMATS = {
+    "triggered": {"type": "triggered_tags", "triggers": ["<a"], "tags": CALLS, "excludes": ["b1"]},
+    "at least one": {
+        "type": "triggered_tags",
+        "triggers": ["<"],
+        "tags": CALLS,
+        "at_least_one": True,
+    },
+    "only one": {
+        "type": "triggered_tags",
+        "triggers": ["<a"],
+        "tags": CALLS,
+        "stop_after_first": True,
+    },
+    "separated": {"type": "tags_with_separator", "tags": CALLS, "separator": "!"},
+    "sequence": {
+        "type": "sequence",
+        "elements": [{"type": "any_text", "excludes": ["aa"]}, const("b")],
+    },
+    "or": {"type": "or", "elements": [{"type": "regex", "pattern": "a+1?"}, CALLS[0]]},
+    "repeat": {
+        "type": "repeat",
+        "min": 2,
+        "max": 3,
+        "content": {"type": "plus", "content": const("ab")},
+    },
+    "star": {"type": "star", "content": {"type": "optional", "content": CALLS[1]}},
+    "dispatch": {
+        "type": "dispatch",
+        "rules": [["ab", const("1")], ["<", const(">")]],
+        "loop": False,
+    },
+    "grammar": between("<", {"type": "grammar", "grammar": 'root ::= "a" root | "b"'}, ">"),
+    "nested": between("1", {"type": "triggered_tags", "triggers": ["<a"], "tags": CALLS[:1]}, "!"),
+}
+
+
+@pytest.mark.parametrize("form", FORMATS.values(), ids=FORMATS)
+def test_a_tag_means_what_it_means_to_xgrammar(form):
+    language, judge = (
+        Language("structural_tag", tag(form)),
+        xgrammar.Grammar.from_structural_tag(tag(form)),
+    )
+    rng, parts = random.Random(0), ["<a1>", "<ab", "ab", *"<>ab1!"]
+    texts = {"".join(rng.choices(parts, k=rng.randrange(6))) for _ in range(1500)}
+    ours = {text for text in texts if text in language}
+    assert ours
+    assert ours == {text for text in texts if _is_grammar_accept_string(judge, text)}
+
+
+def test_the_older_form_enforces_its_schemas():
+    structure = {"begin": "<f>", "schema": LEVEL, "end": "</f>"}
+    language = Language("structural_tag", {"structures": [structure], "triggers": ["<f"]})
+    assert 'so <f>{"n": 15}</f> done' in language
+    assert '<f>{"n": 16}</f>' not in language
+    assert '<f>{"n": 15}' not in language
+
+
+TOOL = {
+    "type": "object",
+    "properties": {
+        "day": {"type": "string", "format": "date"},
+        "note": {"type": "string"},
+        "tags": {"type": "array", "items": {"enum": ["x"]}, "maxItems": 2},
+        "unit": {"enum": ["c", 1, True]},
+    },
+    "required": ["day", "note", "tags", "unit"],
+    "additionalProperties": False,
+}
+STYLES = ["qwen_xml", "minimax_xml", "glm_xml", "deepseek_xml", "deepseek_v4_1_xml", "kimi_k3_xml"]
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_xml_arguments_are_in_the_models_own_notation(style):
+    form = tag(arguments(TOOL, style))
+    language, judge = (
+        Language("structural_tag", form, max_whitespace=1),
+        xgrammar.Grammar.from_structural_tag(form),
+    )
+    rng = random.Random(0)
+    texts = [_guided(language, rng) for _ in range(10)]
+    assert all(_is_grammar_accept_string(judge, text) for text in texts), texts
+
+
+def _guided(language, rng):
+    """A random output whose free text is short."""
+    cursor = language.cursor()
+    while END not in (options := allowed(mask(cursor))):
+        if len(options) > 200:
+            closings = [
+                "</parameter>",
+                "</arg_value>",
+                "</｜DSML｜parameter>",
+                "</｜DSML｜ parameter>",
+            ]
+            for closing in [*closings, "<|close|>argument<|sep|>"]:
+                assert cursor.accept(closing.encode())
+                if len(allowed(mask(cursor))) < 200:
+                    break
+        else:
+            assert cursor.accept([rng.choice(options)])
+    return bytes(cursor.tokens).decode()
+
+
+def test_xml_arguments_obey_their_schema():
+    schema = record(day={"type": "string", "format": "date"}, n=LEVEL["properties"]["n"])
+    language = Language("structural_tag", tag(arguments(schema, "qwen_xml")))
+    call = "<parameter=day>\n{}\n</parameter>\n<parameter=n>\n{}\n</parameter>".format
+    assert call("2024-02-29", 10) in language
+    assert call("2023-02-29", 10) not in language
+    assert call("2024-02-29", 11) not in language
+
+
+@pytest.mark.parametrize(
+    ("form", "pointer", "keyword"),
+    [
+        (between("<", arguments({"type": "text"}), ">"), "/format/content/json_schema", "type"),
+        ({"type": "shout"}, "/format", "type"),
+        ({**FORMATS["separated"], "at_least_once": True}, "/format", "at_least_once"),
+        ({**FORMATS["triggered"], "triggers": ["["]}, "/format/tags/0", "begin"),
+    ],
+)
+def test_a_refusal_points_into_the_tag(form, pointer, keyword):
+    (problem,) = refused("structural_tag", tag(form)).problems
+    assert (problem.pointer, problem.keyword) == (pointer, keyword)
+
+
+def test_special_tokens_spell_markup_but_never_json(core):
+    form = between("<repo_name>", arguments({"type": "string"}), "<|im_end|>")
+    (special,) = core.encode("<repo_name>")
+    request = core.start({"structural_tag": json.dumps(tag(form))}, '<repo_name>"a')
+    assert {special, core.eos}.isdisjoint(core.allowed(request))
+    assert core.commit(request, [*core.encode('"'), core.eos])
+    assert request.structured_output_request.grammar.is_terminated()
+
+
+def _with_tokens(schema):
+    token = {"type": "token", "token": "<repo_name>"}
+    return {"structural_tag": json.dumps(tag(between(token, arguments(schema), "!")))}
+
+
+def test_a_tag_that_needs_xgrammar_still_has_its_schema_compiled(core):
+    overlap = {"oneOf": [{"type": "integer", "maximum": 6}, {"type": "integer", "minimum": 4}]}
+    taken = [
+        n
+        for n in range(9)
+        if core.takes(_with_tokens(record(n=overlap)), f'<repo_name>{{"n":{n}}}!')
+    ]
+    assert taken == [0, 1, 2, 3, 7, 8]
+
+
+def test_what_xgrammar_would_skip_is_refused(core):
+    with pytest.raises(VLLMValidationError, match="multipleOf"):
+        core.start(_with_tokens(LEVEL))
+
+
+@pytest.mark.parametrize(
+    ("style", "call"),
+    [
+        ("glm_xml", "<arg_key>code</arg_key><arg_value>{}</arg_value>"),
+        ("minimax_xml", '<parameter name="code">{}</parameter>'),
+        ("deepseek_xml", '<｜DSML｜parameter name="code" string="true">{}</｜DSML｜parameter>'),
+    ],
+)
+def test_white_space_that_a_parser_keeps_counts_towards_a_length(style, call):
+    schema = record(code={"type": "string", "minLength": 1, "maxLength": 6})
+    language = Language("structural_tag", tag(arguments(schema, style)))
+    assert call.format("  y()\n") in language
+    assert call.format("   y()\n") not in language
+
+
+def test_no_xml_argument_can_hold_the_markers_that_parsers_look_for():
+    schema = record(
+        a={"type": "array", "items": {"type": "string"}},
+        b={"type": "string", "minLength": 1},
+        c={"type": "string"},
+    )
+    language = Language("structural_tag", tag(arguments(schema, "qwen_xml")))
+    call = (
+        "<parameter=a>{}</parameter><parameter=b>{}</parameter><parameter=c>{}</parameter>".format
+    )
+    assert call('["<b>"]', "\n    indented\n\n", "<p>") in language
+    assert call('["</parameter>"]', "x", "x") not in language
+    assert call("[]", "x<parameter=a>", "x") not in language
+    assert call("[]", "x", "x<parameter=a>") not in language

@@ -1,0 +1,160 @@
+"""Every tool parser that vLLM registers, from the request to the parsed call."""
+
+import json
+import random
+import re
+
+import jsonschema
+import pytest
+from vllm.exceptions import VLLMValidationError
+from vllm.tool_parsers import ToolParserManager
+
+from harness.text import record
+from tests.support import parsers_page
+from tests.support.tool_front_end import FrontEnd, chat, named, shared_models, tool
+from tests.support.tool_parsers import JSON, LARK, NO, OLD_MISTRAL, PART, REFUSED, ROWS, TAG
+from tests.support.tool_schemas import IMPERFECT, OTHER, PLAIN, RICH, RICH_AS_MEANT
+from vllm_structured_plugin.integration.frontend.tool_calls import parser
+
+CHOICES = {"required": "required", "named": named("save"), "auto": "auto"}
+KINDS = {"structural_tag": TAG, "json": JSON, "grammar": LARK}
+# How a call starts, where no trigger says so and a random walk would stay in free text.
+OPENINGS = {
+    "beam": "<call save>",
+    "kimi_k3": "<|close|>response<|sep|><|open|>tools<|sep|>",
+    "openai": "<|channel|>commentary to=functions.",
+    "llama3_json": '{"name": ',
+    "llama4_json": '{"name": ',
+    "cohere_command3": "<|START_ACTION|>",
+    "cohere_command4": "<|START_ACTION|>",
+}
+SAMPLES = 3
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return shared_models(tmp_path_factory.getbasetemp())
+
+
+def front_end(models, name):
+    return FrontEnd(models.old_tekken, "mistral") if name == OLD_MISTRAL else models.front_end(name)
+
+
+def test_the_table_has_every_parser_that_vllm_registers():
+    assert ROWS.keys() - {OLD_MISTRAL} == set(ToolParserManager.list_registered())
+
+
+def test_the_docs_show_the_table():
+    page = parsers_page.PAGE.read_text()
+    assert page == parsers_page.regenerated(page), "run python -m tests.support.parsers_page"
+
+
+@pytest.mark.parametrize("case", CHOICES)
+@pytest.mark.parametrize("name", ROWS)
+def test_a_parser_enforces_what_the_table_says(models, name, case, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(parser, "warn_once", warnings.append)
+    front = front_end(models, name)
+    found = _outcome(front, case)
+    assert found == getattr(ROWS[name], case)
+    assert bool(warnings) == (found == NO)
+    if found in (NO, REFUSED):
+        return
+
+    schemas = {"save": PLAIN if found == PART else RICH, "other": OTHER}
+    request = _request(schemas, case)
+    constraint = front.constraint(request)
+    meant = {**schemas, "save": PLAIN if found == PART else RICH_AS_MEANT}
+    rng = random.Random(0)
+    for _ in range(SAMPLES):
+        tokens = front.sample(constraint, rng, _opening(front, name, case, constraint))
+        text = front.core.tokenizer.decode(tokens, skip_special_tokens=False)
+        calls = _calls(front, name, request, tokens)
+        assert calls, text
+        for called, arguments in calls:
+            assert called == "save" or case != "named", text
+            assert jsonschema.Draft202012Validator(meant[called]).is_valid(arguments), arguments
+
+
+@pytest.mark.parametrize("name", [name for name, row in ROWS.items() if row.required != REFUSED])
+def test_tools_that_are_not_strict_are_served_whatever_their_schemas(models, name):
+    front = front_end(models, name)
+    imperfect = [tool(key, schema) for key, schema in IMPERFECT.items()]
+    for tools, choice in (
+        (imperfect, "required"),
+        ([*imperfect, tool("save", PLAIN, strict=True)], "auto"),
+    ):
+        request = chat(tools, choice)
+        before = request.model_dump(include={"tools", "tool_choice"})
+        if constraint := front.constraint(request):
+            assert front.core.allowed(front.core.start(constraint))
+        assert request.model_dump(include={"tools", "tool_choice"}) == before
+
+
+@pytest.mark.parametrize("name", [name for name, row in ROWS.items() if row.auto in (TAG, LARK)])
+def test_a_slip_does_not_keep_a_call_from_being_read(models, name):
+    front = front_end(models, name)
+    constraint = front.constraint(_request({"save": OTHER}, "auto"))
+    opening = _opening(front, name, "auto", constraint)
+    tokens = front.sample(constraint, random.Random(0), opening)
+    for properties in ([], None, {"on": True}):
+        request = chat([tool("save", {"type": "object", "properties": properties})], "auto")
+        assert _calls(front, name, request, tokens)[0][0] == "save"
+
+
+@pytest.mark.parametrize("case", ["auto", "required"])
+@pytest.mark.parametrize(
+    "name", [name for name, row in ROWS.items() if row.auto == TAG and name != "openai"]
+)
+def test_a_call_without_its_wrapper_does_not_escape_the_schema(models, name, case):
+    front = front_end(models, name)
+    request = _request({"save": record(n={"type": "integer", "enum": [777]})}, case)
+    constraint = front.constraint(request)
+    tokens = front.sample(constraint, random.Random(0), _opening(front, name, case, constraint))
+    good = front.core.tokenizer.decode(tokens, skip_special_tokens=False)
+    bad = good[: good.index("777")] + "999" + good[good.index("777") + 3 :]
+    for marker in re.finditer(r"[<{]", bad[: bad.index("999")]):
+        for text in (bad[marker.start() :], good + bad[marker.start() :]):
+            if front.core.takes(constraint, text):
+                assert ("save", {"n": 999}) not in front.calls(request, front.core.encode(text)), (
+                    text
+                )
+
+
+def _request(schemas, case):
+    strict = {"strict": True} if case == "auto" else {}
+    return chat([tool(key, schema, **strict) for key, schema in schemas.items()], CHOICES[case])
+
+
+def _outcome(front, case):
+    try:
+        constraint = front.constraint(_request({"save": RICH, "other": OTHER}, case))
+    except VLLMValidationError:
+        return REFUSED
+    if not constraint:
+        return NO
+    try:
+        front.core.start(constraint)
+    except VLLMValidationError as error:
+        assert case == "auto" and 'tool "save"' in str(error)
+        return PART
+    (kind,) = constraint
+    return PART if front.dropped(constraint) else KINDS[kind]
+
+
+def _opening(front, name, case, constraint):
+    if name == "mistral":
+        return [front.core.tokenizer.get_vocab()["[TOOL_CALLS]"]]
+    if name in OPENINGS or case != "auto":
+        return front.core.encode(OPENINGS.get(name, ""))
+    trigger = json.loads(constraint["structural_tag"])["format"]["triggers"][0]
+    return front.core.encode("Let me see. " + trigger)
+
+
+def _calls(front, name, request, tokens):
+    if name != "openai":
+        return front.calls(request, tokens)
+    # Harmony's parser reads only the token ids of gpt-oss, whose vocabulary it would download.
+    text = front.core.tokenizer.decode(tokens, skip_special_tokens=False)
+    found = re.fullmatch(r"(?s).*?functions\.(\w+).*?<\|message\|>(.*?)(?:<\|end\|>)?", text)
+    return [(found[1], json.loads(found[2]))]

@@ -1,0 +1,120 @@
+import subprocess
+import sys
+
+import pytest
+from vllm import config
+from vllm.exceptions import VLLMValidationError
+from vllm.v1.structured_output import StructuredOutputManager
+
+from harness.core import Core, engine_config
+from harness.text import record
+from tests.support.logs import plugin_log
+from vllm_structured_plugin.errors import IncompatibleVllmError
+
+OPEN = {"json": {"properties": {"a": {}}}}
+
+
+@pytest.fixture
+def logged():
+    with plugin_log() as lines:
+        yield lines
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_whitespaces": 1}, 'Did you mean "max_whitespace"'),
+        ({"finish_within_budget": "yes"}, "finish_within_budget.* true or false"),
+        ({"cache_bytes": True}, "cache_bytes.* an integer"),
+        ({"on_unsupported": "ignore"}, 'on_unsupported.* "refuse" or "relax"'),
+    ],
+)
+def test_a_bad_option_stops_start_up_and_is_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        engine_config(options=options)
+
+
+@pytest.mark.parametrize("extra", [{"max_whitespace": -1}, {"cache_bytes": 2**30}])
+def test_a_bad_option_in_a_request_is_refused(core, extra):
+    with pytest.raises(VLLMValidationError, match=next(iter(extra))):
+        core.start(OPEN, extra_args=extra)
+
+
+@pytest.mark.parametrize(
+    ("setting", "text"),
+    [("disable_any_whitespace", '{"a": 1}'), ("disable_additional_properties", '{"b":1}')],
+)
+def test_vllms_own_options_hold_for_a_server_and_for_a_request(core, setting, text):
+    literal = {"schema_reading": "literal"}
+    assert core.takes(OPEN, text, extra_args=literal)
+    assert not core.takes({**OPEN, setting: True}, text, extra_args=literal)
+    with Core(options=literal, **{setting: True}) as strict:
+        assert strict.takes(OPEN, '{"a":1}')
+        assert not strict.takes(OPEN, text)
+
+
+def test_relax_is_per_request(core):
+    tags = {"json": record(tags={"uniqueItems": True})}
+    assert core.takes(tags, '{"tags": [1, 1]}', extra_args={"on_unsupported": "relax"})
+    with pytest.raises(VLLMValidationError, match="uniqueItems"):
+        core.start(tags)
+
+
+@pytest.mark.parametrize("name", ["structured-plugin", "vllm_structured_plugin"])
+def test_a_near_miss_of_the_backends_name_is_refused_with_the_right_one(core, name):
+    with pytest.raises(ValueError, match="or 'structured_plugin'"):
+        config.StructuredOutputsConfig(backend=name)
+
+
+@pytest.mark.parametrize(
+    ("backend", "additional", "warning"),
+    [
+        (
+            "structured_plugin",
+            {"structured-plugin": {"max_whitespace": 1}},
+            'mean "structured_plugin"',
+        ),
+        ("auto", {"vllm-structured-plugin": {}}, 'mean "structured_plugin"'),
+        ("auto", {"structured_plugin": {}}, '{"backend": "structured_plugin"}'),
+        ("structured_plugin", {"max_whitespace": 1}, '["structured_plugin"]["max_whitespace"]'),
+        ("structured_plugin", {"structured_plugin": {}, "structured_outputs": 1, 2: 3}, None),
+        ("auto", {"cache_bytes": 1}, None),
+    ],
+)
+def test_options_that_would_be_ignored_get_one_warning(core, logged, backend, additional, warning):
+    for _ in range(2):
+        config.VllmConfig(
+            model_config=core.config.model_config,
+            device_config=config.DeviceConfig("cpu"),
+            structured_outputs_config=config.StructuredOutputsConfig(backend=backend),
+            additional_config=additional,
+        )
+    assert [warning in line for line in logged] == ([True] if warning else [])
+
+
+def test_another_backend_is_left_as_it_is(core):
+    with Core(backend="xgrammar", options={"unread": 1}) as stock:
+        assert type(stock.manager) is StructuredOutputManager
+        request = stock.start({"choice": ["a"]})
+        assert type(request.structured_output_request.grammar).__name__ == "XgrammarGrammar"
+    with pytest.raises(ValueError, match="only supported"):
+        config.StructuredOutputsConfig(backend="outlines", disable_any_whitespace=True)
+    with pytest.raises(ValueError, match="backend"):
+        config.StructuredOutputsConfig(backend="misspelt")
+
+
+def test_a_seam_that_does_not_fit_stops_start_up(monkeypatch):
+    monkeypatch.setattr(StructuredOutputManager, "_masked_reasoning_ends", lambda self, other: ())
+    with pytest.raises(IncompatibleVllmError, match="_masked_reasoning_ends"):
+        Core()
+
+
+def test_grammar_drafts_need_the_backend(core):
+    speculation = config.SpeculativeConfig(method="grammar", num_speculative_tokens=2)
+    with pytest.raises(ValueError, match="structured-outputs-config"):
+        config.VllmConfig(model_config=core.config.model_config, speculative_config=speculation)
+
+
+def test_importing_the_package_loads_nothing():
+    code = "import sys, vllm_structured_plugin; print({'vllm', 'numpy'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
