@@ -9,7 +9,7 @@ from threading import RLock
 from vllm_structured_plugin.compile.compiler import Compiled, Compiler
 from vllm_structured_plugin.config import Options
 from vllm_structured_plugin.decoding.cursor import Cursor
-from vllm_structured_plugin.decoding.library_cursor import EngineCursor
+from vllm_structured_plugin.decoding.library_cursor import LibraryCursor
 from vllm_structured_plugin.decoding.table_cursor import TableCursor
 from vllm_structured_plugin.errors import refusal
 from vllm_structured_plugin.program.instructions import Program
@@ -44,7 +44,7 @@ class Service:
         ends = known or frozenset({self.vocabulary.eos})
         if isinstance(compiled.target, Program):
             return TableCursor(table, compiled.target, ends, budget)
-        return EngineCursor(self.compiler.template(compiled).matcher(), self.vocabulary, ends)
+        return LibraryCursor(self.compiler.template(compiled).matcher(), self.vocabulary, ends)
 
     def tokens_needed(self, compiled: Compiled) -> int:
         """By the shortest output of a steerable constraint, with its end token."""

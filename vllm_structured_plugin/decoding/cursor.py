@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vllm_structured_plugin.program.instructions import UNLIMITED
+from vllm_structured_plugin.table.limits import FORGIVEN_OVERRUNS
 from vllm_structured_plugin.vocabulary import Vocabulary
 
-FORGIVEN_BUDGETS = 15  # that a request's overruns may add up to
 _TOKENS_PER_FORGIVEN_BUDGET = 100
 
 
@@ -26,7 +26,7 @@ class Cursor(ABC):
         self.tokens: list[int] = []  # those accepted, up to and with the end token
         self.failure: str | None = None
         self.state = 0  # in the mask table; 0 while the cursor is not in it
-        self.room = UNLIMITED  # the tokens that `finish_within_budget` leaves it
+        self.tokens_left = UNLIMITED  # the tokens that `finish_within_budget` leaves it
         self.steered_at: int | None = None  # the first token that the budget narrowed the mask of
         self._overruns = 0.0
 
@@ -81,7 +81,7 @@ class Cursor(ABC):
     def overran(self, budgets: float, cause: str) -> None:
         """A first mask may be slow. A request whose masks keep being slow holds up everyone."""
         self._overruns += budgets
-        if self._overruns > FORGIVEN_BUDGETS + len(self.tokens) / _TOKENS_PER_FORGIVEN_BUDGET:
+        if self._overruns > FORGIVEN_OVERRUNS + len(self.tokens) / _TOKENS_PER_FORGIVEN_BUDGET:
             self.failure = cause
 
 

@@ -14,7 +14,8 @@ from vllm_structured_plugin.decoding.table_cursor import TableCursor
 from vllm_structured_plugin.table.bits import allows, set_bit
 from vllm_structured_plugin.table.kernels import calls
 from vllm_structured_plugin.table.kernels.arena import ArenaFullError, TooComplexError
-from vllm_structured_plugin.table.table import TOO_COMPLEX, TOO_LARGE, Table
+from vllm_structured_plugin.table.limits import TOO_COMPLEX, TOO_LARGE
+from vllm_structured_plugin.table.table import Table
 
 
 class Reasoning(NamedTuple):
@@ -77,9 +78,9 @@ class Filler:
             misses, most_spent, self.table_bytes = table.fill(plan, out, held, table.anything)
             self.misses += misses
         except ArenaFullError:
-            done, is_full = int(table.progress[0]), True
+            done, is_full = table.requests_filled, True
         except TooComplexError:
-            done, is_full = int(table.progress[0]), False
+            done, is_full = table.requests_filled, False
             _fail(step, first + done, TOO_COMPLEX)
         if most_spent > (allowance := table.fuel_per_mask * stride):
             for index in np.flatnonzero(plan[:, calls.SPENT] > allowance):
@@ -110,9 +111,9 @@ class Filler:
                 if state and index in step.reasoning:
                     first_fed, first_masked, forbidden = step.reasoning[index]
                     free_mask = self._table.all_but(forbidden)
-                    lines += (state, cursor.room, first_fed, first_masked, free_mask, 0)
+                    lines += (state, cursor.tokens_left, first_fed, first_masked, free_mask, 0)
                 else:
-                    lines += (state, cursor.room, 0, 0, 0, 0)
+                    lines += (state, cursor.tokens_left, 0, 0, 0, 0)
                 lines += drafts if len(drafts) == width else (*drafts, *self._padding)[:width]
         except ArenaFullError:
             pass
@@ -159,5 +160,5 @@ def _fail(step: Step, index: int, cause: str) -> None:
     assert isinstance(culprit, TableCursor)
     for cursor in step.cursors[index:]:
         is_twin = isinstance(cursor, TableCursor) and cursor.program is culprit.program
-        if is_twin and (cursor.tokens, cursor.room) == (culprit.tokens, culprit.room):
+        if is_twin and (cursor.tokens, cursor.tokens_left) == (culprit.tokens, culprit.tokens_left):
             cursor.failure = cause

@@ -14,7 +14,7 @@ from vllm_structured_plugin.table.bits import allows, set_bit
 from vllm_structured_plugin.vocabulary import Vocabulary
 
 
-class EngineCursor(Cursor):
+class LibraryCursor(Cursor):
     def __init__(self, matcher: Matcher, vocabulary: Vocabulary, ends: frozenset[int]) -> None:
         super().__init__(vocabulary, ends)
         self._matcher = matcher

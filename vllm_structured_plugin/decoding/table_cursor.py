@@ -15,7 +15,8 @@ from vllm_structured_plugin.program.instructions import Program
 from vllm_structured_plugin.table.kernels import arena as at
 from vllm_structured_plugin.table.kernels import calls
 from vllm_structured_plugin.table.kernels.arena import ArenaFullError, TooComplexError
-from vllm_structured_plugin.table.table import TOO_LARGE, Snapshot, Table
+from vllm_structured_plugin.table.limits import TOO_LARGE
+from vllm_structured_plugin.table.table import SavedState, Table
 
 Result = TypeVar("Result")
 
@@ -30,26 +31,26 @@ class TableCursor(Cursor):
         self.table = table
         self.program = program
         self._budgeted = budget is not None
-        self.room = op.UNLIMITED if budget is None else budget
+        self.tokens_left = op.UNLIMITED if budget is None else budget
         self._trail: list[int] = []  # the state before each of the latest tokens
-        self._snapshot: Snapshot | None = None
+        self._saved: SavedState | None = None
 
     def accept(self, tokens: Sequence[int]) -> bool:
         """The usual case is here. Anything else starts again, carefully."""
         table, state, trail = self.table, self.state, self._trail
-        before, room = len(trail), self.room
+        before, tokens_left = len(trail), self.tokens_left
         try:
             for token in tokens if state and not self.failure else ():
-                if token in self.ends or (self._budgeted and table.is_steered(state, room)):
+                if token in self.ends or (self._budgeted and table.is_steered(state, tokens_left)):
                     break
                 trail.append(state)
-                state, room = table.advance(state, token), room - self._budgeted
+                state, tokens_left = table.advance(state, token), tokens_left - self._budgeted
                 if state == at.DEAD:
                     break
         except (ArenaFullError, TooComplexError, OverflowError):
             state = at.DEAD
         if state > 0 and tokens and len(trail) - before == len(tokens):
-            self.state, self.room = state, room
+            self.state, self.tokens_left = state, tokens_left
             self.tokens += tokens
             return True
         del trail[before:]
@@ -60,7 +61,7 @@ class TableCursor(Cursor):
         if count <= 0:
             return
         del self.tokens[-count:]
-        self.room += count * self._budgeted
+        self.tokens_left += count * self._budgeted
         if self.steered_at is not None and self.steered_at >= len(self.tokens):
             self.steered_at = None
         if count <= len(self._trail):
@@ -68,14 +69,14 @@ class TableCursor(Cursor):
             del self._trail[-count:]
             return
         # The table was emptied since, so find the way again.
-        self.state, self._snapshot, self._trail = 0, None, []
+        self.state, self._saved, self._trail = 0, None, []
         for token in self.tokens:
             self._move_to(self.ask(partial(self._after, token), self.state))
 
     def valid_prefix(self, tokens: Sequence[int]) -> int:
         def count(state: int) -> int:
             for index, token in enumerate(tokens):
-                if self.table.pool[state + at.STATUS] == at.FINISHED:
+                if self.table.status(state) == at.FINISHED:
                     return index
                 if (state := self._after(token, state)) == at.DEAD:
                     return index
@@ -86,7 +87,7 @@ class TableCursor(Cursor):
     def fill(self, row: Any) -> None:
         def write(state: int) -> None:
             table, plan = self.table, np.zeros((1, calls.DRAFTS), np.int64)
-            plan[0, [calls.STATE, calls.ROOM]] = state, self.room
+            plan[0, [calls.STATE, calls.TOKENS_LEFT]] = state, self.tokens_left
             out, held = np.empty((1, len(row)), np.int32), np.zeros(1, np.int32)
             table.fill(plan, out, held, table.anything)
             row[:] = out[0]
@@ -103,31 +104,31 @@ class TableCursor(Cursor):
 
     @property
     def in_free_text(self) -> bool:
-        readers = self.table.readers
+        readers = self.table.byte_ranges
         return self.ask(lambda state: any(r[1] == op.TEXT for r in readers(state)), False)
 
     @property
     def tokens_needed(self) -> int:
         """To complete the output and end it. The program must have its distances."""
-        return self.ask(self.table.cost, 0)
+        return self.ask(self.table.tokens_needed, 0)
 
     def enter(self) -> int:
         """The cursor's state, put into the table if it is not there. The table may prove full."""
         if not self.state:
-            if self._snapshot:
-                self.state = self.table.restore(self._snapshot, self.program)
+            if self._saved:
+                self.state = self.table.restore(self._saved, self.program)
             else:
                 self.state = self.table.start(self.program, self.ends)
-            self._snapshot = None
-            self.table.tenants.add(self)
+            self._saved = None
+            self.table.holders.add(self)
         return self.state
 
-    def evacuate(self) -> None:
+    def save(self) -> None:
         if self.state:
-            self._snapshot = self.table.snapshot(self.state, self.program)
+            self._saved = self.table.save(self.state, self.program)
         self.state, self._trail = 0, []
         # A program this large may be why the table keeps filling up, and is slow to put back.
-        if 16 * len(self.program.code) > self.table.pool.nbytes:
+        if self.table.is_large(self.program):
             self.overran(2, TOO_LARGE)
 
     def ask(self, question: Callable[[int], Result], if_failed: Result) -> Result:
@@ -141,8 +142,8 @@ class TableCursor(Cursor):
 
     def _status(self) -> int:
         if self.state:
-            return self.table.pool[self.state + at.STATUS]
-        return self.ask(lambda state: self.table.pool[state + at.STATUS], at.INCOMPLETE)
+            return self.table.status(self.state)
+        return self.ask(lambda state: self.table.status(state), at.INCOMPLETE)
 
     def _accept_carefully(self, tokens: Sequence[int]) -> bool:
         before = len(self.tokens)
@@ -155,13 +156,13 @@ class TableCursor(Cursor):
                 return False
             self._move_to(target)
             self.tokens.append(token)
-            self.room -= self._budgeted
+            self.tokens_left -= self._budgeted
         return not self.failure
 
     def _take(self, token: int, state: int) -> int:
         table, target = self.table, self._after(token, state)
         unmarked = self._budgeted and self.steered_at is None and target != at.DEAD
-        if unmarked and table.is_steered(state, self.room):
+        if unmarked and table.is_steered(state, self.tokens_left):
             self.steered_at = len(self.tokens)
         return target
 

@@ -167,7 +167,7 @@ class Drafter:
         tokens = self._spell(text)
         if is_cut and len(tokens) > 1:
             tokens.pop()
-        if not text and self._table.pool[start.state + at.STATUS] == at.COMPLETE:
+        if not text and self._table.status(start.state) == at.COMPLETE:
             tokens = [vocabulary.eos]
         place: _Place | None = start
         for token in tokens:

@@ -50,12 +50,12 @@ class Forecaster:
         return self._outlooks[state]
 
     def _look(self, state: int) -> Outlook:
-        readers = sorted(self._table.readers(state), reverse=True)  # as declared: see `members`
+        readers = sorted(self._table.byte_ranges(state), reverse=True)  # as declared: see `members`
         data = [(low, high) for _, role, low, high in readers if role not in (op.SYNTAX, op.MARKUP)]
         syntax = [low for _, role, low, _ in readers if role == op.SYNTAX and low not in _BLANKS]
         markup = [low for _, role, low, _ in readers if role == op.MARKUP]
         is_open = len(data) > 1 or any(low < high for low, high in data) or len({*markup}) > 1
-        if self._table.pool[state + at.STATUS] != at.INCOMPLETE:
+        if self._table.status(state) != at.INCOMPLETE:
             return Outlook(None, False, is_open)
         if _COMMA in syntax and _BRACE in syntax:
             return Outlook(_COMMA if self._names_another_key(state) else _BRACE, True, is_open)
@@ -70,5 +70,5 @@ class Forecaster:
 
     def _names_another_key(self, state: int) -> bool:
         key = self._table.step(self._table.step(state, _COMMA), QUOTE)
-        readers = self._table.readers(key) if key != at.DEAD else ()
+        readers = self._table.byte_ranges(key) if key != at.DEAD else ()
         return any(role == op.SYNTAX and low != QUOTE for _, role, low, _ in readers)

@@ -10,6 +10,12 @@ from __future__ import annotations
 import hashlib
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING, NewType
+
+if TYPE_CHECKING:
+    Address = NewType("Address", int)  # of an instruction's first integer
+else:  # numba compiles `int(x)`, but no call of a NewType
+    Address = int
 
 OP, A, B, NEXT, DISTANCE = range(5)  # DISTANCE: the fewest bytes to the rule's RETURN
 WIDTH = 5

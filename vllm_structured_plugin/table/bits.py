@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
+
+Row: TypeAlias = NDArray[np.int32]  # a bit for each token: bit `t % 32` of word `t // 32`
+Rows: TypeAlias = NDArray[np.int32]  # two-dimensional
 
 
-def allows(row: Any, token: int) -> bool:
+def allows(row: Row, token: int) -> bool:
     return 0 <= token < 32 * len(row) and bool(int(row[token >> 5]) >> (token & 31) & 1)
 
 
-def set_bit(row: Any, token: int, allowed: bool) -> None:
+def set_bit(row: Row, token: int, allowed: bool) -> None:
     if 0 <= token < 32 * len(row) and allows(row, token) != allowed:
         row.view(np.uint32)[token >> 5] ^= np.uint32(1 << (token & 31))
 
 
-def allow_only(row: Any, tokens: Iterable[int]) -> None:
+def allow_only(row: Row, tokens: Iterable[int]) -> None:
     row.fill(0)
     for token in tokens:
         set_bit(row, token, True)

@@ -8,38 +8,45 @@ from weakref import WeakSet
 
 import numpy as np
 
-from vllm_structured_plugin.decoding.cursor import FORGIVEN_BUDGETS
 from vllm_structured_plugin.errors import MatchError
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.instructions import Program
 from vllm_structured_plugin.table import indexing
+from vllm_structured_plugin.table.ids import StateId
 from vllm_structured_plugin.table.kernels import arena as at
 from vllm_structured_plugin.table.kernels import calls, masks, threads, tokens
 from vllm_structured_plugin.table.kernels.arena import ArenaFullError, TooComplexError
 from vllm_structured_plugin.table.kernels.jit import bound
+from vllm_structured_plugin.table.limits import (
+    FORGIVEN_OVERRUNS,
+    FUEL_PER_MS,
+    TOO_COMPLEX,
+    TOO_LARGE,
+)
 from vllm_structured_plugin.vocabulary import Vocabulary
 
 Result = TypeVar("Result")
 
-# Work is counted, not timed, so that every rank of an engine reaches the same verdict.
-FUEL_PER_MS = 60_000
-TOO_COMPLEX = (
-    "The constraint took too much work for one token. It may be ambiguous: remove alternatives "
-    'that match the same text, or raise the server option "mask_budget_ms".'
-)
-TOO_LARGE = 'The constraint does not fit the mask table. Raise the server option "cache_bytes".'
 
-
-class Snapshot(NamedTuple):
+class SavedState(NamedTuple):
     """A state that outlives the table's contents: its sets, each after those it returns to."""
 
     origin: int  # where its program was
     sets: dict[int, Any]
 
 
-class Tenant(Protocol):
-    def evacuate(self) -> None:
-        """The table is about to be emptied: take a snapshot, and forget every state."""
+class ByteRange(NamedTuple):
+    """Bytes that a state can read, and the instruction that reads them."""
+
+    address: int
+    role: int
+    low: int
+    high: int
+
+
+class Holder(Protocol):
+    def save(self) -> None:
+        """The table is about to be emptied: save your state, and forget every state."""
 
 
 class Table:
@@ -51,11 +58,11 @@ class Table:
         memory = at.create(size_bytes + shortcut_rows.nbytes * 3 // 2)
         self.arena = at.Arena(*memory[:3], memory[3][0])
         self.fuel_per_mask = int(min(mask_budget_ms, 1e9) * FUEL_PER_MS)
-        self.fuel = self.fuel_per_mask * FORGIVEN_BUDGETS
+        self.fuel = self.fuel_per_mask * FORGIVEN_OVERRUNS
         self.generation = 0
         self._pool_used = memory[3]["pool_used"]  # a view: the record's attributes are slow
-        self.progress = memory[3]["progress"]
-        self.tenants: WeakSet[Tenant] = WeakSet()
+        self._progress = memory[3]["progress"]
+        self.holders: WeakSet[Holder] = WeakSet()
         self.pool = memoryview(self.arena.pool)  # indexes faster than the array
         self._sets = memoryview(self.arena.sets)
         self._fixed = at.RESERVED + shortcut_rows.size
@@ -67,7 +74,7 @@ class Table:
         self.syntax_bytes = bound(calls.syntax_bytes, often, 0, 0)
         self.fill = bound(calls.fill, often, longs[None], shortcut_rows, arena.slots, 0)
         self.step = bound(calls.step, (memory, self.fuel), 0, 0)
-        self.cost = bound(calls.cost, often, 0)
+        self.tokens_needed = bound(calls.cost, often, 0)
         self._all_but = bound(masks.all_but, (arena, self.tokens, tokens.ALL_TOKENS), longs)
         self._intern = bound(calls.intern, (memory, self.fuel), longs)
         self._start = bound(calls.start, (memory, self.fuel), 0, 0)
@@ -76,9 +83,9 @@ class Table:
         self.clear()
 
     def clear(self) -> None:
-        for tenant in list(self.tenants):
-            tenant.evacuate()
-        self.tenants.clear()
+        for holder in list(self.holders):
+            holder.save()
+        self.holders.clear()
         scratch = self.arena.scratch
         scratch.pool_used, scratch.sets_used, scratch.set_count = self._fixed, at.THREADS, 0
         self.arena.slots.fill(0)
@@ -119,28 +126,40 @@ class Table:
             self._free_masks[forbidden] = mask
         return self._free_masks[forbidden]
 
-    def readers(self, state: int) -> Iterator[tuple[int, int, int, int]]:
-        """(address, role, lowest byte, highest byte) for each range that the state can read."""
+    def status(self, state: StateId) -> int:
+        """INCOMPLETE, COMPLETE or FINISHED."""
+        return self.pool[state + at.STATUS]
+
+    @property
+    def requests_filled(self) -> int:
+        """After `fill` has raised: how many of its requests got their rows."""
+        return int(self._progress[0])
+
+    def is_large(self, program: Program) -> bool:
+        """Whether the program alone takes a sixteenth of the table."""
+        return 16 * len(program.code) > self.pool.nbytes
+
+    def byte_ranges(self, state: StateId) -> Iterator[ByteRange]:
         pool = self.pool
         for place in self._members(self._opened(state))[::2].tolist():
             here = place >> 32
             role, more = pool[here + op.OP], here >= at.RESERVED
             while more:
-                yield here, role, pool[here + op.A], pool[here + op.B]
+                yield ByteRange(here, role, pool[here + op.A], pool[here + op.B])
                 here += op.WIDTH
                 more = pool[here + op.OP] == op.ALSO
 
-    def snapshot(self, state: int, program: Program) -> Snapshot:
+    def save(self, state: int, program: Program) -> SavedState:
         sets, names = {}, [self.pool[state + at.SET]]
         for name in names:
             if name and name not in sets:
                 sets[name] = self._members(name).tolist()
                 names.extend(place & threads.LOW_HALF for place in sets[name][::2])
-        return Snapshot(self._origins.get(program.identity, 0), dict(sorted(sets.items())))
+        return SavedState(self._origins.get(program.identity, 0), dict(sorted(sets.items())))
 
-    def restore(self, snapshot: Snapshot, program: Program) -> int:
-        shift, renamed = self._load(program) - snapshot.origin, {0: 0}
-        for name, old in snapshot.sets.items():
+    def restore(self, saved: SavedState, program: Program) -> int:
+        shift, renamed = self._load(program) - saved.origin, {0: 0}
+        for name, old in saved.sets.items():
             new = list(old)
             for index in range(0, len(old), 2):
                 here, below = old[index] >> 32, old[index] & threads.LOW_HALF

@@ -114,7 +114,7 @@ class ReasoningPhase:
                 for token in self._first_markers:
                     set_bit(buffer.edit(row), token, True)
                 continue
-            if not forced and self._is_out_of_tokens(cursor.room - position):
+            if not forced and self._is_out_of_tokens(cursor.tokens_left - position):
                 forced = self._closer
             if forced:
                 allow_only(buffer.edit(row), forced[:1])
@@ -154,10 +154,10 @@ class ReasoningPhase:
         return first_fed, first_masked
 
     def _take(self, request: Request, cursor: Cursor, token: int, *, is_last: bool) -> bool:
-        if not self._forced and self._is_out_of_tokens(cursor.room):
+        if not self._forced and self._is_out_of_tokens(cursor.tokens_left):
             self._close(request, cursor)
         if self.answer_tokens:
-            cursor.room -= 1
+            cursor.tokens_left -= 1
         if self._forced:
             expected, *self._forced = self._forced
             if token != expected:

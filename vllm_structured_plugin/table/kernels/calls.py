@@ -13,7 +13,7 @@ from vllm_structured_plugin.table.kernels.tokens import START, Tokens
 
 # A request's line in the plan of a step. Its drafts follow, padded with -1.
 STATE = 0  # 0 if its rows are filled elsewhere
-ROOM = 1  # how many tokens it may still produce
+TOKENS_LEFT = 1  # how many tokens it may still produce
 FIRST_FED = 2  # drafts before this one are reasoning, which the constraint does not see
 FIRST_MASKED = 3  # rows before this one get FREE_MASK
 FREE_MASK = 4
@@ -42,7 +42,7 @@ def fill(
                 mask = int(line[FREE_MASK])
             else:
                 before = arena.scratch.pool_used
-                mask = steering.mask_within(arena, tokens, state, int(line[ROOM]) - position)
+                mask = steering.mask_within(arena, tokens, state, int(line[TOKENS_LEFT]) - position)
                 misses += mask >= before
             index = request * stride + position
             if held[index] != mask:
