@@ -17,8 +17,8 @@ from vllm.parser.parser_manager import ParserManager
 from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 
 from harness.core import MODEL, Core, weightless
-from vllm_structured_plugin.integration.frontend import tool_calls, validation
-from vllm_structured_plugin.integration.shared import selection, tokenizers
+from vllm_structured_plugin.integration.frontend import tool_calls
+from vllm_structured_plugin.integration.shared import selection, submission, tokenizers
 
 # Those that some parser looks up in the vocabulary.
 MARKERS = """
@@ -166,7 +166,7 @@ class FrontEnd:
         settings = config.structured_outputs_config
         service = selection.service(settings, config.model_config, self.core.tokenizer)
         params = SamplingParams(structured_outputs=StructuredOutputsParams(**constraint))
-        return validation.submit(service, params, settings).result().dropped
+        return submission.submit(service, params, settings).compiling.result().dropped
 
     def sample(self, constraint, rng, opening=()):
         """The tokens of a random output, with much white space in its strings."""

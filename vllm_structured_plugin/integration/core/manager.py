@@ -22,13 +22,13 @@ from vllm_structured_plugin.errors import OptionError, RefusalError
 from vllm_structured_plugin.integration.core import reasoning, stop_check, turns
 from vllm_structured_plugin.integration.core.sampler_bans import bans_of
 from vllm_structured_plugin.integration.core.stop_check import Ending
-from vllm_structured_plugin.integration.frontend import validation
 from vllm_structured_plugin.integration.shared import (
     draft_note,
     messages,
     metrics,
-    patching,
+    requirements,
     selection,
+    submission,
 )
 from vllm_structured_plugin.integration.shared.grammar import PluginBackend, PluginGrammar
 from vllm_structured_plugin.integration.shared.params import constraint_if_readable
@@ -41,27 +41,10 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("vllm.structured_plugin")
 
-_STOCK = "vllm.v1.structured_output:StructuredOutputManager"
-_CALLS = {
-    "grammar_init": ("request",),
-    "trim_spec_tokens": ("request", "spec_tokens"),
-    "grammar_bitmask": (
-        "requests",
-        "structured_output_request_ids",
-        "scheduled_spec_decode_tokens",
-    ),
-    "accept_tokens": ("request", "new_token_ids"),
-    "clear_backend": (),
-    "_get_reasoner": ("request",),
-    "_get_constraint_bounds": ("request", "spec_tokens", "spec_tokens_committed"),
-    "_masked_reasoning_ends": ("request",),
-}
-
 
 class PluginManager(StructuredOutputManager):
     def __init__(self, vllm_config: Any) -> None:
-        for name, parameters in _CALLS.items():
-            patching.require(f"{_STOCK}.{name}", "self", *parameters)
+        requirements.check(requirements.CORE)
         super().__init__(vllm_config)
         if vllm_config.model_config.skip_tokenizer_init:
             return  # the front end refuses every constraint
@@ -116,9 +99,9 @@ class PluginManager(StructuredOutputManager):
                 self._refuse(request, ready, error)
 
         try:
-            compiling = validation.submit(
+            compiling = submission.submit(
                 self.service, request.sampling_params, self._backend.config
-            )
+            ).compiling
         except Exception as error:
             self._refuse(request, ready, error)
             return

@@ -11,14 +11,13 @@ from vllm_structured_plugin.decoding.cursor import Cursor
 from vllm_structured_plugin.decoding.stop_strings import StopStrings
 from vllm_structured_plugin.integration.core.reasoning import is_early_end
 from vllm_structured_plugin.integration.shared import messages, patching
+from vllm_structured_plugin.integration.shared.patch_points import Core
 
 Feed = Callable[[Any, list[int]], bool]
 
 
 def install() -> None:
-    patching.wrap(
-        "vllm.v1.core.sched.scheduler:check_stop", _check_stop, "request", "max_model_len"
-    )
+    patching.wrap(Core.CHECK_STOP, _check_stop)
 
 
 def _check_stop(stock: Callable[[Any, int], bool], request: Any, max_model_len: int) -> bool:

@@ -10,19 +10,16 @@ from vllm.v1.request import RequestStatus
 from vllm.v1.structured_output.request import StructuredOutputRequest
 
 from vllm_structured_plugin.integration.shared import patching, selection
+from vllm_structured_plugin.integration.shared.patch_points import Core
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.request import Request, StreamingUpdate
 
-_SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
-
 
 def install() -> None:
-    patching.wrap(
-        f"{_SCHEDULER}._update_request_as_session", _next_turn, "self", "session", "update"
-    )
-    patching.wrap(f"{_SCHEDULER}._handle_blocked_waiting_request", _admit, "self", "request")
+    patching.wrap(Core.NEXT_TURN, _next_turn)
+    patching.wrap(Core.UNBLOCK, _admit)
 
 
 def _next_turn(

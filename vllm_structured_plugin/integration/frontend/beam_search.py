@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from vllm.entrypoints.generate.beam_search.utils import get_beam_search_eos_token_ids
 from vllm.sampling_params import SamplingParams
 from vllm.v1.structured_output.request import get_structured_output_key
 
@@ -17,6 +18,7 @@ from vllm_structured_plugin.errors import MatchError, refusal
 from vllm_structured_plugin.integration.frontend.admission import Admission
 from vllm_structured_plugin.integration.shared import near_misses, patching, selection
 from vllm_structured_plugin.integration.shared.grammar import PluginGrammar
+from vllm_structured_plugin.integration.shared.patch_points import FrontEnd
 from vllm_structured_plugin.integration.shared.request_log import RequestLog
 from vllm_structured_plugin.table.bits import allows
 
@@ -24,31 +26,17 @@ if TYPE_CHECKING:
     from vllm.sampling_params import BeamSearchParams, StructuredOutputsParams
     from vllm.v1.engine.input_processor import InputProcessor
 
-_PACKAGE = "vllm.entrypoints.generate.beam_search"
 # The sampler's limit. A beam's candidates are the model's top tokens that the constraint allows,
 # and the best of this many allowed ones, so that it always has one.
 _MOST_ALLOWED_IDS = 1024
 
 
 def install() -> None:
-    patching.wrap(
-        f"{_PACKAGE}.offline:BeamSearchOfflineMixin._init_beam_search_structured_output",
-        _start_offline,
-        *("self", "structured_outputs", "tokenizer"),
-    )
-    patching.wrap(
-        f"{_PACKAGE}.online:BeamSearchOnlineMixin.beam_search",
-        _search_online,
-        *("self", "prompt", "request_id", "params"),
-    )
-    patching.wrap(
-        f"{_PACKAGE}.offline:BeamSearchOfflineMixin._build_beam_sampling_params",
-        _keep_beams_alive,
-        *("self", "beams", "base_params", "backend"),
-    )
-    for request in ("chat_completion.protocol:ChatCompletion", "completion.protocol:Completion"):
-        path = f"vllm.entrypoints.openai.{request}Request.to_beam_search_params"
-        patching.wrap(path, _keep_constraint, "self")
+    patching.wrap(FrontEnd.OFFLINE_BEAM_START, _start_offline)
+    patching.wrap(FrontEnd.OFFLINE_BEAM_STEP, _keep_beams_alive)
+    patching.wrap(FrontEnd.ONLINE_BEAM_SEARCH, _search_online)
+    patching.wrap(FrontEnd.CHAT_BEAM_PARAMS, _keep_constraint)
+    patching.wrap(FrontEnd.COMPLETION_BEAM_PARAMS, _keep_constraint)
 
 
 class _Beams:
@@ -75,7 +63,7 @@ class _Beams:
         self._compiled = admission.compile()
         admission.accept()
         self._ends = frozenset(
-            patching.require(f"{_PACKAGE}.utils:get_beam_search_eos_token_ids")(
+            get_beam_search_eos_token_ids(
                 processor.generation_config_fields, service.vocabulary.eos
             )
         )

@@ -18,7 +18,14 @@ from vllm_structured_plugin.integration.frontend import (
     validation,
 )
 from vllm_structured_plugin.integration.frontend.admission import Admission
-from vllm_structured_plugin.integration.shared import metrics, near_misses, patching, selection
+from vllm_structured_plugin.integration.shared import (
+    metrics,
+    near_misses,
+    patching,
+    requirements,
+    selection,
+)
+from vllm_structured_plugin.integration.shared.patch_points import FrontEnd
 from vllm_structured_plugin.integration.shared.request_log import RequestLog
 
 if TYPE_CHECKING:
@@ -32,19 +39,12 @@ if TYPE_CHECKING:
 
 @cache
 def install() -> None:
+    requirements.check(requirements.FRONT_END)
     for part in (validation, streams, beam_search, responses_api, routes):
         part.install()
     metrics.install_receiver()
-    patching.wrap(
-        "vllm.v1.engine.input_processor:InputProcessor.process_inputs",
-        _process,
-        *("self", "request_id", "prompt", "params"),
-    )
-    patching.wrap(
-        "vllm.v1.engine.async_llm:AsyncLLM.add_request",
-        _add_request,
-        *("self", "request_id", "prompt", "params"),
-    )
+    patching.wrap(FrontEnd.PROCESS_INPUTS, _process)
+    patching.wrap(FrontEnd.ADD_REQUEST, _add_request)
 
 
 def start(processor: InputProcessor) -> None:

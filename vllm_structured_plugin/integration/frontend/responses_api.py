@@ -7,22 +7,18 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any
 
+from vllm.entrypoints.openai.responses.protocol import IncompleteDetails
+
 from vllm_structured_plugin.integration.shared import messages, patching
+from vllm_structured_plugin.integration.shared.patch_points import FrontEnd
 
 if TYPE_CHECKING:
     from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
     from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
 
-_PACKAGE = "vllm.entrypoints.openai.responses"
-
 
 def install() -> None:
-    patching.require(f"{_PACKAGE}.protocol:IncompleteDetails")
-    patching.wrap(
-        f"{_PACKAGE}.serving:OpenAIServingResponses.responses_full_generator",
-        _respond,
-        *("self", "request", "sampling_params", "result_generator", "context"),
-    )
+    patching.wrap(FrontEnd.FULL_RESPONSE, _respond)
 
 
 @asynccontextmanager
@@ -58,9 +54,8 @@ async def _respond(
     )
     outputs = getattr(getattr(context, "last_output", None), "outputs", ())
     if hasattr(response, "status") and any(o.stop_reason == messages.STEERED for o in outputs):
-        details = patching.require(f"{_PACKAGE}.protocol:IncompleteDetails")
         response.status, response.incomplete_details = (
             "incomplete",
-            details(reason="max_output_tokens"),
+            IncompleteDetails(reason="max_output_tokens"),
         )
     return response

@@ -19,6 +19,7 @@ from vllm_structured_plugin.integration.frontend import beam_search, responses_a
 from vllm_structured_plugin.integration.frontend.admission import Admission
 from vllm_structured_plugin.integration.frontend.validation import RefusedRequestError
 from vllm_structured_plugin.integration.shared import patching, selection
+from vllm_structured_plugin.integration.shared.patch_points import FrontEnd
 from vllm_structured_plugin.integration.shared.request_log import RequestLog
 
 if TYPE_CHECKING:
@@ -28,8 +29,6 @@ if TYPE_CHECKING:
     from vllm.inputs import EngineInput
 
 _Answer = TypeVar("_Answer")
-_PACKAGE = "vllm.entrypoints"
-_BASE = f"{_PACKAGE}.serve.engine.serving:BaseServing"
 
 
 @dataclass(frozen=True)
@@ -45,24 +44,12 @@ _generations: ContextVar[list[_Generation]] = ContextVar("generations")
 
 def install() -> None:
     # Chat, completions, responses, and Anthropic's and Cohere's routes all pass through this.
-    patching.wrap(
-        f"{_PACKAGE}.generate.base.serving:GenerateBaseServing._with_kv_transfer_rejection_cleanup",
-        _handle_with_cleanup,
-        *("self", "awaitable", "request"),
-    )
-    for handler in (
-        "scale_out.token_in_token_out.serving:ServingTokens._serve_tokens",
-        "openai.chat_completion.batch_serving:OpenAIServingChatBatch.create_batch_chat_completion",
-    ):
-        patching.wrap(f"{_PACKAGE}.{handler}", _handle, "self", "request")
-    patching.require(f"{_BASE}._extract_prompt_len", "self", "prompt")
-    patching.wrap(f"{_BASE}._log_inputs", _note_inputs, "self", "request_id", "inputs", "params")
+    patching.wrap(FrontEnd.HANDLER, _handle_with_cleanup)
+    patching.wrap(FrontEnd.TOKENS_HANDLER, _handle)
+    patching.wrap(FrontEnd.BATCH_HANDLER, _handle)
+    patching.wrap(FrontEnd.LOG_INPUTS, _note_inputs)
     # The Responses API logs its inputs only once its stream is read.
-    patching.wrap(
-        f"{_PACKAGE}.openai.responses.serving:OpenAIServingResponses._generate_with_builtin_tools",
-        _note_response,
-        *("self", "request_id", "engine_input", "sampling_params"),
-    )
+    patching.wrap(FrontEnd.RESPONSE_GENERATION, _note_response)
 
 
 def _handle_with_cleanup(

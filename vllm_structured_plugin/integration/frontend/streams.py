@@ -14,6 +14,7 @@ from vllm.v1.engine import FinishReason, output_processor
 from vllm_structured_plugin.config import BACKEND
 from vllm_structured_plugin.decoding.stop_strings import Hit
 from vllm_structured_plugin.integration.shared import messages, patching
+from vllm_structured_plugin.integration.shared.patch_points import FrontEnd
 from vllm_structured_plugin.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -23,26 +24,11 @@ if TYPE_CHECKING:
 
 _ALIGN = f"_{BACKEND}_align"
 _HIDDEN = f"_{BACKEND}_hidden"
-_STATE = "vllm.v1.engine.output_processor:RequestState"
 
 
 def install() -> None:
-    patching.require(f"{_STATE}.from_new_request", "tokenizer", "request")
-    patching.require(
-        f"{_STATE}.make_request_output",
-        *("self", "new_token_ids", "pooling_output", "finish_reason", "stop_reason"),
-    )
-    patching.require(
-        f"{_STATE}._new_completion_output", "self", "token_ids", "finish_reason", "stop_reason"
-    )
-    detokenizer = "vllm.v1.engine.detokenizer:BaseIncrementalDetokenizer"
-    patching.require(f"{detokenizer}.update", "self", "new_token_ids", "stop_terminated")
-    patching.require(f"{_STATE}.apply_streaming_update", "self", "update")
-    patching.wrap(
-        "vllm.v1.engine.output_processor:OutputProcessor._update_streaming_request_state",
-        _queue_turn,
-        *("self", "req_state", "request", "prompt"),
-    )
+    patching.wrap(FrontEnd.QUEUE_TURN, _queue_turn)
+    patching.check(FrontEnd.REQUEST_STATE)
     output_processor.RequestState = _AlignedState
 
 

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any
 
 from vllm.exceptions import VLLMValidationError
 
-from vllm_structured_plugin.compile.compiler import Compiled
 from vllm_structured_plugin.config import BACKEND
 from vllm_structured_plugin.errors import OptionError, RefusalError
 from vllm_structured_plugin.integration.shared import patching, selection
-from vllm_structured_plugin.integration.shared.params import constraint_of
-from vllm_structured_plugin.integration.shared.request_options import request_options
-from vllm_structured_plugin.service import Service
+from vllm_structured_plugin.integration.shared.patch_points import FrontEnd
+from vllm_structured_plugin.integration.shared.submission import submit
 
 
 class RefusedRequestError(VLLMValidationError):
@@ -26,16 +23,7 @@ class RefusedRequestError(VLLMValidationError):
 
 
 def install() -> None:
-    patching.wrap(
-        "vllm.sampling_params:SamplingParams._validate_structured_outputs",
-        _validate,
-        *("self", "model_config", "structured_outputs_config", "tokenizer"),
-    )
-
-
-def submit(service: Service, params: Any, config: Any) -> Future[Compiled]:
-    options = request_options(service.options, params)
-    return service.compiler.submit(constraint_of(params.structured_outputs, config, options))
+    patching.wrap(FrontEnd.VALIDATION, _validate)
 
 
 def _validate(
@@ -58,7 +46,7 @@ def _validate(
         return
     service = selection.service(config, model_config, tokenizer)
     try:
-        submit(service, params, config).result()
+        submit(service, params, config).compiling.result()
     except (RefusalError, OptionError) as error:
         raise RefusedRequestError.because(error) from None
     structured.__post_init__()

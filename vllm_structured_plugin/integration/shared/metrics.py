@@ -14,6 +14,7 @@ from prometheus_client import Counter, Gauge, Histogram
 from vllm_structured_plugin.config import BACKEND
 from vllm_structured_plugin.errors import Category
 from vllm_structured_plugin.integration.shared import patching
+from vllm_structured_plugin.integration.shared.patch_points import Core, FrontEnd
 
 if TYPE_CHECKING:
     from vllm.config import ParallelConfig
@@ -52,13 +53,12 @@ _IN_FRONT_END_ONLY = {"relaxed_constraints", "relaxed_tools"}
 
 def install_sender() -> None:
     _require_carrier()
-    patching.wrap("vllm.v1.core.sched.scheduler:Scheduler.make_stats", _send, "self")
+    patching.wrap(Core.SEND_STATS, _send)
 
 
 def install_receiver() -> None:
     _require_carrier()
-    path = "vllm.v1.engine.output_processor:OutputProcessor.update_scheduler_stats"
-    patching.wrap(path, _receive, "self", "scheduler_stats")
+    patching.wrap(FrontEnd.RECEIVE_STATS, _receive)
 
 
 def start_at_zero(parallel: ParallelConfig) -> None:
@@ -125,10 +125,7 @@ def _engine(index: int) -> str:
 
 
 def _require_carrier() -> None:
-    if (
-        _CARRIER
-        not in patching.require("vllm.v1.metrics.stats:SchedulerStats").__dataclass_fields__
-    ):
+    if _CARRIER not in patching.find("vllm.v1.metrics.stats:SchedulerStats").__dataclass_fields__:
         raise patching.misfit(f"SchedulerStats has no {_CARRIER}")
 
 

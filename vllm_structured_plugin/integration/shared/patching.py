@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import inspect
+import pkgutil
 from collections.abc import Callable
 from importlib.metadata import version
-from typing import Any
 
 from vllm_structured_plugin.config import BACKEND
 from vllm_structured_plugin.errors import IncompatibleVllmError
+from vllm_structured_plugin.integration.shared.patch_points import PatchPoint
+
+_REPLACEMENT = f"_{BACKEND}_replacement"
 
 
 def misfit(what: str) -> IncompatibleVllmError:
@@ -20,33 +22,52 @@ def misfit(what: str) -> IncompatibleVllmError:
     )
 
 
-def require(path: str, *parameters: str) -> Any:
-    """Look up `module:attribute`, and check the names of its first parameters."""
-    module, _, attribute = path.partition(":")
+def find(target: str) -> object:
+    """Look up `module:attribute`."""
     try:
-        found = importlib.import_module(module)
-        for name in filter(None, attribute.split(".")):
-            found = getattr(found, name)
+        found: object = pkgutil.resolve_name(target)
     except (ImportError, AttributeError) as error:
-        raise misfit(f"{path} is missing ({error})") from error
-    if parameters:
-        actual = tuple(inspect.signature(found).parameters)  # type: ignore[arg-type]
-        if actual[: len(parameters)] != parameters:
-            raise misfit(f"{path} takes {actual}, not {parameters}")
+        raise misfit(f"{target} is missing ({error})") from error
     return found
 
 
-def wrap(path: str, replacement: Callable[..., Any], *parameters: str) -> None:
+def check_signature(target: str, parameters: str) -> Callable[..., object]:
+    """Look up a function or a class, and compare the names, order and kinds of its parameters."""
+    function = find(target)
+    if not callable(function):
+        raise misfit(f"{target} is not a function")
+    actual = parameters_of(function)
+    if actual != parameters:
+        raise misfit(f"{target} takes ({actual}), not ({parameters})")
+    return function
+
+
+def check(point: PatchPoint) -> Callable[..., object]:
+    return check_signature(point.target, point.parameters)
+
+
+def parameters_of(function: Callable[..., object]) -> str:
+    """As they are declared, without types or defaults."""
+    bare = [
+        inspect.Parameter(parameter.name, parameter.kind)
+        for parameter in inspect.signature(function).parameters.values()
+    ]
+    return str(inspect.Signature(bare)).removeprefix("(").removesuffix(")")
+
+
+def wrap(point: PatchPoint, replacement: Callable[..., object]) -> None:
     """Send calls to `replacement(stock, ...)`. Wrapping the same thing twice does nothing."""
-    stock = require(path, *parameters)
-    if getattr(stock, "_replacement", None) is replacement:
+    stock = check(point)
+    if getattr(stock, _REPLACEMENT, None) is replacement:
         return
 
     @functools.wraps(stock)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
+    def wrapper(*args: object, **kwargs: object) -> object:
         return replacement(stock, *args, **kwargs)
 
-    wrapper._replacement = replacement  # type: ignore[attr-defined]
-    module, _, attribute = path.partition(":")
-    owner, _, name = attribute.rpartition(".")
-    setattr(require(f"{module}:{owner}"), name, wrapper)
+    setattr(wrapper, _REPLACEMENT, replacement)
+    module, _, attribute = point.target.partition(":")
+    owner_name, _, name = attribute.rpartition(".")
+    owner = find(f"{module}:{owner_name}")
+    takes_no_self = isinstance(inspect.getattr_static(owner, name), staticmethod | classmethod)
+    setattr(owner, name, staticmethod(wrapper) if takes_no_self else wrapper)

@@ -15,7 +15,7 @@ _VALIDATOR = "_validate_structured_output_config"
 
 @cache
 def install() -> None:
-    config = patching.require("vllm.config.structured_outputs:StructuredOutputsConfig")
+    config = patching.find("vllm.config.structured_outputs:StructuredOutputsConfig")
     field = config.__dataclass_fields__.get("backend")
     validator = config.__pydantic_decorators__.model_validators.get(_VALIDATOR)
     if not field or not get_args(field.type) or not validator:

@@ -8,7 +8,7 @@ from vllm.v1.worker.gpu.spec_decode.ngram.config import NgramSpeculatorConfig
 
 from vllm_structured_plugin.config import BACKEND, DRAFT_METHOD
 from vllm_structured_plugin.errors import OptionError
-from vllm_structured_plugin.integration.shared import patching, selection
+from vllm_structured_plugin.integration.shared import requirements, selection
 
 _LONGEST_LOOKUP = 5  # as for "ngram"
 
@@ -35,5 +35,4 @@ def check(vllm_config: Any) -> None:
         )
     if vllm_config.model_config and vllm_config.model_config.skip_tokenizer_init:
         raise OptionError(f"{method} needs a tokenizer. Leave skip_tokenizer_init off.")
-    base = "vllm.v1.worker.gpu.spec_decode.speculator_config:SpeculatorConfig"
-    patching.require(f"{base}.configure", "spec")
+    requirements.check(requirements.DRAFT_METHOD)

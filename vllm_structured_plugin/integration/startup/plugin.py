@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from vllm_structured_plugin.config import BACKEND, DRAFT_METHOD
 from vllm_structured_plugin.errors import IncompatibleVllmError, OptionError
-from vllm_structured_plugin.integration.shared import near_misses, patching, selection
+from vllm_structured_plugin.integration.shared import near_misses, patching, requirements, selection
+from vllm_structured_plugin.integration.shared.patch_points import Startup
 from vllm_structured_plugin.integration.startup import backend_name
 
 if TYPE_CHECKING:
@@ -29,19 +30,14 @@ def install() -> None:
 
 @cache
 def install_triggers() -> None:
-    patching.wrap("vllm.config.vllm:VllmConfig.__post_init__", _configure, "self")
-    patching.wrap("vllm.renderers.base:BaseRenderer.__init__", _start_renderer, "self", "config")
-    patching.wrap(
-        "vllm.v1.engine.input_processor:InputProcessor.__init__",
-        _start_front_end,
-        *("self", "vllm_config"),
-    )
-    patching.require("vllm.v1.structured_output:StructuredOutputManager", "vllm_config")
-    patching.require("vllm.v1.structured_output:StructuredOutputManager").__new__ = _new_manager
-    patching.require(
-        "vllm.v1.worker.gpu.spec_decode.speculator_config:register_speculative_method",
-        *("name", "config_cls"),
-    )(DRAFT_METHOD, f"{__package__}.draft_method.GrammarDraftConfig")
+    requirements.check(requirements.STARTUP)
+    patching.wrap(Startup.CONFIG, _configure)
+    patching.wrap(Startup.RENDERER, _start_renderer)
+    patching.wrap(Startup.INPUT_PROCESSOR, _start_front_end)
+    patching.check(Startup.MANAGER).__new__ = _new_manager
+    from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
+
+    register_speculative_method(DRAFT_METHOD, f"{__package__}.draft_method.GrammarDraftConfig")
 
 
 def _configure(stock: Callable[..., None], config: Any) -> None:

@@ -12,12 +12,14 @@ from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.v1.worker.gpu.spec_decode.ngram.speculator import NgramGPUSpeculator
 
 from vllm_structured_plugin.drafts.drafter import Drafter, Output
-from vllm_structured_plugin.integration.shared import draft_note, patching, selection, tokenizers
+from vllm_structured_plugin.integration.shared import (
+    draft_note,
+    requirements,
+    selection,
+    tokenizers,
+)
 from vllm_structured_plugin.integration.shared.markers import EndsByText, markers_of
 from vllm_structured_plugin.table.table import Table
-
-_STOCK = "vllm.v1.worker.gpu.spec_decode.ngram.speculator:NgramGPUSpeculator"
-_PROPOSE = ("input_batch", "attn_metadata", "slot_mappings", "last_hidden_states")
 
 
 @dataclass
@@ -32,8 +34,7 @@ class GrammarSpeculator(NgramGPUSpeculator):
     """vLLM's n-gram look-up runs first, on the device. Constrained requests then improve on it."""
 
     def __init__(self, vllm_config: Any, device: Any, req_states: Any) -> None:
-        patching.require(f"{_STOCK}.propose", "self", *_PROPOSE)
-        patching.require(f"{_STOCK}.add_request", "self", "req_index", "new_req_data")
+        requirements.check(requirements.WORKER)
         super().__init__(vllm_config, device, req_states)
         options, model = selection.note(vllm_config), vllm_config.model_config
         self._tokenizer = cached_tokenizer_from_config(model_config=model)

@@ -8,30 +8,20 @@ from typing import TYPE_CHECKING
 
 from vllm_structured_plugin.integration.frontend.tool_calls import cohere, kimi, nulls, templates
 from vllm_structured_plugin.integration.frontend.tool_calls.parser import EnforcingParser
-from vllm_structured_plugin.integration.shared import patching
+from vllm_structured_plugin.integration.shared import patching, requirements
+from vllm_structured_plugin.integration.shared.patch_points import ToolCalls
 
 if TYPE_CHECKING:
     from vllm.parser.abstract_parser import Parser
 
 
 def install() -> None:
-    """These seams are given no config, so they hold for the whole of the API server's process."""
-    patching.wrap(
-        "vllm.parser.parser_manager:ParserManager.get_parser", _extend, "tool_parser_name"
-    )
-    base = "vllm.parser.abstract_parser"
-    patching.require(f"{base}:Parser.__init__", "self", "tokenizer", "tools")
-    patching.require(f"{base}:Parser.adjust_request", "self", "request")
-    patching.require(f"{base}:Parser.parse", "self", "model_output", "request")
-    patching.require(
-        f"{base}:Parser.parse_delta", *("self", "delta_text", "delta_token_ids", "request")
-    )
-    patching.require(f"{base}:DelegatingParser._apply_structural_tag", "self", "request")
-    patching.wrap(f"{base}:_xgrammar_supports", _skip, "structured_outputs")
-    patching.wrap(
-        "vllm.entrypoints.generate.base.protocol:validate_structural_tag_payload", _skip, "payload"
-    )
-    patching.wrap("vllm.tool_parsers.utils:_get_tool_schema_defs", _leave_definitions, "tools")
+    """These get no config, so their patches hold for the whole of the API server's process."""
+    requirements.check(requirements.TOOL_CALLS)
+    patching.wrap(ToolCalls.GET_PARSER, _extend)
+    patching.wrap(ToolCalls.PARSER_PROBE, _skip)
+    patching.wrap(ToolCalls.TAG_PROBE, _skip)
+    patching.wrap(ToolCalls.DEFINITIONS, _leave_definitions)
     kimi.install()
     nulls.install()
 
@@ -47,7 +37,7 @@ def _extend(
     ours: type[EnforcingParser] = EnforcingParser
     modules = {ancestor.__module__ for ancestor in parser.__mro__}
     if cohere.MODULE in modules:  # which can be imported only with an optional package
-        cohere.check()
+        requirements.check(requirements.COHERE_PARSER)
         ours = cohere.CohereParser
     elif templates.BEAM_MODULE in modules:
         templates.install_beam(skip=_skip)

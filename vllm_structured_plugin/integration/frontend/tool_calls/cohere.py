@@ -9,7 +9,6 @@ from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm_structured_plugin.integration.frontend.tool_calls import formats, marking, parser
 from vllm_structured_plugin.integration.frontend.tool_calls.formats import Format
 from vllm_structured_plugin.integration.frontend.tool_calls.marking import Request
-from vllm_structured_plugin.integration.shared import patching
 
 MODULE = "vllm.parser.cohere_command"
 
@@ -23,10 +22,6 @@ _PLAN: Format = {
         "end": "<|END_THINKING|>",
     },
 }
-
-
-def check() -> None:
-    patching.require(f"{MODULE}:CohereCommandParser._apply_structural_tags", "self", "request")
 
 
 class CohereParser(parser.EnforcingParser):

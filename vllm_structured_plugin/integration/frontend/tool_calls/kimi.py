@@ -7,11 +7,11 @@ from collections.abc import Callable
 from vllm_structured_plugin import marks
 from vllm_structured_plugin.integration.frontend.tool_calls.formats import Format
 from vllm_structured_plugin.integration.shared import patching
+from vllm_structured_plugin.integration.shared.patch_points import ToolCalls
 
 
 def install() -> None:
-    path = "vllm.tool_parsers.structural_tag_registry:_k3_arguments_block"
-    patching.wrap(path, _arguments, "parameters")
+    patching.wrap(ToolCalls.KIMI_ARGUMENTS, _arguments)
 
 
 def _arguments(stock: Callable[[object], Format], parameters: object) -> Format:

@@ -12,22 +12,13 @@ from vllm.tool_parsers.utils import (
 )
 
 from vllm_structured_plugin.integration.shared import patching
-
-_DOTS = "vllm.tool_parsers.dots_tool_parser:DotsToolParser"
-_HY_V3 = "vllm.tool_parsers.hy_v3_tool_parser:HYV3ToolParser"
-_ARGUMENT = ("function_name", "arg_key", "tools")
+from vllm_structured_plugin.integration.shared.patch_points import ToolCalls
 
 
 def install() -> None:
-    _wrap_static(_DOTS, "_convert_param_value", _dots_value, "value", "param_type")
-    _wrap_static(_HY_V3, "_parse_value", _hy_v3_value, "value", *_ARGUMENT)
-    _wrap_static(_HY_V3, "_is_only_string_type", _hy_v3_streams, *_ARGUMENT)
-
-
-def _wrap_static(path: str, name: str, replacement: Callable[..., object], *names: str) -> None:
-    patching.wrap(f"{path}.{name}", replacement, *names)
-    owner = patching.require(path)
-    setattr(owner, name, staticmethod(getattr(owner, name)))
+    patching.wrap(ToolCalls.DOTS_VALUE, _dots_value)
+    patching.wrap(ToolCalls.HY_V3_VALUE, _hy_v3_value)
+    patching.wrap(ToolCalls.HY_V3_STREAMING, _hy_v3_streams)
 
 
 def _dots_value(stock: Callable[..., object], value: str, param_type: object) -> object:

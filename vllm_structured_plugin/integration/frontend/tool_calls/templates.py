@@ -14,6 +14,7 @@ from vllm_structured_plugin.integration.frontend.tool_calls import parser
 from vllm_structured_plugin.integration.frontend.tool_calls.formats import Format
 from vllm_structured_plugin.integration.frontend.tool_calls.marking import Request
 from vllm_structured_plugin.integration.shared import patching
+from vllm_structured_plugin.integration.shared.patch_points import ToolCalls
 from vllm_structured_plugin.marks import Schema
 
 if TYPE_CHECKING:
@@ -22,14 +23,13 @@ if TYPE_CHECKING:
 
 MODULE = "vllm.parser.response_template"
 BEAM_MODULE = "vllm.parser.beam"
-_GRAMMAR = "vllm.parser.response_template_grammar"
 
 
 def install_beam(skip: Callable[..., bool]) -> None:
-    patching.wrap(f"{BEAM_MODULE}:_xgrammar_supports", skip, "structured_outputs")
-    patching.wrap(f"{_GRAMMAR}:_json_compiles", skip, "schema")
-    patching.wrap(f"{_GRAMMAR}:_regex_compiles", skip, "pattern")
-    patching.wrap(f"{_GRAMMAR}:_arguments_format", _arguments, "field", "parameters", "strict")
+    patching.wrap(ToolCalls.BEAM_PROBE, skip)
+    patching.wrap(ToolCalls.BEAM_SCHEMA_PROBE, skip)
+    patching.wrap(ToolCalls.BEAM_REGEX_PROBE, skip)
+    patching.wrap(ToolCalls.BEAM_ARGUMENTS, _arguments)
 
 
 class BeamParser(parser.EnforcingParser):

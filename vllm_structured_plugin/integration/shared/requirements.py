@@ -1,0 +1,101 @@
+"""What the plugin needs of vLLM beside its patches, by process. Each is checked at start-up."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from vllm_structured_plugin.integration.shared import patching
+
+
+class Method(NamedTuple):
+    """One that we override or call."""
+
+    target: str  # "module:attribute"
+    parameters: str  # as vLLM declares them, without types or defaults
+
+    def check(self) -> None:
+        patching.check_signature(self.target, self.parameters)
+
+
+_MANAGER = "vllm.v1.structured_output:StructuredOutputManager"
+_PARSER = "vllm.parser.abstract_parser"
+_STATE = "vllm.v1.engine.output_processor:RequestState"
+_SPECULATION = "vllm.v1.worker.gpu.spec_decode"
+_SPECULATOR = f"{_SPECULATION}.ngram.speculator:NgramGPUSpeculator"
+
+STARTUP = (
+    Method(f"{_SPECULATION}.speculator_config:register_speculative_method", "name, config_cls"),
+)
+
+FRONT_END = (
+    Method(
+        f"{_STATE}.make_request_output",
+        "self, new_token_ids, pooling_output, finish_reason, stop_reason, kv_transfer_params, "
+        "ec_transfer_params, error",
+    ),
+    Method(f"{_STATE}._new_completion_output", "self, token_ids, finish_reason, stop_reason"),
+    Method(f"{_STATE}.apply_streaming_update", "self, update"),
+    Method(
+        "vllm.v1.engine.detokenizer:BaseIncrementalDetokenizer.update",
+        "self, new_token_ids, stop_terminated",
+    ),
+    Method("vllm.entrypoints.serve.engine.serving:BaseServing._extract_prompt_len", "self, prompt"),
+)
+
+TOOL_CALLS = (
+    Method(f"{_PARSER}:Parser.__init__", "self, tokenizer, tools, *args, model_config, **kwargs"),
+    Method(f"{_PARSER}:Parser.adjust_request", "self, request"),
+    Method(
+        f"{_PARSER}:Parser.parse",
+        "self, model_output, request, enable_auto_tools, model_output_token_ids",
+    ),
+    Method(
+        f"{_PARSER}:Parser.parse_delta",
+        "self, delta_text, delta_token_ids, request, prompt_token_ids, *, finished",
+    ),
+    Method(f"{_PARSER}:DelegatingParser._apply_structural_tag", "self, request"),
+)
+
+# Its module can be imported only with an optional package.
+COHERE_PARSER = (
+    Method(
+        "vllm.parser.cohere_command:CohereCommandParser._apply_structural_tags", "self, request"
+    ),
+)
+
+CORE = (
+    Method(f"{_MANAGER}.grammar_init", "self, request"),
+    Method(f"{_MANAGER}.trim_spec_tokens", "self, request, spec_tokens"),
+    Method(
+        f"{_MANAGER}.grammar_bitmask",
+        "self, requests, structured_output_request_ids, scheduled_spec_decode_tokens",
+    ),
+    Method(f"{_MANAGER}.accept_tokens", "self, request, new_token_ids"),
+    Method(f"{_MANAGER}.clear_backend", "self"),
+    Method(f"{_MANAGER}._get_reasoner", "self, request"),
+    Method(
+        f"{_MANAGER}._get_constraint_bounds", "self, request, spec_tokens, spec_tokens_committed"
+    ),
+    Method(f"{_MANAGER}._masked_reasoning_ends", "self, request"),
+)
+
+DRAFT_METHOD = (Method(f"{_SPECULATION}.speculator_config:SpeculatorConfig.configure", "spec"),)
+
+WORKER = (
+    Method(f"{_SPECULATOR}.__init__", "self, vllm_config, device, req_states"),
+    Method(f"{_SPECULATOR}.add_request", "self, req_index, new_req_data"),
+    Method(f"{_SPECULATOR}.on_requests_finished", "self, finished_req_ids"),
+    Method(f"{_SPECULATOR}.reset_state", "self"),
+    Method(
+        f"{_SPECULATOR}.propose",
+        "self, input_batch, attn_metadata, slot_mappings, last_hidden_states, aux_hidden_states, "
+        "num_sampled, num_rejected, last_sampled, next_prefill_tokens, temperature, seeds, "
+        "dp_sync_state, dummy_run, skip_attn_for_dummy_run, mm_inputs, is_profile, "
+        "num_speculative_tokens",
+    ),
+)
+
+
+def check(requirements: tuple[Method, ...]) -> None:
+    for requirement in requirements:
+        requirement.check()

@@ -1,0 +1,39 @@
+"""A request as one process has read it: its options, its constraint, and the compile of that."""
+
+from __future__ import annotations
+
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from vllm_structured_plugin.compile.compiler import Compiled
+from vllm_structured_plugin.config import Options
+from vllm_structured_plugin.constraint import Constraint
+from vllm_structured_plugin.integration.shared.params import constraint_of
+from vllm_structured_plugin.integration.shared.request_options import request_options
+from vllm_structured_plugin.service import Service
+
+if TYPE_CHECKING:
+    from vllm.config import StructuredOutputsConfig
+    from vllm.sampling_params import SamplingParams
+
+
+@dataclass(frozen=True)
+class Submission:
+    options: Options
+    constraint: Constraint
+    compiling: Future[Compiled]
+
+
+def submit(service: Service, params: SamplingParams, config: StructuredOutputsConfig) -> Submission:
+    """Once for a request in each process. Raises RefusalError or OptionError."""
+    assert params.structured_outputs is not None
+    options = request_options(service.options, params)
+    constraint = constraint_of(params.structured_outputs, config, options)
+    return Submission(options, constraint, service.compiler.submit(constraint))
+
+
+def token_budget(max_tokens: int | None, prompt_length: int, max_model_len: int) -> int:
+    """How many tokens a request may produce."""
+    left_in_context = max_model_len - prompt_length
+    return left_in_context if max_tokens is None else min(max_tokens, left_in_context)
