@@ -5,9 +5,16 @@ __all__ = ["register"]
 
 def register() -> None:
     """Offer the backend to vLLM, which calls this itself. Safe to call twice."""
-    from vllm_structured_plugin.integration.startup import plugin
+    import logging
 
-    plugin.install()
+    from vllm_structured_plugin.errors import IncompatibleVllmError
+    from vllm_structured_plugin.integration.startup import backend_name, triggers
+
+    try:
+        backend_name.install()
+        triggers.install()
+    except IncompatibleVllmError as error:  # only those who select the backend are stopped by it
+        logging.getLogger("vllm.structured_plugin").warning("%s", error)
 
 
 def _register_name() -> None:

@@ -25,9 +25,9 @@ def install() -> None:
     def validate(self: Any) -> Any:
         if self.backend != BACKEND:
             return stock(self)
-        from vllm_structured_plugin.integration.startup import plugin
+        from vllm_structured_plugin.integration.startup import triggers
 
-        plugin.install_triggers()  # or fail here: vLLM takes a name that it does not know as "auto"
+        triggers.install()  # or fail here: vLLM takes a name that it does not know as "auto"
         return self
 
     names = Literal[(*get_args(field.type), BACKEND)]  # type: ignore[valid-type]

@@ -1,35 +1,23 @@
-"""Start-up: a few triggers that notice the backend being selected, and then the other patches."""
+"""The few patches that notice the backend being selected, and then install their process's."""
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from vllm_structured_plugin.config import BACKEND, DRAFT_METHOD
-from vllm_structured_plugin.errors import IncompatibleVllmError, OptionError
+from vllm_structured_plugin.errors import OptionError
 from vllm_structured_plugin.integration.shared import near_misses, patching, requirements, selection
 from vllm_structured_plugin.integration.shared.patch_points import Startup
-from vllm_structured_plugin.integration.startup import backend_name
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.renderers import BaseRenderer
 
-logger = logging.getLogger("vllm.structured_plugin")
-
-
-def install() -> None:
-    try:
-        backend_name.install()
-        install_triggers()
-    except IncompatibleVllmError as error:  # only those who select the backend are stopped by it
-        logger.warning("%s", error)
-
 
 @cache
-def install_triggers() -> None:
+def install() -> None:
     requirements.check(requirements.STARTUP)
     patching.wrap(Startup.CONFIG, _configure)
     patching.wrap(Startup.RENDERER, _start_renderer)
