@@ -19,6 +19,8 @@ from vllm_structured_plugin.vocabulary import Vocabulary
 
 
 class Service:
+    """The front end and the engine core each have one, and compile for themselves."""
+
     def __init__(self, vocabulary: Vocabulary, options: Options) -> None:
         self.vocabulary = vocabulary
         self.options = options
@@ -40,8 +42,9 @@ class Service:
     def cursor(
         self, compiled: Compiled, table: Table, ends: frozenset[int], budget: int | None = None
     ) -> Cursor:
-        known = frozenset(end for end in ends if 0 <= end < len(self.vocabulary.pieces))
-        ends = known or frozenset({self.vocabulary.eos})
+        """`budget` is that of `finish_within_budget`, which only a program is compiled for."""
+        known_ends = frozenset(end for end in ends if 0 <= end < len(self.vocabulary.pieces))
+        ends = known_ends or frozenset({self.vocabulary.eos})
         if isinstance(compiled.target, Program):
             return TableCursor(table, compiled.target, ends, budget)
         return LibraryCursor(self.compiler.template(compiled).matcher(), self.vocabulary, ends)
@@ -54,7 +57,7 @@ class Service:
                 ends = frozenset({self.vocabulary.eos})
                 cursor = TableCursor(self.side_table, compiled.target, ends)
                 compiled.tokens_needed = cursor.tokens_needed
-        if not compiled.tokens_needed:
+        if not compiled.tokens_needed:  # the cursor has failed
             reason = '"finish_within_budget" cannot plan an output this long. Set it to false.'
             raise refusal("budget", reason)
         return compiled.tokens_needed

@@ -4,39 +4,57 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from vllm_structured_plugin.table.bits import allows, set_bit
+from vllm_structured_plugin.decoding.buffers import RequestRows
+from vllm_structured_plugin.decoding.cursor import ALL_ALLOWED
+from vllm_structured_plugin.table.bits import Row, allows, set_bit
 
 
-@dataclass
+@dataclass(frozen=True)
 class Bans:
     settings: str  # their names, for the client
-    permitted: Any  # a packed row
-    words: Sequence[list[int]]  # the last token of each is banned after the others
-    ends: Collection[int]  # the special ones
-    ordinary_ends: Collection[int]
+    permitted: Row  # by `allowed_token_ids` and `logit_bias`
+    bad_words: Sequence[list[int]]  # the last token of each is banned after the others
+    special_ends: Collection[int]
+    ordinary_ends: Collection[int]  # which we ban below `min_tokens`, in the sampler's place
     min_tokens: int
-    emptied: bool = False  # whether they left a row of the latest step empty
 
-    def too_early(self, row: Any, produced: int) -> Collection[int]:
-        """The ordinary tokens that would end the output here, before `min_tokens`."""
-        would_end = produced < self.min_tokens and any(allows(row, end) for end in self.ends)
-        return self.ordinary_ends if would_end else ()
+    def apply(self, rows: RequestRows, output: Sequence[int], free_rows: int) -> bool:
+        """Adjust the rows that follow the output. False if the bans leave one of them empty.
 
-    def leave_nothing(self, row: Any, produced: int, latest: list[int]) -> bool:
-        """`latest` are the last of the `produced` tokens: as many as the longest word has."""
+        In the first `free_rows`, no token can end the output.
+        """
+        longest_word = max(map(len, self.bad_words), default=1)
+        latest = list(output[-longest_word:])
+        for position, draft in rows.walk():
+            is_too_early = len(output) + position < self.min_tokens
+            if is_too_early and position >= free_rows and self._may_end(rows.read(position)):
+                for token in self.ordinary_ends:
+                    set_bit(rows.edit(position), token, False)
+            if self._leave_nothing(rows.read(position), latest, is_too_early=is_too_early):
+                # Give the sampler something to pick; the constraint will then reject it.
+                rows.edit(position).fill(ALL_ALLOWED)
+                return False
+            latest.append(draft)
+        return True
+
+    def _may_end(self, row: Row) -> bool:
+        return any(allows(row, end) for end in self.special_ends)
+
+    def _leave_nothing(self, row: Row, latest: list[int], *, is_too_early: bool) -> bool:
         left = row & self.permitted
-        if np.count_nonzero(left) > len(self.words) + len(self.ends):
+        most_banned = len(self.bad_words) + len(self.special_ends)
+        if np.count_nonzero(left) > most_banned:
             return False
-        if produced < self.min_tokens:  # vLLM then bans the end tokens, unless only they are left
-            others = left.copy()
-            for end in self.ends:
-                set_bit(others, end, False)
-            left = others if others.any() else left
-        for *head, last in self.words:
+        if is_too_early:  # vLLM then bans the end tokens, unless only they are left
+            without_ends = left.copy()
+            for end in self.special_ends:
+                set_bit(without_ends, end, False)
+            if without_ends.any():
+                left = without_ends
+        for *head, last in self.bad_words:
             if not head or latest[-len(head) :] == head:
                 set_bit(left, last, False)
         return not left.any()

@@ -4,30 +4,30 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from vllm_structured_plugin.program.instructions import UNLIMITED
+from vllm_structured_plugin.table.bits import Row
+from vllm_structured_plugin.table.ids import NO_STATE, StateId
 from vllm_structured_plugin.table.limits import FORGIVEN_OVERRUNS
 from vllm_structured_plugin.vocabulary import Vocabulary
 
-_TOKENS_PER_FORGIVEN_BUDGET = 100
+NO_TOKEN = -1  # vLLM pads drafts with it, and no mask allows it
+ALL_ALLOWED = -1  # as a word of a row: every bit is set
+_TOKENS_PER_FORGIVEN_OVERRUN = 100  # a long output meets new states all along
 
 
 class Cursor(ABC):
-    """No method raises for the constraint's sake: a cursor that cannot go on sets `failure`,
-    and from then on accepts nothing."""
+    """Only a cursor's own methods change it.
+
+    None of them raises for the constraint's sake: a cursor that cannot go on has a `failure`,
+    and from then on accepts nothing.
+    """
 
     def __init__(self, vocabulary: Vocabulary, ends: frozenset[int]) -> None:
         self.vocabulary = vocabulary
-        self.ends = ends
-        self.tokens: list[int] = []  # those accepted, up to and with the end token
-        self.failure: str | None = None
-        self.state = 0  # in the mask table; 0 while the cursor is not in it
-        self.tokens_left = UNLIMITED  # the tokens that `finish_within_budget` leaves it
-        self.steered_at: int | None = None  # the first token that the budget narrowed the mask of
+        self.ends = ends  # the tokens that may end a complete output
+        self._tokens: list[int] = []
+        self._failure: str | None = None
         self._overruns = 0.0
 
     @abstractmethod
@@ -39,7 +39,7 @@ class Cursor(ABC):
         """Undo that many of `tokens`."""
 
     @abstractmethod
-    def fill(self, row: Any) -> None:
+    def fill(self, row: Row) -> None:
         """Write the mask for the next token."""
 
     @property
@@ -57,32 +57,71 @@ class Cursor(ABC):
     def in_free_text(self) -> bool:
         """Whether the output is outside the tags of a structural tag."""
 
+    @property
+    def tokens(self) -> Sequence[int]:
+        """Those accepted, up to and with the end token."""
+        return self._tokens
+
+    @property
+    def failure(self) -> str | None:
+        """Why the cursor cannot go on, in words for the client."""
+        return self._failure
+
+    @property
+    def tokens_left(self) -> int:
+        """Of the budget of `finish_within_budget`."""
+        return UNLIMITED
+
+    @property
+    def was_steered(self) -> bool:
+        """Whether the budget narrowed the mask of any of `tokens`."""
+        return False
+
+    def table_state(self) -> StateId:
+        """Its state, if the mask table's kernel can fill its rows. May raise ArenaFullError."""
+        return NO_STATE
+
+    def spend_token(self) -> None:  # noqa: B027 - most cursors have no budget
+        """Charge the budget for a token that the constraint does not see, such as reasoning."""
+
+    def fail(self, cause: str) -> None:
+        """The first cause is the one that the client is told."""
+        if self._failure is None:
+            self._failure = cause
+
+    def overran(self, work_limits: float, cause: str) -> None:
+        """A step cost that many times the work limit.
+
+        A first mask may be slow. A request whose masks keep being slow holds up everyone.
+        """
+        self._overruns += work_limits
+        forgiven = FORGIVEN_OVERRUNS + len(self._tokens) / _TOKENS_PER_FORGIVEN_OVERRUN
+        if self._overruns > forgiven:
+            self.fail(cause)
+
+    def rollback_to(self, length: int) -> None:
+        """Keep only that many of `tokens`."""
+        self.rollback(len(self._tokens) - length)
+
     def valid_prefix(self, tokens: Sequence[int]) -> int:
         """How many of the tokens would be accepted, up to and with an end token."""
         count = 0
-        while (
-            count < len(tokens) and not self.is_finished and self.accept(tokens[count : count + 1])
-        ):
+        for token in tokens:
+            if self.is_finished or not self.accept([token]):
+                break
             count += 1
         self.rollback(count)
         return count
 
-    def may_stop_at(self, tokens_back: int, then: bytes) -> bool:
-        """Whether the output could be cut there: that many tokens ago, plus a part of the next."""
-        undone = self.tokens[len(self.tokens) - tokens_back :]
-        self.rollback(tokens_back)
-        kept = len(self.tokens)
-        spelled = [self.vocabulary.byte_tokens.get(byte, -1) for byte in then]
-        allowed = self.accept(spelled) and (self.is_complete or self.in_free_text)
-        self.rollback(len(self.tokens) - kept)
+    def may_stop_at(self, length: int, then: bytes) -> bool:
+        """Whether the output could be cut after that many tokens and these bytes of the next."""
+        undone = self._tokens[length:]
+        self.rollback_to(length)
+        spelled = [self.vocabulary.byte_tokens.get(byte, NO_TOKEN) for byte in then]
+        may_stop = self.accept(spelled) and (self.is_complete or self.in_free_text)
+        self.rollback_to(length)
         self.accept(undone)
-        return allowed
-
-    def overran(self, budgets: float, cause: str) -> None:
-        """A first mask may be slow. A request whose masks keep being slow holds up everyone."""
-        self._overruns += budgets
-        if self._overruns > FORGIVEN_OVERRUNS + len(self.tokens) / _TOKENS_PER_FORGIVEN_BUDGET:
-            self.failure = cause
+        return may_stop
 
 
 class Unconstrained(Cursor):
@@ -97,8 +136,8 @@ class Unconstrained(Cursor):
     def rollback(self, count: int) -> None:
         pass
 
-    def fill(self, row: NDArray[np.int32]) -> None:
-        row.fill(-1)
+    def fill(self, row: Row) -> None:
+        row.fill(ALL_ALLOWED)
 
     @property
     def is_finished(self) -> bool:

@@ -1,164 +1,183 @@
-"""Fills the masks of one step: plan the rows, look the masks up, copy them."""
+"""Fills the masks of one step.
+
+One call of the table's kernel writes the rows of all requests that are in the table. The others,
+on a grammar library or failed, are filled one at a time.
+"""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from vllm_structured_plugin.decoding.buffers import Buffer, Buffers
-from vllm_structured_plugin.decoding.cursor import Cursor
+from vllm_structured_plugin.decoding.buffers import Buffer, Buffers, RequestRows
+from vllm_structured_plugin.decoding.cursor import ALL_ALLOWED, NO_TOKEN, Cursor
 from vllm_structured_plugin.decoding.table_cursor import TableCursor
 from vllm_structured_plugin.table.bits import allows, set_bit
+from vllm_structured_plugin.table.ids import NO_MASK
 from vllm_structured_plugin.table.kernels import calls
 from vllm_structured_plugin.table.kernels.arena import ArenaFullError, TooComplexError
 from vllm_structured_plugin.table.limits import TOO_COMPLEX, TOO_LARGE
 from vllm_structured_plugin.table.table import Table
 
+# When the table keeps filling at one request: after this many clears it is tried alone,
+_CLEARS_UNTIL_ALONE = 2
+_CLEARS_UNTIL_FAILURE = 3  # and if it does not fit even then, it fails
 
-class Reasoning(NamedTuple):
-    """How a request that is still reasoning meets its constraint within this step."""
+
+class ReasoningPlan(NamedTuple):
+    """Where in this step a request that is still reasoning meets its constraint."""
 
     first_fed: int = 0  # the first draft that the constraint sees
     first_masked: int = 0  # the first row that it masks
-    forbidden: tuple[int, ...] = ()  # in the rows before that
+    forbidden: tuple[int, ...] = ()  # the only tokens that the rows before that forbid
+
+
+NOT_REASONING = ReasoningPlan()
 
 
 class Step(NamedTuple):
+    """A request is known by its index in these."""
+
     cursors: list[Cursor]
     drafts: list[Sequence[int]]
-    reasoning: dict[int, Reasoning]  # by index in the step
+    reasoning: dict[int, ReasoningPlan]
 
 
 class Filler:
     def __init__(
-        self, table: Table, most_requests: int, drafts: int, engine_budget_s: float | None
+        self, table: Table, most_requests: int, drafts: int, library_limit_s: float | None
     ) -> None:
         """The work of llguidance and xgrammar cannot be counted, so it is timed, if at all."""
-        self.stride = drafts + 1
+        self.stride = drafts + 1  # rows for each request
         self.misses = 0  # the latest step's masks that were computed, not found in the table
         self.table_bytes = 0
         self._table = table
-        self._engine_budget_s = engine_budget_s
+        self._library_limit_s = library_limit_s
         self._buffers = Buffers(most_requests * self.stride, table.vocabulary.words)
-        self._padding = (-1,) * drafts
+        self._padding = (NO_TOKEN,) * drafts
 
     def fill(self, step: Step) -> Buffer:
-        """Never raises for a constraint's sake. The rows of a cursor that fails allow anything,
-        and it then rejects whatever is sampled."""
-        buffer = self._buffers.take(len(step.cursors) * self.stride)
+        """Never raises for a constraint's sake.
+
+        The rows of a cursor that fails allow anything, and it then rejects whatever is sampled.
+        """
+        total = len(step.cursors)
+        buffer = self._buffers.take(total * self.stride)
         self.misses = 0
-        first, total, attempts = 0, len(step.cursors), 0
+        first = 0
+        clears = 0  # since a request last got its rows
         while first < total:
-            # If the table keeps filling at one request, see whether that one fits alone.
-            end = first + 1 if attempts == 2 else total
-            done, is_full = self._fill_span(step, first, end, buffer)
-            first, attempts = first + done, (0 if done else attempts) + is_full
+            end = first + 1 if clears == _CLEARS_UNTIL_ALONE else total
+            done, is_full = self._fill_span(step, range(first, end), buffer)
+            first += done
+            if done:
+                clears = 0
             if is_full:
                 self._table.clear()
-            if attempts > 2:
-                _fail(step, first, TOO_LARGE)
-                attempts = 0
+                clears += 1
+            if clears == _CLEARS_UNTIL_FAILURE:
+                _fail_with_twins(step, first, TOO_LARGE)
+                clears = 0
         return buffer
 
-    def _fill_span(self, step: Step, first: int, end: int, buffer: Buffer) -> tuple[int, bool]:
+    def rows_of(self, step: Step, index: int, buffer: Buffer) -> RequestRows:
+        return RequestRows(buffer, index, self.stride, step.drafts[index])
+
+    def _fill_span(self, step: Step, span: range, buffer: Buffer) -> tuple[int, bool]:
         """How many requests got their rows, and whether the table was too full for the next."""
-        table, stride = self._table, self.stride
-        if buffer.generation != table.generation:
-            buffer.held.fill(0)
-            buffer.generation = table.generation
-        plan, elsewhere = self._plan(step, first, end)
-        out, held = buffer.rows, buffer.held
-        if first:
-            out, held = out[first * stride :], held[first * stride :]
-        done, is_full, most_spent = len(plan), len(plan) < end - first, table.fuel
+        table = self._table
+        buffer.keep_up_with(table.generation)
+        plan, outside_table = self._plan(step, span)
+        done = len(plan)
+        is_full = done < len(span)
+        rows = buffer.rows[span.start * self.stride :]
+        held = buffer.held[span.start * self.stride :]
+        most_spent = table.fuel  # for all we know, if the kernel raises
         try:
-            misses, most_spent, self.table_bytes = table.fill(plan, out, held, table.anything)
+            misses, most_spent, self.table_bytes = table.fill(plan, rows, held, table.anything)
             self.misses += misses
         except ArenaFullError:
-            done, is_full = table.requests_filled, True
+            done = table.requests_filled
+            is_full = True
         except TooComplexError:
-            done, is_full = table.requests_filled, False
-            _fail(step, first + done, TOO_COMPLEX)
-        if most_spent > (allowance := table.fuel_per_mask * stride):
-            for index in np.flatnonzero(plan[:, calls.SPENT] > allowance):
-                step.cursors[first + index].overran(
-                    plan[index, calls.SPENT] / allowance, TOO_COMPLEX
-                )
-        for index in elsewhere:
-            if index < first + done:
-                rows = slice(index * stride, (index + 1) * stride)
-                buffer.held[rows] = 0
-                reasoning = step.reasoning.get(index, Reasoning())
-                self._fill_one(
-                    step.cursors[index], step.drafts[index], reasoning, buffer.rows[rows]
-                )
+            done = table.requests_filled
+            is_full = False
+            _fail_with_twins(step, span.start + done, TOO_COMPLEX)
+
+        work_limit = table.fuel_per_mask * self.stride
+        if most_spent > work_limit:
+            spent = plan[:, calls.SPENT]
+            for line in np.flatnonzero(spent > work_limit).tolist():
+                step.cursors[span.start + line].overran(spent[line] / work_limit, TOO_COMPLEX)
+
+        for index in outside_table:
+            if index < span.start + done:
+                reasoning = step.reasoning.get(index, NOT_REASONING)
+                self._fill_one(step.cursors[index], reasoning, self.rows_of(step, index, buffer))
         return done, is_full
 
-    def _plan(self, step: Step, first: int, end: int) -> tuple[Any, list[int]]:
-        """The kernel's input for as many requests as fit the table, and those it will leave out."""
+    def _plan(self, step: Step, span: range) -> tuple[NDArray[np.int64], list[int]]:
+        """The kernel's input for as many requests as fit the table, and those it will leave out.
+
+        A request has one line, whose columns `calls` names.
+        """
+        cursors, all_drafts, reasoning = step
         width = self.stride - 1
         lines: list[int] = []
-        elsewhere = []
+        outside_table = []
         try:
-            for index in range(first, end):
-                cursor, drafts = step.cursors[index], step.drafts[index]
-                state = cursor.state
-                if (cursor.failure or not state) and not (state := _enter(cursor)):
-                    elsewhere.append(index)
-                if state and index in step.reasoning:
-                    first_fed, first_masked, forbidden = step.reasoning[index]
+            for index in span:
+                cursor = cursors[index]
+                state = cursor.table_state()
+                if not state:
+                    outside_table.append(index)
+                if state and index in reasoning:
+                    first_fed, first_masked, forbidden = reasoning[index]
                     free_mask = self._table.all_but(forbidden)
                     lines += (state, cursor.tokens_left, first_fed, first_masked, free_mask, 0)
                 else:
-                    lines += (state, cursor.tokens_left, 0, 0, 0, 0)
-                lines += drafts if len(drafts) == width else (*drafts, *self._padding)[:width]
+                    lines += (state, cursor.tokens_left, 0, 0, NO_MASK, 0)
+                drafts = all_drafts[index]
+                if len(drafts) != width:
+                    drafts = (*drafts, *self._padding)[:width]
+                lines += drafts
         except ArenaFullError:
-            pass
-        return np.array(lines, np.int64).reshape(-1, calls.DRAFTS + width), elsewhere
+            pass  # the plan ends before this request
+        return np.array(lines, np.int64).reshape(-1, calls.DRAFTS + width), outside_table
 
-    def _fill_one(
-        self, cursor: Cursor, drafts: Sequence[int], reasoning: Reasoning, rows: Any
-    ) -> None:
-        started, before, filled = time.thread_time(), len(cursor.tokens), 0
-        for position, draft in enumerate((*drafts, -1)[: self.stride]):
-            row, filled = rows[position], position + 1
+    def _fill_one(self, cursor: Cursor, reasoning: ReasoningPlan, rows: RequestRows) -> None:
+        started = time.thread_time()
+        length = len(cursor.tokens)
+        filled = 0
+        for position, draft in rows.walk():
+            row = rows.edit(position)
+            filled += 1
             if position < reasoning.first_masked:
-                row.fill(-1)
+                row.fill(ALL_ALLOWED)
                 for token in reasoning.forbidden:
                     set_bit(row, token, False)
             else:
                 cursor.fill(row)
                 self.misses += 1
-            if not allows(row, draft) or not (
-                position < reasoning.first_fed or cursor.accept([draft])
-            ):
+            is_fed = position >= reasoning.first_fed and allows(row, draft)
+            if is_fed and not cursor.accept([draft]):
                 break
-        cursor.rollback(len(cursor.tokens) - before)
-        if self._engine_budget_s:
-            budgets = (time.thread_time() - started) / (self._engine_budget_s * filled)
-            if budgets > 1:
-                cursor.overran(budgets, TOO_COMPLEX)
-        rows[0 if cursor.failure else filled :] = -1
+        cursor.rollback_to(length)
+        if self._library_limit_s:
+            work_limits = (time.thread_time() - started) / (self._library_limit_s * filled)
+            if work_limits > 1:
+                cursor.overran(work_limits, TOO_COMPLEX)
+        rows.allow_all_from(0 if cursor.failure else filled)
 
 
-def _enter(cursor: Cursor) -> int:
-    if cursor.failure or not isinstance(cursor, TableCursor):
-        return 0
-    try:
-        return cursor.enter()
-    except TooComplexError:
-        cursor.failure = TOO_COMPLEX
-        return 0
-
-
-def _fail(step: Step, index: int, cause: str) -> None:
-    """With it go its twins, such as one request's samples, which would only repeat the work."""
+def _fail_with_twins(step: Step, index: int, cause: str) -> None:
+    """The twins would only repeat the work."""
     culprit = step.cursors[index]
-    assert isinstance(culprit, TableCursor)
+    assert isinstance(culprit, TableCursor), "no other cursor does work in the table"
     for cursor in step.cursors[index:]:
-        is_twin = isinstance(cursor, TableCursor) and cursor.program is culprit.program
-        if is_twin and (cursor.tokens, cursor.tokens_left) == (culprit.tokens, culprit.tokens_left):
-            cursor.failure = cause
+        if isinstance(cursor, TableCursor) and cursor.is_twin_of(culprit):
+            cursor.fail(cause)

@@ -3,76 +3,82 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
 
 from vllm_structured_plugin.decoding.cursor import Cursor
 from vllm_structured_plugin.engines.matcher import Matcher
 from vllm_structured_plugin.errors import MatchError
-from vllm_structured_plugin.table.bits import allows, set_bit
+from vllm_structured_plugin.table.bits import Row, allows, set_bit
 from vllm_structured_plugin.vocabulary import Vocabulary
 
 
 class LibraryCursor(Cursor):
+    """The matcher has consumed all of `tokens`, except an end token that ended the output."""
+
     def __init__(self, matcher: Matcher, vocabulary: Vocabulary, ends: frozenset[int]) -> None:
         super().__init__(vocabulary, ends)
         self._matcher = matcher
-        self._finished = False  # the matcher itself never sees the end token
+        self._is_finished = False
 
     def accept(self, tokens: Sequence[int]) -> bool:
-        before = len(self.tokens)
+        length = len(self._tokens)
         for token in tokens:
-            if self._finished or self.failure:
+            if self._is_finished or self._failure:
                 break
-            self._finished = token in self.ends and self._ends_here(token)
-            if not self._finished and not (self._is_text(token) and self._consume(token)):
-                self.rollback(len(self.tokens) - before)
+            if token in self.ends and self._ends_here(token):
+                self._is_finished = True
+            elif not (self._is_text(token) and self._consume(token)):
+                self.rollback_to(length)
                 return False
-            self.tokens.append(token)
-        return not self.failure
+            self._tokens.append(token)
+        return not self._failure
 
     def rollback(self, count: int) -> None:
-        count = min(count, len(self.tokens))
-        if count > 0:
-            del self.tokens[-count:]
-            if count > self._finished and not self.failure:
-                self._matcher.rollback(count - self._finished)
-            self._finished = False
+        count = min(count, len(self._tokens))
+        if count <= 0:
+            return
+        del self._tokens[-count:]
+        consumed = count - 1 if self._is_finished else count
+        if consumed and not self._failure:
+            self._matcher.rollback(consumed)
+        self._is_finished = False
 
-    def fill(self, row: Any) -> None:
+    def fill(self, row: Row) -> None:
         row.fill(0)
-        if self.failure:
+        if self._failure:
             return
-        try:
-            if not self._finished:
+        if not self._is_finished:
+            try:
                 self._matcher.fill(row)
-        except MatchError as error:
-            self.failure = str(error)
-            return
-        complete = self.is_complete
+            except MatchError as error:
+                self.fail(str(error))
+                return
+        is_complete = self.is_complete
         for end in self.ends:
-            as_text = allows(row, end) and (self._is_text(end) or self._ends_here(end))
-            set_bit(row, end, complete or as_text)
-        if not np.any(row):
-            self.failure = "The grammar reached a point from which no text can follow."
+            is_matched = allows(row, end) and (self._is_text(end) or self._ends_here(end))
+            set_bit(row, end, is_complete or is_matched)
+        if not row.any():
+            self.fail("The grammar reached a point from which no text can follow.")
 
     @property
     def is_finished(self) -> bool:
-        return self._finished
+        return self._is_finished
 
     @property
     def is_complete(self) -> bool:
-        return self._finished or (not self.failure and self._matcher.is_complete())
+        if self._is_finished:
+            return True
+        return not self._failure and self._matcher.is_complete()
 
     @property
     def in_free_text(self) -> bool:
-        return False  # the engines do not say
+        return False  # the libraries do not say
 
     def _is_text(self, token: int) -> bool:
-        if not 0 <= token < len(self.vocabulary.pieces) or not self.vocabulary.pieces[token]:
+        pieces = self.vocabulary.pieces
+        if not 0 <= token < len(pieces) or not pieces[token]:
             return False
-        return token not in self.ends or token not in self.vocabulary.special
+        is_special_end = token in self.ends and token in self.vocabulary.special
+        return not is_special_end
 
     def _ends_here(self, token: int) -> bool:
         """After a complete output, or as the special token that completes it."""
@@ -88,5 +94,5 @@ class LibraryCursor(Cursor):
         try:
             return self._matcher.consume(token)
         except MatchError as error:
-            self.failure = str(error)
+            self.fail(str(error))
             return False

@@ -17,6 +17,20 @@ class Hit(NamedTuple):
     filler: int | None
 
 
+class _Token(NamedTuple):
+    length: int  # in bytes
+    cursor_index: int | None  # None for reasoning, which the cursor does not see
+
+
+class _Match(NamedTuple):
+    """Sorts by where it ends, and then as the client listed the stops."""
+
+    end: int
+    order: int
+    start: int
+    stop: str
+
+
 class StopStrings:
     """They match on bytes, so it does not matter how the text was split into tokens."""
 
@@ -24,41 +38,46 @@ class StopStrings:
         self._stops = {stop: stop.encode(errors="surrogatepass") for stop in stops}
         self._longest = max(map(len, self._stops.values()))
         self._cursor = cursor
+        # The output's tail: the latest token, and enough whole tokens for any stop to begin in.
         self._text = b""
-        # For each token in the text: its length, and its index in the cursor if it went there.
-        self._tokens: deque[tuple[int, int | None]] = deque()
+        self._tokens: deque[_Token] = deque()
 
-    def add(self, piece: bytes, index: int | None) -> None:
-        while self._tokens and len(self._text) - self._tokens[0][0] >= self._longest:
-            self._text = self._text[self._tokens.popleft()[0] :]
-        if piece:
-            self._text += piece
-            self._tokens.append((len(piece), index))
+    def add(self, piece: bytes, cursor_index: int | None) -> None:
+        while self._tokens and len(self._text) - self._tokens[0].length >= self._longest:
+            oldest = self._tokens.popleft()
+            self._text = self._text[oldest.length :]
+        self._text += piece
+        self._tokens.append(_Token(len(piece), cursor_index))
 
     def hit(self) -> Hit | None:
         """The first stop string to end in the latest token at a place where the output may."""
-        seen = len(self._text) - self._tokens[-1][0]
-        found = [
-            (start + len(spelled), order, start, stop)
-            for order, (stop, spelled) in enumerate(self._stops.items())
-            for start in _occurrences(self._text, spelled, seen - len(spelled) + 1)
-        ]
-        for _, _, start, stop in sorted(found):
-            if self._may_cut(start):
-                later = len([*_occurrences(self._text, self._stops[stop], start + 1)])
-                letter = self._cursor.vocabulary.byte_tokens.get(ord("a"))
-                return Hit(stop, later, None if self._text[-1:].isascii() else letter)
+        for match in sorted(self._matches()):
+            if self._may_cut(match.start):
+                later = list(_occurrences(self._text, self._stops[match.stop], match.start + 1))
+                return Hit(match.stop, len(later), self._filler())
         return None
 
+    def _matches(self) -> Iterator[_Match]:
+        latest_token_start = len(self._text) - self._tokens[-1].length
+        for order, (stop, spelled) in enumerate(self._stops.items()):
+            earliest = latest_token_start - len(spelled) + 1
+            for start in _occurrences(self._text, spelled, earliest):
+                yield _Match(start + len(spelled), order, start, stop)
+
     def _may_cut(self, offset: int) -> bool:
-        begin, cursor = len(self._text), self._cursor
-        for length, index in reversed(self._tokens):
-            begin -= length
-            if begin <= offset and index is not None:
-                return cursor.may_stop_at(len(cursor.tokens) - index, self._text[begin:offset])
-            if begin <= offset:
+        token_start = len(self._text)
+        for token in reversed(self._tokens):
+            token_start -= token.length
+            if token_start <= offset:
                 break
-        return True  # it begins in reasoning
+        if token.cursor_index is None:
+            return True
+        return self._cursor.may_stop_at(token.cursor_index, self._text[token_start:offset])
+
+    def _filler(self) -> int | None:
+        if self._text[-1:].isascii():
+            return None
+        return self._cursor.vocabulary.byte_tokens.get(ord("a"))
 
 
 def _occurrences(text: bytes, part: bytes, start: int) -> Iterator[int]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -12,17 +12,29 @@ from vllm_structured_plugin.decoding.cursor import Cursor
 from vllm_structured_plugin.errors import MatchError
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.instructions import Program
-from vllm_structured_plugin.table.kernels import arena as at
+from vllm_structured_plugin.table.bits import Row
+from vllm_structured_plugin.table.ids import DEAD, NO_MASK, NO_STATE, StateId
 from vllm_structured_plugin.table.kernels import calls
-from vllm_structured_plugin.table.kernels.arena import ArenaFullError, TooComplexError
-from vllm_structured_plugin.table.limits import TOO_LARGE
+from vllm_structured_plugin.table.kernels.arena import (
+    FINISHED,
+    INCOMPLETE,
+    ArenaFullError,
+    TooComplexError,
+)
+from vllm_structured_plugin.table.limits import TOO_COMPLEX, TOO_LARGE
 from vllm_structured_plugin.table.table import SavedState, Table
 
 Result = TypeVar("Result")
 
+_OVERRUN_PER_CLEAR = 2  # in work limits, so a large program is forgiven seven clears
+
 
 class TableCursor(Cursor):
-    """Any thread may create one. Only the table's thread may use it."""
+    """Any thread may create one. Only the table's thread may use it.
+
+    Its state is NO_STATE until its first use, and again after each clear of the table, when
+    `_saved` stands in for it. `_enter` puts it back.
+    """
 
     def __init__(
         self, table: Table, program: Program, ends: frozenset[int], budget: int | None = None
@@ -30,148 +42,213 @@ class TableCursor(Cursor):
         super().__init__(table.vocabulary, ends)
         self.table = table
         self.program = program
-        self._budgeted = budget is not None
-        self.tokens_left = op.UNLIMITED if budget is None else budget
-        self._trail: list[int] = []  # the state before each of the latest tokens
+        self._state = NO_STATE
         self._saved: SavedState | None = None
+        self._trail: list[StateId] = []  # the state before each token since the latest clear
+        self._has_budget = budget is not None
+        self._tokens_left = op.UNLIMITED if budget is None else budget
+        self._steered_at: int | None = None  # the first token whose mask the budget narrowed
 
     def accept(self, tokens: Sequence[int]) -> bool:
-        """The usual case is here. Anything else starts again, carefully."""
-        table, state, trail = self.table, self.state, self._trail
-        before, tokens_left = len(trail), self.tokens_left
-        try:
-            for token in tokens if state and not self.failure else ():
-                if token in self.ends or (self._budgeted and table.is_steered(state, tokens_left)):
-                    break
-                trail.append(state)
-                state, tokens_left = table.advance(state, token), tokens_left - self._budgeted
-                if state == at.DEAD:
-                    break
-        except (ArenaFullError, TooComplexError, OverflowError):
-            state = at.DEAD
-        if state > 0 and tokens and len(trail) - before == len(tokens):
-            self.state, self.tokens_left = state, tokens_left
-            self.tokens += tokens
+        if self._state and not self._failure and self._accept_quickly(tokens):
             return True
-        del trail[before:]
         return self._accept_carefully(tokens)
 
     def rollback(self, count: int) -> None:
-        count = min(count, len(self.tokens))
+        count = min(count, len(self._tokens))
         if count <= 0:
             return
-        del self.tokens[-count:]
-        self.tokens_left += count * self._budgeted
-        if self.steered_at is not None and self.steered_at >= len(self.tokens):
-            self.steered_at = None
+        del self._tokens[-count:]
+        if self._has_budget:
+            self._tokens_left += count
+        if self._steered_at is not None and self._steered_at >= len(self._tokens):
+            self._steered_at = None
         if count <= len(self._trail):
-            self.state = self._trail[-count]
+            self._state = self._trail[-count]
             del self._trail[-count:]
-            return
-        # The table was emptied since, so find the way again.
-        self.state, self._saved, self._trail = 0, None, []
-        for token in self.tokens:
-            self._move_to(self.ask(partial(self._after, token), self.state))
+        else:
+            self._replay()
 
     def valid_prefix(self, tokens: Sequence[int]) -> int:
-        def count(state: int) -> int:
+        def count(state: StateId) -> int:
             for index, token in enumerate(tokens):
-                if self.table.status(state) == at.FINISHED:
+                if self.table.status(state) == FINISHED:
                     return index
-                if (state := self._after(token, state)) == at.DEAD:
+                state = self._after(token, state)
+                if state == DEAD:
                     return index
             return len(tokens)
 
-        return self.ask(count, 0)
+        return self.ask(count, if_failed=0)
 
-    def fill(self, row: Any) -> None:
-        def write(state: int) -> None:
-            table, plan = self.table, np.zeros((1, calls.DRAFTS), np.int64)
-            plan[0, [calls.STATE, calls.TOKENS_LEFT]] = state, self.tokens_left
-            out, held = np.empty((1, len(row)), np.int32), np.zeros(1, np.int32)
-            table.fill(plan, out, held, table.anything)
-            row[:] = out[0]
+    def fill(self, row: Row) -> None:
+        def write(state: StateId) -> None:
+            plan = np.zeros((1, calls.DRAFTS), np.int64)
+            plan[0, calls.STATE] = state
+            plan[0, calls.TOKENS_LEFT] = self._tokens_left
+            rows = np.empty((1, len(row)), np.int32)
+            held = np.full(1, NO_MASK, np.int32)
+            self.table.fill(plan, rows, held, self.table.anything)
+            row[:] = rows[0]
 
-        self.ask(write, None)
+        self.ask(write, if_failed=None)
 
     @property
     def is_finished(self) -> bool:
-        return self._status() == at.FINISHED
+        return self._status() == FINISHED
 
     @property
     def is_complete(self) -> bool:
-        return self._status() != at.INCOMPLETE
+        return self._status() != INCOMPLETE
 
     @property
     def in_free_text(self) -> bool:
-        readers = self.table.byte_ranges
-        return self.ask(lambda state: any(r[1] == op.TEXT for r in readers(state)), False)
+        def reads_text(state: StateId) -> bool:
+            return any(byte_range.role == op.TEXT for byte_range in self.table.byte_ranges(state))
+
+        return self.ask(reads_text, if_failed=False)
+
+    @property
+    def tokens_left(self) -> int:
+        return self._tokens_left
+
+    @property
+    def was_steered(self) -> bool:
+        return self._steered_at is not None
 
     @property
     def tokens_needed(self) -> int:
         """To complete the output and end it. The program must have its distances."""
-        return self.ask(self.table.tokens_needed, 0)
+        return self.ask(self.table.tokens_needed, if_failed=0)
 
-    def enter(self) -> int:
-        """The cursor's state, put into the table if it is not there. The table may prove full."""
-        if not self.state:
-            if self._saved:
-                self.state = self.table.restore(self._saved, self.program)
-            else:
-                self.state = self.table.start(self.program, self.ends)
-            self._saved = None
-            self.table.holders.add(self)
-        return self.state
+    @property
+    def is_in_table(self) -> bool:
+        """If so, the table has not been cleared since the cursor's last use."""
+        return self._state != NO_STATE
+
+    def table_state(self) -> StateId:
+        if self._failure:
+            return NO_STATE
+        try:
+            return self._state or self._enter()
+        except TooComplexError:
+            self.fail(TOO_COMPLEX)
+            return NO_STATE
+
+    def spend_token(self) -> None:
+        if self._has_budget:
+            self._tokens_left -= 1
+
+    def is_twin_of(self, other: TableCursor) -> bool:
+        """Whether the two are sure to get the same mask, as one request's samples may be."""
+        return (
+            self.program is other.program
+            and self._tokens_left == other._tokens_left
+            and self._tokens == other._tokens
+        )
+
+    def jump_to(self, state: StateId) -> None:
+        """In place of `accept`, for a caller that walks the table itself and never rolls back."""
+        self._state = state
+
+    def ask(self, question: Callable[[StateId], Result], *, if_failed: Result) -> Result:
+        """Do some work on the cursor's state. If the table fills, it is asked again."""
+        if self._failure:
+            return if_failed
+        try:
+            return self.table.attempt(lambda: question(self._enter()))
+        except MatchError as error:
+            self.fail(str(error))
+            return if_failed
 
     def save(self) -> None:
-        if self.state:
-            self._saved = self.table.save(self.state, self.program)
-        self.state, self._trail = 0, []
-        # A program this large may be why the table keeps filling up, and is slow to put back.
+        """The table calls this before it is cleared."""
+        if self._state:
+            self._saved = self.table.save(self._state, self.program)
+        self._state = NO_STATE
+        self._trail = []
+        # Such a program may be why the table keeps filling up, and is slow to put back.
         if self.table.is_large(self.program):
-            self.overran(2, TOO_LARGE)
+            self.overran(_OVERRUN_PER_CLEAR, TOO_LARGE)
 
-    def ask(self, question: Callable[[int], Result], if_failed: Result) -> Result:
-        """Do some work on the cursor's state."""
-        if not self.failure:
-            try:
-                return self.table.attempt(lambda: question(self.enter()))
-            except MatchError as error:
-                self.failure = str(error)
-        return if_failed
+    def _enter(self) -> StateId:
+        """The cursor's state, put into the table if it is not there. The table may prove full."""
+        if not self._state:
+            if self._saved:
+                self._state = self.table.restore(self._saved, self.program)
+            else:
+                self._state = self.table.start(self.program, self.ends)
+            self._saved = None
+            self.table.holders.add(self)
+        return self._state
 
     def _status(self) -> int:
-        if self.state:
-            return self.table.status(self.state)
-        return self.ask(lambda state: self.table.status(state), at.INCOMPLETE)
+        if self._state:
+            return self.table.status(self._state)
+        return self.ask(self.table.status, if_failed=INCOMPLETE)
+
+    def _accept_quickly(self, tokens: Sequence[int]) -> bool:
+        """The usual case: valid text that is not steered. Otherwise it changes nothing."""
+        table = self.table
+        state = self._state
+        tokens_left = self._tokens_left
+        trail = []
+        try:
+            for token in tokens:
+                if token in self.ends:
+                    return False
+                if self._has_budget:
+                    if table.is_steered(state, tokens_left):
+                        return False
+                    tokens_left -= 1
+                trail.append(state)
+                state = table.advance(state, token)
+                if state == DEAD:
+                    return False
+        except (ArenaFullError, TooComplexError, OverflowError):  # the last: a token past 64 bits
+            return False
+        self._state = state
+        self._tokens_left = tokens_left
+        self._trail += trail
+        self._tokens += tokens
+        return True
 
     def _accept_carefully(self, tokens: Sequence[int]) -> bool:
-        before = len(self.tokens)
+        length = len(self._tokens)
         for token in tokens:
             if self.is_finished:
                 break
-            target = self.ask(partial(self._take, token), at.DEAD)
-            if target == at.DEAD:
-                self.rollback(len(self.tokens) - before)
+            target = self.ask(partial(self._take, token), if_failed=DEAD)
+            if target == DEAD:
+                self.rollback_to(length)
                 return False
             self._move_to(target)
-            self.tokens.append(token)
-            self.tokens_left -= self._budgeted
-        return not self.failure
+            self._tokens.append(token)
+            self.spend_token()
+        return not self._failure
 
-    def _take(self, token: int, state: int) -> int:
-        table, target = self.table, self._after(token, state)
-        unmarked = self._budgeted and self.steered_at is None and target != at.DEAD
-        if unmarked and table.is_steered(state, self.tokens_left):
-            self.steered_at = len(self.tokens)
+    def _take(self, token: int, state: StateId) -> StateId:
+        """The state after the next token. Notes it, if it is the first to be steered."""
+        target = self._after(token, state)
+        may_be_first = self._has_budget and self._steered_at is None and target != DEAD
+        if may_be_first and self.table.is_steered(state, self._tokens_left):
+            self._steered_at = len(self._tokens)
         return target
 
-    def _after(self, token: int, state: int) -> int:
+    def _replay(self) -> None:
+        """Find the way from the start again, as a clear has taken the trail."""
+        self._state = NO_STATE
+        self._saved = None
+        self._trail = []
+        for token in self._tokens:
+            self._move_to(self.ask(partial(self._after, token), if_failed=DEAD))
+
+    def _after(self, token: int, state: StateId) -> StateId:
         if not 0 <= token < len(self.vocabulary.pieces):
-            return at.DEAD
+            return DEAD
         return self.table.advance(state, token)
 
-    def _move_to(self, state: int) -> None:
-        if not self.failure:
-            self._trail.append(self.state)
-            self.state = state
+    def _move_to(self, state: StateId) -> None:
+        if not self._failure:
+            self._trail.append(self._state)
+            self._state = state

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from vllm_structured_plugin.drafts.spacing import Spacing
+from vllm_structured_plugin.drafts.spacing import BLANKS, Spacing
 from vllm_structured_plugin.program import instructions as op
-from vllm_structured_plugin.table.kernels import arena as at
-from vllm_structured_plugin.table.table import Table
+from vllm_structured_plugin.table.ids import DEAD, StateId
+from vllm_structured_plugin.table.kernels.arena import INCOMPLETE
+from vllm_structured_plugin.table.table import ByteRange, Table
 
-_BLANKS = op.WHITESPACE.encode()
-_LONGEST = 96  # bytes
-QUOTE, _COMMA, _BRACE = b'",}'
+QUOTE = ord('"')
+_COMMA = ord(",")
+_CLOSING_BRACE = ord("}")
+_LONGEST_TEXT = 96  # in bytes; the place where it is cut gets a forecast of its own
+_MOST_GUESSABLE_BYTES = 16  # data with more first bytes than this is not guessed at
 
 
 class Outlook(NamedTuple):
@@ -21,54 +24,74 @@ class Outlook(NamedTuple):
 
 
 class Forecaster:
-    """Valid until the table is emptied."""
+    """Valid until the table is cleared."""
 
     def __init__(self, table: Table) -> None:
         self._table = table
-        self._outlooks: dict[int, Outlook] = {}
+        self._outlooks: dict[StateId, Outlook] = {}
 
-    def text(self, state: int, spacing: Spacing) -> tuple[bytes, bool]:
+    def text(self, state: StateId, spacing: Spacing) -> tuple[bytes, bool]:
         """The text up to the next free value, and whether it had to be cut short of it."""
-        table, text = self._table, bytearray()
-        while len(text) < _LONGEST:
+        table = self._table
+        text = bytearray()
+        while len(text) < _LONGEST_TEXT:
             byte, is_syntax, is_open = self.outlook(state)
-            if byte is None or (text and is_open and byte == QUOTE and text[-1] == QUOTE):
+            closes_empty_string = is_open and byte == QUOTE and text.endswith(b'"')
+            if byte is None or closes_empty_string:
                 return bytes(text), False
             for blank in spacing.before(byte):
                 spaced = table.step(state, blank)
-                if spaced == at.DEAD or table.step(spaced, byte) == at.DEAD:
+                if spaced == DEAD or table.step(spaced, byte) == DEAD:
                     break
-                state, spacing = spaced, spacing.after(blank, is_syntax=True)
+                state = spaced
+                spacing = spacing.after(blank, is_syntax=True)
                 text.append(blank)
-            state, spacing = table.step(state, byte), spacing.after(byte, is_syntax=is_syntax)
+            state = table.step(state, byte)
+            spacing = spacing.after(byte, is_syntax=is_syntax)
             text.append(byte)
         return bytes(text), True
 
-    def outlook(self, state: int) -> Outlook:
+    def outlook(self, state: StateId) -> Outlook:
         if state not in self._outlooks:
             self._outlooks[state] = self._look(state)
         return self._outlooks[state]
 
-    def _look(self, state: int) -> Outlook:
-        readers = sorted(self._table.byte_ranges(state), reverse=True)  # as declared: see `members`
-        data = [(low, high) for _, role, low, high in readers if role not in (op.SYNTAX, op.MARKUP)]
-        syntax = [low for _, role, low, _ in readers if role == op.SYNTAX and low not in _BLANKS]
-        markup = [low for _, role, low, _ in readers if role == op.MARKUP]
-        is_open = len(data) > 1 or any(low < high for low, high in data) or len({*markup}) > 1
-        if self._table.status(state) != at.INCOMPLETE:
+    def _look(self, state: StateId) -> Outlook:
+        syntax: list[int] = []
+        markup: list[int] = []
+        data: list[ByteRange] = []
+        # A program is written backwards, so the key that is declared first has the last address.
+        for byte_range in sorted(self._table.byte_ranges(state), reverse=True):
+            if byte_range.role == op.MARKUP:
+                markup.append(byte_range.low)
+            elif byte_range.role != op.SYNTAX:
+                data.append(byte_range)
+            elif byte_range.low not in BLANKS:
+                syntax.append(byte_range.low)
+        data_bytes = sum(byte_range.high - byte_range.low + 1 for byte_range in data)
+        is_open = data_bytes > 1 or len(set(markup)) > 1
+
+        if self._table.status(state) != INCOMPLETE:
             return Outlook(None, False, is_open)
-        if _COMMA in syntax and _BRACE in syntax:
-            return Outlook(_COMMA if self._names_another_key(state) else _BRACE, True, is_open)
         if syntax:
-            named = [byte for byte in syntax if byte != QUOTE]
-            return Outlook(_COMMA if _COMMA in syntax else (named or syntax)[0], True, is_open)
+            return Outlook(self._likeliest_syntax(state, syntax), True, is_open)
         if markup:
             return Outlook(markup[0], False, is_open)
-        if data and sum(high - low + 1 for low, high in data) <= 16:
-            return Outlook(max(low for low, _ in data), False, is_open)
+        if 0 < data_bytes <= _MOST_GUESSABLE_BYTES:
+            return Outlook(max(byte_range.low for byte_range in data), False, is_open)
         return Outlook(None, False, is_open)
 
-    def _names_another_key(self, state: int) -> bool:
-        key = self._table.step(self._table.step(state, _COMMA), QUOTE)
-        readers = self._table.byte_ranges(key) if key != at.DEAD else ()
-        return any(role == op.SYNTAX and low != QUOTE for _, role, low, _ in readers)
+    def _likeliest_syntax(self, state: StateId, options: list[int]) -> int:
+        if _COMMA in options:
+            is_done = _CLOSING_BRACE in options and not self._names_another_key(state)
+            return _CLOSING_BRACE if is_done else _COMMA
+        return next((byte for byte in options if byte != QUOTE), QUOTE)
+
+    def _names_another_key(self, state: StateId) -> bool:
+        in_key = self._table.step(self._table.step(state, _COMMA), QUOTE)
+        if in_key == DEAD:
+            return False
+        return any(
+            byte_range.role == op.SYNTAX and byte_range.low != QUOTE
+            for byte_range in self._table.byte_ranges(in_key)
+        )

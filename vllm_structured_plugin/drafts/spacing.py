@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from vllm_structured_plugin.program.instructions import WHITESPACE
 
-_BLANKS = WHITESPACE.encode()
+BLANKS = WHITESPACE.encode()
 
 
 class Spacing(NamedTuple):
@@ -14,33 +14,45 @@ class Spacing(NamedTuple):
     after_comma: bytes | None = None  # within a line; like `after_colon` until one is seen
     unit: bytes | None = None  # one level of indentation, if the output has lines
     indent: bytes = b""  # of the current line
-    mark: bytes = b""  # the punctuation just before, if any
+    punctuation: bytes = b""  # the bracket, comma or colon just before, if any
     gap: bytes = b""  # the white space since
 
     def after(self, byte: int, *, is_syntax: bool) -> Spacing:
         character = bytes([byte])
-        if is_syntax and byte in _BLANKS:
+        if is_syntax and byte in BLANKS:
             return self._replace(gap=self.gap + character)
-        seen = self._replace(mark=character if is_syntax and byte in b"{[,:" else b"", gap=b"")
+        is_punctuation = is_syntax and byte in b"{[,:"
+        following = self._replace(punctuation=character if is_punctuation else b"", gap=b"")
+        # The gap has ended, and shows how this output is spaced.
         if b"\n" in self.gap:
             indent = self.gap.rpartition(b"\n")[2]
-            return seen._replace(indent=indent, unit=indent if self.unit is None else self.unit)
-        if self.mark == b":":
-            return seen._replace(after_colon=self.gap)
-        return seen._replace(after_comma=self.gap) if self.mark == b"," else seen
+            unit = indent if self.unit is None else self.unit
+            return following._replace(indent=indent, unit=unit)
+        if self.punctuation == b":":
+            return following._replace(after_colon=self.gap)
+        if self.punctuation == b",":
+            return following._replace(after_comma=self.gap)
+        return following
 
     def before(self, byte: int) -> bytes:
         """The white space that is still to come before this byte."""
-        whole = b""
-        if self.mark == b":":
-            whole = self.after_colon
-        elif self.unit is None:
-            if self.mark == b",":
-                whole = self.after_colon if self.after_comma is None else self.after_comma
-        elif byte in b"}]":
-            whole = b"" if self.mark else b"\n" + self.indent.removesuffix(self.unit)
-        elif self.mark:
-            whole = b"\n" + self.indent + (b"" if self.mark == b"," else self.unit)
         if self.unit is None and self.gap.endswith(b"\n "):
             return b" "  # tokenizers leave the last space of an indent to the next token
-        return whole[len(self.gap) :] if whole.startswith(self.gap) else b""
+        whole = self._gap_before(byte)
+        return whole.removeprefix(self.gap) if whole.startswith(self.gap) else b""
+
+    def _gap_before(self, byte: int) -> bytes:
+        if self.punctuation == b":":
+            return self.after_colon
+        if self.unit is None:  # all on one line
+            if self.punctuation != b",":
+                return b""
+            return self.after_colon if self.after_comma is None else self.after_comma
+        if byte in b"}]":
+            is_empty = bool(self.punctuation)
+            return b"" if is_empty else b"\n" + self.indent.removesuffix(self.unit)
+        if self.punctuation == b",":
+            return b"\n" + self.indent
+        if self.punctuation:
+            return b"\n" + self.indent + self.unit
+        return b""

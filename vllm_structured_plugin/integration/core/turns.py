@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 from vllm.v1.request import RequestStatus
 from vllm.v1.structured_output.request import StructuredOutputRequest
 
-from vllm_structured_plugin.integration.shared import patching, selection
+from vllm_structured_plugin.integration.core.manager import PluginManager
+from vllm_structured_plugin.integration.shared import patching
 from vllm_structured_plugin.integration.shared.patch_points import Core
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 def install() -> None:
     patching.wrap(Core.NEXT_TURN, _next_turn)
-    patching.wrap(Core.UNBLOCK, _admit)
+    patching.wrap(Core.UNBLOCK, _unblock)
 
 
 def _next_turn(
@@ -30,22 +31,24 @@ def _next_turn(
 ) -> bool:
     if not stock(scheduler, session, update):
         return False
-    if not selection.is_selected(scheduler.vllm_config):
+    manager = scheduler.structured_output_manager
+    if not isinstance(manager, PluginManager):
         return True
     # The turn came as a request of its own, which knows only the new part of the prompt.
     # The manager may still be setting that one up, and writing to its parameters.
-    params = session.sampling_params = copy.copy(session.sampling_params)
+    params = copy.copy(session.sampling_params)
+    session.sampling_params = params
     session.structured_output_request = StructuredOutputRequest.from_sampling_params(params)
     if session.use_structured_output:
         session.status = RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
-        scheduler.structured_output_manager.start_turn(session)
+        manager.start_turn(session)
     return True
 
 
-def _admit(
+def _unblock(
     stock: Callable[[Scheduler, Request], bool], scheduler: Scheduler, request: Request
 ) -> bool:
     """Forget why the last turn stopped. When a queued turn begins, that is yet to be sent."""
-    if request.resumable and selection.is_selected(scheduler.vllm_config):
+    if request.resumable and isinstance(scheduler.structured_output_manager, PluginManager):
         request.stop_reason = None
     return stock(scheduler, request)

@@ -21,6 +21,12 @@ class Markers(NamedTuple):
     only_if_asked: bool = False  # the model reasons if the prompt quotes the opener
     may_skip: bool = False  # an output that does not begin with a marker is the answer
 
+    def is_open(self, text: bytes) -> bool:
+        """Whether the latest marker in the text is an opener."""
+        if not (self.opener and self.closer):
+            return True
+        return text.rfind(self.opener.encode()) > text.rfind(self.closer.encode())
+
 
 _NEEDS_OPENER = Markers(needs_opener=True)
 _MAY_SKIP = Markers(needs_opener=True, may_skip=True)
@@ -91,14 +97,14 @@ class EndsByText:
         return None  # it takes the tokens before these to tell
 
     def is_reasoning_end(self, input_ids: Sequence[int]) -> bool:
-        return self.is_at_end(input_ids) or bool(self._parser.is_reasoning_end(input_ids))
+        return self.is_at_end(input_ids) or self._parser.is_reasoning_end(input_ids)
 
     def is_reasoning_end_streaming(
         self, input_ids: Sequence[int], delta_ids: Iterable[int]
     ) -> bool:
         if self.is_at_end(input_ids):
             return True
-        return bool(self._parser.is_reasoning_end_streaming(input_ids, delta_ids))
+        return self._parser.is_reasoning_end_streaming(input_ids, delta_ids)
 
     def is_at_end(self, tokens: Sequence[int]) -> bool:
         return self._tail(tokens).endswith(self._ends)

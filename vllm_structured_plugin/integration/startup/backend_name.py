@@ -3,35 +3,42 @@
 from __future__ import annotations
 
 from functools import cache
-from typing import Any, Literal, get_args
+from typing import TYPE_CHECKING, Literal, cast, get_args
 
 from pydantic.dataclasses import rebuild_dataclass
 
 from vllm_structured_plugin.config import BACKEND
 from vllm_structured_plugin.integration.shared import patching
+from vllm_structured_plugin.integration.shared.patch_points import Startup
 
-_VALIDATOR = "_validate_structured_output_config"
+if TYPE_CHECKING:
+    from pydantic._internal._dataclasses import PydanticDataclass
+    from vllm.config import StructuredOutputsConfig
 
 
 @cache
 def install() -> None:
-    config = patching.find("vllm.config.structured_outputs:StructuredOutputsConfig")
-    field = config.__dataclass_fields__.get("backend")
-    validator = config.__pydantic_decorators__.model_validators.get(_VALIDATOR)
+    """pydantic has compiled the class already, so its parts are changed and it is built again."""
+    stock = patching.check(Startup.BACKEND_NAME)
+    class_path, _, validator_name = Startup.BACKEND_NAME.target.rpartition(".")
+    config_class = cast("type[PydanticDataclass]", patching.find(class_path))
+    field = config_class.__dataclass_fields__.get("backend")
+    validator = config_class.__pydantic_decorators__.model_validators.get(validator_name)
     if not field or not get_args(field.type) or not validator:
         raise patching.misfit("StructuredOutputsConfig no longer lists and checks its backends")
-    stock = validator.func
 
-    def validate(self: Any) -> Any:
-        if self.backend != BACKEND:
+    def validate(self: StructuredOutputsConfig) -> object:
+        backend: str = self.backend
+        if backend != BACKEND:
             return stock(self)
         from vllm_structured_plugin.integration.startup import triggers
 
         triggers.install()  # or fail here: vLLM takes a name that it does not know as "auto"
         return self
 
-    names = Literal[(*get_args(field.type), BACKEND)]  # type: ignore[valid-type]
-    field.type = config.__annotations__["backend"] = names
-    config.__pydantic_fields__["backend"].annotation = names
+    names = Literal[(*get_args(field.type), BACKEND)]  # type: ignore[valid-type]  # not static
+    field.type = names
+    config_class.__annotations__["backend"] = names
+    config_class.__pydantic_fields__["backend"].annotation = names  # type: ignore[assignment]
     validator.func = validate
-    rebuild_dataclass(config, force=True)
+    rebuild_dataclass(config_class, force=True)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vllm.v1.worker.gpu.spec_decode.ngram.config import NgramSpeculatorConfig
 
 from vllm_structured_plugin.config import BACKEND, DRAFT_METHOD
 from vllm_structured_plugin.errors import OptionError
 from vllm_structured_plugin.integration.shared import requirements, selection
+
+if TYPE_CHECKING:
+    from vllm.config import SpeculativeConfig, VllmConfig
 
 _LONGEST_LOOKUP = 5  # as for "ngram"
 
@@ -17,7 +20,7 @@ class GrammarDraftConfig(NgramSpeculatorConfig):
     speculator_class = "vllm_structured_plugin.integration.worker.speculator.GrammarSpeculator"
 
     @classmethod
-    def configure(cls, spec: Any) -> None:
+    def configure(cls, spec: SpeculativeConfig) -> None:
         # One token is enough to find the rest of a name in the prompt. Longer matches still win.
         spec.prompt_lookup_min = spec.prompt_lookup_min or 1
         spec.prompt_lookup_max = spec.prompt_lookup_max or max(
@@ -26,7 +29,7 @@ class GrammarDraftConfig(NgramSpeculatorConfig):
         super().configure(spec)
 
 
-def check(vllm_config: Any) -> None:
+def check(vllm_config: VllmConfig) -> None:
     method = f'The speculative method "{DRAFT_METHOD}"'
     if not selection.is_selected(vllm_config):
         raise OptionError(

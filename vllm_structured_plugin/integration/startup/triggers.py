@@ -1,10 +1,13 @@
-"""The few patches that notice the backend being selected, and then install their process's."""
+"""The few patches that notice the backend being selected, and then install their process's.
+
+Every user of vLLM loads this file, so the rest of the plugin is imported only once it is needed.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Concatenate, ParamSpec
 
 from vllm_structured_plugin.config import BACKEND, DRAFT_METHOD
 from vllm_structured_plugin.errors import OptionError
@@ -14,6 +17,11 @@ from vllm_structured_plugin.integration.shared.patch_points import Startup
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.renderers import BaseRenderer
+    from vllm.tokenizers import TokenizerLike
+    from vllm.v1.engine.input_processor import InputProcessor
+    from vllm.v1.structured_output import StructuredOutputManager
+
+_Rest = ParamSpec("_Rest")
 
 
 @cache
@@ -22,16 +30,18 @@ def install() -> None:
     patching.wrap(Startup.CONFIG, _configure)
     patching.wrap(Startup.RENDERER, _start_renderer)
     patching.wrap(Startup.INPUT_PROCESSOR, _start_front_end)
-    patching.check(Startup.MANAGER).__new__ = _new_manager
+    patching.check(Startup.MANAGER).__new__ = _new_manager  # type: ignore[assignment,method-assign]
+
     from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
 
     register_speculative_method(DRAFT_METHOD, f"{__package__}.draft_method.GrammarDraftConfig")
 
 
-def _configure(stock: Callable[..., None], config: Any) -> None:
+def _configure(stock: Callable[[VllmConfig], None], config: VllmConfig) -> None:
     stock(config)
-    near_misses.check_config(config.additional_config, is_selected=selection.is_selected(config))
-    if selection.is_selected(config):
+    is_selected = selection.is_selected(config)
+    near_misses.check_config(config.additional_config, is_selected=is_selected)
+    if is_selected:
         from vllm_structured_plugin.integration.frontend import validation
 
         selection.note(config)
@@ -43,16 +53,15 @@ def _configure(stock: Callable[..., None], config: Any) -> None:
 
 
 def _start_renderer(
-    stock: Callable[..., None],
-    renderer: BaseRenderer,
+    stock: Callable[[BaseRenderer[TokenizerLike], VllmConfig, TokenizerLike | None], None],
+    renderer: BaseRenderer[TokenizerLike],
     config: VllmConfig,
-    *args: object,
-    **kwargs: object,
+    tokenizer: TokenizerLike | None,
 ) -> None:
     """Every front end has a renderer. `vllm launch render` has no engine or input processor."""
     if selection.is_selected(config):
         _install_tool_calls()
-    stock(renderer, config, *args, **kwargs)
+    stock(renderer, config, tokenizer)
 
 
 @cache
@@ -63,7 +72,11 @@ def _install_tool_calls() -> None:
 
 
 def _start_front_end(
-    stock: Callable[..., None], processor: Any, vllm_config: Any, *args: Any, **kwargs: Any
+    stock: Callable[Concatenate[InputProcessor, VllmConfig, _Rest], None],
+    processor: InputProcessor,
+    vllm_config: VllmConfig,
+    *args: _Rest.args,
+    **kwargs: _Rest.kwargs,
 ) -> None:
     if not selection.is_selected(vllm_config):
         stock(processor, vllm_config, *args, **kwargs)
@@ -75,12 +88,21 @@ def _start_front_end(
     inputs.start(processor)
 
 
-def _new_manager(cls: type, vllm_config: Any = None, *args: Any, **kwargs: Any) -> object:
-    if selection.is_selected(vllm_config):
-        from vllm_structured_plugin.integration.core.manager import PluginManager
+def _new_manager(
+    cls: type[StructuredOutputManager],
+    vllm_config: VllmConfig | None = None,
+    *args: object,
+    **kwargs: object,
+) -> StructuredOutputManager:
+    """`cls` may be another plugin's subclass, with any arguments. A copy is made with none."""
+    if vllm_config is None or not selection.is_selected(vllm_config):
+        return object.__new__(cls)
+    from vllm_structured_plugin.integration.core import patches
+    from vllm_structured_plugin.integration.core.manager import PluginManager
 
-        if not issubclass(cls, PluginManager):
-            if not issubclass(PluginManager, cls):
-                raise OptionError(f'"{BACKEND}" cannot be combined with {cls.__qualname__}.')
-            cls = PluginManager
-    return object.__new__(cls)
+    patches.install()
+    if issubclass(cls, PluginManager):
+        return object.__new__(cls)
+    if issubclass(PluginManager, cls):
+        return object.__new__(PluginManager)
+    raise OptionError(f'"{BACKEND}" cannot be combined with {cls.__qualname__}.')

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from vllm.reasoning import ReasoningParserManager
@@ -18,100 +19,156 @@ from vllm_structured_plugin.integration.shared import (
     selection,
     tokenizers,
 )
-from vllm_structured_plugin.integration.shared.markers import EndsByText, markers_of
+from vllm_structured_plugin.integration.shared.parser_guard import guarded
+from vllm_structured_plugin.integration.worker.reasoning import ReasoningFollower
+from vllm_structured_plugin.json_types import JsonObject
 from vllm_structured_plugin.table.table import Table
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.core.sched.output import NewRequestData
+    from vllm.v1.worker.gpu.dp_utils import DPSyncState
+    from vllm.v1.worker.gpu.input_batch import InputBatch
+    from vllm.v1.worker.gpu.states import RequestState
 
 
 @dataclass
 class _Request:
     output: Output
     seen: int  # of its tokens, prompt included
-    reasoner: Any  # while it is reasoning
-    history: list[int]  # likewise
+    reasoning: ReasoningFollower | None = None  # until reasoning ends
 
 
 class GrammarSpeculator(NgramGPUSpeculator):
     """vLLM's n-gram look-up runs first, on the device. Constrained requests then improve on it."""
 
-    def __init__(self, vllm_config: Any, device: Any, req_states: Any) -> None:
+    def __init__(
+        self, vllm_config: VllmConfig, device: torch.device, req_states: RequestState
+    ) -> None:
         requirements.check(requirements.WORKER)
         super().__init__(vllm_config, device, req_states)
-        options, model = selection.note(vllm_config), vllm_config.model_config
-        self._tokenizer = cached_tokenizer_from_config(model_config=model)
-        vocabulary = tokenizers.vocabulary(self._tokenizer, model.get_vocab_size())
-        self._vocabulary = vocabulary
-        table = Table(vocabulary, options.table_bytes // 2, options.mask_budget_ms)
+        options = selection.note(vllm_config)
+        model_config = vllm_config.model_config
+        self._tokenizer = cached_tokenizer_from_config(model_config=model_config)
+        self._vocabulary = tokenizers.vocabulary(self._tokenizer, model_config.get_vocab_size())
+        # It holds states but no masks, so it needs less than the core's.
+        table = Table(self._vocabulary, options.table_bytes // 2, options.mask_budget_ms)
         encode = partial(self._tokenizer.encode, add_special_tokens=False)
         self._drafter = Drafter(table, encode, self.num_speculative_steps)
         self._requests: dict[str, _Request] = {}
-        self._window = torch.arange(-self.num_speculative_steps - 1, 0, device=device)
+        # A step adds at most its drafts and one token: their offsets from a sequence's end.
+        self._latest_offsets = torch.arange(-self.num_speculative_steps - 1, 0, device=device)
         config = vllm_config.structured_outputs_config
         if config.reasoning_parser_plugin:
             ReasoningParserManager.import_reasoning_parser(config.reasoning_parser_plugin)
 
-    def add_request(self, req_index: int, new_req_data: Any) -> None:
+    def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
         """A resumed request is followed again from its first token, and so is a new turn."""
         self._requests.pop(new_req_data.req_id, None)
-        if note := draft_note.read(new_req_data.sampling_params):
-            reasoner, history = None, []
-            if note.is_reasoning:
-                name = self.vllm_config.structured_outputs_config.reasoning_parser
-                parser = ReasoningParserManager.get_reasoning_parser(name)
-                reasoner = parser(tokenizer=self._tokenizer, **(note.parser_arguments or {}))
-                if ends := markers_of(reasoner).ends:
-                    reasoner = EndsByText(reasoner, ends, self._vocabulary)
-                history = list(new_req_data.prompt_token_ids or ())
-            output = self._drafter.follow(note.program, note.ends)
-            prompt = int(self.req_states.prompt_len.np[req_index])
-            self._requests[new_req_data.req_id] = _Request(output, prompt, reasoner, history)
+        message = draft_note.read(new_req_data.sampling_params)
+        if message is None:
+            return
+        output = self._drafter.follow(message.program, message.ends)
+        request = _Request(output, seen=int(self.req_states.prompt_len.np[req_index]))
+        if message.is_reasoning:
+            prompt = new_req_data.prompt_token_ids or ()
+            request.reasoning = guarded(
+                output.cursor, self._follow_reasoning, prompt, message.parser_arguments
+            )
+        self._requests[new_req_data.req_id] = request
 
     def on_requests_finished(self, finished_req_ids: set[str]) -> None:
-        for key in finished_req_ids:
-            self._requests.pop(key, None)
+        for request_id in finished_req_ids:
+            self._requests.pop(request_id, None)
 
     def reset_state(self) -> None:
         self._drafter.forget()
 
     @torch.inference_mode()
-    def propose(self, input_batch: Any, *args: Any, **kwargs: Any) -> Any:
-        drafts = super().propose(input_batch, *args, **kwargs)
-        if kwargs.get("dummy_run") or self._requests.keys().isdisjoint(input_batch.req_ids):
-            return drafts
-        slots, tokens = input_batch.idx_mapping.long(), self.req_states.all_token_ids.gpu
-        lengths = self.req_states.total_len.gpu[slots].long()[:, None]
-        latest = tokens[slots[:, None], (lengths + self._window).clamp(min=0)]
-        # One copy to the host. The scheduler waits for these tokens too, before its next masks.
-        rows = torch.cat((drafts, latest, slots[:, None], lengths), dim=1).tolist()
-        width = self.num_speculative_steps
-        for key, row in zip(input_batch.req_ids, rows, strict=False):
-            if request := self._requests.get(key):
-                *_, last, slot, length = row
-                new = length - request.seen
-                if new <= width + 1:
-                    produced = row[-2 - new : -2]
-                else:
-                    produced = tokens[slot, request.seen : length].tolist()
-                request.seen = length
-                # Where look-up finds nothing, it repeats the last token.
-                looked_up = [] if row[:width].count(last) == width else row[:width]
-                if request.reasoner:
-                    produced = _after_reasoning(request, produced)
-                if not request.reasoner:
-                    ours = self._drafter.draft(request.output, produced, looked_up)
-                    row[: len(ours)] = ours
-        drafts.copy_(torch.tensor([row[:width] for row in rows]), non_blocking=True)
+    def propose(
+        self,
+        input_batch: InputBatch,
+        attn_metadata: object,
+        slot_mappings: object,
+        last_hidden_states: torch.Tensor,
+        aux_hidden_states: list[torch.Tensor] | None,
+        num_sampled: torch.Tensor,
+        num_rejected: torch.Tensor,
+        last_sampled: torch.Tensor,
+        next_prefill_tokens: torch.Tensor,
+        temperature: torch.Tensor,
+        seeds: torch.Tensor,
+        dp_sync_state: DPSyncState | None = None,
+        dummy_run: bool = False,
+        skip_attn_for_dummy_run: bool = False,
+        mm_inputs: tuple[list[torch.Tensor], torch.Tensor] | None = None,
+        is_profile: bool = False,
+        num_speculative_tokens: int | None = None,
+    ) -> torch.Tensor:
+        drafts = super().propose(
+            input_batch,
+            attn_metadata,
+            slot_mappings,
+            last_hidden_states,
+            aux_hidden_states,
+            num_sampled,
+            num_rejected,
+            last_sampled,
+            next_prefill_tokens,
+            temperature,
+            seeds,
+            dp_sync_state,
+            dummy_run,
+            skip_attn_for_dummy_run,
+            mm_inputs,
+            is_profile,
+            num_speculative_tokens,
+        )
+        if not dummy_run and not self._requests.keys().isdisjoint(input_batch.req_ids):
+            self._improve(drafts, input_batch)
         return drafts
 
+    def _improve(self, drafts: torch.Tensor, input_batch: InputBatch) -> None:
+        width = self.num_speculative_steps
+        all_tokens = self.req_states.all_token_ids.gpu
+        slots = input_batch.idx_mapping.long()[:, None]
+        lengths = self.req_states.total_len.gpu[slots].long()
+        latest_tokens = all_tokens[slots, (lengths + self._latest_offsets).clamp(min=0)]
+        # One copy to the host. The scheduler waits for these tokens too, before its next masks.
+        lines = torch.cat((slots, lengths, latest_tokens, drafts), dim=1).tolist()
 
-def _after_reasoning(request: _Request, produced: list[int]) -> list[int]:
-    for index, token in enumerate(produced):
-        request.history.append(token)
-        end = request.reasoner.find_reasoning_end([token])
-        if (
-            request.reasoner.is_reasoning_end_streaming(request.history, [token])
-            if end is None
-            else not end.offset
-        ):
-            request.reasoner, request.history = None, []
-            return produced[index if end and end.implicit else index + 1 :]
-    return []
+        improved = [line[-width:] for line in lines]
+        for request_id, line, looked_up in zip(input_batch.req_ids, lines, improved, strict=False):
+            request = self._requests.get(request_id)
+            if request is None:
+                continue
+            slot, length, *latest = line[:-width]
+            unseen = length - request.seen
+            if unseen <= len(latest):
+                produced = latest[len(latest) - unseen :]
+            else:
+                produced = all_tokens[slot, request.seen : length].tolist()
+            request.seen = length
+            # Where look-up finds nothing, it repeats the last token.
+            found_nothing = looked_up.count(latest[-1]) == width
+            ours = self._draft(request, produced, [] if found_nothing else looked_up)
+            looked_up[: len(ours)] = ours
+        drafts.copy_(torch.tensor(improved), non_blocking=True)
+
+    def _draft(self, request: _Request, produced: list[int], looked_up: list[int]) -> list[int]:
+        cursor = request.output.cursor
+        if request.reasoning and not cursor.failure:
+            answer = guarded(cursor, request.reasoning.answer_in, produced)
+            if answer is None:
+                return looked_up
+            request.reasoning = None
+            produced = answer
+        return self._drafter.draft(request.output, produced, looked_up)
+
+    def _follow_reasoning(
+        self, prompt: Sequence[int], parser_arguments: JsonObject | None
+    ) -> ReasoningFollower:
+        name = self.vllm_config.structured_outputs_config.reasoning_parser
+        parser_class = ReasoningParserManager.get_reasoning_parser(name)
+        parser = parser_class(tokenizer=self._tokenizer, **(parser_arguments or {}))
+        return ReasoningFollower(parser, prompt, self._vocabulary)

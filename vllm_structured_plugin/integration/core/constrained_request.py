@@ -1,0 +1,204 @@
+"""All that the engine core knows of one constrained request, and every decision about it.
+
+In each step the scheduler reaches these methods, in this order:
+
+1. `trim_drafts`, before the step is scheduled;
+2. `plan_reasoning` and `adjust_rows`, before and after its masks are filled;
+3. `check_stop`, once for each sampled token;
+4. `accept`, once, with those tokens. Only this sets a stop reason of ours.
+
+A *plain* request has no stop strings, ordinary end tokens, bans, reasoning or budget. Most are
+plain, and for speed they skip 2 and 3.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from vllm.v1.request import Request, RequestStatus
+
+from vllm_structured_plugin.decoding.buffers import RequestRows
+from vllm_structured_plugin.decoding.cursor import Cursor
+from vllm_structured_plugin.decoding.fill import ReasoningPlan
+from vllm_structured_plugin.decoding.stop_strings import Hit, StopStrings
+from vllm_structured_plugin.integration.core import sampler_bans
+from vllm_structured_plugin.integration.core.reasoning import ReasoningPhase, is_early_end
+from vllm_structured_plugin.integration.shared import messages
+from vllm_structured_plugin.integration.shared.grammar import PluginGrammar
+from vllm_structured_plugin.stats import Stats
+
+if TYPE_CHECKING:
+    from vllm.sampling_params import SamplingParams
+
+StopCheck = Callable[[Request, int], bool]  # vLLM's `check_stop`
+
+_FORBIDDEN_TOKEN = "The model produced a token that the constraint forbids."
+
+
+def constrained(request: Request) -> ConstrainedRequest | None:
+    """None under another backend, without a constraint, and while a turn's is being compiled."""
+    structured = request.structured_output_request
+    if structured is None:
+        return None
+    if type(structured._grammar) is ConstrainedRequest:  # the property takes much longer
+        return structured._grammar
+    grammar = structured.grammar
+    return grammar if isinstance(grammar, ConstrainedRequest) else None
+
+
+class ConstrainedRequest(PluginGrammar):
+    """vLLM's request holds it as its grammar, and is passed to each method to avoid a cycle."""
+
+    def __init__(
+        self,
+        cursor: Cursor,
+        params: SamplingParams,
+        stats: Stats,
+        reasoning: ReasoningPhase | None,
+        *,
+        has_budget: bool,
+    ) -> None:
+        super().__init__(cursor)
+        self._params = params
+        self._stats = stats
+        self._reasoning = reasoning  # until the step in which it ends
+        self._has_budget = has_budget
+        self._bans = sampler_bans.take_over(params, cursor)
+        self._stop_strings = StopStrings(params.stop, cursor) if params.stop else None
+
+        # What `adjust_rows` and `check_stop` leave for `accept`.
+        self._bans_left_nothing = False
+        self._tokens_fed = 0
+        self._was_rejected = False
+        self._hit: Hit | None = None
+
+        self._choose_path()
+
+    def trim_drafts(self, request: Request, drafts: list[int]) -> list[int]:
+        """Drop the drafts that follow an invalid one."""
+        first_fed = 0
+        if self._reasoning:
+            plan = self._reasoning.plan(request, drafts)
+            if plan is None or plan.first_fed >= len(drafts):
+                return drafts
+            first_fed = plan.first_fed
+        if self.cursor.is_finished:
+            return drafts[:first_fed]
+        valid = first_fed + self.cursor.valid_prefix(drafts[first_fed:])
+        # The first invalid draft is kept: its row is the one that samples the correction.
+        return drafts[: valid + 1]
+
+    def plan_reasoning(self, request: Request, drafts: Sequence[int]) -> ReasoningPlan | None:
+        return self._reasoning.plan(request, drafts) if self._reasoning else None
+
+    def adjust_rows(self, request: Request, rows: RequestRows, plan: ReasoningPlan | None) -> None:
+        """Change the filled rows, as reasoning and the sampler's bans require."""
+        if self._reasoning and plan:
+            self._reasoning.narrow(request, rows, plan.first_masked)
+        if self._bans:
+            # In reasoning an ordinary end token is only text, unless the answer may be empty.
+            free_rows = plan.first_masked if plan and not self.cursor.is_complete else 0
+            self._bans_left_nothing = not self._bans.apply(
+                rows, request.output_token_ids, free_rows
+            )
+
+    def check_stop(self, request: Request, stock: StopCheck, max_model_len: int) -> bool:
+        """Whether the latest token ends the request. A stop counts where the constraint allows.
+
+        To tell, the token has to be fed here, before `accept` hears of it.
+        """
+        cursor = self.cursor
+        token = request.output_token_ids[-1]
+        was_complete = cursor.is_complete
+        cursor_index = len(cursor.tokens)
+        self._tokens_fed += 1
+        if not self._feed(request, [token]):
+            self._was_rejected = True
+            return True
+
+        status = request.status
+        stops = stock(request, max_model_len)
+        if stops and request.status == RequestStatus.FINISHED_STOPPED:
+            if was_complete or cursor.is_finished:
+                return True
+            stops = _overrule_stop_token(request, status, max_model_len)
+        if is_early_end(token, cursor):  # it only ends reasoning, and is not in the text
+            return stops
+
+        was_fed = len(cursor.tokens) > cursor_index
+        self._hit = self._find_stop_string(request, token, cursor_index if was_fed else None)
+        if self._hit:
+            request.status = RequestStatus.FINISHED_STOPPED
+            return True
+        return stops
+
+    def accept(self, request: Request, tokens: list[int]) -> bool:
+        """Take a step's tokens. False fails the request."""
+        if self.is_plain:
+            return self.cursor.accept(tokens) or self._fail(request)
+        unfed = tokens[self._tokens_fed :]
+        self._tokens_fed = 0
+        if self._was_rejected or not self._feed(request, unfed):
+            return self._fail(request)
+        if self._reasoning and self._reasoning.has_ended:
+            self._reasoning = None
+            self._choose_path()
+        if request.is_finished():
+            self._set_stop_reason(request)
+        return True
+
+    def _choose_path(self) -> None:
+        """Keep the request off the slower paths, unless it needs them."""
+        # Special end tokens need no check: the masks see to them.
+        has_ordinary_ends = not self.cursor.ends <= self.cursor.vocabulary.special
+        self.checks_stops = bool(self._reasoning or self._stop_strings or has_ordinary_ends)
+        self.adjusts_rows = bool(self._reasoning or self._bans)
+        self.is_plain = not (self.checks_stops or self.adjusts_rows or self._has_budget)
+
+    def _feed(self, request: Request, tokens: list[int]) -> bool:
+        if tokens and self._reasoning and not self._reasoning.has_ended:
+            return self._reasoning.accept(request, tokens)
+        return self.cursor.accept(tokens)
+
+    def _find_stop_string(
+        self, request: Request, token: int, cursor_index: int | None
+    ) -> Hit | None:
+        vocabulary = self.cursor.vocabulary
+        piece = vocabulary.pieces[token]
+        is_hidden = self._params.skip_special_tokens and token in vocabulary.special
+        if self._stop_strings is None or is_hidden or not piece:
+            return None
+        self._stop_strings.add(piece, cursor_index)
+        if request.num_output_tokens <= self._params.min_tokens:
+            return None
+        return self._stop_strings.hit()
+
+    def _set_stop_reason(self, request: Request) -> None:
+        is_whole = request.status == RequestStatus.FINISHED_STOPPED or self.cursor.is_finished
+        is_steered = is_whole and self.cursor.was_steered
+        if is_steered:
+            self._stats.count("outputs_steered")
+        if self._hit:
+            request.stop_reason = messages.pack(self._hit, steered=is_steered)
+        elif is_steered:
+            request.stop_reason = messages.STEERED
+
+    def _fail(self, request: Request) -> bool:
+        if self._bans and self._bans_left_nothing:
+            cause = f"Every token that the constraint allows is ruled out by {self._bans.settings}."
+        else:
+            cause = self.cursor.failure or _FORBIDDEN_TOKEN
+        request.stop_reason = cause
+        self._stats.count("requests_failed")
+        return False
+
+
+def _overrule_stop_token(request: Request, status: RequestStatus, max_model_len: int) -> bool:
+    """Undo vLLM's stop at a token that is only text here. True if a limit stops it anyway."""
+    is_at_limit = (
+        request.num_tokens >= max_model_len or request.num_output_tokens >= request.max_tokens
+    )
+    request.status = RequestStatus.FINISHED_LENGTH_CAPPED if is_at_limit else status
+    request.stop_reason = None
+    return is_at_limit

@@ -1,0 +1,13 @@
+"""Patches the engine core, just before its manager is made."""
+
+from __future__ import annotations
+
+from vllm_structured_plugin.integration.core import stop_check, turns
+from vllm_structured_plugin.integration.shared import metrics, requirements
+
+
+def install() -> None:
+    requirements.check(requirements.CORE)
+    stop_check.install()
+    turns.install()
+    metrics.install_sender()
