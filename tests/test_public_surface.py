@@ -1,6 +1,5 @@
 """What docs/options.md calls public: all of it is documented, and none of it goes away."""
 
-import dataclasses
 import re
 from pathlib import Path
 
@@ -35,7 +34,7 @@ def documented(heading):
 def test_the_options():
     assert documented("For the server or one request") == list(FOR_A_REQUEST) == list(PER_REQUEST)
     assert documented("For the server only") == FOR_THE_SERVER
-    assert [f.name for f in dataclasses.fields(Options)] == [*FOR_A_REQUEST, *FOR_THE_SERVER]
+    assert list(Options.model_fields) == [*FOR_A_REQUEST, *FOR_THE_SERVER]
     assert Options.parse(FOR_A_REQUEST) == Options().for_request(FOR_A_REQUEST) != Options()
 
 

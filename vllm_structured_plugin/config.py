@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
 import difflib
-import math
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from functools import cache
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from vllm_structured_plugin.errors import OptionError
 
@@ -20,35 +20,35 @@ PER_REQUEST = (
     "max_whitespace",
     "strict_key_order",
 )
+
 _MIB = 2**20
-_CHOICES = {"schema_reading": ("intended", "literal"), "on_unsupported": ("refuse", "relax")}
-_FLAGS = ("finish_within_budget", "strict_key_order", "align_all_streams")
-_RANGES = {
-    "max_whitespace": (0, 2**20),
-    "cache_bytes": (32 * _MIB, 8192 * _MIB),
-    "compile_memory_bytes": (64 * _MIB, 2**40),
-    "max_nesting": (1, 400),
-    "max_reference_depth": (1, 5000),
-}
+_INT32_MAX = 2**31 - 1
+_PositiveNumber = Annotated[float, Field(gt=0, allow_inf_nan=False)] | PositiveInt
 
 
-@dataclass(frozen=True)
-class Options:
-    schema_reading: str = "intended"
-    on_unsupported: str | None = None  # unset, only tools that are not strict are relaxed
+class Options(BaseModel):
+    """What a user gives goes through `parse` or `for_request`, which word the errors for them."""
+
+    model_config = ConfigDict(frozen=True, strict=True, extra="forbid")
+
+    schema_reading: Literal["intended", "literal"] = "intended"
+    # Unset, only tools that are not strict are relaxed.
+    on_unsupported: Literal["refuse", "relax"] | None = None
     finish_within_budget: bool = False
-    max_whitespace: int = 128
-    strict_key_order: bool | None = None  # unset, it follows `schema_reading`
+    max_whitespace: int = Field(default=128, ge=0, le=2**20)
+    # Unset, it follows `schema_reading`.
+    strict_key_order: bool | None = None
+
     align_all_streams: bool = False
-    cache_bytes: int = 256 * _MIB
-    compile_timeout_s: float = 10.0
-    compile_memory_bytes: int = 2048 * _MIB
-    mask_budget_ms: float = 10.0
-    max_constraint_bytes: int = 4 * _MIB
-    max_nesting: int = 128
-    max_reference_depth: int = 512
-    max_choices: int = 100_000
-    max_expanded_size: int = 1_000_000
+    cache_bytes: int = Field(default=256 * _MIB, ge=32 * _MIB, le=8192 * _MIB)
+    compile_timeout_s: _PositiveNumber = 10.0
+    compile_memory_bytes: int = Field(default=2048 * _MIB, ge=64 * _MIB, le=2**40)
+    mask_budget_ms: _PositiveNumber = 10.0
+    max_constraint_bytes: int = Field(default=4 * _MIB, ge=1, le=_INT32_MAX)
+    max_nesting: int = Field(default=128, ge=1, le=400)
+    max_reference_depth: int = Field(default=512, ge=1, le=5000)
+    max_choices: int = Field(default=100_000, ge=1, le=_INT32_MAX)
+    max_expanded_size: int = Field(default=1_000_000, ge=1, le=_INT32_MAX)
 
     @property
     def compile_cache_bytes(self) -> int:
@@ -56,7 +56,7 @@ class Options:
 
     @property
     def side_table_bytes(self) -> int:
-        """For work that happens off the scheduler thread: budgets and beam search."""
+        """For work that happens off the scheduler thread: token budgets and beam search."""
         return self.cache_bytes // 8
 
     @property
@@ -65,43 +65,66 @@ class Options:
 
     @classmethod
     def parse(cls, given: object) -> Options:
-        """Read the server-wide options."""
+        """Read the server-wide options. Raises OptionError."""
         if not isinstance(given, Mapping):
             raise OptionError(f'additional_config["{BACKEND}"] must be an object, not {given!r}.')
         for name in given:
-            if name not in _DEFAULTS:
-                close = difflib.get_close_matches(str(name), _DEFAULTS, n=1)
-                hint = f'Did you mean "{close[0]}"?' if close else f"Known: {', '.join(_DEFAULTS)}."
-                raise OptionError(f'Unknown {BACKEND} option "{name}". {hint}')
-        return cls(**{name: _checked(name, value) for name, value in given.items()})
+            if name not in _FIELDS:
+                raise _unknown_option(name)
+        return cls()._with(given)
 
-    def for_request(self, extra_args: Mapping[str, Any] | None) -> Options:
-        """Apply a request's own options. Other plugins' keys share `extra_args` with ours."""
-        given = {name: value for name, value in (extra_args or {}).items() if name in _DEFAULTS}
-        for name, value in given.items():
+    def for_request(self, extra_args: Mapping[str, object] | None) -> Options:
+        """Apply a request's own options. Raises OptionError."""
+        if not extra_args:
+            return self
+        given: dict[str, object] = {}
+        for name, value in extra_args.items():
+            if name not in _FIELDS:
+                continue  # other plugins' keys share `extra_args` with ours
             if name not in PER_REQUEST:
                 raise OptionError(f'Option "{name}" is set for the whole server, not per request.')
-            # Over HTTP, `true` arrives as 1.
             if name in _FLAGS and value in (0, 1):
-                value = bool(value)
-            given[name] = _checked(name, value)
-        return dataclasses.replace(self, **given) if given else self
+                value = bool(value)  # over HTTP, `true` arrives as 1
+            given[name] = value
+        return self._with(given) if given else self
+
+    def _with(self, given: Mapping[str, object]) -> Options:
+        for name, value in given.items():
+            if value is None:  # None stands for "unset", which a user says by leaving it out
+                raise _wrong_value(name, value)
+        try:
+            return self.model_validate({**vars(self), **given})
+        except ValidationError as error:
+            name = str(error.errors()[0]["loc"][0])
+            raise _wrong_value(name, given[name]) from None
 
 
-_DEFAULTS = dataclasses.asdict(Options())
+_FIELDS = Options.model_fields
+_FLAGS = {name for name, field in _FIELDS.items() if field.annotation in (bool, bool | None)}
 
 
-def _checked(name: str, value: Any) -> Any:
-    if name in _FLAGS:
-        fits, wanted = isinstance(value, bool), "true or false"
-    elif name in _CHOICES:
-        fits, wanted = value in _CHOICES[name], " or ".join(f'"{c}"' for c in _CHOICES[name])
-    elif isinstance(_DEFAULTS[name], float):
-        fits, wanted = type(value) in (int, float) and 0 < value < math.inf, "a positive number"
-    else:
-        low, high = _RANGES.get(name, (1, 2**31 - 1))
-        fits = type(value) is int and low <= value <= high
-        wanted = f"an integer from {low:,} to {high:,}"
-    if not fits:
-        raise OptionError(f'{BACKEND} option "{name}" must be {wanted}, not {value!r}.')
-    return value
+def _unknown_option(name: object) -> OptionError:
+    close = difflib.get_close_matches(str(name), _FIELDS, n=1)
+    hint = f'Did you mean "{close[0]}"?' if close else f"Known: {', '.join(_FIELDS)}."
+    return OptionError(f'Unknown {BACKEND} option "{name}". {hint}')
+
+
+def _wrong_value(name: str, value: object) -> OptionError:
+    return OptionError(f'{BACKEND} option "{name}" must be {_allowed_values(name)}, not {value!r}.')
+
+
+@cache
+def _allowed_values(name: str) -> str:
+    """All that the option takes. pydantic's own message names only the check that failed."""
+    schema = Options.model_json_schema()["properties"][name]
+    first_alternative = schema.get("anyOf", [schema])[0]
+    match first_alternative:
+        case {"type": "boolean"}:
+            return "true or false"
+        case {"enum": choices}:
+            return " or ".join(f'"{choice}"' for choice in choices)
+        case {"type": "integer", "minimum": low, "maximum": high}:
+            return f"an integer from {low:,} to {high:,}"
+        case {"type": "number", "exclusiveMinimum": 0}:
+            return "a positive number"
+    raise NotImplementedError(f'There are no words for the values of "{name}".')

@@ -13,15 +13,18 @@ Kind = Literal["json", "regex", "choice", "grammar", "structural_tag"]
 
 
 class Change(StrEnum):
-    """A way in which the intended reading of a schema differs from the literal one."""
+    """A way in which the intended reading of a schema differs from the literal one.
 
-    CLOSED = "closed"
-    KEY_ORDER = "key_order"
-    IMPLIED_TYPE = "implied_type"
-    DISCRIMINATOR = "discriminator"
-    NULLABLE = "nullable"
-    DIGITS = "digits"
-    SLIP = "slip"
+    The values are public: they stand in the JSON report of `vllm-structured check`.
+    """
+
+    CLOSED = "closed"  # only listed keys or tuple items
+    KEY_ORDER = "key_order"  # keys in declared order
+    IMPLIED_TYPE = "implied_type"  # a type that the other keywords imply
+    DISCRIMINATOR = "discriminator"  # the discriminator is required
+    NULLABLE = "nullable"  # OpenAPI's `nullable` allows null
+    DIGITS = "digits"  # a number's digits are bounded
+    SLIP = "slip"  # a common mistake is read as it was meant
 
 
 class KeyOrder(Enum):
@@ -34,17 +37,22 @@ class KeyOrder(Enum):
 class JsonStyle:
     """The settings that bear on how a JSON Schema is read and its instances are spelled."""
 
-    max_whitespace: int = Options.max_whitespace
+    # From the request and its options.
+    max_whitespace: int = Options().max_whitespace
     whitespace_pattern: str | None = None
-    closed_objects: bool = False
-    relax: bool = False
+    closed_objects: bool = False  # vLLM's `disable_additional_properties`
+    relax: bool = False  # keywords that cannot be enforced are dropped, not refused
     strict_key_order: bool | None = None
-    intended: bool = False
-    forgives_tools: bool = False  # whether a tool that is not strict is never refused
-    is_hurried: bool = False  # whether such a tool gets only a part of `max_expanded_size`
-    # These two are set for one schema within a constraint.
-    is_arguments: bool = False
-    is_forgiven: bool = False
+    intended: bool = False  # the intended reading, not the literal one
+    forgives_tools: bool = False  # a tool that is not strict is never refused
+
+    # Set for a second compile, after the first was too slow or too large: a tool that is not
+    # strict then gets only a part of `max_expanded_size`.
+    is_hurried: bool = False
+
+    # Set for one schema within a constraint.
+    is_arguments: bool = False  # it describes a tool's arguments
+    is_forgiven: bool = False  # that tool is not strict, and `forgives_tools` is set
 
     @property
     def key_order(self) -> KeyOrder:

@@ -7,9 +7,19 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Literal
 
+# Why a constraint is refused. These are public, as the labels of the metric `refusals_total`.
 Category = Literal[
-    "invalid", "unsupported", "unsatisfiable", "limit", "timeout", "crash", "busy", "budget"
+    "invalid",  # it is malformed
+    "unsupported",  # it is well formed, but cannot be enforced exactly
+    "unsatisfiable",  # no output satisfies it
+    "limit",  # it is over one of the server's limits
+    "timeout",  # its compile missed the deadline
+    "crash",  # its compile failed, or its compile process died
+    "busy",  # too many slow compiles are waiting, or the server is shutting down
+    "budget",  # its shortest output does not fit the token budget
 ]
+
+_MOST_PROBLEMS_SHOWN = 5
 
 
 class OptionError(ValueError):
@@ -29,35 +39,38 @@ class Problem:
     """One thing about a constraint that cannot be enforced, or that calls for caution."""
 
     category: Category | Literal["caution"]
-    reason: str
-    pointer: str | None = None
+    reason: str  # if there is a keyword, the rest of a sentence that starts with it
+    pointer: str | None = None  # a JSON Pointer; "" is the root
     keyword: str | None = None
     tool: str | None = None  # if given, `pointer` leads into that tool's own schema
 
     def __str__(self) -> str:
-        place = "" if self.pointer is None else f"{self.pointer or '(root)'}: "
-        keyword = "" if self.keyword is None else f'"{self.keyword}" '
-        return f"{place}{keyword}{self.reason}"
+        parts = []
+        if self.pointer is not None:
+            parts.append(f"{self.pointer or '(root)'}:")
+        if self.keyword is not None:
+            parts.append(f'"{self.keyword}"')
+        parts.append(self.reason)
+        return " ".join(parts)
 
 
 class RefusalError(ValueError):
     """A constraint is not accepted, for the problems given."""
 
-    _SHOWN = 5
-
     def __init__(self, *problems: Problem) -> None:
-        super().__init__(*problems)
+        super().__init__(*problems)  # so that it can be pickled out of a compile process
         self.problems = problems
 
     def __str__(self) -> str:
         parts = []
-        for tool, problems in groupby(self.problems[: self._SHOWN], attrgetter("tool")):
+        for tool, problems in groupby(self.problems[:_MOST_PROBLEMS_SHOWN], attrgetter("tool")):
             if tool is not None:
                 parts.append(f'In the parameters of tool "{tool}", at')
             parts.extend(map(str, problems))
-        shown = " ".join(parts)
-        hidden = len(self.problems) - self._SHOWN
-        return f"{shown} (And {hidden} more.)" if hidden > 0 else shown
+        hidden = len(self.problems) - _MOST_PROBLEMS_SHOWN
+        if hidden > 0:
+            parts.append(f"(And {hidden} more.)")
+        return " ".join(parts)
 
 
 def refusal(category: Category, reason: str) -> RefusalError:

@@ -8,17 +8,21 @@ from functools import cached_property
 
 @dataclass(frozen=True, eq=False)
 class Vocabulary:
+    """Compared and hashed by identity, since it is large and is used as a key."""
+
     pieces: tuple[bytes, ...]  # one for each logit; empty where the tokenizer has no such token
-    special: frozenset[int]
+    special: frozenset[int]  # control tokens; their pieces are their names
     eos: int
     added: frozenset[int] = frozenset()  # plain text, but put in whole, like <think>
 
     @classmethod
     def of_bytes(cls, *special: str) -> Vocabulary:
         """One token for each byte, and an end token: enough to judge text without a model."""
-        names = (name.encode(errors="replace") for name in ("<|end of output|>", *special))
-        pieces = (*(bytes([byte]) for byte in range(256)), *names)
-        return cls(pieces, frozenset(range(256, len(pieces))), 256)
+        pieces = [bytes([byte]) for byte in range(256)]
+        eos = len(pieces)
+        pieces.append(b"<|end of output|>")
+        pieces.extend(name.encode(errors="replace") for name in special)
+        return cls(tuple(pieces), special=frozenset(range(eos, len(pieces))), eos=eos)
 
     @property
     def words(self) -> int:
@@ -36,5 +40,6 @@ class Vocabulary:
 
     @cached_property
     def special_names(self) -> dict[str, int]:
+        """The special tokens, by name."""
         named = (token for token in sorted(self.special) if self.pieces[token])
         return {self.pieces[token].decode(errors="replace"): token for token in named}

@@ -33,7 +33,8 @@ def chain(links):
 
 
 def compiler(stats=None, **options):
-    return closing(Compiler(Vocabulary.of_bytes(), Options(**options), stats or Stats()))
+    unchecked = Options.model_construct(**options)  # limits below a user's least are met sooner
+    return closing(Compiler(Vocabulary.of_bytes(), unchecked, stats or Stats()))
 
 
 def children():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import difflib
 import logging
 import re
@@ -17,8 +16,9 @@ from vllm_structured_plugin.config import BACKEND, PER_REQUEST, Options
 
 logger = logging.getLogger("vllm.structured_plugin")
 
-_OPTIONS = tuple(field.name for field in dataclasses.fields(Options))
-# Takes two slips in our shortest name. `structured_outputs` and `any_key_order` score below it.
+_OPTIONS = tuple(Options.model_fields)
+# As difflib scores it. Two wrong letters in our shortest name still count as near, and vLLM's own
+# `structured_outputs` does not.
 _SIMILARITY = 0.8
 # A client chooses a request's keys, so the work and the log lines that they cause are bounded.
 _LONGEST_KEY = 48
@@ -26,7 +26,7 @@ _MOST_KEYS = 32
 _MOST_WARNINGS = 32
 _QUIET_S = 600
 
-_warned: TTLCache[str, bool] = TTLCache(_MOST_WARNINGS, _QUIET_S)
+_recently_warned: TTLCache[str, bool] = TTLCache(_MOST_WARNINGS, _QUIET_S)
 _lock = Lock()
 
 
@@ -35,12 +35,15 @@ def is_near_backend(name: object) -> bool:
 
 
 def check_config(additional_config: object, *, is_selected: bool) -> None:
+    """`is_selected` says whether the server runs this backend."""
     if not isinstance(additional_config, Mapping):
         return
     for key in additional_config:
         if is_near_backend(key):
             _warn_once(f'additional_config["{key}"] is not read. Did you mean "{BACKEND}"?')
-        elif is_selected and (option := _closest(key, _OPTIONS)):
+            continue
+        option = _closest(key, _OPTIONS)
+        if is_selected and option:
             _warn_once(
                 f'additional_config["{key}"] is not read by "{BACKEND}". '
                 f'Did you mean additional_config["{BACKEND}"]["{option}"]?'
@@ -74,9 +77,9 @@ def _hint(meant: str) -> str:
 
 def _may_warn(key: str) -> bool:
     with _lock:
-        if key in _warned or len(_warned) >= _MOST_WARNINGS:
+        if key in _recently_warned or len(_recently_warned) >= _MOST_WARNINGS:
             return False
-        _warned[key] = True
+        _recently_warned[key] = True
     return True
 
 
@@ -89,16 +92,16 @@ def _warn_once(message: str) -> None:
 def _closest(name: object, names: tuple[str, ...]) -> str | None:
     if not isinstance(name, str) or len(name) > _LONGEST_KEY:
         return None
-    return _compare(name, names)
+    return _closest_by_letters(name, names)
 
 
 @lru_cache(maxsize=1024)
-def _compare(name: str, names: tuple[str, ...]) -> str | None:
+def _closest_by_letters(name: str, names: tuple[str, ...]) -> str | None:
     by_letters = {_letters(known): known for known in names}
     close = difflib.get_close_matches(_letters(name), by_letters, n=1, cutoff=_SIMILARITY)
     return by_letters[close[0]] if close else None
 
 
 def _letters(name: str) -> str:
-    """`finishWithinBudget` and `finish-within-budget` are the same slip."""
+    """`finishWithinBudget` and `finish-within-budget` are the same misspelling."""
     return re.sub(r"[-_. ]", "", name.lower())

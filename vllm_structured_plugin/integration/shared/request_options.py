@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from vllm_structured_plugin.config import Options
@@ -17,11 +16,12 @@ def request_options(server_options: Options, params: SamplingParams) -> Options:
     options = server_options.for_request(params.extra_args)
     if _is_prefill_leg(params):
         # Its one token is thrown away. The decode leg has the client's budget, and is steered.
-        return replace(options, finish_within_budget=False)
+        return options.model_copy(update={"finish_within_budget": False})
     return options
 
 
 def _is_prefill_leg(params: SamplingParams) -> bool:
+    """Whether this is the first half of a request whose prefill and decode run on two servers."""
     transfer = (params.extra_args or {}).get("kv_transfer_params")
     decodes_elsewhere = isinstance(transfer, Mapping) and bool(transfer.get("do_remote_decode"))
     return decodes_elsewhere and params.max_tokens == 1
