@@ -16,7 +16,7 @@ from cachetools import TLRUCache
 from vllm_structured_plugin import marks
 from vllm_structured_plugin.compile import route
 from vllm_structured_plugin.compile.route import Source, Translation
-from vllm_structured_plugin.compile.sandbox import Sandbox
+from vllm_structured_plugin.compile.pool import Sandbox
 from vllm_structured_plugin.config import Options
 from vllm_structured_plugin.constraint import Change, Constraint
 from vllm_structured_plugin.engines import matcher
