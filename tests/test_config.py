@@ -2,6 +2,7 @@
 
 import math
 import pickle
+from decimal import Decimal
 
 import pytest
 
@@ -35,7 +36,7 @@ def test_an_integer_option_takes_the_integers_of_its_range_alone(name):
 def test_a_time_is_any_positive_number(name):
     for value in (0.001, 3, 2**53 + 1):
         assert getattr(Options.parse({name: value}), name) == value
-    for value in (0, -1.5, math.inf, math.nan, "3", True):
+    for value in (0, -1.5, math.inf, math.nan, "3", True, Decimal(3)):
         with pytest.raises(OptionError, match=f'"{name}" must be a positive number'):
             Options.parse({name: value})
 

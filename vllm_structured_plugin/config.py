@@ -90,7 +90,8 @@ class Options(BaseModel):
 
     def _with(self, given: Mapping[str, object]) -> Options:
         for name, value in given.items():
-            if value is None:  # None stands for "unset", which a user says by leaving it out
+            # Even a strict model takes None for "unset", and whatever has `__float__` for a float.
+            if type(value) not in (bool, int, float) and not isinstance(value, str):
                 raise _wrong_value(name, value)
         try:
             return self.model_validate({**vars(self), **given})

@@ -4,6 +4,7 @@ import gc
 import json
 import threading
 import weakref
+from concurrent.futures import wait
 from contextlib import closing
 
 import psutil
@@ -94,11 +95,12 @@ def test_a_compiler_that_crashes_fails_only_its_constraint():
     before = children()
     with compiler(**UNBOUNDED, compile_timeout_s=120) as shared:
         shared.submit(SMALL).result()
-        (worker,) = children() - before
-        doomed, idle = shared.submit(endless()), worker.cpu_times().user
-        while worker.cpu_times().user < idle + 0.3:
-            pass
-        worker.kill()
+        (process,) = children() - before
+        cpu_seconds_before = process.cpu_times().user
+        doomed = shared.submit(endless())
+        while process.cpu_times().user < cpu_seconds_before + 0.3:  # until the compile is under way
+            assert not wait([doomed], timeout=0.01).done
+        process.kill()
         assert doomed.exception().problems[0].category == "crash"
         assert shared.submit(Constraint("regex", "other")).result()
 
@@ -114,7 +116,7 @@ def test_slow_compiles_do_not_hold_up_a_small_one_and_closing_leaves_nothing():
     assert set(threading.enumerate()) <= threads
 
 
-def test_a_crash_in_an_engine_is_survived(core):
+def test_a_crash_in_a_grammar_library_is_survived(core):
     grammar = f"start: %json {json.dumps(chain(20_000))}"
     with pytest.raises(VLLMValidationError):
         core.start({"grammar": grammar})

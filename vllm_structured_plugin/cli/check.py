@@ -129,7 +129,7 @@ def _compile(constraint: Constraint, result: Result, compiler: Compiler, text: s
         result.problems = compiled.dropped
         result.changes = compiled.changes
         result.cautions = compiled.cautions
-        result.runs_on = "table" if isinstance(target, Program) else target.engine
+        result.runs_on = "table" if isinstance(target, Program) else target.library
 
 
 def _machine(compiled: Compiled, compiler: Compiler) -> trace.Machine:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import re
 from dataclasses import dataclass, replace
-from typing import Any
 
 from vllm_structured_plugin.codegen import (
     gbnf,
@@ -22,6 +21,7 @@ from vllm_structured_plugin.config import Options
 from vllm_structured_plugin.constraint import Change, Constraint, JsonStyle
 from vllm_structured_plugin.engines.matcher import EngineName
 from vllm_structured_plugin.errors import Problem, RefusalError, over_limit, refusal
+from vllm_structured_plugin.json_types import Json
 from vllm_structured_plugin.meter import metered
 from vllm_structured_plugin.program import distances
 from vllm_structured_plugin.program import instructions as op
@@ -29,7 +29,8 @@ from vllm_structured_plugin.program.assembler import Assembler
 from vllm_structured_plugin.program.instructions import Program
 from vllm_structured_plugin.schema import export
 
-_STRING = re.compile(r'"(?:[^"\\]+|\\.)*+"?', re.DOTALL)
+# The closing quote is optional and nothing backtracks, so that broken JSON takes linear time too.
+_JSON_STRING = re.compile(r'"(?:[^"\\]+|\\.)*+"?', re.DOTALL)
 _BRACKET = re.compile(r"[][{}]")
 _NOT_STEERABLE = (
     '"finish_within_budget" does not work with Lark grammars, nor with the GBNF grammars and '
@@ -41,96 +42,119 @@ _NOT_STEERABLE = (
 class Source:
     """A grammar for llguidance or xgrammar."""
 
-    engine: EngineName
-    syntax: str
-    text: str
+    library: EngineName
+    syntax: str  # "lark", "gbnf" or "tag"
+    text: str  # once the sandbox has tried it, in the form that the library loads
 
 
 @dataclass(frozen=True)
 class Translation:
-    target: Program | Source
-    dropped: tuple[Problem, ...] = ()
-    changes: frozenset[Change] = frozenset()
-    cautions: tuple[Problem, ...] = ()
-    fallback: Translation | RefusalError | None = None  # for when the library refuses the Source
+    """What our compiler makes of a constraint, and what its user should know of that."""
+
+    target: Program | Source  # a Program runs on the mask table
+    dropped: tuple[Problem, ...] = ()  # what is not enforced
+    changes: frozenset[Change] = frozenset()  # what the intended reading changed
+    cautions: tuple[Problem, ...] = ()  # what is enforced, but may make answers worse
+    # If the library refuses the Source: what to try next, or the refusal to give in place of the
+    # library's own. `sandbox.py` follows the chain.
+    fallback: Translation | RefusalError | None = None
 
 
 def translate(constraint: Constraint, limits: Options) -> Translation:
     """Raises RefusalError. It does not bound its own time or memory: the sandbox does."""
     try:
         with metered(limits.max_expanded_size):
-            found = _translate(constraint, limits)
+            translation = _translate(constraint, limits)
     except RecursionError:
-        raise named(constraint, _too_deep(limits)) from None
+        raise with_field_name(constraint, _too_deep(limits)) from None
     except UnicodeEncodeError:
         broken = refusal("invalid", "holds half of a surrogate pair, which is not a character.")
-        raise named(constraint, broken) from None
+        raise with_field_name(constraint, broken) from None
     except RefusalError as error:
-        raise named(constraint, error) from None
+        raise with_field_name(constraint, error) from None
     if not constraint.steerable:
-        return found
-    if isinstance(found.target, Source):
+        return translation
+    if isinstance(translation.target, Source):
         raise refusal("unsupported", _NOT_STEERABLE)
-    return replace(found, target=distances.measured(found.target))
+    return replace(translation, target=distances.measured(translation.target))
+
+
+def with_field_name(constraint: Constraint, error: RefusalError) -> RefusalError:
+    """A problem with no place of its own is about the request's field, such as "regex"."""
+    problems = []
+    for problem in error.problems:
+        has_place = problem.pointer is not None or problem.keyword is not None
+        problems.append(problem if has_place else replace(problem, keyword=constraint.kind))
+    return RefusalError(*problems)
 
 
 def _translate(constraint: Constraint, limits: Options) -> Translation:
-    text = constraint.text
-    if constraint.kind == "regex":
-        return Translation(regular.for_regex(text))
-    if constraint.kind == "grammar":
-        text = text.removeprefix("\ufeff")
-        if not gbnf_syntax.is_gbnf(text):
-            lark_ends.check(text)
-            return _lark(text, constraint.style, limits)
-        if gbnf.is_supported(text):
-            return Translation(gbnf.for_grammar(text))
-        return Translation(Source("xgrammar", "gbnf", text))
-    document = _parse_json(text, limits)
-    if constraint.kind == "choice":
-        return Translation(_choice(document, limits))
-    if constraint.kind == "json":
-        if calls := tool_calls.recognise(document):
-            return Translation(*tool_calls.for_calls(calls, constraint.style, limits))
-        return Translation(*schemas.for_schema(document, constraint.style, limits))
-    root = tag_syntax.parse(document)
-    if tags.is_supported(root):
-        return Translation(*tags.for_tag(root, constraint.style, limits))
-    return _tag_for_xgrammar(root, constraint, limits)
+    match constraint.kind:
+        case "regex":
+            return Translation(regular.for_regex(constraint.text))
+        case "grammar":
+            return _grammar(constraint.text, constraint.style, limits)
+        case "choice":
+            return _choice(_parse_json(constraint.text, limits), limits)
+        case "json":
+            return _schema(_parse_json(constraint.text, limits), constraint.style, limits)
+        case "structural_tag":
+            return _tag(_parse_json(constraint.text, limits), constraint.style, limits)
+
+
+def _grammar(text: str, style: JsonStyle, limits: Options) -> Translation:
+    text = text.removeprefix("\ufeff")
+    if not gbnf_syntax.is_gbnf(text):
+        return _lark(text, style, limits)
+    if gbnf.is_supported(text):
+        return Translation(gbnf.for_grammar(text))
+    return Translation(Source("xgrammar", "gbnf", text))
 
 
 def _lark(text: str, style: JsonStyle, limits: Options) -> Translation:
-    versions, doubts = lark_tools.versions(text, style, limits)
-    found: Translation | RefusalError | None = RefusalError(*doubts) if doubts else None
-    for grammar, dropped in reversed(versions):
-        found = Translation(Source("llguidance", "lark", grammar), dropped, fallback=found)
-    assert isinstance(found, Translation)
-    return found
+    """Chains the grammar's versions, so that each falls back on the next."""
+    lark_ends.check(text)
+    versions, problems_if_all_fail = lark_tools.versions(text, style, limits)
+    chain: Translation | RefusalError | None = None
+    if problems_if_all_fail:
+        chain = RefusalError(*problems_if_all_fail)
+    for version in reversed(versions):
+        source = Source("llguidance", "lark", version.text)
+        chain = Translation(source, version.dropped, fallback=chain)
+    assert isinstance(chain, Translation), "there is always one version"
+    return chain
 
 
-def _parse_json(text: str, limits: Options) -> Any:
-    depth = 0
-    for bracket in _BRACKET.findall(_STRING.sub("", text)):
-        depth += 1 if bracket in "[{" else -1
-        if depth > limits.max_nesting:
-            raise _too_deep(limits)
-    try:
-        return json.loads(text)
-    except ValueError as error:
-        raise refusal("invalid", f"is not valid JSON: {error}.") from None
-
-
-def _choice(choices: Any, limits: Options) -> Program:
-    if not (choices and isinstance(choices, list) and all(isinstance(c, str) for c in choices)):
+def _choice(choices: Json, limits: Options) -> Translation:
+    are_strings = isinstance(choices, list) and all(isinstance(item, str) for item in choices)
+    if not are_strings or not choices:
         raise refusal("invalid", "must be a list of one or more strings.")
     if len(choices) > limits.max_choices:
         raise over_limit(f"lists {len(choices):,} choices", "max_choices", limits.max_choices)
     assembler = Assembler()
-    return assembler.finish(assembler.one_of(op.VALUE, map(str.encode, choices), assembler.done))
+    entry = assembler.one_of(op.VALUE, map(str.encode, choices), assembler.done)
+    return Translation(assembler.finish(entry))
+
+
+def _schema(schema: Json, style: JsonStyle, limits: Options) -> Translation:
+    if calls := tool_calls.recognise(schema):
+        return _of_linked(tool_calls.for_calls(calls, style, limits))
+    return _of_linked(schemas.for_schema(schema, style, limits))
+
+
+def _tag(tag: Json, style: JsonStyle, limits: Options) -> Translation:
+    root = tag_syntax.parse(tag)
+    if tags.is_supported(root):
+        return _of_linked(tags.for_tag(root, style, limits))
+    return _tag_for_xgrammar(root, style, limits)
+
+
+def _of_linked(linked: schemas.Linked) -> Translation:
+    return Translation(linked.program, linked.dropped, linked.changes, linked.cautions)
 
 
 def _tag_for_xgrammar(
-    root: tag_syntax.Format, constraint: Constraint, limits: Options
+    root: tag_syntax.Format, tag_style: JsonStyle, limits: Options
 ) -> Translation:
     """Its schemas go through our compiler first, because xgrammar skips what it does not know."""
     dropped: list[Problem] = []
@@ -140,21 +164,26 @@ def _tag_for_xgrammar(
         if part.kind != "json_schema":
             continue
         given = part.fields["json_schema"]
-        style = schemas.style_for(given, tags.style_of(part, constraint.style))
+        style = schemas.style_for(given, tags.style_of(part, tag_style))
         with tags.located(part, part.schema_field):
             plan = schemas.plan_for(given, style, limits)
-            schema, lost = export.for_xgrammar(plan)
-        left_out = [tags.within(part, part.schema_field, p) for p in schemas.named(given, lost)]
-        if style.whitespace_pattern is not None or not style.max_whitespace:
+            exported, lost = export.for_xgrammar(plan)
+
+        beyond_xgrammar = _placed_in(part, schemas.named(given, lost))
+        if style.whitespace_pattern is not None or style.max_whitespace == 0:
             reason = "cannot have its white space ruled out or patterned in this kind of tag."
-            left_out.append(Problem("unsupported", reason, part.pointer, "json_schema"))
+            beyond_xgrammar.append(Problem("unsupported", reason, part.pointer, "json_schema"))
         if not (style.relax or style.is_forgiven):
-            refused += left_out
-        dropped += [tags.within(part, part.schema_field, p) for p in plan.dropped] + left_out
+            refused += beyond_xgrammar
+        dropped += _placed_in(part, plan.dropped)
+        dropped += beyond_xgrammar
         changes |= plan.changes
+
+        # These are the fields within `root.fields`, which is written out below.
         part.fields.update(
-            json_schema=schema, any_order=False, max_whitespace_cnt=max(style.max_whitespace, 1)
+            json_schema=exported, any_order=False, max_whitespace_cnt=max(style.max_whitespace, 1)
         )
+    # A tag may hold the same tool several times, and each problem is told once.
     if refused:
         raise RefusalError(*dict.fromkeys(refused))
     text = json.dumps({"type": "structural_tag", "format": root.fields})
@@ -162,15 +191,22 @@ def _tag_for_xgrammar(
     return Translation(source, tuple(dict.fromkeys(dropped)), frozenset(changes))
 
 
+def _placed_in(part: tag_syntax.Format, problems: tuple[Problem, ...]) -> list[Problem]:
+    return [tags.within(part, part.schema_field, problem) for problem in problems]
+
+
+def _parse_json(text: str, limits: Options) -> Json:
+    """The depth is measured first, since the parser recurses."""
+    depth = 0
+    for bracket in _BRACKET.findall(_JSON_STRING.sub("", text)):
+        depth += 1 if bracket in "[{" else -1
+        if depth > limits.max_nesting:
+            raise _too_deep(limits)
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise refusal("invalid", f"is not valid JSON: {error}.") from None
+
+
 def _too_deep(limits: Options) -> RefusalError:
     return over_limit("is nested too deeply", "max_nesting", limits.max_nesting)
-
-
-def named(constraint: Constraint, error: RefusalError) -> RefusalError:
-    """A problem with no place of its own is about the request's field as a whole."""
-    return RefusalError(
-        *(
-            replace(p, keyword=constraint.kind) if p.pointer is None and p.keyword is None else p
-            for p in error.problems
-        )
-    )
