@@ -12,9 +12,10 @@ from dataclasses import dataclass, field
 
 from tqdm import tqdm
 
-from vllm_structured_plugin.cli import inputs, report, settings, sources, trace
+from vllm_structured_plugin.cli import inputs, settings, sources, trace
+from vllm_structured_plugin.cli import text_report as report
 from vllm_structured_plugin.cli.files import InputError, read_text
-from vllm_structured_plugin.cli.report import Result
+from vllm_structured_plugin.cli.text_report import Result
 from vllm_structured_plugin.cli.settings import Settings
 from vllm_structured_plugin.cli.sources import Entry
 from vllm_structured_plugin.compile.compiler import Compiled, Compiler
