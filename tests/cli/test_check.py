@@ -1,17 +1,26 @@
 """`vllm-structured check`."""
 
+import hashlib
 import io
 import json
 import subprocess
 import sys
 
 import pytest
-import yaml
 
 from harness.text import record
 from vllm_structured_plugin.cli.main import main
 
 GOOD = record(size={"enum": ["small", "no", "größer"]}, count={"type": "integer"})
+GOOD_AS_YAML = """\
+type: object
+properties:
+  size:
+    enum: [small, no, größer]
+  count: {type: integer}
+required: [size, count]
+additionalProperties: false
+"""
 BAD = record(tags={"type": "array", "uniqueItems": True})
 
 
@@ -51,7 +60,7 @@ def test_a_schema_is_found_in_whatever_holds_it(check, wrap):
     ]
 
 
-def test_each_tool_gets_its_own_verdict(check):
+def test_each_tool_gets_its_own_result(check):
     strict = {"name": "strict", "input_schema": BAD, "strict": True}
     status, printed = check([tool("fine", GOOD), tool("flawed", BAD), strict])
     assert status == 1
@@ -60,17 +69,15 @@ def test_each_tool_gets_its_own_verdict(check):
     assert "[strict] (schema): refused" in printed
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le"])
+@pytest.mark.parametrize("mark", ["", "\ufeff"], ids=["bare", "with_bom"])
 @pytest.mark.parametrize("as_yaml", [False, True])
-def test_files_as_people_save_them(check, encoding, as_yaml):
-    text = (
-        yaml.dump(GOOD, allow_unicode=True, sort_keys=False).replace("'no'", "no")
-        if as_yaml
-        else json.dumps(GOOD, indent=1)
-    )
-    data = text.replace("\n", "\r\n").encode(encoding)
-    for size in ("no", "größer"):
-        assert check(data, "--text", f'{{"size": "{size}", "count": 1}}')[0] == 0
+def test_files_as_people_save_them(check, encoding, mark, as_yaml):
+    text = GOOD_AS_YAML if as_yaml else json.dumps(GOOD, indent=1, ensure_ascii=False)
+    data = (mark + text).replace("\n", "\r\n").encode(encoding)
+    _, (result,) = check(data, "--json")
+    assert result["status"] == "exact"
+    assert result["hash"] == hashlib.sha256(json.dumps(GOOD).encode()).hexdigest()[:12]
 
 
 @pytest.mark.parametrize(
@@ -78,7 +85,8 @@ def test_files_as_people_save_them(check, encoding, as_yaml):
     [
         ('{\n "type": ,}', "line 2, column 10"),
         ("a: 1\n b: [", "line 2, column 3"),
-        (b'{\n"\xe9"}', "line 2, column 2"),
+        (b'{\n"\xe9"}', "line 2, column 2: not UTF-8."),
+        (b'\xef\xbb\xbf{\n"\xe9"}', "line 2, column 2: not UTF-8."),
     ],
 )
 def test_a_broken_file_gets_line_and_column(check, content, place):
