@@ -8,14 +8,14 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
 
 from tqdm import tqdm
 
-from vllm_structured_plugin.cli import inputs, settings, sources, trace
-from vllm_structured_plugin.cli import text_report as report
+from vllm_structured_plugin.cli import json_report, settings, sources, text_report, trace
 from vllm_structured_plugin.cli.files import InputError, read_text
-from vllm_structured_plugin.cli.text_report import Result
+from vllm_structured_plugin.cli.found import Found
+from vllm_structured_plugin.cli.results import Report, Result
 from vllm_structured_plugin.cli.settings import Settings
 from vllm_structured_plugin.cli.sources import Entry
 from vllm_structured_plugin.compile.compiler import Compiled, Compiler
@@ -28,98 +28,131 @@ from vllm_structured_plugin.program.interpreter import Interpreter
 from vllm_structured_plugin.stats import Stats
 from vllm_structured_plugin.vocabulary import Vocabulary
 
+Item = TypeVar("Item")
+
+# The exit statuses, which are public.
+_PASSED = 0
+_FAILED = 1
+_WRONG_ARGUMENTS = 2  # as argparse has it
+
 _TOKEN_NAME = re.compile(r'<[^<>\s\["]+>')
 
 
-@dataclass
-class _Work:
-    results: list[Result] = field(default_factory=list)
-    to_compile: list[tuple[Constraint, Result]] = field(default_factory=list)
-    unconstrained: int = 0
+class _Job(NamedTuple):
+    constraint: Constraint
+    result: Result  # to be filled in by the compile
 
 
 def run(arguments: argparse.Namespace) -> int:
     try:
         server = settings.read(arguments)
-        text = arguments.text
-        if text and text.startswith("@"):
-            text = read_text(text[1:]).removesuffix("\n")
-    except (InputError, OptionError) as error:
-        cause = f"--text {error}" if isinstance(error, InputError) else error
-        print(f"vllm-structured check: {cause}", file=sys.stderr)
-        return 2
-    work = _gather(tqdm(_entries(arguments), "Reading", delay=1, disable=None, leave=False), server)
-    vocabulary = _vocabulary(constraint for constraint, _ in work.to_compile)
-    with closing(Compiler(vocabulary, server.options, Stats())) as compiler:
-        for job in tqdm(work.to_compile, "Compiling", delay=1, disable=None, leave=False):
-            _compile(*job, compiler, text)
+    except OptionError as error:
+        return _wrong_arguments(str(error))
+    try:
+        report = Report(text=_text_to_try(arguments.text))
+    except InputError as error:
+        return _wrong_arguments(f"--text {error}")
+
+    jobs = _gather(_with_progress(_entries(arguments), "Reading"), server, report)
+    with closing(Compiler(_vocabulary(jobs), server.options, Stats())) as compiler:
+        for job in _with_progress(jobs, "Compiling"):
+            _compile(job, compiler, report.text)
+
     if arguments.json:
-        print(json.dumps(report.as_json(work.results, work.unconstrained, text), indent=2))
+        print(json.dumps(json_report.as_json(report), indent=2))
     else:
-        lines = "\n".join(report.as_lines(work.results, work.unconstrained, text))
-        encoding = sys.stdout.encoding or "utf-8"
-        print(lines.encode(encoding, errors="backslashreplace").decode(encoding))
-    return 0 if report.is_ok(work.results) else 1
+        _print_in_any_encoding("\n".join(text_report.as_lines(report)))
+    return _PASSED if report.is_ok else _FAILED
+
+
+def _wrong_arguments(message: str) -> int:
+    print(f"vllm-structured check: {message}", file=sys.stderr)
+    return _WRONG_ARGUMENTS
+
+
+def _text_to_try(argument: str | None) -> str | None:
+    if argument is not None and argument.startswith("@"):
+        return read_text(argument.removeprefix("@")).removesuffix("\n")
+    return argument
+
+
+def _with_progress(items: Iterable[Item], title: str) -> Iterable[Item]:
+    """A bar appears after a second, and only on a terminal."""
+    return tqdm(items, title, delay=1, disable=None, leave=False)
+
+
+def _print_in_any_encoding(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, errors="backslashreplace").decode(encoding))
 
 
 def _entries(arguments: argparse.Namespace) -> Iterator[Entry]:
     for source in arguments.sources:
         yield from sources.load(source, arguments.kind)
     for pattern in arguments.regex:
-        yield Entry(pattern, inputs.of_fields(regex=pattern))
+        yield Entry(pattern, Found.of_fields({"regex": pattern}))
 
 
-def _gather(entries: Iterable[Entry], server: Settings) -> _Work:
-    """A constraint that traffic repeats gets one result. One given by itself has its own."""
-    work = _Work()
+def _gather(entries: Iterable[Entry], server: Settings, report: Report) -> list[_Job]:
+    """Add the entries' results to the report, and return those that await a compile.
+
+    A constraint that traffic repeats gets one result. One given by itself has its own.
+    """
+    jobs = []
     seen: dict[Constraint | tuple[Problem, ...], Result] = {}
-    for name, found, is_traffic in entries:
-        if found is None:
-            work.unconstrained += 1
+    for name, content, is_traffic in entries:
+        if content is None:
+            report.unconstrained_requests += 1
             continue
-        if isinstance(found, InputError):
-            problems = (Problem("invalid", str(found)),)
-            work.results.append(Result(name, "unreadable", None, problems, is_traffic=is_traffic))
+        if isinstance(content, InputError):
+            problems = (Problem("invalid", str(content)),)
+            report.results.append(Result(name, "unreadable", problems, is_traffic=is_traffic))
             continue
-        outcome = _constraint(found, server)
-        if is_traffic and (result := seen.get(outcome)):
+        outcome = _constraint_or_problems(content, server)
+        if is_traffic and outcome in seen:
+            result = seen[outcome]
             result.count += 1
         else:
-            result = seen[outcome] = Result(name, "refused", is_traffic=is_traffic)
-            work.results.append(result)
+            result = Result(name, "refused", is_traffic=is_traffic)  # until it compiles
+            seen[outcome] = result
+            report.results.append(result)
             if isinstance(outcome, Constraint):
-                work.to_compile.append((outcome, result))
+                jobs.append(_Job(outcome, result))
             else:
                 result.problems = outcome
-        if found.is_only_offered and not server.sends_every_tool:
+        if content.is_only_offered and not server.sends_every_tool:
             result.only_offered += 1
-    return work
+    return jobs
 
 
-def _constraint(found: inputs.Found, server: Settings) -> Constraint | tuple[Problem, ...]:
-    near_misses.check_request(found.fields.extra_args)
+def _constraint_or_problems(found: Found, server: Settings) -> Constraint | tuple[Problem, ...]:
+    near_misses.check_request(found.extra_args)
     try:
-        options = server.options.for_request(found.fields.extra_args)
-        return constraint_of(found.fields, server.config, options)
+        options = server.options.for_request(found.extra_args)
+        return constraint_of(found.params, server.config, options)
     except RefusalError as error:
         return error.problems
     except OptionError as error:
         return (Problem("invalid", str(error)),)
 
 
-def _vocabulary(constraints: Iterable[Constraint]) -> Vocabulary:
+def _vocabulary(jobs: list[_Job]) -> Vocabulary:
     """With no model at hand, any token that a grammar or a tag names is taken to exist."""
-    texts = (c.text for c in constraints if c.kind in ("grammar", "structural_tag"))
-    return Vocabulary.of_bytes(*{name: 0 for text in texts for name in _TOKEN_NAME.findall(text)})
+    names = []
+    for job in jobs:
+        if job.constraint.kind in ("grammar", "structural_tag"):
+            names += _TOKEN_NAME.findall(job.constraint.text)
+    return Vocabulary.of_bytes(*dict.fromkeys(names))
 
 
-def _compile(constraint: Constraint, result: Result, compiler: Compiler, text: str | None) -> None:
+def _compile(job: _Job, compiler: Compiler, text: str | None) -> None:
+    constraint, result = job
     result.kind = constraint.kind
     result.digest = constraint.digest
     try:
         compiled = compiler.submit(constraint).result()
         if text is not None:
-            result.stop = trace.first_stop(_machine(compiled, compiler), text)
+            result.mismatch = _first_mismatch(compiled, compiler, text)
     except RefusalError as error:
         result.problems = error.problems
     except MatchError as error:
@@ -133,7 +166,9 @@ def _compile(constraint: Constraint, result: Result, compiler: Compiler, text: s
         result.runs_on = "table" if isinstance(target, Program) else target.library
 
 
-def _machine(compiled: Compiled, compiler: Compiler) -> trace.Machine:
+def _first_mismatch(compiled: Compiled, compiler: Compiler, text: str) -> trace.Mismatch | None:
     if isinstance(compiled.target, Program):
-        return Interpreter(compiled.target)
-    return trace.EngineMachine(compiler.template(compiled).matcher())
+        # Not on the mask table, which would load numba.
+        return trace.first_mismatch(Interpreter(compiled.target), text)
+    matcher = compiler.template(compiled).matcher()
+    return trace.first_mismatch(trace.LibraryMachine(matcher), text)

@@ -34,6 +34,7 @@ def run(model: str) -> int:
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     place = "the GPU" if on_gpu else "the CPU (no GPU found)"
     print(f"Starting vLLM with {model} on {place}. This takes a minute or two.", flush=True)
+    # This imports vLLM, which reads the environment that was set above.
     from vllm_structured_plugin.integration import demo_engine
 
     prompts = [f"Extract the person as JSON. {text}" for text in TEXTS]
@@ -48,6 +49,7 @@ def has_gpu() -> bool:
     """Asked without torch, which must not be imported before the CPU engine is chosen."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return False
-    if tool := shutil.which("nvidia-smi"):
-        return b"GPU" in subprocess.run([tool, "-L"], capture_output=True, check=False).stdout
+    if nvidia_smi := shutil.which("nvidia-smi"):
+        listing = subprocess.run([nvidia_smi, "-L"], capture_output=True, check=False)
+        return b"GPU" in listing.stdout
     return os.path.exists("/dev/kfd")  # AMD's

@@ -4,168 +4,131 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
-from types import SimpleNamespace
-from typing import NamedTuple
 
-from vllm_structured_plugin import marks
+from vllm_structured_plugin.cli import tools
 from vllm_structured_plugin.cli.files import InputError, parse_json
-from vllm_structured_plugin.integration.shared.params import JSON_SETTINGS
+from vllm_structured_plugin.cli.found import ALL_FIELDS, CONSTRAINT_FIELDS, Found
+from vllm_structured_plugin.json_types import Json, JsonObject
 from vllm_structured_plugin.schema.keywords import FORMS, TYPES
 
-_FIELDS = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
+# The keys under which a request holds a constraint: directly, or one level down under "format".
 _HOLDERS = ("response_format", "structured_outputs", "tools", "extra_body", "sampling_params")
 _FORMAT_HOLDERS = ("text", "output_config")  # of /v1/responses and /v1/messages
 _SIGNS_OF_A_REQUEST = ("messages", "prompt", "input", "token_ids", "model")
 _ENVELOPES = ("body", "request", "request_body", "params", "result")  # of batches, logs and MCP
-_SCHEMA_ONLY = FORMS.keys() - {"type", "format"}
-_ARGUMENTS = ("parameters", "input_schema", "inputSchema")
+_SCHEMA_KEYWORDS = FORMS.keys()
+# A log's entry may have a "type" or a "format" of its own.
+_SIGNS_OF_A_SCHEMA = _SCHEMA_KEYWORDS - {"type", "format"}
+_MOST_KEYS_SHOWN = 8
 
 
-class Found(NamedTuple):
-    label: str  # which part of the source, if it has several
-    fields: SimpleNamespace  # as in a request's `structured_outputs`
-    is_only_offered: bool = False  # a tool whose schema vLLM does not send with this request
+def is_request(document: Json) -> bool:
+    document = _unwrapped(document)
+    return isinstance(document, dict) and _is_request_with(document, _SIGNS_OF_A_REQUEST)
 
 
-def of_fields(label: str = "", **fields: object) -> Found:
-    return Found(label, SimpleNamespace(**{**dict.fromkeys((*_FIELDS, "extra_args")), **fields}))
-
-
-def of_schema(schema: object, label: str = "") -> Found:
-    return of_fields(label, json=schema if isinstance(schema, str) else json.dumps(schema))
-
-
-def is_request(document: object) -> bool:
-    document = _opened(document)
-    return isinstance(document, dict) and _is_no_schema(document, _SIGNS_OF_A_REQUEST)
-
-
-def within(document: object) -> Iterator[Found]:
-    is_mcp = isinstance(document, dict) and "jsonrpc" in document
-    document = _opened(document)
-    if is_mcp and not (isinstance(document, dict) and "tools" in document):
-        return  # another message of the session
+def within(document: Json) -> Iterator[Found]:
+    """Raises InputError."""
+    is_mcp_message = isinstance(document, dict) and "jsonrpc" in document
+    document = _unwrapped(document)
+    if is_mcp_message and "tools" not in document:
+        return  # of an MCP session, only the reply to `tools/list` holds schemas
     if isinstance(document, list):
         if all(isinstance(item, str) for item in document):
-            yield of_fields(choice=document)
+            yield Found.of_fields({"choice": document})
         else:
-            yield from _tools(document, None)
-    elif not isinstance(document, dict):
-        yield of_fields(json=json.dumps(document))
-    elif _is_no_schema(document, (*_HOLDERS, *_FORMAT_HOLDERS, *_SIGNS_OF_A_REQUEST)):
-        yield from _request(document)
-    elif document.get("type") == "function" or (
-        "type" not in document and "name" in document and document.keys() & _ARGUMENTS
-    ):
-        yield from _tools([document], None)
+            yield from tools.within(document)
+    elif not isinstance(document, dict):  # `true` is a schema, and the compiler refuses the rest
+        yield Found.of_fields({"json": json.dumps(document)})
+    elif _is_request_with(document, (*_HOLDERS, *_FORMAT_HOLDERS, *_SIGNS_OF_A_REQUEST)):
+        yield from _within_request(document)
+    elif tools.is_tool(document):
+        yield from tools.within([document])
     else:
-        yield _constraint(document)
+        yield _single_constraint(document)
 
 
-def _is_no_schema(document: dict[str, object], keys: tuple[str, ...]) -> bool:
+def _is_request_with(document: JsonObject, keys: tuple[str, ...]) -> bool:
     """Whether it has one of the keys, and nothing that a schema would have."""
-    return not document.keys().isdisjoint(keys) and FORMS.keys().isdisjoint(document)
+    return any(key in document for key in keys) and _SCHEMA_KEYWORDS.isdisjoint(document)
 
 
-def _opened(document: object) -> object:
-    """What a batch's line, a log's entry or an MCP reply wraps."""
-    if not isinstance(document, dict) or not document.keys().isdisjoint((*_HOLDERS, "messages")):
+def _unwrapped(document: Json) -> Json:
+    """What a batch's line, a log's entry or an MCP reply wraps. Anything else stays as it is."""
+    if not isinstance(document, dict):
         return document
-    # A log's entry may have a "type" or a "format" of its own.
-    if document.get("type") in TYPES or not _SCHEMA_ONLY.isdisjoint(document):
+    if any(key in document for key in (*_HOLDERS, "messages")):  # a request
+        return document
+    if document.get("type") in TYPES or not _SIGNS_OF_A_SCHEMA.isdisjoint(document):  # a schema
         return document
     for key in _ENVELOPES:
         inner = document.get(key)
-        if isinstance(inner, str) and inner.startswith("{"):
+        if isinstance(inner, str) and inner.startswith("{"):  # web servers log a body as a string
             inner = parse_json(inner)
         if isinstance(inner, dict):
-            return _opened(inner)
+            return _unwrapped(inner)
     return document
 
 
-def _request(request: dict[str, object]) -> Iterator[Found]:
+def _within_request(request: JsonObject) -> Iterator[Found]:
     extra_body = request.get("extra_body")
-    nested = extra_body if isinstance(extra_body, dict) else {}
-    request = {**request, **nested}  # as OpenAI's client sends it
+    if not isinstance(extra_body, dict):
+        extra_body = {}
+    request = {**request, **extra_body}  # as OpenAI's client sends it
     for key in (*_HOLDERS, *_FORMAT_HOLDERS):
-        held = request.get(key)
-        if key in _FORMAT_HOLDERS:
-            held = held.get("format") if isinstance(held, dict) else None
-        if (
-            not held
-            or key == "extra_body"
-            or (isinstance(held, dict) and held.get("type") == "text")
-        ):
+        if key == "extra_body":
             continue
-        if key == "tools" and isinstance(held, list):
-            choice = (request.get("tool_choice") or "auto") if is_request(request) else None
-            constraints = _tools(held, choice)
-        elif key == "sampling_params" and isinstance(held, dict):
-            constraints = _request({**held, "vllm_xargs": held.get("extra_args")})
-        else:
-            constraints = within(held)
-        for found in constraints:
-            options = found.fields.extra_args or request.get("vllm_xargs")
-            if not isinstance(options, dict | None):
+        place = f"extra_body {key}" if key in extra_body else key
+        for found in _under_key(request, key):
+            extra_args = found.extra_args or request.get("vllm_xargs")
+            if not isinstance(extra_args, dict | None):
                 raise InputError('has "vllm_xargs" that is not an object')
-            found.fields.extra_args = options
-            place = f"extra_body {key}" if key in nested else key
-            yield found._replace(label=f"{place} {found.label}".strip())
+            yield found._replace(label=f"{place} {found.label}".strip(), extra_args=extra_args)
 
 
-def _constraint(document: dict[str, object]) -> Found:
-    form = document.get("type")
-    if form == "json_schema":
-        wrapper = document.get("json_schema", document)
-        if not isinstance(wrapper, dict) or "schema" not in wrapper:
-            raise InputError('is a response_format with no "schema" in its "json_schema"')
-        return of_schema(wrapper["schema"])
-    if form == "json_object":
-        return of_fields(json_object=True)
-    if form == "structural_tag":
-        return of_fields(structural_tag=document)
-    if form is None and "schema" in document:
-        return of_schema(document["schema"])
-    if document.keys() & _FIELDS and document.keys() <= {*_FIELDS, *JSON_SETTINGS}:
-        if sum(document.get(field) is not None for field in _FIELDS) != 1:
-            raise InputError(f"must set exactly one of {', '.join(_FIELDS)}")
-        return of_fields("", **document)
-    if document and FORMS.keys().isdisjoint(document):
-        raise InputError(
-            f"has no keyword that constrains anything, only {', '.join(list(document)[:8])}"
-        )
-    return of_schema(document)
+def _under_key(request: JsonObject, key: str) -> Iterator[Found]:
+    held = request.get(key)
+    if key in _FORMAT_HOLDERS:
+        held = held.get("format") if isinstance(held, dict) else None
+    asks_for_free_text = isinstance(held, dict) and held.get("type") == "text"
+    if not held or asks_for_free_text:
+        return
+    if key == "tools" and isinstance(held, list):
+        tool_choice = None  # a bare list of tools, such as an MCP server's
+        if is_request(request):
+            tool_choice = request.get("tool_choice") or "auto"
+        yield from tools.within(held, tool_choice)
+    elif key == "sampling_params" and isinstance(held, dict):
+        yield from _within_request({**held, "vllm_xargs": held.get("extra_args")})
+    else:
+        yield from within(held)
 
 
-def _tools(tools: list[object], choice: object) -> Iterator[Found]:
-    """`choice` is the request's `tool_choice`, or None for tools outside a request."""
-    for index, tool in enumerate(tools):
-        function = tool.get("function", tool) if isinstance(tool, dict) else None
-        if not (isinstance(tool, dict) and isinstance(function, dict)):
-            raise InputError(f"item {index} is not a tool")
-        if isinstance(members := function.get("tools"), list):  # a namespace
-            yield from _tools(members, choice)
-        elif "name" in function:
-            yield _tool(function, choice)
-        elif tool.get("type", "function") == "function":  # a built-in tool has no name or schema
-            raise InputError(f'tool {index} has no "name"')
+def _single_constraint(document: JsonObject) -> Found:
+    """A `response_format`, a structural tag, `structured_outputs` or a schema."""
+    match document.get("type"):
+        case "json_schema":
+            wrapper = document.get("json_schema", document)  # /v1/responses has it flat
+            if not isinstance(wrapper, dict) or "schema" not in wrapper:
+                raise InputError('is a response_format with no "schema" in its "json_schema"')
+            return Found.of_schema(wrapper["schema"])
+        case "json_object":
+            return Found.of_fields({"json_object": True})
+        case "structural_tag":
+            return Found.of_fields({"structural_tag": document})
+        case None if "schema" in document:
+            return Found.of_schema(document["schema"])
+    if _is_structured_outputs(document):
+        fields_set = [field for field in CONSTRAINT_FIELDS if document.get(field) is not None]
+        if len(fields_set) != 1:
+            raise InputError(f"must set exactly one of {', '.join(CONSTRAINT_FIELDS)}")
+        return Found.of_fields(document)
+    if document and _SCHEMA_KEYWORDS.isdisjoint(document):
+        keys = ", ".join(list(document)[:_MOST_KEYS_SHOWN])
+        raise InputError(f"has no keyword that constrains anything, only {keys}")
+    return Found.of_schema(document)
 
 
-def _tool(function: dict[str, object], choice: object) -> Found:
-    name, strict = str(function["name"]), function.get("strict")
-    schema = next((function[key] for key in _ARGUMENTS if function.get(key) is not None), None)
-    is_sent = _is_sent(name, strict, choice)
-    if isinstance(schema, dict | None):  # a tool that is not sent cannot get its request refused
-        schema = marks.as_tool(schema, marks.Tool(name, strict is True and is_sent))
-    return of_schema(schema, name)._replace(is_only_offered=not is_sent)
-
-
-def _is_sent(name: str, strict: object, choice: object) -> bool:
-    if isinstance(choice, dict):
-        chosen = choice.get("function", choice)
-        if isinstance(chosen, dict) and chosen.get("name", name) != name:
-            return False
-        choice = choice.get("mode", choice.get("type"))
-    if choice == "auto":
-        return strict is True
-    return choice is None or (choice != "none" and strict is not False)
+def _is_structured_outputs(document: JsonObject) -> bool:
+    has_constraint = any(field in document for field in CONSTRAINT_FIELDS)
+    return has_constraint and all(key in ALL_FIELDS for key in document)

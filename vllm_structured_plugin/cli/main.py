@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from vllm_structured_plugin.cli import check
-from vllm_structured_plugin.cli.sources import KINDS
+from vllm_structured_plugin.cli.kinds import KINDS
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,6 +24,24 @@ def main(argv: Sequence[str] | None = None) -> int:
         description="Say whether constraints are enforced exactly. The exit status is 0 if all are "
         "(and allow the --text), and 1 if not.",
     )
+    _add_check_arguments(checking)
+
+    demo = commands.add_parser("demo", help="extract typed records with a small model")
+    demo.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+
+    arguments = parser.parse_args(argv)
+    if arguments.command == "demo":
+        from vllm_structured_plugin.cli.demo import run  # `check` has no use for it
+
+        return run(arguments.model)
+    if not arguments.sources and not arguments.regex:
+        if sys.stdin.isatty():
+            checking.error("give a file, a module:Model or a --regex, or pipe something in")
+        arguments.sources = ["-"]
+    return check.run(arguments)
+
+
+def _add_check_arguments(checking: argparse.ArgumentParser) -> None:
     checking.add_argument(
         "sources",
         nargs="*",
@@ -41,17 +59,3 @@ def main(argv: Sequence[str] | None = None) -> int:
     server.add_argument("--structured-outputs-config", default="{}", metavar="JSON")
     server.add_argument("--additional-config", default="{}", metavar="JSON")
     server.add_argument("--tool-strict-level", choices=("auto", "function", "parameter"))
-
-    demo = commands.add_parser("demo", help="extract typed records with a small model")
-    demo.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-
-    arguments = parser.parse_args(argv)
-    if arguments.command == "demo":
-        from vllm_structured_plugin.cli.demo import run
-
-        return run(arguments.model)
-    if not arguments.sources and not arguments.regex:
-        if sys.stdin.isatty():
-            checking.error("give a file, a module:Model or a --regex, or pipe something in")
-        arguments.sources = ["-"]
-    return check.run(arguments)

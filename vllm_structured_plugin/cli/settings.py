@@ -10,9 +10,11 @@ from vllm_structured_plugin.cli.files import InputError, parse_json
 from vllm_structured_plugin.config import BACKEND, Options
 from vllm_structured_plugin.errors import OptionError
 from vllm_structured_plugin.integration.shared import near_misses
+from vllm_structured_plugin.json_types import JsonObject
 
-_VLLMS = ("disable_any_whitespace", "disable_additional_properties")
-_NO_BEARING = ("backend", "reasoning_parser", "reasoning_parser_plugin", "enable_in_reasoning")
+# The fields of vLLM's StructuredOutputsConfig: those that bear on a constraint, and the rest.
+_JSON_FLAGS = ("disable_any_whitespace", "disable_additional_properties")
+_OTHER_SETTINGS = ("backend", "reasoning_parser", "reasoning_parser_plugin", "enable_in_reasoning")
 
 
 class Settings(NamedTuple):
@@ -22,25 +24,38 @@ class Settings(NamedTuple):
 
 
 def read(arguments: argparse.Namespace) -> Settings:
-    """Raises OptionError. `--options` takes vLLM's two settings for JSON beside the plugin's."""
-    given = _object("--options", arguments.options)
-    additional_config = _object("--additional-config", arguments.additional_config)
+    """Raises OptionError."""
+    options = _json_object("--options", arguments.options)
+    additional_config = _json_object("--additional-config", arguments.additional_config)
     near_misses.check_config(additional_config, is_selected=True)
-    additional = additional_config.get(BACKEND, {})
-    config = _object("--structured-outputs-config", arguments.structured_outputs_config)
-    config |= {name: given.pop(name) for name in _VLLMS if name in given}
+    config = _json_object("--structured-outputs-config", arguments.structured_outputs_config)
+    for name in _JSON_FLAGS:  # `--options` takes these two beside the plugin's own
+        if name in options:
+            config[name] = options.pop(name)
+    _check_config(config)
+
+    server_options = additional_config.get(BACKEND, {})
+    if isinstance(server_options, dict):  # if not, `parse` says so
+        server_options |= options
+    return Settings(
+        options=Options.parse(server_options),
+        config=SimpleNamespace(**{name: config.get(name, False) for name in _JSON_FLAGS}),
+        sends_every_tool=arguments.tool_strict_level == "parameter",
+    )
+
+
+def _check_config(config: JsonObject) -> None:
     for name, value in config.items():
-        if name not in (*_VLLMS, *_NO_BEARING):
+        if name not in (*_JSON_FLAGS, *_OTHER_SETTINGS):
             raise OptionError(f'--structured-outputs-config has no setting "{name}".')
-        if name in _VLLMS and not isinstance(value, bool):
+        if name in _JSON_FLAGS and not isinstance(value, bool):
             raise OptionError(f'"{name}" must be true or false, not {value!r}.')
-    if near_misses.is_near_backend(backend := config.get("backend")):
+    backend = config.get("backend")
+    if near_misses.is_near_backend(backend):
         raise OptionError(f'vLLM has no backend "{backend}". Did you mean "{BACKEND}"?')
-    options = Options.parse(additional | given if isinstance(additional, dict) else additional)
-    return Settings(options, SimpleNamespace(**config), arguments.tool_strict_level == "parameter")
 
 
-def _object(flag: str, text: str) -> dict[str, object]:
+def _json_object(flag: str, text: str) -> JsonObject:
     try:
         value = parse_json(text)
     except InputError as error:

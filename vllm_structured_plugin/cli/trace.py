@@ -3,26 +3,39 @@
 from __future__ import annotations
 
 import json
-from typing import Any, NamedTuple, Protocol
+import string
+from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 
 from vllm_structured_plugin.engines.matcher import Matcher
 from vllm_structured_plugin.program.instructions import WHITESPACE
 from vllm_structured_plugin.regular import charset
 
-_MOST_LISTED, _LONGEST_SHOWN = 12, 40
+State = TypeVar("State")
+
+_MOST_CONTINUATIONS = 12  # more are shown as ranges of characters
+_LONGEST_CONTINUATION = 40
+_DIGITS = frozenset(string.digits.encode())
+_PRINTABLE = frozenset(range(ord("!"), ord("~") + 1))
+_ANY_TEXT = "more text"
 
 
-class Machine(Protocol):
-    start: Any
+class Machine(Protocol[State]):
+    """Reads bytes. A program's `Interpreter` is one, and a `LibraryMachine` is another."""
 
-    def step(self, state: Any, byte: int) -> Any:
-        """Falsy if the byte is forbidden."""
+    @property
+    def start(self) -> State: ...
 
-    def next_bytes(self, state: Any) -> set[int]: ...
-    def is_complete(self, state: Any) -> bool: ...
+    def step(self, state: State, byte: int) -> State:
+        """A state that is falsy if the byte is forbidden."""
+
+    def next_bytes(self, state: State) -> set[int]: ...
+
+    def is_complete(self, state: State) -> bool: ...
 
 
-class Stop(NamedTuple):
+class Mismatch(NamedTuple):
+    """The fields are public: they are the keys of "text" in the JSON report."""
+
     offset: int  # in characters
     line: int
     column: int
@@ -30,30 +43,37 @@ class Stop(NamedTuple):
     expected: list[str]
 
 
-class EngineMachine:
-    """A matcher on a vocabulary that begins with the bytes. A state is the path to it."""
+_Path: TypeAlias = tuple[int, ...]
 
-    start: tuple[int, ...] = (-1,)
+
+class LibraryMachine:
+    """A grammar library's matcher, on a vocabulary whose first tokens are the 256 bytes.
+
+    A matcher is in one place at a time. So a state is the bytes that lead to it, and the matcher
+    is moved there when it is asked about.
+    """
+
+    start: _Path = (-1,)  # a placeholder, since the empty path is falsy and means "forbidden"
 
     def __init__(self, matcher: Matcher) -> None:
         self._matcher = matcher
         self._path = self.start
 
-    def step(self, state: tuple[int, ...], byte: int) -> tuple[int, ...]:
+    def step(self, state: _Path, byte: int) -> _Path:
         self._go_to(state)
         if not self._matcher.consume(byte):
             return ()
         self._path = (*state, byte)
         return self._path
 
-    def next_bytes(self, state: tuple[int, ...]) -> set[int]:
+    def next_bytes(self, state: _Path) -> set[int]:
         return {byte for byte in range(256) if self.step(state, byte)}
 
-    def is_complete(self, state: tuple[int, ...]) -> bool:
+    def is_complete(self, state: _Path) -> bool:
         self._go_to(state)
         return self._matcher.is_complete()
 
-    def _go_to(self, state: tuple[int, ...]) -> None:
+    def _go_to(self, state: _Path) -> None:
         while self._path != state[: len(self._path)]:
             self._matcher.rollback(1)
             self._path = self._path[:-1]
@@ -62,45 +82,76 @@ class EngineMachine:
         self._path = state
 
 
-def first_stop(machine: Machine, text: str) -> Stop | None:
-    state, offset = machine.start, 0
-    for character in text:
-        onward = state
-        for byte in character.encode(errors="surrogatepass"):
-            onward = onward and machine.step(onward, byte)
-        if not onward:
-            break
-        state, offset = onward, offset + 1
-    if offset == len(text) and machine.is_complete(state):
+def first_mismatch(machine: Machine[State], text: str) -> Mismatch | None:
+    """None if the text is a whole, valid output."""
+    state = machine.start
+    for offset, character in enumerate(text):
+        next_state = _after(machine, state, character)
+        if next_state is None:
+            return _mismatch(text[:offset], character, _expected(machine, state))
+        state = next_state
+    if machine.is_complete(state):
         return None
-    lines = text[:offset].split("\n")
-    found = text[offset : offset + 1] or None
-    return Stop(offset, len(lines), len(lines[-1]) + 1, found, _expected(machine, state))
+    return _mismatch(text, None, _expected(machine, state))
 
 
-def _expected(machine: Machine, state: Any) -> list[str]:
+def _after(machine: Machine[State], state: State, character: str) -> State | None:
+    for byte in character.encode(errors="surrogatepass"):
+        state = machine.step(state, byte)
+        if not state:
+            return None
+    return state
+
+
+def _mismatch(allowed_text: str, found: str | None, expected: list[str]) -> Mismatch:
+    lines = allowed_text.split("\n")
+    return Mismatch(
+        offset=len(allowed_text),
+        line=len(lines),
+        column=len(lines[-1]) + 1,
+        found=found,
+        expected=expected,
+    )
+
+
+def _expected(machine: Machine[State], state: State) -> list[str]:
+    """What may come next, in words."""
     allowed = machine.next_bytes(state)
-    blanks = allowed & set(WHITESPACE.encode())
-    visible = sorted(allowed - blanks)
-    if len(visible) <= _MOST_LISTED and not set(b"0123456789") <= allowed:
-        expected = [_quoted(_forced(machine, state, byte)) for byte in visible]
+    whitespace = allowed & set(WHITESPACE.encode())
+    others = allowed - whitespace
+    if len(others) > _MOST_CONTINUATIONS or others.issuperset(_DIGITS):
+        expected = _as_ranges(others)
     else:
-        spans = charset.merge((byte, byte) for byte in visible if 32 < byte < 127)
-        shown = [chr(low) if low == high else f"{chr(low)}-{chr(high)}" for low, high in spans]
-        expected = ["more text"] if spans == ((33, 126),) else [f"one of {' '.join(shown)}"]
-        expected += ["a non-ASCII character"] * (visible[-1] > 127 and spans != ((33, 126),))
-    expected += ["white space"] * bool(blanks and "more text" not in expected)
-    return expected + ["the end"] * machine.is_complete(state)
+        expected = [_quoted(_continuation(machine, state, byte)) for byte in sorted(others)]
+    if whitespace and _ANY_TEXT not in expected:
+        expected.append("white space")
+    if machine.is_complete(state):
+        expected.append("the end")
+    return expected
 
 
-def _forced(machine: Machine, state: Any, byte: int) -> bytes:
+def _as_ranges(allowed: set[int]) -> list[str]:
+    if allowed.issuperset(_PRINTABLE):
+        return [_ANY_TEXT]
+    ranges = charset.merge((byte, byte) for byte in allowed & _PRINTABLE)
+    shown = [chr(low) if low == high else f"{chr(low)}-{chr(high)}" for low, high in ranges]
+    expected = [f"one of {' '.join(shown)}"]
+    if not bytes(allowed).isascii():
+        expected.append("a non-ASCII character")
+    return expected
+
+
+def _continuation(machine: Machine[State], state: State, byte: int) -> bytes:
     """The byte, and those that must follow it."""
-    text, state = bytes([byte]), machine.step(state, byte)
-    while len(text) < _LONGEST_SHOWN and not machine.is_complete(state):
-        first, *others = machine.next_bytes(state) or (None,)
-        if first is None or others:
+    text = bytes([byte])
+    state = machine.step(state, byte)
+    while len(text) < _LONGEST_CONTINUATION and not machine.is_complete(state):
+        next_bytes = machine.next_bytes(state)
+        if len(next_bytes) != 1:
             break
-        text, state = text + bytes([first]), machine.step(state, first)
+        (forced,) = next_bytes
+        text += bytes([forced])
+        state = machine.step(state, forced)
     return text
 
 

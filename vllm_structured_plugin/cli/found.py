@@ -1,0 +1,32 @@
+"""A constraint as it is found in a source, before the server's settings are applied to it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import NamedTuple
+
+from vllm_structured_plugin.integration.shared.params import JSON_SETTINGS
+from vllm_structured_plugin.json_types import Json, JsonObject
+
+# A request's `structured_outputs` sets exactly one of these.
+CONSTRAINT_FIELDS = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
+ALL_FIELDS = (*CONSTRAINT_FIELDS, *JSON_SETTINGS)
+
+
+class Found(NamedTuple):
+    params: SimpleNamespace  # stands for vLLM's StructuredOutputsParams
+    label: str = ""  # which part of the source, if it has several
+    extra_args: JsonObject | None = None  # the request's own options
+    is_only_offered: bool = False  # a tool whose schema vLLM does not send with this request
+
+    @classmethod
+    def of_fields(cls, fields: Mapping[str, object]) -> Found:
+        """From the fields of `structured_outputs` that are set."""
+        return cls(SimpleNamespace(**{name: fields.get(name) for name in ALL_FIELDS}))
+
+    @classmethod
+    def of_schema(cls, schema: Json) -> Found:
+        text = schema if isinstance(schema, str) else json.dumps(schema)
+        return cls.of_fields({"json": text})
