@@ -1,71 +1,110 @@
-"""Reads a constraint out of vLLM's request parameters."""
+"""Reads a constraint out of a request's `structured_outputs`.
+
+The `check` command reads its constraints here too, so this must not load vLLM.
+"""
 
 from __future__ import annotations
 
 import json
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vllm_structured_plugin import marks
 from vllm_structured_plugin.config import Options
 from vllm_structured_plugin.constraint import Constraint, JsonStyle, Kind
 from vllm_structured_plugin.errors import Problem, RefusalError, over_limit
 
+if TYPE_CHECKING:
+    from types import SimpleNamespace
+
+    from vllm.config import StructuredOutputsConfig
+    from vllm.sampling_params import StructuredOutputsParams
+
+    # The `check` command stands in for vLLM's objects, and leaves out the settings not given.
+    _Request = StructuredOutputsParams | SimpleNamespace
+    _Server = StructuredOutputsConfig | SimpleNamespace
+
 ANY_OBJECT = '{"type": "object"}'
 # What a request's `structured_outputs` may hold beside its constraint.
 JSON_SETTINGS = ("disable_any_whitespace", "disable_additional_properties", "whitespace_pattern")
-_KINDS: tuple[Kind, ...] = ("json", "regex", "choice", "grammar", "structural_tag")
 
 
-def constraint_of(params: Any, config: Any, options: Options) -> Constraint:
-    """From a request's StructuredOutputsParams and the server's StructuredOutputsConfig."""
-    kind = next((kind for kind in _KINDS if getattr(params, kind) is not None), None)
-    if kind is None and not params.json_object:
-        reason = "must be true. For free text, leave structured_outputs out."
-        raise RefusalError(Problem("invalid", reason, keyword="json_object"))
-    text = _text(kind, getattr(params, kind), options) if kind else ANY_OBJECT
-    return build(kind or "json", text, config, options, params)
+def constraint_of(structured: _Request, config: _Server, options: Options) -> Constraint:
+    """Raises RefusalError. Reads the text, and leaves it to the compiler to judge it."""
+    fields: dict[Kind, object] = {
+        "json": structured.json,
+        "regex": structured.regex,
+        "choice": structured.choice,
+        "grammar": structured.grammar,
+        "structural_tag": structured.structural_tag,
+    }
+    for kind, value in fields.items():
+        if value is not None:
+            return build(kind, _text(kind, value, options), config, options, structured)
+    if not structured.json_object:
+        raise _invalid("json_object", "must be true. For free text, leave structured_outputs out.")
+    return build("json", ANY_OBJECT, config, options, structured)
 
 
-def constraint_if_readable(params: object, config: object, options: Options) -> Constraint | None:
-    """To name a refused request in the log. Pass the server's options: its own may be at fault."""
+def constraint_if_readable(
+    structured: _Request | None, config: _Server, options: Options
+) -> Constraint | None:
+    """To name a refused request in the log, pass the server's options: its own may be at fault."""
+    if structured is None:
+        return None
     try:
-        return constraint_of(params, config, options)
+        return constraint_of(structured, config, options)
     except RefusalError:
         return None
 
 
-def build(kind: Kind, text: str, config: Any, options: Options, params: Any = None) -> Constraint:
-    def is_set(name: str) -> bool:
-        return bool(getattr(config, name, False) or getattr(params, name, False))
-
-    has_schemas = kind in ("json", "structural_tag") or (kind == "grammar" and marks.has_mark(text))
-    if not has_schemas:
+def build(
+    kind: Kind, text: str, config: _Server, options: Options, structured: _Request | None = None
+) -> Constraint:
+    """Settings that do not bear on the kind are left out, so that they do not split the cache."""
+    if not _has_schemas(kind, text):
         return Constraint(kind, text, steerable=options.finish_within_budget)
-    pattern = getattr(params, "whitespace_pattern", None)
+    style = _json_style(structured, config, options)
+    return Constraint(kind, text, style, steerable=options.finish_within_budget)
+
+
+def _has_schemas(kind: Kind, text: str) -> bool:
+    if kind == "grammar":
+        return marks.has_mark(text)
+    return kind in ("json", "structural_tag")
+
+
+def _json_style(structured: _Request | None, config: _Server, options: Options) -> JsonStyle:
+    def is_set(setting: str) -> bool:
+        """For the whole server, or for this request."""
+        return bool(getattr(config, setting, False) or getattr(structured, setting, False))
+
+    pattern = getattr(structured, "whitespace_pattern", None)
     if not isinstance(pattern, str | None):
-        raise RefusalError(Problem("invalid", "must be a string.", keyword="whitespace_pattern"))
-    style = JsonStyle(
-        0 if is_set("disable_any_whitespace") else options.max_whitespace,
-        pattern,
+        raise _invalid("whitespace_pattern", "must be a string.")
+    return JsonStyle(
+        max_whitespace=0 if is_set("disable_any_whitespace") else options.max_whitespace,
+        whitespace_pattern=pattern,
         closed_objects=is_set("disable_additional_properties"),
         relax=options.on_unsupported == "relax",
         strict_key_order=options.strict_key_order,
         intended=options.schema_reading == "intended",
         forgives_tools=options.on_unsupported != "refuse",
     )
-    return Constraint(kind, text, style, options.finish_within_budget)
 
 
-def _text(kind: Kind, value: Any, options: Options) -> str:
+def _text(kind: Kind, value: object, options: Options) -> str:
     if isinstance(value, str):
         return value
     if kind in ("regex", "grammar"):
-        raise RefusalError(Problem("invalid", "must be a string.", keyword=kind))
+        raise _invalid(kind, "must be a string.")
     try:
         return json.dumps(value)
     except RecursionError:
-        raise over_limit(
-            f'"{kind}" is nested too deeply', "max_nesting", options.max_nesting
-        ) from None
+        what = f'"{kind}" is nested too deeply'
+        raise over_limit(what, "max_nesting", options.max_nesting) from None
     except (TypeError, ValueError) as error:
-        raise RefusalError(Problem("invalid", f"is not JSON: {error}.", keyword=kind)) from None
+        raise _invalid(kind, f"is not JSON: {error}.") from None
+
+
+def _invalid(field: str, reason: str) -> RefusalError:
+    return RefusalError(Problem("invalid", reason, keyword=field))

@@ -5,35 +5,41 @@ from __future__ import annotations
 import os
 import weakref
 from threading import Lock
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from vllm_structured_plugin.config import BACKEND, DRAFT_METHOD, Options
 from vllm_structured_plugin.errors import OptionError
 
 if TYPE_CHECKING:
+    from vllm.config import ModelConfig, StructuredOutputsConfig, VllmConfig
+    from vllm.tokenizers import TokenizerLike
     from vllm.v1.engine.input_processor import InputProcessor
 
     from vllm_structured_plugin.service import Service
 
-# By the id() of an engine's StructuredOutputsConfig, which is all that validation is given.
+# Both are keyed by the id() of an engine's StructuredOutputsConfig, which is all that vLLM's
+# validation is given. An entry goes when its config does.
 _options: dict[int, Options] = {}
 _services: dict[int, Service] = {}
-_lock = Lock()
+_lock = Lock()  # held while a service is looked up or made
 
 
-def is_selected(vllm_config: Any) -> bool:
-    config = getattr(vllm_config, "structured_outputs_config", None)
-    return getattr(config, "backend", None) == BACKEND
+def is_selected(vllm_config: VllmConfig | None) -> bool:
+    # Asked under every backend, so a config that lacks the field must not be an error.
+    config: StructuredOutputsConfig | None = getattr(vllm_config, "structured_outputs_config", None)
+    return config is not None and config.backend == BACKEND
 
 
-def drafts_from_grammar(vllm_config: Any) -> bool:
-    return getattr(vllm_config.speculative_config, "custom_method", None) == DRAFT_METHOD
+def drafts_from_grammar(vllm_config: VllmConfig) -> bool:
+    speculation = vllm_config.speculative_config
+    return speculation is not None and speculation.custom_method == DRAFT_METHOD
 
 
-def note(vllm_config: Any) -> Options:
-    """Read an engine's options, or raise OptionError."""
+def register_engine(vllm_config: VllmConfig) -> Options:
+    """Read an engine's options, and keep them for its service. Raises OptionError."""
     additional = vllm_config.additional_config
-    options = Options.parse(additional.get(BACKEND, {}) if isinstance(additional, dict) else {})
+    given = additional.get(BACKEND, {}) if isinstance(additional, dict) else {}
+    options = Options.parse(given)
     if os.environ.get("VLLM_USE_RUST_FRONTEND", "0") != "0":
         raise OptionError(f'"{BACKEND}" needs the Python front end. Unset VLLM_USE_RUST_FRONTEND.')
     key = id(vllm_config.structured_outputs_config)
@@ -43,22 +49,28 @@ def note(vllm_config: Any) -> Options:
     return options
 
 
-def service(structured_config: Any, model_config: Any, tokenizer: Any) -> Service:
+def service(
+    structured_config: StructuredOutputsConfig, model_config: ModelConfig, tokenizer: TokenizerLike
+) -> Service:
+    """The engine's service in this process, which is made at first use."""
+    # Imported late: this module is loaded under every backend, and the service loads numba.
     from vllm_structured_plugin.integration.shared import tokenizers
     from vllm_structured_plugin.service import Service
 
     key = id(structured_config)
     with _lock:
         vocabulary = tokenizers.vocabulary(tokenizer, model_config.get_vocab_size())
-        options, found = _options.get(key, Options()), _services.get(key)
-        # One config object may have been used for several engines.
-        if not (
-            found
-            and found.close.alive
-            and (found.vocabulary, found.options) == (vocabulary, options)
-        ):
-            found = _services[key] = Service(vocabulary, options)
-        return found
+        options = _options.get(key) or Options()
+        known = _services.get(key)
+        # One config object may have been used for several engines, one after the other.
+        is_current = (
+            known is not None
+            and known.close.alive
+            and (known.vocabulary, known.options) == (vocabulary, options)
+        )
+        if not is_current:
+            _services[key] = Service(vocabulary, options)
+        return _services[key]
 
 
 def front_end_service(processor: InputProcessor) -> Service | None:
@@ -74,7 +86,7 @@ def _forget(key: int) -> None:
 
 
 def _disown() -> None:
-    """After a fork: the sandbox's processes still belong to the parent."""
+    """After a fork: the compile processes still belong to the parent, which may hold the lock."""
     global _lock
     _lock = Lock()
     for inherited in _services.values():
@@ -82,3 +94,5 @@ def _disown() -> None:
 
 
 os.register_at_fork(after_in_child=_disown)
+
+note = register_engine

@@ -20,13 +20,16 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Submission:
-    options: Options
+    options: Options  # the server's, with the request's own applied
     constraint: Constraint
-    compiling: Future[Compiled]
+    compiling: Future[Compiled]  # the compiler's refusal comes as its RefusalError
 
 
 def submit(service: Service, params: SamplingParams, config: StructuredOutputsConfig) -> Submission:
-    """Once for a request in each process. Raises RefusalError or OptionError."""
+    """Read a constrained request and start its compile, once in each process. Never blocks.
+
+    Raises OptionError or RefusalError if its options or its constraint cannot be read.
+    """
     assert params.structured_outputs is not None
     options = request_options(service.options, params)
     constraint = constraint_of(params.structured_outputs, config, options)

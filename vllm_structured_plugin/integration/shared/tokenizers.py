@@ -1,10 +1,13 @@
-"""Reads the bytes that each token spells out of any of vLLM's tokenizers."""
+"""Reads the bytes that each token spells out of any of vLLM's tokenizers.
+
+A token's name is how the tokenizer writes it (`Ġthe`), and its piece is what it spells (` the`).
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
 from vllm.utils.mistral import is_mistral_tokenizer
@@ -12,58 +15,89 @@ from vllm.utils.mistral import is_mistral_tokenizer
 from vllm_structured_plugin.errors import OptionError
 from vllm_structured_plugin.vocabulary import Vocabulary
 
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_HIDDEN = [byte for byte in range(256) if byte not in _PRINTABLE]
-# Byte-level BPE writes each byte as a printable character.
-_BYTE_OF = {chr(b): b for b in _PRINTABLE} | {chr(256 + n): b for n, b in enumerate(_HIDDEN)}
-_PROBE = "a b c"
+if TYPE_CHECKING:
+    from transformers import AddedToken
+    from vllm.tokenizers import TokenizerLike
+    from vllm.tokenizers.mistral import MistralTokenizer
 
-_known: WeakKeyDictionary[Any, dict[int, Vocabulary]] = WeakKeyDictionary()
+_Name: TypeAlias = str | bytes  # tiktoken's are bytes, though vLLM's protocol says str
+
+# Byte-level BPE writes a byte as the character with its number if that is printable. The other
+# bytes get the characters from U+0100 on, in order.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_UNPRINTABLE = [byte for byte in range(0x100) if byte not in _PRINTABLE]
+_BYTE_OF_CHARACTER = {
+    **{chr(byte): byte for byte in _PRINTABLE},
+    **{chr(0x100 + place): byte for place, byte in enumerate(_UNPRINTABLE)},
+}
+# SentencePiece writes a byte that is no character as `<0xE2>`, and a space as a low block.
+_SENTENCEPIECE_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_SENTENCEPIECE_SPACE = "\u2581"
+_PROBE = "a b c"  # each convention writes its spaces differently
+
+# For each tokenizer, by the number of logits.
+_vocabularies: WeakKeyDictionary[TokenizerLike, dict[int, Vocabulary]] = WeakKeyDictionary()
 
 
-def vocabulary(tokenizer: Any, logits: int) -> Vocabulary:
+class _Tokens(NamedTuple):
+    pieces: dict[int, bytes]
+    special: set[int]
+    added: set[int]  # to the trained vocabulary, whether special or not
+
+
+def vocabulary(tokenizer: TokenizerLike, logits: int) -> Vocabulary:
     """As wide as the model's logits, whether the tokenizer is longer or shorter."""
-    by_width = _known.setdefault(tokenizer, {})
+    by_width = _vocabularies.setdefault(tokenizer, {})
     if logits not in by_width:
-        read = _mistral if is_mistral_tokenizer(tokenizer) else _hugging_face
-        pieces, special, added = read(tokenizer)
-        eos = tokenizer.eos_token_id
-        if eos is None or not 0 <= eos < logits:
-            raise OptionError("Structured output needs a tokenizer with an end-of-sequence token.")
-        by_width[logits] = Vocabulary(
-            tuple(pieces.get(token, b"") for token in range(logits)),
-            frozenset(token for token in {*special, eos} if token < logits),
-            eos,
-            frozenset(token for token in added - special if token < logits),
-        )
+        by_width[logits] = _read_vocabulary(tokenizer, logits)
     return by_width[logits]
 
 
-def _mistral(tokenizer: Any) -> tuple[dict[int, bytes], set[int], set[int]]:
-    special, names = set(tokenizer.all_special_ids), tokenizer.vocab
+def _read_vocabulary(tokenizer: TokenizerLike, logits: int) -> Vocabulary:
+    tokens = _mistral(tokenizer) if is_mistral_tokenizer(tokenizer) else _hugging_face(tokenizer)
+    eos: int | None = tokenizer.eos_token_id
+    if eos is None or not 0 <= eos < logits:
+        raise OptionError("Structured output needs a tokenizer with an end-of-sequence token.")
+    return Vocabulary(
+        tuple(tokens.pieces.get(token, b"") for token in range(logits)),
+        frozenset(token for token in {*tokens.special, eos} if token < logits),
+        eos,
+        frozenset(token for token in tokens.added - tokens.special if token < logits),
+    )
+
+
+def _mistral(tokenizer: MistralTokenizer) -> _Tokens:
+    special = set(tokenizer.all_special_ids)
+    inner = tokenizer.tokenizer
     if tokenizer.is_tekken:
-        spell = tokenizer.tokenizer.id_to_byte_piece
-        pieces = {t: name.encode() if t in special else spell(t) for t, name in enumerate(names)}
+        spell = inner.id_to_byte_piece  # type: ignore[attr-defined]  # only Tekken has it
+        pieces = {
+            token: name.encode() if token in special else spell(token)
+            for token, name in enumerate(tokenizer.vocab)
+        }
     else:
-        pieces = {token: _sentencepiece(name) for token, name in enumerate(names)}
-        special.add(tokenizer.tokenizer.unk_id)
-    return pieces, special, set()
+        pieces = {token: _sentencepiece(name) for token, name in enumerate(tokenizer.vocab)}
+        special.add(inner.unk_id)
+    return _Tokens(pieces, special, added=set())
 
 
-def _hugging_face(tokenizer: Any) -> tuple[dict[int, bytes], set[int], set[int]]:
-    added = getattr(tokenizer, "added_tokens_decoder", {})
-    special = {*tokenizer.all_special_ids, *(t for t, entry in added.items() if entry.special)}
+def _hugging_face(tokenizer: TokenizerLike) -> _Tokens:
+    # vLLM's protocol promises neither `added_tokens_decoder` nor `backend_tokenizer`.
+    added: Mapping[int, AddedToken] = getattr(tokenizer, "added_tokens_decoder", {})
+    decodes_added_tokens = hasattr(tokenizer, "backend_tokenizer")
+
+    special = set(tokenizer.all_special_ids)
+    special.update(token for token, entry in added.items() if entry.special)
     names = {token: name for name, token in tokenizer.get_vocab().items()}
     spell = _convention(tokenizer, names)
     pieces = {token: spell(name) for token, name in names.items()}
     pieces |= {token: _verbatim(names[token]) for token in special & names.keys()}
-    if not hasattr(tokenizer, "backend_tokenizer"):  # otherwise the decoder runs on these too
+    if not decodes_added_tokens:
         pieces |= {token: entry.content.encode() for token, entry in added.items()}
-    return pieces, special, set(added)
+    return _Tokens(pieces, special, set(added))
 
 
-def _convention(tokenizer: Any, names: dict[int, Any]) -> Callable[[Any], bytes]:
+def _convention(tokenizer: TokenizerLike, names: Mapping[int, _Name]) -> Callable[[_Name], bytes]:
     """The way of spelling under which tokens give the text that the tokenizer decodes them to."""
     tokens = tokenizer.encode(_PROBE, add_special_tokens=False)
     expected = tokenizer.decode(tokens).strip().encode()
@@ -76,19 +110,22 @@ def _convention(tokenizer: Any, names: dict[int, Any]) -> Callable[[Any], bytes]
     )
 
 
-def _verbatim(name: str | bytes) -> bytes:
+def _verbatim(name: _Name) -> bytes:
     return name if isinstance(name, bytes) else name.encode()
 
 
-def _byte_level(name: str | bytes) -> bytes:
-    try:
-        return name if isinstance(name, bytes) else bytes(map(_BYTE_OF.__getitem__, name))
-    except KeyError:  # an added token, which the decoder leaves as it is
-        return _verbatim(name)
-
-
-def _sentencepiece(name: str | bytes) -> bytes:
+def _byte_level(name: _Name) -> bytes:
     if isinstance(name, bytes):
         return name
-    byte = _BYTE_TOKEN.fullmatch(name)
-    return bytes.fromhex(byte[1]) if byte else name.replace("\u2581", " ").encode()
+    try:
+        return bytes(map(_BYTE_OF_CHARACTER.__getitem__, name))
+    except KeyError:  # an added token, which the decoder leaves as it is
+        return name.encode()
+
+
+def _sentencepiece(name: _Name) -> bytes:
+    if isinstance(name, bytes):
+        return name
+    if byte := _SENTENCEPIECE_BYTE.fullmatch(name):
+        return bytes.fromhex(byte[1])
+    return name.replace(_SENTENCEPIECE_SPACE, " ").encode()
