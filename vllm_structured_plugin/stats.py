@@ -5,12 +5,23 @@ from __future__ import annotations
 from collections import Counter, defaultdict, deque
 from functools import partial
 from threading import Lock
-from typing import Any
+from typing import TypedDict
 
-_MOST_TIMINGS = 4096  # nobody collects them when vLLM's statistics are off
+# Nobody collects them when vLLM's statistics are off, so only the latest are kept.
+_MOST_TIMINGS = 4096
+
+
+class Report(TypedDict):
+    """By the metrics' names. It crosses from the engine core in msgpack, so it is plain data."""
+
+    counts: dict[str, int]  # what to add to each counter
+    timings: dict[str, list[float]]  # the seconds that each histogram is to observe
+    levels: dict[str, int]  # the latest value of each gauge
 
 
 class Stats:
+    """Any thread may write to it. `integration/shared/metrics.py` lists the names."""
+
     def __init__(self) -> None:
         self._lock = Lock()
         self._counts: Counter[str] = Counter()
@@ -18,10 +29,11 @@ class Stats:
             partial(deque, maxlen=_MOST_TIMINGS)
         )
         self._levels: dict[str, int] = {}
+        # The arguments of `step`. A named tuple would add 0.2 µs to each of the scheduler's steps.
         self._steps: deque[tuple[float, int, int, int]] = deque(maxlen=_MOST_TIMINGS)
 
     def count(self, name: str, amount: int = 1) -> None:
-        """A name may carry one label's value, after a slash."""
+        """A name may carry one label's value, after a slash: `refusals/invalid`."""
         with self._lock:
             self._counts[name] += amount
 
@@ -34,19 +46,29 @@ class Stats:
             self._levels[name] = value
 
     def step(self, seconds: float, rows: int, misses: int, table_bytes: int) -> None:
-        self._steps.append((seconds, rows, misses, table_bytes))  # too frequent for the lock
+        """One step's masks are filled. This takes no lock: a deque's append is atomic."""
+        self._steps.append((seconds, rows, misses, table_bytes))
 
-    def drain(self) -> dict[str, Any] | None:
+    def drain(self) -> Report | None:
+        """Hand over all that was recorded, and start afresh. None if there is nothing."""
         with self._lock:
-            while self._steps:
-                seconds, rows, misses, self._levels["mask_table_bytes"] = self._steps.popleft()
-                self._timings["fill_seconds"].append(seconds)
-                self._counts.update(mask_rows=rows, mask_table_misses=misses)
+            self._add_steps()
             if not (self._counts or self._timings or self._levels):
                 return None
-            timings = {name: list(values) for name, values in self._timings.items()}
-            report = {"counts": dict(self._counts), "timings": timings, "levels": self._levels}
+            report = Report(
+                counts=dict(self._counts),
+                timings={name: list(values) for name, values in self._timings.items()},
+                levels=dict(self._levels),
+            )
             self._counts.clear()
             self._timings.clear()
-            self._levels = {}
+            self._levels.clear()
         return report
+
+    def _add_steps(self) -> None:
+        while self._steps:
+            seconds, rows, misses, table_bytes = self._steps.popleft()
+            self._timings["fill_seconds"].append(seconds)
+            self._counts["mask_rows"] += rows
+            self._counts["mask_table_misses"] += misses
+            self._levels["mask_table_bytes"] = table_bytes

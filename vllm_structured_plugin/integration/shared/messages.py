@@ -1,22 +1,116 @@
-"""Carries the engine's verdict on a stop string to the front end, inside `stop_reason`."""
+"""All that the plugin carries on vLLM's own objects, within a process or between two.
+
+| what                     | from            | to               | rides on                  |
+| ------------------------ | --------------- | ---------------- | ------------------------- |
+| the stop string that hit | engine core     | front end        | an output's `stop_reason` |
+| the core's metrics       | engine core     | front end        | `SchedulerStats`          |
+| how to show an output    | input processor | output processor | `extra_args`              |
+| a request's own objects  | front end       | front end        | an `Attachment`           |
+"""
 
 from __future__ import annotations
 
 import json
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
+from vllm_structured_plugin.config import BACKEND
 from vllm_structured_plugin.decoding.stop_strings import Hit
+from vllm_structured_plugin.stats import Report
 
-STEERED = "finish_within_budget"
-_MARK = "\0stop:"
+if TYPE_CHECKING:
+    from vllm.sampling_params import BeamSearchParams, SamplingParams
+    from vllm.v1.metrics.stats import SchedulerStats
+
+_Attached = TypeVar("_Attached")
+
+
+# The stop reason. Only the engine core knows whether the constraint lets a stop string end an
+# output, and only the front end has the text to cut.
+
+STEERED = "finish_within_budget"  # the stop reason that a client sees for a steered output
+_PACKED = "\0stop:"
+
+
+class StopString(NamedTuple):
+    hit: Hit  # where to cut the text
+    stop_reason: str  # the one to show to the client
 
 
 def pack(hit: Hit, *, steered: bool) -> str:
-    return _MARK + json.dumps([*hit, steered])
+    return _PACKED + json.dumps([hit.stop, hit.later, hit.filler, steered])
 
 
-def unpack(reason: object) -> tuple[Hit, str] | None:
-    """The stop string to cut the text at, and the reason to show."""
-    if not (isinstance(reason, str) and reason.startswith(_MARK)):
+def unpack(stop_reason: int | str | None) -> StopString | None:
+    """None for any stop reason that `pack` did not make."""
+    if not (isinstance(stop_reason, str) and stop_reason.startswith(_PACKED)):
         return None
-    stop, later, filler, steered = json.loads(reason.removeprefix(_MARK))
-    return Hit(stop, later, filler), STEERED if steered else stop
+    stop, later, filler, steered = json.loads(stop_reason.removeprefix(_PACKED))
+    return StopString(Hit(stop, later, filler), STEERED if steered else stop)
+
+
+# The engine core's metrics. vLLM sends its statistics with every step, and this field of theirs
+# is a free-form dictionary.
+
+METRICS_CARRIER = "vllm.v1.metrics.stats:SchedulerStats.ec_connector_stats"
+
+
+class EngineReport(NamedTuple):
+    report: Report
+    engine_index: int
+
+
+def put_report(stats: SchedulerStats, sent: EngineReport) -> None:
+    stats.ec_connector_stats = {**(stats.ec_connector_stats or {}), BACKEND: tuple(sent)}
+
+
+def take_report(stats: SchedulerStats) -> EngineReport | None:
+    """Leaves the statistics as vLLM made them, since its loggers read the field too."""
+    carried = stats.ec_connector_stats
+    if not carried or BACKEND not in carried:
+        return None
+    received = EngineReport(*carried.pop(BACKEND))
+    stats.ec_connector_stats = carried or None
+    return received
+
+
+# How to show an output. vLLM copies the parameters for each of a request's `n` samples, and
+# `extra_args` goes with them. Write only to the copy that the input processor has made.
+
+_ALIGN = f"_{BACKEND}_align"
+_HIDDEN = f"_{BACKEND}_hidden"
+
+
+def ask_for_alignment(params: SamplingParams) -> None:
+    """Each chunk of this unconstrained stream is to hold the text of just its own tokens."""
+    params.extra_args = {**(params.extra_args or {}), _ALIGN: True}
+
+
+def asks_for_alignment(params: SamplingParams) -> bool:
+    return _ALIGN in (params.extra_args or {})
+
+
+def hide_tokens(params: SamplingParams, tokens: list[int]) -> None:
+    """These special tokens are to stay out of a text that shows the others."""
+    params.extra_args = {**(params.extra_args or {}), _HIDDEN: tokens}
+
+
+def hidden_tokens(params: SamplingParams) -> list[int]:
+    tokens = (params.extra_args or {}).get(_HIDDEN)
+    return tokens if isinstance(tokens, list) else []  # a client can write to `extra_args` too
+
+
+class Attachment(Generic[_Attached]):
+    """An attribute of ours on a request's parameters, for the next of our patches to find.
+
+    It is no field of theirs, so it is neither copied with them nor sent to the engine core.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._attribute = f"_{BACKEND}_{name}"
+
+    def put(self, params: SamplingParams | BeamSearchParams, value: _Attached) -> None:
+        """Only on parameters that no other request will use."""
+        setattr(params, self._attribute, value)
+
+    def get(self, params: SamplingParams | BeamSearchParams) -> _Attached | None:
+        return getattr(params, self._attribute, None)

@@ -1,112 +1,199 @@
-"""The plugin's figures on vLLM's own /metrics.
+"""The plugin's figures on vLLM's own /metrics. docs/operating.md describes each.
 
-The engine core's reach the front end inside the statistics that vLLM sends with every step.
+Code records an event in its process's `Stats`, under a name from the lists below. The front end
+publishes its own, and those that each engine core sends inside vLLM's statistics.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from enum import Flag, auto
 from functools import cache
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Concatenate, NamedTuple, ParamSpec, get_args
 
 from prometheus_client import Counter, Gauge, Histogram
 
 from vllm_structured_plugin.config import BACKEND
 from vllm_structured_plugin.errors import Category
-from vllm_structured_plugin.integration.shared import patching
+from vllm_structured_plugin.integration.shared import messages, patching
 from vllm_structured_plugin.integration.shared.patch_points import Core, FrontEnd
+from vllm_structured_plugin.stats import Report
 
 if TYPE_CHECKING:
     from vllm.config import ParallelConfig
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.engine.output_processor import OutputProcessor
+    from vllm.v1.metrics.stats import SchedulerStats
 
-FRONT_END = "front_end"
-_CARRIER = "ec_connector_stats"  # a free-form dictionary; our key is taken out again on arrival
-_COUNTERS = {
-    "refusals": ("Constraints that were refused.", "reason"),
-    "relaxed_constraints": ("Requests whose constraint is enforced only in part.",),
-    "relaxed_tools": ("Tools whose schema is enforced only in part, once for each request.",),
-    "compile_cache_lookups": ("Look-ups in the cache of compiled constraints.", "result"),
-    "mask_rows": ("Mask rows that were filled.",),
-    "mask_table_misses": ("Rows whose mask was not in the table, and was computed.",),
-    "mask_table_clears": ("Times that the mask table was full, and was emptied.",),
-    "requests_failed": ("Requests that ended because they could not be constrained further.",),
-    "outputs_steered": ("Outputs that finish_within_budget steered to a close.",),
-}
-_GAUGES = {
-    "compile_cache_bytes": "Size of the cache of compiled constraints.",
-    "mask_table_bytes": "Size of what the mask table holds.",
-}
-_HISTOGRAMS = {
-    "compile_seconds": ("Time to compile a new constraint.", (0.005, 0.02, 0.1, 0.5, 2, 10)),
-    "fill_seconds": (
-        "Time to fill one step's masks.",
-        (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 1),
+    from vllm_structured_plugin.service import Service
+
+_Rest = ParamSpec("_Rest")
+
+FRONT_END = "front_end"  # the label `process` has this value, or an engine's name
+
+
+class _Source(Flag):
+    """The processes that record a metric."""
+
+    FRONT_END = auto()
+    CORE = auto()
+    BOTH = FRONT_END | CORE
+
+
+class _Label(NamedTuple):
+    name: str
+    values: tuple[str, ...]
+
+
+class _Metric(NamedTuple):
+    name: str
+    source: _Source
+    meaning: str
+    label: _Label | None = None  # only of a counter, beside `process`
+    buckets: tuple[float, ...] = ()  # only of a histogram, in seconds
+
+
+_COUNTERS = (
+    _Metric(
+        "refusals",
+        _Source.BOTH,
+        "Constraints that were refused.",
+        _Label("reason", (*get_args(Category), "option")),
     ),
-}
-_LABEL_VALUES = {
-    "refusals": (*get_args(Category), "option"),
-    "compile_cache_lookups": ("hit", "miss"),
-}
-_IN_EVERY_PROCESS = {"refusals", "compile_cache_lookups", "compile_cache_bytes", "compile_seconds"}
-_IN_FRONT_END_ONLY = {"relaxed_constraints", "relaxed_tools"}
+    _Metric(
+        "relaxed_constraints",
+        _Source.FRONT_END,
+        "Requests whose constraint is enforced only in part.",
+    ),
+    _Metric(
+        "relaxed_tools",
+        _Source.FRONT_END,
+        "Tools whose schema is enforced only in part, once for each request.",
+    ),
+    _Metric(
+        "compile_cache_lookups",
+        _Source.BOTH,
+        "Look-ups in the cache of compiled constraints.",
+        _Label("result", ("hit", "miss")),
+    ),
+    _Metric("mask_rows", _Source.CORE, "Mask rows that were filled."),
+    _Metric(
+        "mask_table_misses", _Source.CORE, "Rows whose mask was not in the table, and was computed."
+    ),
+    _Metric(
+        "mask_table_clears", _Source.CORE, "Times that the mask table was full, and was emptied."
+    ),
+    _Metric(
+        "requests_failed",
+        _Source.CORE,
+        "Requests that ended because they could not be constrained further.",
+    ),
+    _Metric(
+        "outputs_steered", _Source.CORE, "Outputs that finish_within_budget steered to a close."
+    ),
+)
+_GAUGES = (
+    _Metric("compile_cache_bytes", _Source.BOTH, "Size of the cache of compiled constraints."),
+    _Metric("mask_table_bytes", _Source.CORE, "Size of what the mask table holds."),
+)
+_HISTOGRAMS = (
+    _Metric(
+        "compile_seconds",
+        _Source.BOTH,
+        "Time to compile a new constraint.",
+        buckets=(0.005, 0.02, 0.1, 0.5, 2, 10),
+    ),
+    _Metric(
+        "fill_seconds",
+        _Source.CORE,
+        "Time to fill one step's masks.",
+        buckets=(1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 1),
+    ),
+)
+
+
+class _Collectors(NamedTuple):
+    """Prometheus's objects, by the names above."""
+
+    counters: dict[str, Counter]
+    gauges: dict[str, Gauge]
+    histograms: dict[str, Histogram]
 
 
 def install_sender() -> None:
-    _require_carrier()
+    patching.find(messages.METRICS_CARRIER)
     patching.wrap(Core.SEND_STATS, _send)
 
 
 def install_receiver() -> None:
-    _require_carrier()
+    patching.find(messages.METRICS_CARRIER)
     patching.wrap(FrontEnd.RECEIVE_STATS, _receive)
 
 
 def start_at_zero(parallel: ParallelConfig) -> None:
     """A series that first appears with its first event shows no increase, and raises no alert."""
-    for name in _IN_EVERY_PROCESS | _IN_FRONT_END_ONLY:
-        _create_series(name, FRONT_END)
+    _create_series(_Source.FRONT_END, FRONT_END)
     for index in _engine_indices(parallel):
-        for name in _metrics().keys() - _IN_FRONT_END_ONLY:
-            _create_series(name, _engine(index))
+        _create_series(_Source.CORE, _engine_name(index))
 
 
-def publish(report: dict[str, Any] | None, process: str) -> None:
-    if not report:
+def publish(report: Report | None, process: str) -> None:
+    if report is None:
         return
-    metrics = _metrics()
+    collectors = _collectors()
     for key, amount in report["counts"].items():
-        name, *label = key.split("/")
-        metrics[name].labels(process, *label).inc(amount)
+        name, *label_values = key.split("/")
+        collectors.counters[name].labels(process, *label_values).inc(amount)
     for name, value in report["levels"].items():
-        metrics[name].labels(process).set(value)
+        collectors.gauges[name].labels(process).set(value)
     for name, timings in report["timings"].items():
         for seconds in timings:
-            metrics[name].labels(process).observe(seconds)
+            collectors.histograms[name].labels(process).observe(seconds)
 
 
 @cache
-def _metrics() -> dict[str, Any]:
-    metrics: dict[str, Any] = {}
-    for name, (meaning, *labels) in _COUNTERS.items():
-        metrics[name] = Counter(f"{BACKEND}_{name}", meaning, ["process", *labels])
-    for name, meaning in _GAUGES.items():
-        metrics[name] = Gauge(
-            f"{BACKEND}_{name}", meaning, ["process"], multiprocess_mode="mostrecent"
-        )
-    for name, (meaning, buckets) in _HISTOGRAMS.items():
-        metrics[name] = Histogram(f"{BACKEND}_{name}", meaning, ["process"], buckets=buckets)
-    return metrics
+def _collectors() -> _Collectors:
+    """Registered at first use, which keeps them out of the engine core."""
+    return _Collectors(
+        {metric.name: _counter(metric) for metric in _COUNTERS},
+        {metric.name: _gauge(metric) for metric in _GAUGES},
+        {metric.name: _histogram(metric) for metric in _HISTOGRAMS},
+    )
 
 
-def _create_series(name: str, process: str) -> None:
-    metric = _metrics()[name]
-    if name in _LABEL_VALUES:
-        for value in _LABEL_VALUES[name]:
-            metric.labels(process, value)
-    elif name in _GAUGES:
-        metric.labels(process).set(0)  # several API servers show only a gauge that has been set
-    else:
-        metric.labels(process)
+def _counter(metric: _Metric) -> Counter:
+    labels = ["process", metric.label.name] if metric.label else ["process"]
+    return Counter(f"{BACKEND}_{metric.name}", metric.meaning, labels)
+
+
+def _gauge(metric: _Metric) -> Gauge:
+    name = f"{BACKEND}_{metric.name}"
+    return Gauge(name, metric.meaning, ["process"], multiprocess_mode="mostrecent")
+
+
+def _histogram(metric: _Metric) -> Histogram:
+    name = f"{BACKEND}_{metric.name}"
+    return Histogram(name, metric.meaning, ["process"], buckets=metric.buckets)
+
+
+def _create_series(source: _Source, process: str) -> None:
+    collectors = _collectors()
+    for metric in _recorded_by(source, _COUNTERS):
+        counter = collectors.counters[metric.name]
+        if metric.label:
+            for value in metric.label.values:
+                counter.labels(process, value)
+        else:
+            counter.labels(process)
+    for metric in _recorded_by(source, _GAUGES):
+        # Several API servers show only a gauge that has been set.
+        collectors.gauges[metric.name].labels(process).set(0)
+    for metric in _recorded_by(source, _HISTOGRAMS):
+        collectors.histograms[metric.name].labels(process)
+
+
+def _recorded_by(source: _Source, metrics: tuple[_Metric, ...]) -> list[_Metric]:
+    return [metric for metric in metrics if source in metric.source]
 
 
 def _engine_indices(parallel: ParallelConfig) -> range:
@@ -120,27 +207,34 @@ def _engine_indices(parallel: ParallelConfig) -> range:
     return range(parallel.data_parallel_index, parallel.data_parallel_index + count)
 
 
-def _engine(index: int) -> str:
+def _engine_name(index: int) -> str:
     return f"engine_{index}"
 
 
-def _require_carrier() -> None:
-    if _CARRIER not in patching.find("vllm.v1.metrics.stats:SchedulerStats").__dataclass_fields__:
-        raise patching.misfit(f"SchedulerStats has no {_CARRIER}")
-
-
-def _send(stock: Callable[..., Any], scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+def _send(
+    stock: Callable[Concatenate[Scheduler, _Rest], SchedulerStats | None],
+    scheduler: Scheduler,
+    *args: _Rest.args,
+    **kwargs: _Rest.kwargs,
+) -> SchedulerStats | None:
     stats = stock(scheduler, *args, **kwargs)
-    service = getattr(scheduler.structured_output_manager, "service", None)
-    if stats is not None and service and (report := service.stats.drain()):
-        engine = _engine(scheduler.parallel_config.data_parallel_index)
-        setattr(stats, _CARRIER, {**(getattr(stats, _CARRIER) or {}), BACKEND: (report, engine)})
+    # Another engine in this process may have vLLM's own manager, which has no service.
+    service: Service | None = getattr(scheduler.structured_output_manager, "service", None)
+    if stats is None or service is None:
+        return stats
+    if report := service.stats.drain():
+        engine_index = scheduler.parallel_config.data_parallel_index
+        messages.put_report(stats, messages.EngineReport(report, engine_index))
     return stats
 
 
-def _receive(stock: Callable[..., None], processor: Any, scheduler_stats: Any) -> None:
-    carried = getattr(scheduler_stats, _CARRIER, None)
-    if carried and BACKEND in carried:
-        publish(*carried.pop(BACKEND))
-        setattr(scheduler_stats, _CARRIER, carried or None)
+def _receive(
+    stock: Callable[[OutputProcessor, SchedulerStats | None], None],
+    processor: OutputProcessor,
+    scheduler_stats: SchedulerStats | None,
+) -> None:
+    if scheduler_stats is not None:
+        received = messages.take_report(scheduler_stats)
+        if received:
+            publish(received.report, _engine_name(received.engine_index))
     stock(processor, scheduler_stats)

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from threading import Lock
 from typing import TYPE_CHECKING
 
-from vllm_structured_plugin.config import BACKEND
 from vllm_structured_plugin.constraint import Constraint
 from vllm_structured_plugin.errors import OptionError, Problem, RefusalError
+from vllm_structured_plugin.integration.shared.messages import Attachment
 from vllm_structured_plugin.stats import Stats
 
 if TYPE_CHECKING:
@@ -20,8 +20,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("vllm.structured_plugin")
 
-# An attribute that is not a field is neither copied with the parameters nor sent to the engine.
-_ATTRIBUTE = f"_{BACKEND}_log"
+_ATTACHED: Attachment[RequestLog] = Attachment("log")
 # An agent sends the same tools with every request, so a line stays under 1,000 characters.
 _LONGEST_ID = 100
 _LONGEST_TOOL_LIST = 300
@@ -34,17 +33,17 @@ class RequestLog:
 
     def __init__(self, request_id: str) -> None:
         self._request_id = request_id
-        self._reported: set[str] = set()
-        self._lock = Lock()
+        self._reported: set[str] = set()  # "refusal", and the digest of each relaxed constraint
+        self._lock = Lock()  # raw prompts and beam searches are admitted in other threads
 
     @classmethod
     def of(cls, params: SamplingParams | BeamSearchParams, request_id: str) -> RequestLog:
         """The log that was attached to the parameters, or a new one."""
-        return getattr(params, _ATTRIBUTE, None) or cls(request_id)
+        return _ATTACHED.get(params) or cls(request_id)
 
     def attach(self, params: SamplingParams | BeamSearchParams) -> None:
         """Only for parameters that no other request will use."""
-        setattr(params, _ATTRIBUTE, self)
+        _ATTACHED.put(params, self)
 
     def refused(
         self, stats: Stats, constraint: Constraint | None, error: RefusalError | OptionError
@@ -52,11 +51,11 @@ class RequestLog:
         if not self._is_first("refusal"):
             return
         if isinstance(error, RefusalError):
-            reason, details = error.problems[0].category, _problems(error.problems)
-            stats.count(f"refusals/{reason}")
+            stats.count(f"refusals/{error.problems[0].category}")
+            details = _problems(error.problems)
         else:
-            details = "option"
             stats.count("refusals/option")
+            details = "option"
         logger.warning(
             "Request %s: constraint %s is refused: %s",
             _one_line(self._request_id, _LONGEST_ID),
@@ -71,15 +70,11 @@ class RequestLog:
         tools = list(dict.fromkeys(problem.tool for problem in dropped if problem.tool is not None))
         stats.count("relaxed_constraints")
         stats.count("relaxed_tools", len(tools))
-        where = ""
-        if tools:
-            noun = "tool" if len(tools) == 1 else "tools"
-            where = f" in {len(tools)} {noun} ({_one_line(', '.join(tools), _LONGEST_TOOL_LIST)})"
         logger.warning(
             "Request %s: constraint %s is relaxed%s. Dropped: %s",
             _one_line(self._request_id, _LONGEST_ID),
             digest,
-            where,
+            _in_tools(tools),
             _problems(dropped),
         )
 
@@ -88,6 +83,14 @@ class RequestLog:
             is_first = event not in self._reported
             self._reported.add(event)
         return is_first
+
+
+def _in_tools(tools: Sequence[str]) -> str:
+    if not tools:
+        return ""
+    noun = "tool" if len(tools) == 1 else "tools"
+    names = _one_line(", ".join(tools), _LONGEST_TOOL_LIST)
+    return f" in {len(tools)} {noun} ({names})"
 
 
 def _problems(problems: Sequence[Problem]) -> str:
@@ -112,5 +115,5 @@ def _problem(problem: Problem) -> str:
 
 def _one_line(text: str, longest: int) -> str:
     """Escapes what could end a line or steer a terminal, and cuts the text short."""
-    escaped = repr(text[: longest + 1])[1:-1]
+    escaped = repr(text[: longest + 1])[1:-1]  # without the quotes
     return escaped if len(escaped) <= longest else f"{escaped[:longest]}..."

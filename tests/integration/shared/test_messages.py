@@ -1,0 +1,61 @@
+"""What crosses from the engine core to the front end, through vLLM's own encoding."""
+
+import copy
+
+import pytest
+from vllm.sampling_params import SamplingParams
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
+from vllm.v1.metrics.stats import SchedulerStats
+from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
+
+from vllm_structured_plugin.decoding.stop_strings import Hit
+from vllm_structured_plugin.integration.shared import messages
+from vllm_structured_plugin.stats import Stats
+
+
+def sent(message):
+    return MsgpackDecoder(type(message)).decode(MsgpackEncoder().encode(message))
+
+
+@pytest.mark.parametrize(("steered", "shown"), [(False, '"é\n'), (True, "finish_within_budget")])
+def test_a_stop_string_arrives_with_the_reason_to_show(steered, shown):
+    hit = Hit('"é\n', 2, 97)
+    output = EngineCoreOutput("id", [1], stop_reason=messages.pack(hit, steered=steered))
+    arrived = messages.unpack(sent(output).stop_reason)
+    assert arrived.hit == hit
+    assert arrived.stop_reason == shown
+
+
+@pytest.mark.parametrize("stop_reason", [None, 2, "stop:", "finish_within_budget"])
+def test_vllms_own_stop_reasons_are_not_unpacked(stop_reason):
+    assert messages.unpack(stop_reason) is None
+
+
+@pytest.mark.parametrize("connectors", [None, {"transfers": 1}])
+def test_a_report_arrives_and_leaves_vllms_statistics_as_they_were(connectors):
+    stats = Stats()
+    stats.count("refusals/invalid")
+    stats.step(0.5, 4, 1, 1000)
+    stats.step(0.25, 2, 0, 2000)
+    scheduler_stats = SchedulerStats(ec_connector_stats=connectors)
+    messages.put_report(scheduler_stats, messages.EngineReport(stats.drain(), engine_index=3))
+
+    arrived = sent(EngineCoreOutputs(scheduler_stats=scheduler_stats)).scheduler_stats
+    received = messages.take_report(arrived)
+    assert received.engine_index == 3
+    assert received.report == {
+        "counts": {"refusals/invalid": 1, "mask_rows": 6, "mask_table_misses": 1},
+        "timings": {"fill_seconds": [0.5, 0.25]},
+        "levels": {"mask_table_bytes": 2000},
+    }
+    assert arrived.ec_connector_stats == connectors
+    assert stats.drain() is None
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, SamplingParams.clone, sent])
+def test_an_attachment_stays_with_the_one_object_that_it_was_put_on(duplicate):
+    attachment = messages.Attachment("test")
+    params = SamplingParams()
+    attachment.put(params, "mine")
+    assert attachment.get(params) == "mine"
+    assert attachment.get(duplicate(params)) is None
