@@ -1,11 +1,12 @@
-"""The process that takes requests: what it does before they reach the engine."""
+"""Starts the front end, and admits each request on its way into an engine."""
 
 from __future__ import annotations
 
+import copy
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import replace
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Concatenate, ParamSpec
 
 from vllm.sampling_params import SamplingParams
 from vllm.utils import length_from_prompt_token_ids_or_embeds
@@ -19,6 +20,7 @@ from vllm_structured_plugin.integration.frontend import (
 )
 from vllm_structured_plugin.integration.frontend.admission import Admission
 from vllm_structured_plugin.integration.shared import (
+    messages,
     metrics,
     near_misses,
     patching,
@@ -30,100 +32,132 @@ from vllm_structured_plugin.integration.shared.request_log import RequestLog
 
 if TYPE_CHECKING:
     from vllm.engine.protocol import StreamingInput
+    from vllm.inputs import EngineInput, PromptType
     from vllm.pooling_params import PoolingParams
     from vllm.v1.engine import EngineCoreRequest
     from vllm.v1.engine.async_llm import AsyncLLM
     from vllm.v1.engine.input_processor import InputProcessor
     from vllm.v1.engine.output_processor import RequestOutputCollector
 
+    _Params = SamplingParams | PoolingParams
+    _Prompt = PromptType | EngineInput
+    _Turns = AsyncGenerator[StreamingInput, None]
+    _AsyncPrompt = _Prompt | EngineCoreRequest | _Turns
+
+_Rest = ParamSpec("_Rest")
+
 
 @cache
 def install() -> None:
     requirements.check(requirements.FRONT_END)
-    for part in (validation, streams, beam_search, responses_api, routes):
-        part.install()
+    validation.install()
+    streams.install()
+    beam_search.install()
+    responses_api.install()
+    routes.install()
     metrics.install_receiver()
-    patching.wrap(FrontEnd.PROCESS_INPUTS, _process)
+    patching.wrap(FrontEnd.PROCESS_INPUTS, _process_inputs)
     patching.wrap(FrontEnd.ADD_REQUEST, _add_request)
 
 
 def start(processor: InputProcessor) -> None:
-    selection.note(processor.vllm_config)
+    selection.register_engine(processor.vllm_config)
     metrics.start_at_zero(processor.vllm_config.parallel_config)
     selection.front_end_service(processor)  # so that the first request does not wait for it
 
 
 async def _add_request(
-    stock: Callable[..., Awaitable[RequestOutputCollector]],
+    stock: Callable[
+        Concatenate[AsyncLLM, str, _AsyncPrompt, _Params, _Rest], Awaitable[RequestOutputCollector]
+    ],
     engine: AsyncLLM,
     request_id: str,
-    prompt: object,
-    params: SamplingParams | PoolingParams,
-    *args: object,
-    **kwargs: object,
+    prompt: _AsyncPrompt,
+    params: _Params,
+    *args: _Rest.args,
+    **kwargs: _Rest.kwargs,
 ) -> RequestOutputCollector:
-    """vLLM validates on the event loop, so wait here until that will find all in the cache."""
+    """vLLM calls `process_inputs` on the event loop, so do here the waiting that it would do."""
     processor = engine.input_processor
     if isinstance(params, SamplingParams) and selection.is_selected(processor.vllm_config):
         log = RequestLog.of(params, request_id)
         if isinstance(prompt, AsyncGenerator):
-            params = _private_copy(params, log)
+            params = _copy_for_session(params)
             prompt = _prepared_turns(processor, prompt, log)
-        await _prepare(processor, params, log)
+        params = await _prepared(processor, params, log)
     return await stock(engine, request_id, prompt, params, *args, **kwargs)
 
 
-async def _prepare(processor: InputProcessor, params: SamplingParams, log: RequestLog) -> None:
-    if params.structured_outputs and (service := selection.front_end_service(processor)):
-        await Admission(service, processor.vllm_config, params, log).prepare()
+async def _prepared(
+    processor: InputProcessor, params: SamplingParams, log: RequestLog
+) -> SamplingParams:
+    """The same parameters, carrying an admission whose checks will not block."""
+    if params.structured_outputs is None:
+        return params
+    service = selection.front_end_service(processor)
+    if service is None:
+        return params
+    admission = Admission.of(service, processor.vllm_config, params, log)
+    carrier = copy.copy(params)  # the caller may use its own for other requests too
+    log.attach(carrier)
+    admission.hand_on(carrier)
+    await admission.prepare()
+    return carrier
 
 
-async def _prepared_turns(
-    processor: InputProcessor, turns: AsyncGenerator[StreamingInput, None], log: RequestLog
-) -> AsyncGenerator[StreamingInput, None]:
+async def _prepared_turns(processor: InputProcessor, turns: _Turns, log: RequestLog) -> _Turns:
     """Each turn of streaming input may bring a constraint of its own."""
     async for turn in turns:
         if isinstance(turn.sampling_params, SamplingParams):
-            turn = replace(turn, sampling_params=_private_copy(turn.sampling_params, log))
-            await _prepare(processor, turn.sampling_params, log)
-        yield turn
+            params = await _prepared(processor, _copy_for_session(turn.sampling_params), log)
+            yield replace(turn, sampling_params=params)
+        else:
+            yield turn
 
 
-def _private_copy(params: SamplingParams, log: RequestLog) -> SamplingParams:
-    """The caller may use its parameters for other requests too."""
+def _copy_for_session(params: SamplingParams) -> SamplingParams:
+    """The copy that vLLM makes for streaming input. Its own would lose what is attached."""
     private = params.clone()
-    private.skip_clone = True  # or vLLM would make another copy, without the log
-    log.attach(private)
+    private.skip_clone = True
     return private
 
 
-def _process(
-    stock: Callable[..., EngineCoreRequest],
+def _process_inputs(
+    stock: Callable[Concatenate[InputProcessor, str, _Prompt, _Params, _Rest], EngineCoreRequest],
     processor: InputProcessor,
     request_id: str,
-    prompt: object,
-    params: SamplingParams | PoolingParams,
-    *args: object,
-    **kwargs: object,
+    prompt: _Prompt,
+    params: _Params,
+    *args: _Rest.args,
+    **kwargs: _Rest.kwargs,
 ) -> EngineCoreRequest:
+    """Every request passes here, online or offline."""
     service = selection.front_end_service(processor)
-    if not (service and isinstance(params, SamplingParams)):
+    if service is None or not isinstance(params, SamplingParams):
         return stock(processor, request_id, prompt, params, *args, **kwargs)
     near_misses.check_request(params.extra_args)
     if params.structured_outputs is None:
         request = stock(processor, request_id, prompt, params, *args, **kwargs)
         if service.options.align_all_streams:
-            streams.ask_for_alignment(request.sampling_params)
+            messages.ask_for_alignment(_own_params(request))
         return request
 
-    admission = Admission(service, processor.vllm_config, params, RequestLog.of(params, request_id))
+    log = RequestLog.of(params, request_id)
+    admission = Admission.of(service, processor.vllm_config, params, log)
     compiled = admission.compile()  # before vLLM's validation, which is not told the request's id
-    request = stock(processor, request_id, prompt, params, *args, **kwargs)
+    with validation.already_compiled(params):
+        request = stock(processor, request_id, prompt, params, *args, **kwargs)
     admission.check_budget(
         length_from_prompt_token_ids_or_embeds(request.prompt_token_ids, request.prompt_embeds)
     )
     admission.accept()
     # A special token may spell markup, or just the end of it, and the text must not lack that.
     if compiled.spells_special or params.structured_outputs.structural_tag is not None:
-        streams.show_special_tokens(request.sampling_params, service.vocabulary)
+        streams.show_special_tokens(_own_params(request), service.vocabulary)
     return request
+
+
+def _own_params(request: EngineCoreRequest) -> SamplingParams:
+    """vLLM's copy of the caller's sampling parameters, which may be changed."""
+    assert request.sampling_params is not None
+    return request.sampling_params

@@ -1,7 +1,7 @@
 """Refuses a request over HTTP before the first byte of its answer.
 
 vLLM's handlers return a stream before the engine has seen the request, and by the time that it
-does, status 200 has been sent. So the generations that a handler sets up are noted, and checked
+does, status 200 has been sent. So the generations that a handler sets up are recorded, and checked
 before its stream is passed on. Nothing is read from the stream, which stays as vLLM made it.
 """
 
@@ -9,32 +9,42 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Concatenate, NamedTuple, ParamSpec, TypeVar
 
+from vllm.entrypoints.openai.chat_completion.protocol import BatchChatCompletionRequest
+from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
+from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.sampling_params import BeamSearchParams, SamplingParams
 
-from vllm_structured_plugin.integration.frontend import beam_search, responses_api
+from vllm_structured_plugin.integration.frontend import responses_api, validation
 from vllm_structured_plugin.integration.frontend.admission import Admission
-from vllm_structured_plugin.integration.frontend.validation import RefusedRequestError
+from vllm_structured_plugin.integration.frontend.beam_search import online
 from vllm_structured_plugin.integration.shared import patching, selection
 from vllm_structured_plugin.integration.shared.patch_points import FrontEnd
 from vllm_structured_plugin.integration.shared.request_log import RequestLog
 
 if TYPE_CHECKING:
-    from pydantic import BaseModel
     from vllm.entrypoints.generate.base.serving import GenerateBaseServing
+    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+    from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+    from vllm.entrypoints.scale_out.token_in_token_out.protocol import GenerateRequest
     from vllm.entrypoints.serve.engine.serving import BaseServing
-    from vllm.inputs import EngineInput
+    from vllm.inputs import EngineInput, PromptType
+
+    _Params = SamplingParams | BeamSearchParams
+    _OpenAIRequest = ChatCompletionRequest | CompletionRequest | ResponsesRequest
+    _AnyRequest = _OpenAIRequest | GenerateRequest | BatchChatCompletionRequest
 
 _Answer = TypeVar("_Answer")
+_Request = TypeVar("_Request", bound="_AnyRequest")
+_Serving = TypeVar("_Serving", bound="GenerateBaseServing")
+_Rest = ParamSpec("_Rest")
 
 
-@dataclass(frozen=True)
-class _Generation:
+class _Generation(NamedTuple):
     prompt: EngineInput
-    params: SamplingParams | BeamSearchParams
+    params: _Params
     log: RequestLog
 
 
@@ -47,35 +57,38 @@ def install() -> None:
     patching.wrap(FrontEnd.HANDLER, _handle_with_cleanup)
     patching.wrap(FrontEnd.TOKENS_HANDLER, _handle)
     patching.wrap(FrontEnd.BATCH_HANDLER, _handle)
-    patching.wrap(FrontEnd.LOG_INPUTS, _note_inputs)
+    patching.wrap(FrontEnd.LOG_INPUTS, _record_inputs)
     # The Responses API logs its inputs only once its stream is read.
-    patching.wrap(FrontEnd.RESPONSE_GENERATION, _note_response)
+    patching.wrap(FrontEnd.RESPONSE_GENERATION, _record_response)
 
 
 def _handle_with_cleanup(
-    stock: Callable[..., Awaitable[_Answer]],
+    stock: Callable[
+        Concatenate[GenerateBaseServing, Awaitable[_Answer | ErrorResponse], _OpenAIRequest, _Rest],
+        Awaitable[_Answer | ErrorResponse],
+    ],
     serving: GenerateBaseServing,
     awaitable: Awaitable[_Answer],
-    request: BaseModel,
-    *args: object,
-    **kwargs: object,
-) -> Awaitable[_Answer]:
+    request: _OpenAIRequest,
+    *args: _Rest.args,
+    **kwargs: _Rest.kwargs,
+) -> Awaitable[_Answer | ErrorResponse]:
     """Inside vLLM's clean-up, so that a refused decode leg frees its prefilled blocks."""
-    return stock(serving, _answer(serving, request, awaitable), request, *args, **kwargs)
+    return stock(serving, _checked_answer(serving, request, awaitable), request, *args, **kwargs)
 
 
 def _handle(
-    stock: Callable[..., Awaitable[_Answer]],
-    serving: GenerateBaseServing,
-    request: BaseModel,
-    *args: object,
-    **kwargs: object,
+    stock: Callable[Concatenate[_Serving, _Request, _Rest], Awaitable[_Answer]],
+    serving: _Serving,
+    request: _Request,
+    *args: _Rest.args,
+    **kwargs: _Rest.kwargs,
 ) -> Awaitable[_Answer | ErrorResponse]:
-    return _answer(serving, request, stock(serving, request, *args, **kwargs))
+    return _checked_answer(serving, request, stock(serving, request, *args, **kwargs))
 
 
-async def _answer(
-    serving: GenerateBaseServing, request: BaseModel, handling: Awaitable[_Answer]
+async def _checked_answer(
+    serving: GenerateBaseServing, request: _AnyRequest, handling: Awaitable[_Answer]
 ) -> _Answer | ErrorResponse:
     if not selection.is_selected(serving.engine_client.vllm_config):
         return await handling
@@ -83,72 +96,92 @@ async def _answer(
     token = _generations.set(generations)
     try:
         answer = await handling
-        if isinstance(answer, ErrorResponse):
-            return answer
-        if getattr(request, "background", False):
-            async with responses_api.withdrawn_on_error(serving, request):
-                await _check(serving, generations)
-        elif getattr(request, "stream", False):
-            await _check(serving, generations)
+        if not isinstance(answer, ErrorResponse):
+            await _check_if_answered_early(serving, request, generations)
         return answer
-    except RefusedRequestError as error:
+    except validation.RefusedRequestError as error:
         # Returned, since some routes log what is raised, and the message may quote the client.
         return serving.create_error_response(error)
     finally:
         _generations.reset(token)
 
 
-async def _check(serving: GenerateBaseServing, generations: list[_Generation]) -> None:
+async def _check_if_answered_early(
+    serving: GenerateBaseServing, request: _AnyRequest, generations: list[_Generation]
+) -> None:
+    """Any other answer is complete, so its generations have passed the input processor."""
+    if isinstance(request, BatchChatCompletionRequest):
+        return
+    if isinstance(request, ResponsesRequest) and request.background:
+        assert isinstance(serving, OpenAIServingResponses)
+        async with responses_api.withdrawn_on_error(serving, request):
+            await _check_all(serving, generations)
+    elif request.stream:
+        await _check_all(serving, generations)
+
+
+async def _check_all(serving: GenerateBaseServing, generations: list[_Generation]) -> None:
+    # A copy, since a background response is running, and may add to the list.
+    for prompt, params, log in generations.copy():
+        if isinstance(params, BeamSearchParams):
+            await online.admit_ahead(serving.input_processor, params, log)
+        else:
+            await _check(serving, prompt, params, log)
+
+
+async def _check(
+    serving: GenerateBaseServing, prompt: EngineInput, params: SamplingParams, log: RequestLog
+) -> None:
     processor = serving.input_processor
     config = processor.vllm_config
-    service = selection.front_end_service(processor)
-    for generation in tuple(generations):  # a background response is running, and may add to them
-        params = generation.params
-        if isinstance(params, BeamSearchParams):
-            await beam_search.admit(processor, params, generation.log)
-            continue
-        if service:
-            admission = Admission(service, config, params, generation.log)
-            await admission.prepare()
-            admission.compile()
-            admission.check_budget(serving._extract_prompt_len(generation.prompt))
-        # What vLLM refuses for any backend, such as a constraint on a server with no tokenizer.
+    if service := selection.front_end_service(processor):
+        admission = Admission(service, config, params, log)
+        admission.hand_on(params)
+        await admission.prepare()
+        admission.compile()
+        admission.check_budget(serving._extract_prompt_len(prompt))
+    # What vLLM refuses for any backend, such as a constraint on a server with no tokenizer.
+    with validation.already_compiled(params):
         params._validate_structured_outputs(
             config.model_config, config.structured_outputs_config, processor.tokenizer
         )
 
 
-def _note_inputs(
-    stock: Callable[..., None],
+def _record_inputs(
+    stock: Callable[
+        Concatenate[BaseServing, str, PromptType | EngineInput, _Params | None, _Rest], None
+    ],
     serving: BaseServing,
     request_id: str,
-    inputs: EngineInput,
-    params: object,
-    *args: object,
-    **kwargs: object,
+    inputs: EngineInput,  # a raw prompt comes only without sampling parameters
+    params: _Params | None,
+    *args: _Rest.args,
+    **kwargs: _Rest.kwargs,
 ) -> None:
-    _note(request_id, inputs, params)
+    # Routes that generate nothing pass None, or pooling parameters.
+    if isinstance(params, SamplingParams | BeamSearchParams):
+        _record(request_id, inputs, params)
     stock(serving, request_id, inputs, params, *args, **kwargs)
 
 
-def _note_response(
-    stock: Callable[..., _Answer],
-    serving: BaseServing,
+def _record_response(
+    stock: Callable[
+        Concatenate[OpenAIServingResponses, str, EngineInput, SamplingParams, _Rest], _Answer
+    ],
+    serving: OpenAIServingResponses,
     request_id: str,
     engine_input: EngineInput,
     sampling_params: SamplingParams,
-    *args: object,
-    **kwargs: object,
+    *args: _Rest.args,
+    **kwargs: _Rest.kwargs,
 ) -> _Answer:
-    _note(request_id, engine_input, sampling_params)
+    _record(request_id, engine_input, sampling_params)
     return stock(serving, request_id, engine_input, sampling_params, *args, **kwargs)
 
 
-def _note(request_id: str, prompt: EngineInput, params: object) -> None:
+def _record(request_id: str, prompt: EngineInput, params: _Params) -> None:
     generations = _generations.get(None)
-    if generations is None or not isinstance(params, SamplingParams | BeamSearchParams):
-        return
-    if params.structured_outputs is None:
+    if generations is None or params.structured_outputs is None:
         return
     log = generations[0].log if generations else RequestLog(request_id)
     log.attach(params)

@@ -1,9 +1,15 @@
-"""Validates a request by compiling it, so that a refusal reaches the client as its HTTP 400."""
+"""vLLM's validation of a constraint: it is valid if it compiles.
+
+On the way to an engine, a request's `Admission` has compiled it by then. This compiles only for
+those who call `SamplingParams.verify` themselves, and logs nothing, since it knows no request.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING
 
 from vllm.exceptions import VLLMValidationError
 
@@ -13,9 +19,17 @@ from vllm_structured_plugin.integration.shared import patching, selection
 from vllm_structured_plugin.integration.shared.patch_points import FrontEnd
 from vllm_structured_plugin.integration.shared.submission import submit
 
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig, StructuredOutputsConfig
+    from vllm.sampling_params import SamplingParams
+    from vllm.tokenizers import TokenizerLike
+
+# Not a mark on the parameters, which an offline caller changes and uses again.
+_compiled: ContextVar[SamplingParams | None] = ContextVar("compiled", default=None)
+
 
 class RefusedRequestError(VLLMValidationError):
-    """A refusal in vLLM's terms."""
+    """A refusal in vLLM's terms, which reaches an HTTP client as a 400."""
 
     @classmethod
     def because(cls, error: RefusalError | OptionError) -> RefusedRequestError:
@@ -26,17 +40,31 @@ def install() -> None:
     patching.wrap(FrontEnd.VALIDATION, _validate)
 
 
+@contextmanager
+def already_compiled(params: SamplingParams) -> Iterator[None]:
+    """Within this block, validating these very parameters does not compile them again."""
+    token = _compiled.set(params)
+    try:
+        yield
+    finally:
+        _compiled.reset(token)
+
+
 def _validate(
-    stock: Callable[..., None],
-    params: Any,
-    model_config: Any,
-    structured_outputs_config: Any,
-    tokenizer: Any,
+    stock: Callable[
+        [SamplingParams, ModelConfig, StructuredOutputsConfig | None, TokenizerLike | None], None
+    ],
+    params: SamplingParams,
+    model_config: ModelConfig,
+    structured_outputs_config: StructuredOutputsConfig | None,
+    tokenizer: TokenizerLike | None,
 ) -> None:
-    config, structured = structured_outputs_config, params.structured_outputs
+    config = structured_outputs_config
+    structured = params.structured_outputs
     if (
         structured is None
-        or getattr(config, "backend", None) != BACKEND
+        or config is None
+        or config.backend != BACKEND
         # vLLM refuses these three itself, before it looks at any backend.
         or model_config.is_diffusion
         or tokenizer is None
@@ -44,10 +72,12 @@ def _validate(
     ):
         stock(params, model_config, config, tokenizer)
         return
-    service = selection.service(config, model_config, tokenizer)
-    try:
-        submit(service, params, config).compiling.result()
-    except (RefusalError, OptionError) as error:
-        raise RefusedRequestError.because(error) from None
-    structured.__post_init__()
+    if _compiled.get() is not params:
+        service = selection.service(config, model_config, tokenizer)
+        try:
+            submit(service, params, config).compiling.result()
+        except (RefusalError, OptionError) as error:
+            raise RefusedRequestError.because(error) from None
+    # As vLLM does, check again that there is just one kind of constraint.
+    structured.__post_init__()  # type: ignore[no-untyped-call]  # vLLM leaves it untyped
     structured._backend = BACKEND

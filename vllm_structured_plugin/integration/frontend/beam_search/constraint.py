@@ -1,0 +1,67 @@
+"""The constraint of one beam search: admitted once, and then asked about each beam."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+from vllm.entrypoints.generate.beam_search.utils import get_beam_search_eos_token_ids
+from vllm.sampling_params import SamplingParams
+
+from vllm_structured_plugin.decoding.cursor import Cursor
+from vllm_structured_plugin.errors import MatchError
+from vllm_structured_plugin.integration.frontend.admission import Admission
+from vllm_structured_plugin.integration.shared import near_misses, selection
+from vllm_structured_plugin.integration.shared.request_log import RequestLog
+from vllm_structured_plugin.json_types import JsonObject
+from vllm_structured_plugin.table.bits import Row
+
+if TYPE_CHECKING:
+    from vllm.sampling_params import StructuredOutputsParams
+    from vllm.v1.engine.input_processor import InputProcessor
+
+# MAX_NUM_ALLOWED_TOKEN_IDS in vLLM's sampler. Where the constraint allows more tokens, a step is
+# given the first so many, so that a beam has a candidate even if it allows no top token.
+MOST_ALLOWED_IDS = 1024
+
+
+class BeamConstraint:
+    def __init__(
+        self,
+        processor: InputProcessor,
+        structured: StructuredOutputsParams,
+        extra_args: JsonObject | None,
+        log: RequestLog,
+    ) -> None:
+        """Blocks until the constraint is compiled. Raises RefusedRequestError."""
+        service = selection.service(
+            processor.structured_outputs_config, processor.model_config, processor.get_tokenizer()
+        )
+        near_misses.check_request(extra_args)
+        params = SamplingParams(structured_outputs=structured, extra_args=extra_args)
+        admission = Admission(service, processor.vllm_config, params, log)
+        admission.check_beam_search()
+        self._compiled = admission.compile()
+        admission.accept()
+        self._service = service
+        self._ends = frozenset(
+            get_beam_search_eos_token_ids(
+                processor.generation_config_fields, service.vocabulary.eos
+            )
+        )
+        self.words = service.vocabulary.words  # in a mask
+
+    def new_cursor(self) -> Cursor:
+        """At the start of the output. Beams fork, so each step replays its beam's tokens."""
+        return self._service.cursor(self._compiled, self._service.side_table, self._ends)
+
+    def mask_after(self, generated: list[int]) -> Row:
+        """For any thread. Allows nothing if the constraint forbids one of the tokens."""
+        row = np.zeros(self.words, np.int32)
+        with self._service.side_lock:
+            cursor = self.new_cursor()
+            if cursor.accept(generated):
+                cursor.fill(row)
+        if cursor.failure:
+            raise MatchError(cursor.failure)
+        return row

@@ -1,0 +1,102 @@
+"""`LLM.beam_search`, which applies a constraint itself, but knows only vLLM's own backends."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Concatenate, ParamSpec
+
+import torch
+from vllm.v1.structured_output.backend_types import StructuredOutputBackend
+from vllm.v1.structured_output.request import get_structured_output_key
+
+from vllm_structured_plugin.integration.frontend.beam_search.constraint import (
+    MOST_ALLOWED_IDS,
+    BeamConstraint,
+)
+from vllm_structured_plugin.integration.shared import patching, selection
+from vllm_structured_plugin.integration.shared.grammar import PluginGrammar
+from vllm_structured_plugin.integration.shared.patch_points import FrontEnd
+from vllm_structured_plugin.integration.shared.request_log import RequestLog
+
+if TYPE_CHECKING:
+    from vllm.entrypoints.generate.beam_search.offline import BeamSearchOfflineMixin
+    from vllm.entrypoints.generate.beam_search.utils import BeamSearchSequence
+    from vllm.sampling_params import SamplingParams, StructuredOutputsParams
+    from vllm.tokenizers import TokenizerLike
+    from vllm.v1.structured_output.backend_types import StructuredOutputKey, StructuredOutputOptions
+
+    # The backend, the key to compile with it, and a bitmask of one row for it to fill.
+    _SetUp = tuple[StructuredOutputBackend, StructuredOutputKey, torch.Tensor]
+    # For each beam, its next step's parameters and all the tokens allowed, or None if it is over.
+    _Steps = list[tuple[SamplingParams, list[int]] | None]
+
+_Rest = ParamSpec("_Rest")
+
+
+def install() -> None:
+    patching.wrap(FrontEnd.OFFLINE_BEAM_START, _set_up)
+    patching.wrap(FrontEnd.OFFLINE_BEAM_STEP, _keep_beams_alive)
+
+
+@dataclass
+class _SearchBackend(StructuredOutputBackend):
+    """Has one search's constraint, whatever it is asked to compile."""
+
+    constraint: BeamConstraint
+
+    def compile_grammar(
+        self,
+        request_type: StructuredOutputOptions,
+        grammar_spec: str,
+        stop_token_ids: set[int] | None = None,
+    ) -> PluginGrammar:
+        return PluginGrammar(self.constraint.new_cursor())
+
+    def destroy(self) -> None:
+        """The service outlives the search."""
+
+
+def _set_up(
+    stock: Callable[[BeamSearchOfflineMixin, StructuredOutputsParams, TokenizerLike], _SetUp],
+    llm: BeamSearchOfflineMixin,
+    structured_outputs: StructuredOutputsParams,
+    tokenizer: TokenizerLike,
+) -> _SetUp:
+    config = llm.llm_engine.vllm_config
+    if not selection.is_selected(config):
+        return stock(llm, structured_outputs, tokenizer)
+    log = RequestLog("(beam search)")  # only its steps have ids
+    processor = llm.llm_engine.input_processor
+    constraint = BeamConstraint(processor, structured_outputs, extra_args=None, log=log)
+    backend = _SearchBackend(config, tokenizer, config.model_config.get_vocab_size(), constraint)
+    bitmask = torch.zeros((1, constraint.words), dtype=torch.int32)
+    return backend, get_structured_output_key(structured_outputs), bitmask
+
+
+def _keep_beams_alive(
+    stock: Callable[
+        Concatenate[
+            BeamSearchOfflineMixin,
+            list[BeamSearchSequence],
+            SamplingParams,
+            StructuredOutputBackend,
+            _Rest,
+        ],
+        _Steps,
+    ],
+    llm: BeamSearchOfflineMixin,
+    beams: list[BeamSearchSequence],
+    base_params: SamplingParams,
+    backend: StructuredOutputBackend,
+    *args: _Rest.args,
+    **kwargs: _Rest.kwargs,
+) -> _Steps:
+    """vLLM leaves a step free if it allows too many tokens, and then drops what is forbidden."""
+    steps = stock(llm, beams, base_params, backend, *args, **kwargs)
+    if isinstance(backend, _SearchBackend):
+        for step in steps:
+            if step is not None:
+                params, allowed = step
+                params.allowed_token_ids = allowed[:MOST_ALLOWED_IDS]
+    return steps

@@ -1,0 +1,138 @@
+"""The server's beam search, which drops a request's constraint without a word."""
+
+from __future__ import annotations
+
+import asyncio
+import copy
+from collections.abc import AsyncGenerator, Callable
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar, cast
+
+import numpy as np
+
+from vllm_structured_plugin.integration.frontend.beam_search.constraint import (
+    MOST_ALLOWED_IDS,
+    BeamConstraint,
+)
+from vllm_structured_plugin.integration.shared import patching, selection
+from vllm_structured_plugin.integration.shared.messages import Attachment
+from vllm_structured_plugin.integration.shared.patch_points import FrontEnd
+from vllm_structured_plugin.integration.shared.request_log import RequestLog
+from vllm_structured_plugin.json_types import JsonObject
+from vllm_structured_plugin.table.bits import Row, allows
+
+if TYPE_CHECKING:
+    from vllm.engine.protocol import EngineClient
+    from vllm.entrypoints.generate.beam_search.online import BeamSearchOnlineMixin
+    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+    from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+    from vllm.inputs import EngineInput
+    from vllm.outputs import CompletionOutput, RequestOutput
+    from vllm.sampling_params import BeamSearchParams, SamplingParams
+    from vllm.v1.engine.input_processor import InputProcessor
+
+    _Outputs = AsyncGenerator[RequestOutput, None]
+
+_Request = TypeVar("_Request", bound="ChatCompletionRequest | CompletionRequest")
+_Rest = ParamSpec("_Rest")
+
+# BeamSearchParams has no field for a request's options.
+_EXTRA_ARGS: Attachment[JsonObject | None] = Attachment("extra_args")
+_ADMITTED: Attachment[BeamConstraint] = Attachment("beam_constraint")
+
+
+def install() -> None:
+    patching.wrap(FrontEnd.ONLINE_BEAM_SEARCH, _search)
+    patching.wrap(FrontEnd.CHAT_BEAM_PARAMS, _keep_constraint)
+    patching.wrap(FrontEnd.COMPLETION_BEAM_PARAMS, _keep_constraint)
+
+
+async def admit_ahead(processor: InputProcessor, params: BeamSearchParams, log: RequestLog) -> None:
+    """Admit or refuse a search before it starts. Only for parameters that a handler has made."""
+    _ADMITTED.put(params, await _admit(processor, params, log))
+
+
+async def _admit(
+    processor: InputProcessor, params: BeamSearchParams, log: RequestLog
+) -> BeamConstraint:
+    structured = params.structured_outputs
+    assert structured is not None
+    extra_args = _EXTRA_ARGS.get(params)
+    return await asyncio.to_thread(BeamConstraint, processor, structured, extra_args, log)
+
+
+def _keep_constraint(
+    stock: Callable[Concatenate[_Request, _Rest], BeamSearchParams],
+    request: _Request,
+    *args: _Rest.args,
+    **kwargs: _Rest.kwargs,
+) -> BeamSearchParams:
+    params = stock(request, *args, **kwargs)
+    params.structured_outputs = request.extract_structured_outputs()
+    _EXTRA_ARGS.put(params, request.vllm_xargs)
+    return params
+
+
+async def _search(
+    stock: Callable[
+        Concatenate[BeamSearchOnlineMixin, EngineInput, str, BeamSearchParams, _Rest], _Outputs
+    ],
+    serving: BeamSearchOnlineMixin,
+    prompt: EngineInput,
+    request_id: str,
+    params: BeamSearchParams,
+    *args: _Rest.args,
+    **kwargs: _Rest.kwargs,
+) -> _Outputs:
+    """Runs vLLM's own search, on a copy of the handler whose engine client obeys the constraint."""
+    processor = serving.engine_client.input_processor
+    if params.structured_outputs is not None and selection.is_selected(processor.vllm_config):
+        constraint = _ADMITTED.get(params)
+        if constraint is None:
+            constraint = await _admit(processor, params, RequestLog.of(params, request_id))
+        serving = copy.copy(serving)
+        serving.engine_client = _constrained_client(serving.engine_client, constraint, prompt)
+    async for output in stock(serving, prompt, request_id, params, *args, **kwargs):
+        yield output
+
+
+def _constrained_client(
+    client: EngineClient, constraint: BeamConstraint, prompt: EngineInput
+) -> EngineClient:
+    generate = _constrained_steps(client.generate, constraint, len(_tokens(prompt)))
+    stand_in = SimpleNamespace(generate=generate, input_processor=client.input_processor)
+    return cast("EngineClient", stand_in)  # vLLM's search uses no more of it
+
+
+def _constrained_steps(
+    generate: Callable[Concatenate[EngineInput, SamplingParams, _Rest], _Outputs],
+    constraint: BeamConstraint,
+    prompt_length: int,
+) -> Callable[Concatenate[EngineInput, SamplingParams, _Rest], _Outputs]:
+    async def step(
+        beam: EngineInput, params: SamplingParams, /, *args: _Rest.args, **kwargs: _Rest.kwargs
+    ) -> _Outputs:
+        """One step of one beam, with only the candidates that the constraint allows."""
+        row = await asyncio.to_thread(constraint.mask_after, _tokens(beam)[prompt_length:])
+        allowed = np.flatnonzero(np.unpackbits(row.view(np.uint8), bitorder="little"))
+        if len(allowed) > 0:
+            params = params.clone()  # all beams share it
+            params.allowed_token_ids = allowed[:MOST_ALLOWED_IDS].tolist()
+        async for result in generate(beam, params, *args, **kwargs):
+            _drop_forbidden_candidates(result.outputs[0], row)
+            yield result
+
+    return step
+
+
+def _drop_forbidden_candidates(output: CompletionOutput, row: Row) -> None:
+    """The logprobs list the model's top tokens, whether they could be sampled or not."""
+    if output.logprobs:
+        candidates = output.logprobs[0]
+        output.logprobs = [{token: candidates[token] for token in candidates if allows(row, token)}]
+
+
+def _tokens(prompt: EngineInput) -> list[int]:
+    """No tokens for embeddings, which vLLM's search goes on to refuse."""
+    decoder_prompt = prompt["decoder_prompt"] if prompt["type"] == "enc_dec" else prompt
+    return decoder_prompt.get("prompt_token_ids", [])

@@ -1,0 +1,206 @@
+"""What vLLM's output processor keeps of each request, with the plugin's changes to its outputs."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import TYPE_CHECKING, NamedTuple
+
+from vllm.exceptions import GenerationError
+from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine import FinishReason
+from vllm.v1.engine.detokenizer import BaseIncrementalDetokenizer
+from vllm.v1.engine.output_processor import RequestState
+
+from vllm_structured_plugin.config import BACKEND
+from vllm_structured_plugin.integration.frontend.streams import early_ends
+from vllm_structured_plugin.integration.frontend.streams.detokenizer import AlignedDetokenizer
+from vllm_structured_plugin.integration.shared import messages
+from vllm_structured_plugin.json_types import JsonObject
+
+if TYPE_CHECKING:
+    import torch
+    from vllm.outputs import CompletionOutput, PoolingRequestOutput, RequestError, RequestOutput
+    from vllm.sampling_params import SamplingParams
+    from vllm.tokenizers import TokenizerLike
+    from vllm.v1.engine import EngineCoreRequest
+    from vllm.v1.engine.output_processor import RequestOutputCollector, StreamingUpdate
+    from vllm.v1.engine.parallel_sampling import ParentRequest
+
+
+class _Turn(NamedTuple):
+    """Streaming input has several turns, each with its own parameters. Other requests have one."""
+
+    is_constrained: bool = False
+    ends: frozenset[int] = frozenset()  # the tokens that would end it, if it is constrained
+
+    @classmethod
+    def of(cls, params: SamplingParams | None) -> _Turn:
+        if params is None or params.structured_outputs is None:
+            return cls()
+        if params.structured_outputs._backend != BACKEND:
+            return cls()
+        # With `ignore_eos`, an end token in the text is what the client asked for.
+        ends = params.stop_token_ids if params.ignore_eos else params.all_stop_token_ids
+        return cls(is_constrained=True, ends=frozenset(ends or ()))
+
+
+class _ShownEnds(NamedTuple):
+    """What it takes to remove an early end from a text that shows end tokens."""
+
+    tokenizer: TokenizerLike
+    detokenizer: BaseIncrementalDetokenizer
+
+
+class PluginRequestState(RequestState):
+    """Every request in the process gets one. Most need none of it, and only pass through."""
+
+    _turn: _Turn
+    _next_turns: deque[_Turn]  # only with streaming input; in step with vLLM's queue of updates
+    _aligned: AlignedDetokenizer | None = None  # if set, it is `self.detokenizer` too
+    _tokens_sent = 0  # in the chunks that `_aligned` has cut
+    _shown_ends: _ShownEnds | None = None
+
+    @classmethod
+    def from_new_request(
+        cls,
+        tokenizer: TokenizerLike | None,
+        request: EngineCoreRequest,
+        prompt: str | None,
+        parent_req: ParentRequest | None,
+        request_index: int,
+        queue: RequestOutputCollector | None,
+        collect_stats: bool,
+        stream_interval: int,
+    ) -> PluginRequestState:
+        state = super().from_new_request(
+            tokenizer,
+            request,
+            prompt,
+            parent_req,
+            request_index,
+            queue,
+            collect_stats,
+            stream_interval,
+        )
+        assert isinstance(state, PluginRequestState)
+        state._start(request, tokenizer)
+        return state
+
+    def _start(self, request: EngineCoreRequest, tokenizer: TokenizerLike | None) -> None:
+        params = request.sampling_params
+        self._turn = _Turn.of(params)
+        if request.resumable:
+            self._next_turns = deque()
+        detokenizer = self.detokenizer
+        if params is None or tokenizer is None:
+            return
+        if not isinstance(detokenizer, BaseIncrementalDetokenizer):
+            return  # the client wants no text
+
+        is_constrained = self._turn.is_constrained
+        hidden = messages.hidden_tokens(params) if is_constrained else []
+        wants_alignment = is_constrained or messages.asks_for_alignment(params)
+        # Without stop strings nothing is held back, and vLLM's chunks are aligned as they are.
+        if hidden or (wants_alignment and detokenizer.stop):
+            self._aligned = AlignedDetokenizer(detokenizer, hidden, is_constrained=is_constrained)
+            self.detokenizer = self._aligned
+
+        shows_ends = not (hidden or params.skip_special_tokens)
+        may_be_constrained = is_constrained or request.resumable  # in this turn or a later one
+        if shows_ends and may_be_constrained:
+            self._shown_ends = _ShownEnds(tokenizer, detokenizer)
+
+    def queue_turn(self, params: SamplingParams | None) -> None:
+        self._next_turns.append(_Turn.of(params))
+
+    def apply_streaming_update(self, update: StreamingUpdate) -> None:
+        super().apply_streaming_update(update)
+        self._turn = self._next_turns.popleft()
+
+    def make_request_output(
+        self,
+        new_token_ids: list[int],
+        pooling_output: torch.Tensor | None,
+        finish_reason: FinishReason | None,
+        stop_reason: int | str | None,
+        kv_transfer_params: JsonObject | None = None,
+        ec_transfer_params: JsonObject | None = None,
+        error: RequestError | None = None,
+    ) -> RequestOutput | PoolingRequestOutput | None:
+        """Called once a step, when the detokenizer and the logprobs have the new tokens."""
+        is_running = finish_reason is None
+        has_failed = finish_reason == FinishReason.ERROR and self._turn.is_constrained
+        if has_failed and stop_reason and self.queue:
+            # The engine core gives the cause there. vLLM would say only "Internal server error".
+            self.queue.put(GenerationError(str(stop_reason)))
+            return None
+
+        if self._shown_ends and not self._turn.ends.isdisjoint(new_token_ids):
+            new_token_ids = self._without_early_end(self._shown_ends, new_token_ids, finish_reason)
+            if is_running and not new_token_ids:
+                return None
+
+        if aligned := self._aligned:
+            if stop_string := messages.unpack(stop_reason):
+                aligned.cut_at(stop_string.hit)
+                stop_reason = stop_string.stop_reason
+            if is_running and self._is_delta and aligned.tokens_safe_to_send() <= self._tokens_sent:
+                return None
+
+        return super().make_request_output(
+            new_token_ids,
+            pooling_output,
+            finish_reason,
+            stop_reason,
+            kv_transfer_params,
+            ec_transfer_params,
+            error,
+        )
+
+    def _without_early_end(
+        self, shown: _ShownEnds, new_tokens: list[int], finish_reason: FinishReason | None
+    ) -> list[int]:
+        if self.routed_experts_chunks or self.sampling_mask_chunks:
+            return new_tokens  # these have an entry for each token that the model saw
+        end = early_ends.find(new_tokens, finish_reason, self._turn.ends, shown.tokenizer)
+        if end is None:
+            return new_tokens
+        index = shown.detokenizer.num_output_tokens() - end.from_end
+        characters = early_ends.remove_token(shown.detokenizer, end)
+        if self._aligned:
+            self._aligned.forget_token(index, characters)
+        if self.logprobs_processor:
+            early_ends.remove_logprobs(self.logprobs_processor, index)
+        kept = new_tokens.copy()
+        del kept[-end.from_end]
+        return kept
+
+    def _new_completion_output(
+        self,
+        token_ids: list[int],
+        finish_reason: FinishReason | None,
+        stop_reason: int | str | None,
+    ) -> CompletionOutput:
+        """An aligned chunk has the tokens that are safe to send, with their text and logprobs."""
+        aligned = self._aligned
+        if not (aligned and self._is_delta):
+            return super()._new_completion_output(token_ids, finish_reason, stop_reason)
+
+        output = super()._new_completion_output([], finish_reason, stop_reason)
+        logprobs = self.logprobs_processor.logprobs if self.logprobs_processor else None
+        first = self._tokens_sent
+        if finish_reason is None:
+            end = aligned.tokens_safe_to_send()
+            output.text = aligned.text_of(first, end)
+        else:
+            # Logprobs spell their tokens, and would show the rest of a stop string.
+            end = aligned.tokens_up_to_cut() if logprobs else aligned.num_output_tokens()
+            output.text = aligned.text_of(first, None)
+        output.token_ids = aligned.output_token_ids[first:end]
+        output.logprobs = logprobs[first:end] if logprobs else logprobs
+        self._tokens_sent = end
+        return output
+
+    @property
+    def _is_delta(self) -> bool:
+        return self.output_kind == RequestOutputKind.DELTA
