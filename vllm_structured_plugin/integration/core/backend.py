@@ -23,7 +23,7 @@ _KINDS: dict[StructuredOutputOptions, Kind] = {
 @dataclass
 class PluginBackend(StructuredOutputBackend):
     def __post_init__(self) -> None:
-        selection.note(self.vllm_config)
+        selection.register_engine(self.vllm_config)
         self.config = self.vllm_config.structured_outputs_config
         self.service = selection.service(self.config, self.vllm_config.model_config, self.tokenizer)
 

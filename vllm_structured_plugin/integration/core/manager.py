@@ -16,8 +16,9 @@ from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 from vllm.v1.structured_output.utils import strip_speculative_padding
 
 from vllm_structured_plugin.config import BACKEND
-from vllm_structured_plugin.decoding.cursor import Unconstrained
+from vllm_structured_plugin.decoding.cursor import Cursor, Unconstrained
 from vllm_structured_plugin.decoding.fill import Filler, Step
+from vllm_structured_plugin.decoding.table_cursor import TableCursor
 from vllm_structured_plugin.errors import OptionError, RefusalError
 from vllm_structured_plugin.integration.core import reasoning
 from vllm_structured_plugin.integration.core.backend import PluginBackend
@@ -25,7 +26,7 @@ from vllm_structured_plugin.integration.core.constrained_request import (
     ConstrainedRequest,
     constrained,
 )
-from vllm_structured_plugin.integration.shared import draft_note, selection, submission
+from vllm_structured_plugin.integration.shared import messages, selection, submission
 from vllm_structured_plugin.integration.shared.params import constraint_if_readable
 from vllm_structured_plugin.integration.shared.request_log import RequestLog
 from vllm_structured_plugin.integration.shared.submission import Submission, token_budget
@@ -169,7 +170,7 @@ class PluginManager(StructuredOutputManager):
         if budget is not None:
             service.check_budget(compiled, budget, phase.tokens_needed() if phase else 0)
         if selection.drafts_from_grammar(self.vllm_config):
-            draft_note.attach(request, compiled.target, cursor.ends, phase is not None)
+            messages.attach_drafting(params, _drafting(request, cursor, phase))
         return ConstrainedRequest(
             cursor, params, service.stats, phase, has_budget=budget is not None
         )
@@ -193,6 +194,19 @@ class PluginManager(StructuredOutputManager):
         if clears:
             stats.count("mask_table_clears", clears)
             self._reported_generation += clears
+
+
+def _drafting(
+    request: Request, cursor: Cursor, phase: reasoning.ReasoningPhase | None
+) -> messages.Drafting | None:
+    """A constraint on a grammar library has no program to draft from."""
+    structured = request.structured_output_request
+    if structured is None or not isinstance(cursor, TableCursor):
+        return None
+    is_reasoning = phase is not None
+    return messages.Drafting(
+        cursor.program, cursor.ends, is_reasoning, structured.reasoning_parser_kwargs
+    )
 
 
 def _params(request: Request) -> SamplingParams:

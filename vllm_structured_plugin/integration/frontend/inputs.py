@@ -49,7 +49,6 @@ _Rest = ParamSpec("_Rest")
 
 @cache
 def install() -> None:
-    requirements.check(requirements.FRONT_END)
     validation.install()
     streams.install()
     beam_search.install()
@@ -58,6 +57,7 @@ def install() -> None:
     metrics.install_receiver()
     patching.wrap(FrontEnd.PROCESS_INPUTS, _process_inputs)
     patching.wrap(FrontEnd.ADD_REQUEST, _add_request)
+    requirements.check(requirements.FRONT_END)  # last, so that every class is loaded
 
 
 def start(processor: InputProcessor) -> None:

@@ -4,6 +4,7 @@
 | ------------------------ | --------------- | ---------------- | ------------------------- |
 | the stop string that hit | engine core     | front end        | an output's `stop_reason` |
 | the core's metrics       | engine core     | front end        | `SchedulerStats`          |
+| what to draft from       | engine core     | worker           | `extra_args`              |
 | how to show an output    | input processor | output processor | `extra_args`              |
 | a request's own objects  | front end       | front end        | an `Attachment`           |
 """
@@ -11,10 +12,14 @@
 from __future__ import annotations
 
 import json
+import zlib
+from functools import lru_cache
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 from vllm_structured_plugin.config import BACKEND
 from vllm_structured_plugin.decoding.stop_strings import Hit
+from vllm_structured_plugin.json_types import JsonObject
+from vllm_structured_plugin.program.instructions import Program
 from vllm_structured_plugin.stats import Report
 
 if TYPE_CHECKING:
@@ -51,8 +56,6 @@ def unpack(stop_reason: int | str | None) -> StopString | None:
 # The engine core's metrics. vLLM sends its statistics with every step, and this field of theirs
 # is a free-form dictionary.
 
-METRICS_CARRIER = "vllm.v1.metrics.stats:SchedulerStats.ec_connector_stats"
-
 
 class EngineReport(NamedTuple):
     report: Report
@@ -71,6 +74,48 @@ def take_report(stats: SchedulerStats) -> EngineReport | None:
     received = EngineReport(*carried.pop(BACKEND))
     stats.ec_connector_stats = carried or None
     return received
+
+
+# What the method "grammar" drafts from. The program is sent whole, so that all ranks agree on it.
+
+_DRAFTING = f"_{BACKEND}_drafts"
+_RECENT_PROGRAMS = 32  # which are not compressed, or decompressed, again
+
+
+class Drafting(NamedTuple):
+    program: Program
+    ends: frozenset[int]
+    is_reasoning: bool  # whether the output starts in reasoning
+    parser_arguments: JsonObject | None  # for the reasoning parser
+
+
+def attach_drafting(params: SamplingParams, drafting: Drafting | None) -> None:
+    """Always overwrites: the worker runs the program unchecked, so no client may supply it."""
+    sent = None
+    if drafting:
+        program, ends, is_reasoning, parser_arguments = drafting
+        sent = (_compressed(program), program.entry, sorted(ends), is_reasoning, parser_arguments)
+    params.extra_args = {**(params.extra_args or {}), _DRAFTING: sent}
+
+
+def read_drafting(params: SamplingParams | None) -> Drafting | None:
+    if params is None or params.structured_outputs is None:  # the core has not overwritten it
+        return None
+    sent = (params.extra_args or {}).get(_DRAFTING)
+    if not sent:
+        return None
+    code, entry, ends, is_reasoning, parser_arguments = sent
+    return Drafting(_decompressed(code, entry), frozenset(ends), is_reasoning, parser_arguments)
+
+
+@lru_cache(maxsize=_RECENT_PROGRAMS)
+def _compressed(program: Program) -> bytes:
+    return zlib.compress(program.code, zlib.Z_BEST_SPEED)
+
+
+@lru_cache(maxsize=_RECENT_PROGRAMS)
+def _decompressed(code: bytes, entry: int) -> Program:
+    return Program(zlib.decompress(code), entry)
 
 
 # How to show an output. vLLM copies the parameters for each of a request's `n` samples, and

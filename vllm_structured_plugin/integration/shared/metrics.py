@@ -121,12 +121,10 @@ class _Collectors(NamedTuple):
 
 
 def install_sender() -> None:
-    patching.find(messages.METRICS_CARRIER)
     patching.wrap(Core.SEND_STATS, _send)
 
 
 def install_receiver() -> None:
-    patching.find(messages.METRICS_CARRIER)
     patching.wrap(FrontEnd.RECEIVE_STATS, _receive)
 
 

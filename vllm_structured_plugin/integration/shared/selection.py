@@ -94,5 +94,3 @@ def _disown() -> None:
 
 
 os.register_at_fork(after_in_child=_disown)
-
-note = register_engine

@@ -44,7 +44,7 @@ def _configure(stock: Callable[[VllmConfig], None], config: VllmConfig) -> None:
     if is_selected:
         from vllm_structured_plugin.integration.frontend import validation
 
-        selection.note(config)
+        selection.register_engine(config)
         validation.install()
     if selection.drafts_from_grammar(config):
         from vllm_structured_plugin.integration.startup import draft_method

@@ -14,7 +14,7 @@ from vllm.v1.worker.gpu.spec_decode.ngram.speculator import NgramGPUSpeculator
 
 from vllm_structured_plugin.drafts.drafter import Drafter, Output
 from vllm_structured_plugin.integration.shared import (
-    draft_note,
+    messages,
     requirements,
     selection,
     tokenizers,
@@ -47,7 +47,7 @@ class GrammarSpeculator(NgramGPUSpeculator):
     ) -> None:
         requirements.check(requirements.WORKER)
         super().__init__(vllm_config, device, req_states)
-        options = selection.note(vllm_config)
+        options = selection.register_engine(vllm_config)
         model_config = vllm_config.model_config
         self._tokenizer = cached_tokenizer_from_config(model_config=model_config)
         self._vocabulary = tokenizers.vocabulary(self._tokenizer, model_config.get_vocab_size())
@@ -65,15 +65,15 @@ class GrammarSpeculator(NgramGPUSpeculator):
     def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
         """A resumed request is followed again from its first token, and so is a new turn."""
         self._requests.pop(new_req_data.req_id, None)
-        message = draft_note.read(new_req_data.sampling_params)
-        if message is None:
+        drafting = messages.read_drafting(new_req_data.sampling_params)
+        if drafting is None:
             return
-        output = self._drafter.follow(message.program, message.ends)
+        output = self._drafter.follow(drafting.program, drafting.ends)
         request = _Request(output, seen=int(self.req_states.prompt_len.np[req_index]))
-        if message.is_reasoning:
+        if drafting.is_reasoning:
             prompt = new_req_data.prompt_token_ids or ()
             request.reasoning = guarded(
-                output.cursor, self._follow_reasoning, prompt, message.parser_arguments
+                output.cursor, self._follow_reasoning, prompt, drafting.parser_arguments
             )
         self._requests[new_req_data.req_id] = request
 
