@@ -1,33 +1,57 @@
 """The instruction set.
 
 A program is a non-deterministic automaton over bytes, with calls. A thread of it is an address,
-one register and the set of threads to return to. An instruction is `WIDTH` integers. Addresses
-in it are relative to the instruction, so programs link by concatenation.
+one register and the threads to return to. A rule is code that is called: it starts with a
+register of 0, and its caller gets its own register back. The output is complete once a thread
+has returned from the program's entry.
+
+An instruction is `WIDTH` 32-bit integers. The addresses in it are relative to the instruction, so
+programs link by concatenation. `printer.dump` prints a program.
+
+Whoever writes a program sees to it that:
+
+- every thread can be completed, or else a mask would lead into a dead end;
+- an ALSO stands right after a reading instruction or another ALSO, and nothing jumps to it;
+- from a SHORTCUT, every path reads a byte before it comes to another SHORTCUT or leaves the rule;
+- a rule uses its register either as a count or as a set of at most `REGISTER_BITS` bits.
+
+Two things run programs, and a new opcode must be added to both: `interpreter.py`, and
+`table/kernels/closure.py`. `distances.py` and `printer.py` must know of it too.
 """
 
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, NewType
+from typing import TYPE_CHECKING, NewType, Protocol
 
 if TYPE_CHECKING:
     Address = NewType("Address", int)  # of an instruction's first integer
 else:  # numba compiles `int(x)`, but no call of a NewType
     Address = int
 
-OP, A, B, NEXT, DISTANCE = range(5)  # DISTANCE: the fewest bytes to the rule's RETURN
+NO_ADDRESS = Address(-1)
+
+# The fields of an instruction.
+OP = 0  # the opcode
+A = 1  # A and B are the operands
+B = 2
+NEXT = 3  # where to go on
+DISTANCE = 4  # the fewest bytes to the rule's RETURN; 0 until `distances.py` has measured it
 WIDTH = 5
 
-# These read one byte from A to B. They differ in what the byte is a part of.
+# Reading instructions read one byte from A to B. Their opcode is their role: what the byte is a
+# part of. Special tokens may spell only the bytes of MARKUP, PROSE and TEXT.
 VALUE = 1  # data that the model chooses
 SYNTAX = 2  # JSON's punctuation, white space and named keys
-MARKUP = 3  # a tag's or grammar's literal. From here on, special tokens may spell the byte.
+MARKUP = 3  # a tag's or grammar's literal
 PROSE = 4  # free text inside a tag
 TEXT = 5  # free text outside all tags
-ALSO = 6  # one more range for the reading instruction above
+ALSO = 6  # one more range, with a NEXT of its own, for the reading instruction above
 
+# The others read nothing.
 FORK = 7  # go on at both A and NEXT
 JUMP = 8
 CALL = 9  # run the rule at A with a register of 0, then go on at NEXT
@@ -36,19 +60,24 @@ COUNT = 11  # go on if the register is below A, and add B to it
 ROOM = 12  # go on if fewer than A bits of the register are set
 CLAIM = 13  # go on if bit A of the register is clear, and set it. B is added to DISTANCE.
 FAIL = 14
-# A jump that says what follows it, so that a mask need not try every token.
-# A is `kind + KINDS * margin`; B is the most characters that the register may count.
 SHORTCUT = 15
 
-COUNTED = 0  # no promise, but the register only matters within `margin` of B
-IN_STRING = 1  # any plain string characters may follow
-IN_GAP = 2  # any white space may follow
+# A shortcut is a jump that says what the code after it accepts. Inside a JSON string, for example,
+# nearly every token is allowed. The shortcut promises so, and the mask table then takes those
+# tokens from a row that it made at start-up, and tries only the rest. A shortcut does not change
+# the language, but a false promise makes a wrong mask.
+#
+# B is the most characters that the register may count. A packs a kind and a margin: how many
+# characters before B the count may begin to forbid some, because others must still come.
+COUNTED = 0  # no promise, but the register only matters within the margin of B
+IN_STRING = 1  # any characters but NOT_PLAIN may follow
+IN_GAP = 2  # any WHITESPACE may follow
 IN_TEXT = 3  # any text without OPENERS may follow
-KINDS = 4
+KINDS = 4  # where several kinds apply at once, the table takes the highest
 
-REGISTER_BITS = 62
-UNLIMITED = 2**31 - 1
-WHITESPACE = " \t\n\r"
+REGISTER_BITS = 62  # the table keeps a register in a signed 64-bit integer
+UNLIMITED = 2**31 - 1  # the most that a field can hold
+WHITESPACE = " \t\n\r"  # JSON's
 OPENERS = b"<[{"
 # Line separators are among these because a regex's dot does not match them in JavaScript.
 NOT_PLAIN = '"\\\u2028\u2029' + "".join(map(chr, range(32)))
@@ -75,3 +104,79 @@ class Fragment:
     @property
     def size(self) -> int:
         return len(self.program.code) + sum(len(rule.code) for _, rule in self.imports)
+
+
+class Code(Protocol):
+    """Instructions as integers: an `array`, a `memoryview` or a numpy array."""
+
+    def __getitem__(self, index: int, /) -> int: ...
+    def __len__(self) -> int: ...
+
+
+def reads_a_byte(opcode: int) -> bool:
+    return VALUE <= opcode <= ALSO
+
+
+def is_free_text(role: int) -> bool:
+    return PROSE <= role <= TEXT
+
+
+def next_address(code: Code, address: Address) -> Address:
+    return Address(address + code[address + NEXT])
+
+
+def target_address(code: Code, address: Address) -> Address:
+    """The rule of a CALL, or the other branch of a FORK."""
+    return Address(address + code[address + A])
+
+
+def is_tail_call(code: Code, address: Address) -> bool:
+    """Whether this CALL has nothing to come back to, so that it needs no place on the stack."""
+    return code[next_address(code, address) + OP] == RETURN
+
+
+def next_range(code: Code, address: Address) -> Address:
+    """The ALSO that follows this range of a reading instruction, or NO_ADDRESS after its last."""
+    following = address + WIDTH
+    if following < len(code) and code[following + OP] == ALSO:
+        return Address(following)
+    return NO_ADDRESS
+
+
+def shortcut_kind(code: Code, address: Address) -> int:
+    return code[address + A] % KINDS
+
+
+def shortcut_margin(code: Code, address: Address) -> int:
+    return code[address + A] // KINDS
+
+
+def shortcut_limit(code: Code, address: Address) -> int:
+    return code[address + B]
+
+
+# Kernels call these too, so they must stay within what numba can compile.
+KERNEL_FUNCTIONS = (
+    reads_a_byte,
+    is_free_text,
+    next_address,
+    target_address,
+    is_tail_call,
+    next_range,
+    shortcut_kind,
+    shortcut_margin,
+    shortcut_limit,
+)
+
+
+def shortcut_operand(kind: int, margin: int) -> int:
+    """The A of a SHORTCUT."""
+    return kind + KINDS * margin
+
+
+def range_addresses(code: Code, reader: Address) -> Iterator[Address]:
+    """A reading instruction, and each of its ALSOs."""
+    address = reader
+    while address != NO_ADDRESS:
+        yield address
+        address = next_range(code, address)

@@ -1,75 +1,93 @@
-"""Runs a program the plain way: slowly, with no table and nothing to load."""
+"""Runs a program the plain way: slowly, with no table and nothing to load.
+
+`check` traces texts with it, and the tests hold the mask table to it.
+"""
 
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterator
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from vllm_structured_plugin.program import instructions as op
-from vllm_structured_plugin.program.instructions import Program
+from vllm_structured_plugin.program.instructions import Address, Program
 
-# An address, a register, and the thread to return to. None has returned from the program.
-_Thread: TypeAlias = "tuple[int, int, _Thread] | None"
-State: TypeAlias = "frozenset[_Thread]"
+
+class _Thread(NamedTuple):
+    address: Address
+    register: int
+    caller: _Thread | None  # what it becomes when its rule returns
+
+
+# The threads that wait for a byte. None is among them if one has returned from the program.
+State: TypeAlias = frozenset[_Thread | None]
 
 
 class Interpreter:
     def __init__(self, program: Program) -> None:
         self._code = array("i", program.code)
-        self.start = self._settle([(program.entry, 0, None)])
+        self.start = self._epsilon_closure([_Thread(Address(program.entry), 0, None)])
 
     def step(self, state: State, byte: int) -> State:
         """Empty if the byte is forbidden."""
-        return self._settle(
-            [then for low, high, then in self._ranges(state) if low <= byte <= high]
-        )
+        code = self._code
+        moved: list[_Thread | None] = [
+            _Thread(op.next_address(code, address), thread.register, thread.caller)
+            for thread in filter(None, state)
+            for address in op.range_addresses(code, thread.address)
+            if code[address + op.A] <= byte <= code[address + op.B]
+        ]
+        return self._epsilon_closure(moved)
 
     def next_bytes(self, state: State) -> set[int]:
-        return {byte for low, high, _ in self._ranges(state) for byte in range(low, high + 1)}
+        code = self._code
+        return {
+            byte
+            for thread in filter(None, state)
+            for address in op.range_addresses(code, thread.address)
+            for byte in range(code[address + op.A], code[address + op.B] + 1)
+        }
 
     @staticmethod
     def is_complete(state: State) -> bool:
         return None in state
 
-    def _ranges(self, state: State) -> Iterator[tuple[int, int, _Thread]]:
+    def _epsilon_closure(self, pending: list[_Thread | None]) -> State:
+        seen: set[_Thread | None] = set()
+        waiting: list[_Thread | None] = []
+        while pending:
+            thread = pending.pop()
+            if thread in seen:
+                continue
+            seen.add(thread)
+            if thread is None or op.reads_a_byte(self._code[thread.address + op.OP]):
+                waiting.append(thread)
+            else:
+                pending += self._successors(thread)
+        return frozenset(waiting)
+
+    def _successors(self, thread: _Thread) -> list[_Thread | None]:
+        """What the thread becomes by an instruction that reads nothing."""
         code = self._code
-        for here, register, caller in filter(None, state):
-            while True:
-                yield (
-                    code[here + op.A],
-                    code[here + op.B],
-                    (here + code[here + op.NEXT], register, caller),
-                )
-                here += op.WIDTH
-                if here == len(code) or code[here + op.OP] != op.ALSO:
-                    break
-
-    def _settle(self, stack: list[_Thread]) -> State:
-        seen: set[_Thread] = set()
-        while stack:
-            if (thread := stack.pop()) not in seen:
-                seen.add(thread)
-                stack.extend(self._successors(*thread) if thread else ())
-        return frozenset(t for t in seen if t is None or self._code[t[0] + op.OP] <= op.ALSO)
-
-    def _successors(self, here: int, register: int, caller: _Thread) -> list[_Thread]:
-        kind, a, b, offset = self._code[here : here + op.DISTANCE]
-        then = here + offset
-        match kind:
+        address, register, caller = thread
+        operand = code[address + op.A]
+        then = op.next_address(code, address)
+        match code[address + op.OP]:
             case op.RETURN:
                 return [caller]
+            case op.CALL if op.is_tail_call(code, address):
+                return [_Thread(op.target_address(code, address), 0, caller)]
             case op.CALL:
-                is_tail = self._code[then + op.OP] == op.RETURN
-                return [(here + a, 0, caller if is_tail else (then, register, caller))]
+                after_call = _Thread(then, register, caller)
+                return [_Thread(op.target_address(code, address), 0, after_call)]
             case op.FORK:
-                return [(then, register, caller), (here + a, register, caller)]
+                other = op.target_address(code, address)
+                return [_Thread(then, register, caller), _Thread(other, register, caller)]
             case op.JUMP | op.SHORTCUT:
-                return [(then, register, caller)]
-            case op.COUNT if register < a:
-                return [(then, register + b, caller)]
-            case op.ROOM if register.bit_count() < a:
-                return [(then, register, caller)]
-            case op.CLAIM if not register >> a & 1:
-                return [(then, register | 1 << a, caller)]
+                return [_Thread(then, register, caller)]
+            case op.COUNT if register < operand:
+                return [_Thread(then, register + code[address + op.B], caller)]
+            case op.ROOM if register.bit_count() < operand:
+                return [_Thread(then, register, caller)]
+            case op.CLAIM if not register & (1 << operand):
+                return [_Thread(then, register | (1 << operand), caller)]
         return []
