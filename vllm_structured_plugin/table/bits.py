@@ -13,7 +13,21 @@ Rows: TypeAlias = NDArray[np.int32]  # two-dimensional
 
 
 def allows(row: Row, token: int) -> bool:
+    """Python calls this in every step, so it calls no helper."""
     return 0 <= token < 32 * len(row) and bool(int(row[token >> 5]) >> (token & 31) & 1)
+
+
+def word_of(token: int) -> int:
+    return token >> 5
+
+
+def bit_of(token: int) -> np.int32:
+    """Within its word."""
+    return np.int32(np.int32(1) << np.int32(token & 31))
+
+
+# Kernels call these too, so they must stay within what numba can compile.
+KERNEL_FUNCTIONS = (allows, word_of, bit_of)
 
 
 def set_bit(row: Row, token: int, allowed: bool) -> None:
@@ -25,3 +39,10 @@ def allow_only(row: Row, tokens: Iterable[int]) -> None:
     row.fill(0)
     for token in tokens:
         set_bit(row, token, True)
+
+
+def pack(allowed: NDArray[np.bool_], words: int) -> Row:
+    """The row of a boolean for each token."""
+    padded = np.zeros(32 * words, np.bool_)
+    padded[: len(allowed)] = allowed
+    return np.packbits(padded, bitorder="little").view(np.int32)

@@ -11,4 +11,5 @@ else:  # numba compiles `int(x)`, but no call of a NewType
 
 NO_STATE = StateId(0)  # not computed yet, or not in the table
 DEAD = StateId(-1)  # after a byte or a token that the constraint forbids
+NO_SET = SetId(0)  # no thread is left
 NO_MASK = MaskId(0)

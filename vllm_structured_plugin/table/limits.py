@@ -1,6 +1,7 @@
 """The work limit: how much one request may cost in a step, and what its client is told past it."""
 
 # Work is counted, not timed, so that every rank of an engine comes to the same result.
+# So a millisecond is nominal: how long its fuel takes depends on the machine and the kind of work.
 FUEL_PER_MS = 60_000
 # A request's first masks may be slow: together, they may take this many times the work limit.
 FORGIVEN_OVERRUNS = 15

@@ -1,22 +1,45 @@
-"""The mask table: every state and mask that any request has met, within one byte budget."""
+"""The mask table: every state and mask that any request has met, within a fixed amount of memory.
+
+It is a lazy DFA, like RE2's. A program (`program/instructions.py`) is a non-deterministic
+automaton, so after some bytes it is in a set of threads. Each set that turns up is stored once, as
+a state, whose id is where it lies. Requests with the same program and end tokens therefore meet
+the same states, and whatever is computed for a state is computed once for all of them:
+
+- A transition, the state after a byte, is computed when it is first tried. The threads that can
+  read the byte move on, and their epsilon closure is the next state.
+- A mask, the tokens that a state allows, is computed by walking the vocabulary's trie alongside the
+  state. Where most tokens are allowed, a shortcut or a slice vouches for them, and only the rest
+  are walked. The mask is stored as its differences from a row that all masks share.
+
+Nothing is freed singly. When the memory is full the table is cleared, and every id dies. Each
+holder of a state first saves it as a `SavedState`, and restores it when it next needs it.
+
+Kernels count their work as fuel. A call that runs out raises TooComplexError, which ends one
+request and leaves the table valid. `kernels/__init__.py` says where each step is done.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Protocol, TypeVar
+from functools import partial
+from typing import Concatenate, NamedTuple, ParamSpec, Protocol, TypeAlias, TypeVar
 from weakref import WeakSet
 
 import numpy as np
+from numpy.typing import NDArray
 
 from vllm_structured_plugin.errors import MatchError
 from vllm_structured_plugin.program import instructions as op
-from vllm_structured_plugin.program.instructions import Program
+from vllm_structured_plugin.program.instructions import Address, Program
 from vllm_structured_plugin.table import indexing
-from vllm_structured_plugin.table.ids import StateId
+from vllm_structured_plugin.table.bits import Rows
+from vllm_structured_plugin.table.ids import DEAD, NO_MASK, NO_SET, NO_STATE, MaskId, SetId, StateId
 from vllm_structured_plugin.table.kernels import arena as at
-from vllm_structured_plugin.table.kernels import calls, masks, threads, tokens
-from vllm_structured_plugin.table.kernels.arena import ArenaFullError, TooComplexError
-from vllm_structured_plugin.table.kernels.jit import bound
+from vllm_structured_plugin.table.kernels import calls, threads
+from vllm_structured_plugin.table.kernels.arena import ArenaFullError, Memory, TooComplexError
+from vllm_structured_plugin.table.kernels.jit import compiled
+from vllm_structured_plugin.table.kernels.scratch import THREAD_WORDS
+from vllm_structured_plugin.table.kernels.tokens import Tokens
 from vllm_structured_plugin.table.limits import (
     FORGIVEN_OVERRUNS,
     FUEL_PER_MS,
@@ -25,20 +48,30 @@ from vllm_structured_plugin.table.limits import (
 )
 from vllm_structured_plugin.vocabulary import Vocabulary
 
+Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
+# See `calls.fill`.
+Fill: TypeAlias = Callable[
+    [NDArray[np.int64], Rows, NDArray[np.int32], MaskId], tuple[int, int, int]
+]
+
+_LONGEST_WORK_LIMIT_MS = 1e9  # as good as none, and its fuel still fits in 64 bits
+_LARGE_PROGRAM_SHARE = 16  # a sixteenth
 
 
 class SavedState(NamedTuple):
-    """A state that outlives the table's contents: its sets, each after those it returns to."""
+    """A state that outlives the table's contents."""
 
     origin: int  # where its program was
-    sets: dict[int, Any]
+    # The words of its threads, by the id that their set had. Each set comes after those that it
+    # returns to, so the state's own is the last.
+    sets: dict[SetId, list[int]]
 
 
 class ByteRange(NamedTuple):
     """Bytes that a state can read, and the instruction that reads them."""
 
-    address: int
+    address: Address
     role: int
     low: int
     high: int
@@ -46,139 +79,209 @@ class ByteRange(NamedTuple):
 
 class Holder(Protocol):
     def save(self) -> None:
-        """The table is about to be emptied: save your state, and forget every state."""
+        """The table is about to be cleared: save your state, and forget every id."""
 
 
 class Table:
-    """Owned by one thread. When it is full it is emptied, and live requests move back in."""
+    """Owned by one thread.
+
+    Whatever adds to the table may raise ArenaFullError or TooComplexError: see `attempt`.
+    """
+
+    # These are the kernels of `calls.py` themselves, since a method would add to every call.
+    advance: Callable[[StateId, int], StateId]
+    step: Callable[[StateId, int], StateId]
+    is_steered: Callable[[StateId, int], bool]
+    syntax_bytes: Callable[[StateId, int], int]
+    tokens_needed: Callable[[StateId], int]
+    fill: Fill
 
     def __init__(self, vocabulary: Vocabulary, size_bytes: int, mask_budget_ms: float) -> None:
         self.vocabulary = vocabulary
-        self.tokens, shortcut_rows = indexing.index(vocabulary)
-        memory = at.create(size_bytes + shortcut_rows.nbytes * 3 // 2)
-        self.arena = at.Arena(*memory[:3], memory[3][0])
-        self.fuel_per_mask = int(min(mask_budget_ms, 1e9) * FUEL_PER_MS)
-        self.fuel = self.fuel_per_mask * FORGIVEN_OVERRUNS
-        self.generation = 0
-        self._pool_used = memory[3]["pool_used"]  # a view: the record's attributes are slow
-        self._progress = memory[3]["progress"]
-        self.holders: WeakSet[Holder] = WeakSet()
-        self.pool = memoryview(self.arena.pool)  # indexes faster than the array
-        self._sets = memoryview(self.arena.sets)
-        self._fixed = at.RESERVED + shortcut_rows.size
-        self.arena.pool[at.RESERVED : self._fixed] = shortcut_rows.ravel()
+        self.fuel_per_mask = int(min(mask_budget_ms, _LONGEST_WORK_LIMIT_MS) * FUEL_PER_MS)
+        self.fuel = self.fuel_per_mask * FORGIVEN_OVERRUNS  # for one call, or one request of `fill`
+        self.generation = 0  # an id is valid while this stays the same
+        self.holders: WeakSet[Holder] = WeakSet()  # each is told once, of the next clearing
 
-        arena, often, longs = self.arena, (memory, self.tokens, self.fuel), np.zeros(1, np.int64)
-        self.advance = bound(calls.advance, often, 0, 0)
-        self.is_steered = bound(calls.is_steered, often, 0, 0)
-        self.syntax_bytes = bound(calls.syntax_bytes, often, 0, 0)
-        self.fill = bound(calls.fill, often, longs[None], shortcut_rows, arena.slots, 0)
-        self.step = bound(calls.step, (memory, self.fuel), 0, 0)
-        self.tokens_needed = bound(calls.cost, often, 0)
-        self._all_but = bound(masks.all_but, (arena, self.tokens, tokens.ALL_TOKENS), longs)
-        self._intern = bound(calls.intern, (memory, self.fuel), longs)
-        self._start = bound(calls.start, (memory, self.fuel), 0, 0)
-        self._state_of = bound(calls.state_of, (memory, self.fuel), 0)
-        self._opened = bound(calls.opened, (memory, self.fuel), 0)
+        self._tokens, rows = indexing.index(vocabulary)
+        # The pool gets over two thirds of the memory, so the rows take nothing from `size_bytes`.
+        self._memory = at.create(size_bytes + rows.nbytes * 3 // 2)
+        self._rows_end = at.RESERVED + rows.size
+        self._memory.pool[at.RESERVED : self._rows_end] = rows.ravel()
+        # Python indexes these views faster than the arrays or the record.
+        self._pool = self._memory.pool.data
+        self._sets = self._memory.sets.data
+        self._pool_used = self._memory.scratch["pool_used"]
+        self._requests_filled = self._memory.scratch["requests_filled"]
+
+        # These hold ids, so they die when the table is cleared.
+        self._origins: dict[bytes, int] = {}  # where each program lies, by its identity
+        self._starts: dict[tuple[bytes, frozenset[int]], StateId] = {}
+        self._end_sets: dict[frozenset[int], SetId] = {}
+        self._free_masks: dict[tuple[int, ...], MaskId] = {}
+        self.anything = NO_MASK  # the mask that allows every token
+
+        self._bind_kernels()
         self.clear()
 
     def clear(self) -> None:
         for holder in list(self.holders):
             holder.save()
         self.holders.clear()
-        scratch = self.arena.scratch
-        scratch.pool_used, scratch.sets_used, scratch.set_count = self._fixed, at.THREADS, 0
-        self.arena.slots.fill(0)
+        scratch = self._memory.scratch
+        scratch["pool_used"] = self._rows_end
+        scratch["sets_used"] = at.THREADS  # past the header of NO_SET, which stays zero
+        scratch["set_count"] = 0
+        self._memory.slots.fill(NO_SET)
         self.generation += 1
-        self._origins: dict[bytes, int] = {}
-        self._starts: dict[tuple[bytes, frozenset[int]], int] = {}
-        self._end_sets: dict[frozenset[int], int] = {}
-        self._free_masks: dict[tuple[int, ...], int] = {}
+        self._origins.clear()
+        self._starts.clear()
+        self._end_sets.clear()
+        self._free_masks.clear()
         self.anything = self.all_but(())
 
     def attempt(self, work: Callable[[], Result]) -> Result:
-        """Do some work for one request. It must look its states up anew each time it is called."""
-        for last_try in (False, True):
+        """Do some work for one request, and once more in a cleared table if it did not fit.
+
+        So the work must look its states up anew each time. Raises MatchError if it cannot be done.
+        """
+        for _ in range(2):
             try:
                 return work()
             except TooComplexError:
                 raise MatchError(TOO_COMPLEX) from None
             except ArenaFullError:
                 self.clear()
-                if last_try:
-                    break
         raise MatchError(TOO_LARGE)
 
-    def start(self, program: Program, ends: frozenset[int]) -> int:
+    def start(self, program: Program, ends: frozenset[int]) -> StateId:
+        """The state before the first byte of an output that one of the tokens `ends` will end."""
         key = program.identity, ends
         if key not in self._starts:
-            if ends not in self._end_sets:
-                bottom = [word for end in sorted(ends) for word in (at.AT_END_TOKEN << 32, end)]
-                self._end_sets[ends] = self._intern(np.array(bottom, np.int64))
-            entry = self._load(program) + program.entry
-            self._starts[key] = self._start(entry, self._end_sets[ends])
+            end_set = self._end_set(ends)
+            entry = Address(self._load(program) + program.entry)
+            self._starts[key] = self._start(entry, end_set)
         return self._starts[key]
 
-    def all_but(self, forbidden: tuple[int, ...]) -> int:
+    def all_but(self, forbidden: tuple[int, ...]) -> MaskId:
         if forbidden not in self._free_masks:
-            known = [token for token in forbidden if 0 <= token < len(self.vocabulary.pieces)]
-            mask = self._all_but(np.array(known, np.int64))
-            self._free_masks[forbidden] = mask
+            known = [token for token in forbidden if self._is_token(token)]
+            self._free_masks[forbidden] = self._all_but(np.array(known, np.int64))
         return self._free_masks[forbidden]
 
     def status(self, state: StateId) -> int:
-        """INCOMPLETE, COMPLETE or FINISHED."""
-        return self.pool[state + at.STATUS]
+        """INCOMPLETE, COMPLETE or FINISHED. DEAD has none."""
+        return self._pool[state + at.STATUS]
 
     @property
     def requests_filled(self) -> int:
         """After `fill` has raised: how many of its requests got their rows."""
-        return int(self._progress[0])
+        return int(self._requests_filled[0])
 
     def is_large(self, program: Program) -> bool:
         """Whether the program alone takes a sixteenth of the table."""
-        return 16 * len(program.code) > self.pool.nbytes
+        return _LARGE_PROGRAM_SHARE * len(program.code) > self._pool.nbytes
 
     def byte_ranges(self, state: StateId) -> Iterator[ByteRange]:
-        pool = self.pool
-        for place in self._members(self._opened(state))[::2].tolist():
-            here = place >> 32
-            role, more = pool[here + op.OP], here >= at.RESERVED
-            while more:
-                yield ByteRange(here, role, pool[here + op.A], pool[here + op.B])
-                here += op.WIDTH
-                more = pool[here + op.OP] == op.ALSO
+        pool = self._pool
+        for frame in self._words(self._expanded(state))[::THREAD_WORDS]:
+            address = threads.address_of(frame)
+            if at.is_marker(address):
+                continue
+            role = pool[address + op.OP]
+            while address != op.NO_ADDRESS:
+                yield ByteRange(address, role, pool[address + op.A], pool[address + op.B])
+                address = op.next_range(pool, address)
 
-    def save(self, state: int, program: Program) -> SavedState:
-        sets, names = {}, [self.pool[state + at.SET]]
-        for name in names:
-            if name and name not in sets:
-                sets[name] = self._members(name).tolist()
-                names.extend(place & threads.LOW_HALF for place in sets[name][::2])
+    def save(self, state: StateId, program: Program) -> SavedState:
+        sets: dict[SetId, list[int]] = {}
+        pending = [] if state == DEAD else [SetId(self._pool[state + at.SET])]
+        while pending:
+            set_id = pending.pop()
+            if set_id != NO_SET and set_id not in sets:
+                sets[set_id] = self._words(set_id)
+                pending += map(threads.callers_of, sets[set_id][::THREAD_WORDS])
         return SavedState(self._origins.get(program.identity, 0), dict(sorted(sets.items())))
 
-    def restore(self, saved: SavedState, program: Program) -> int:
-        shift, renamed = self._load(program) - saved.origin, {0: 0}
-        for name, old in saved.sets.items():
-            new = list(old)
-            for index in range(0, len(old), 2):
-                here, below = old[index] >> 32, old[index] & threads.LOW_HALF
-                new[index] = (here if here < at.RESERVED else here + shift) << 32 | renamed[below]
-            renamed[name] = self._intern(np.array(new, np.int64))
-        return self._state_of(renamed[name])
+    def restore(self, saved: SavedState, program: Program) -> StateId:
+        moved_by = self._load(program) - saved.origin
+        new_ids = {NO_SET: NO_SET}
+        new_id = NO_SET
+        for old_id, old_words in saved.sets.items():
+            words = list(old_words)
+            for index in range(0, len(words), THREAD_WORDS):
+                address = threads.address_of(words[index])
+                if not at.is_marker(address):
+                    address = Address(address + moved_by)
+                words[index] = threads.frame(address, new_ids[threads.callers_of(words[index])])
+            new_id = self._intern(np.array(words, np.int64))
+            new_ids[old_id] = new_id
+        return self._state_of(new_id)
 
-    def _members(self, name: int) -> Any:
-        start = name + at.THREADS
-        return self._sets[start : start + 2 * self._sets[name + at.SIZE]]
+    def _is_token(self, token: int) -> bool:
+        return 0 <= token < len(self.vocabulary.pieces)
+
+    def _words(self, set_id: SetId) -> list[int]:
+        """The set's threads as they are stored: a frame and a register for each."""
+        start = set_id + at.THREADS
+        return self._sets[start : start + THREAD_WORDS * self._sets[set_id + at.SIZE]].tolist()
+
+    def _end_set(self, ends: frozenset[int]) -> SetId:
+        if ends not in self._end_sets:
+            words = []
+            # Kernels set the bit of each end token, so it has to lie within a row.
+            for end in sorted(filter(self._is_token, ends)):
+                words += [threads.frame(at.AT_END_TOKEN, NO_SET), end]
+            self._end_sets[ends] = self._intern(np.array(words, np.int64))
+        return self._end_sets[ends]
 
     def _load(self, program: Program) -> int:
+        """Where the program lies in the pool."""
         if program.identity not in self._origins:
-            code, start = np.frombuffer(program.code, np.int32), int(self._pool_used[0])
+            pool = self._memory.pool
+            code = np.frombuffer(program.code, np.int32)
+            start = int(self._pool_used[0])
             end = start + len(code)
-            if end >= len(self.arena.pool):
+            if end >= len(pool):
                 raise ArenaFullError
-            self.arena.pool[start:end] = code
-            self.arena.pool[end] = op.FAIL  # so that what follows is never read as an ALSO
+            pool[start:end] = code
+            pool[end] = op.FAIL  # so that the next record is never taken for an ALSO
             self._pool_used[0] = end + 1
             self._origins[program.identity] = start
         return self._origins[program.identity]
+
+    def _bind_kernels(self) -> None:
+        """Compile them, or load them from disk. The arguments here are examples of their types."""
+        words = np.zeros(0, np.int64)
+        plan = np.zeros((0, calls.DRAFTS), np.int64)
+        out = np.zeros((0, self.vocabulary.words), np.int32)
+        held = np.zeros(0, np.int32)
+        self.advance = self._bind_with_tokens(calls.advance, NO_STATE, 0)
+        self.step = self._bind(calls.step, NO_STATE, 0)
+        self.is_steered = self._bind_with_tokens(calls.is_steered, NO_STATE, 0)
+        self.syntax_bytes = self._bind_with_tokens(calls.syntax_bytes, NO_STATE, 0)
+        self.tokens_needed = self._bind_with_tokens(calls.tokens_needed, NO_STATE)
+        self.fill = self._bind_with_tokens(calls.fill, plan, out, held, NO_MASK)
+        self._all_but = self._bind_with_tokens(calls.all_but, words)
+        self._start = self._bind(calls.start, op.NO_ADDRESS, NO_SET)
+        self._intern = self._bind(calls.intern, words)
+        self._state_of = self._bind(calls.state_of, NO_SET)
+        self._expanded = self._bind(calls.expanded, NO_STATE)
+
+    def _bind(
+        self,
+        function: Callable[Concatenate[Memory, int, Parameters], Result],
+        *examples: Parameters.args,
+        **keywords: Parameters.kwargs,
+    ) -> Callable[Parameters, Result]:
+        first = self._memory, self.fuel
+        return partial(compiled(function, *first, *examples, **keywords), *first)
+
+    def _bind_with_tokens(
+        self,
+        function: Callable[Concatenate[Memory, Tokens, int, Parameters], Result],
+        *examples: Parameters.args,
+        **keywords: Parameters.kwargs,
+    ) -> Callable[Parameters, Result]:
+        first = self._memory, self._tokens, self.fuel
+        return partial(compiled(function, *first, *examples, **keywords), *first)

@@ -1,1 +1,19 @@
-"""The code that numba compiles. Its rules, in `jit.py`, apply to this folder alone."""
+"""The code that numba compiles. Its rules, in `jit.py`, apply to this folder alone.
+
+The data:
+
+    arena.py      the records of sets, states and masks
+    scratch.py    the working memory, and its limits
+    tokens.py     the vocabulary's tries
+
+The kernels, each of which builds only on those above it:
+
+    threads.py    threads, and sets of them
+    closure.py    the epsilon closure
+    states.py     states and their transitions
+    slices.py     the proof that a state allows a whole class of words
+    trie_walk.py  the tokens that a state allows
+    masks.py      masks: built, stored and written into rows
+    steering.py   masks for outputs that are running out of tokens
+    calls.py      the entry points, which Python calls
+"""

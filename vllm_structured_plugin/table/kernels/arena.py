@@ -1,118 +1,144 @@
-"""The memory that kernels work in. Records are appended, and dropped all at once."""
+"""The memory that kernels work in, and the layout of its records.
+
+    pool:  markers | the vocabulary's rows | programs, states and masks, as they come
+    sets:  an empty header | sets of threads, as they come
+
+Records are appended, and never moved or freed, so a record's offset is its id. No record lies at
+0, which therefore means "none" or "not computed yet". Every record dies when the table is cleared;
+only the markers and the vocabulary's rows stay. A field is written once, by the kernel named
+beside it, unless its comment says otherwise.
+"""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from vllm_structured_plugin.program.instructions import WIDTH
-from vllm_structured_plugin.table.kernels.jit import kernel
+from vllm_structured_plugin.program.instructions import WIDTH, Address
+from vllm_structured_plugin.table.ids import DEAD as DEAD
+from vllm_structured_plugin.table.kernels.jit import inlined
+from vllm_structured_plugin.table.kernels.scratch import SCRATCH, Scratch
 
-# A thread is two words: `address << 32 | the set to return to`, and its register.
-# A set of threads, in `sets`. Equal sets are stored once, so its offset is its name.
-SIZE = 0
-STATE = 1  # its record in `pool`, if it has been a state
+# The pool begins with markers: instructions of all zeros, at which a thread waits for ever.
+MARKER = 0  # their opcode, which no program uses
+AT_END_TOKEN = Address(WIDTH)  # the thread's register is a token that ends the output
+AT_BOTTOM = Address(2 * WIDTH)  # the thread has returned from the program
+AT_FINISH = Address(3 * WIDTH)  # the thread has read an end token
+RESERVED = 16 * WIDTH  # where the markers end
+
+# A set of threads, in `sets`. `threads.intern` writes it, and stores equal sets only once. A set is
+# always younger than the sets that its threads return to, so its id is higher than theirs.
+SIZE = 0  # in threads
+STATE = 1  # `states.state_of`: the set's state. Sets of callers usually have none.
 DISTANCE = 2  # the fewest bytes that complete the output
-ENDS = 3  # the set at the bottom of every stack, whose registers are the end tokens
-THREADS = 4
+END_TOKENS = 3  # the set of AT_END_TOKEN threads, which lies below AT_BOTTOM in every stack
+THREADS = 4  # and onwards
 
-# A state, in `pool`: the next state for each symbol, then these. Zero means not yet known.
-AS_MARKUP = 256  # comes before each byte of a special token; markup and free text survive it
-AS_LITERAL = 257  # likewise for a special end token, which free text does not survive
-SET = 258
-OPENED = 259  # the set with its shortcuts followed
-STATUS = 260
-MASK = 261
-CLOSER = 262  # 1 + the next byte of the shortest completion
-COST = 263  # the tokens of that completion, with the end token
-REACH = 264  # after any one token, no completion is longer than this many bytes
-WORST = 265  # 1 + the highest COST after any one token
-STEERED = 266  # a linked list of (tokens left, mask, next)
-STATE_SIZE = 272
-DEAD = -1
-INCOMPLETE, COMPLETE, FINISHED = range(3)
+# A state, in `pool`. It begins with the next state for each symbol, from `compute_transition`.
+# The symbols are the 256 bytes and these two, one of which precedes each byte of a special token.
+AS_MARKUP = 256  # only threads in markup or free text survive it
+AS_END_MARKUP = 257  # for a token that ends the output: only threads in markup survive it
+SET = 258  # `states.state_of`: its threads
+EXPANDED = 259  # `states.expanded`: its threads once they have gone past their shortcuts
+STATUS = 260  # `states.state_of`
+MASK = 261  # `masks.mask_of`
+# `steering.py` writes the rest. Where 0 is a possible value, 1 is added to it.
+NEXT_BYTE = 262  # 1 + the next byte of the shortest completion
+TOKENS_NEEDED = 263  # by the shortest completion, with its end token
+LONGEST_COMPLETION = 264  # 1 + a bound on the DISTANCE after any one token
+MOST_TOKENS_NEEDED = 265  # 1 + the highest TOKENS_NEEDED after any one token
+STEERED_MASKS = 266  # the newest link in its list of steered masks; rewritten for each new link
+STATE_SIZE = 272  # rounded up to a multiple of 64 bytes
 
-# A mask, in `pool`: a whole row that it differs from, and (index, word) for each difference.
-BASE = 0
+# The values of STATUS.
+INCOMPLETE = 0
+COMPLETE = 1  # an end token may come
+FINISHED = 2  # an end token has come
+
+# A link in a list of steered masks, in `pool`. `steering.mask_within` writes it.
+LINK_TOKENS_LEFT = 0
+LINK_MASK = 1
+LINK_OLDER = 2
+LINK_SIZE = 3
+
+# A mask, in `pool`: a whole row, and the words that differ from it. `masks.finish` writes it.
+BASE = 0  # where the row lies in the pool: one of the vocabulary's, or its own at PATCHES
 PATCH_COUNT = 1
-PATCHES = 2
+PATCHES = 2  # and onwards
+# A patch.
+PATCH_INDEX = 0  # in the row
+PATCH_WORD = 1
+PATCH_SIZE = 2
 
-# The pool begins with three instructions of the arena's own, which threads only rest on.
-AT_END_TOKEN, AT_BOTTOM, AT_FINISH = WIDTH, 2 * WIDTH, 3 * WIDTH
-RESERVED = 16 * WIDTH
-
-MOST_THREADS = 2**16
-LONGEST_COMPLETION = 2**17
-MOST_TRIE_NODES = 2**22  # scratch pages cost nothing until they are touched
-MOST_PAIRS = 256
-MOST_WORDS = 2**16
-SCRATCH = np.dtype(
-    [
-        *((name, np.int64) for name in ("pool_used", "sets_used", "set_count", "fuel", "stamp")),
-        *(
-            (name, np.int64)
-            for name in ("visited_count", "touched_count", "progress", "slice_reach")
-        ),
-        ("visited", np.int64, 2 * MOST_THREADS),
-        ("resting", np.int64, 2 * MOST_THREADS),
-        ("calls", np.int64, 2 * MOST_THREADS),
-        ("group", np.int64, 2 * MOST_THREADS),
-        ("seen", np.int64, 2 * MOST_THREADS),
-        ("pairs", np.int64, MOST_PAIRS),
-        ("nodes", np.int32, MOST_TRIE_NODES),
-        ("states", np.int32, MOST_TRIE_NODES),
-        ("path", np.int32, LONGEST_COMPLETION),
-        ("row", np.int32, MOST_WORDS),
-        ("touched", np.int32, MOST_WORDS),
-    ],
-    align=True,
-)
+# The shares of the memory that are not the pool's. The table is full when any of the three is.
+_BYTES_PER_SLOT = 128  # so the slots take at most a thirty-second
+_SETS_SHARE = 5  # a fifth
+_MOST_POOL_WORDS = 2**31 - 1  # ids are stored in 32 bits
 
 
 class Arena(NamedTuple):
-    pool: Any  # int32: programs, states and masks
-    sets: Any  # int64
-    slots: Any  # int32: a hash table of the sets
-    scratch: Any  # one SCRATCH record
+    pool: NDArray[np.int32]
+    sets: NDArray[np.int64]
+    slots: NDArray[np.int32]  # a hash table of set ids: a power of two, at most about half full
+    scratch: Scratch
 
 
-# An arena with its scratch record in an array: passing a record to a kernel takes 3 microseconds.
-Memory = tuple[Any, Any, Any, Any]
+class Memory(NamedTuple):
+    """An arena as Python passes it to a kernel. Passing a bare record takes 3 microseconds."""
+
+    pool: NDArray[np.int32]
+    sets: NDArray[np.int64]
+    slots: NDArray[np.int32]
+    scratch: NDArray[np.void]  # one SCRATCH record
 
 
 class ArenaFullError(Exception):
-    pass
+    """Clear the table, and try again."""
 
 
 class TooComplexError(Exception):
-    pass
+    """The work limit or a fixed size was exceeded. What the table holds is still valid."""
 
 
 def create(size_bytes: int) -> Memory:
-    """The pages are touched now, so that no step waits for the operating system to map them."""
-    slots = 1 << (size_bytes // 128).bit_length() - 1
-    sets = size_bytes // 5 // 8
-    pool = (size_bytes - 4 * slots - 8 * sets) // 4
-    return (
-        np.full(pool, 0, np.int32),
-        np.full(sets, 0, np.int64),
-        np.full(slots, 0, np.int32),
-        np.zeros(1, np.dtype((np.record, SCRATCH))),
+    slot_count = _power_of_two_within(size_bytes // _BYTES_PER_SLOT)
+    set_words = size_bytes // _SETS_SHARE // 8
+    pool_words = (size_bytes - 4 * slot_count - 8 * set_words) // 4
+    if pool_words > _MOST_POOL_WORDS:
+        raise ValueError(f"A mask table of {size_bytes:,} bytes is too large for 32-bit ids.")
+    # Unlike `zeros`, `full` touches the pages, so no step waits for the system to map them.
+    return Memory(
+        pool=np.full(pool_words, 0, np.int32),
+        sets=np.full(set_words, 0, np.int64),
+        slots=np.full(slot_count, 0, np.int32),
+        scratch=np.zeros(1, np.dtype((np.record, SCRATCH))),
     )
 
 
-@kernel
-def allocate(arena: Arena, size: int) -> int:
+def _power_of_two_within(limit: int) -> int:
+    return 1 << (limit.bit_length() - 1)
+
+
+@inlined
+def is_marker(address: Address) -> bool:
+    return address < RESERVED
+
+
+@inlined
+def allocate(arena: Arena, words: int) -> int:
+    """Space in the pool. It holds whatever was there before the table was last cleared."""
     start = int(arena.scratch.pool_used)
-    if start + size > len(arena.pool):
+    if start + words > len(arena.pool):
         raise ArenaFullError
-    arena.scratch.pool_used = start + size
+    arena.scratch.pool_used = start + words
     return start
 
 
-@kernel
-def burn(arena: Arena, fuel: int) -> None:
-    arena.scratch.fuel -= fuel
-    if arena.scratch.fuel < 0:
+@inlined
+def burn(scratch: Scratch, fuel: int) -> None:
+    """Count work. A unit of fuel is one thread in an epsilon closure; other work is weighted."""
+    scratch.fuel -= fuel
+    if scratch.fuel < 0:
         raise TooComplexError

@@ -1,132 +1,225 @@
-"""The kernels that Python calls. Each call gets its own fuel."""
+"""The entry points: the kernels that Python calls, through `Table`.
+
+Each call gets its own fuel, and may raise ArenaFullError or TooComplexError. A state that it is
+given must be in the table, or else DEAD, from which nothing leads on. `tokens` is passed only where
+it is needed, since each array adds to the cost of a call.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+import numpy as np
+from numpy.typing import NDArray
 
 from vllm_structured_plugin.program import instructions as op
+from vllm_structured_plugin.program.instructions import Address
+from vllm_structured_plugin.table import bits
+from vllm_structured_plugin.table.bits import Rows
+from vllm_structured_plugin.table.ids import DEAD, NO_SET, NO_STATE, MaskId, SetId, StateId
 from vllm_structured_plugin.table.kernels import arena as at
 from vllm_structured_plugin.table.kernels import masks, states, steering, threads
 from vllm_structured_plugin.table.kernels.arena import Arena, Memory
-from vllm_structured_plugin.table.kernels.jit import kernel, view
-from vllm_structured_plugin.table.kernels.tokens import START, Tokens
+from vllm_structured_plugin.table.kernels.jit import entry_point, inlined, kernel, view
+from vllm_structured_plugin.table.kernels.scratch import THREAD_WORDS
+from vllm_structured_plugin.table.kernels.tokens import START, Tokens, row_words, token_count
 
-# A request's line in the plan of a step. Its drafts follow, padded with -1.
-STATE = 0  # 0 if its rows are filled elsewhere
+# The plan of a step has a line for each request, with these columns. A request has a row for each
+# of its drafts, and one more. `fill` writes SPENT, and its caller the rest.
+STATE = 0  # NO_STATE if its rows are filled elsewhere
 TOKENS_LEFT = 1  # how many tokens it may still produce
 FIRST_FED = 2  # drafts before this one are reasoning, which the constraint does not see
 FIRST_MASKED = 3  # rows before this one get FREE_MASK
 FREE_MASK = 4
 SPENT = 5  # the fuel that its rows took
-DRAFTS = 6
+DRAFTS = 6  # and onwards, padded with -1
+
+_MOST_SYNTAX_BYTES = 62  # a bit for each must fit in a signed 64-bit integer
 
 
-@kernel
+@entry_point
 def fill(
-    memory: Memory, tokens: Tokens, fuel: int, plan: Any, out: Any, held: Any, anything: int
+    memory: Memory,
+    tokens: Tokens,
+    fuel: int,
+    plan: NDArray[np.int64],
+    out: Rows,
+    held: NDArray[np.int32],
+    anything: MaskId,
 ) -> tuple[int, int, int]:
-    """Write each request's rows. `held` has the mask that each row of `out` holds, or 0.
+    """Write each request's rows. Those after a forbidden draft get the mask `anything`.
 
+    `held` has the mask that each row of `out` holds, or NO_MASK, and is kept up to date.
     Returns how many masks were new, the most fuel that a request took, and the bytes in use.
     """
-    misses = most_spent = 0
-    arena, stride = _fuelled(memory, fuel), plan.shape[1] - DRAFTS + 1
+    arena = _open(memory, fuel)
+    scratch = arena.scratch
+    rows_per_request = plan.shape[1] - DRAFTS + 1
+    row_count = len(plan) * rows_per_request
+    assert rows_per_request >= 1, "the plan lacks columns"
+    assert row_count <= len(out) and row_count <= len(held), "the plan has more rows than fit"
+    assert out.shape[1] == row_words(tokens), "the rows are not as wide as the vocabulary"
+
+    new_masks = 0
+    most_spent = 0
     for request in range(len(plan)):
-        arena.scratch.progress, arena.scratch.fuel = request, fuel
+        scratch.requests_filled = request
+        scratch.fuel = fuel
         line = plan[request]
-        state = int(line[STATE])
-        for position in range(stride if state else 0):
-            if state == at.DEAD:
-                mask = anything
-            elif position < line[FIRST_MASKED]:
-                mask = int(line[FREE_MASK])
-            else:
-                before = arena.scratch.pool_used
-                mask = steering.mask_within(arena, tokens, state, int(line[TOKENS_LEFT]) - position)
-                misses += mask >= before
-            index = request * stride + position
-            if held[index] != mask:
-                masks.write(arena.pool, mask, int(held[index]), out[index])
-                held[index] = mask
-            if state == at.DEAD or position == stride - 1:
-                continue
+        if line[STATE] != NO_STATE:
+            first_row = request * rows_per_request
+            new_masks += _fill_request(arena, tokens, line, out, held, first_row, anything)
+        line[SPENT] = fuel - scratch.fuel
+        most_spent = max(most_spent, line[SPENT])
+    used_bytes = arena.pool.itemsize * scratch.pool_used + arena.sets.itemsize * scratch.sets_used
+    return new_masks, most_spent, used_bytes
+
+
+@inlined
+def _fill_request(
+    arena: Arena,
+    tokens: Tokens,
+    line: NDArray[np.int64],
+    out: Rows,
+    held: NDArray[np.int32],
+    first_row: int,
+    anything: MaskId,
+) -> int:
+    """Returns how many masks were new."""
+    state = StateId(line[STATE])
+    _check(arena, state)
+    draft_count = len(line) - DRAFTS
+    new_masks = 0
+    for position in range(draft_count + 1):
+        if state == DEAD:
+            mask = anything
+        elif position < line[FIRST_MASKED]:
+            mask = MaskId(line[FREE_MASK])
+        else:
+            first_new_id = arena.scratch.pool_used
+            mask = steering.mask_within(arena, tokens, state, int(line[TOKENS_LEFT]) - position)
+            if mask >= first_new_id:
+                new_masks += 1
+
+        row = first_row + position
+        if held[row] != mask:
+            assert at.RESERVED <= mask < arena.scratch.pool_used, "the mask is not in the table"
+            masks.write(arena.pool, mask, MaskId(held[row]), out[row])
+            held[row] = mask
+
+        if state != DEAD and position < draft_count:
             draft = int(line[DRAFTS + position])
-            if not _allows(out[index], draft):
-                state = at.DEAD
+            if not bits.allows(out[row], draft):
+                state = DEAD
             elif position >= line[FIRST_FED]:
                 state = states.advance(arena, tokens, state, draft)
-        line[SPENT] = fuel - arena.scratch.fuel
-        most_spent = max(most_spent, line[SPENT])
-    return misses, most_spent, 4 * arena.scratch.pool_used + 8 * arena.scratch.sets_used
+    return new_masks
 
 
-@kernel
-def _allows(row: Any, token: int) -> bool:
-    return 0 <= token < 32 * len(row) and bool(row[token >> 5] >> (token & 31) & 1)
+@entry_point
+def advance(memory: Memory, tokens: Tokens, fuel: int, state: StateId, token: int) -> StateId:
+    """The state after a token, or DEAD."""
+    arena = _open(memory, fuel)
+    _check(arena, state)
+    if state == DEAD:
+        return DEAD
+    return states.advance(arena, tokens, state, token)
 
 
-@kernel
-def advance(memory: Memory, tokens: Tokens, fuel: int, state: int, token: int) -> int:
-    return states.advance(_fuelled(memory, fuel), tokens, state, token)
+@entry_point
+def step(memory: Memory, fuel: int, state: StateId, byte: int) -> StateId:
+    """The state after a byte, or DEAD."""
+    arena = _open(memory, fuel)
+    _check(arena, state)
+    assert 0 <= byte <= 255, "not a byte"
+    if state == DEAD:
+        return DEAD
+    return states.step(arena, state, byte)
 
 
-@kernel
-def is_steered(memory: Memory, tokens: Tokens, fuel: int, state: int, room: int) -> bool:
-    return steering.is_steered(_fuelled(memory, fuel), tokens, state, room)
+@entry_point
+def is_steered(memory: Memory, tokens: Tokens, fuel: int, state: StateId, tokens_left: int) -> bool:
+    arena = _open(memory, fuel)
+    _check(arena, state)
+    return state != DEAD and steering.is_steered(arena, tokens, state, tokens_left)
 
 
-@kernel
-def step(memory: Memory, fuel: int, state: int, byte: int) -> int:
-    return states.step(_fuelled(memory, fuel), state, byte)
+@entry_point
+def tokens_needed(memory: Memory, tokens: Tokens, fuel: int, state: StateId) -> int:
+    arena = _open(memory, fuel)
+    _check(arena, state)
+    if state == DEAD:  # as for any other state that has no completion
+        raise at.TooComplexError
+    return steering.tokens_needed(arena, tokens, state)
 
 
-@kernel
-def cost(memory: Memory, tokens: Tokens, fuel: int, state: int) -> int:
-    return steering.cost(_fuelled(memory, fuel), tokens, state)
-
-
-@kernel
-def start(memory: Memory, fuel: int, entry: int, ends: int) -> int:
-    return states.start(_fuelled(memory, fuel), entry, ends)
-
-
-@kernel
-def intern(memory: Memory, fuel: int, words: Any) -> int:
-    return threads.intern(_fuelled(memory, fuel), words, len(words) // 2)
-
-
-@kernel
-def state_of(memory: Memory, fuel: int, name: int) -> int:
-    return states.state_of(_fuelled(memory, fuel), name)
-
-
-@kernel
-def opened(memory: Memory, fuel: int, state: int) -> int:
-    return states.opened(_fuelled(memory, fuel), state)
-
-
-@kernel
-def syntax_bytes(memory: Memory, tokens: Tokens, fuel: int, state: int, token: int) -> int:
+@entry_point
+def syntax_bytes(memory: Memory, tokens: Tokens, fuel: int, state: StateId, token: int) -> int:
     """A bit for each byte of a valid token, set if it is JSON's syntax there rather than data."""
-    arena, bits = _fuelled(memory, fuel), 0
-    first = int(tokens.spans[token, START])
-    for index in range(min(tokens.spans[token + 1, START] - first, op.REGISTER_BITS)):
-        symbol = int(tokens.symbols[first + index])
-        if state == at.DEAD or symbol == at.AS_MARKUP:
+    arena = _open(memory, fuel)
+    _check(arena, state)
+    assert 0 <= token < token_count(tokens), "not a token"
+    spelling = tokens.symbols[tokens.spans[token, START] : tokens.spans[token + 1, START]]
+    syntax = 0
+    for index in range(min(len(spelling), _MOST_SYNTAX_BYTES)):
+        symbol = int(spelling[index])
+        if state == DEAD or symbol == at.AS_MARKUP:
             return 0
-        for place in threads.members(arena, states.opened(arena, state))[::2]:
-            here = place >> 32
-            more = here >= at.RESERVED and arena.pool[here + op.OP] == op.SYNTAX
-            while more:
-                bits |= int(arena.pool[here + op.A] <= symbol <= arena.pool[here + op.B]) << index
-                here += op.WIDTH
-                more = arena.pool[here + op.OP] == op.ALSO
+        if _is_syntax(arena, state, symbol):
+            syntax |= 1 << index
         state = states.step(arena, state, symbol)
-    return bits
+    return syntax
+
+
+@kernel
+def _is_syntax(arena: Arena, state: StateId, byte: int) -> bool:
+    pool = arena.pool
+    readers = states.expanded(arena, state)
+    for index in range(threads.size(arena, readers)):
+        address = threads.member(arena, readers, index).address
+        if pool[address + op.OP] != op.SYNTAX:
+            continue
+        while address != op.NO_ADDRESS:
+            if pool[address + op.A] <= byte <= pool[address + op.B]:
+                return True
+            address = op.next_range(pool, address)
+    return False
+
+
+@entry_point
+def all_but(memory: Memory, tokens: Tokens, fuel: int, forbidden: NDArray[np.int64]) -> MaskId:
+    return masks.all_but(_open(memory, fuel), tokens, forbidden)
+
+
+@entry_point
+def start(memory: Memory, fuel: int, entry: Address, ends: SetId) -> StateId:
+    return states.start(_open(memory, fuel), entry, ends)
+
+
+@entry_point
+def intern(memory: Memory, fuel: int, words: NDArray[np.int64]) -> SetId:
+    return threads.intern(_open(memory, fuel), words, len(words) // THREAD_WORDS)
+
+
+@entry_point
+def state_of(memory: Memory, fuel: int, set_id: SetId) -> StateId:
+    return states.state_of(_open(memory, fuel), set_id)
+
+
+@entry_point
+def expanded(memory: Memory, fuel: int, state: StateId) -> SetId:
+    arena = _open(memory, fuel)
+    _check(arena, state)
+    if state == DEAD:
+        return NO_SET
+    return states.expanded(arena, state)
 
 
 @view
-def _fuelled(memory: Memory, fuel: int) -> Arena:
-    arena = Arena(memory[0], memory[1], memory[2], memory[3][0])
+def _open(memory: Memory, fuel: int) -> Arena:
+    arena = Arena(memory.pool, memory.sets, memory.slots, memory.scratch[0])
     arena.scratch.fuel = fuel
     return arena
+
+
+@inlined
+def _check(arena: Arena, state: StateId) -> None:
+    assert state == DEAD or states.is_in_table(arena, state), "the state is not in the table"

@@ -1,115 +1,142 @@
-"""Kernels that build a state's mask, store it compactly, and write it into a row."""
+"""Builds masks, stores them compactly, and writes them into rows.
+
+A mask is built as its differences from a base row, one of the vocabulary's: call `begin`, then
+`set_allowed` or `allow_node` for the tokens that may differ, then `finish`.
+"""
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import NDArray
 
+from vllm_structured_plugin.table import bits
+from vllm_structured_plugin.table.bits import Row
+from vllm_structured_plugin.table.ids import DEAD, NO_MASK, MaskId, StateId
 from vllm_structured_plugin.table.kernels import arena as at
 from vllm_structured_plugin.table.kernels import states, threads, trie_walk
 from vllm_structured_plugin.table.kernels.arena import Arena, allocate
-from vllm_structured_plugin.table.kernels.jit import kernel
-from vllm_structured_plugin.table.kernels.tokens import TOKEN, TWIN, Tokens
+from vllm_structured_plugin.table.kernels.jit import inlined, kernel
+from vllm_structured_plugin.table.kernels.tokens import (
+    FULL_ROW,
+    NO_TOKEN,
+    TOKEN,
+    TWIN,
+    Tokens,
+    row_words,
+)
 
-_MOST_PATCHES = 512  # beyond this, copying a whole row is faster
-
-
-@kernel
-def words(tokens: Tokens) -> int:
-    return (len(tokens.spans) - 1 + 31) // 32
-
-
-@kernel
-def flip(arena: Arena, base: int, token: int, allowed: bool) -> None:
-    """In the mask being built, `scratch.row` has the bits that differ from the base row."""
-    scratch, word, bit = arena.scratch, token >> 5, np.int32(1) << np.int32(token & 31)
-    before = scratch.row[word]
-    if bool((arena.pool[base + word] ^ before) & bit) != allowed:
-        scratch.row[word] = before ^ bit
-        if not before:
-            scratch.touched[scratch.touched_count] = word
-            scratch.touched_count += 1
+# Beyond this, a mask gets a row of its own, which is faster to copy. So many patches take as much
+# memory as a row of 32,768 tokens.
+_MOST_PATCHES = 512
 
 
 @kernel
-def allow_spelled(arena: Arena, tokens: Tokens, base: int, node: int) -> None:
+def begin(arena: Arena, tokens: Tokens, row: int) -> int:
+    """Start a mask from one of the vocabulary's rows. Returns its base: where that row lies."""
+    scratch = arena.scratch
+    for index in range(scratch.flipped_count):
+        scratch.flipped[scratch.flipped_words[index]] = 0
+    scratch.flipped_count = 0
+    return at.RESERVED + row * row_words(tokens)
+
+
+@inlined
+def set_allowed(arena: Arena, base: int, token: int, allowed: bool) -> None:
+    scratch = arena.scratch
+    is_in_base = bits.allows(arena.pool[base:], token)
+    should_differ = allowed != is_in_base
+    if bits.allows(scratch.flipped, token) == should_differ:
+        return
+    word = bits.word_of(token)
+    if scratch.flipped[word] == 0:
+        scratch.flipped_words[scratch.flipped_count] = word
+        scratch.flipped_count += 1
+    scratch.flipped[word] ^= bits.bit_of(token)
+
+
+@inlined
+def allow_node(arena: Arena, tokens: Tokens, base: int, node: int) -> None:
+    """Allow the tokens that end at a node of a trie, if there are any."""
     token = int(tokens.trie[node, TOKEN])
-    while token >= 0:
-        flip(arena, base, token, True)
+    while token != NO_TOKEN:
+        set_allowed(arena, base, token, True)
         token = int(tokens.spans[token, TWIN])
 
 
 @kernel
-def store(arena: Arena, tokens: Tokens, base: int) -> int:
-    """Keep the mask that was being built."""
-    pool, scratch = arena.pool, arena.scratch
-    count, width = int(scratch.touched_count), words(tokens)
-    dense = count > _MOST_PATCHES
-    mask = allocate(arena, at.PATCHES + (width if dense else 2 * count))
-    body = mask + at.PATCHES
-    pool[mask + at.BASE], pool[mask + at.PATCH_COUNT] = (body, 0) if dense else (base, count)
-    for word in range(width if dense else 0):
-        pool[body + word] = pool[base + word] ^ scratch.row[word]
-    for index in range(0 if dense else count):
-        word = scratch.touched[index]
-        pool[body + 2 * index] = word
-        pool[body + 2 * index + 1] = pool[base + word] ^ scratch.row[word]
-    discard(arena)
+def finish(arena: Arena, tokens: Tokens, base: int) -> MaskId:
+    pool = arena.pool
+    scratch = arena.scratch
+    patch_count = int(scratch.flipped_count)
+    if patch_count > _MOST_PATCHES:
+        mask = MaskId(allocate(arena, at.PATCHES + row_words(tokens)))
+        own_row = mask + at.PATCHES
+        pool[mask + at.BASE] = own_row
+        pool[mask + at.PATCH_COUNT] = 0
+        for word in range(row_words(tokens)):
+            pool[own_row + word] = pool[base + word] ^ scratch.flipped[word]
+        return mask
+
+    mask = MaskId(allocate(arena, at.PATCHES + at.PATCH_SIZE * patch_count))
+    pool[mask + at.BASE] = base
+    pool[mask + at.PATCH_COUNT] = patch_count
+    for index in range(patch_count):
+        patch = _patch(mask, index)
+        word = scratch.flipped_words[index]
+        pool[patch + at.PATCH_INDEX] = word
+        pool[patch + at.PATCH_WORD] = pool[base + word] ^ scratch.flipped[word]
     return mask
 
 
-@kernel
-def discard(arena: Arena) -> None:
-    for index in range(arena.scratch.touched_count):
-        arena.scratch.row[arena.scratch.touched[index]] = 0
-    arena.scratch.touched_count = 0
+@inlined
+def _patch(mask: MaskId, index: int) -> int:
+    return mask + at.PATCHES + at.PATCH_SIZE * index
 
 
 @kernel
-def base_row(tokens: Tokens, row: int) -> int:
-    """Where one of the vocabulary's own rows lies in the pool."""
-    return at.RESERVED + row * words(tokens)
-
-
-@kernel
-def mask_of(arena: Arena, tokens: Tokens, state: int) -> int:
+def mask_of(arena: Arena, tokens: Tokens, state: StateId) -> MaskId:
     pool = arena.pool
-    if not pool[state + at.MASK]:
-        same = trie_walk.representative(arena, tokens, state)
-        if not pool[same + at.MASK]:
-            row, count = trie_walk.survey(arena, tokens, same)
-            base = base_row(tokens, row)
-            discard(arena)
-            for index in range(count):
-                allow_spelled(arena, tokens, base, int(arena.scratch.nodes[index]))
-            for end in threads.members(arena, states.end_tokens(arena, same))[1::2]:
-                flip(arena, base, end, states.advance(arena, tokens, same, end) != at.DEAD)
-            pool[same + at.MASK] = store(arena, tokens, base)
-        pool[state + at.MASK] = pool[same + at.MASK]
-    return int(pool[state + at.MASK])
+    if pool[state + at.MASK] == NO_MASK:
+        representative = trie_walk.representative(arena, tokens, state)
+        if pool[representative + at.MASK] == NO_MASK:
+            pool[representative + at.MASK] = _compute_mask(arena, tokens, representative)
+        pool[state + at.MASK] = pool[representative + at.MASK]
+    return MaskId(pool[state + at.MASK])
 
 
 @kernel
-def all_but(arena: Arena, tokens: Tokens, row: int, forbidden: Any) -> int:
-    base = base_row(tokens, row)
-    discard(arena)
+def _compute_mask(arena: Arena, tokens: Tokens, state: StateId) -> MaskId:
+    allowed = trie_walk.find_allowed(arena, tokens, state)
+    base = begin(arena, tokens, allowed.row)
+    for index in range(allowed.node_count):
+        allow_node(arena, tokens, base, int(arena.scratch.walk_nodes[index]))
+    ends = states.end_tokens(arena, state)
+    for index in range(threads.size(arena, ends)):
+        end = threads.member(arena, ends, index).register
+        set_allowed(arena, base, end, states.advance(arena, tokens, state, end) != DEAD)
+    return finish(arena, tokens, base)
+
+
+@kernel
+def all_but(arena: Arena, tokens: Tokens, forbidden: NDArray[np.int64]) -> MaskId:
+    base = begin(arena, tokens, FULL_ROW)
     for token in forbidden:
-        flip(arena, base, token, False)
-    return store(arena, tokens, base)
+        set_allowed(arena, base, int(token), False)
+    return finish(arena, tokens, base)
 
 
 @kernel
-def write(pool: Any, mask: int, held: int, row: Any) -> None:
-    """Make the row hold the mask. If it holds a similar one, only their differences are written."""
+def write(pool: NDArray[np.int32], mask: MaskId, held: MaskId, row: Row) -> None:
+    """Make the row hold the mask. If `held`, which it holds, has the same base, little changes."""
     base = pool[mask + at.BASE]
-    source = pool[base : base + len(row)]
-    if held and pool[held + at.BASE] == base:
+    base_row = pool[base : base + len(row)]
+    if held != NO_MASK and pool[held + at.BASE] == base:
         for index in range(pool[held + at.PATCH_COUNT]):
-            word = pool[held + at.PATCHES + 2 * index]
-            row[word] = source[word]
+            word = pool[_patch(held, index) + at.PATCH_INDEX]
+            row[word] = base_row[word]
     else:
         for word in range(len(row)):
-            row[word] = source[word]
+            row[word] = base_row[word]
     for index in range(pool[mask + at.PATCH_COUNT]):
-        row[pool[mask + at.PATCHES + 2 * index]] = pool[mask + at.PATCHES + 2 * index + 1]
+        patch = _patch(mask, index)
+        row[pool[patch + at.PATCH_INDEX]] = pool[patch + at.PATCH_WORD]

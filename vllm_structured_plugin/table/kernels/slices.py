@@ -1,96 +1,101 @@
-"""Slices: big classes of word-like tokens, which a state can be proven to allow all at once.
+"""Proves that a state allows every token of a slice. `slice_automata.py` says what slices are.
 
-A program promises nothing about a pattern such as [a-z_]+, and trying its tokens one by one takes
-milliseconds. Running the slice's own small automaton alongside the state takes microseconds.
+The proof runs the slice's automaton alongside the state, breadth first, over every text that the
+slice could hold. It fails at the first byte that the slice accepts and the state does not.
 """
 
 from __future__ import annotations
 
-from string import ascii_letters, ascii_lowercase
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
-
-from vllm_structured_plugin.table.kernels import arena as at
+from vllm_structured_plugin.table.ids import DEAD, StateId
 from vllm_structured_plugin.table.kernels import states
 from vllm_structured_plugin.table.kernels.arena import Arena
-from vllm_structured_plugin.table.kernels.jit import kernel
-
-LONGEST = 20  # bytes; longer tokens are in no slice
-OUTSIDE = 4  # the state of a slice's automaton that rejects
-# Each is some ASCII characters, and whether most of Unicode joins them. The largest come first,
-# and the last is a part of every other.
-_SLICES = (
-    (ascii_letters + " ._-(", True),
-    (ascii_letters + " ", True),
-    (ascii_letters + " ", False),
-    (ascii_lowercase + " ", False),
-    (ascii_letters + "._-(", True),
-    (ascii_letters + "._-(/", False),
-    (ascii_letters + "._-", False),
-    (ascii_letters + "_", False),
-    (ascii_letters, False),
-    (ascii_lowercase, False),
+from vllm_structured_plugin.table.kernels.jit import inlined, kernel
+from vllm_structured_plugin.table.kernels.scratch import MOST_PAIRS, Scratch
+from vllm_structured_plugin.table.kernels.tokens import (
+    FIRST_SLICE,
+    LONGEST_IN_SLICE,
+    NO_PROMISE,
+    SLICE_REJECTED,
+    SLICE_START,
+    Tokens,
 )
 
-
-def automata() -> Any:
-    """[slice, state, symbol] -> state. The states between 0 and OUTSIDE are within a character."""
-    tables = np.full((len(_SLICES), OUTSIDE + 1, at.AS_MARKUP + 1), OUTSIDE, np.int8)
-    for table, (characters, wide) in zip(tables, _SLICES, strict=True):
-        table[0, list(characters.encode())] = 0
-        if wide:  # less the blocks with white space in them, which \S and the dot leave out
-            table[0, 0xC3:0xE0], table[0, 0xE4:0xED], table[0, 0xE0] = 1, 2, 3
-            table[1, 0x80:0xC0], table[2, 0x80:0xC0], table[3, 0xA0:0xC0] = 0, 1, 1
-    return tables
+_NOT_PROVEN = -1
+_FIRST_PRINTABLE = 0x20  # no slice has a control character
 
 
-def members(table: Any, symbols: Any, starts: Any) -> Any:
-    """For each token, whether it is in the slice."""
-    lengths = np.diff(starts)
-    inside = (lengths > 0) & (lengths <= LONGEST)
-    tokens = np.flatnonzero(inside)
-    state = np.zeros(len(tokens), np.int8)
-    for depth in range(LONGEST):
-        state = table[state, symbols[starts[tokens] + depth]]
-        inside[tokens[state == OUTSIDE]] = False
-        unfinished = (state != OUTSIDE) & (lengths[tokens] > depth + 1)
-        tokens, state = tokens[unfinished], state[unfinished]
-    return inside
+class Proof(NamedTuple):
+    promise: int  # NO_PROMISE if no slice was proven
+    longest_completion: int  # no token of the slice leads to a greater distance
 
 
-@kernel
-def largest_allowed(arena: Arena, tables: Any, state: int) -> int:
-    """The slice, or -1. `scratch.slice_reach` bounds the distance after any of its tokens."""
-    if _allows(arena, tables[len(tables) - 1], state):
-        for index in range(len(tables)):
-            if _allows(arena, tables[index], state):
-                return index
-    return -1
+# A pair packs a state with the state that the slice's automaton is in after the same bytes.
+@inlined
+def _pair(state: StateId, slice_state: int) -> int:
+    return state << 8 | slice_state
+
+
+@inlined
+def _state_in(pair: int) -> StateId:
+    return StateId(pair >> 8)
+
+
+@inlined
+def _slice_state_in(pair: int) -> int:
+    return pair & 0xFF
 
 
 @kernel
-def _allows(arena: Arena, table: Any, start: int) -> bool:
-    pairs = arena.scratch.pairs  # of a state, and the slice's state
-    pairs[0] = start << 8
-    done, count, furthest = 0, 1, 0
-    for _ in range(LONGEST):
-        level = count
-        while done < level:
-            state, inner, latest = int(pairs[done] >> 8), pairs[done] & 255, 0
+def largest_allowed(arena: Arena, tokens: Tokens, state: StateId) -> Proof:
+    slice_count = len(tokens.slice_automata)
+    # The last slice is a part of every other, so most states are done after this one proof.
+    if _prove(arena, tokens, slice_count - 1, state) != _NOT_PROVEN:
+        for index in range(slice_count):
+            longest_completion = _prove(arena, tokens, index, state)
+            if longest_completion != _NOT_PROVEN:
+                return Proof(FIRST_SLICE + index, longest_completion)
+    return Proof(NO_PROMISE, 0)
+
+
+@kernel
+def _prove(arena: Arena, tokens: Tokens, slice_index: int, start: StateId) -> int:
+    """The greatest distance after any token of the slice, or _NOT_PROVEN."""
+    automaton = tokens.slice_automata[slice_index]
+    pairs = arena.scratch.slice_pairs
+    pairs[0] = _pair(start, SLICE_START)
+    count = 1
+    done = 0
+    longest_completion = 0
+    for _ in range(LONGEST_IN_SLICE):
+        level_end = count
+        while done < level_end:
+            state = _state_in(int(pairs[done]))
+            slice_state = _slice_state_in(int(pairs[done]))
             done += 1
-            for byte in range(32, 256):
-                if table[inner, byte] == OUTSIDE:
+            previous_pair = 0
+            for byte in range(_FIRST_PRINTABLE, 256):
+                slice_target = int(automaton[slice_state, byte])
+                if slice_target == SLICE_REJECTED:
                     continue
-                target = int(arena.pool[state + byte]) or states.learn(arena, state, byte)
-                if target == at.DEAD or count == at.MOST_PAIRS:
-                    return False
-                if latest != target << 8 | table[inner, byte]:
-                    furthest = max(furthest, states.distance(arena, target))
-                    pairs[count] = latest = target << 8 | table[inner, byte]
-                    is_new = True
-                    for index in range(count):
-                        is_new &= pairs[index] != latest
-                    count += is_new
-    arena.scratch.slice_reach = furthest
-    return True
+                target = states.step(arena, state, byte)
+                if target == DEAD or count == MOST_PAIRS:
+                    return _NOT_PROVEN
+                pair = _pair(target, slice_target)
+                if pair == previous_pair:  # as for most neighbours, which saves the search
+                    continue
+                previous_pair = pair
+                longest_completion = max(longest_completion, states.distance(arena, target))
+                if _is_new(arena.scratch, count, pair):
+                    pairs[count] = pair
+                    count += 1
+    return longest_completion
+
+
+@inlined
+def _is_new(scratch: Scratch, count: int, pair: int) -> bool:
+    is_new = True
+    for index in range(count):  # with no early exit, the loop is vectorized
+        is_new &= scratch.slice_pairs[index] != pair
+    return is_new

@@ -1,148 +1,220 @@
-"""Kernels on states. A state is a set of threads, and learns its transitions as they are tried."""
+"""States. A state is a set of threads, and its transitions are computed as they are tried."""
 
 from __future__ import annotations
 
 from vllm_structured_plugin.program import instructions as op
+from vllm_structured_plugin.program.instructions import Address
+from vllm_structured_plugin.table.ids import DEAD, NO_SET, NO_STATE, SetId, StateId
 from vllm_structured_plugin.table.kernels import arena as at
-from vllm_structured_plugin.table.kernels import threads
+from vllm_structured_plugin.table.kernels import closure, threads
 from vllm_structured_plugin.table.kernels.arena import Arena, allocate, burn
-from vllm_structured_plugin.table.kernels.jit import kernel
-from vllm_structured_plugin.table.kernels.tokens import START, Tokens
+from vllm_structured_plugin.table.kernels.jit import CHECKED, inlined, kernel
+from vllm_structured_plugin.table.kernels.threads import Thread
+from vllm_structured_plugin.table.kernels.tokens import START, Tokens, token_count
 
-_FUEL_PER_STATE = 150  # mostly for its memory
+_FUEL_PER_STATE = 150  # mostly for its kilobyte of memory
+_RANGES_PER_FUEL = 4  # comparing a byte with a range is less work than running a thread
+
+
+@inlined
+def set_of(arena: Arena, state: StateId) -> SetId:
+    return SetId(arena.pool[state + at.SET])
+
+
+@inlined
+def status(arena: Arena, state: StateId) -> int:
+    return int(arena.pool[state + at.STATUS])
+
+
+@inlined
+def distance(arena: Arena, state: StateId) -> int:
+    """The bytes in the state's shortest completion."""
+    return int(arena.sets[set_of(arena, state) + at.DISTANCE])
+
+
+@inlined
+def end_tokens(arena: Arena, state: StateId) -> SetId:
+    """The set whose registers are the tokens that end this state's output."""
+    return SetId(arena.sets[set_of(arena, state) + at.END_TOKENS])
+
+
+@inlined
+def is_in_table(arena: Arena, state: StateId) -> bool:
+    """An id from before the table was cleared fails this, unless a new state has the same."""
+    if not at.RESERVED <= state <= arena.scratch.pool_used - at.STATE_SIZE:
+        return False
+    set_id = set_of(arena, state)
+    return NO_SET < set_id < arena.scratch.sets_used and arena.sets[set_id + at.STATE] == state
 
 
 @kernel
-def state_of(arena: Arena, name: int) -> int:
-    if not name:
-        return at.DEAD
-    if not arena.sets[name + at.STATE]:
+def state_of(arena: Arena, set_id: SetId) -> StateId:
+    if set_id == NO_SET:
+        return DEAD
+    if arena.sets[set_id + at.STATE] == NO_STATE:
         state = allocate(arena, at.STATE_SIZE)
         record = arena.pool[state : state + at.STATE_SIZE]
-        for index in range(at.STATE_SIZE):
-            record[index] = 0
-        record[at.SET] = name
-        for address in threads.members(arena, name)[::2]:
-            if address >> 32 == at.AT_BOTTOM:
+        for field in range(at.STATE_SIZE):
+            record[field] = 0
+        record[at.SET] = set_id
+        for index in range(threads.size(arena, set_id)):
+            address = threads.member(arena, set_id, index).address
+            if address == at.AT_BOTTOM:
                 record[at.STATUS] = at.COMPLETE
-            elif address >> 32 == at.AT_FINISH:
+            elif address == at.AT_FINISH:
                 record[at.STATUS] = at.FINISHED
-        arena.sets[name + at.STATE] = state
-        burn(arena, _FUEL_PER_STATE)
-    return int(arena.sets[name + at.STATE])
+        arena.sets[set_id + at.STATE] = state
+        burn(arena.scratch, _FUEL_PER_STATE)
+    return StateId(arena.sets[set_id + at.STATE])
 
 
 @kernel
-def start(arena: Arena, entry: int, ends: int) -> int:
-    bottom = _alone(arena, at.AT_BOTTOM, ends)
-    threads.begin(arena)
-    threads.visit(arena.scratch, entry << 32 | bottom, 0)
-    return state_of(arena, threads.settle(arena))
+def start(arena: Arena, entry: Address, ends: SetId) -> StateId:
+    bottom = _marker_set(arena, at.AT_BOTTOM, ends)
+    closure.begin(arena.scratch)
+    closure.visit(arena.scratch, entry, bottom, 0)
+    return state_of(arena, closure.finish(arena))
+
+
+@inlined
+def _marker_set(arena: Arena, marker: Address, ends: SetId) -> SetId:
+    threads.write(arena.scratch.new_set, 0, Thread(marker, ends, 0))
+    return threads.intern(arena, arena.scratch.new_set, 1)
 
 
 @kernel
-def _alone(arena: Arena, address: int, below: int) -> int:
-    arena.scratch.group[0], arena.scratch.group[1] = address << 32 | below, 0
-    return threads.intern(arena, arena.scratch.group, 1)
+def expanded(arena: Arena, state: StateId) -> SetId:
+    """The state's threads, once each that waits at a shortcut has gone on to what it reads."""
+    if arena.pool[state + at.EXPANDED] == NO_SET:
+        set_id = set_of(arena, state)
+        if _has_shortcut(arena, set_id):
+            set_id = _past_shortcuts(arena, set_id)
+        arena.pool[state + at.EXPANDED] = set_id
+    return SetId(arena.pool[state + at.EXPANDED])
 
 
-@kernel
-def opened(arena: Arena, state: int) -> int:
-    """The state's threads, with each shortcut replaced by what it stands for."""
-    pool = arena.pool
-    if not pool[state + at.OPENED]:
-        name = int(pool[state + at.SET])
-        members, found = threads.members(arena, name), False
-        for index in range(0, len(members), 2):
-            found |= pool[(members[index] >> 32) + op.OP] == op.SHORTCUT
-        if found:
-            threads.begin(arena)
-            for index in range(0, len(members), 2):
-                place = members[index]
-                if pool[(place >> 32) + op.OP] == op.SHORTCUT:
-                    place += int(pool[(place >> 32) + op.NEXT]) << 32
-                threads.visit(arena.scratch, place, members[index + 1])
-            name = threads.settle(arena) or threads.intern(arena, members, 0)
-        pool[state + at.OPENED] = name
-    return int(pool[state + at.OPENED])
+@inlined
+def _has_shortcut(arena: Arena, set_id: SetId) -> bool:
+    for index in range(threads.size(arena, set_id)):
+        if threads.is_at_shortcut(arena, threads.member(arena, set_id, index)):
+            return True
+    return False
 
 
-@kernel
-def learn(arena: Arena, state: int, symbol: int) -> int:
-    """Work out a transition, and with it those of the neighbouring bytes that go the same way."""
-    pool = arena.pool
-    members = threads.members(arena, opened(arena, state))
-    lowest, highest = (symbol, symbol) if symbol >= at.AS_MARKUP else (0, 255)
-    ranges = 0
-    threads.begin(arena)
-    for index in range(0, len(members), 2):
-        place, register = members[index], members[index + 1]
-        here, below = int(place >> 32), place & threads.LOW_HALF
-        if symbol >= at.AS_MARKUP:
-            role = pool[here + op.OP]
-            if role == op.MARKUP or (role > op.MARKUP and symbol == at.AS_MARKUP):
-                threads.visit(arena.scratch, place, register)
-            continue
-        more = here >= at.RESERVED
-        while more:
-            low, high = int(pool[here + op.A]), int(pool[here + op.B])
-            if symbol < low:
-                highest = min(highest, low - 1)
-            elif symbol > high:
-                lowest = max(lowest, high + 1)
-            else:
-                lowest, highest = max(lowest, low), min(highest, high)
-                threads.visit(
-                    arena.scratch, here + int(pool[here + op.NEXT]) << 32 | below, register
-                )
-            here += op.WIDTH
-            ranges += 1
-            more = pool[here + op.OP] == op.ALSO
-    burn(arena, 1 + ranges // 4)
-    target = state_of(arena, threads.settle(arena)) if arena.scratch.visited_count else at.DEAD
-    known = pool[state + lowest : state + highest + 1]
-    for index in range(len(known)):
-        known[index] = target
+@inlined
+def _past_shortcuts(arena: Arena, set_id: SetId) -> SetId:
+    closure.begin(arena.scratch)
+    for index in range(threads.size(arena, set_id)):
+        thread = threads.member(arena, set_id, index)
+        address = thread.address
+        if threads.is_at_shortcut(arena, thread):
+            address = op.next_address(arena.pool, address)
+        closure.visit(arena.scratch, address, thread.callers, thread.register)
+    readers = closure.finish(arena)
+    if readers == NO_SET:  # in EXPANDED that would mean "not computed", so store an empty set
+        return threads.intern(arena, arena.scratch.new_set, 0)
+    return readers
+
+
+@inlined
+def step(arena: Arena, state: StateId, symbol: int) -> StateId:
+    """The state after a symbol, or DEAD."""
+    target = StateId(arena.pool[state + symbol])
+    if target == NO_STATE:
+        return compute_transition(arena, state, symbol)
     return target
 
 
 @kernel
-def step(arena: Arena, state: int, symbol: int) -> int:
-    return int(arena.pool[state + symbol]) or learn(arena, state, symbol)
+def compute_transition(arena: Arena, state: StateId, symbol: int) -> StateId:
+    """Also stores the transitions of the neighbouring bytes that no range tells from this one."""
+    assert is_in_table(arena, state), "a transition from what is no state"
+    pool = arena.pool
+    scratch = arena.scratch
+    readers = expanded(arena, state)
+    is_byte = symbol < at.AS_MARKUP
+    first_alike = 0 if is_byte else symbol
+    last_alike = 255 if is_byte else symbol
+    range_count = 0
+    closure.begin(scratch)
+    for index in range(threads.size(arena, readers)):
+        address, callers, register = threads.member(arena, readers, index)
+        if at.is_marker(address):
+            continue
+        if CHECKED:
+            assert op.reads_a_byte(pool[address + op.OP]), "a shortcut leads to another"
+        if not is_byte:
+            if _survives(pool[address + op.OP], symbol):
+                closure.visit(scratch, address, callers, register)
+            continue
+        while address != op.NO_ADDRESS:
+            low = int(pool[address + op.A])
+            high = int(pool[address + op.B])
+            if symbol < low:
+                last_alike = min(last_alike, low - 1)
+            elif symbol > high:
+                first_alike = max(first_alike, high + 1)
+            else:
+                first_alike = max(first_alike, low)
+                last_alike = min(last_alike, high)
+                closure.visit(scratch, op.next_address(pool, address), callers, register)
+            range_count += 1
+            address = op.next_range(pool, address)
+    burn(scratch, 1 + range_count // _RANGES_PER_FUEL)
+
+    target = DEAD
+    if scratch.visited_count > 0:
+        target = state_of(arena, closure.finish(arena))
+    transitions = pool[state + first_alike : state + last_alike + 1]
+    for index in range(len(transitions)):
+        transitions[index] = target
+    return target
+
+
+@inlined
+def _survives(role: int, symbol: int) -> bool:
+    """Whether a special token may spell the next byte of a thread in this role."""
+    return role == op.MARKUP or (symbol == at.AS_MARKUP and op.is_free_text(role))
 
 
 @kernel
-def distance(arena: Arena, state: int) -> int:
-    return int(arena.sets[arena.pool[state + at.SET] + at.DISTANCE])
-
-
-@kernel
-def end_tokens(arena: Arena, state: int) -> int:
-    """The set whose registers are the tokens that end this state's output."""
-    return int(arena.sets[arena.pool[state + at.SET] + at.ENDS])
-
-
-@kernel
-def advance(arena: Arena, tokens: Tokens, state: int, token: int) -> int:
+def advance(arena: Arena, tokens: Tokens, state: StateId, token: int) -> StateId:
     """The state after a token, or DEAD."""
-    if token < 0 or token >= len(tokens.spans) - 1:
-        return at.DEAD
-    ends, is_end = end_tokens(arena, state), False
-    for end in threads.members(arena, ends)[1::2]:
-        is_end |= end == token
-    if not (is_end and arena.pool[state + at.STATUS] != at.INCOMPLETE):
-        spelling = tokens.symbols[tokens.spans[token, START] : tokens.spans[token + 1, START]]
-        if not len(spelling):
-            return at.DEAD
-        for symbol in spelling:
-            is_literal = is_end and symbol == at.AS_MARKUP
-            state = step(arena, state, at.AS_LITERAL if is_literal else int(symbol))
-            if state == at.DEAD:
-                return at.DEAD
-        # Within the value an ordinary end token is just text. A special one may only be the
-        # last of a tag's markup, as some chat formats have it.
-        if not is_end or spelling[0] != at.AS_MARKUP:
-            return state
-        if arena.pool[state + at.STATUS] != at.COMPLETE:
-            return at.DEAD
-    return state_of(arena, _alone(arena, at.AT_FINISH, ends))
+    if not 0 <= token < token_count(tokens):
+        return DEAD
+    ends = end_tokens(arena, state)
+    is_end = _is_end_token(arena, ends, token)
+    if is_end and status(arena, state) != at.INCOMPLETE:
+        return _finished(arena, ends)
+
+    spelling = tokens.symbols[tokens.spans[token, START] : tokens.spans[token + 1, START]]
+    if len(spelling) == 0:
+        return DEAD
+    for symbol in spelling:
+        if is_end and symbol == at.AS_MARKUP:
+            state = step(arena, state, at.AS_END_MARKUP)
+        else:
+            state = step(arena, state, int(symbol))
+        if state == DEAD:
+            return DEAD
+    # Within the value an ordinary end token is just text. A special one may only be the last of
+    # a tag's markup, as some chat formats have it.
+    is_special = spelling[0] == at.AS_MARKUP
+    if not (is_end and is_special):
+        return state
+    if status(arena, state) == at.COMPLETE:
+        return _finished(arena, ends)
+    return DEAD
+
+
+@inlined
+def _is_end_token(arena: Arena, ends: SetId, token: int) -> bool:
+    for index in range(threads.size(arena, ends)):
+        if threads.member(arena, ends, index).register == token:
+            return True
+    return False
+
+
+@kernel
+def _finished(arena: Arena, ends: SetId) -> StateId:
+    return state_of(arena, _marker_set(arena, at.AT_FINISH, ends))

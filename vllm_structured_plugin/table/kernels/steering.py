@@ -1,128 +1,194 @@
-"""Kernels for `finish_within_budget`.
+"""Steering, for `finish_within_budget`: masks that leave an output enough tokens to end validly.
 
-Each state has one completion, found by always taking the byte that leaves the shortest distance,
-and its cost is the fewest tokens that spell it. So some token always lowers the cost, and allowing
-only tokens after which the cost still fits the budget can never strand an output.
+Each state has one shortest completion, found by always taking the byte that leaves the least
+distance, and it needs the fewest tokens that spell that completion. So some token always lowers
+the need, and an output is never stranded if it is allowed only the tokens after which the need
+still fits the tokens left.
+
+The program must have its distances.
 """
 
 from __future__ import annotations
 
 from vllm_structured_plugin.program import instructions as op
+from vllm_structured_plugin.table.ids import DEAD, MaskId, StateId
 from vllm_structured_plugin.table.kernels import arena as at
 from vllm_structured_plugin.table.kernels import masks, states, threads, trie_walk
 from vllm_structured_plugin.table.kernels.arena import Arena, TooComplexError, allocate
-from vllm_structured_plugin.table.kernels.jit import kernel
-from vllm_structured_plugin.table.kernels.tokens import CHILDREN, NO_TOKENS, SYMBOL, TOKEN, Tokens
+from vllm_structured_plugin.table.kernels.jit import inlined, kernel
+from vllm_structured_plugin.table.kernels.scratch import MOST_COMPLETION_BYTES
+from vllm_structured_plugin.table.kernels.threads import FAR
+from vllm_structured_plugin.table.kernels.tokens import (
+    EMPTY_ROW,
+    FIRST_CHILD,
+    NO_PROMISE,
+    NO_TOKEN,
+    ROOT,
+    SYMBOL,
+    TOKEN,
+    Tokens,
+)
 
-_LONGEST_CHARACTER = 6  # \u0000
+_LONGEST_CHARACTER = len(r"\u0000")  # in bytes, as a completion spells it
+# An output with no budget has UNLIMITED tokens left, less the position of a draft.
+_NO_BUDGET = op.UNLIMITED // 2
+_FIRST_PRINTABLE = 0x20
+_NO_BYTE = -1
+_NO_NODE = -1
+_NO_LINK = 0
 
 
 @kernel
-def closer(arena: Arena, state: int) -> int:
-    """The next byte of an incomplete state's completion."""
-    if not arena.pool[state + at.CLOSER]:
-        best, nearest = -1, 2**62
+def _next_byte(arena: Arena, state: StateId) -> int:
+    """The next byte of an incomplete state's shortest completion."""
+    if arena.pool[state + at.NEXT_BYTE] == 0:
+        best = _NO_BYTE
+        nearest = FAR + 1
         for index in range(256):
-            byte = (index + 32) % 256  # of equals, prefer what can be printed
+            byte = (_FIRST_PRINTABLE + index) % 256  # of equals, prefer what can be printed
             target = states.step(arena, state, byte)
-            if target != at.DEAD and states.distance(arena, target) < nearest:
-                best, nearest = byte, states.distance(arena, target)
-        if best < 0:
+            if target != DEAD and states.distance(arena, target) < nearest:
+                best = byte
+                nearest = states.distance(arena, target)
+        if best == _NO_BYTE:
             raise TooComplexError
-        arena.pool[state + at.CLOSER] = best + 1
-    return int(arena.pool[state + at.CLOSER]) - 1
+        arena.pool[state + at.NEXT_BYTE] = 1 + best
+    return int(arena.pool[state + at.NEXT_BYTE]) - 1
 
 
 @kernel
-def cost(arena: Arena, tokens: Tokens, state: int) -> int:
-    pool, path = arena.pool, arena.scratch.path
-    length, onward = 0, state
-    while not pool[onward + at.COST] and pool[onward + at.STATUS] == at.INCOMPLETE:
-        if length == at.LONGEST_COMPLETION:
-            raise TooComplexError
-        path[length] = onward
-        length += 1
-        onward = states.step(arena, onward, closer(arena, onward))
-    if pool[onward + at.STATUS] == at.COMPLETE:
-        pool[onward + at.COST] = 1
-    for index in range(length - 1, -1, -1):
-        pool[path[index] + at.COST] = 1 + _cheapest_after_a_token(arena, tokens, int(path[index]))
-    return int(pool[state + at.COST])
-
-
-@kernel
-def _cheapest_after_a_token(arena: Arena, tokens: Tokens, state: int) -> int:
-    pool, trie = arena.pool, tokens.trie
-    node, cheapest = 0, 2**30
-    while node >= 0 and pool[state + at.STATUS] == at.INCOMPLETE:
-        byte = pool[state + at.CLOSER] - 1
-        state, parent, node = int(pool[state + byte]), node, -1
-        for child in range(trie[parent, CHILDREN], trie[parent + 1, CHILDREN]):
-            if trie[child, SYMBOL] == byte:
-                node = child
-        if node >= 0 and trie[node, TOKEN] >= 0:
-            cheapest = min(cheapest, int(pool[state + at.COST]))
-    return cheapest
-
-
-@kernel
-def _reach(arena: Arena, tokens: Tokens, state: int) -> int:
-    """A bound on the cost after any token. It counts bytes, and takes the shortcuts."""
+def tokens_needed(arena: Arena, tokens: Tokens, state: StateId) -> int:
+    """To complete the output and end it. It is 0 for a finished output."""
     pool = arena.pool
-    if not pool[state + at.REACH]:
-        arena.scratch.slice_reach = 0
-        count = trie_walk.survey(arena, tokens, state)[1]
-        furthest = int(arena.scratch.slice_reach)
-        for index in range(count):
-            furthest = max(furthest, states.distance(arena, int(arena.scratch.states[index])))
-        for place in threads.members(arena, int(pool[state + at.SET]))[::2]:
-            if pool[(place >> 32) + op.OP] == op.SHORTCUT:
-                setback = (pool[(place >> 32) + op.A] // op.KINDS + 1) * _LONGEST_CHARACTER
-                furthest = max(furthest, threads.distance(arena, place) + setback)
-        pool[state + at.REACH] = furthest + 1
-    return int(pool[state + at.REACH])
+    completion = arena.scratch.completion
+    # Follow the completion until the need is known, and then work backwards.
+    length = 0
+    onward = state
+    while pool[onward + at.TOKENS_NEEDED] == 0 and states.status(arena, onward) == at.INCOMPLETE:
+        if length == MOST_COMPLETION_BYTES:
+            raise TooComplexError
+        completion[length] = onward
+        length += 1
+        onward = states.step(arena, onward, _next_byte(arena, onward))
+    if states.status(arena, onward) == at.COMPLETE:
+        pool[onward + at.TOKENS_NEEDED] = 1
+    for index in range(length - 1, -1, -1):
+        earlier = StateId(completion[index])
+        pool[earlier + at.TOKENS_NEEDED] = 1 + _fewest_after_a_token(arena, tokens, earlier)
+    return int(pool[state + at.TOKENS_NEEDED])
 
 
 @kernel
-def _worst(arena: Arena, tokens: Tokens, state: int) -> int:
-    if not arena.pool[state + at.WORST]:
-        worst = 0
-        for index in range(trie_walk.walk(arena, tokens, state, op.COUNTED, 0)):
-            if tokens.trie[arena.scratch.nodes[index], TOKEN] >= 0:
-                worst = max(worst, cost(arena, tokens, int(arena.scratch.states[index])))
-        arena.pool[state + at.WORST] = worst + 1
-    return int(arena.pool[state + at.WORST]) - 1
+def _fewest_after_a_token(arena: Arena, tokens: Tokens, state: StateId) -> int:
+    """The least need after any token that spells the start of the completion; FAR if none does.
+
+    The later states of the completion must have their TOKENS_NEEDED.
+    """
+    node = int(tokens.promises[NO_PROMISE, ROOT])
+    fewest = FAR
+    while states.status(arena, state) == at.INCOMPLETE:
+        byte = _next_byte(arena, state)
+        node = _child(tokens, node, byte)
+        if node == _NO_NODE:
+            break
+        state = states.step(arena, state, byte)
+        if tokens.trie[node, TOKEN] != NO_TOKEN:
+            fewest = min(fewest, int(arena.pool[state + at.TOKENS_NEEDED]))
+    return fewest
+
+
+@inlined
+def _child(tokens: Tokens, node: int, symbol: int) -> int:
+    for child in range(tokens.trie[node, FIRST_CHILD], tokens.trie[node + 1, FIRST_CHILD]):
+        if tokens.trie[child, SYMBOL] == symbol:
+            return child
+    return _NO_NODE
 
 
 @kernel
-def is_steered(arena: Arena, tokens: Tokens, state: int, room: int) -> bool:
-    """Whether having only `room` tokens left rules out a token that the constraint allows."""
-    if room >= op.UNLIMITED // 2 or arena.pool[state + at.STATUS] == at.FINISHED:
+def _longest_completion(arena: Arena, tokens: Tokens, state: StateId) -> int:
+    """A bound on the distance after any one token. It uses the promises, so it is quick."""
+    pool = arena.pool
+    if pool[state + at.LONGEST_COMPLETION] == 0:
+        allowed = trie_walk.find_allowed(arena, tokens, state)
+        longest = allowed.slice_completion
+        for index in range(allowed.node_count):
+            target = StateId(arena.scratch.walk_states[index])
+            longest = max(longest, states.distance(arena, target))
+        set_id = states.set_of(arena, state)
+        for index in range(threads.size(arena, set_id)):
+            thread = threads.member(arena, set_id, index)
+            if threads.is_at_shortcut(arena, thread):
+                # A promised token may stop within a character, and make the whole margin due.
+                characters = 1 + op.shortcut_margin(pool, thread.address)
+                setback = characters * _LONGEST_CHARACTER
+                longest = max(longest, threads.distance(arena, thread) + setback)
+        pool[state + at.LONGEST_COMPLETION] = 1 + longest
+    return int(pool[state + at.LONGEST_COMPLETION]) - 1
+
+
+@kernel
+def _most_tokens_needed(arena: Arena, tokens: Tokens, state: StateId) -> int:
+    """The highest need after any one token. It tries every token, so it is slow."""
+    scratch = arena.scratch
+    if arena.pool[state + at.MOST_TOKENS_NEEDED] == 0:
+        most = 0
+        for index in range(trie_walk.walk_all(arena, tokens, state)):
+            if tokens.trie[scratch.walk_nodes[index], TOKEN] != NO_TOKEN:
+                target = StateId(scratch.walk_states[index])
+                most = max(most, tokens_needed(arena, tokens, target))
+        arena.pool[state + at.MOST_TOKENS_NEEDED] = 1 + most
+    return int(arena.pool[state + at.MOST_TOKENS_NEEDED]) - 1
+
+
+@kernel
+def is_steered(arena: Arena, tokens: Tokens, state: StateId, tokens_left: int) -> bool:
+    """Whether having so few tokens left rules out a token that the constraint allows."""
+    if tokens_left >= _NO_BUDGET or states.status(arena, state) == at.FINISHED:
         return False
-    same = trie_walk.representative(arena, tokens, state)
-    return room <= _reach(arena, tokens, same) and room <= _worst(arena, tokens, same)
+    representative = trie_walk.representative(arena, tokens, state)
+    left_after_a_token = tokens_left - 1
+    # At worst, a completion takes a token for each of its bytes, and then the end token.
+    if left_after_a_token >= _longest_completion(arena, tokens, representative) + 1:
+        return False
+    return left_after_a_token < _most_tokens_needed(arena, tokens, representative)
 
 
 @kernel
-def mask_within(arena: Arena, tokens: Tokens, state: int, room: int) -> int:
-    if not is_steered(arena, tokens, state, room):
+def mask_within(arena: Arena, tokens: Tokens, state: StateId, tokens_left: int) -> MaskId:
+    """The state's mask, less the tokens after which the output could not end in time."""
+    if not is_steered(arena, tokens, state, tokens_left):
         return masks.mask_of(arena, tokens, state)
-    pool, scratch = arena.pool, arena.scratch
-    room = max(room, cost(arena, tokens, state))  # if it is too late, at least go the short way
-    link = int(pool[state + at.STEERED])
-    while link and pool[link] != room:
-        link = int(pool[link + 2])
-    if not link:
-        base = masks.base_row(tokens, NO_TOKENS)
-        masks.discard(arena)
-        for index in range(trie_walk.walk(arena, tokens, state, op.COUNTED, 0)):
-            node, target = int(scratch.nodes[index]), int(scratch.states[index])
-            if tokens.trie[node, TOKEN] >= 0 and cost(arena, tokens, target) < room:
-                masks.allow_spelled(arena, tokens, base, node)
-        for end in threads.members(arena, states.end_tokens(arena, state))[1::2]:
-            target = states.advance(arena, tokens, state, end)
-            masks.flip(arena, base, end, target != at.DEAD and cost(arena, tokens, target) < room)
-        mask, link = masks.store(arena, tokens, base), allocate(arena, 3)
-        pool[link], pool[link + 1], pool[link + 2] = room, mask, pool[state + at.STEERED]
-        pool[state + at.STEERED] = link
-    return int(pool[link + 1])
+    pool = arena.pool
+    # If it is too late already, at least go the shortest way.
+    tokens_left = max(tokens_left, tokens_needed(arena, tokens, state))
+    link = int(pool[state + at.STEERED_MASKS])
+    while link != _NO_LINK and pool[link + at.LINK_TOKENS_LEFT] != tokens_left:
+        link = int(pool[link + at.LINK_OLDER])
+    if link == _NO_LINK:
+        mask = _compute_steered_mask(arena, tokens, state, tokens_left)
+        link = allocate(arena, at.LINK_SIZE)
+        pool[link + at.LINK_TOKENS_LEFT] = tokens_left
+        pool[link + at.LINK_MASK] = mask
+        pool[link + at.LINK_OLDER] = pool[state + at.STEERED_MASKS]
+        pool[state + at.STEERED_MASKS] = link
+    return MaskId(pool[link + at.LINK_MASK])
+
+
+@kernel
+def _compute_steered_mask(arena: Arena, tokens: Tokens, state: StateId, tokens_left: int) -> MaskId:
+    scratch = arena.scratch
+    base = masks.begin(arena, tokens, EMPTY_ROW)
+    for index in range(trie_walk.walk_all(arena, tokens, state)):
+        node = int(scratch.walk_nodes[index])
+        target = StateId(scratch.walk_states[index])
+        is_token = tokens.trie[node, TOKEN] != NO_TOKEN
+        if is_token and tokens_needed(arena, tokens, target) < tokens_left:
+            masks.allow_node(arena, tokens, base, node)
+    ends = states.end_tokens(arena, state)
+    for index in range(threads.size(arena, ends)):
+        end = threads.member(arena, ends, index).register
+        target = states.advance(arena, tokens, state, end)
+        fits = target != DEAD and tokens_needed(arena, tokens, target) < tokens_left
+        masks.set_allowed(arena, base, end, fits)
+    return masks.finish(arena, tokens, base)

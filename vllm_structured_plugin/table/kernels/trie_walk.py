@@ -1,96 +1,158 @@
-"""Kernels that find the tokens which a state allows, by walking a trie alongside it."""
+"""Finds the tokens that a state allows, by walking a trie alongside it.
+
+A forbidden byte cuts off a whole branch, so a state that allows few tokens is quick. One that
+allows most is quick if a promise covers them (see `tokens.py`), since only the rest are walked.
+"""
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from vllm_structured_plugin.program import instructions as op
-from vllm_structured_plugin.table.kernels import arena as at
+from vllm_structured_plugin.table.ids import DEAD, StateId
 from vllm_structured_plugin.table.kernels import slices, states, threads
-from vllm_structured_plugin.table.kernels import tokens as vocabulary
 from vllm_structured_plugin.table.kernels.arena import Arena, burn
-from vllm_structured_plugin.table.kernels.jit import kernel
-from vllm_structured_plugin.table.kernels.tokens import CHILDREN, SYMBOL, Tokens
+from vllm_structured_plugin.table.kernels.jit import inlined, kernel
+from vllm_structured_plugin.table.kernels.threads import Thread
+from vllm_structured_plugin.table.kernels.tokens import (
+    EMPTY_ROW,
+    FIRST_CHILD,
+    LONGEST,
+    NO_PROMISE,
+    ROOT,
+    SYMBOL,
+    Tokens,
+    promised_row,
+)
+
+_NODES_PER_FUEL = 4  # following a known transition is less work than running a thread
+
+
+class Allowed(NamedTuple):
+    """The tokens that a state allows: those of a row, and those at the nodes of the walk."""
+
+    row: int  # one of the vocabulary's
+    node_count: int  # in `scratch.walk_nodes`
+    slice_completion: int  # if the row is a slice's, the greatest distance after its tokens
+
+
+class _Shortcut(NamedTuple):
+    promise: int
+    characters: int  # it holds for the tokens that have at most this many
 
 
 @kernel
-def walk(arena: Arena, tokens: Tokens, state: int, kind: int, count: int) -> int:
-    """Append each live trie node and its state to the first `count` in the scratch record."""
-    pool, trie, nodes, reached = arena.pool, tokens.trie, arena.scratch.nodes, arena.scratch.states
-    nodes[count], reached[count] = tokens.shortcuts[kind, vocabulary.ROOT], state
-    done = first = count
-    count += 1
-    while done < count:
-        node, source = nodes[done], int(reached[done])
+def find_allowed(arena: Arena, tokens: Tokens, state: StateId) -> Allowed:
+    """End tokens are taken for the text that they spell, so the caller must see to them."""
+    promise, characters = _best_shortcut(arena, tokens, state)
+    if promise == NO_PROMISE:
+        proof = slices.largest_allowed(arena, tokens, state)
+        row = EMPTY_ROW
+        if proof.promise != NO_PROMISE:
+            row = promised_row(tokens, proof.promise, int(tokens.promises[proof.promise, LONGEST]))
+        node_count = _walk(arena, tokens, state, proof.promise, 0)
+        return Allowed(row, node_count, proof.longest_completion)
+
+    # The shortcut's trie lacks the tokens that it rules out, which other threads may well allow.
+    node_count = 0
+    takers = _part(arena, tokens, state, promise, True)
+    if takers != DEAD:
+        node_count = _walk(arena, tokens, takers, promise, node_count)
+    others = _part(arena, tokens, state, promise, False)
+    if others != DEAD:
+        node_count = _walk(arena, tokens, others, NO_PROMISE, node_count)
+    return Allowed(promised_row(tokens, promise, characters), node_count, 0)
+
+
+@inlined
+def walk_all(arena: Arena, tokens: Tokens, state: StateId) -> int:
+    """Try every token, to have the state after each. Returns the number of nodes in the walk."""
+    return _walk(arena, tokens, state, NO_PROMISE, 0)
+
+
+@kernel
+def _walk(arena: Arena, tokens: Tokens, state: StateId, promise: int, first: int) -> int:
+    """List the live nodes of the promise's trie from index `first` on. Returns where they end.
+
+    The list is also the queue of a breadth-first search. `indexing.py` has checked that it fits.
+    """
+    trie = tokens.trie
+    nodes = arena.scratch.walk_nodes
+    node_states = arena.scratch.walk_states
+    nodes[first] = tokens.promises[promise, ROOT]
+    node_states[first] = state
+    done = first
+    end = first + 1
+    while done < end:
+        node = nodes[done]
+        source = StateId(node_states[done])
         done += 1
-        for child in range(trie[node, CHILDREN], trie[node + 1, CHILDREN]):
-            target = pool[source + trie[child, SYMBOL]]
-            if not target:
-                target = states.learn(arena, source, int(trie[child, SYMBOL]))
-            if target != at.DEAD:
-                nodes[count], reached[count] = child, target
-                count += 1
-    burn(arena, (count - first) // 4)
-    return count
+        for child in range(trie[node, FIRST_CHILD], trie[node + 1, FIRST_CHILD]):
+            target = states.step(arena, source, int(trie[child, SYMBOL]))
+            if target != DEAD:
+                nodes[end] = child
+                node_states[end] = target
+                end += 1
+    burn(arena.scratch, (end - first) // _NODES_PER_FUEL)
+    return end
+
+
+@inlined
+def _best_shortcut(arena: Arena, tokens: Tokens, state: StateId) -> _Shortcut:
+    """Of the highest kind, and of those the one for the longest tokens."""
+    set_id = states.set_of(arena, state)
+    best = _Shortcut(NO_PROMISE, 0)
+    for index in range(threads.size(arena, set_id)):
+        shortcut = _shortcut_of(arena, tokens, threads.member(arena, set_id, index))
+        if (shortcut.promise, shortcut.characters) > (best.promise, best.characters):
+            best = shortcut
+    return best
+
+
+@inlined
+def _shortcut_of(arena: Arena, tokens: Tokens, thread: Thread) -> _Shortcut:
+    if not threads.is_at_shortcut(arena, thread):
+        return _Shortcut(NO_PROMISE, 0)
+    kind = op.shortcut_kind(arena.pool, thread.address)
+    margin = op.shortcut_margin(arena.pool, thread.address)
+    characters_left = op.shortcut_limit(arena.pool, thread.address) - thread.register
+    longest_token = int(tokens.promises[kind, LONGEST])
+    # Within the margin, it depends on its characters whether a token is allowed.
+    if margin > 0 and characters_left - margin < longest_token:
+        return _Shortcut(NO_PROMISE, 0)
+    return _Shortcut(kind, min(characters_left, longest_token))
 
 
 @kernel
-def _promised(arena: Arena, tokens: Tokens, place: int, register: int) -> tuple[int, int]:
-    """The kind of shortcut that the thread can take, and the longest token that it has room for."""
-    here = place >> 32
-    if arena.pool[here + op.OP] != op.SHORTCUT:
-        return op.COUNTED, 0
-    margin, kind = divmod(int(arena.pool[here + op.A]), op.KINDS)
-    room = int(arena.pool[here + op.B] - register)
-    longest = int(tokens.shortcuts[kind, vocabulary.LONGEST])
-    if margin and room - margin < longest:
-        return op.COUNTED, 0
-    return kind, min(room, longest)
-
-
-@kernel
-def _part(arena: Arena, tokens: Tokens, state: int, kind: int, taking: bool) -> int:
+def _part(arena: Arena, tokens: Tokens, state: StateId, promise: int, takes_it: bool) -> StateId:
     """The state of only the threads that take this shortcut, or of only the others."""
-    members, group = threads.members(arena, int(arena.pool[state + at.SET])), arena.scratch.group
+    set_id = states.set_of(arena, state)
     count = 0
-    for index in range(0, len(members), 2):
-        if (_promised(arena, tokens, members[index], members[index + 1])[0] == kind) == taking:
-            group[2 * count], group[2 * count + 1] = members[index], members[index + 1]
+    for index in range(threads.size(arena, set_id)):
+        thread = threads.member(arena, set_id, index)
+        if (_shortcut_of(arena, tokens, thread).promise == promise) == takes_it:
+            threads.write(arena.scratch.new_set, count, thread)
             count += 1
-    return states.state_of(arena, threads.intern(arena, group, count) if count else 0)
+    if count == 0:
+        return DEAD
+    return states.state_of(arena, threads.intern(arena, arena.scratch.new_set, count))
 
 
 @kernel
-def survey(arena: Arena, tokens: Tokens, state: int) -> tuple[int, int]:
-    """Returns the row of tokens that a shortcut allows, and how many trie nodes allow others."""
-    members = threads.members(arena, int(arena.pool[state + at.SET]))
-    best, room = op.COUNTED, 0
-    for index in range(0, len(members), 2):
-        kind, longest = _promised(arena, tokens, members[index], members[index + 1])
-        if kind > best or (kind == best and longest > room):
-            best, room = kind, longest
-    if best == op.COUNTED:
-        found = slices.largest_allowed(arena, tokens.slices, state)
-        if found < 0:
-            return vocabulary.NO_TOKENS, walk(arena, tokens, state, op.COUNTED, 0)
-        row = int(tokens.shortcuts[op.KINDS + found, vocabulary.FIRST_ROW]) + 1
-        return row, walk(arena, tokens, state, op.KINDS + found, 0)
-    count = 0
-    for taking in (True, False):
-        part = _part(arena, tokens, state, best, taking)
-        if part != at.DEAD:
-            count = walk(arena, tokens, part, best if taking else op.COUNTED, count)
-    return int(tokens.shortcuts[best, vocabulary.FIRST_ROW]) + room, count
+def representative(arena: Arena, tokens: Tokens, state: StateId) -> StateId:
+    """A state with the same mask, which has forgotten the counts that are far from their limit.
 
-
-@kernel
-def representative(arena: Arena, tokens: Tokens, state: int) -> int:
-    """A state with the same mask, which has forgotten the counts that are far from their limit."""
-    pool, group = arena.pool, arena.scratch.group
-    members = threads.members(arena, int(pool[state + at.SET]))
-    longest = tokens.shortcuts[op.COUNTED, vocabulary.LONGEST]
-    for index in range(0, len(members), 2):
-        here, register = members[index] >> 32, members[index + 1]
-        if pool[here + op.OP] == op.SHORTCUT:
-            margin = pool[here + op.A] // op.KINDS
-            register = 0 if pool[here + op.B] - margin - register > longest else register
-        group[index], group[index + 1] = members[index], register
-    return states.state_of(arena, threads.intern(arena, group, len(members) // 2))
+    Without it, each character of a string with a `maxLength` would take a mask of its own.
+    """
+    set_id = states.set_of(arena, state)
+    count = threads.size(arena, set_id)
+    longest_token = tokens.promises[NO_PROMISE, LONGEST]
+    for index in range(count):
+        thread = threads.member(arena, set_id, index)
+        if threads.is_at_shortcut(arena, thread):
+            limit = op.shortcut_limit(arena.pool, thread.address)
+            margin = op.shortcut_margin(arena.pool, thread.address)
+            if thread.register + longest_token < limit - margin:
+                thread = Thread(thread.address, thread.callers, 0)
+        threads.write(arena.scratch.new_set, index, thread)
+    return states.state_of(arena, threads.intern(arena, arena.scratch.new_set, count))

@@ -1,0 +1,88 @@
+"""The counters and the working memory of the kernels, in one record."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+# A constraint can exceed these three. Each is only a round number, which can be raised.
+MOST_THREADS = 2**16  # in one epsilon closure; past it, TooComplexError
+MOST_COMPLETION_BYTES = 2**17  # that steering plans ahead; past it, TooComplexError
+MOST_PAIRS = 256  # in the proof of a slice; past it, the slice's tokens are tried one by one
+
+# `indexing.py` refuses a vocabulary that exceeds these two.
+MOST_TRIE_NODES = 2**22  # in the walks for one mask. SmolLM2's 49,152 tokens need 200,761.
+MOST_WORDS = 2**16  # in a row: 2,097,152 tokens
+
+THREAD_WORDS = 2  # see `threads.py`
+VISITED_SLOTS = 2 * MOST_THREADS  # a power of two, and never more than half full
+
+
+class Scratch(Protocol):
+    """The fields of a `SCRATCH` record. Its pages cost nothing until they are touched."""
+
+    # These last until the table is cleared.
+    pool_used: int
+    sets_used: int
+    set_count: int
+
+    # These belong to the current call from Python, and are set by `calls.py`.
+    fuel: int  # the work that it may still do
+    requests_filled: int  # by `fill`; Python reads it after an exception
+
+    # `closure.py` holds these from `begin` to `finish`. Closures do not nest.
+    closure_number: int  # never reused, so that `visited_slots` need not be emptied
+    visited_count: int
+    visited: NDArray[np.int64]  # threads, in the order in which they were reached
+    visited_slots: NDArray[np.int64]  # a hash table of `visited`
+    waiting: NDArray[np.int64]  # the visited threads that make up the result
+    pending_calls: NDArray[np.int64]  # the visited threads at a CALL that is not yet made
+
+    # The threads of a set that is about to be interned. Any kernel may fill it, provided that it
+    # calls nothing but accessors until it has passed it to `threads.intern`.
+    new_set: NDArray[np.int64]
+
+    # `slices.py` holds this for the length of one proof.
+    slice_pairs: NDArray[np.int64]
+
+    # `trie_walk.py` writes these: each trie node that it reached, and the state there. Its caller
+    # reads them, and may compute transitions meanwhile, but must not start another walk.
+    walk_nodes: NDArray[np.int32]
+    walk_states: NDArray[np.int32]
+
+    # `masks.py` holds these from `begin` to `finish`. Masks do not nest.
+    flipped: NDArray[np.int32]  # a row of the bits that differ from the base row
+    flipped_words: NDArray[np.int32]  # where `flipped` is not zero, and maybe a few more places
+    flipped_count: int  # of `flipped_words`
+
+    # `steering.tokens_needed` holds this: the states along a shortest completion.
+    completion: NDArray[np.int32]
+
+
+SCRATCH = np.dtype(
+    [
+        ("pool_used", np.int64),
+        ("sets_used", np.int64),
+        ("set_count", np.int64),
+        ("fuel", np.int64),
+        ("requests_filled", np.int64),
+        ("closure_number", np.int64),
+        ("visited_count", np.int64),
+        ("flipped_count", np.int64),
+        ("visited", np.int64, THREAD_WORDS * MOST_THREADS),
+        ("visited_slots", np.int64, VISITED_SLOTS),
+        ("waiting", np.int64, THREAD_WORDS * MOST_THREADS),
+        ("pending_calls", np.int64, THREAD_WORDS * MOST_THREADS),
+        ("new_set", np.int64, THREAD_WORDS * MOST_THREADS),
+        ("slice_pairs", np.int64, MOST_PAIRS),
+        ("walk_nodes", np.int32, MOST_TRIE_NODES),
+        ("walk_states", np.int32, MOST_TRIE_NODES),
+        ("flipped", np.int32, MOST_WORDS),
+        # A word is listed twice if one end token flips it back to zero and the next flips it again.
+        ("flipped_words", np.int32, 2 * MOST_WORDS),
+        ("completion", np.int32, MOST_COMPLETION_BYTES),
+    ],
+    align=True,
+)
