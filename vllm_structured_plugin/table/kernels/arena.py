@@ -17,7 +17,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vllm_structured_plugin.program.instructions import WIDTH, Address
-from vllm_structured_plugin.table.ids import DEAD as DEAD
 from vllm_structured_plugin.table.kernels.jit import inlined
 from vllm_structured_plugin.table.kernels.scratch import SCRATCH, Scratch
 
