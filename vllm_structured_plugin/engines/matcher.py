@@ -46,5 +46,5 @@ class Engine(Protocol):
 
 def create(name: EngineName, vocabulary: Vocabulary) -> Engine:
     """Takes seconds: it imports the library, and indexes the vocabulary for it."""
-    module = importlib.import_module(f"{__package__}.{name}_engine")
+    module = importlib.import_module(f"{__package__}.{name}_library")
     return cast(Engine, module.create(vocabulary))
