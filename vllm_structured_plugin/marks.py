@@ -6,11 +6,12 @@ The mark is a `$comment`, which every parser passes on and every other reader ig
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import json
+from typing import NamedTuple, TypeAlias
 
 from vllm_structured_plugin.config import BACKEND
 
-Schema = dict[str, object]
+Schema: TypeAlias = dict[str, object]
 
 _STRICT = f"{BACKEND} strict tool: "
 _LENIENT = f"{BACKEND} tool: "
@@ -25,7 +26,8 @@ class Tool(NamedTuple):
 def as_tool(parameters: Schema | None, tool: Tool) -> Schema:
     """A marked copy. A tool without parameters takes an empty object."""
     schema = parameters or {"type": "object", "properties": {}}
-    return {**schema, "$comment": (_STRICT if tool.strict else _LENIENT) + tool.name}
+    prefix = _STRICT if tool.strict else _LENIENT
+    return {**schema, "$comment": prefix + tool.name}
 
 
 def as_answer(schema: Schema) -> Schema:
@@ -34,11 +36,17 @@ def as_answer(schema: Schema) -> Schema:
 
 
 def tool_of(schema: object) -> Tool | None:
+    """The tool that the schema is marked with, if any."""
     comment = _comment(schema)
-    for prefix, strict in ((_STRICT, True), (_LENIENT, False)):
-        if comment.startswith(prefix):
-            return Tool(comment.removeprefix(prefix), strict)
+    if comment.startswith(_STRICT):
+        return Tool(comment.removeprefix(_STRICT), strict=True)
+    if comment.startswith(_LENIENT):
+        return Tool(comment.removeprefix(_LENIENT), strict=False)
     return None
+
+
+def is_answer(schema: object) -> bool:
+    return _comment(schema) == _ANSWER
 
 
 def has_mark(text: str) -> bool:
@@ -47,11 +55,16 @@ def has_mark(text: str) -> bool:
 
 
 def has_lenient_tool(text: str) -> bool:
+    """Whether the text of a constraint holds a marked tool that is not strict."""
     return _LENIENT in text
 
 
-def is_answer(schema: object) -> bool:
-    return _comment(schema) == _ANSWER
+def has_mark_of(schema: Schema, text: str) -> bool:
+    """Whether the text of a constraint holds this schema's mark, with or without escapes."""
+    mark = _comment(schema)
+    if not mark:
+        return False
+    return json.dumps(mark) in text or json.dumps(mark, ensure_ascii=False) in text
 
 
 def _comment(schema: object) -> str:

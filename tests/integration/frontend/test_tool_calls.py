@@ -19,7 +19,7 @@ from tests.support.tool_front_end import (
 )
 from tests.support.tool_schemas import IMPERFECT, OTHER, TEXT
 from vllm_structured_plugin.config import BACKEND, Options
-from vllm_structured_plugin.integration.frontend.tool_calls import parser
+from vllm_structured_plugin.integration.frontend.tool_calls import unenforced
 from vllm_structured_plugin.schema import argument_types
 
 DIGIT = record(n={"type": "integer", "minimum": 0, "maximum": 9})
@@ -35,8 +35,10 @@ def models(tmp_path_factory):
 @pytest.fixture
 def warnings(monkeypatch):
     seen = []
-    monkeypatch.setattr(parser.logger, "warning", lambda text, *values: seen.append(text % values))
-    parser.warn_once.cache_clear()
+    monkeypatch.setattr(
+        unenforced.logger, "warning", lambda text, *values: seen.append(text % values)
+    )
+    unenforced.warn_once.cache_clear()
     return seen
 
 

@@ -14,7 +14,7 @@ from tests.support import parsers_page
 from tests.support.tool_front_end import FrontEnd, chat, named, shared_models, tool
 from tests.support.tool_parsers import JSON, LARK, NO, OLD_MISTRAL, PART, REFUSED, ROWS, TAG
 from tests.support.tool_schemas import IMPERFECT, OTHER, PLAIN, RICH, RICH_AS_MEANT
-from vllm_structured_plugin.integration.frontend.tool_calls import parser
+from vllm_structured_plugin.integration.frontend.tool_calls import unenforced
 
 CHOICES = {"required": "required", "named": named("save"), "auto": "auto"}
 KINDS = {"structural_tag": TAG, "json": JSON, "grammar": LARK}
@@ -53,7 +53,7 @@ def test_the_docs_show_the_table():
 @pytest.mark.parametrize("name", ROWS)
 def test_a_parser_enforces_what_the_table_says(models, name, case, monkeypatch):
     warnings = []
-    monkeypatch.setattr(parser, "warn_once", warnings.append)
+    monkeypatch.setattr(unenforced, "warn_once", warnings.append)
     front = front_end(models, name)
     found = _outcome(front, case)
     assert found == getattr(ROWS[name], case)

@@ -5,15 +5,15 @@ from __future__ import annotations
 import json
 
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
+from vllm.parser.cohere_command import CohereCommandParser
 
-from vllm_structured_plugin.integration.frontend.tool_calls import formats, marking, parser
-from vllm_structured_plugin.integration.frontend.tool_calls.formats import Format
-from vllm_structured_plugin.integration.frontend.tool_calls.marking import Request
-
-MODULE = "vllm.parser.cohere_command"
+from vllm_structured_plugin.integration.frontend.tool_calls import call_tags, formats, requests
+from vllm_structured_plugin.integration.frontend.tool_calls.call_tags import FormatJson
+from vllm_structured_plugin.integration.frontend.tool_calls.parser import EnforcingParser
+from vllm_structured_plugin.integration.frontend.tool_calls.requests import Request
 
 # The model plans before it calls, and with no reasoning parser the constraint covers the plan.
-_PLAN: Format = {
+_PLAN: FormatJson = {
     "type": "optional",
     "content": {
         "type": "tag",
@@ -24,31 +24,33 @@ _PLAN: Format = {
 }
 
 
-class CohereParser(parser.EnforcingParser):
-    def _apply_structural_tag(self, request: Request) -> Request:
-        return request  # as in vLLM, the next method has done it
-
+class CohereParser(EnforcingParser, CohereCommandParser):
     def _apply_structural_tags(self, request: Request) -> Request:
         """As in vLLM, every tool is enforced."""
-        tools = {f.name: f.parameters for f in marking.callable_functions(request)}
-        only_one = parser.takes_one_call(request)
-        if tools and marking.is_call_demanded(request):
-            calls = formats.demanded(formats.COHERE, tools, only_one=only_one)
-            parser.set_tag(request, {"type": "sequence", "elements": [_PLAN, calls]})
+        functions = requests.callable_functions(request)
+        tools = {function.name: function.parameters for function in functions}
+        only_one = requests.takes_one_call(request)
+        if tools and requests.is_call_demanded(request):
+            calls = call_tags.demanded(formats.COHERE, tools, only_one=only_one)
+            requests.set_tag(request, call_tags.sequence([_PLAN, calls]))
             return request
 
         asked = request.extract_structured_outputs()
-        if tools and asked and isinstance(request, ResponsesRequest):
-            request.structured_outputs, request.text = asked, None  # vLLM looks only there
-        offered, request.tools = request.tools, []
-        super()._apply_structural_tags(request)  # wraps the answer's schema, if there is one
-        request.tools = offered
-        if not tools or (asked and asked == request.extract_structured_outputs()):
-            return request  # the client's own regex, grammar or tag stands alone
-        form = formats.offered(formats.COHERE, tools, only_one=only_one)
-        if asked:
-            answer = json.loads(request.structured_outputs.structural_tag)["format"]
+        if tools and asked is not None and isinstance(request, ResponsesRequest):
+            request.structured_outputs = asked  # vLLM looks only there
+            request.text = None
+        with requests.with_tools_of(request, request.model_copy(update={"tools": []})):
+            super()._apply_structural_tags(request)  # makes a tag of the answer's schema, if any
+        if not tools:
+            return request
+
+        tag_format = call_tags.offered(formats.COHERE, tools, only_one=only_one)
+        if asked is not None:
+            written = request.extract_structured_outputs()
+            if written is None or written.structural_tag is None or written == asked:
+                return request  # the client's own regex, grammar or tag stands alone
+            answer = json.loads(written.structural_tag)["format"]
             for field in ("triggers", "tags"):
-                form[field] = answer[field] + form[field]
-        parser.set_tag(request, form)
+                tag_format[field] = answer[field] + tag_format[field]
+        requests.set_tag(request, tag_format)
         return request

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import TypeVar
 
 from vllm_structured_plugin import marks
-from vllm_structured_plugin.integration.frontend.tool_calls.formats import Format
-from vllm_structured_plugin.integration.shared import patching
-from vllm_structured_plugin.integration.shared.patch_points import ToolCalls
+from vllm_structured_plugin.integration.frontend.tool_calls import call_tags
+from vllm_structured_plugin.integration.frontend.tool_calls.call_tags import FormatJson
+from vllm_structured_plugin.marks import Schema
+
+_StockFormat = TypeVar("_StockFormat")  # one of xgrammar's models, which vLLM leaves untyped
 
 
-def install() -> None:
-    patching.wrap(ToolCalls.KIMI_ARGUMENTS, _arguments)
-
-
-def _arguments(stock: Callable[[object], Format], parameters: object) -> Format:
+def arguments_format(
+    stock: Callable[[Schema | bool], _StockFormat], parameters: Schema | bool
+) -> _StockFormat | FormatJson:
     """vLLM's own drops `pattern` and `required`, and takes any argument once one is optional."""
-    if marks.tool_of(parameters) is None:
+    if isinstance(parameters, bool) or marks.tool_of(parameters) is None:
         return stock(parameters)
-    return {"type": "json_schema", "json_schema": parameters, "style": "kimi_k3_xml"}
+    return call_tags.arguments(parameters, "kimi_k3_xml")

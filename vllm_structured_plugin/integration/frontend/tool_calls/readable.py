@@ -1,0 +1,71 @@
+"""The tools that a parser is shown while it reads calls.
+
+Parsers look up an argument's type without checks, and follow no `$ref` or slip.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from openai.types.responses import FunctionTool, NamespaceTool, ToolSearchTool
+from openai.types.responses.namespace_tool import ToolFunction
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionToolsParam
+from vllm.tool_parsers.utils import Tool
+
+from vllm_structured_plugin.integration.frontend.tool_calls import requests
+from vllm_structured_plugin.integration.frontend.tool_calls.requests import Request
+from vllm_structured_plugin.marks import Schema
+from vllm_structured_plugin.schema import argument_types
+
+_Mend = Callable[[Schema], Schema]
+_Flat = TypeVar("_Flat", ToolFunction, ToolSearchTool)
+
+
+def request_for_parser(request: Request, *, with_types: bool) -> Request:
+    request = requests.without_allowed_tools(request)
+    if not request.tools:
+        return request
+    tools = tools_for_parser(request.tools, with_types=with_types)
+    return request.model_copy(update={"tools": tools})
+
+
+def tools_for_parser(tools: Sequence[Tool], *, with_types: bool) -> list[Tool]:
+    """`with_types` spells out each argument's type. Without it, only `properties` is made safe."""
+    mend = argument_types.spelled_out if with_types else _with_readable_properties
+    return [_mended(tool, mend) for tool in tools]
+
+
+def _mended(tool: Tool, mend: _Mend) -> Tool:
+    if isinstance(tool, ChatCompletionToolsParam | FunctionTool):
+        parameters = requests.definition(tool).parameters
+        if parameters is None:
+            return tool
+        return requests.redefined(tool, parameters=mend(parameters))
+    if isinstance(tool, NamespaceTool):
+        members = [
+            _mended_if_object(member, mend) if isinstance(member, ToolFunction) else member
+            for member in tool.tools
+        ]
+        return tool.model_copy(update={"tools": members})
+    if isinstance(tool, ToolSearchTool):
+        return _mended_if_object(tool, mend)
+    return tool
+
+
+def _mended_if_object(tool: _Flat, mend: _Mend) -> _Flat:
+    """The API lets the parameters of these be any JSON value."""
+    if not isinstance(tool.parameters, dict):
+        return tool
+    return tool.model_copy(update={"parameters": mend(tool.parameters)})
+
+
+def _with_readable_properties(parameters: Schema) -> Schema:
+    """With `properties` as an object of objects."""
+    given = parameters.get("properties", {})
+    if not isinstance(given, dict):
+        return {**parameters, "properties": {}}
+    properties = {key: schema if isinstance(schema, dict) else {} for key, schema in given.items()}
+    if properties == given:
+        return parameters
+    return {**parameters, "properties": properties}

@@ -1,0 +1,156 @@
+"""Reads and sets the tools of a request, whether it came by the chat API or the Responses API."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple, TypeAlias
+
+from openai.types.responses import (
+    CustomTool,
+    FunctionTool,
+    NamespaceTool,
+    ToolChoiceAllowed,
+    ToolChoiceCustom,
+    ToolChoiceFunction,
+)
+from vllm.entrypoints.generate.base.protocol import FunctionDefinition
+from vllm.entrypoints.openai.chat_completion.protocol import (
+    ChatCompletionNamedToolChoiceParam,
+    ChatCompletionRequest,
+    ChatCompletionToolsParam,
+)
+from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
+from vllm.sampling_params import StructuredOutputsParams
+from vllm.tool_parsers.utils import Tool, get_function_tools
+
+from vllm_structured_plugin.integration.frontend.tool_calls.call_tags import FormatJson
+from vllm_structured_plugin.marks import Schema
+
+Request: TypeAlias = ChatCompletionRequest | ResponsesRequest
+AnyFunctionTool: TypeAlias = ChatCompletionToolsParam | FunctionTool
+
+
+class Function(NamedTuple):
+    name: str
+    parameters: Schema
+    is_enforced: bool
+
+
+def definition(function: AnyFunctionTool) -> FunctionDefinition | FunctionTool:
+    """The chat API nests what the Responses API has flat."""
+    if isinstance(function, ChatCompletionToolsParam):
+        return function.function
+    return function
+
+
+def redefined(
+    function: AnyFunctionTool, *, parameters: Schema, strict: bool | None = None
+) -> AnyFunctionTool:
+    """A copy with other parameters. Without `strict`, it is as strict as the original."""
+    changed = definition(function).model_copy()
+    changed.parameters = parameters
+    if strict is not None:
+        changed.strict = strict
+    if isinstance(changed, FunctionTool):
+        return changed
+    return function.model_copy(update={"function": changed})
+
+
+def named_tool(request: Request) -> str | None:
+    """The one that `tool_choice` names."""
+    choice = request.tool_choice
+    if isinstance(choice, ChatCompletionNamedToolChoiceParam):
+        return choice.function.name
+    if isinstance(choice, ToolChoiceFunction | ToolChoiceCustom):
+        return choice.name
+    return None
+
+
+def is_call_demanded(request: Request) -> bool:
+    """Of a function, that is. A choice of one of the server's own tools is not ours to enforce."""
+    return request.tool_choice == "required" or named_tool(request) is not None
+
+
+def takes_one_call(request: Request) -> bool:
+    return request.parallel_tool_calls is False or named_tool(request) is not None
+
+
+def callable_functions(request: Request) -> list[Function]:
+    """Those that the model may call, of a request within `marking.marked_tools`."""
+    chosen = named_tool(request)
+    definitions = map(definition, get_function_tools(request.tools or ()))
+    return [
+        Function(function.name, function.parameters or {}, is_enforced=bool(function.strict))
+        for function in definitions
+        if chosen is None or function.name == chosen
+    ]
+
+
+def without_allowed_tools(request: Request) -> Request:
+    """vLLM's parsers know no `allowed_tools`. It means the same as offering only those."""
+    if not isinstance(request, ResponsesRequest):
+        return request
+    choice = request.tool_choice
+    if not isinstance(choice, ToolChoiceAllowed):
+        return request
+    tools = _allowed_tools(request.tools, choice)
+    mode = "none" if choice.mode == "auto" and not tools else choice.mode
+    return request.model_copy(update={"tools": tools, "tool_choice": mode})
+
+
+def _allowed_tools(tools: Sequence[Tool], choice: ToolChoiceAllowed) -> list[Tool]:
+    """A reference names a tool or a member of a namespace. With no name, it allows a whole type."""
+    names = {reference["name"] for reference in choice.tools if "name" in reference}
+    types = {reference.get("type") for reference in choice.tools if "name" not in reference}
+
+    def is_allowed(tool: Tool) -> bool:
+        if tool.type in types:
+            return True
+        return isinstance(tool, FunctionTool | CustomTool | NamespaceTool) and tool.name in names
+
+    allowed = [tool for tool in tools if is_allowed(tool)]
+    for tool in tools:
+        if isinstance(tool, NamespaceTool) and not is_allowed(tool):
+            members = [member for member in tool.tools if member.name in names]
+            if members:
+                allowed.append(tool.model_copy(update={"tools": members}))
+    return allowed
+
+
+def copy_tools(source: Request, target: Request) -> None:
+    """Give a request the `tools` and `tool_choice` of a copy of it."""
+    # The branches differ in the types of the fields, which is what mypy checks.
+    if isinstance(source, ResponsesRequest):
+        assert isinstance(target, ResponsesRequest), "a copy has the class of its original"
+        target.tools = source.tools
+        target.tool_choice = source.tool_choice
+    else:
+        assert isinstance(target, ChatCompletionRequest), "a copy has the class of its original"
+        target.tools = source.tools
+        target.tool_choice = source.tool_choice
+
+
+@contextmanager
+def with_tools_of(request: Request, stand_in: Request) -> Iterator[None]:
+    """Inside the block, the request has the `tools` and `tool_choice` of a changed copy of it."""
+    if not request.tools:
+        yield
+        return
+    original = request.model_copy()
+    copy_tools(stand_in, request)
+    try:
+        yield
+    finally:
+        copy_tools(original, request)
+
+
+def set_tag(request: Request, tag_format: FormatJson) -> None:
+    """Make a structural tag the request's only constraint."""
+    tag = json.dumps({"type": "structural_tag", "format": tag_format})
+    request.structured_outputs = StructuredOutputsParams(structural_tag=tag)
+    if isinstance(request, ResponsesRequest):
+        request.text = None
+    else:
+        request.response_format = None
