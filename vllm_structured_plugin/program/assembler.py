@@ -1,141 +1,205 @@
-"""Writes a program from its end backwards: each method takes the address that follows."""
+"""Writes a program from its end backwards.
+
+Each method takes `then`, the address to go on at, and returns the address of what it has written.
+So `a` followed by `b` is `literal(VALUE, b"a", literal(VALUE, b"b", done))`. A loop, which must go
+to code that is not yet written, takes a `label` first and `bind`s it afterwards.
+
+A rule is any code that ends at `done`, and is run by `call`. `fail` stands for what nothing
+matches. A `role` is the opcode of a reading instruction: it says what the bytes are a part of.
+"""
 
 from __future__ import annotations
 
 import itertools
 from array import array
 from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
+from typing import NamedTuple
 
 from vllm_structured_plugin.meter import spend
 from vllm_structured_plugin.program import instructions as op
-from vllm_structured_plugin.program.instructions import WIDTH, Fragment, Program
+from vllm_structured_plugin.program.instructions import WIDTH, Address, Fragment, Program
 
-Range = tuple[int, int, int]  # lowest byte, highest byte, where to go on
+_MOST_UNMETERED = 4096  # integers of code; to meter each instruction by itself would be slow
+
+
+class Range(NamedTuple):
+    """Bytes from `low` to `high`, inclusive, and where to go on after one of them."""
+
+    low: int
+    high: int
+    then: Address
 
 
 class Assembler:
     def __init__(self) -> None:
-        self._code = array("i", (op.RETURN, 0, 0, 0, 0, op.FAIL, 0, 0, 0, 0))
-        self._metered = 0
-        self._linked: dict[Program, int] = {}
-        self._imports: dict[Program, int] = {}
-        self._shared: dict[bytes, int] = {}
-        self.done, self.fail = 0, WIDTH
+        self._code = array("i")
+        self._metered = 0  # how much of the code the meter has counted
+        self._linked: dict[Program, Address] = {}  # the entry of each program copied in
+        self._imports: dict[Program, Address] = {}  # the label of each rule not yet copied in
+        self._shared: dict[bytes, Address] = {}  # the entry of each imported rule, by identity
+        self.done = self._terminal(op.RETURN)
+        self.fail = self._terminal(op.FAIL)
 
-    def finish(self, entry: int) -> Program:
+    # Whole programs
+
+    def finish(self, entry: Address) -> Program:
         assert not self._imports, "a program with imports is a fragment"
         return self.fragment(entry).program
 
-    def fragment(self, entry: int) -> Fragment:
+    def fragment(self, entry: Address) -> Fragment:
         self._meter()
         imports = tuple((label, rule) for rule, label in self._imports.items())
         return Fragment(Program(self._code.tobytes(), entry), imports)
 
-    def imported(self, rule: Program) -> int:
+    def link(self, program: Program) -> Address:
+        """Copy a finished program in, and return its entry, to be called as a rule."""
+        if program not in self._linked:
+            self._linked[program] = Address(len(self._code) + program.entry)
+            self._code.frombytes(program.code)
+            self._meter()
+        return self._linked[program]
+
+    def imported(self, rule: Program) -> Address:
         """Like `link`, but the rule is copied in only by whoever includes this fragment."""
         if rule not in self._imports:
             self._imports[rule] = self.label()
         return self._imports[rule]
 
-    def include(self, fragment: Fragment) -> int:
+    def include(self, fragment: Fragment) -> Address:
         """Link a fragment. A rule that many fragments import is copied once."""
         entry = self.link(fragment.program)
         start = entry - fragment.program.entry
         for label, rule in fragment.imports:
             if rule.identity not in self._shared:
                 self._shared[rule.identity] = self.link(rule)
-            self.bind(start + label, self._shared[rule.identity])
+            self.bind(Address(start + label), self._shared[rule.identity])
         return entry
 
-    def link(self, program: Program) -> int:
-        """Copy a finished program in, and return its entry, to be called as a rule."""
-        if program not in self._linked:
-            self._linked[program] = len(self._code) + program.entry
-            self._code.frombytes(program.code)
-            self._meter()
-        return self._linked[program]
+    # Control
 
-    def emit(self, code: int, a: int, b: int, then: int) -> int:
+    def emit(self, opcode: int, a: int, b: int, then: Address) -> Address:
+        """One instruction, with the operands A and B. Its DISTANCE is left to `distances`."""
         here = len(self._code)
-        self._code.extend((code, a, b, then - here, 0))
-        if here - self._metered > 4096:
+        self._code.fromlist([opcode, a, b, then - here, 0])
+        if here - self._metered > _MOST_UNMETERED:
             self._meter()
-        return here
+        return Address(here)
 
-    def label(self) -> int:
+    def label(self) -> Address:
         """An address to go to now, and to `bind` later."""
         return self.emit(op.JUMP, 0, 0, self.fail)
 
-    def bind(self, label: int, target: int) -> int:
+    def bind(self, label: Address, target: Address) -> Address:
         self._code[label + op.NEXT] = target - label
         return label
 
-    def call(self, rule: int, then: int) -> int:
+    def call(self, rule: Address, then: Address) -> Address:
         return self.emit(op.CALL, rule - len(self._code), 0, then)
 
-    def fork(self, options: Iterable[int]) -> int:
-        first, *others = [option for option in options if option != self.fail] or [self.fail]
-        for option in others:
-            first = self.emit(op.FORK, option - len(self._code), 0, first)
-        return first
-
-    def count(self, limit: int | None, then: int, add: int = 1) -> int:
-        if limit is None or limit >= op.UNLIMITED or then == self.fail:
-            return then
-        return self.emit(op.COUNT, limit, add, then) if limit > 0 else self.fail
-
-    def read(self, role: int, ranges: Sequence[Range]) -> int:
-        if not ranges:
-            return self.fail
-        entry = self.emit(role, *ranges[0])
-        for more in ranges[1:]:
-            self.emit(op.ALSO, *more)
+    def fork(self, options: Iterable[Address]) -> Address:
+        """Any one of the options."""
+        entry = self.fail
+        for option in tuple(options):  # a generator may write code, which comes before the forks
+            if entry == self.fail:
+                entry = option
+            elif option != self.fail:
+                entry = self.emit(op.FORK, option - len(self._code), 0, entry)
         return entry
 
-    def literal(self, role: int, text: bytes, then: int) -> int:
-        if not text or then == self.fail:
-            return then
-        entry = len(self._code)
-        for byte in text[:-1]:
-            self._code.extend((role, byte, byte, WIDTH, 0))
-        self.emit(role, text[-1], text[-1], then)
-        return entry
-
-    def one_of(self, role: int, texts: Iterable[bytes], then: int) -> int:
-        """As a trie, so that ten thousand texts are still one thread."""
-        return self._trie(role, sorted(set(texts)), then)
-
-    def repeat(self, body: Callable[[int], int], least: int, most: int | None, then: int) -> int:
-        """`body(then)` writes one repetition."""
+    def repeat(
+        self, body: Callable[[Address], Address], least: int, most: int | None, then: Address
+    ) -> Address:
+        """`body(then)` writes one repetition. It is called once."""
         if most is not None and most >= op.UNLIMITED:
             most = None
-        if (least, most) == (0, 1):
+        if least == 0 and most == 1:
             return self.fork((then, body(then)))
         if least <= 1 and most is None:
             again = self.label()
             entry = body(again)
             self.bind(again, self.fork((then, entry)))
-            return entry if least else again
-        rule, loop = body(self.done), self.label()
-        more = self.count(None if most is None else most - least, self.call(rule, loop))
-        entry = self.bind(loop, self.fork((self.done, more)))
+            return entry if least == 1 else again
+        rule = body(self.done)
+        loop = self.label()
+        most_optional = None if most is None else most - least
+        another = self.count(most_optional, self.call(rule, loop))
+        entry = self.bind(loop, self.fork((self.done, another)))
         for _ in range(least):
             entry = self.call(rule, entry)
         return self.call(entry, then)  # a rule of its own has a register of its own
 
-    def _trie(self, role: int, texts: list[bytes], then: int) -> int:
-        if len(texts) < 2:
-            return self.literal(role, texts[0], then) if texts else self.fail
-        pairs = enumerate(zip(texts[0], texts[-1], strict=False))
-        shared = texts[0][: next((index for index, (a, b) in pairs if a != b), None)]
-        tails = [text[len(shared) :] for text in texts]
+    def shortcut(self, kind: int, then: Address, *, margin: int, longest: int) -> Address:
+        """A promise about the text that may follow. `instructions` explains the kinds."""
+        return self.emit(op.SHORTCUT, kind + op.KINDS * margin, longest, then)
+
+    # The register, as a counter or as a set of bits
+
+    def count(self, limit: int | None, then: Address, add: int = 1) -> Address:
+        """Go on if the count is below the limit, and add to it. With no limit, count nothing."""
+        if limit is None or limit >= op.UNLIMITED or then == self.fail:
+            return then
+        if limit <= 0:
+            return self.fail
+        return self.emit(op.COUNT, limit, add, then)
+
+    def claim(self, bit: int, then: Address, *, extra_distance: int = 0) -> Address:
+        """Go on if the bit is clear, and set it."""
+        return self.emit(op.CLAIM, bit, extra_distance, then)
+
+    def if_fewer_claimed(self, limit: int, then: Address) -> Address:
+        return self.emit(op.ROOM, limit, 0, then)
+
+    # Reading
+
+    def read(self, role: int, ranges: Sequence[Range]) -> Address:
+        """One byte, from any of the ranges."""
+        if not ranges:
+            return self.fail
+        entry = self.emit(role, *ranges[0])
+        for low, high, then in ranges[1:]:
+            self.emit(op.ALSO, low, high, then)
+        return entry
+
+    def literal(self, role: int, text: bytes, then: Address) -> Address:
+        if not text or then == self.fail:
+            return then
+        entry = Address(len(self._code))
+        for byte in text[:-1]:
+            self._code.fromlist([role, byte, byte, WIDTH, 0])  # on to the next instruction
+        self.emit(role, text[-1], text[-1], then)
+        return entry
+
+    def one_of(self, role: int, texts: Iterable[bytes], then: Address) -> Address:
+        """As a trie, so that ten thousand texts are still one thread."""
+        return self._trie(role, sorted(set(texts)), then)
+
+    def _trie(self, role: int, texts: list[bytes], then: Address) -> Address:
+        """The texts are sorted, and differ."""
+        if not texts:
+            return self.fail
+        if len(texts) == 1:
+            return self.literal(role, texts[0], then)
+        prefix = _common_prefix(texts[0], texts[-1])  # and so of all between them
+        tails = [text[len(prefix) :] for text in texts if text != prefix]
         ranges = [
-            (byte, byte, self._trie(role, [tail[1:] for tail in group], then))
-            for byte, group in itertools.groupby(filter(None, tails), key=lambda tail: tail[0])
+            Range(byte, byte, self._trie(role, [tail[1:] for tail in group], then))
+            for byte, group in itertools.groupby(tails, key=itemgetter(0))
         ]
-        branches = self.fork((self.read(role, ranges), self.fail if tails[0] else then))
-        return self.literal(role, shared, branches)
+        end_here = then if texts[0] == prefix else self.fail
+        return self.literal(role, prefix, self.fork((self.read(role, ranges), end_here)))
+
+    def _terminal(self, opcode: int) -> Address:
+        """An instruction that nothing follows."""
+        return self.emit(opcode, 0, 0, then=Address(len(self._code)))
 
     def _meter(self) -> None:
         spend((len(self._code) - self._metered) // WIDTH)
         self._metered = len(self._code)
+
+
+def _common_prefix(first: bytes, second: bytes) -> bytes:
+    for index, (left, right) in enumerate(zip(first, second, strict=False)):
+        if left != right:
+            return first[:index]
+    return min(first, second, key=len)

@@ -1,4 +1,8 @@
-"""Fills in each instruction's DISTANCE, by which outputs are steered to a close."""
+"""Fills in each instruction's DISTANCE, by which outputs are steered to a close.
+
+That is the fewest bytes from the instruction to its rule's RETURN. It is found by Dijkstra's
+search, from every RETURN backwards.
+"""
 
 from __future__ import annotations
 
@@ -7,38 +11,55 @@ from array import array
 from collections import defaultdict
 
 from vllm_structured_plugin.program import instructions as op
-from vllm_structured_plugin.program.instructions import WIDTH, Program
+from vllm_structured_plugin.program.instructions import WIDTH, Address, Program
 
-_FAR = 2**30
+_FAR = 2**30  # for an instruction that leads to no RETURN
+_READS_A_BYTE = frozenset({op.VALUE, op.SYNTAX, op.MARKUP, op.PROSE, op.TEXT})
 
 
 def measured(program: Program) -> Program:
-    """Dijkstra's search, from every RETURN backwards. A CALL waits for both of its parts."""
     code = array("i", program.code)
-    # For each address: who depends on it, on what else, and what that adds.
-    users: defaultdict[int, list[tuple[int, int | None, int]]] = defaultdict(list)
-    queue = []
-    reader = 0
-    for here in range(0, len(code), WIDTH):
-        kind, a, b, step = code[here : here + op.DISTANCE]
-        code[here + op.DISTANCE] = _FAR
-        if kind == op.RETURN:
-            queue.append((0, here))
-        elif kind <= op.ALSO:
-            reader = reader if kind == op.ALSO else here
-            users[here + step].append((reader, None, 1))
-        elif kind == op.CALL:
-            users[here + step].append((here, here + a, 0))
-            users[here + a].append((here, here + step, 0))
-        elif kind != op.FAIL:
-            users[here + step].append((here, None, b if kind == op.CLAIM else 0))
-            if kind == op.FORK:
-                users[here + a].append((here, None, 0))
+    predecessors = _predecessors(code)
+    queue: list[tuple[int, Address]] = []  # a heap of distances, each with its instruction
+    for address in map(Address, range(0, len(code), WIDTH)):
+        code[address + op.DISTANCE] = _FAR
+        if code[address + op.OP] == op.RETURN:
+            queue.append((0, address))
     while queue:
-        distance, here = heapq.heappop(queue)
-        if distance < code[here + op.DISTANCE]:
-            code[here + op.DISTANCE] = distance
-            for user, partner, extra in users[here]:
-                rest = extra if partner is None else code[partner + op.DISTANCE]
-                heapq.heappush(queue, (distance + rest, user))
+        distance, address = heapq.heappop(queue)
+        if distance < code[address + op.DISTANCE]:
+            code[address + op.DISTANCE] = distance
+            for predecessor in predecessors[address]:
+                heapq.heappush(queue, (_distance_of(code, predecessor, distance), predecessor))
     return Program(code.tobytes(), program.entry)
+
+
+def _predecessors(code: array[int]) -> defaultdict[int, list[Address]]:
+    """For each address, the instructions that lead straight to it."""
+    predecessors: defaultdict[int, list[Address]] = defaultdict(list)
+    owner = Address(0)
+    for address in range(0, len(code), WIDTH):
+        opcode = code[address + op.OP]
+        if opcode in (op.RETURN, op.FAIL):
+            continue
+        if opcode != op.ALSO:  # which is a part of the reading instruction above it
+            owner = Address(address)
+        predecessors[address + code[address + op.NEXT]].append(owner)
+        if opcode in (op.FORK, op.CALL):
+            predecessors[address + code[address + op.A]].append(owner)
+    return predecessors
+
+
+def _distance_of(code: array[int], address: Address, onward: int) -> int:
+    """That of an instruction, by way of a successor whose distance is `onward`."""
+    opcode = code[address + op.OP]
+    if opcode in _READS_A_BYTE:
+        return onward + 1
+    if opcode == op.CLAIM:
+        return onward + code[address + op.B]
+    if opcode == op.CALL:
+        # Both parts count, so this is at least _FAR until the search has reached both.
+        rule = address + code[address + op.A]
+        after = address + code[address + op.NEXT]
+        return code[rule + op.DISTANCE] + code[after + op.DISTANCE]
+    return onward
