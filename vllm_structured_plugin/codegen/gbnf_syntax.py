@@ -1,9 +1,12 @@
-"""Parses GBNF, the grammar notation of llama.cpp and xgrammar."""
+"""Turns the text of GBNF, the notation of llama.cpp and xgrammar, into a tree for each rule."""
 
 from __future__ import annotations
 
 import re
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from vllm_structured_plugin.errors import RefusalError, refusal
 from vllm_structured_plugin.regular import charset
@@ -29,10 +32,13 @@ class Repeat:
 
 @dataclass(frozen=True)
 class Group:
+    """Any one of the options, each of which is a sequence."""
+
     options: tuple[tuple[Expression, ...], ...]
 
 
-Expression = bytes | Characters | Reference | Repeat | Group
+Expression: TypeAlias = bytes | Characters | Reference | Repeat | Group  # bytes are a literal
+_Lexeme: TypeAlias = re.Match[str]  # of _LEXEME, whose groups are the kinds
 
 _LEXEME = re.compile(
     r"""(?P<skip>\s+|\#[^\n]*)
@@ -42,122 +48,159 @@ _LEXEME = re.compile(
       | (?P<text>"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')
       | (?P<set>\[(?:\\.|[^\]\\])*\])
       | (?P<repeat>[*+?]|\{\s*\d{1,9}\s*(?:,\s*\d{0,9}\s*)?\})
-      | (?P<mark>.)""",
+      | (?P<other>.)""",
     re.VERBOSE | re.DOTALL,
 )
 _CHARACTER = re.compile(r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\?.", re.DOTALL)
-_ESCAPES = dict(zip("abefnrtv0", "\a\b\x1b\f\n\r\t\v\0", strict=True))
-_QUANTIFIERS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
+_ESCAPES = {
+    "a": "\a",
+    "b": "\b",
+    "e": "\x1b",
+    "f": "\f",
+    "n": "\n",
+    "r": "\r",
+    "t": "\t",
+    "v": "\v",
+    "0": "\0",
+}
+_MAX_NESTING = 400  # of brackets, each level of which takes two frames of Python's stack
 
 
 def is_gbnf(grammar: str) -> bool:
     """GBNF begins with `name ::=`, which Lark never does."""
-    first = next((found for found in _LEXEME.finditer(grammar) if not found["skip"]), None)
+    first = next(_lexemes(grammar), None)
     return first is not None and first.lastgroup == "rule"
 
 
 def uses_extensions(grammar: str) -> bool:
     """Whether it has the macros or look-ahead hints that only xgrammar reads."""
-    return any(found["extension"] for found in _LEXEME.finditer(grammar))
+    return any(lexeme["extension"] for lexeme in _LEXEME.finditer(grammar))
 
 
-def parse(grammar: str, max_nesting: int = 400) -> dict[str, Group]:
-    return _Parser(grammar, max_nesting).rules()
+def parse(grammar: str) -> dict[str, Group]:
+    """The body of each rule, by its name. Raises RefusalError."""
+    return _Parser(grammar).rules()
+
+
+def _lexemes(grammar: str) -> Iterator[_Lexeme]:
+    return (lexeme for lexeme in _LEXEME.finditer(grammar) if not lexeme["skip"])
 
 
 class _Parser:
-    def __init__(self, grammar: str, max_nesting: int) -> None:
-        self._grammar = grammar
-        self._max_nesting = max_nesting
-        self._ahead = [found for found in _LEXEME.finditer(grammar) if not found["skip"]][::-1]
-        self._references: list[re.Match[str]] = []
+    def __init__(self, grammar: str) -> None:
+        self._ahead = deque(_lexemes(grammar))
+        self._references: list[_Lexeme] = []
 
     def rules(self) -> dict[str, Group]:
         rules: dict[str, Group] = {}
         while self._ahead:
-            found = self._ahead.pop()
-            if not found["rule"]:
-                raise self._error(found, f"unexpected {found[0]!r}")
-            if found["rule"] in rules:
-                raise self._error(found, f"rule {found['rule']!r} is defined twice")
-            rules[found["rule"]] = self._group(0)
-        for found in self._references:
-            if found[0] not in rules:
-                raise self._error(found, f"rule {found[0]!r} is not defined")
+            head = self._ahead.popleft()
+            name = head["rule"]
+            if not name:
+                raise _error(head, f"unexpected {head[0]!r}")
+            if name in rules:
+                raise _error(head, f"rule {name!r} is defined twice")
+            rules[name] = self._group(depth=0)
+        for reference in self._references:
+            if reference["name"] not in rules:
+                raise _error(reference, f"rule {reference['name']!r} is not defined")
         if "root" not in rules:
             raise refusal("invalid", 'has no rule named "root", where GBNF starts.')
         return rules
 
     def _group(self, depth: int) -> Group:
-        options: list[list[Expression]] = [[]]
-        while self._ahead and not self._ahead[-1]["rule"] and self._ahead[-1][0] != ")":
-            found = self._ahead.pop()
-            if found[0] == "|":
-                options.append([])
-            elif found["repeat"] and options[-1]:
-                options[-1][-1] = Repeat(options[-1][-1], *self._bounds(found))
+        """Reads up to a closing bracket, the next rule, or the end."""
+        options = []
+        items: list[Expression] = []
+        while self._ahead and not self._ahead[0]["rule"] and self._ahead[0]["other"] != ")":
+            lexeme = self._ahead.popleft()
+            if lexeme["other"] == "|":
+                options.append(tuple(items))
+                items = []
+            elif lexeme["repeat"] and items:
+                items[-1] = _repeated(items[-1], lexeme)
             else:
-                options[-1].append(self._item(found, depth))
-        return Group(tuple(map(tuple, options)))
+                items.append(self._item(lexeme, depth))
+        return Group((*options, tuple(items)))
 
-    def _item(self, found: re.Match[str], depth: int) -> Expression:
-        if found["name"]:
-            self._references.append(found)
-            return Reference(found[0])
-        if found["text"]:
-            return "".join(
-                self._decode(c, found) for c in _CHARACTER.findall(found[0][1:-1])
-            ).encode()
-        if found["set"]:
-            return Characters(self._set(found))
-        if found[0] == ".":
+    def _item(self, lexeme: _Lexeme, depth: int) -> Expression:
+        if lexeme["name"]:
+            self._references.append(lexeme)
+            return Reference(lexeme["name"])
+        if lexeme["text"]:
+            return _literal(lexeme)
+        if lexeme["set"]:
+            return Characters(_character_set(lexeme))
+        if lexeme["other"] == ".":
             return Characters(charset.ANY)
-        if found[0] != "(":
-            raise self._error(found, f"unexpected {found[0]!r}")
-        if depth >= self._max_nesting:
-            raise self._error(found, f"brackets nest more than {self._max_nesting} deep")
+        if lexeme["other"] != "(":
+            raise _error(lexeme, f"unexpected {lexeme[0]!r}")
+        if depth >= _MAX_NESTING:
+            raise _error(lexeme, f"brackets nest more than {_MAX_NESTING} deep")
         group = self._group(depth + 1)
-        if not self._ahead or self._ahead.pop()[0] != ")":
-            raise self._error(found, "this bracket is never closed")
+        if not self._ahead or self._ahead.popleft()["other"] != ")":
+            raise _error(lexeme, "this bracket is never closed")
         return group
 
-    def _set(self, found: re.Match[str]) -> CharSet:
-        body = found[0][1:-1]
-        parts = _CHARACTER.findall(body.removeprefix("^"))[::-1]
-        ranges = []
-        while parts:
-            low = high = ord(self._decode(parts.pop(), found))
-            if len(parts) > 1 and parts[-1] == "-":
-                parts.pop()
-                high = ord(self._decode(parts.pop(), found))
-            if high < low:
-                raise self._error(found, "a range of characters runs backwards")
-            ranges.append((low, high))
-        chars = charset.intersect(charset.merge(ranges), charset.ANY)
-        return charset.invert(chars) if body.startswith("^") else chars
 
-    def _bounds(self, found: re.Match[str]) -> tuple[int, int | None]:
-        if found[0] in _QUANTIFIERS:
-            return _QUANTIFIERS[found[0]]
-        parts = [part.strip() for part in found[0][1:-1].split(",")]
-        least, most = int(parts[0]), int(parts[-1]) if parts[-1] else None
-        if most is not None and most < least:
-            raise self._error(found, f"{found[0]} runs backwards")
-        return least, most
+def _repeated(body: Expression, lexeme: _Lexeme) -> Repeat:
+    match lexeme["repeat"]:
+        case "*":
+            return Repeat(body, least=0, most=None)
+        case "+":
+            return Repeat(body, least=1, most=None)
+        case "?":
+            return Repeat(body, least=0, most=1)
+    bounds = lexeme["repeat"][1:-1].split(",")  # of {2}, {2,} or {2,5}
+    least = int(bounds[0].strip())
+    last = bounds[-1].strip()
+    most = int(last) if last else None
+    if most is not None and most < least:
+        raise _error(lexeme, f"{lexeme['repeat']} runs backwards")
+    return Repeat(body, least, most)
 
-    def _decode(self, spelled: str, found: re.Match[str]) -> str:
-        if len(spelled) > 2:
-            point = int(spelled[2:], 16)
-            if not charset.contains(charset.ANY, point):
-                raise self._error(found, f"{spelled} is not a character")
-            return chr(point)
-        if len(spelled) == 2 and spelled[1].isalnum():
-            if spelled[1] not in _ESCAPES:
-                raise self._error(found, f"{spelled} is not an escape in GBNF; list the characters")
-            return _ESCAPES[spelled[1]]
-        return spelled[-1]
 
-    def _error(self, found: re.Match[str], reason: str) -> RefusalError:
-        before = self._grammar[: found.start()].split("\n")
-        place = f"line {len(before)}, column {len(before[-1]) + 1}"
-        return refusal("invalid", f"is not valid GBNF at {place}: {reason}.")
+def _literal(lexeme: _Lexeme) -> bytes:
+    spellings = _CHARACTER.findall(lexeme["text"][1:-1])
+    return "".join(_character(spelling, lexeme) for spelling in spellings).encode()
+
+
+def _character_set(lexeme: _Lexeme) -> CharSet:
+    body = lexeme["set"][1:-1]
+    spellings = deque(_CHARACTER.findall(body.removeprefix("^")))
+    ranges = []
+    while spellings:
+        low = ord(_character(spellings.popleft(), lexeme))
+        high = low
+        if len(spellings) > 1 and spellings[0] == "-":
+            spellings.popleft()
+            high = ord(_character(spellings.popleft(), lexeme))
+        if high < low:
+            raise _error(lexeme, "a range of characters runs backwards")
+        ranges.append((low, high))
+    chars = charset.intersect(charset.merge(ranges), charset.ANY)
+    return charset.invert(chars) if body.startswith("^") else chars
+
+
+def _character(spelling: str, lexeme: _Lexeme) -> str:
+    """The one that a match of _CHARACTER stands for."""
+    if len(spelling) == 1:
+        return spelling
+    escaped = spelling[1]
+    digits = spelling[2:]
+    if digits:
+        point = int(digits, 16)
+        if not charset.contains(charset.ANY, point):
+            raise _error(lexeme, f"{spelling} is not a character")
+        return chr(point)
+    if not escaped.isalnum():
+        return escaped
+    if escaped not in _ESCAPES:
+        raise _error(lexeme, f"{spelling} is not an escape in GBNF; list the characters")
+    return _ESCAPES[escaped]
+
+
+def _error(lexeme: _Lexeme, reason: str) -> RefusalError:
+    lines_before = lexeme.string[: lexeme.start()].split("\n")
+    place = f"line {len(lines_before)}, column {len(lines_before[-1]) + 1}"
+    return refusal("invalid", f"is not valid GBNF at {place}: {reason}.")

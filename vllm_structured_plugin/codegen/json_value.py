@@ -1,4 +1,8 @@
-"""The program for a schema's plan."""
+"""Turns a schema's plan into the program for its instances, written as JSON.
+
+Each term of the plan becomes a rule, which forks to the term's forms. Objects are left to
+`members`, and strings and numbers to `regular`.
+"""
 
 from __future__ import annotations
 
@@ -7,14 +11,14 @@ import re
 from threading import Lock
 from typing import NamedTuple
 
-from cachetools import LRUCache, cached
+from cachetools import cached
 
 from vllm_structured_plugin.codegen import members, regular
 from vllm_structured_plugin.constraint import Change, JsonStyle
 from vllm_structured_plugin.errors import Problem, RefusalError
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.assembler import Assembler
-from vllm_structured_plugin.program.instructions import Fragment, Program
+from vllm_structured_plugin.program.instructions import Address, Fragment, Program
 from vllm_structured_plugin.schema import digits, numerals, strings
 from vllm_structured_plugin.schema.forms import (
     Form,
@@ -37,8 +41,14 @@ def for_plan(plan: Plan, style: JsonStyle) -> Written:
     return writer.finish(writer.value(plan.root, writer.asm.done))
 
 
+def root_objects(plan: Plan) -> list[ObjectForm]:
+    """The forms of the whole instance that are objects."""
+    return [form for form in plan.forms[plan.root] if isinstance(form, ObjectForm)]
+
+
 def gap_rule(style: JsonStyle) -> Program | None:
-    if not style.max_whitespace:
+    """For the white space between two JSON tokens. None if there may be none."""
+    if style.max_whitespace == 0:
         return None
     try:
         return regular.for_gap(style.whitespace_pattern, style.max_whitespace)
@@ -49,44 +59,57 @@ def gap_rule(style: JsonStyle) -> Program | None:
         ) from None
 
 
-@cached(LRUCache(2**24, getsizeof=lambda program: len(program.code)), lock=Lock())
-def _scalar(shape: String | Number) -> Program:
-    if isinstance(shape, Number):
-        return regular.for_language(numerals.language(shape))
-    return regular.for_json_string(strings.language(shape))
+def escaped(text: str) -> str:
+    """As it stands between the quotes of a JSON string."""
+    return json.dumps(text, ensure_ascii=False)[1:-1]
 
 
 def encode(text: str) -> bytes:
     return text.encode(errors="backslashreplace")  # a lone surrogate becomes its JSON escape
 
 
+def is_string(literal: str) -> bool:
+    """Of the JSON text of a value."""
+    return literal[0] == '"'
+
+
+@cached(regular.program_cache(), lock=Lock())
+def _scalar(shape: String | Number) -> Program:
+    if isinstance(shape, Number):
+        return regular.for_language(numerals.language(shape))
+    return regular.for_json_string(strings.language(shape))
+
+
 class Writer:
+    """Writes one plan. A method that takes no `then` returns a rule."""
+
     def __init__(self, plan: Plan, style: JsonStyle, markers: tuple[str, ...] = ()) -> None:
         """No string that it writes will hold one of the `markers`."""
-        self._markers = markers
+        self.asm = Assembler()
         self._plan = plan
         self._style = style
+        self._markers = markers
         self._changes = set(plan.changes)
-        self.asm = Assembler()
-        self._rules: dict[Term, int] = {}
+        # Terms may refer to each other, so a rule is a label until `finish` writes it.
+        self._rules: dict[Term, Address] = {}
         self._unwritten: list[Term] = []
         gap = gap_rule(style)
-        self._gap_rule = self.asm.link(gap) if gap else None
+        self._gap_rule = None if gap is None else self.asm.link(gap)
 
-    def finish(self, entry: int) -> Written:
+    def finish(self, entry: Address) -> Written:
         while self._unwritten:
             term = self._unwritten.pop()
             options = [self.form(form) for form in self._plan.forms[term]]
             self.asm.bind(self._rules[term], self.asm.fork(options))
         return Written(self.asm.fragment(entry), frozenset(self._changes))
 
-    def _rule(self, term: Term) -> int:
+    def value(self, term: Term, then: Address) -> Address:
         if term not in self._rules:
             self._rules[term] = self.asm.label()
             self._unwritten.append(term)
-        return self._rules[term]
+        return self.asm.call(self._rules[term], then)
 
-    def form(self, form: Form) -> int:
+    def form(self, form: Form) -> Address:
         if isinstance(form, Literals):
             return self._literals(form.texts, self.asm.done)
         if isinstance(form, ListForm):
@@ -95,120 +118,139 @@ class Writer:
             return self._set(form)
         if isinstance(form, ObjectForm):
             return self.members(form, _Braces(self))
-        scalar = self.text(form) if isinstance(form, String) else self._number(form)
-        return self.asm.imported(_scalar(scalar))
+        if isinstance(form, String):
+            return self.asm.imported(_scalar(self.writable_strings(form)))
+        return self.asm.imported(_scalar(self._writable_numbers(form)))
 
-    def members(self, form: ObjectForm, notation: members.Notation) -> int:
+    def members(self, form: ObjectForm, notation: members.Notation) -> Address:
         order = self._style.key_order
         if self._style.strict_key_order is None and members.is_reordered(form, order):
             self._changes.add(Change.KEY_ORDER)
         return members.write(self.asm, form, notation, order)
 
-    def _number(self, shape: Number) -> Number:
+    def gap(self, then: Address) -> Address:
+        if self._gap_rule is None or then == self.asm.fail:
+            return then
+        return self.asm.call(self._gap_rule, then)
+
+    def syntax(self, text: bytes, then: Address) -> Address:
+        return self.asm.literal(op.SYNTAX, text, then)
+
+    def comma(self, then: Address) -> Address:
+        return self.syntax(b",", self.gap(then))
+
+    def writable_strings(self, shape: String) -> String:
+        """The shape, less the strings with an endless run of digits or with a marker."""
+        if self._style.intended:
+            bounded = digits.bounded_string(shape)
+            if bounded is not shape:
+                self._changes.add(Change.DIGITS)
+                shape = bounded
+        if self._markers:
+            any_marker = "|".join(map(re.escape, self._markers))
+            no_marker = TextTest("pattern", any_marker, wanted=False)
+            shape = strings.intersect(shape, String(tests=(no_marker,)))
+            if strings.is_empty(shape):
+                raise self._marker_refusal()
+        return shape
+
+    def check_literals(self, texts: tuple[str, ...]) -> None:
+        """Raises RefusalError if one holds a marker."""
+        for marker in map(escaped, self._markers):
+            if any(marker in text for text in texts):
+                raise self._marker_refusal()
+
+    def _marker_refusal(self) -> RefusalError:
+        markers = " or ".join(self._markers)
+        reason = f"asks for a string with {markers} in it, which would break the tag."
+        return RefusalError(Problem("unsupported", reason, ""))
+
+    def _writable_numbers(self, shape: Number) -> Number:
         if not self._style.intended:
             return shape
         if not (shape.whole and shape.low and shape.high):
             self._changes.add(Change.DIGITS)
         return digits.bounded_number(shape)
 
-    def text(self, shape: String) -> String:
-        """The strings of the shape that may be written."""
-        if self._style.intended and (bounded := digits.bounded_string(shape)) is not shape:
-            self._changes.add(Change.DIGITS)
-            shape = bounded
-        if self._markers:
-            marked = TextTest("pattern", "|".join(map(re.escape, self._markers)), wanted=False)
-            shape = strings.intersect(shape, String(tests=(marked,)))
-            if strings.is_empty(shape):
-                raise self._holds_marker()
-        return shape
-
-    def check_literals(self, texts: tuple[str, ...]) -> None:
-        for marker in self._markers:
-            if any(json.dumps(marker, ensure_ascii=False)[1:-1] in text for text in texts):
-                raise self._holds_marker()
-
-    def _holds_marker(self) -> RefusalError:
-        reason = (
-            f"asks for a string with {' or '.join(self._markers)} in it, which would break the tag."
-        )
-        return RefusalError(Problem("unsupported", reason, ""))
-
-    def gap(self, then: int) -> int:
-        if self._gap_rule is None or then == self.asm.fail:
-            return then
-        return self.asm.call(self._gap_rule, then)
-
-    def mark(self, mark: bytes, then: int) -> int:
-        return self.asm.literal(op.SYNTAX, mark, then)
-
-    def value(self, term: Term, then: int) -> int:
-        return self.asm.call(self._rule(term), then)
-
-    def _literals(self, texts: tuple[str, ...], then: int) -> int:
-        asm = self.asm
+    def _literals(self, texts: tuple[str, ...], then: Address) -> Address:
+        """Strings are kept apart from the rest, since their quotes are syntax."""
         self.check_literals(texts)
-        bare = [encode(text) for text in texts if text[0] != '"']
-        quoted = [encode(text[1:-1]) for text in texts if text[0] == '"']
-        inside = asm.one_of(op.VALUE, quoted, self.mark(b'"', then)) if quoted else asm.fail
-        return asm.fork((asm.one_of(op.VALUE, bare, then), self.mark(b'"', inside)))
+        asm = self.asm
+        contents = [encode(text[1:-1]) for text in texts if is_string(text)]
+        others = [encode(text) for text in texts if not is_string(text)]
+        inside_quotes = asm.fail
+        if contents:
+            inside_quotes = asm.one_of(op.VALUE, contents, self.syntax(b'"', then))
+        return asm.fork((asm.one_of(op.VALUE, others, then), self.syntax(b'"', inside_quotes)))
 
-    def _list(self, form: ListForm) -> int:
-        asm, graph, longest = self.asm, form.items, form.shape.longest
-        close = self.mark(b"]", asm.done)
+    def _list(self, form: ListForm) -> Address:
+        """The address says which node of the items' graph is reached; the register counts items."""
+        asm = self.asm
+        graph = form.items
+        longest = form.shape.longest
+        close = self.syntax(b"]", asm.done)
         labels = [asm.label() for _ in graph.edges]
         for node, edges in enumerate(graph.edges):
             options = [close] if graph.accepting[node] else []
             for item, target in edges:
                 entry = self.value(item, labels[target])
-                entry = self.mark(b",", self.gap(entry)) if node else entry
+                if node != 0:  # the start, where no item has come
+                    entry = self.comma(entry)
+                # The items that must still come count against the limit.
                 limit = None if longest is None else longest - graph.distances[target]
                 options.append(asm.count(limit, entry))
             asm.bind(labels[node], self.gap(asm.fork(options)))
-        return self.mark(b"[", labels[0])
+        return self.syntax(b"[", labels[0])
 
-    def _set(self, form: SetForm) -> int:
+    def _set(self, form: SetForm) -> Address:
+        """The register has a bit for each literal. The count up to `shortest` is in the address."""
         asm = self.asm
-        close = self.mark(b"]", asm.done)
+        close = self.syntax(b"]", asm.done)
         widest = max((len(encode(text)) for text in form.texts), default=0)
 
-        def item(then: int, *, first: bool) -> int:
-            entry = asm.fork(
-                asm.emit(op.CLAIM, bit, widest - len(encode(text)), self._literals((text,), then))
-                for bit, text in enumerate(form.texts)
-            )
-            entry = entry if first else self.mark(b",", self.gap(entry))
-            return asm.emit(op.ROOM, form.longest, 0, entry)
+        def item(then: Address, *, is_first: bool) -> Address:
+            options = []
+            for bit, text in enumerate(form.texts):
+                literal = self._literals((text,), then)
+                # The short ones may be used up, so steering reckons with the widest.
+                options.append(asm.claim(bit, literal, extra_distance=widest - len(encode(text))))
+            entry = asm.fork(options)
+            if not is_first:
+                entry = self.comma(entry)
+            return asm.if_fewer_claimed(form.longest, entry)
 
-        entry = loop = asm.label()
-        asm.bind(loop, self.gap(asm.fork((close, item(loop, first=False)))))
+        long_enough = asm.label()
+        asm.bind(long_enough, self.gap(asm.fork((close, item(long_enough, is_first=False)))))
+        after_first = long_enough
         for _ in range(form.shortest - 1):
-            entry = self.gap(item(entry, first=False))
-        empty = asm.fail if form.shortest else close
-        return self.mark(b"[", self.gap(asm.fork((item(entry, first=True), empty))))
+            after_first = self.gap(item(after_first, is_first=False))
+        first = item(after_first, is_first=True)
+        empty = close if form.shortest == 0 else asm.fail
+        return self.syntax(b"[", self.gap(asm.fork((first, empty))))
 
 
 class _Braces:
-    """JSON's own way to write an object."""
+    """JSON's own `members.Notation`."""
 
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
 
-    def open(self, then: int) -> int:
-        return self._writer.mark(b"{", then)
+    def open(self, then: Address) -> Address:
+        return self._writer.syntax(b"{", then)
 
-    def close(self) -> int:
-        return self._writer.mark(b"}", self._writer.asm.done)
+    def close(self) -> Address:
+        return self._writer.syntax(b"}", self._writer.asm.done)
 
-    def gap(self, then: int) -> int:
+    def gap(self, then: Address) -> Address:
         return self._writer.gap(then)
 
-    def separator(self, then: int) -> int:
-        return self._writer.mark(b",", self.gap(then))
+    def separator(self, then: Address) -> Address:
+        return self._writer.comma(then)
 
-    def member(self, key: str | String, value: Term, then: int) -> int:
+    def member(self, key: str | String, value: Term, then: Address) -> Address:
         writer = self._writer
-        then = writer.gap(writer.mark(b":", writer.gap(writer.value(value, then))))
+        after_colon = writer.gap(writer.value(value, then))
+        after_key = writer.gap(writer.syntax(b":", after_colon))
         if isinstance(key, str):
-            return writer.mark(encode(json.dumps(key, ensure_ascii=False)), then)
-        return writer.asm.call(writer.form(key), then)
+            return writer.syntax(encode(f'"{escaped(key)}"'), after_key)
+        return writer.asm.call(writer.form(key), after_key)

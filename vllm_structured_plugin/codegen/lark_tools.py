@@ -1,112 +1,125 @@
-"""Passes the marked schemas in a Lark grammar through our compiler, on their way to llguidance.
+"""Turns a Lark grammar with marked schemas into the grammars that llguidance is to try.
 
-Mistral's parser writes each as a `%json` block. Only llguidance can say what it will take, so
-there are several versions of the grammar, each of which asks less of the tools than the last.
+Mistral's parser writes each schema as a `%json` block. It goes through our schema compiler, and is
+exported in the form that llguidance reads. Only llguidance can say what it will take, so there are
+up to three versions of the grammar, each of which asks less of the tools than the last.
 """
 
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from vllm_structured_plugin import marks
+from vllm_structured_plugin import lark_lexer, marks
 from vllm_structured_plugin.codegen import schemas
 from vllm_structured_plugin.config import Options
 from vllm_structured_plugin.constraint import JsonStyle
 from vllm_structured_plugin.errors import Problem, RefusalError
+from vllm_structured_plugin.json_types import Json
+from vllm_structured_plugin.lark_lexer import Kind
 from vllm_structured_plugin.meter import metered
 from vllm_structured_plugin.schema import export
 from vllm_structured_plugin.schema.forms import Plan
 
-_BLOCK = re.compile(r"%json\s*(?=\{)")
-_ANY_OBJECT = '{"type": "object"}'
+_ANY_ARGUMENTS = json.dumps(schemas.ANY_ARGUMENTS)
+_ANY_ANSWER = "{}"
 _REFUSED = Problem("unsupported", "cannot be enforced in this Lark grammar.", "")
 
 
 class Version(NamedTuple):
+    """Of the grammar, or of a part of it."""
+
     text: str
     dropped: tuple[Problem, ...] = ()
 
 
-class _Spellings(NamedTuple):
-    """Of a part of the grammar, for each version."""
-
-    full: Version
-    plain: Version
-    free: Version
-    doubts: tuple[Problem, ...] = ()
+class Versions(NamedTuple):
+    to_try: list[Version]  # in this order
+    to_blame: list[Problem]  # in the strict schemas, if llguidance refuses every version
 
 
-def versions(
-    grammar: str, style: JsonStyle, limits: Options
-) -> tuple[list[Version], list[Problem]]:
-    """The versions to try in turn, and what in the strict schemas is to blame if all fail."""
+class _Part(NamedTuple):
+    """A marked schema, or the text between two, as it stands in each version."""
+
+    first: Version
+    second: Version
+    last: Version
+    to_blame: tuple[Problem, ...] = ()
+
+
+def versions(grammar: str, style: JsonStyle, limits: Options) -> Versions:
     if not marks.has_mark(grammar):
-        return [Version(grammar)], []
+        return Versions([Version(grammar)], [])
     parts = list(_parts(grammar, style, limits))
-    found = [
-        _joined([part.full for part in parts]),
-        _joined([part.plain for part in parts]),
-        _joined([part.free for part in parts]),
+    to_try = [
+        _joined([part.first for part in parts]),
+        _joined([part.second for part in parts]),
+        _joined([part.last for part in parts]),
     ]
-    return list(dict.fromkeys(found)), [doubt for part in parts for doubt in part.doubts]
+    to_blame = [problem for part in parts for problem in part.to_blame]
+    return Versions(list(dict.fromkeys(to_try)), to_blame)
 
 
 def _joined(parts: list[Version]) -> Version:
-    dropped = dict.fromkeys(problem for part in parts for problem in part.dropped)
-    return Version("".join(part.text for part in parts), tuple(dropped))
+    dropped = schemas.once_each(problem for part in parts for problem in part.dropped)
+    return Version("".join(part.text for part in parts), dropped)
 
 
-def _parts(grammar: str, style: JsonStyle, limits: Options) -> Iterator[_Spellings]:
-    copied = position = 0
-    while block := _BLOCK.search(grammar, position):
-        try:
-            schema, position = json.JSONDecoder().raw_decode(grammar, block.end())
-        except ValueError:  # llguidance will say what is wrong with it
-            position = block.end()
+def _parts(grammar: str, style: JsonStyle, limits: Options) -> Iterator[_Part]:
+    between: list[str] = []
+    for lexeme in lark_lexer.lexemes(grammar):
+        is_schema = lexeme.kind is Kind.JSON and between[-1].startswith("%json")
+        schema = json.loads(lexeme.text) if is_schema else None
+        if not (marks.tool_of(schema) or marks.is_answer(schema)):
+            between.append(lexeme.text)
             continue
-        if marks.tool_of(schema) or marks.is_answer(schema):
-            yield _unchanged(grammar[copied : block.end()])
-            spell = _lenient if schemas.style_for(schema, style).is_forgiven else _strict
-            yield spell(schema, style, limits)
-            copied = position
-    yield _unchanged(grammar[copied:])
+        yield _unchanged("".join(between))
+        between.clear()
+        if schemas.style_for(schema, style).is_forgiven:
+            yield _lenient(schema, style, limits)
+        else:
+            yield _strict(schema, style, limits)
+    yield _unchanged("".join(between))
 
 
-def _unchanged(text: str, doubts: tuple[Problem, ...] = ()) -> _Spellings:
-    return _Spellings(Version(text), Version(text), Version(text), doubts)
+def _unchanged(text: str, to_blame: tuple[Problem, ...] = ()) -> _Part:
+    version = Version(text)
+    return _Part(version, version, version, to_blame)
 
 
-def _strict(schema: object, style: JsonStyle, limits: Options) -> _Spellings:
-    """Where our version would lose anything, llguidance enforces the client's own or refuses."""
-    own = json.dumps(schema)
+def _strict(schema: Json, style: JsonStyle, limits: Options) -> _Part:
+    """Where our export would lose anything, llguidance enforces the client's own or refuses."""
+    own = Version(json.dumps(schema))
     try:
         full = _exported(schema, schemas.plan_for(schema, style, limits), limits, plain=False)
     except RefusalError as error:
-        return _unchanged(own, schemas.named(schema, error.problems))
-    if full.dropped and marks.is_answer(schema) and style.relax:
-        return _Spellings(Version(own), full, full)
-    if full.dropped:
-        return _unchanged(own, full.dropped)
-    return _Spellings(full, Version(own), Version(own))
+        return _unchanged(own.text, to_blame=schemas.named(schema, error.problems))
+    if not full.dropped:
+        return _Part(first=full, second=own, last=own)
+    if marks.is_answer(schema) and style.relax:
+        return _Part(first=own, second=full, last=full)
+    return _unchanged(own.text, to_blame=full.dropped)
 
 
-def _lenient(schema: object, style: JsonStyle, limits: Options) -> _Spellings:
+def _lenient(schema: Json, style: JsonStyle, limits: Options) -> _Part:
+    """The full export, then the plain one, then any object: such a tool is never refused."""
     try:
         plan = schemas.plan_for(schema, style, limits)
         full = _exported(schema, plan, limits, plain=False)
         plain = _exported(schema, plan, limits, plain=True)
     except RefusalError as error:
-        free = Version(_ANY_OBJECT, schemas.named(schema, error.problems))
-        return _Spellings(free, free, free)
-    return _Spellings(full, plain, Version(_ANY_OBJECT, schemas.named(schema, (_REFUSED,))))
+        free = Version(_ANY_ARGUMENTS, schemas.named(schema, error.problems))
+        return _Part(first=free, second=free, last=free)
+    free = Version(_ANY_ARGUMENTS, schemas.named(schema, [_REFUSED]))
+    return _Part(first=full, second=plain, last=free)
 
 
-def _exported(schema: object, plan: Plan, limits: Options, *, plain: bool) -> Version:
+def _exported(schema: Json, plan: Plan, limits: Options, *, plain: bool) -> Version:
     with metered(limits.max_expanded_size):
-        written, lost = export.for_llguidance(plan, plain=plain)
-    anything = "{}" if marks.is_answer(schema) else _ANY_OBJECT
-    text = json.dumps(written) if isinstance(written, dict) else anything
+        exported, lost = export.for_llguidance(plan, plain=plain)
+    if isinstance(exported, dict):
+        text = json.dumps(exported)
+    else:  # the schema `true`
+        text = _ANY_ANSWER if marks.is_answer(schema) else _ANY_ARGUMENTS
     return Version(text, (*plan.dropped, *schemas.named(schema, lost)))

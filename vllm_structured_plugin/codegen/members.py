@@ -1,112 +1,194 @@
-"""The order in which an object's members may come."""
+"""Turns an object's form into a rule for its members, in the orders that they may come in.
+
+How one member is spelled is up to a `Notation`: JSON's braces, or a style of XML arguments.
+"""
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import Protocol
 
 from vllm_structured_plugin.constraint import KeyOrder
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.assembler import Assembler
-from vllm_structured_plugin.schema.forms import Extra, ObjectForm
+from vllm_structured_plugin.program.instructions import Address
+from vllm_structured_plugin.schema.forms import Extra, Member, ObjectForm
 from vllm_structured_plugin.schema.terms import String, Term
 
 
 class Notation(Protocol):
-    """Writes the parts of an object. Each takes the address that follows it."""
+    """Writes the parts of an object."""
 
-    def open(self, then: int) -> int: ...
-    def close(self) -> int: ...
-    def gap(self, then: int) -> int: ...
-    def separator(self, then: int) -> int: ...
-    def member(self, key: str | String, value: Term, then: int) -> int: ...
+    def open(self, then: Address) -> Address: ...
+
+    def close(self) -> Address:
+        """The end of the object, and so of its rule."""
+
+    def gap(self, then: Address) -> Address:
+        """Any white space."""
+
+    def separator(self, then: Address) -> Address:
+        """What stands between two members."""
+
+    def member(self, key: str | String, value: Term, then: Address) -> Address:
+        """`key` is a name, or the shape of the keys that the schema does not name."""
 
 
-def write(asm: Assembler, form: ObjectForm, notation: Notation, order: KeyOrder) -> int:
+def write(asm: Assembler, form: ObjectForm, notation: Notation, order: KeyOrder) -> Address:
     """A member that was declared earlier gets a higher address, which drafting relies on."""
-    counted = form.most is not None or form.fewest > max(len(form.required), 1) or form.last
-    too_many = len(form.members) - len(form.required) > op.REGISTER_BITS
-    if order is KeyOrder.DECLARED or counted or too_many:
-        return _as_declared(asm, form, notation)
-    if order is KeyOrder.OPTIONAL_FREE:
-        form = replace(form, required=_required_as_declared(form))
-    return _optional_anywhere(asm, form, notation)
+    if order is KeyOrder.DECLARED or not _may_be_reordered(form):
+        return _AsDeclared(asm, form, notation).write()
+    required_orders = [_required_as_declared(form)]
+    if order is KeyOrder.FREE and form.required not in required_orders:
+        required_orders.append(form.required)
+    return _optional_anywhere(asm, form, notation, required_orders)
 
 
 def is_reordered(form: ObjectForm, order: KeyOrder) -> bool:
     """Whether the order rules out one that `KeyOrder.FREE` would allow."""
     if order is KeyOrder.FREE:
         return False
-    has_optional = len(form.members) > max(len(form.required), 1)
-    if order is KeyOrder.DECLARED and has_optional:
+    can_move_optional = len(form.members) > max(len(form.required), 1)
+    if order is KeyOrder.DECLARED and can_move_optional:
         return True
     return form.required != _required_as_declared(form)
+
+
+def _may_be_reordered(form: ObjectForm) -> bool:
+    """That takes a bit of the register for each optional member, so it cannot also count them."""
+    if form.most is not None or form.fewest > max(len(form.required), 1) or form.last:
+        return False
+    return len(form.members) - len(form.required) <= op.REGISTER_BITS
 
 
 def _required_as_declared(form: ObjectForm) -> tuple[str, ...]:
     return tuple(member.name for member in form.members if member.required)
 
 
-def _optional_anywhere(asm: Assembler, form: ObjectForm, notation: Notation) -> int:
+def _unnamed(asm: Assembler, extras: Sequence[Extra], notation: Notation, then: Address) -> Address:
+    return asm.fork([notation.member(extra.key, extra.value, then) for extra in extras])
+
+
+def _optional_anywhere(
+    asm: Assembler, form: ObjectForm, notation: Notation, required_orders: list[tuple[str, ...]]
+) -> Address:
     """The address says which required member is next; the register, which others have come."""
-    extras = _unnamed(asm, form.extras, notation, asm.done)
-    rules = {m.name: notation.member(m.name, m.value, asm.done) for m in reversed(form.members)}
-    optional = [rules[member.name] for member in form.members if not member.required]
+    extras_rule = _unnamed(asm, form.extras, notation, asm.done)
+    rules = {
+        member.name: notation.member(member.name, member.value, asm.done)
+        for member in reversed(form.members)
+    }
+    optional_rules = [rules[member.name] for member in form.members if not member.required]
 
-    def choice(also: int, again: int) -> int:
-        claims = (asm.emit(op.CLAIM, bit, 0, asm.call(r, again)) for bit, r in enumerate(optional))
-        return asm.fork((also, *claims))
-
-    close, satisfied = notation.close(), asm.label()
-    last = choice(asm.call(extras, satisfied) if form.extras else asm.fail, satisfied)
-    more = notation.separator(last)
-    more = more if form.extras else asm.emit(op.ROOM, len(optional), 0, more)
-    asm.bind(satisfied, notation.gap(asm.fork((close, more))))
-
-    firsts = [asm.fail if form.required or form.fewest else close]
-    for order in dict.fromkeys((_required_as_declared(form), form.required)):
-        member, after = last, satisfied
-        for name in reversed(order):
-            then, after = after, asm.label()
-            member = choice(asm.call(rules[name], then), after)
-            asm.bind(after, notation.gap(notation.separator(member)))
-        firsts.append(member)
-    return notation.open(notation.gap(asm.fork(firsts)))
-
-
-def _as_declared(asm: Assembler, form: ObjectForm, notation: Notation) -> int:
-    """The register counts members for `most`. The count up to `fewest` is in the address."""
-    most, close = form.most, notation.close()
-
-    def leaving(owed: int, entry: int) -> int:
-        """Count a member, if that leaves room for those still owed."""
-        return asm.count(None if most is None else most - owed, entry)
-
-    def boundary(may_close: bool, choice: int, *, first: bool = False) -> int:
-        if not first and choice != asm.fail:
-            choice = asm.count(most, notation.separator(choice), add=0)
-        options = asm.fork((close if may_close else asm.fail, choice))
-        return options if options == asm.fail else notation.gap(options)
-
-    owed = int(bool(form.last))
-    tail = _unnamed(asm, form.last, notation, notation.gap(close))
-    if form.extras:
-        loop = asm.label()
-        tail = asm.fork((tail, leaving(owed, _unnamed(asm, form.extras, notation, loop))))
-        asm.bind(loop, boundary(not owed, tail))
-    # choices[n] writes the next member when n have come. Unnamed keys may repeat, so all of them
-    # together count as one.
-    choices = [tail if n + 1 >= form.fewest else asm.fail for n in range(max(form.fewest, 1) + 1)]
-    for name, value, required in reversed(form.members):
-        thens = [boundary(not owed and n >= form.fewest, c) for n, c in enumerate(choices) if n]
-        taken = [
-            t if t == asm.fail else leaving(owed, notation.member(name, value, t)) for t in thens
+    def or_optional(entry: Address, after_optional: Address) -> Address:
+        """The entry, or else an optional member that has not yet come."""
+        claims = [
+            asm.claim(bit, asm.call(rule, after_optional))
+            for bit, rule in enumerate(optional_rules)
         ]
-        skips = [asm.fail] * len(choices) if required else choices
-        choices = [asm.fork(pair) for pair in zip([*taken, taken[-1]], skips, strict=True)]
-        owed += required
-    return notation.open(boundary(not owed and not form.fewest, choices[0], first=True))
+        return asm.fork([entry, *claims])
+
+    # Once every required member has come, the object may close, or have unnamed members.
+    close = notation.close()
+    satisfied = asm.label()
+    extra = asm.call(extras_rule, satisfied) if form.extras else asm.fail
+    any_other = or_optional(extra, satisfied)
+    another = notation.separator(any_other)
+    if not form.extras:  # a separator would be a dead end after the last optional member
+        another = asm.if_fewer_claimed(len(optional_rules), another)
+    asm.bind(satisfied, notation.gap(asm.fork((close, another))))
+
+    # Before that, there is a place for each required member, to which optional ones lead back.
+    may_be_empty = not form.required and form.fewest == 0
+    starts = [close] if may_be_empty else []
+    for order in required_orders:
+        next_member = any_other
+        after = satisfied
+        for name in reversed(order):
+            before = asm.label()
+            next_member = or_optional(asm.call(rules[name], after), before)
+            asm.bind(before, notation.gap(notation.separator(next_member)))
+            after = before
+        starts.append(next_member)
+    return notation.open(notation.gap(asm.fork(starts)))
 
 
-def _unnamed(asm: Assembler, extras: tuple[Extra, ...], notation: Notation, then: int) -> int:
-    return asm.fork(notation.member(key, value, then) for key, value in extras)
+class _AsDeclared:
+    """Writes the members in the order of `properties`, from the last to the first.
+
+    The register counts members for `most`. The count up to `fewest` is in the address: there is a
+    copy of the code for each count.
+    """
+
+    def __init__(self, asm: Assembler, form: ObjectForm, notation: Notation) -> None:
+        self._asm = asm
+        self._form = form
+        self._notation = notation
+        self._close = notation.close()
+        self._owed = 1 if form.last else 0  # the members that must come after those being written
+
+    def write(self) -> Address:
+        asm = self._asm
+        fewest = self._form.fewest
+        unnamed = self._unnamed_members()
+        # by_count[n] reads the next member when n have come; the last entry also serves for more.
+        # Unnamed keys may repeat, so all of them together count as one.
+        counts = range(max(fewest, 1) + 1)
+        by_count = [unnamed if count + 1 >= fewest else asm.fail for count in counts]
+        for member in reversed(self._form.members):
+            by_count = self._prepend(member, by_count)
+            if member.required:
+                self._owed += 1
+        may_be_empty = self._owed == 0 and fewest == 0
+        return self._notation.open(self._close_or(by_count[0], may_close=may_be_empty))
+
+    def _unnamed_members(self) -> Address:
+        """Any number of extras, and then one of `last` if there are such."""
+        asm = self._asm
+        notation = self._notation
+        last = _unnamed(asm, self._form.last, notation, notation.gap(self._close))
+        if not self._form.extras:
+            return last
+        after_extra = asm.label()
+        extra = self._counted(_unnamed(asm, self._form.extras, notation, after_extra))
+        entry = asm.fork((last, extra))
+        asm.bind(after_extra, self._after_member(entry, may_close=self._owed == 0))
+        return entry
+
+    def _prepend(self, member: Member, by_count: list[Address]) -> list[Address]:
+        """From the entries of what follows the member, those that begin with the member."""
+        asm = self._asm
+        continuations = []
+        for count in range(1, len(by_count)):
+            may_close = self._owed == 0 and count >= self._form.fewest
+            continuations.append(self._after_member(by_count[count], may_close=may_close))
+        with_member = [self._named(member, then) for then in continuations]
+        with_member.append(with_member[-1])  # the count in the address goes no higher
+        if member.required:
+            return with_member
+        return [asm.fork(either) for either in zip(with_member, by_count, strict=True)]
+
+    def _named(self, member: Member, then: Address) -> Address:
+        if then == self._asm.fail:
+            return then
+        return self._counted(self._notation.member(member.name, member.value, then))
+
+    def _counted(self, member: Address) -> Address:
+        """Count a member, if those still owed can then come within `most`."""
+        if self._form.most is None:
+            return member
+        return self._asm.count(self._form.most - self._owed, member)
+
+    def _after_member(self, next_member: Address, *, may_close: bool) -> Address:
+        if next_member != self._asm.fail:
+            separator = self._notation.separator(next_member)
+            # At `most` members, a separator would be a dead end.
+            next_member = self._asm.count(self._form.most, separator, add=0)
+        return self._close_or(next_member, may_close=may_close)
+
+    def _close_or(self, entry: Address, *, may_close: bool) -> Address:
+        if may_close:
+            entry = self._asm.fork((self._close, entry))
+        if entry == self._asm.fail:
+            return entry
+        return self._notation.gap(entry)

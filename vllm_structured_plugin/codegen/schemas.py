@@ -1,4 +1,11 @@
-"""Compiles schemas, and remembers them: the same tool appears in many different tool lists."""
+"""Turns the JSON Schemas of one constraint into rules of one program.
+
+`schema.planner` makes a plan of each, and `json_value` or `xml_arguments` writes that. The result
+is cached, since the same tool appears in many different lists of tools.
+
+A tool that is not strict may be "forgiven": what cannot be enforced of its schema is dropped, and
+is no reason to refuse the request.
+"""
 
 from __future__ import annotations
 
@@ -15,17 +22,19 @@ from vllm_structured_plugin.codegen import json_value, xml_arguments
 from vllm_structured_plugin.config import Options
 from vllm_structured_plugin.constraint import Change, JsonStyle
 from vllm_structured_plugin.errors import Problem, RefusalError
+from vllm_structured_plugin.json_types import Json
 from vllm_structured_plugin.meter import metered
 from vllm_structured_plugin.program.assembler import Assembler
-from vllm_structured_plugin.program.instructions import Fragment, Program
+from vllm_structured_plugin.program.instructions import Address, Fragment, Program
 from vllm_structured_plugin.schema import planner
-from vllm_structured_plugin.schema.forms import ObjectForm, Plan
+from vllm_structured_plugin.schema.forms import Plan
 from vllm_structured_plugin.schema.terms import Term
 
-Result = TypeVar("Result")
+_Result = TypeVar("_Result")
 
+ANY_ARGUMENTS = {"type": "object"}  # what is left of a forgiven tool that cannot be compiled
 _HURRIED_SHARE = 20  # of the default limit, a twentieth takes well under a second
-_ANY_ARGUMENTS = {"type": "object"}
+_CACHE_BYTES = 2**25
 _UNREADABLE = Problem("invalid", "is nested too deeply, or holds half of a surrogate pair.", "")
 
 
@@ -41,7 +50,7 @@ class _Compiled(NamedTuple):
     changes: frozenset[Change]
     dropped: tuple[Problem, ...]
     cautions: tuple[Problem, ...]
-    source_bytes: int
+    source_bytes: int  # the cache's key holds the schema's text
 
 
 class Linker:
@@ -51,91 +60,107 @@ class Linker:
         self.asm = Assembler()
         self._limits = limits
         self._changes: set[Change] = set()
-        # A tag may hold the same tool several times, and each problem is told once.
-        self._dropped: dict[Problem, None] = {}
-        self._cautions: dict[Problem, None] = {}
-        self._refused: dict[Problem, None] = {}
+        self._dropped: list[Problem] = []
+        self._cautions: list[Problem] = []
+        self._refused: list[Problem] = []
 
     def rule(
         self,
-        schema: object,
+        schema: Json,
         style: JsonStyle,
         notation: str = "json",
         locate: Callable[[Problem], Problem] = lambda problem: problem,
-    ) -> int:
+    ) -> Address:
+        """`notation` is "json" or one of `xml_styles`. `locate` places a problem in the request."""
         try:
             compiled = _compile(schema, style, self._limits, notation)
         except RefusalError as error:  # go on, so that one refusal names every tool at fault
-            self._refused.update(dict.fromkeys(map(locate, error.problems)))
+            self._refused += map(locate, error.problems)
             return self.asm.done
-        self._dropped.update(dict.fromkeys(map(locate, compiled.dropped)))
-        self._cautions.update(dict.fromkeys(map(locate, compiled.cautions)))
+        self._dropped += map(locate, compiled.dropped)
+        self._cautions += map(locate, compiled.cautions)
         self._changes |= compiled.changes
         return self.asm.include(compiled.fragment)
 
-    def finish(self, entry: int) -> Linked:
+    def finish(self, entry: Address) -> Linked:
+        """Raises RefusalError if any of the schemas was refused."""
         if self._refused:
-            raise RefusalError(*self._refused)
-        program = self.asm.finish(entry)
+            raise RefusalError(*once_each(self._refused))
         return Linked(
-            program, tuple(self._dropped), frozenset(self._changes), tuple(self._cautions)
+            self.asm.finish(entry),
+            dropped=once_each(self._dropped),
+            changes=frozenset(self._changes),
+            cautions=once_each(self._cautions),
         )
 
 
-def for_schema(schema: object, style: JsonStyle, limits: Options) -> Linked:
+def for_schema(schema: Json, style: JsonStyle, limits: Options) -> Linked:
     linker = Linker(limits)
     return linker.finish(linker.rule(schema, style))
 
 
-def plan_for(schema: object, style: JsonStyle, limits: Options) -> Plan:
+def plan_for(schema: Json, style: JsonStyle, limits: Options) -> Plan:
     """For a schema that a grammar library will enforce."""
-    return _planned(schema, style, limits, lambda plan, style: plan)
+    return _with_plan(schema, style_for(schema, style), limits, use=lambda plan: plan)
 
 
-def style_for(schema: object, style: JsonStyle) -> JsonStyle:
-    if not (tool := marks.tool_of(schema)):
+def style_for(schema: Json, style: JsonStyle) -> JsonStyle:
+    """The constraint's style, with what follows from the schema's being a tool's."""
+    tool = marks.tool_of(schema)
+    if tool is None:
         return style
     return replace(style, is_arguments=True, is_forgiven=style.forgives_tools and not tool.strict)
 
 
-def named(schema: object, problems: Iterable[Problem]) -> tuple[Problem, ...]:
+def named(schema: Json, problems: Iterable[Problem]) -> tuple[Problem, ...]:
     """The problems of a schema, with its tool's name if it has one."""
     tool = marks.tool_of(schema)
-    return tuple(replace(p, tool=tool.name) if tool else p for p in problems)
+    if tool is None:
+        return tuple(problems)
+    return tuple(replace(problem, tool=tool.name) for problem in problems)
+
+
+def once_each(problems: Iterable[Problem]) -> tuple[Problem, ...]:
+    """A constraint may hold the same tool several times, and each problem is told once."""
+    return tuple(dict.fromkeys(problems))
 
 
 @cached(
-    LRUCache(2**25, getsizeof=lambda entry: entry.fragment.size + entry.source_bytes),
+    LRUCache(_CACHE_BYTES, getsizeof=lambda entry: entry.fragment.size + entry.source_bytes),
     key=lambda schema, *settings: (json.dumps(schema), *settings),
     lock=Lock(),
 )
-def _compile(schema: object, style: JsonStyle, limits: Options, notation: str) -> _Compiled:
-    if style.is_hurried and style_for(schema, style).is_forgiven:
+def _compile(schema: Json, style: JsonStyle, limits: Options, notation: str) -> _Compiled:
+    style = style_for(schema, style)
+    if style.is_hurried and style.is_forgiven:
         limits = replace(limits, max_expanded_size=limits.max_expanded_size // _HURRIED_SHARE)
 
-    def write(plan: Plan, style: JsonStyle) -> _Compiled:
+    def write(plan: Plan) -> _Compiled:
         with metered(limits.max_expanded_size):
             if notation == "json":
                 written = json_value.for_plan(plan, style)
             else:
                 written = xml_arguments.for_plan(plan, style, notation)
         return _Compiled(
-            *written, plan.dropped, named(schema, plan.cautions), len(json.dumps(schema))
+            written.fragment,
+            written.changes,
+            dropped=plan.dropped,
+            cautions=named(schema, plan.cautions),
+            source_bytes=len(json.dumps(schema)),
         )
 
-    return _planned(schema, style, limits, write)
+    return _with_plan(schema, style, limits, use=write)
 
 
-def _planned(
-    schema: object, style: JsonStyle, limits: Options, use: Callable[[Plan, JsonStyle], Result]
-) -> Result:
-    """A forgiven tool that fails even when relaxed takes any object."""
-    style = style_for(schema, style)
+def _with_plan(
+    schema: Json, style: JsonStyle, limits: Options, use: Callable[[Plan], _Result]
+) -> _Result:
+    """Plan the schema and use the plan. If either fails, a forgiven tool takes any object."""
     try:
         plan = planner.plan(schema, style, limits)
         if marks.tool_of(schema):
             plan = _objects_only(plan)
-        return use(replace(plan, dropped=named(schema, plan.dropped)), style)
+        return use(replace(plan, dropped=named(schema, plan.dropped)))
     except RefusalError as error:
         if not style.is_forgiven:
             raise RefusalError(*named(schema, error.problems)) from None
@@ -144,13 +169,13 @@ def _planned(
         if not style.is_forgiven:
             raise
         problems = (_UNREADABLE,)
-    plan = planner.plan(_ANY_ARGUMENTS, style, limits)
-    return use(replace(plan, dropped=named(schema, problems)), style)
+    plan = planner.plan(ANY_ARGUMENTS, style, limits)
+    return use(replace(plan, dropped=named(schema, problems)))
 
 
 def _objects_only(plan: Plan) -> Plan:
     """A call's arguments are an object, even if its schema would take other values too."""
-    objects = [form for form in plan.forms[plan.root] if isinstance(form, ObjectForm)]
+    objects = json_value.root_objects(plan)
     if not objects:
         return plan
     root = Term()  # a term of its own, since a value within may refer to the old root

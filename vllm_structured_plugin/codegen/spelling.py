@@ -1,96 +1,127 @@
-"""How characters are spelled in bytes: as UTF-8, or inside a JSON string."""
+"""Turns a set of characters into the bytes that spell one: as UTF-8, or inside a JSON string."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from vllm_structured_plugin.program import instructions as op
-from vllm_structured_plugin.program.assembler import Assembler
-from vllm_structured_plugin.program.instructions import Program
+from vllm_structured_plugin.program.assembler import Assembler, Range
+from vllm_structured_plugin.program.instructions import Address, Program
 from vllm_structured_plugin.regular import charset
 from vllm_structured_plugin.regular.charset import CharSet
 
-_Bytes = tuple[tuple[int, int], ...]  # the ranges that one byte may be from
-_Sequence = tuple[_Bytes, ...]
+_ByteSet: TypeAlias = CharSet  # of bytes instead of characters
+_Sequence: TypeAlias = tuple[_ByteSet, ...]  # one set for each byte of a spelling
 
 _UNESCAPED = charset.subtract(((0x20, 0x7F),), charset.of('"\\'))
 _WIDE = charset.subtract(charset.ANY, charset.ASCII)
-_UTF8_LENGTHS = ((0x80, 0x7FF), (0x800, 0xFFFF), (0x10000, charset.LAST))
+# The characters that take two, three and four bytes in UTF-8.
+_BY_UTF8_LENGTH: tuple[CharSet, ...] = (
+    ((0x80, 0x7FF),),
+    ((0x800, 0xFFFF),),
+    ((0x10000, charset.LAST),),
+)
+_CONTINUATION_BITS = 6  # of the code point, in each byte of UTF-8 but the first
+_HAVE_SHORT_ESCAPES = '"\\/\b\f\n\r\t'
+_HEX = "0123456789abcdefABCDEF"
 
 
 class Spelling(NamedTuple):
-    single: _Bytes  # the characters that take one byte
+    single: _ByteSet  # the characters that take one byte
     longer: Program | None  # a rule that reads any of the others
 
 
 @lru_cache(maxsize=2048)
 def spell(chars: CharSet, *, in_json: bool) -> Spelling:
-    sequences = [
-        sequence
-        for length in _UTF8_LENGTHS
-        for low, high in charset.intersect(charset.intersect(chars, _WIDE), (length,))
-        for sequence in _utf8(low, high)
-    ]
+    wide = charset.intersect(chars, _WIDE)
+    sequences: list[_Sequence] = []
+    for of_one_length in _BY_UTF8_LENGTH:
+        for low, high in charset.intersect(wide, of_one_length):
+            sequences.extend(_utf8(low, high))
     if in_json:
         sequences.extend(_escapes(chars))
     single = charset.intersect(chars, _UNESCAPED if in_json else charset.ASCII)
     if not sequences:
-        return Spelling(single, None)
-    assembler = Assembler()
-    return Spelling(single, assembler.finish(_write(assembler, tuple(sequences), {})))
+        return Spelling(single, longer=None)
+    asm = Assembler()
+    return Spelling(single, longer=asm.finish(_write(asm, tuple(sequences), written={})))
 
 
 def _utf8(low: int, high: int) -> Iterator[_Sequence]:
-    """Split until each byte of the encoding varies independently of the others."""
-    for trailing in range(1, len(chr(low).encode())):
-        bits = (1 << 6 * trailing) - 1
-        if low | bits == high | bits:
-            break
-        if low & bits or high & bits != bits:
-            cut = low | bits if low & bits else (high & ~bits) - 1
-            yield from _utf8(low, cut)
-            yield from _utf8(cut + 1, high)
-            return
-    yield tuple((span,) for span in zip(chr(low).encode(), chr(high).encode(), strict=True))
+    """For a range of characters that all take the same number of bytes."""
+    cut = _utf8_cut(low, high)
+    if cut is not None:
+        yield from _utf8(low, cut)
+        yield from _utf8(cut + 1, high)
+        return
+    byte_ranges = zip(chr(low).encode(), chr(high).encode(), strict=True)
+    yield tuple((byte_range,) for byte_range in byte_ranges)
+
+
+def _utf8_cut(low: int, high: int) -> int | None:
+    """Where to end a first part of the range. None if its bytes vary independently."""
+    for trailing_bytes in range(1, len(chr(low).encode())):
+        block = 1 << (_CONTINUATION_BITS * trailing_bytes)  # characters that differ only in those
+        low_block, low_offset = divmod(low, block)
+        high_block, high_offset = divmod(high, block)
+        if low_block == high_block:
+            return None
+        if low_offset != 0:
+            return (low_block + 1) * block - 1
+        if high_offset != block - 1:
+            return high_block * block - 1
+    return None
 
 
 def _escapes(chars: CharSet) -> Iterator[_Sequence]:
     """The escapes that JSON needs, and \\uXXXX where a whole class of characters is allowed."""
-    hexadecimal = "0123456789abcdefABCDEF"
+    # The letter of each is the last of its JSON, before the closing quote.
+    letters = [json.dumps(char)[-2] for char in _HAVE_SHORT_ESCAPES if _holds(chars, char)]
+    if letters:
+        yield _escape("".join(letters))
 
-    def sequence(*positions: str) -> _Sequence:
-        return tuple(charset.of(position) for position in ("\\", *positions))
+    # \u0000 to \u007f. Control characters, up to \u001f, may have no other spelling.
+    has_all_ascii = charset.intersect(chars, charset.ASCII) == charset.ASCII
+    for third in "01234567" if has_all_ascii else "01":
+        fourths = [fourth for fourth in _HEX if _holds(chars, chr(int(third + fourth, 16)))]
+        if fourths:
+            yield _escape("u", "0", "0", third, "".join(fourths))
 
-    allowed = [c for c in '"\\/\b\f\n\r\t' if charset.contains(chars, ord(c))]
-    if allowed:
-        yield sequence("".join(json.dumps(c)[-2] for c in allowed))
-    all_ascii = charset.intersect(chars, charset.ASCII) == charset.ASCII
-    for row in range(8 if all_ascii else 2):
-        digits = [d for d in hexadecimal if charset.contains(chars, row * 16 + int(d, 16))]
-        if digits:
-            yield sequence("u", "0", "0", str(row), "".join(digits))
     if charset.intersect(chars, _WIDE) == _WIDE:
-        last = (hexadecimal, hexadecimal)
-        yield sequence("u", "0", "0", hexadecimal[8:], hexadecimal)
-        yield sequence("u", "0", hexadecimal[1:], *last)
-        yield sequence("u", "123456789abcefABCEF", hexadecimal, *last)
-        yield sequence("u", "dD", "01234567", *last)
-        yield sequence("u", "dD", "89abAB", *last, "\\", "u", "dD", "cdefCDEF", *last)
+        yield _escape("u", "0", "0", "89abcdefABCDEF", _HEX)
+        yield _escape("u", "0", "123456789abcdefABCDEF", _HEX, _HEX)
+        yield _escape("u", "123456789abcefABCEF", _HEX, _HEX, _HEX)
+        yield _escape("u", "dD", "01234567", _HEX, _HEX)  # up to the surrogates
+        high_surrogate = _escape("u", "dD", "89abAB", _HEX, _HEX)
+        low_surrogate = _escape("u", "dD", "cdefCDEF", _HEX, _HEX)
+        yield high_surrogate + low_surrogate
+
+
+def _holds(chars: CharSet, char: str) -> bool:
+    return charset.contains(chars, ord(char))
+
+
+def _escape(*choices: str) -> _Sequence:
+    """A backslash, and then one character from each of the choices."""
+    return tuple(charset.of(choice) for choice in ("\\", *choices))
 
 
 def _write(
-    assembler: Assembler, sequences: tuple[_Sequence, ...], known: dict[tuple[_Sequence, ...], int]
-) -> int:
-    if sequences == ((),):
-        return assembler.done
-    if sequences not in known:
-        tails: dict[_Bytes, list[_Sequence]] = {}
+    asm: Assembler, sequences: tuple[_Sequence, ...], written: dict[tuple[_Sequence, ...], Address]
+) -> Address:
+    """As a trie, whose equal tails are `written` once. No sequence is the start of another."""
+    if sequences == ((),):  # one sequence, of which nothing is left
+        return asm.done
+    if sequences not in written:
+        tails_by_head: dict[_ByteSet, list[_Sequence]] = {}
         for sequence in sequences:
-            tails.setdefault(sequence[0], []).append(sequence[1:])
-        targets = {head: _write(assembler, tuple(rest), known) for head, rest in tails.items()}
-        ranges = [(*span, target) for head, target in targets.items() for span in head]
-        known[sequences] = assembler.read(op.VALUE, ranges)
-    return known[sequences]
+            tails_by_head.setdefault(sequence[0], []).append(sequence[1:])
+        ranges = []
+        for head, tails in tails_by_head.items():
+            then = _write(asm, tuple(tails), written)
+            ranges += [Range(low, high, then) for low, high in head]
+        written[sequences] = asm.read(op.VALUE, ranges)
+    return written[sequences]

@@ -1,46 +1,71 @@
-"""Checks a structural tag, in either form, and returns the format that it describes."""
+"""Turns a structural tag's JSON, in either form, into a checked tree of formats.
+
+A new type of format needs a row in `FIELDS`, and a case in `tags`.
+"""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple, TypeAlias
 
 from vllm_structured_plugin.errors import Problem, RefusalError
+from vllm_structured_plugin.json_types import Json, JsonObject
 
-_Field = tuple[Callable[[Any], bool], str]
+_Test: TypeAlias = Callable[[Json], bool]
 
 
-def _list_of(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
+class _Field(NamedTuple):
+    """What a field's value must look like."""
+
+    fits: _Test
+    wanted: str  # ends the refusal's "must be ..."
+
+
+def _is(*types: type) -> _Test:
+    """By the exact type, so that `true` is no integer."""
+    return lambda value: type(value) in types
+
+
+def _list_of(test: _Test) -> _Test:
     return lambda value: isinstance(value, list) and all(map(test, value))
 
 
-def _is(*kinds: type) -> Callable[[Any], bool]:
-    return lambda value: type(value) in kinds
+def _pairs_that_begin(test: _Test) -> _Test:
+    return _list_of(lambda pair: isinstance(pair, list) and len(pair) == 2 and test(pair[0]))
 
 
-def _is_count(value: Any) -> bool:
+def _is_count(value: Json) -> bool:
     return type(value) is int and value >= 0
 
 
-def _is_word(value: Any) -> bool:
-    return isinstance(value, str) and bool(value)
+def _is_word(value: Json) -> bool:
+    return isinstance(value, str) and value != ""
 
 
-def _rules(head: Callable[[Any], bool]) -> Callable[[Any], bool]:
-    return _list_of(lambda rule: isinstance(rule, list) and len(rule) == 2 and head(rule[0]))
+def _is_filled_list(value: Json) -> bool:
+    return isinstance(value, list) and value != []
 
 
-_TEXT: _Field = (_is(str), "a string")
-_FLAG: _Field = (_is(bool), "true or false")
-_WORDS: _Field = (_list_of(_is_word), "a list of strings that are not empty")
-_TOKENS: _Field = (_list_of(_is(int, str)), "a list of tokens")
-_LIMIT: _Field = (_is_count, "an integer, 0 or more")
-_FORMAT: _Field = (_is(dict), "a format")
-_FORMATS: _Field = (lambda value: bool(value) and isinstance(value, list), "a list of formats")
-_SCHEMA: _Field = (_is(dict, bool), "a JSON Schema")
-_REPEATS = {"at_least_one?": _FLAG, "stop_after_first?": _FLAG}
+def _is_end(value: Json) -> bool:
+    if _is_filled_list(value):
+        return all(isinstance(end, str) for end in value)
+    return isinstance(value, str | dict)
+
+
+_is_token = _is(int, str)  # its id or its text
+
+_TEXT = _Field(_is(str), "a string")
+_FLAG = _Field(_is(bool), "true or false")
+_WORDS = _Field(_list_of(_is_word), "a list of strings that are not empty")
+_TOKENS = _Field(_list_of(_is_token), "a list of tokens")
+_COUNT = _Field(_is_count, "an integer, 0 or more")
+_FORMAT = _Field(_is(dict), "a format")
+_FORMATS = _Field(_is_filled_list, "a list of formats")
+_SCHEMA = _Field(_is(dict, bool), "a JSON Schema")
+_SYNTAX = _Field(lambda value: value in ("ebnf", "lark"), '"ebnf" or "lark"')
+_HOW_OFTEN = {"at_least_one?": _FLAG, "stop_after_first?": _FLAG}
 
 # The fields of each type of format. A question mark makes one optional.
 FIELDS: dict[str, dict[str, _Field]] = {
@@ -49,57 +74,62 @@ FIELDS: dict[str, dict[str, _Field]] = {
         "json_schema": _SCHEMA,
         "style?": _TEXT,
         "any_order?": _FLAG,
-        "max_whitespace_cnt?": _LIMIT,
+        "max_whitespace_cnt?": _COUNT,
         "excludes?": _WORDS,
     },
     "qwen_xml_parameter": {"json_schema": _SCHEMA},
-    "any_text": {"excludes?": _WORDS, "max_tokens?": _LIMIT, "max_chars?": _LIMIT},
+    "any_text": {"excludes?": _WORDS, "max_tokens?": _COUNT, "max_chars?": _COUNT},
     "regex": {"pattern": _TEXT},
-    "grammar": {"grammar": _TEXT, "syntax?": (("ebnf", "lark").__contains__, '"ebnf" or "lark"')},
+    "grammar": {"grammar": _TEXT, "syntax?": _SYNTAX},
     "sequence": {"elements": _FORMATS},
     "or": {"elements": _FORMATS},
     "optional": {"content": _FORMAT},
     "plus": {"content": _FORMAT},
     "star": {"content": _FORMAT},
-    "repeat": {"content": _FORMAT, "min": _LIMIT, "max": (_is(int), "an integer")},
+    "repeat": {"content": _FORMAT, "min": _COUNT, "max": _Field(_is(int), "an integer")},
     "tag": {
-        "begin": (_is(str, dict), "a string or a token format"),
+        "begin": _Field(_is(str, dict), "a string or a token format"),
         "content": _FORMAT,
-        "end": (
-            lambda value: _is(str, dict)(value) or (bool(value) and _list_of(_is(str))(value)),
-            "a string, a list of strings or a token format",
-        ),
+        "end": _Field(_is_end, "a string, a list of strings or a token format"),
     },
-    "triggered_tags": {"triggers": _WORDS, "tags": _FORMATS, "excludes?": _WORDS, **_REPEATS},
-    "tags_with_separator": {"tags": _FORMATS, "separator": _TEXT, **_REPEATS},
+    "triggered_tags": {"triggers": _WORDS, "tags": _FORMATS, "excludes?": _WORDS, **_HOW_OFTEN},
+    "tags_with_separator": {"tags": _FORMATS, "separator": _TEXT, **_HOW_OFTEN},
     "dispatch": {
-        "rules": (_rules(_is_word), "a list of [trigger, format] pairs"),
+        "rules": _Field(_pairs_that_begin(_is_word), "a list of [trigger, format] pairs"),
         "loop?": _FLAG,
         "excludes?": _WORDS,
     },
-    "token": {"token": (_is(int, str), "a token")},
+    "token": {"token": _Field(_is_token, "a token")},
     "exclude_token": {"exclude_tokens?": _TOKENS},
-    "any_tokens": {"exclude_tokens?": _TOKENS, "max_tokens?": _LIMIT},
+    "any_tokens": {"exclude_tokens?": _TOKENS, "max_tokens?": _COUNT},
     "token_triggered_tags": {
         "trigger_tokens": _TOKENS,
         "tags": _FORMATS,
         "exclude_tokens?": _TOKENS,
-        **_REPEATS,
+        **_HOW_OFTEN,
     },
     "token_dispatch": {
-        "rules": (_rules(_is(int, str)), "a list of [token, format] pairs"),
+        "rules": _Field(_pairs_that_begin(_is_token), "a list of [token, format] pairs"),
         "loop?": _FLAG,
         "exclude_tokens?": _TOKENS,
     },
+}
+# One of the "structures" of the older form, whose schema may also be a JSON text.
+_STRUCTURE_FIELDS = {
+    "begin": _TEXT,
+    "schema?": _Field(_is(dict, bool, str), "a JSON Schema"),
+    "end": _TEXT,
 }
 
 
 @dataclass
 class Format:
-    fields: dict[str, Any]  # as the user gave them
-    pointer: str
+    """One part of a tag. A child's `fields` is the very object that stands in its parent's."""
+
+    fields: JsonObject  # as the client gave them, less nulls and old names
+    pointer: str  # to it, in the client's tag
     children: list[Format]
-    schema_field: str = "json_schema"
+    schema_field: str = "json_schema"  # what the client's tag calls that field
 
     @property
     def kind(self) -> str:
@@ -111,68 +141,91 @@ class Format:
             yield from child.walk()
 
     def invalid(self, keyword: str, reason: str) -> RefusalError:
-        return RefusalError(Problem("invalid", reason, self.pointer, keyword))
+        return _invalid(self.pointer, keyword, reason)
 
 
-def parse(tag: Any) -> Format:
+def parse(tag: Json) -> Format:
+    """Raises RefusalError. It changes the JSON in place."""
     if isinstance(tag, dict) and "structures" in tag:
-        return _legacy(tag)
+        return _older_form(tag)
     _check(tag, "", {"format": _FORMAT})
     return _format(tag["format"], "/format")
 
 
-def _legacy(tag: dict[str, Any]) -> Format:
+def _older_form(tag: JsonObject) -> Format:
+    """`structures` and `triggers`, which mean the same as `triggered_tags`."""
     _check(tag, "", {"structures": _FORMATS, "triggers": _WORDS})
-    tags = []
-    for index, structure in enumerate(tag["structures"]):
-        pointer = f"/structures/{index}"
-        schema_form: _Field = (_is(dict, bool, str), "a JSON Schema")
-        _check(structure, pointer, {"begin": _TEXT, "schema?": schema_form, "end": _TEXT})
-        schema = structure.get("schema", True)
+    tags = [
+        _structure(structure, f"/structures/{index}")
+        for index, structure in enumerate(tag["structures"])
+    ]
+    fields = {
+        "type": "triggered_tags",
+        "triggers": tag["triggers"],
+        "tags": [child.fields for child in tags],
+    }
+    return Format(fields, pointer="", children=tags)
+
+
+def _structure(structure: Json, pointer: str) -> Format:
+    _check(structure, pointer, _STRUCTURE_FIELDS)
+    schema = structure.get("schema", True)
+    if isinstance(schema, str):
         try:
-            schema = json.loads(schema) if isinstance(schema, str) else schema
+            schema = json.loads(schema)
         except ValueError as error:
-            raise RefusalError(
-                Problem("invalid", f"is not JSON: {error}.", pointer, "schema")
-            ) from None
-        content = Format({"type": "json_schema", "json_schema": schema}, pointer, [], "schema")
-        fields = {"begin": structure["begin"], "content": content.fields, "end": structure["end"]}
-        tags.append(Format({"type": "tag", **fields}, pointer, [content]))
-    fields = {"triggers": tag["triggers"], "tags": [child.fields for child in tags]}
-    return Format({"type": "triggered_tags", **fields}, "", tags)
+            raise _invalid(pointer, "schema", f"is not JSON: {error}.") from None
+    content = Format(
+        {"type": "json_schema", "json_schema": schema}, pointer, children=[], schema_field="schema"
+    )
+    fields = {
+        "type": "tag",
+        "begin": structure["begin"],
+        "content": content.fields,
+        "end": structure["end"],
+    }
+    return Format(fields, pointer, children=[content])
 
 
-def _format(fields: Any, pointer: str, only: str | None = None) -> Format:
-    kinds = [only] if only else list(FIELDS)
-    if isinstance(fields, dict) and (only or "begin" in fields):
+def _format(fields: Json, pointer: str, *, must_be_tag: bool = False) -> Format:
+    kinds = ["tag"] if must_be_tag else list(FIELDS)
+    if isinstance(fields, dict) and (must_be_tag or "begin" in fields):
         fields.setdefault("type", "tag")
     if not isinstance(fields, dict) or fields.get("type") not in kinds:
-        raise RefusalError(
-            Problem("invalid", f"must be one of {', '.join(kinds)}.", pointer, "type")
-        )
+        raise _invalid(pointer, "type", f"must be one of {', '.join(kinds)}.")
     _check(fields, pointer, FIELDS[fields["type"]])
     if fields["type"] == "qwen_xml_parameter":  # the old name
         fields.update(type="json_schema", style="qwen_xml")
-    children = [_format(fields["content"], f"{pointer}/content")] if "content" in fields else []
-    for name, kind in (("elements", None), ("tags", "tag")):
-        for index, child in enumerate(fields.get(name, ())):
-            children.append(_format(child, f"{pointer}/{name}/{index}", kind))
-    for index, (_, child) in enumerate(fields.get("rules", ())):
-        children.append(_format(child, f"{pointer}/rules/{index}/1"))
+
+    children = []
+    if "content" in fields:
+        children.append(_format(fields["content"], f"{pointer}/content"))
+    for index, element in enumerate(fields.get("elements", ())):
+        children.append(_format(element, f"{pointer}/elements/{index}"))
+    for index, tag in enumerate(fields.get("tags", ())):
+        children.append(_format(tag, f"{pointer}/tags/{index}", must_be_tag=True))
+    for index, (_, content) in enumerate(fields.get("rules", ())):
+        children.append(_format(content, f"{pointer}/rules/{index}/1"))
     return Format(fields, pointer, children)
 
 
-def _check(fields: Any, pointer: str, expected: dict[str, _Field]) -> None:
+def _check(fields: Json, pointer: str, expected: dict[str, _Field]) -> None:
+    """Also removes the fields that are null, since those count as left out."""
     if not isinstance(fields, dict):
         raise RefusalError(Problem("invalid", "must be an object.", pointer))
     for name in [name for name, value in fields.items() if value is None]:
         del fields[name]
-    for name, (fits, wanted) in expected.items():
-        key = name.removesuffix("?")
-        if not (fits(fields[key]) if key in fields else key != name):
-            raise RefusalError(Problem("invalid", f"must be {wanted}.", pointer, key))
-    known = [name.removesuffix("?") for name in expected]
-    for key in fields:
-        if key != "type" and key not in known:
-            reason = f"is not a field here. These are: {', '.join(known)}."
-            raise RefusalError(Problem("invalid", reason, pointer, key))
+    known = []
+    for declared, field in expected.items():
+        name = declared.removesuffix("?")
+        known.append(name)
+        is_valid = field.fits(fields[name]) if name in fields else declared.endswith("?")
+        if not is_valid:
+            raise _invalid(pointer, name, f"must be {field.wanted}.")
+    for name in fields:
+        if name != "type" and name not in known:
+            raise _invalid(pointer, name, f"is not a field here. These are: {', '.join(known)}.")
+
+
+def _invalid(pointer: str, keyword: str, reason: str) -> RefusalError:
+    return RefusalError(Problem("invalid", reason, pointer, keyword))

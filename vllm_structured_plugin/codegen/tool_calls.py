@@ -1,7 +1,8 @@
-"""The program for a JSON list of tool calls, which vLLM asks for where a parser has no tag.
+"""Turns vLLM's schema for a JSON list of tool calls into a program.
 
-vLLM nests the tools' schemas in one, where their references would break and one faulty tool would
-be the fault of all. So the list is written here, and each tool is compiled as its own document.
+vLLM asks for `[{"name": "save", "parameters": {...}}, ...]` where a parser has no tag. It nests the
+tools' schemas in one, where their references would break and one faulty tool would be the fault of
+all. So the list is written here, and each tool is compiled as its own document.
 """
 
 from __future__ import annotations
@@ -13,64 +14,73 @@ from vllm_structured_plugin import marks
 from vllm_structured_plugin.codegen import json_value, schemas
 from vllm_structured_plugin.config import Options
 from vllm_structured_plugin.constraint import JsonStyle
+from vllm_structured_plugin.json_types import Json
 from vllm_structured_plugin.program import instructions as op
+from vllm_structured_plugin.program.instructions import Address
 
 
 class Call(NamedTuple):
     name: str
     key: str  # "parameters" or "arguments"
-    schema: object
+    schema: Json
 
 
 class Calls(NamedTuple):
     options: list[Call]
-    is_single: bool
+    is_single: bool  # whether the list has exactly one call
 
 
-def recognise(schema: object) -> Calls | None:
+def recognise(schema: Json) -> Calls | None:
     """Only the very schema that vLLM builds from marked tools: no other keyword may be lost."""
     match schema:
-        case {"type": "array", "minItems": 1, "items": {"anyOf": [*branches], **item}, **rest} if (
-            item == {"type": "object"} and rest in ({}, {"maxItems": 1})
-        ):
-            options = [call for call in map(_call, branches) if call]
+        case {"type": "array", "minItems": 1, "items": {"anyOf": [*branches], **item}, **rest}:
+            is_single = rest == {"maxItems": 1}
+            if item != {"type": "object"} or (rest and not is_single):
+                return None
+            options = [call for call in map(_call, branches) if call is not None]
             if options and len(options) == len(branches):
-                return Calls(options, is_single=bool(rest))
+                return Calls(options, is_single)
     return None
 
 
-def _call(branch: object) -> Call | None:
+def _call(branch: Json) -> Call | None:
     match branch:
-        case {"properties": {"name": name, **others}, "required": ["name", str(key)], **rest} if (
-            list(others) == [key] and rest in ({}, {"type": "object"})
-        ):
+        case {"properties": {"name": name, **others}, "required": ["name", str(key)], **rest}:
+            if list(others) != [key] or rest not in ({}, {"type": "object"}):
+                return None
             tool = marks.tool_of(others[key])
-            if tool and name == {"type": "string", "enum": [tool.name]}:
+            if tool is not None and name == {"type": "string", "enum": [tool.name]}:
                 return Call(tool.name, key, others[key])
     return None
 
 
 def for_calls(calls: Calls, style: JsonStyle, limits: Options) -> schemas.Linked:
     linker = schemas.Linker(limits)
-    asm, blanks = linker.asm, json_value.gap_rule(style)
+    asm = linker.asm
+    gap_rule = json_value.gap_rule(style)
 
-    def gap(then: int) -> int:
-        return asm.call(asm.link(blanks), then) if blanks else then
+    def gap(then: Address) -> Address:
+        if gap_rule is None:
+            return then
+        return asm.call(asm.link(gap_rule), then)
 
-    def syntax(*tokens: str, then: int) -> int:
-        for token in reversed(tokens):
-            then = asm.literal(op.SYNTAX, token.encode(), gap(then))
+    def syntax(*texts: str, then: Address) -> Address:
+        """Each of them, with a gap after it."""
+        for text in reversed(texts):
+            then = asm.literal(op.SYNTAX, text.encode(), gap(then))
         return then
 
     after_call = asm.label()
-    call_end = gap(syntax("}", then=after_call))
-    named = []
-    for name, key, schema in calls.options:
-        arguments = asm.call(linker.rule(schema, style), call_end)
-        rest = asm.literal(op.SYNTAX, b'"', gap(syntax(",", json.dumps(key), ":", then=arguments)))
-        spelled = json_value.encode(json.dumps(name, ensure_ascii=False)[1:-1])
-        named.append(asm.literal(op.VALUE, spelled, rest))
-    call = syntax("{", '"name"', ":", then=asm.literal(op.SYNTAX, b'"', asm.fork(named)))
-    another = asm.fail if calls.is_single else syntax(",", then=call)
-    asm.bind(after_call, asm.fork((asm.literal(op.SYNTAX, b"]", asm.done), another)))
-    return linker.finish(syntax("[", then=call))
+    after_arguments = gap(syntax("}", then=after_call))
+    names = []
+    for call in calls.options:
+        arguments = asm.call(linker.rule(call.schema, style), after_arguments)
+        after_name = syntax('"', ",", json.dumps(call.key), ":", then=arguments)
+        name = json_value.encode(json_value.escaped(call.name))
+        names.append(asm.literal(op.VALUE, name, after_name))
+    opening_quote = asm.literal(op.SYNTAX, b'"', asm.fork(names))
+    any_call = syntax("{", '"name"', ":", then=opening_quote)
+    another = asm.fail if calls.is_single else syntax(",", then=any_call)
+    close = asm.literal(op.SYNTAX, b"]", asm.done)
+    asm.bind(after_call, asm.fork((close, another)))
+    return linker.finish(syntax("[", then=any_call))

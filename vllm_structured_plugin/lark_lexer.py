@@ -1,0 +1,99 @@
+"""Splits a Lark grammar, in llguidance's dialect, into lexemes.
+
+It judges nothing: llguidance says what is wrong with a grammar. Any text is split, and the
+lexemes' texts add up to it again, so a caller may change some and join them all.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from enum import Enum, auto
+from typing import NamedTuple
+
+
+class Kind(Enum):
+    HEAD = auto()  # all of `?name.2[attributes]:`, at the start of a line
+    DIRECTIVE = auto()  # %import or %ignore, at the start of a line
+    LINE_END = auto()
+    BLANK = auto()
+    COMMENT = auto()
+    ALIAS = auto()  # -> name
+    EMBEDDING = auto()  # %json, %regex or %llguidance, with the blanks before its object
+    JSON = auto()  # that object, if it is valid
+    STRING = auto()  # "text", with an `i` or a range's `..` if one follows
+    SINGLE_QUOTED = auto()  # 'text'
+    REGEX = auto()
+    TOKEN = auto()  # <name> or <[ids]>
+    NAME = auto()
+    RANGE = auto()  # the `..` after a single-quoted character
+    TILDE_REPEAT = auto()  # ~2 or ~2..5
+    OPERATOR = auto()  # a bracket, `|`, or any other repeat
+    UNKNOWN = auto()  # one character
+
+
+class Lexeme(NamedTuple):
+    kind: Kind
+    text: str
+
+
+class Head(NamedTuple):
+    name: str
+    has_priority: bool
+    has_attributes: bool
+
+
+_NAME = r"[A-Za-z_][\w-]*"
+_HEAD = re.compile(
+    rf"^[ \t]*[?!]?(?P<name>{_NAME})(?P<priority>\.\d+)?"
+    r"[ \t]*(?P<attributes>\[[^\n]*?\])?[ \t]*:"
+)
+# The first that matches wins.
+_PATTERNS = {
+    Kind.HEAD: _HEAD.pattern,
+    Kind.DIRECTIVE: r"^[ \t]*%(?:ignore|import)\b",
+    Kind.LINE_END: r"\n",
+    Kind.BLANK: r"[^\S\n]+",
+    Kind.COMMENT: r"(?://|#)[^\n]*",
+    Kind.ALIAS: r"->[ \t]*\w+",
+    Kind.EMBEDDING: r"%(?:json|regex|llguidance)\s*(?=\{)",
+    Kind.STRING: r'"(?:\\.|[^"\\\n])*"(?:i\b|\s*\.\.)?',
+    Kind.SINGLE_QUOTED: r"'(?:\\.|[^'\\\n])*'",
+    Kind.REGEX: r"/(?:\\.|[^/\\\n])+/[a-z]*",
+    Kind.TOKEN: r"<[^<>\s]+>",
+    Kind.NAME: _NAME,
+    Kind.RANGE: r"\.\.",
+    Kind.TILDE_REPEAT: r"~[ \t]*\d+(?:[ \t]*\.\.[ \t]*\d+)?",
+    Kind.OPERATOR: r"[][()|*+?]|\{\d+(?:,\d*)?\}",
+    Kind.UNKNOWN: r".",
+}
+_LEXEME = re.compile(
+    "|".join(f"(?P<{kind.name}>{pattern})" for kind, pattern in _PATTERNS.items()), re.MULTILINE
+)
+_KINDS: dict[str | None, Kind] = {kind.name: kind for kind in Kind}
+
+
+def lexemes(grammar: str) -> Iterator[Lexeme]:
+    position = 0
+    while found := _LEXEME.match(grammar, position):
+        kind = _KINDS[found.lastgroup]
+        position = found.end()
+        yield Lexeme(kind, found[0])
+        if kind is Kind.EMBEDDING:
+            try:
+                _, end = json.JSONDecoder().raw_decode(grammar, position)
+            except ValueError:
+                continue
+            yield Lexeme(Kind.JSON, grammar[position:end])
+            position = end
+
+
+def read_head(lexeme: Lexeme) -> Head:
+    found = _HEAD.match(lexeme.text)
+    assert found is not None, "the lexeme is a head"
+    return Head(
+        found["name"],
+        has_priority=found["priority"] is not None,
+        has_attributes=found["attributes"] is not None,
+    )
