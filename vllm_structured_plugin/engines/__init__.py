@@ -1,1 +1,1 @@
-"""llguidance and xgrammar behind one interface, for what is not compiled to a program."""
+"""The grammar libraries, llguidance and xgrammar, for what is not compiled to a program."""

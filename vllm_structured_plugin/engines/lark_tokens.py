@@ -1,4 +1,9 @@
-"""Lets a Lark literal such as "<think>" be matched by the one token that spells it."""
+"""Respells a Lark grammar for llguidance.
+
+llguidance keeps a marker such as "<think>" apart from text: a literal never matches the one token
+that spells it. So each marker in a literal becomes a choice of its text or its token. Single quotes
+and `~` repeats are respelled on the way.
+"""
 
 from __future__ import annotations
 
@@ -6,63 +11,69 @@ import json
 import re
 from collections.abc import Mapping
 
-_LEXEME = re.compile(
-    r"""(?P<comment>(?://|\#)[^\n]*)
-      | (?P<head>^[ \t]*[?!]?(?P<name>[A-Za-z_][\w-]*)(?:\.\d+)?
-          [ \t]*(?P<flags>\[[^\n]*?\])?[ \t]*:)
-      | (?P<directive>^[ \t]*%(?:ignore|import)\b)
-      | (?P<embedded>%(?:json|regex|llguidance)\s*)(?=\{)
-      | (?P<literal>"(?:\\.|[^"\\\n])*")(?P<suffix>i\b|\s*\.\.)?
-      | '(?P<quoted>(?:\\.|[^'\\\n])*)'
-      | ~[ \t]*(?P<least>\d+)(?:[ \t]*\.\.[ \t]*(?P<most>\d+))?
-      | /(?:\\.|[^/\\\n])+/ | <[^<>\s]+>""",
-    re.VERBOSE | re.MULTILINE,
-)
+from vllm_structured_plugin import lark_lexer
+from vllm_structured_plugin.lark_lexer import Head, Kind
+
+_ESCAPE_OR_QUOTE = re.compile(r'\\.|"')
+_IN_DOUBLE_QUOTES = {"\\'": "'", '"': '\\"'}
 
 
 def respell(grammar: str, markers: Mapping[str, int]) -> str:
-    """llguidance keeps tokens like these apart from text. Lines keep their numbers."""
-    parts, position, in_rule = [], 0, False
-    while found := _LEXEME.search(grammar, position):
-        text, end = found[0], found.end()
-        if found["head"] or found["directive"]:
-            # A terminal, or a rule that acts as one, can hold nothing but text.
-            name = found["name"] or ""
-            in_rule = name != name.upper() and not found["flags"]
-        elif found["embedded"]:
-            end = _end_of_json(grammar, end)
-            text = grammar[found.start() : end]
-        elif found["least"]:
-            text = f"{{{found['least']},{found['most'] or found['least']}}}"
-        elif found["quoted"] is not None:
-            inner = re.sub(r"\\.|\"", _in_double_quotes, found["quoted"])
-            text = _with_markers(f'"{inner}"', markers) if in_rule else f'"{inner}"'
-        elif found["literal"] and in_rule and not found["suffix"]:
-            text = _with_markers(text, markers)
-        parts += [grammar[position : found.start()], text]
-        position = end
-    return "".join(parts) + grammar[position:]
+    """`markers` has the token of each marker. Lines keep their numbers."""
+    parts = []
+    may_hold_tokens = False
+    for lexeme in lark_lexer.lexemes(grammar):
+        text = lexeme.text
+        if lexeme.kind is Kind.HEAD:
+            may_hold_tokens = not _is_terminal(lark_lexer.read_head(lexeme))
+        elif lexeme.kind is Kind.DIRECTIVE:
+            may_hold_tokens = False
+        elif lexeme.kind is Kind.TILDE_REPEAT:
+            text = _in_braces(text)
+        elif lexeme.kind is Kind.SINGLE_QUOTED:
+            text = _in_double_quotes(text)
+        if may_hold_tokens and lexeme.kind in (Kind.STRING, Kind.SINGLE_QUOTED):
+            text = _with_tokens(text, markers)
+        parts.append(text)
+    return "".join(parts)
 
 
-def _in_double_quotes(found: re.Match[str]) -> str:
-    return {"\\'": "'", '"': '\\"'}.get(found[0], found[0])
+def _is_terminal(head: Head) -> bool:
+    """A terminal, or a rule that acts as one, can hold nothing but text."""
+    return head.name == head.name.upper() or head.has_attributes
 
 
-def _end_of_json(grammar: str, start: int) -> int:
-    try:
-        return json.JSONDecoder().raw_decode(grammar, start)[1]
-    except ValueError:
-        return start  # llguidance will say what is wrong with it
+def _in_braces(repeat: str) -> str:
+    """`~2..5` is `{2,5}`, and `~2` is `{2,2}`."""
+    bounds = re.findall(r"\d+", repeat)
+    return f"{{{bounds[0]},{bounds[-1]}}}"
 
 
-def _with_markers(literal: str, markers: Mapping[str, int]) -> str:
+def _in_double_quotes(literal: str) -> str:
+    inner = _ESCAPE_OR_QUOTE.sub(
+        lambda found: _IN_DOUBLE_QUOTES.get(found[0], found[0]), literal[1:-1]
+    )
+    return f'"{inner}"'
+
+
+def _with_tokens(literal: str, markers: Mapping[str, int]) -> str:
+    """`"a<think>"` becomes `("a" ("<think>" | <[7]>))`, if 7 is that marker's token."""
     try:
         text = json.loads(literal)
-    except ValueError:
+    except ValueError:  # also for a literal that ignores case or begins a range
         return literal
-    present = sorted((name for name in markers if name in text), key=len, reverse=True)
+    present = [marker for marker in markers if marker in text]
     if not present:
         return literal
-    pieces = filter(None, re.split(f"({'|'.join(map(re.escape, present))})", text))
-    spelled = [(json.dumps(piece, ensure_ascii=False), markers.get(piece)) for piece in pieces]
-    return f"({' '.join(s if token is None else f'({s} | <[{token}]>)' for s, token in spelled)})"
+    present.sort(key=len, reverse=True)  # of two that start at one place, the longer wins
+    any_marker = "|".join(map(re.escape, present))
+    pieces = [piece for piece in re.split(f"({any_marker})", text) if piece]
+    spelled = " ".join(_text_or_token(piece, markers) for piece in pieces)
+    return f"({spelled})"
+
+
+def _text_or_token(piece: str, markers: Mapping[str, int]) -> str:
+    literal = json.dumps(piece, ensure_ascii=False)
+    if piece in markers:
+        return f"({literal} | <[{markers[piece]}]>)"
+    return literal

@@ -1,21 +1,58 @@
-"""llguidance, for Lark grammars."""
+"""llguidance, for Lark grammars. `matcher` documents the methods."""
 
 from __future__ import annotations
 
 import re
-from typing import Any
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from numpy.typing import NDArray
 
 from vllm_structured_plugin.engines import lark_tokens
+from vllm_structured_plugin.engines.matcher import LONGEST_FAILURE, LONGEST_REFUSAL
 from vllm_structured_plugin.errors import MatchError, refusal
 from vllm_structured_plugin.vocabulary import Vocabulary
 
 # Forcing narrows a mask to one way of splitting the text, so rows would depend on token boundaries.
 _NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
+_NO_FORCING_QUOTED = re.compile(r"\n.*no_forcing.*")  # in a message, whose reader never wrote it
 _LIMITS = LLParserLimits(verbose_errors=False)
-_BASE_BYTES, _BYTES_PER_CHARACTER = 2**20, 256  # an estimate; llguidance does not say
+# An estimate of a compiled grammar's size, which llguidance does not tell.
+_BASE_BYTES = 2**20
+_BYTES_PER_CHARACTER = 256
+
+
+class Llguidance:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._markers = _markers_of(vocabulary)
+        self._tokenizer = LLTokenizer(TokenizerWrapper(_Tokenizer(vocabulary, self._markers)))
+
+    def prepare(self, source: str, syntax: str) -> str:
+        lark = lark_tokens.respell(source, self._markers) + _NO_FORCING
+        grammar = LLMatcher.grammar_from_lark(lark)
+        matcher = self.compile(grammar)
+        # llguidance warns where it drops a part of an embedded schema.
+        faults = [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings()
+        if faults:
+            cause = _NO_FORCING_QUOTED.sub("", faults[0])[:LONGEST_REFUSAL]
+            raise refusal("invalid", f"is not a Lark grammar that can be enforced: {cause}")
+        return grammar
+
+    def load(self, prepared: str) -> _Template:
+        return _Template(self, prepared)
+
+    def compile(self, grammar: str) -> LLMatcher:
+        return LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
+
+
+def _markers_of(vocabulary: Vocabulary) -> dict[str, int]:
+    """The special tokens, and the added ones that look like `<think>`, by their texts."""
+    markers = dict(vocabulary.special_names)
+    for token in vocabulary.added:
+        text = vocabulary.pieces[token].decode(errors="replace")
+        if text.startswith("<") and text.endswith(">"):
+            markers[text] = token
+    return markers
 
 
 class _Tokenizer:
@@ -33,46 +70,23 @@ class _Tokenizer:
         return [self._byte_tokens[byte] for byte in text if byte in self._byte_tokens]
 
 
-class _Engine:
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        added = {vocabulary.pieces[t].decode(errors="replace"): t for t in vocabulary.added}
-        self._markers = vocabulary.special_names | {
-            name: token for name, token in added.items() if name[:1] + name[-1:] == "<>"
-        }
-        self._tokenizer = LLTokenizer(TokenizerWrapper(_Tokenizer(vocabulary, self._markers)))
-
-    def prepare(self, source: str, syntax: str) -> str:
-        lark = lark_tokens.respell(source, self._markers) + _NO_FORCING
-        grammar = LLMatcher.grammar_from_lark(lark)
-        matcher = self.compile(grammar)
-        # llguidance warns where it drops a part of an embedded schema.
-        faults = [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings()
-        if faults:
-            cause = re.sub(r"\n.*no_forcing.*", "", faults[0])[:600]
-            raise refusal("invalid", f"is not a Lark grammar that can be enforced: {cause}")
-        return grammar
-
-    def load(self, prepared: str) -> _Template:
-        return _Template(self, prepared)
-
-    def compile(self, grammar: str) -> LLMatcher:
-        return LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
-
-
 class _Template:
-    def __init__(self, engine: _Engine, grammar: str) -> None:
+    def __init__(self, library: Llguidance, grammar: str) -> None:
         self.size_bytes = _BASE_BYTES + _BYTES_PER_CHARACTER * len(grammar)
-        self._engine = engine
+        self._library = library
         self._grammar = grammar
-        self._original = engine.compile(grammar)
+        self._original = library.compile(grammar)
 
     def matcher(self) -> _Matcher:
         return _Matcher(self, self._original.deep_copy())
 
     def renew(self) -> LLMatcher:
-        """Copies share a lexer, so one that exhausts it breaks the rest. Start afresh."""
-        self._original = self._engine.compile(self._grammar)
-        return self._engine.compile(self._grammar)
+        """Start afresh, and return a matcher with a lexer of its own.
+
+        Copies share a lexer, so one that exhausts it breaks the rest.
+        """
+        self._original = self._library.compile(self._grammar)
+        return self._library.compile(self._grammar)
 
 
 class _Matcher:
@@ -84,12 +98,13 @@ class _Matcher:
     def consume(self, token: int) -> bool:
         if self._matcher.is_stopped() and not self._matcher.is_error():
             return False
-        taken = self._matcher.try_consume_tokens([token]) == 1
-        if self._recovered():
+        is_taken = self._matcher.try_consume_tokens([token]) == 1
+        if self._matcher.is_error():
+            self._restart_alone()
             return self.consume(token)
-        if taken:
+        if is_taken:
             self._tokens.append(token)
-        return taken
+        return is_taken
 
     def rollback(self, count: int) -> None:
         del self._tokens[-count:]
@@ -98,9 +113,10 @@ class _Matcher:
         if not self._matcher.is_stopped():
             self._matcher.compute_bitmask()
 
-    def fill(self, row: Any) -> None:
+    def fill(self, row: NDArray[np.int32]) -> None:
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.int32)
-        if self._recovered():
+        if self._matcher.is_error():
+            self._restart_alone()
             self.fill(row)
         elif self._matcher.is_stopped():
             row.fill(0)
@@ -110,19 +126,13 @@ class _Matcher:
     def is_complete(self) -> bool:
         return not self._matcher.is_error() and self._matcher.is_accepting()
 
-    def _recovered(self) -> bool:
-        """After an error, which may be a sibling's fault, try once more alone."""
-        if not self._matcher.is_error():
-            return False
+    def _restart_alone(self) -> None:
+        """An error may be another copy's fault, so replay the output once. A second is our own."""
         if self._template is None:
-            cause = self._matcher.get_error().splitlines()[0][:200]
+            cause = self._matcher.get_error().splitlines()[0][:LONGEST_FAILURE]
             if cause.startswith("NoExtension"):
                 cause = "it allows no text at this point."
             raise MatchError(f"llguidance could not go on with this grammar: {cause}")
-        self._matcher, self._template = self._template.renew(), None
+        self._matcher = self._template.renew()
+        self._template = None
         self._matcher.consume_tokens(self._tokens)
-        return True
-
-
-def create(vocabulary: Vocabulary) -> _Engine:
-    return _Engine(vocabulary)

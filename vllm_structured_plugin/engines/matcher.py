@@ -1,19 +1,30 @@
-"""What the rest of the package asks of an engine."""
+"""What the rest of the package asks of a grammar library.
+
+A library lives as long as its vocabulary, a template as long as its grammar is cached, and a
+matcher as long as one output.
+"""
 
 from __future__ import annotations
 
-import importlib
-from typing import Any, Literal, Protocol, cast
+from typing import TYPE_CHECKING, Literal, Protocol, TypeAlias
 
 from vllm_structured_plugin.vocabulary import Vocabulary
 
-EngineName = Literal["llguidance", "xgrammar"]
+if TYPE_CHECKING:  # a compile process for our own compiler starts faster without numpy
+    import numpy as np
+    from numpy.typing import NDArray
+
+EngineName: TypeAlias = Literal["llguidance", "xgrammar"]
+
+# A library's own message is cut to this many characters, since it may quote a whole grammar.
+LONGEST_REFUSAL = 600
+LONGEST_FAILURE = 200
 
 
 class Matcher(Protocol):
     """One output's progress. It knows nothing of end tokens.
 
-    `consume` and `fill` raise MatchError when the engine has failed, never a mask that hides it.
+    `consume` and `fill` raise MatchError when the library has failed, never a mask that hides it.
     """
 
     def consume(self, token: int) -> bool:
@@ -22,10 +33,11 @@ class Matcher(Protocol):
     def rollback(self, count: int) -> None:
         """Undo that many tokens, so that they leave no trace in later masks."""
 
-    def fill(self, row: Any) -> None:
-        """Write the tokens that may come next into an int32 array."""
+    def fill(self, row: NDArray[np.int32]) -> None:
+        """Write the mask of the tokens that may come next."""
 
-    def is_complete(self) -> bool: ...
+    def is_complete(self) -> bool:
+        """Whether the output may end here."""
 
 
 class Template(Protocol):
@@ -37,6 +49,8 @@ class Template(Protocol):
 
 
 class Engine(Protocol):
+    """A grammar library, set up for one vocabulary."""
+
     def prepare(self, source: str, syntax: str) -> str:
         """Compile a client's grammar, or raise RefusalError. This may crash the process."""
 
@@ -46,5 +60,12 @@ class Engine(Protocol):
 
 def create(name: EngineName, vocabulary: Vocabulary) -> Engine:
     """Takes seconds: it imports the library, and indexes the vocabulary for it."""
-    module = importlib.import_module(f"{__package__}.{name}_library")
-    return cast(Engine, module.create(vocabulary))
+    match name:
+        case "llguidance":
+            from vllm_structured_plugin.engines.llguidance_library import Llguidance
+
+            return Llguidance(vocabulary)
+        case "xgrammar":
+            from vllm_structured_plugin.engines.xgrammar_library import Xgrammar
+
+            return Xgrammar(vocabulary)
