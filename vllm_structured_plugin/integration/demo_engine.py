@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import NamedTuple
 
 from vllm import LLM, SamplingParams
+from vllm.renderers.chat_utils import ChatCompletionMessageParam
 from vllm.sampling_params import StructuredOutputsParams
+from vllm.v1.metrics.reader import Counter
+
+from vllm_structured_plugin.json_types import JsonObject
 
 
-def answer(model: str, prompts: list[str], schema: dict[str, Any]) -> tuple[list[str], float]:
-    """The answers, and the tokens that each step of the model produced for a request."""
+class Answers(NamedTuple):
+    texts: list[str]
+    tokens_per_step: float  # how many a step of the model produced for a request, on average
+
+
+def answer(model: str, prompts: list[str], schema: JsonObject) -> Answers:
     llm = LLM(
         model,
         structured_outputs_config={"backend": "structured_plugin"},
@@ -24,8 +32,14 @@ def answer(model: str, prompts: list[str], schema: dict[str, Any]) -> tuple[list
         structured_outputs=StructuredOutputsParams(json=schema),
         extra_args={"finish_within_budget": True},
     )
-    replies = llm.chat([[{"role": "user", "content": prompt}] for prompt in prompts], params)
-    counters = {metric.name: getattr(metric, "value", 0) for metric in llm.get_metrics()}
-    tokens = sum(len(reply.outputs[0].token_ids) for reply in replies)
-    steps = len(replies) + counters["vllm:spec_decode_num_drafts"]
-    return [reply.outputs[0].text for reply in replies], tokens / steps
+    conversations: list[list[ChatCompletionMessageParam]] = [
+        [{"role": "user", "content": prompt}] for prompt in prompts
+    ]
+    outputs = [reply.outputs[0] for reply in llm.chat(conversations, params)]
+    counters = {
+        metric.name: metric.value for metric in llm.get_metrics() if isinstance(metric, Counter)
+    }
+    tokens = sum(len(output.token_ids) for output in outputs)
+    # A request's first step reads its prompt, and each later one has a draft.
+    steps = len(outputs) + counters["vllm:spec_decode_num_drafts"]
+    return Answers([output.text for output in outputs], tokens / steps)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
@@ -12,6 +12,7 @@ from vllm.v1.attention.backend import (
     AttentionBackend,
     AttentionImpl,
     AttentionLayer,
+    AttentionMetadata,
     AttentionMetadataBuilder,
     AttentionType,
     CommonAttentionMetadata,
@@ -29,7 +30,12 @@ class Span:
     visible: torch.Tensor  # [query, context], the causal mask
 
 
-class SpanBuilder(AttentionMetadataBuilder[list[Span]]):
+@dataclass(frozen=True)
+class BatchSpans(AttentionMetadata):
+    spans: list[Span]
+
+
+class SpanBuilder(AttentionMetadataBuilder[BatchSpans]):
     """Does the index arithmetic once a step instead of once a layer."""
 
     def __init__(
@@ -39,6 +45,7 @@ class SpanBuilder(AttentionMetadataBuilder[list[Span]]):
         vllm_config: VllmConfig,
         device: torch.device,
     ) -> None:
+        # vLLM declares this abstract, so it must be written out.
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
 
     def build(
@@ -46,16 +53,18 @@ class SpanBuilder(AttentionMetadataBuilder[list[Span]]):
         common_prefix_len: int,
         common_attn_metadata: CommonAttentionMetadata,
         fast_build: bool = False,
-    ) -> list[Span]:
+    ) -> BatchSpans:
         batch = common_attn_metadata
         if batch.causal is not True:
             raise NotImplementedError("The CPU engine has only causal attention")
         block_size = self.kv_cache_spec.block_size
         # The "device" lengths: under async speculation the host's are upper bounds.
-        starts, lengths = batch.query_start_loc.tolist(), batch.seq_lens.tolist()
+        starts = batch.query_start_loc.tolist()
+        lengths = batch.seq_lens.tolist()
         spans = []
         for request in range(batch.num_reqs):
-            start, end = starts[request], starts[request + 1]
+            start = starts[request]
+            end = starts[request + 1]
             if start == end:
                 continue
             context = torch.arange(lengths[request])
@@ -68,10 +77,10 @@ class SpanBuilder(AttentionMetadataBuilder[list[Span]]):
                     visible=context[None, :] <= queries[:, None],
                 )
             )
-        return spans
+        return BatchSpans(spans)
 
 
-class TorchAttention(AttentionImpl[list[Span]]):
+class TorchAttention(AttentionImpl[BatchSpans]):
     """Works on a cache shaped [block, KV head, offset, key then value]."""
 
     def __init__(
@@ -86,7 +95,7 @@ class TorchAttention(AttentionImpl[list[Span]]):
         logits_soft_cap: float | None = None,
         attn_type: str = AttentionType.DECODER,
         kv_sharing_target_layer_name: str | None = None,
-        **extras: Any,
+        **extras: object,
     ) -> None:
         # Refuse what would otherwise give wrong numbers silently.
         variants = (alibi_slopes, sliding_window, logits_soft_cap, *extras.values())
@@ -110,7 +119,8 @@ class TorchAttention(AttentionImpl[list[Span]]):
         slot_mapping: torch.Tensor,
     ) -> None:
         rows = (slot_mapping >= 0).nonzero().flatten()  # a negative slot is padding
-        slots, block_size = slot_mapping[rows], kv_cache.shape[2]
+        slots = slot_mapping[rows]
+        block_size = kv_cache.shape[2]
         entries = torch.cat((key[rows], value[rows]), dim=-1)
         kv_cache[slots // block_size, :, slots % block_size] = entries
 
@@ -121,13 +131,15 @@ class TorchAttention(AttentionImpl[list[Span]]):
         key: torch.Tensor,
         value: torch.Tensor,
         kv_cache: torch.Tensor,
-        attn_metadata: list[Span] | None,
+        attn_metadata: BatchSpans | None,
         output: torch.Tensor,
         output_scale: torch.Tensor | None = None,
         output_block_scale: torch.Tensor | None = None,
     ) -> torch.Tensor:
         output.zero_()  # padding rows and dummy runs belong to no span
-        for span in attn_metadata or ():
+        if attn_metadata is None:
+            return output
+        for span in attn_metadata.spans:
             context = kv_cache[span.blocks, :, span.offsets].transpose(0, 1)
             keys, values = context[None].chunk(2, dim=-1)
             attended = scaled_dot_product_attention(
@@ -143,7 +155,7 @@ class TorchAttention(AttentionImpl[list[Span]]):
 
 
 class TorchAttentionBackend(AttentionBackend):
-    """Tells vLLM about the two classes above."""
+    """Tells vLLM about the builder and the attention above."""
 
     supported_dtypes: ClassVar[list[torch.dtype]] = [torch.float32]
     forward_includes_kv_cache_update = False

@@ -38,4 +38,6 @@ def prepare() -> None:
 
 def platform() -> str | None:
     """The platform class for vLLM to use, if this engine was asked for."""
-    return f"{__package__}.platform.InterpretedPlatform" if os.environ.get(SWITCH) == "1" else None
+    if os.environ.get(SWITCH) != "1":
+        return None
+    return f"{__package__}.platform.InterpretedPlatform"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from vllm.platforms.cpu import CpuPlatform
@@ -12,6 +12,8 @@ from vllm_structured_plugin.integration.cpu_engine.environment import REQUIRED
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+    from vllm.v1.attention.selector import AttentionSelectorConfig
 
 # About 11,000 tokens for SmolLM2-135M. Left unset, vLLM claims most of the RAM.
 KV_CACHE_BYTES = 512 * 2**20
@@ -42,7 +44,12 @@ class InterpretedPlatform(CpuPlatform):
         """Keep the GPU's block sizes, the bitmask kernel's among them."""
 
     @classmethod
-    def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
+    def get_attn_backend_cls(
+        cls,
+        selected_backend: AttentionBackendEnum,
+        attn_selector_config: AttentionSelectorConfig,
+        num_heads: int | None = None,
+    ) -> str:
         return f"{__package__}.attention.TorchAttentionBackend"
 
     @classmethod

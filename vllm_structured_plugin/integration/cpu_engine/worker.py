@@ -1,10 +1,9 @@
 """The worker: vLLM's CPU worker, which drives the GPU model runner."""
 
-from typing import Any
-
 # First, because it swaps CUDA streams, events and pinned memory for stand-ins.
 from vllm.v1.worker.cpu_worker import CPUWorker  # isort: skip
 
+from vllm.config import VllmConfig
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.gpu_worker import Worker
 
@@ -14,17 +13,25 @@ from vllm_structured_plugin.integration.cpu_engine import interpreter, wide_bloc
 class InterpretedWorker(CPUWorker):
     """A CPU worker that needs no compiled operations."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        vllm_config: VllmConfig,
+        local_rank: int,
+        rank: int,
+        distributed_init_method: str,
+        is_driver_worker: bool = False,
+    ) -> None:
         # Skip CPUWorker.__init__, which binds NUMA memory through torch.ops._C.
-        Worker.__init__(self, *args, **kwargs)
+        Worker.__init__(
+            self, vllm_config, local_rank, rank, distributed_init_method, is_driver_worker
+        )
         self.parallel_config.disable_custom_all_reduce = True
         interpreter.tune()
         wide_blocks.install()
         # Selects vLLM's torch top-k/top-p; the Triton one is slow to interpret.
-        topk_topp_sampler.HAS_TRITON = False
+        topk_topp_sampler.HAS_TRITON = False  # type: ignore[attr-defined]  # its imported copy
 
     def determine_available_memory(self) -> int:
-        # The platform always sets a size, so there is nothing to measure.
-        size: int | None = self.cache_config.kv_cache_memory_bytes
-        assert size is not None
+        size = self.cache_config.kv_cache_memory_bytes
+        assert size is not None, "the platform sets a size, so there is nothing to measure"
         return size
