@@ -5,10 +5,13 @@ import random
 
 import pytest
 import xgrammar
+from hypothesis import given
+from hypothesis import strategies as st
 from vllm.exceptions import VLLMValidationError
 from xgrammar.testing import _is_grammar_accept_string
 
 from harness.text import Language
+from vllm_structured_plugin import lark_lexer
 
 SUMS = 'root ::= root "+" term | term\nterm ::= [0-9]+ | "(" root ")"'
 MUTUAL = 'root ::= other "a" | "c"\nother ::= root "b"'
@@ -26,6 +29,7 @@ MUTUAL = 'root ::= other "a" | "c"\nother ::= root "b"'
         ('start: NUMBER ("," NUMBER)*\n%import common.NUMBER', ["1.5,2"], ["1,"]),
         ('start: "a"~2..3', ["aa", "aaa"], ["a", "aaaa"]),
         ("start: 'it\\'s' | 'a\"b'", ["it's", 'a"b'], ["its"]),
+        ("start: '<repo_name>' T # it's\nT: \"<repo_name>\"?", ["<repo_name>"], [""]),
         ('start: "<repo_name>x" /[a-z]+/', ["<repo_name>xab"], ["ab"]),
         ('start: <repo_name> %json {"enum": ["<a>"]}', ['<repo_name>"<a>"'], ['"<a>"']),
     ],
@@ -43,6 +47,7 @@ def test_grammars_as_people_write_them(core, grammar, good, bad):
         ('top ::= "a"', '"root"'),
         ("start: start", "never end"),
         ('start: "x" | "a" more\nmore: "b" more', "never end: more"),
+        ('%import common.INT -> N\n?start: [N] start -> again // "x" | "y"', "never end: start"),
         ("start: missing", "missing"),
         ("", "Lark"),
     ],
@@ -62,15 +67,24 @@ def test_a_grammar_is_refused_with_the_cause(core, grammar, cause):
     ],
 )
 def test_gbnf_means_what_it_means_to_xgrammar(grammar):
-    language, judge = Language("grammar", grammar), xgrammar.Grammar.from_ebnf(grammar)
+    language = Language("grammar", grammar)
+    judge = xgrammar.Grammar.from_ebnf(grammar)
     for size in range(6):
         for text in map("".join, itertools.product("abc", repeat=size)):
             assert (text in language) == _is_grammar_accept_string(judge, text), text
 
 
 @pytest.mark.parametrize("grammar", ['start: "a" ("b" | "cd")+ "."', MUTUAL])
-def test_an_engines_outputs_end_and_match(core, grammar):
+def test_outputs_of_a_grammar_library_end_and_match(core, grammar):
     rng = random.Random(0)
     for _ in range(10):
         text = core.walk(core.start({"grammar": grammar}), rng, ".")
         assert text.replace("cd", "b").replace("b", "") == "a." or text.replace("ba", "") == "c"
+
+
+LARK_PIECES = ["start", "%json ", '{"a": 1}', "%ignore", "->", "..", *"\"'/\\#<>[]{}~:i2 \r\n"]
+
+
+@given(st.lists(st.sampled_from(LARK_PIECES)).map("".join))
+def test_lark_lexemes_add_up_to_the_text(text):
+    assert "".join(lexeme.text for lexeme in lark_lexer.lexemes(text)) == text

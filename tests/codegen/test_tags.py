@@ -63,11 +63,10 @@ FORMATS = {
 
 @pytest.mark.parametrize("form", FORMATS.values(), ids=FORMATS)
 def test_a_tag_means_what_it_means_to_xgrammar(form):
-    language, judge = (
-        Language("structural_tag", tag(form)),
-        xgrammar.Grammar.from_structural_tag(tag(form)),
-    )
-    rng, parts = random.Random(0), ["<a1>", "<ab", "ab", *"<>ab1!"]
+    language = Language("structural_tag", tag(form))
+    judge = xgrammar.Grammar.from_structural_tag(tag(form))
+    rng = random.Random(0)
+    parts = ["<a1>", "<ab", "ab", *"<>ab1!"]
     texts = {"".join(rng.choices(parts, k=rng.randrange(6))) for _ in range(1500)}
     ours = {text for text in texts if text in language}
     assert ours
@@ -93,36 +92,35 @@ TOOL = {
     "required": ["day", "note", "tags", "unit"],
     "additionalProperties": False,
 }
-STYLES = ["qwen_xml", "minimax_xml", "glm_xml", "deepseek_xml", "deepseek_v4_1_xml", "kimi_k3_xml"]
+# The styles that xgrammar knows too, with what ends an argument. The others are tested by a round
+# trip through their parsers.
+CLOSINGS = {
+    "qwen_xml": "</parameter>",
+    "minimax_xml": "</parameter>",
+    "glm_xml": "</arg_value>",
+    "deepseek_xml": "</｜DSML｜parameter>",
+    "deepseek_v4_1_xml": "</｜DSML｜ parameter>",
+    "kimi_k3_xml": "<|close|>argument<|sep|>",
+}
 
 
-@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("style", CLOSINGS)
 def test_xml_arguments_are_in_the_models_own_notation(style):
     form = tag(arguments(TOOL, style))
-    language, judge = (
-        Language("structural_tag", form, max_whitespace=1),
-        xgrammar.Grammar.from_structural_tag(form),
-    )
+    language = Language("structural_tag", form, max_whitespace=1)
+    judge = xgrammar.Grammar.from_structural_tag(form)
     rng = random.Random(0)
-    texts = [_guided(language, rng) for _ in range(10)]
+    texts = [_guided(language, rng, CLOSINGS[style]) for _ in range(10)]
     assert all(_is_grammar_accept_string(judge, text) for text in texts), texts
 
 
-def _guided(language, rng):
-    """A random output whose free text is short."""
+def _guided(language, rng, closing):
+    """A random output whose free text is empty."""
     cursor = language.cursor()
     while END not in (options := allowed(mask(cursor))):
-        if len(options) > 200:
-            closings = [
-                "</parameter>",
-                "</arg_value>",
-                "</｜DSML｜parameter>",
-                "</｜DSML｜ parameter>",
-            ]
-            for closing in [*closings, "<|close|>argument<|sep|>"]:
-                assert cursor.accept(closing.encode())
-                if len(allowed(mask(cursor))) < 200:
-                    break
+        is_free_text = len(options) > 200
+        if is_free_text:
+            assert cursor.accept(closing.encode())
         else:
             assert cursor.accept([rng.choice(options)])
     return bytes(cursor.tokens).decode()

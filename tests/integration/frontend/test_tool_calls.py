@@ -48,7 +48,8 @@ def hermes(name, arguments):
 
 def streamed_arguments(front, request, text):
     assert front.core.takes(front.constraint(request), text)
-    reader, streamed = front.parser(request), ""
+    reader = front.parser(request)
+    streamed = ""
     tokens = front.core.encode(text)
     for count, token in enumerate(tokens, 1):
         piece = front.core.tokenizer.decode([token])
@@ -154,7 +155,8 @@ def test_cohere_takes_the_answers_format_of_a_response_beside_tools(models):
 
 @pytest.mark.parametrize("name", ["hermes", "pythonic"])
 def test_allowed_tools_are_the_only_ones_called(models, name):
-    front, rng = models.front_end(name), random.Random(0)
+    front = models.front_end(name)
+    rng = random.Random(0)
     allowed = [{"type": "function", "name": "g"}]
     choice = {"type": "allowed_tools", "mode": "required", "tools": allowed}
     request = responses([flat("f", DIGIT), flat("g", OTHER)], choice)
@@ -206,7 +208,8 @@ def test_white_space_at_the_ends_of_a_string_counts_and_is_kept(models, name, te
 
 @pytest.mark.parametrize("name", ["poolside_v1", "dots", "cohere_command3"])
 def test_parallel_calls_can_be_ruled_out(models, name):
-    front, rng = models.front_end(name), random.Random(0)
+    front = models.front_end(name)
+    rng = random.Random(0)
 
     def most_calls(parallel):
         request = chat([tool("f", OTHER)], "required", parallel_tool_calls=parallel)
@@ -235,6 +238,14 @@ def test_what_is_not_enforced_is_logged_once(models, warnings):
     assert "named" in warnings[1]
 
 
+def test_a_strict_tool_that_harmony_hides_in_a_namespace_is_logged(models, warnings):
+    members = [flat("f", DIGIT, strict=True)]
+    space = {"type": "namespace", "name": "box", "description": "", "tools": members}
+    request = responses([space, flat("g", OTHER, strict=True)], "auto")
+    assert models.front_end("openai").constraint(request)
+    assert ['"openai"' in text for text in warnings] == [True]
+
+
 def test_hy_v4_with_suffixed_markers_keeps_vllms_tag(models, warnings):
     tokenizer = copy.copy(models.usual.tokenizer)
     tokenizer.get_vocab = lambda: {"<tool_calls:a1>": 0, "</tool_calls:a1>": 1}
@@ -259,7 +270,8 @@ def test_beam_enforces_what_it_can_of_xml_arguments(models, warnings):
 
 
 def mistral_takes(front, constraint, arguments, name="f"):
-    core, ids = front.core, front.core.tokenizer.get_vocab()
+    core = front.core
+    ids = core.tokenizer.get_vocab()
     request = core.start(constraint)
     call = [ids["[TOOL_CALLS]"], *core.encode(name), ids["[ARGS]"]]
     tokens = [*call, *core.encode(json.dumps(arguments))]
