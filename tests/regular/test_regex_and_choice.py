@@ -18,7 +18,7 @@ def test_a_regex_allows_what_re_matches(pattern, deterministic):
     regex.language.cache_clear()
     try:
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(regex, "_ALWAYS_SMALL", 300 if deterministic else -(10**6))
+            patch.setattr(regex, "_STATES_FOR_ANY_REGEX", 300 if deterministic else -(10**6))
             language = Language("regex", pattern)
     except RefusalError:
         language = ()

@@ -1,1 +1,7 @@
-"""Regular languages over Unicode characters: sets, graphs, and regexes turned into them."""
+"""Regular languages over Unicode characters, and regexes turned into them.
+
+    pattern --syntax--> tree --nfa--> nodes with look-around --subsets--> automaton
+
+`regex` runs those steps, and `dialect` says which characters a class such as \\w stands for.
+`charset`, `graph` and `dfa` are the data types. Nothing here knows of bytes or tokens.
+"""

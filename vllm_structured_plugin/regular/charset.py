@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import cache, lru_cache
+from typing import TypeAlias
 
-CharSet = tuple[tuple[int, int], ...]
+CharSet: TypeAlias = tuple[tuple[int, int], ...]  # each range is (low, high)
 
-LAST = 0x10FFFF
+LAST = 0x10FFFF  # Unicode's highest code point
 ANY: CharSet = ((0, 0xD7FF), (0xE000, LAST))  # surrogates are not characters
 ASCII: CharSet = ((0, 0x7F),)
 
@@ -18,12 +19,15 @@ def of(characters: str) -> CharSet:
 
 
 def merge(ranges: Iterable[tuple[int, int]]) -> CharSet:
+    """The set of any ranges, which may overlap and come in any order."""
     merged: list[tuple[int, int]] = []
     for low, high in sorted(ranges):
-        if merged and low <= merged[-1][1] + 1:
-            merged[-1] = (merged[-1][0], max(merged[-1][1], high))
-        else:
-            merged.append((low, high))
+        if merged:
+            last_low, last_high = merged[-1]
+            if low <= last_high + 1:
+                merged[-1] = (last_low, max(last_high, high))
+                continue
+        merged.append((low, high))
     return tuple(merged)
 
 
@@ -35,15 +39,18 @@ def union(*sets: CharSet) -> CharSet:
 @lru_cache(maxsize=4096)
 def intersect(left: CharSet, right: CharSet) -> CharSet:
     common = []
-    i = j = 0
-    while i < len(left) and j < len(right):
-        low, high = max(left[i][0], right[j][0]), min(left[i][1], right[j][1])
+    left_index = right_index = 0
+    while left_index < len(left) and right_index < len(right):
+        left_low, left_high = left[left_index]
+        right_low, right_high = right[right_index]
+        low = max(left_low, right_low)
+        high = min(left_high, right_high)
         if low <= high:
             common.append((low, high))
-        if left[i][1] < right[j][1]:
-            i += 1
+        if left_high < right_high:
+            left_index += 1
         else:
-            j += 1
+            right_index += 1
     return tuple(common)
 
 
@@ -60,14 +67,28 @@ def subtract(left: CharSet, right: CharSet) -> CharSet:
 
 
 def contains(chars: CharSet, point: int) -> bool:
-    index = bisect_right(chars, (point, LAST))
-    return index > 0 and chars[index - 1][1] >= point
+    ranges_begun = bisect_right(chars, (point, LAST))
+    if not ranges_begun:
+        return False
+    _, high = chars[ranges_begun - 1]
+    return point <= high
 
 
 def partition(sets: Iterable[CharSet]) -> list[CharSet]:
     """Split all characters into classes that none of the sets tells apart."""
     classes = [ANY]
     for chars in dict.fromkeys(sets):
-        halves = ((intersect(old, chars), subtract(old, chars)) for old in classes)
+        halves = ((intersect(whole, chars), subtract(whole, chars)) for whole in classes)
         classes = [half for pair in halves for half in pair if half]
     return classes
+
+
+def as_regex_ranges(chars: CharSet) -> str:
+    """The set as `re` reads it between [ and ]."""
+    return "".join(rf"\U{low:08x}-\U{high:08x}" for low, high in chars)
+
+
+@cache
+def every_code_point() -> str:
+    """Each at its own index, so that a regex's matches in this text are ranges of a set."""
+    return "".join(map(chr, range(LAST + 1)))

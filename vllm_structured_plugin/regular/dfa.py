@@ -1,40 +1,48 @@
-"""Automata over characters, and their set operations. Only `complement` needs determinism."""
+"""Automata over characters, and their set operations.
+
+An `Automaton` may have several edges for one character from one node. A `Dfa` is an automaton that
+is known to have at most one, which `complement` depends on. Write `Dfa(...)` only around a graph
+whose construction guarantees that: nothing checks it at run time.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import TypeAlias
+from typing import NewType, TypeAlias, overload
 
 from vllm_structured_plugin.meter import spend
 from vllm_structured_plugin.regular import charset
 from vllm_structured_plugin.regular.charset import CharSet
-from vllm_structured_plugin.regular.graph import Graph, State, explore
+from vllm_structured_plugin.regular.graph import START, Graph, State, explore
 
-Dfa: TypeAlias = Graph[CharSet]
+Automaton: TypeAlias = Graph[CharSet]
+Dfa = NewType("Dfa", Automaton)
 
 
 def repeating(chars: CharSet) -> Dfa:
-    return Graph([[(chars, 0)]], [True])
+    """Any number of these characters."""
+    return Dfa(Graph([[(chars, START)]], [True]))
 
 
 EVERYTHING = repeating(charset.ANY)
 
 
 def of_texts(texts: Iterable[str]) -> Dfa:
-    children: list[dict[str, int]] = [{}]
+    """Exactly these texts, as a trie."""
+    children: list[dict[int, int]] = [{}]  # for each node, by code point
     ends = set()
     for text in texts:
-        node = 0
-        for character in text:
-            node = children[node].setdefault(character, len(children))
+        node = START
+        for point in map(ord, text):
+            node = children[node].setdefault(point, len(children))
             if node == len(children):
                 children.append({})
         ends.add(node)
     spend(len(children))
     edges: list[list[tuple[CharSet, int]]] = [
-        [(((ord(c), ord(c)),), target) for c, target in row.items()] for row in children
+        [(((point, point),), child) for point, child in row.items()] for row in children
     ]
-    return Graph(edges, [node in ends for node in range(len(children))])
+    return Dfa(Graph(edges, [node in ends for node in range(len(children))]))
 
 
 def grouped(edges: Iterable[tuple[CharSet, State]]) -> Iterator[tuple[CharSet, State]]:
@@ -45,33 +53,43 @@ def grouped(edges: Iterable[tuple[CharSet, State]]) -> Iterator[tuple[CharSet, S
     return ((charset.union(*sets), target) for target, sets in by_target.items())
 
 
-def intersect(left: Dfa, right: Dfa) -> Dfa:
+@overload
+def intersect(left: Dfa, right: Dfa) -> Dfa: ...
+@overload
+def intersect(left: Automaton, right: Automaton) -> Automaton: ...
+def intersect(left: Automaton, right: Automaton) -> Automaton:
+    """The product construction: a state is a node of each."""
     if left is EVERYTHING:
         return right
 
     def successors(pair: tuple[int, int]) -> Iterator[tuple[CharSet, tuple[int, int]]]:
-        for left_chars, left_target in left.edges[pair[0]]:
-            for right_chars, right_target in right.edges[pair[1]]:
+        left_node, right_node = pair
+        for left_chars, left_target in left.edges[left_node]:
+            for right_chars, right_target in right.edges[right_node]:
                 if common := charset.intersect(left_chars, right_chars):
                     yield common, (left_target, right_target)
 
-    return explore(
-        (0, 0), successors, lambda pair: left.accepting[pair[0]] and right.accepting[pair[1]]
-    ).trimmed()
+    def accepts(pair: tuple[int, int]) -> bool:
+        left_node, right_node = pair
+        return left.accepting[left_node] and right.accepting[right_node]
+
+    return explore((START, START), successors, accepts).trimmed()
 
 
-def complement(dfa: Dfa) -> Dfa:
-    sink = len(dfa.edges)
+def complement(automaton: Dfa) -> Dfa:
+    """Every other text. A character that had no edge leads to a new node that takes any rest."""
+    sink = len(automaton.edges)
     edges = []
-    for row in [*dfa.edges, []]:
-        rest = charset.invert(charset.union(*(chars for chars, _ in row)))
-        edges.append([*row, (rest, sink)] if rest else row)
-    return Graph(edges, [*(not accepts for accepts in dfa.accepting), True]).trimmed()
+    for row in [*automaton.edges, []]:
+        missing = charset.invert(charset.union(*(chars for chars, _ in row)))
+        edges.append([*row, (missing, sink)] if missing else row)
+    accepting = [not accepts for accepts in automaton.accepting]
+    return Dfa(Graph(edges, [*accepting, True]).trimmed())
 
 
-def matches(graph: Dfa, text: str) -> bool:
-    nodes = {0}
+def matches(automaton: Automaton, text: str) -> bool:
+    nodes = {START}
     for point in map(ord, text):
-        edges = (edge for node in nodes for edge in graph.edges[node])
+        edges = (edge for node in nodes for edge in automaton.edges[node])
         nodes = {target for chars, target in edges if charset.contains(chars, point)}
-    return any(graph.accepting[node] for node in nodes)
+    return any(automaton.accepting[node] for node in nodes)

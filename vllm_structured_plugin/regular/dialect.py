@@ -1,15 +1,18 @@
-"""Which characters a regex's classes stand for, where Python and JavaScript disagree."""
+"""Which characters a regex's classes stand for, where Python and JavaScript disagree.
+
+JSON Schema says that a `pattern` is JavaScript's, but many clients validate with Python. To Python
+\\w holds "é", and to JavaScript it does not. An output must be valid for both.
+"""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from enum import Enum, auto
 from functools import cache, lru_cache
-from typing import Any
 
-from vllm_structured_plugin.regular import charset
+from vllm_structured_plugin.regular import charset, tree
 from vllm_structured_plugin.regular.charset import CharSet
-from vllm_structured_plugin.regular.syntax import every_character
 
 
 class Dialect(Enum):
@@ -18,78 +21,97 @@ class Dialect(Enum):
     EITHER = auto()  # what matches in either: safe where a match is forbidden
 
     def opposite(self) -> Dialect:
-        return {Dialect.BOTH: Dialect.EITHER, Dialect.EITHER: Dialect.BOTH}.get(self, self)
+        """The dialect that is safe under a negation."""
+        if self is Dialect.PYTHON:
+            return self
+        return Dialect.EITHER if self is Dialect.BOTH else Dialect.BOTH
 
 
-_ASCII_CLASSES = {
-    "DIGIT": charset.of("0123456789"),
-    "WORD": ((48, 57), (65, 90), (95, 95), (97, 122)),
-    "SPACE": charset.of(" \t\n\v\f\r"),
+# What \d, \w and \s stand for, by their letter.
+_ASCII_CATEGORIES: dict[str, CharSet] = {
+    "d": charset.of("0123456789"),
+    "w": charset.of("0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZ_abcdefghijklmnopqrstuvwxyz"),
+    "s": charset.of(" \t\n\v\f\r"),
 }
-_JAVASCRIPT_CLASSES = _ASCII_CLASSES | {
-    "SPACE": charset.union(
-        _ASCII_CLASSES["SPACE"],
+_JAVASCRIPT_CATEGORIES = _ASCII_CATEGORIES | {
+    "s": charset.union(
+        _ASCII_CATEGORIES["s"],
         ((0x2000, 0x200A),),
         charset.of("\xa0\u1680\u2028\u2029\u202f\u205f\u3000\ufeff"),
     )
 }
+_PYTHON_LINE_ENDS = "\n"
+_JAVASCRIPT_LINE_ENDS = "\n\r\u2028\u2029"
+_END_OF_CASED = 0x1F000  # no character from here on has another case
 
 
-def dot(flags: int, dialect: Dialect) -> CharSet:
+def single_character(item: tree.Item, flags: int, dialect: Dialect) -> CharSet | None:
+    """The characters that the item matches, if it is a class or a dot."""
+    if isinstance(item, tree.CharacterClass):
+        return _members(item, flags, dialect)
+    if not isinstance(item, tree.Dot):
+        return None
     if flags & re.DOTALL:
         return charset.ANY
-    return charset.invert(charset.of("\n\r\u2028\u2029" if dialect is Dialect.BOTH else "\n"))
+    line_ends = _JAVASCRIPT_LINE_ENDS if dialect is Dialect.BOTH else _PYTHON_LINE_ENDS
+    return charset.invert(charset.of(line_ends))
 
 
-def words(flags: int, dialect: Dialect) -> list[CharSet]:
-    """The characters that make a word, for \\b, in each of the dialects that count."""
+def word_characters(flags: int, dialect: Dialect) -> list[CharSet]:
+    """The characters that make a word, for \\b, in each of the languages that count."""
     if flags & re.ASCII:
-        return [_ASCII_CLASSES["WORD"]]
-    return [_unicode_class("WORD")] + [_ASCII_CLASSES["WORD"]] * (dialect is not Dialect.PYTHON)
+        return [_ASCII_CATEGORIES["w"]]
+    if dialect is Dialect.PYTHON:
+        return [_python_category("w")]
+    return [_python_category("w"), _JAVASCRIPT_CATEGORIES["w"]]
 
 
 @lru_cache(maxsize=4096)
-def members(items: tuple[tuple[str, Any], ...], flags: int, dialect: Dialect) -> CharSet:
-    """The characters of a bracketed class, given its parsed items."""
-    negated = items[0][0] == "NEGATE"
-    listed = charset.merge(
-        (value, value) if kind == "LITERAL" else value
-        for kind, value in items
-        if kind in ("LITERAL", "RANGE")
-    )
+def _members(item: tree.CharacterClass, flags: int, dialect: Dialect) -> CharSet:
+    listed = charset.merge(item.ranges)
     if flags & re.IGNORECASE and listed:
         listed = _in_any_case(listed, flags & re.ASCII)
-    names = [str(value).removeprefix("CATEGORY_") for kind, value in items if kind == "CATEGORY"]
 
-    def read(classes: dict[str, CharSet]) -> CharSet:
-        named = (classes.get(name) or charset.invert(classes[name[4:]]) for name in names)
+    def members_if(meanings: Mapping[str, CharSet]) -> CharSet:
+        named = (
+            charset.invert(meanings[letter]) if is_negated else meanings[letter]
+            for letter, is_negated in item.categories
+        )
         chars = charset.intersect(charset.union(listed, *named), charset.ANY)
-        return charset.invert(chars) if negated else chars
+        return charset.invert(chars) if item.is_negated else chars
 
-    if flags & re.ASCII or not names:
-        return read(_ASCII_CLASSES)
-    plain = [name.removeprefix("NOT_") for name in names]
-    if dialect is Dialect.BOTH and not negated and plain == names and "SPACE" not in names:
-        return read(_ASCII_CLASSES)  # spares the common case a scan of all Unicode
-    python = {name: _unicode_class(name) for name in plain}
+    if flags & re.ASCII or not item.categories:
+        return members_if(_ASCII_CATEGORIES)
+    if dialect is Dialect.BOTH and _is_narrowest_in_ascii(item):
+        return members_if(_ASCII_CATEGORIES)  # spares the common case a scan of all Unicode
+    python = {letter: _python_category(letter) for letter, _ in item.categories}
     if dialect is Dialect.PYTHON:
-        return charset.intersect(read(python), read(python | {"DIGIT": _ASCII_CLASSES["DIGIT"]}))
+        with_ascii_digits = python | {"d": _ASCII_CATEGORIES["d"]}
+        return charset.intersect(members_if(python), members_if(with_ascii_digits))
     combine = charset.intersect if dialect is Dialect.BOTH else charset.union
-    return combine(read(python), read(_JAVASCRIPT_CLASSES))
+    return combine(members_if(python), members_if(_JAVASCRIPT_CATEGORIES))
+
+
+def _is_narrowest_in_ascii(item: tree.CharacterClass) -> bool:
+    """JavaScript's \\d and \\w are ASCII, and Python's hold all of that."""
+    if item.is_negated:
+        return False
+    return all(letter in ("d", "w") and not is_negated for letter, is_negated in item.categories)
 
 
 @cache
-def _unicode_class(name: str) -> CharSet:
-    runs = re.finditer(rf"\{name[0].lower()}+", every_character())
+def _python_category(letter: str) -> CharSet:
+    runs = re.finditer(rf"\{letter}+", charset.every_code_point())
     return tuple((run.start(), run.end() - 1) for run in runs)
 
 
 @cache
 def _cased_characters() -> str:
-    return "".join(c for c in every_character()[:0x1F000] if c.lower() != c or c.upper() != c)
+    candidates = charset.every_code_point()[:_END_OF_CASED]
+    return "".join(char for char in candidates if char.lower() != char or char.upper() != char)
 
 
 def _in_any_case(chars: CharSet, flags: int) -> CharSet:
-    spelled = "".join(rf"\U{low:08x}-\U{high:08x}" for low, high in chars)
-    found = re.findall(f"[{spelled}]", _cased_characters(), re.IGNORECASE | flags)
+    pattern = f"[{charset.as_regex_ranges(chars)}]"
+    found = re.findall(pattern, _cased_characters(), re.IGNORECASE | flags)
     return charset.union(chars, charset.of("".join(found)))

@@ -1,17 +1,20 @@
-"""Turns a parsed regex into a non-deterministic automaton with look-around nodes."""
+"""Turns a parsed regex into linked nodes, by Thompson's construction.
+
+Only a `Read` node consumes a character. Anchors and word boundaries become look-around nodes, so
+that `subsets` has just those two kinds of condition to handle.
+"""
 
 from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from re import _constants  # type: ignore[attr-defined]
-from typing import Any
+from typing import NamedTuple, TypeAlias, assert_never
 
 from vllm_structured_plugin.errors import RefusalError, refusal
 from vllm_structured_plugin.meter import spend
-from vllm_structured_plugin.regular import charset, dialect
+from vllm_structured_plugin.regular import charset, tree
 from vllm_structured_plugin.regular.charset import CharSet
-from vllm_structured_plugin.regular.dialect import Dialect
+from vllm_structured_plugin.regular.dialect import Dialect, single_character, word_characters
 
 
 @dataclass(eq=False)
@@ -43,116 +46,132 @@ class Behind:
     then: Node
 
 
-@dataclass(eq=False)
 class Accept:
-    any_rest: bool
+    """A match. There are only the two below."""
 
 
-Node = Read | Fork | Ahead | Behind | Accept
-AT_END, WITH_ANY_REST = Accept(any_rest=False), Accept(any_rest=True)
-_NOT_NEWLINE = charset.invert(charset.of("\n"))
-_UNSUPPORTED = {
-    "GROUPREF": "a back-reference",
-    "GROUPREF_EXISTS": "a conditional group",
-    "ATOMIC_GROUP": "an atomic group",
-    "POSSESSIVE_REPEAT": "a possessive quantifier",
-}
+Node: TypeAlias = Read | Fork | Ahead | Behind | Accept
+
+AT_END = Accept()  # the text must end here
+WITH_ANY_REST = Accept()  # anything may follow
+
+_NEWLINE = charset.of("\n")
+_NOT_NEWLINE = charset.invert(_NEWLINE)
 
 
-def single_character(item: tuple[Any, Any], flags: int, reading: Dialect) -> CharSet | None:
-    """The characters that the item matches, if it always matches exactly one."""
-    kind, value = str(item[0]), item[1]
-    if kind == "ANY":
-        return dialect.dot(flags, reading)
-    if kind == "LITERAL":
-        return dialect.members((("LITERAL", value),), flags, reading)
-    if kind == "NOT_LITERAL":
-        return dialect.members((("NEGATE", None), ("LITERAL", value)), flags, reading)
-    if kind == "IN":
-        return dialect.members(tuple((str(k), v) for k, v in value), flags, reading)
-    return None
+class Nfa(NamedTuple):
+    start: Node
+    sets: list[CharSet]  # each set that a node tests for, as often as the regex has it
 
 
-class Builder:
-    """Builds from the end backwards: each method takes the node that follows."""
+def build(regex: tree.Regex, dialect: Dialect, *, whole: bool) -> Nfa:
+    """With `whole` the regex must match all of a text, and otherwise anywhere in it."""
+    builder = _Builder()
+    end = AT_END if whole else WITH_ANY_REST
+    start = builder.sequence(regex.items, end, regex.flags, dialect)
+    if whole:
+        return Nfa(start, builder.sets)
+    skip = Fork([start])
+    skip.options.append(Read(charset.ANY, skip))
+    return Nfa(skip, builder.sets)
+
+
+class _Builder:
+    """Builds from the end backwards: each method takes the node that follows, `then`."""
 
     def __init__(self) -> None:
         self.sets: list[CharSet] = []
 
-    def sequence(self, items: Any, then: Node, flags: int, reading: Dialect) -> Node:
+    def sequence(self, items: tree.Items, then: Node, flags: int, dialect: Dialect) -> Node:
         spend(1 + len(items))
-        for item in reversed(list(items)):
-            then = self._item(item, then, flags, reading)
+        for item in reversed(items):
+            then = self._item(item, then, flags, dialect)
         return then
 
-    def _item(self, item: tuple[Any, Any], then: Node, flags: int, reading: Dialect) -> Node:
-        if (chars := single_character(item, flags, reading)) is not None:
-            return Read(self._noted(chars), then)
-        kind, value = str(item[0]), item[1]
-        if kind == "BRANCH":
-            return Fork([self.sequence(option, then, flags, reading) for option in value[1]])
-        if kind == "SUBPATTERN":
-            return self.sequence(value[3], then, (flags | value[1]) & ~value[2], reading)
-        if kind in ("MAX_REPEAT", "MIN_REPEAT"):
-            return self._repeat(value, then, flags, reading)
-        if kind in ("ASSERT", "ASSERT_NOT"):
-            return self._look(value, kind == "ASSERT", then, flags, reading)
-        if kind == "AT":
-            return self._anchor(str(value), then, flags, reading)
-        if kind == "FAILURE":
-            return Fork([])
-        raise _unsupported(_UNSUPPORTED.get(kind, kind))
+    def _item(self, item: tree.Item, then: Node, flags: int, dialect: Dialect) -> Node:
+        match item:
+            case tree.CharacterClass() | tree.Dot():
+                chars = single_character(item, flags, dialect)
+                assert chars is not None
+                return Read(self._recorded(chars), then)
+            case tree.Alternatives():
+                return Fork([self.sequence(items, then, flags, dialect) for items in item.options])
+            case tree.Group():
+                inner_flags = (flags | item.flags_on) & ~item.flags_off
+                return self.sequence(item.body, then, inner_flags, dialect)
+            case tree.Repeat():
+                return self._repeat(item, then, flags, dialect)
+            case tree.LookAround():
+                return self._look_around(item, then, flags, dialect)
+            case tree.Start():
+                return Behind(self._not_at_anchor(item, flags), wanted=False, then=then)
+            case tree.End():
+                return self._end(item, then, flags, dialect)
+            case tree.WordBoundary():
+                return self._word_boundary(item, then, flags, dialect)
+            case tree.Unsupported():
+                raise _unsupported(item.what)
+        assert_never(item)
 
-    def _repeat(self, value: Any, then: Node, flags: int, reading: Dialect) -> Node:
-        least, most, body = value
+    def _repeat(self, repeat: tree.Repeat, then: Node, flags: int, dialect: Dialect) -> Node:
         node = then
-        if most == _constants.MAXREPEAT:
-            node = loop = Fork([then])
-            loop.options.append(self.sequence(body, loop, flags, reading))
+        if repeat.most is None:
+            loop = Fork([then])
+            loop.options.append(self.sequence(repeat.body, loop, flags, dialect))
+            node = loop
         else:
-            for _ in range(most - least):
-                node = Fork([then, self.sequence(body, node, flags, reading)])
-        for _ in range(least):
-            node = self.sequence(body, node, flags, reading)
+            for _ in range(repeat.most - repeat.least):
+                node = Fork([then, self.sequence(repeat.body, node, flags, dialect)])
+        for _ in range(repeat.least):
+            node = self.sequence(repeat.body, node, flags, dialect)
         return node
 
-    def _look(self, value: Any, wanted: bool, then: Node, flags: int, reading: Dialect) -> Node:
-        direction, body = value
-        reading = reading if wanted else reading.opposite()
-        if direction > 0:
-            return Ahead(self.sequence(body, WITH_ANY_REST, flags, reading), wanted, then)
-        chars = single_character(body[0], flags, reading) if len(body) == 1 else None
+    def _look_around(self, look: tree.LookAround, then: Node, flags: int, dialect: Dialect) -> Node:
+        if not look.wanted:
+            dialect = dialect.opposite()
+        if look.is_ahead:
+            return Ahead(self.sequence(look.body, WITH_ANY_REST, flags, dialect), look.wanted, then)
+        chars = single_character(look.body[0], flags, dialect) if len(look.body) == 1 else None
         if chars is None:
             raise _unsupported("a look-behind of more than one character")
-        return Behind(self._noted(chars), wanted, then)
+        return Behind(self._recorded(chars), look.wanted, then)
 
-    def _anchor(self, name: str, then: Node, flags: int, reading: Dialect) -> Node:
-        by_line = flags & re.MULTILINE and not name.endswith("_STRING")
-        others = self._noted(_NOT_NEWLINE if by_line else charset.ANY)
-        if name.startswith("AT_BEGINNING"):
-            return Behind(others, False, then)
-        if name.startswith("AT_END"):
-            end = Ahead(Read(others, WITH_ANY_REST), False, then)
-            if name == "AT_END" and reading is Dialect.EITHER:  # Python's $ allows a last newline
-                return Fork([end, Ahead(Read(self._noted(charset.of("\n")), AT_END), True, then)])
-            return end
-        boundary, words = name == "AT_BOUNDARY", dialect.words(flags, reading)
-        if reading is Dialect.EITHER:
-            return Fork([self._boundary(word, boundary, then) for word in words])
-        for word in words:
-            then = self._boundary(word, boundary, then)
+    def _not_at_anchor(self, anchor: tree.Start | tree.End, flags: int) -> CharSet:
+        """The characters that cannot stand before a start, or after an end."""
+        is_of_line = flags & re.MULTILINE and not anchor.of_text
+        return self._recorded(_NOT_NEWLINE if is_of_line else charset.ANY)
+
+    def _end(self, anchor: tree.End, then: Node, flags: int, dialect: Dialect) -> Node:
+        more = Read(self._not_at_anchor(anchor, flags), WITH_ANY_REST)
+        at_end = Ahead(more, wanted=False, then=then)
+        if anchor.of_text or dialect is not Dialect.EITHER:
+            return at_end
+        # Python's $ also matches before a last newline.
+        last_newline = Read(self._recorded(_NEWLINE), AT_END)
+        return Fork([at_end, Ahead(last_newline, wanted=True, then=then)])
+
+    def _word_boundary(
+        self, boundary: tree.WordBoundary, then: Node, flags: int, dialect: Dialect
+    ) -> Node:
+        self._recorded(charset.ANY)  # as ^ and $ do: it counts towards the size of the regex
+        meanings = word_characters(flags, dialect)
+        if dialect is Dialect.EITHER:
+            return Fork([self._boundary_of(word, boundary.wanted, then) for word in meanings])
+        for word in meanings:
+            then = self._boundary_of(word, boundary.wanted, then)
         return then
 
-    def _boundary(self, word: CharSet, boundary: bool, then: Node) -> Node:
-        self._noted(word)
-        return Fork(
-            [
-                Behind(word, before, Ahead(Read(word, WITH_ANY_REST), before != boundary, then))
-                for before in (True, False)
-            ]
-        )
+    def _boundary_of(self, word: CharSet, wanted: bool, then: Node) -> Node:
+        """At a boundary, a word character stands on exactly one side."""
+        self._recorded(word)
+        options: list[Node] = []
+        for is_word_before in (True, False):
+            is_word_after = not is_word_before if wanted else is_word_before
+            after = Ahead(Read(word, WITH_ANY_REST), is_word_after, then)
+            options.append(Behind(word, is_word_before, after))
+        return Fork(options)
 
-    def _noted(self, chars: CharSet) -> CharSet:
+    def _recorded(self, chars: CharSet) -> CharSet:
         self.sets.append(chars)
         return chars
 
