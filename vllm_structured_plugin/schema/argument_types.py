@@ -1,26 +1,33 @@
 """The JSON types of a tool's arguments in the intended reading, spelled out for a parser.
 
-A parser turns an argument's text into a value by the `type` that it finds. This runs on the event
-loop, so it looks at each subschema once, compiles nothing, and takes any JSON without raising.
+A parser turns an argument's text into a value by the `type` that it finds, so a type that stands
+behind a `$ref` or an `anyOf` is written out where the parser looks.
+
+This is not the compiler's `reader`, and cannot be: it runs on the event loop, so it looks at each
+subschema once, compiles nothing, and takes any JSON without raising. The two share the tables in
+`keywords` and `slips`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import NamedTuple, TypeAlias
 from urllib.parse import unquote
 
-from vllm_structured_plugin.marks import Schema
+from vllm_structured_plugin.json_types import Json, JsonObject
 from vllm_structured_plugin.schema import slips
-from vllm_structured_plugin.schema.keywords import TYPES
+from vllm_structured_plugin.schema.keywords import DESCRIBING_ITEMS, DESCRIBING_KEYS, TYPES
 
-_Types = frozenset[str]
+# With "number" there is always "integer", so that the two intersect.
+_Types: TypeAlias = frozenset[str]
 
-_ANY: _Types = frozenset(TYPES)
-_MAX_DEPTH = 32
+_EVERY_TYPE: _Types = frozenset(TYPES)
+_MAX_DEPTH = 32  # what lies deeper counts as having any type
+_LONGEST_INDEX = 8  # digits in a pointer; int() raises on a very long numeral
 _UNIONS = ("anyOf", "oneOf")
-# Parsers differ in how they combine these with `type`, which now says it all.
-_FOLDED = ("$ref", "allOf", *_UNIONS, "enum", "const")
-_OF_VALUE = {
+# Parsers differ in how they combine these with `type`, so they go when `type` says it all.
+_FOLDED_INTO_TYPE = ("$ref", "allOf", *_UNIONS, "enum", "const")
+_TYPES_OF_VALUE = {
     dict: ("object",),
     list: ("array",),
     str: ("string",),
@@ -30,126 +37,149 @@ _OF_VALUE = {
 }
 
 
-def spelled_out(parameters: Schema) -> Schema:
+class _Part(NamedTuple):
+    """One of the schemas that describe the same value."""
+
+    schema: JsonObject
+    always_applies: bool  # False in a branch of a union
+
+
+def spelled_out(parameters: JsonObject) -> JsonObject:
     """A copy that lists every argument in `properties`, with a plain `type` where one is known."""
-    reader = _Reader(parameters)
-    certain: dict[str, list[object]] = {}
-    possible: dict[str, list[object]] = {}
-    for part, is_certain in reader.parts(parameters, 0, is_certain=True):
-        for name, schema in _properties(part).items():
-            (certain if is_certain else possible).setdefault(name, []).append(schema)
+    reader = _TypeReader(parameters)
+    # For each argument, the schemas that always describe it, and those that do in some branch.
+    certain: dict[str, list[Json]] = {}
+    possible: dict[str, list[Json]] = {}
+    for part in reader.parts(parameters):
+        by_name = certain if part.always_applies else possible
+        for name, schema in _properties(part.schema).items():
+            by_name.setdefault(name, []).append(schema)
+
     properties = {}
-    for name in {**certain, **possible}:
-        always, sometimes = certain.get(name, []), possible.get(name, [])
-        types = _ANY.intersection(*(reader.types(schema, 0) for schema in always))
-        if types == _ANY:
-            types = reader.union(sometimes, 0)
-        found = [*always, *sometimes]
-        properties[name] = reader.typed(found[0] if len(found) == 1 else {}, types, 0)
+    for name in certain | possible:
+        always = certain.get(name, [])
+        sometimes = possible.get(name, [])
+        types = _EVERY_TYPE.intersection(*map(reader.types, always))
+        if types == _EVERY_TYPE:
+            types = reader.union(sometimes)
+        schemas = [*always, *sometimes]
+        properties[name] = reader.with_types(schemas[0] if len(schemas) == 1 else {}, types)
     return {**parameters, "properties": properties}
 
 
-class _Reader:
-    def __init__(self, root: Schema) -> None:
+class _TypeReader:
+    def __init__(self, root: JsonObject) -> None:
         self._root = root
-        self._types: dict[int, _Types] = {}
-        self._visited: set[int] = set()
+        self._known_types: dict[int, _Types] = {}  # by the id() of a schema
+        self._seen_parts: set[int] = set()
 
-    def parts(self, schema: object, depth: int, is_certain: bool) -> Iterator[tuple[Schema, bool]]:
-        """The schemas that describe the same value, and whether each always does."""
-        if not isinstance(schema, dict) or depth > _MAX_DEPTH or id(schema) in self._visited:
+    def parts(self, schema: Json, depth: int = 0, always_applies: bool = True) -> Iterator[_Part]:
+        if not isinstance(schema, dict) or depth > _MAX_DEPTH or id(schema) in self._seen_parts:
             return
-        self._visited.add(id(schema))
-        yield schema, is_certain
-        for part in self._conjuncts(schema):
-            yield from self.parts(part, depth + 1, is_certain)
+        self._seen_parts.add(id(schema))
+        yield _Part(schema, always_applies)
+        for conjunct in self._conjuncts(schema):
+            yield from self.parts(conjunct, depth + 1, always_applies)
         for keyword in _UNIONS:
             for branch in _listed(schema, keyword):
-                yield from self.parts(branch, depth + 1, is_certain=False)
+                yield from self.parts(branch, depth + 1, always_applies=False)
 
-    def typed(self, schema: object, types: _Types, depth: int) -> Schema:
-        """Some parsers go on to convert what is inside an object or an array."""
+    def with_types(self, schema: Json, types: _Types, depth: int = 0) -> JsonObject:
+        """A copy that names the types. So do its children, since some parsers convert those too."""
         if not isinstance(schema, dict) or depth > _MAX_DEPTH:
             schema = {}
         written = dict(schema)
-        if types and types != _ANY:  # otherwise the parser may know more, such as `"int32"`
-            written = {key: value for key, value in schema.items() if key not in _FOLDED}
+        if types and types != _EVERY_TYPE:  # otherwise the parser may know more, such as "int32"
+            written = {key: value for key, value in schema.items() if key not in _FOLDED_INTO_TYPE}
             names = [name for name in TYPES if name in types]
             if "number" in names:
                 names.remove("integer")
             written["type"] = names[0] if len(names) == 1 else names
         if "properties" in schema:
             written["properties"] = {
-                name: self.typed(inner, self.types(inner, 0), depth + 1)
-                for name, inner in _properties(schema).items()
+                name: self.with_types(child, self.types(child), depth + 1)
+                for name, child in _properties(schema).items()
             }
-        if isinstance(items := schema.get("items"), dict):
-            written["items"] = self.typed(items, self.types(items, 0), depth + 1)
+        items = schema.get("items")
+        if isinstance(items, dict):
+            written["items"] = self.with_types(items, self.types(items), depth + 1)
         return written
 
-    def types(self, schema: object, depth: int) -> _Types:
-        """With "number" there is always "integer", so that the two intersect."""
+    def types(self, schema: Json, depth: int = 0) -> _Types:
         if schema is False:
             return frozenset()
         if not isinstance(schema, dict) or depth > _MAX_DEPTH:
-            return _ANY
-        if id(schema) not in self._types:
-            self._types[id(schema)] = _ANY  # for a cycle to find
-            self._types[id(schema)] = self._read(schema, depth + 1)
-        return self._types[id(schema)]
+            return _EVERY_TYPE
+        if id(schema) not in self._known_types:
+            self._known_types[id(schema)] = _EVERY_TYPE  # for a cycle to find
+            self._known_types[id(schema)] = self._find_types(schema, depth + 1)
+        return self._known_types[id(schema)]
 
-    def union(self, branches: list[object], depth: int) -> _Types:
-        found = [self.types(branch, depth) for branch in branches]
-        return frozenset().union(*found) if found else _ANY
+    def union(self, branches: list[Json], depth: int = 0) -> _Types:
+        """No branches say nothing of the type."""
+        if not branches:
+            return _EVERY_TYPE
+        return frozenset().union(*(self.types(branch, depth) for branch in branches))
 
-    def _read(self, schema: Schema, depth: int) -> _Types:
-        types = _declared(schema).intersection(
-            *(self.types(part, depth) for part in self._conjuncts(schema)),
-            *(self.union(_listed(schema, keyword), depth) for keyword in _UNIONS),
-        )
-        if values := [schema["const"]] if "const" in schema else _listed(schema, "enum"):
-            types &= {name for value in values for name in _OF_VALUE.get(type(value), ("null",))}
-        if types == _ANY and schema.get("type") is None:
+    def _find_types(self, schema: JsonObject, depth: int) -> _Types:
+        types = _declared(schema)
+        for conjunct in self._conjuncts(schema):
+            types &= self.types(conjunct, depth)
+        for keyword in _UNIONS:
+            types &= self.union(_listed(schema, keyword), depth)
+        values = [schema["const"]] if "const" in schema else _listed(schema, "enum")
+        if values:
+            of_values = (_TYPES_OF_VALUE.get(type(value), ("null",)) for value in values)
+            types &= frozenset().union(*of_values)
+        if types == _EVERY_TYPE and schema.get("type") is None:
             types = _implied(schema)
-        return types | {"null"} if schema.get("nullable") is True else types
+        if schema.get("nullable") is True:
+            types |= {"null"}
+        return types
 
-    def _conjuncts(self, schema: Schema) -> list[object]:
+    def _conjuncts(self, schema: JsonObject) -> list[Json]:
+        """The schemas that must hold as well."""
         return [self._target(schema.get("$ref")), *_listed(schema, "allOf")]
 
-    def _target(self, reference: object) -> object:
+    def _target(self, reference: Json) -> Json:
         """None, which says nothing of a type, unless it is a pointer into this schema."""
         if not isinstance(reference, str) or reference.partition("/")[0] != "#":
             return None
-        found: object = self._root
+        found: Json = self._root
         for step in unquote(reference).split("/")[1:]:
             if isinstance(found, dict):
                 found = found.get(step.replace("~1", "/").replace("~0", "~"))
-            elif isinstance(found, list) and step.isdecimal() and len(step) < 9:
+            elif isinstance(found, list) and step.isdecimal() and len(step) <= _LONGEST_INDEX:
                 found = found[int(step)] if int(step) < len(found) else None
             else:
                 return None
         return found
 
 
-def _declared(schema: Schema) -> _Types:
-    declared = slips.mended({"type": schema.get("type")}, lambda: False).get("type")
+def _declared(schema: JsonObject) -> _Types:
+    if schema.get("type") is None:
+        return _EVERY_TYPE
+    declared = slips.mended_type(schema["type"])
     names = declared if isinstance(declared, list) else [declared]
     if not all(name in TYPES for name in names):
-        return _ANY
-    return _ANY.intersection([*names, "integer"] if "number" in names else names)
+        return _EVERY_TYPE
+    return frozenset([*names, "integer"] if "number" in names else names)
 
 
-def _implied(schema: Schema) -> _Types:
-    hints = {"object": ("properties", "patternProperties"), "array": ("items", "prefixItems")}
-    found = [name for name, keys in hints.items() if any(schema.get(k) is not None for k in keys)]
-    return frozenset(found) or _ANY
+def _implied(schema: JsonObject) -> _Types:
+    types = set()
+    if any(schema.get(keyword) is not None for keyword in DESCRIBING_KEYS):
+        types.add("object")
+    if any(schema.get(keyword) is not None for keyword in DESCRIBING_ITEMS):
+        types.add("array")
+    return frozenset(types) or _EVERY_TYPE
 
 
-def _listed(schema: Schema, keyword: str) -> list[object]:
+def _listed(schema: JsonObject, keyword: str) -> list[Json]:
     value = schema.get(keyword)
     return value if isinstance(value, list) else []
 
 
-def _properties(schema: Schema) -> Schema:
+def _properties(schema: JsonObject) -> JsonObject:
     value = schema.get("properties")
     return value if isinstance(value, dict) else {}

@@ -4,38 +4,45 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from vllm_structured_plugin.errors import refusal
 from vllm_structured_plugin.regular.graph import Graph, explore
 from vllm_structured_plugin.schema.blame import blamed
-from vllm_structured_plugin.schema.terms import (
-    ANYTHING,
-    Array,
-    Contains,
-    Term,
-    all_of,
-    both,
-    negate,
-    tighter,
-)
+from vllm_structured_plugin.schema.logic import all_of, both, negate
+from vllm_structured_plugin.schema.terms import ANYTHING, Array, Contains, Term, tighter
 
-_Progress = tuple[int, tuple[int, ...]]  # the index of the next item; matches for each `contains`
+
+class _Progress(NamedTuple):
+    """How far an array has got."""
+
+    position: int  # the index of the next item, counted no higher than it matters
+    matches: tuple[int, ...]  # for each `contains`
+
+
+class _NextItem(NamedTuple):
+    """What one `contains` lets the next item be, and its matches after that item."""
+
+    term: Term
+    matches: int
 
 
 def intersect(left: Array, right: Array) -> Array:
     listed = range(max(len(left.prefix), len(right.prefix)))
     return Array(
-        tuple(both(left.item(index), right.item(index)) for index in listed),
-        both(left.rest, right.rest),
-        max(left.shortest, right.shortest),
-        tighter(left.longest, right.longest),
-        tuple(dict.fromkeys(left.contains + right.contains)),
-        left.unique or right.unique,
+        prefix=tuple(both(left.item(index), right.item(index)) for index in listed),
+        rest=both(left.rest, right.rest),
+        shortest=max(left.shortest, right.shortest),
+        longest=tighter(left.longest, right.longest),
+        contains=tuple(dict.fromkeys(left.contains + right.contains)),
+        unique=left.unique or right.unique,
     )
 
 
 def complement(shape: Array, within: Array) -> Iterator[Array]:
-    if shape.unique and not within.unique and tighter(within.longest, 2) == 2:
+    """One shape for each way to fail. No shape can say "has two equal items", so that way is
+    refused, unless no array `within` could fail in it."""
+    if shape.unique and not within.unique and within.may_have_two_items:
         with blamed(shape.unique):
             reason = 'cannot be negated by "not", "oneOf" or "if". Move it outside of them.'
             raise refusal("unsupported", reason)
@@ -44,7 +51,7 @@ def complement(shape: Array, within: Array) -> Iterator[Array]:
     if shape.longest is not None:
         yield Array(shortest=shape.longest + 1)
     for index, item in enumerate(shape.prefix):
-        yield Array((ANYTHING,) * index + (negate(item),), shortest=index + 1)
+        yield Array(prefix=(ANYTHING,) * index + (negate(item),), shortest=index + 1)
     if shape.rest is not ANYTHING:
         yield Array(contains=(Contains(negate(shape.rest), start=len(shape.prefix)),))
     for wanted in shape.contains:
@@ -61,33 +68,45 @@ def is_empty(shape: Array, is_void: Callable[[Term], bool]) -> bool:
     if any(map(is_void, items[: shape.shortest])):
         return True
     return any(
-        wanted.least and all(is_void(both(item, wanted.item)) for item in items)
+        wanted.least > 0 and all(is_void(both(item, wanted.item)) for item in items)
         for wanted in shape.contains
     )
 
 
 def sequences(shape: Array) -> Graph[Term]:
-    """Every path spells an array, one edge an item. Only the first item leaves node 0."""
-    last = max(1, len(shape.prefix), *(wanted.start for wanted in shape.contains))
+    """Every path spells an array, one edge an item. `longest` and `unique` are not built in.
+
+    No edge leads back to the start, so the item that needs no comma before it is known.
+    """
+    last_position = max(1, len(shape.prefix), *(wanted.start for wanted in shape.contains))
 
     def successors(progress: _Progress) -> Iterator[tuple[Term, _Progress]]:
-        index, counts = progress
-        pairs = zip(shape.contains, counts, strict=True)
-        for choice in itertools.product(*(_tally(wanted, index, n) for wanted, n in pairs)):
-            item = all_of((shape.item(index), *(term for term, _ in choice)))
-            yield item, (min(index + 1, last), tuple(count for _, count in choice))
+        options = [
+            _next_items(wanted, progress.position, matches)
+            for wanted, matches in zip(shape.contains, progress.matches, strict=True)
+        ]
+        position = min(progress.position + 1, last_position)
+        for chosen in itertools.product(*options):
+            item = all_of((shape.item(progress.position), *(option.term for option in chosen)))
+            yield item, _Progress(position, tuple(option.matches for option in chosen))
 
     def accepts(progress: _Progress) -> bool:
-        return all(n >= wanted.least for wanted, n in zip(shape.contains, progress[1], strict=True))
+        pairs = zip(shape.contains, progress.matches, strict=True)
+        return all(matches >= wanted.least for wanted, matches in pairs)
 
-    start: _Progress = (0, (0,) * len(shape.contains))
+    start = _Progress(position=0, matches=(0,) * len(shape.contains))
     return explore(start, successors, accepts).at_least(shape.shortest)
 
 
-def _tally(wanted: Contains, index: int, count: int) -> list[tuple[Term, int]]:
-    """What the next item may be, and the count of matches after it."""
-    if index < wanted.start:
-        return [(ANYTHING, count)]
-    ceiling = wanted.least if wanted.most is None else wanted.most
-    uncounted = (ANYTHING if wanted.most is None else negate(wanted.item), count)
-    return [uncounted, (wanted.item, count + 1)] if count < ceiling else [uncounted]
+def _next_items(wanted: Contains, position: int, matches: int) -> list[_NextItem]:
+    if position < wanted.start:
+        return [_NextItem(ANYTHING, matches)]
+    if wanted.most is None:  # a match may go uncounted, which spares a negation
+        options = [_NextItem(ANYTHING, matches)]
+        ceiling = wanted.least
+    else:
+        options = [_NextItem(negate(wanted.item), matches)]
+        ceiling = wanted.most
+    if matches < ceiling:
+        options.append(_NextItem(wanted.item, matches + 1))
+    return options

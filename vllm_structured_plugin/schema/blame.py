@@ -1,11 +1,26 @@
-"""Ties a refusal to the keyword that caused it."""
+"""Ties a refusal to the keyword that caused it.
+
+A problem often shows far from where the schema was read: in a regex, or in the product of two
+branches. So terms and shapes carry an *origin*, and work on them runs inside `blamed(origin)`.
+"""
 
 from __future__ import annotations
 
 from types import TracebackType
+from typing import NamedTuple, TypeAlias
 
 from vllm_structured_plugin.errors import Problem, RefusalError
-from vllm_structured_plugin.schema.terms import Origin
+
+
+class Origin(NamedTuple):
+    """A keyword in the user's document, to name in a refusal."""
+
+    node: int  # the id() of the schema object that holds it
+    keyword: str
+
+
+# The keywords that are dropped, and why. One such dict is shared by all attempts at a schema.
+Problems: TypeAlias = dict[Origin, Problem]
 
 
 class KeywordError(Exception):
@@ -18,7 +33,10 @@ class KeywordError(Exception):
 
 
 class blamed:
-    """Refusals raised inside are the fault of this keyword, unless a nearer one took them."""
+    """Refusals raised inside are the fault of this keyword, unless a nearer one took them.
+
+    A class, since the algebra's inner loops enter it and `contextmanager` is slower.
+    """
 
     def __init__(self, origin: Origin | None) -> None:
         self._origin = origin

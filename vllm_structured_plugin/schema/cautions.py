@@ -1,4 +1,4 @@
-"""What is enforced as written, but is rarely what the author wanted."""
+"""A *caution*: something that is enforced as written, but is rarely what the author wanted."""
 
 from __future__ import annotations
 
@@ -6,10 +6,12 @@ import re
 from collections.abc import Iterable
 
 from vllm_structured_plugin.errors import Problem
+from vllm_structured_plugin.schema.blame import Origin
 from vllm_structured_plugin.schema.document import Document
 from vllm_structured_plugin.schema.forms import Form
-from vllm_structured_plugin.schema.terms import Origin, String
+from vllm_structured_plugin.schema.terms import String, TextTest
 
+# After any flags and opening brackets: ^, \A, or a .* that shows that the author knows.
 _ANCHORED = re.compile(r"(?:\(\?[a-zA-Z]+\)|\((?:\?:)?)*(?:\^|\\A|\.[*+])")
 _UNANCHORED = (
     "has no ^, so it may match anywhere, and the string cannot end until it has. "
@@ -29,12 +31,16 @@ def find(
         if isinstance(form, String) and form.origin and _is_unanchored(form):
             reasons[Origin(form.origin.node, "pattern")] = _UNANCHORED
     found = (
-        Problem("caution", reason, document.pointer(node), keyword)
-        for (node, keyword), reason in reasons.items()
+        Problem("caution", reason, document.pointer(origin.node), origin.keyword)
+        for origin, reason in reasons.items()
     )
     return tuple(sorted(found, key=str))
 
 
 def _is_unanchored(shape: String) -> bool:
-    patterns = [test.argument for test in shape.tests if test.kind == "pattern" and test.wanted]
+    patterns = [
+        test.argument
+        for test in shape.tests
+        if isinstance(test, TextTest) and test.kind == "pattern" and test.wanted
+    ]
     return bool(patterns) and not any(map(_ANCHORED.match, patterns))

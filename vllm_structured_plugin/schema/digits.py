@@ -1,4 +1,7 @@
-"""Bounds on runs of digits, so that a model that loops in a number comes to its end."""
+"""Bounds on runs of digits, so that a model that loops in a number comes to its end.
+
+They are part of the intended reading. A bound that would leave no value is not applied.
+"""
 
 from __future__ import annotations
 
@@ -9,21 +12,21 @@ from vllm_structured_plugin.schema.terms import Number, String, TextTest
 
 _LONGEST_NUMBER = 40  # characters: a signed 128-bit integer fits
 _SPARE_DIGITS = 20  # beyond a bound that is itself long; a double has 17
-_TIMES = frozenset(TextTest("format", name) for name in ("time", "date-time", "duration"))
+_TIME_FORMATS = frozenset(TextTest("format", name) for name in ("time", "date-time", "duration"))
 _NO_LONG_RUN = String(tests=(TextTest("pattern", "[0-9]{19}", wanted=False),))  # attoseconds fit
 
 
 def bounded_number(shape: Number) -> Number:
     named = [bound.value for bound in (shape.low, shape.high) if bound]
-    named += [shape.step] if shape.step else []
+    if shape.step:
+        named.append(shape.step)
     needed = (len(numerals.spell(value)) + _SPARE_DIGITS for value in named)
     bounded = replace(shape, longest=max((_LONGEST_NUMBER, *needed)))
-    texts = numerals.language(bounded)
-    return bounded if texts.dfa.has_path(texts.longest) else shape
+    return shape if numerals.language(bounded).is_empty() else bounded
 
 
 def bounded_string(shape: String) -> String:
-    if _TIMES.isdisjoint(shape.tests):
+    if _TIME_FORMATS.isdisjoint(shape.tests):
         return shape
     bounded = strings.intersect(shape, _NO_LONG_RUN)
     return shape if strings.is_empty(bounded) else bounded

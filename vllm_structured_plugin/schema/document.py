@@ -1,11 +1,15 @@
-"""A schema document: its draft, its references and the pointers to its parts."""
+"""A schema document: its draft, its references and the pointers to its parts.
+
+The `referencing` library resolves the references. A *node* is the id() of one schema object of the
+document, which stays valid since the document keeps them all alive.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Hashable
 from functools import cached_property
 from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from referencing import Registry, Specification
 from referencing.exceptions import Unresolvable
@@ -18,9 +22,16 @@ from referencing.jsonschema import (
     lookup_recursive_ref,
 )
 
-from vllm_structured_plugin.errors import refusal
+from vllm_structured_plugin.errors import RefusalError, refusal
+from vllm_structured_plugin.json_types import Json
 
-_DRAFTS: dict[str, Specification[Any]] = {
+if TYPE_CHECKING:
+    from referencing._core import Resolved, Resolver  # returned by its API, but not exported
+
+_Draft: TypeAlias = Specification[Json]
+
+# By a part of the URI in "$schema". Any other URI is read as draft 2020-12.
+_DRAFTS: dict[str, _Draft] = {
     "draft-04": DRAFT4,
     "draft-06": DRAFT6,
     "draft-07": DRAFT7,
@@ -31,9 +42,13 @@ _DRAFTS: dict[str, Specification[Any]] = {
 class Place(NamedTuple):
     """A subschema, with what is needed to follow the references in it."""
 
-    schema: Any
-    resolver: Any
-    draft: Specification[Any]
+    schema: Json
+    resolver: Resolver[Json]
+    draft: _Draft
+
+    @property
+    def node(self) -> int:
+        return id(self.schema)
 
     @property
     def is_old_draft(self) -> bool:
@@ -41,25 +56,26 @@ class Place(NamedTuple):
 
 
 class Document:
-    def __init__(self, schema: Any) -> None:
+    def __init__(self, schema: Json) -> None:
         self._schema = schema
-        draft = _draft_of(schema, DRAFT202012)
+        draft = _draft_of(schema, default=DRAFT202012)
         resource = draft.create_resource(schema)
         uri = _identifier(schema, draft) or ""
         self.root = Place(schema, Registry().with_resource(uri, resource).resolver(uri), draft)
 
-    def child(self, parent: Place, schema: Any) -> Place:
+    def child(self, parent: Place, schema: Json) -> Place:
+        """A subschema of the parent. With an `$id`, it has a base URI and a draft of its own."""
         if not _identifier(schema, parent.draft):
             return Place(schema, parent.resolver, parent.draft)
-        draft = _draft_of(schema, parent.draft)
+        draft = _draft_of(schema, default=parent.draft)
         try:
-            return Place(
-                schema, parent.resolver.in_subresource(draft.create_resource(schema)), draft
-            )
+            resolver = parent.resolver.in_subresource(draft.create_resource(schema))
         except (AttributeError, ValueError):
             raise refusal("invalid", "holds a schema whose identifier is not a URI.") from None
+        return Place(schema, resolver, draft)
 
     def follow(self, place: Place, keyword: str) -> Place:
+        """Where the reference under that keyword leads."""
         reference = place.schema[keyword]
         try:
             if keyword == "$recursiveRef":
@@ -70,35 +86,34 @@ class Document:
                 found = place.resolver.lookup(reference)
         # `referencing` assumes a well-formed document, and raises whatever a malformed one causes.
         except (Unresolvable, AttributeError, LookupError, TypeError, ValueError):
-            if reference.startswith("#"):
-                raise refusal(
-                    "invalid", f"points to {reference!r}, which does not exist."
-                ) from None
-            reason = (
-                f"points to {reference!r}, outside this schema, and references are never fetched. "
-                'Copy that schema into "$defs".'
-            )
-            raise refusal("unsupported", reason) from None
-        return Place(found.contents, found.resolver, _draft_of(found.contents, place.draft))
+            raise _unresolvable(reference) from None
+        return Place(found.contents, found.resolver, _draft_of(found.contents, default=place.draft))
 
     def identity(self, place: Place) -> Hashable:
-        """Places with the same identity mean the same."""
-        if not self._is_dynamic:
-            return id(place.schema)
-        scope = [uri for uri, _ in place.resolver.dynamic_scope()]
-        return id(place.schema), tuple(dict.fromkeys(reversed(scope)))
+        """Places with the same identity mean the same.
+
+        Where a dynamic reference leads depends on the resources that were entered on the way.
+        Only the first entry into each counts, so a recursive schema has finitely many identities.
+        """
+        if not self._has_dynamic_references:
+            return place.node
+        innermost_first = [uri for uri, _ in place.resolver.dynamic_scope()]
+        return place.node, tuple(dict.fromkeys(reversed(innermost_first)))
 
     def pointer(self, node: int) -> str:
+        """The node's JSON Pointer. A node of a metaschema has that of the root."""
         return self._pointers.get(node, "")
 
     def is_property(self, node: int) -> bool:
-        """A property may itself be named "properties", so those steps count in pairs."""
+        """Whether the node is the schema of a property."""
         parents = reversed(self.pointer(node).split("/")[:-1])
-        return len(list(takewhile("properties".__eq__, parents))) % 2 == 1
+        # A property may itself be named "properties", so those steps count in pairs.
+        steps = list(takewhile(lambda step: step == "properties", parents))
+        return len(steps) % 2 == 1
 
     @cached_property
-    def _is_dynamic(self) -> bool:
-        text = repr(self._schema)
+    def _has_dynamic_references(self) -> bool:
+        text = repr(self._schema)  # a false alarm costs only time
         return "$dynamicRef" in text or "$recursiveRef" in text
 
     @cached_property
@@ -106,32 +121,45 @@ class Document:
         pointers = {}
         stack = [("", self._schema)]
         while stack:
-            pointer, node = stack.pop()
-            if isinstance(node, dict | list):
-                pointers[id(node)] = pointer
-                for key, value in node.items() if isinstance(node, dict) else enumerate(node):
-                    step = str(key).replace("~", "~0").replace("/", "~1")
-                    stack.append((f"{pointer}/{step}", value))
+            pointer, value = stack.pop()
+            if not isinstance(value, dict | list):
+                continue
+            pointers[id(value)] = pointer
+            children = value.items() if isinstance(value, dict) else enumerate(value)
+            for key, child in children:
+                step = str(key).replace("~", "~0").replace("/", "~1")
+                stack.append((f"{pointer}/{step}", child))
         return pointers
 
 
-def _lookup_with_metaschemas(place: Place, reference: str) -> Any:
+def _unresolvable(reference: str) -> RefusalError:
+    if reference.startswith("#"):
+        return refusal("invalid", f"points to {reference!r}, which does not exist.")
+    reason = (
+        f"points to {reference!r}, outside this schema, and references are never fetched. "
+        'Copy that schema into "$defs".'
+    )
+    return refusal("unsupported", reason)
+
+
+def _lookup_with_metaschemas(place: Place, reference: str) -> Resolved[Json]:
     from jsonschema_specifications import REGISTRY  # slow to load, and few schemas need it
 
     try:
         return place.resolver.lookup(reference)
     except Unresolvable:
-        return REGISTRY.resolver().lookup(reference)
+        metaschemas: Registry[Json] = REGISTRY
+        return metaschemas.resolver().lookup(reference)
 
 
-def _draft_of(schema: Any, default: Specification[Any]) -> Specification[Any]:
+def _draft_of(schema: Json, *, default: _Draft) -> _Draft:
     declared = schema.get("$schema") if isinstance(schema, dict) else None
     if not isinstance(declared, str):
         return default
     return next((draft for name, draft in _DRAFTS.items() if name in declared), DRAFT202012)
 
 
-def _identifier(schema: Any, draft: Specification[Any]) -> str | None:
+def _identifier(schema: Json, draft: _Draft) -> str | None:
     keyword = "id" if draft is DRAFT4 else "$id"
     if isinstance(schema, dict) and isinstance(schema.get(keyword), str):
         return (draft.id_of(schema) or "").rstrip("#")

@@ -1,4 +1,8 @@
-"""The standard formats as regexes, each after the grammar of the RFC that defines it."""
+"""The standard formats as regexes, each after the grammar of the RFC that defines it.
+
+A format is enforced if it is in `FORMATS`. Its pattern is in Python's syntax and must match the
+whole string. It becomes a DFA, so write a bound on the whole length as `longest`.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +11,8 @@ from typing import NamedTuple
 
 class Format(NamedTuple):
     pattern: str
-    longest: int | None = None
-    complete: bool = True  # False if the pattern covers only the usual valid strings
+    longest: int | None = None  # in characters
+    is_complete: bool = True  # False if it has only the usual strings, and so cannot be negated
 
 
 # RFC 3339. Leap seconds and the year 0 are left out: few parsers take them.
@@ -19,8 +23,8 @@ _DATE = (
 )
 _CLOCK = "(?:[01][0-9]|2[0-3]):[0-5][0-9]"
 _TIME = rf"{_CLOCK}:[0-5][0-9](?:\.[0-9]+)?(?:[Zz]|[+-]{_CLOCK})"
-_HOURS = "T(?:[0-9]+H(?:[0-9]+M(?:[0-9]+S)?)?|[0-9]+M(?:[0-9]+S)?|[0-9]+S)"
-_DAYS = "(?:[0-9]+Y(?:[0-9]+M(?:[0-9]+D)?)?|[0-9]+M(?:[0-9]+D)?|[0-9]+D)"
+_DURATION_TIME = "T(?:[0-9]+H(?:[0-9]+M(?:[0-9]+S)?)?|[0-9]+M(?:[0-9]+S)?|[0-9]+S)"
+_DURATION_DATE = "(?:[0-9]+Y(?:[0-9]+M(?:[0-9]+D)?)?|[0-9]+M(?:[0-9]+D)?|[0-9]+D)"
 
 # RFC 3986 and 4291.
 _HEX = "[0-9A-Fa-f]"
@@ -28,12 +32,14 @@ _OCTET = "(?:25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
 _IPV4 = rf"{_OCTET}(?:\.{_OCTET}){{3}}"
 _GROUP = f"{_HEX}{{1,4}}"
 _ESCAPE = f"%{_HEX}{{2}}"
+# What an IRI may hold beyond a URI (RFC 3987).
 _UNICODE = r"\xa0-\ud7ff\uf900-\ufdcf\ufdf0-\uffef" + "".join(
     rf"\U{plane:04x}0000-\U{plane:04x}fffd" for plane in range(1, 14)
 )
 
 
 def _ipv6() -> str:
+    """Eight groups, or fewer around a "::". The last two may be written as an IPv4 address."""
     last_two = f"(?:{_GROUP}:{_GROUP}|{_IPV4})"
     tails = [*(f"(?:{_GROUP}:){{{count}}}{last_two}" for count in range(5, -1, -1)), _GROUP, ""]
     heads = ["", *(f"(?:(?:{_GROUP}:){{0,{count}}}{_GROUP})?" for count in range(7))]
@@ -42,6 +48,8 @@ def _ipv6() -> str:
 
 
 def _uri(letters: str, *, relative: bool) -> str:
+    """`letters` are allowed beside those of ASCII. With `relative`, the scheme is optional."""
+
     def char(extra: str) -> str:
         return f"(?:[A-Za-z0-9._~!$&'()*+,;={letters}{extra}-]|{_ESCAPE})"
 
@@ -49,18 +57,21 @@ def _uri(letters: str, *, relative: bool) -> str:
     segments = f"(?:/{char(':@/')}*)?"
     scheme = "[A-Za-z][A-Za-z0-9+.-]*:"
     rooted = f"{authority}{segments}|/(?:{char(':@')}{char(':@/')}*)?|"
-    path = f"(?:{scheme}){'?' * relative}(?:{rooted})|{scheme}{char(':@')}{char(':@/')}*"
-    if relative:
+    before_rooted = f"(?:{scheme})?" if relative else f"(?:{scheme})"
+    path = f"{before_rooted}(?:{rooted})|{scheme}{char(':@')}{char(':@/')}*"
+    if relative:  # a colon in the first segment would make it a scheme
         path += f"|{char('@')}+{segments}"
     return rf"(?:{path})(?:\?{char(':@/?')}*)?(?:#{char(':@/?')}*)?"
 
 
-def _host(letters: str, inner: str) -> str:
-    label = f"[{letters}](?:[{letters}-]{inner}[{letters}])?"
+def _host(letters: str, quantifier: str) -> str:
+    """The quantifier is for the characters between the first and the last of a label."""
+    label = f"[{letters}](?:[{letters}-]{quantifier}[{letters}])?"
     return rf"{label}(?:\.{label})*"
 
 
 def _email(letters: str, host: str) -> str:
+    """Dotted atoms or a quoted string, then a host or an IPv4 address in brackets."""
     atom = f"[A-Za-z0-9!#$%&'*+/=?^_`{{|}}~{letters}-]+"
     return rf'(?:{atom}(?:\.{atom})*|"(?:[ !#-\[\]-~]|\\[ -~])+")@(?:{host}|\[{_IPV4}\])'
 
@@ -72,27 +83,33 @@ def _regex(depth: int) -> str:
     atom = rf"[^\\^$*+?(){{}}\[\]|]|{escape}|\[\^?{member}+-?\]"
     if depth:
         atom += rf"|\((?:\?[:=!])?{_regex(depth - 1)}\)"
+    # {low,high} must have low <= high, which is sure if low has one digit.
     ranges = "|".join(f"{low},(?:[{low}-9]|[1-9][0-9]{{1,2}})?" for low in range(10))
     return rf"(?:(?:{atom})(?:(?:[*+?]|\{{(?:[0-9]{{1,3}}|{ranges})\}})\??)?|[|^$]|\\b)*"
 
 
 # Lower-case Latin, Greek and Cyrillic, kana, Han and Hangul: valid anywhere in an IDNA label.
-_IDN = r"\xe0-\xf6\xf8-\xff\u03b1-\u03c9\u0430-\u044f\u3041-\u3096\u30a1-\u30fa\u4e00-\u9fa5"
-_IDN += r"\uac00-\ud7a3"
+_IDN = (
+    r"\xe0-\xf6\xf8-\xff\u03b1-\u03c9\u0430-\u044f"
+    r"\u3041-\u3096\u30a1-\u30fa\u4e00-\u9fa5\uac00-\ud7a3"
+)
+# No "--" as the third and fourth characters, and at most 15 in all: a label grows in Punycode.
 _IDN_LABEL = rf"(?![^.]{{2}}--)(?![^.]{{16}})[a-z0-9{_IDN}]+(?:-+[a-z0-9{_IDN}]+)*"
+
+# RFC 6901 and 6570.
 _POINTER = "(?:/(?:[^/~]|~[01])*)*"
-_VARIABLE = rf"(?:[A-Za-z0-9_]|{_ESCAPE})+(?:\.(?:[A-Za-z0-9_]|{_ESCAPE})+)*"
-_VARIABLE += r"(?::[1-9][0-9]{0,3}|\*)?"
+_WORD = f"(?:[A-Za-z0-9_]|{_ESCAPE})+"
+_VARIABLE = rf"{_WORD}(?:\.{_WORD})*(?::[1-9][0-9]{{0,3}}|\*)?"
 
 FORMATS = {
     "date": Format(_DATE),
     "time": Format(_TIME),
     "date-time": Format(f"{_DATE}[Tt]{_TIME}"),
-    "duration": Format(f"P(?:{_DAYS}(?:{_HOURS})?|{_HOURS}|[0-9]+W)"),
+    "duration": Format(f"P(?:{_DURATION_DATE}(?:{_DURATION_TIME})?|{_DURATION_TIME}|[0-9]+W)"),
     "email": Format(_email("", _host("A-Za-z0-9", "*"))),
-    "idn-email": Format(_email(_UNICODE, _host(f"A-Za-z0-9{_IDN}", "*")), complete=False),
+    "idn-email": Format(_email(_UNICODE, _host(f"A-Za-z0-9{_IDN}", "*")), is_complete=False),
     "hostname": Format(_host("A-Za-z0-9", "{0,61}"), longest=253),
-    "idn-hostname": Format(rf"{_IDN_LABEL}(?:\.{_IDN_LABEL})*", longest=48, complete=False),
+    "idn-hostname": Format(rf"{_IDN_LABEL}(?:\.{_IDN_LABEL})*", longest=48, is_complete=False),
     "ipv4": Format(_IPV4),
     "ipv6": Format(_ipv6()),
     "uri": Format(_uri("", relative=False)),
@@ -106,5 +123,5 @@ FORMATS = {
     "uuid": Format(f"{_HEX}{{8}}(?:-{_HEX}{{4}}){{3}}-{_HEX}{{12}}"),
     "json-pointer": Format(_POINTER),
     "relative-json-pointer": Format(f"(?:0|[1-9][0-9]*)(?:#|{_POINTER})"),
-    "regex": Format(_regex(3), complete=False),
+    "regex": Format(_regex(depth=3), is_complete=False),
 }

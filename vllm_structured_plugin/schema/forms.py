@@ -1,9 +1,14 @@
-"""A schema's normal form: for each term, the ways to write one of its instances."""
+"""What the schema compiler hands on: a plan, made of forms.
+
+A shape says which values are valid. A *form* is one way to write them from left to right: which
+keys in which order, which item after which. A *plan* gives each term its forms, of which an output
+takes any one. Strings and numbers have no parts, so their shapes serve as their forms.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from vllm_structured_plugin.constraint import Change
 from vllm_structured_plugin.errors import Problem
@@ -13,11 +18,15 @@ from vllm_structured_plugin.schema.terms import Array, Number, String, Term
 
 @dataclass(frozen=True)
 class Literals:
+    """One of these texts."""
+
     texts: tuple[str, ...]  # each is JSON
 
 
 @dataclass(frozen=True)
 class ListForm:
+    """An array whose items follow a path of the graph, of at most `shape.longest` edges."""
+
     items: Graph[Term]
     shape: Array
 
@@ -32,6 +41,8 @@ class SetForm:
 
 
 class Member(NamedTuple):
+    """A member that the schema names."""
+
     name: str
     value: Term
     required: bool
@@ -51,12 +62,12 @@ class ObjectForm:
     members: tuple[Member, ...]
     required: tuple[str, ...]  # in the order in which the schema requires them
     extras: tuple[Extra, ...]
-    last: tuple[Extra, ...]
+    last: tuple[Extra, ...]  # the ways to write a witness; last, so that no later key replaces it
     fewest: int
     most: int | None
 
 
-Form = Literals | String | Number | ListForm | SetForm | ObjectForm
+Form: TypeAlias = Literals | String | Number | ListForm | SetForm | ObjectForm
 
 
 @dataclass(frozen=True)
@@ -65,6 +76,6 @@ class Plan:
 
     root: Term
     forms: dict[Term, list[Form]]
-    dropped: tuple[Problem, ...] = ()
-    changes: frozenset[Change] = frozenset()
+    dropped: tuple[Problem, ...] = ()  # the keywords that are not enforced
+    changes: frozenset[Change] = frozenset()  # how it differs from the literal reading
     cautions: tuple[Problem, ...] = ()

@@ -1,156 +1,161 @@
-"""What a schema's author meant beyond what it says, and the narrower shapes that follow from it.
+"""An *intent*: what a schema's author meant beyond what the schema says.
 
-An intent rides along with a shape through intersections and unions, and is applied once all that
-the schema asks of a value has met. What is negated is always taken literally. So a shape only ever
-loses instances, and nothing invalid gets in.
+Who lists `properties` rarely wants other keys. But another branch of an `allOf` may list more, so
+an object cannot be closed as it is read. The reader only notes the intent. It rides along with a
+shape through intersections and unions, and `narrowing` applies it once all that the schema asks of
+the value has met.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from vllm_structured_plugin.constraint import Change, JsonStyle
-from vllm_structured_plugin.schema import objects
-from vllm_structured_plugin.schema.assertions import Assertions
-from vllm_structured_plugin.schema.keywords import DEPENDENCIES
-from vllm_structured_plugin.schema.terms import (
-    NOTHING,
-    Array,
-    Intended,
-    Intent,
-    Object,
-    Rule,
-    Shape,
-    Term,
-    any_of,
-    negate,
-    tighter,
-)
+from vllm_structured_plugin.constraint import JsonStyle
+from vllm_structured_plugin.schema.keywords import DEPENDENCIES, DESCRIBING_ITEMS, DESCRIBING_KEYS
+from vllm_structured_plugin.schema.subschema import Subschema
+from vllm_structured_plugin.schema.terms import Array, Object, Shape, Term
 
-_CONSTANTS = frozenset(("const", "enum"))
-_LISTS_KEYS = frozenset(("properties", "patternProperties"))
-_OTHER_KEYS = frozenset(("additionalProperties", "unevaluatedProperties", "propertyNames"))
-_DESCRIBES_ITEMS = frozenset(("items", "prefixItems"))
-_OTHER_ITEMS = frozenset(("unevaluatedItems", "contains"))
-
-Narrowing = tuple[Shape, frozenset[Change]]
+_CONSTANTS = ("const", "enum")
+_ON_OTHER_KEYS = ("additionalProperties", "unevaluatedProperties", "propertyNames")
+_ON_OTHER_ITEMS = ("unevaluatedItems", "contains")
 
 
-def attach(
-    term: Term, own: Assertions, style: JsonStyle, discriminator: object, *, is_root: bool
-) -> Term:
-    """The term of one schema object, with its intent."""
-    keywords = own.keywords.keys()
-    is_constant = not keywords.isdisjoint(_CONSTANTS)
-    lists_keys = not keywords.isdisjoint(_LISTS_KEYS)
-    on_object = Intent(names=_dependent_names(own), patterns=tuple(own.key_patterns()))
-    if style.closed_objects:  # one schema is enough to close it, whatever the others say
-        on_object = on_object._replace(lists=lists_keys and "additionalProperties" not in keywords)
-    else:
-        other_keys = own.is_partial or is_constant or not keywords.isdisjoint(_OTHER_KEYS)
-        on_object = on_object._replace(lists=lists_keys, allows_others=other_keys)
-        # This is how many tools declare a free dictionary; an argument that is `{}` is no use.
-        if style.is_arguments and not is_root and not any(map(own.keywords.get, _LISTS_KEYS)):
-            on_object = on_object._replace(lists=False)
-    if not style.intended:
-        return Intended(term, on_object, Intent(), Intent())
+class Intent(NamedTuple):
+    """What the schemas that meet in one shape say of it, besides which values are valid."""
 
-    is_typed = is_constant or "type" in keywords
-    describes_items = not keywords.isdisjoint(_DESCRIBES_ITEMS)
-    is_stray = not is_typed and (lists_keys or describes_items)
-    declared = tuple(own.keywords.get("properties", ()))
-    on_object = on_object._replace(
-        is_typed=is_typed,
-        is_stray=is_stray and not lists_keys,
-        orders=(declared,) if len(declared) > 1 else (),
-        discriminators=_discriminators(discriminator),
-    )
-    prefix, rest = own.tuple_items()
-    other_items = rest is not None or not keywords.isdisjoint(_OTHER_ITEMS)
-    on_array = Intent(
-        is_typed=is_typed,
-        is_stray=is_stray and not describes_items,
-        lists=bool(prefix),
-        allows_others=own.is_partial or is_constant or other_items,
-    )
-    return Intended(term, on_object, on_array, Intent(is_typed=is_typed, is_stray=is_stray))
+    is_typed: bool = False  # one of them names its type
+    implies_other_type: bool = False  # one names no type, and describes only values of another
+    lists: bool = False  # one lists keys, or the items of a tuple
+    allows_others: bool = False  # one says what else there may be
+    names: tuple[str, ...] = ()  # keys that count as listed, though the shape may lack them
+    patterns: tuple[Term, ...] = ()  # likewise
+    orders: tuple[tuple[str, ...], ...] = ()  # the keys of each `properties`, outermost first
+    discriminators: tuple[str, ...] = ()
+
+    @property
+    def is_unmeant_type(self) -> bool:
+        """As a string is, under a schema that has only `properties`."""
+        return self.implies_other_type and not self.is_typed
+
+    @property
+    def closes(self) -> bool:
+        return self.lists and not self.allows_others
+
+    def join(self, other: Intent) -> Intent:
+        if self in (NO_INTENT, other):
+            return other
+        if other == NO_INTENT:
+            return self
+        return Intent(
+            is_typed=self.is_typed or other.is_typed,
+            implies_other_type=self.implies_other_type or other.implies_other_type,
+            lists=self.lists or other.lists,
+            allows_others=self.allows_others or other.allows_others,
+            names=tuple(dict.fromkeys(self.names + other.names)),
+            patterns=tuple(dict.fromkeys(self.patterns + other.patterns)),
+            orders=tuple(dict.fromkeys(self.orders + other.orders)),
+            discriminators=tuple(dict.fromkeys(self.discriminators + other.discriminators)),
+        )
+
+
+NO_INTENT = Intent()
+
+
+@dataclass(eq=False)
+class Intended(Term):
+    """The same values as `term`, with an intent for each type of them."""
+
+    term: Term
+    on_object: Intent = NO_INTENT
+    on_array: Intent = NO_INTENT
+    on_scalar: Intent = NO_INTENT
+
+    def on(self, shape: Shape) -> Intent:
+        if isinstance(shape, Object):
+            return self.on_object
+        return self.on_array if isinstance(shape, Array) else self.on_scalar
 
 
 def typed(term: Term) -> Term:
     """The term, as if a `type` had named its scalars."""
-    return Intended(term, Intent(), Intent(), Intent(is_typed=True))
+    return Intended(term, on_scalar=Intent(is_typed=True))
 
 
 def listing(term: Term, names: tuple[str, ...]) -> Term:
     """The term, with these keys counted as listed."""
-    return Intended(term, Intent(names=names), Intent(), Intent())
+    return Intended(term, on_object=Intent(names=names))
 
 
-def narrowings(
-    shape: Shape, intent: Intent, judge: objects.Judge, *, must_close: bool
-) -> Iterator[Narrowing]:
-    """The shape as it was meant, and then wider ones, in case that leaves no instance."""
-    closes = intent.lists and not intent.allows_others
-    if isinstance(shape, Array) and closes:
-        longest = tighter(shape.longest, len(shape.prefix))
-        if longest != shape.longest:
-            yield replace(shape, longest=longest), frozenset({Change.CLOSED})
-    if not isinstance(shape, Object):
-        yield shape, frozenset()
-        return
-    if intent.orders:
-        shape = replace(shape, order=_ordered(shape.order, intent.orders))
-    if closes:
-        closed = _closed(shape, intent, judge)
-        if must_close or _has_enough_keys(closed, intent, judge):
-            yield from _discriminated(closed, intent, frozenset({Change.CLOSED}))
-    if not (closes and must_close):
-        yield from _discriminated(shape, intent, frozenset())
+def attach(term: Term, schema: Subschema, style: JsonStyle, *, is_root: bool) -> Term:
+    """The term of one schema object, with its intent."""
+    written = schema.place.schema.get("properties")
+    if "properties" not in schema.keywords and isinstance(written, dict):
+        term = listing(term, tuple(written))  # an old draft ignores them beside a `$ref`
+
+    on_object = _on_keys(schema, style, is_root=is_root)
+    if not style.intended:  # only vLLM's flag for closed objects is set
+        return Intended(term, on_object)
+
+    is_constant = schema.has_any(_CONSTANTS)
+    is_typed = is_constant or "type" in schema.keywords
+    describes_keys = schema.has_any(DESCRIBING_KEYS)
+    describes_items = schema.has_any(DESCRIBING_ITEMS)
+    implies_type = not is_typed and (describes_keys or describes_items)
+
+    declared = tuple(schema.keywords.get("properties", ()))
+    on_object = on_object._replace(
+        is_typed=is_typed,
+        implies_other_type=implies_type and not describes_keys,
+        orders=(declared,) if len(declared) > 1 else (),
+        discriminators=_discriminators(schema),
+    )
+    items = schema.item_schemas()
+    speaks_of_other_items = items.rest is not None or schema.has_any(_ON_OTHER_ITEMS)
+    on_array = Intent(
+        is_typed=is_typed,
+        implies_other_type=implies_type and not describes_items,
+        lists=bool(items.prefix),
+        allows_others=schema.is_partial or is_constant or speaks_of_other_items,
+    )
+    on_scalar = Intent(is_typed=is_typed, implies_other_type=implies_type)
+    return Intended(term, on_object, on_array, on_scalar)
 
 
-def _dependent_names(own: Assertions) -> tuple[str, ...]:
-    names = []
-    for keyword in DEPENDENCIES:
-        for name, needs in own.keywords.get(keyword, {}).items():
-            names += [name, *needs] if isinstance(needs, list) else [name]
-    return tuple(names)
-
-
-def _discriminators(discriminator: object) -> tuple[str, ...]:
-    """OpenAPI 3 names the property in an object, and Swagger 2 names it directly."""
-    if isinstance(discriminator, dict):
-        discriminator = discriminator.get("propertyName")
-    return (discriminator,) if isinstance(discriminator, str) else ()
-
-
-def _ordered(names: tuple[str, ...], orders: tuple[tuple[str, ...], ...]) -> tuple[str, ...]:
-    """Each `properties` orders its own keys, and the outermost has the last word."""
-    for order in reversed(orders):
-        own, replacements = frozenset(order), iter(order)
-        names = tuple(next(replacements) if name in own else name for name in names)
-    return names
-
-
-def _closed(shape: Object, intent: Intent, judge: objects.Judge) -> Object:
-    names = dict.fromkeys((*shape.names, *intent.names, *intent.discriminators))
-    return replace(
-        shape,
-        fields=tuple((name, objects.value_of(shape, name, judge)) for name in names),
-        rules=(*shape.rules, Rule(negate(any_of(intent.patterns)), NOTHING)),
+def _on_keys(schema: Subschema, style: JsonStyle, *, is_root: bool) -> Intent:
+    """Which keys the schema lists, and whether those are all."""
+    lists = schema.has_any(DESCRIBING_KEYS)
+    if style.closed_objects:  # one schema is enough to close it, whatever the others say
+        lists = lists and "additionalProperties" not in schema.keywords
+        allows_others = False
+    else:
+        allows_others = (
+            schema.is_partial or schema.has_any(_CONSTANTS) or schema.has_any(_ON_OTHER_KEYS)
+        )
+        if style.is_arguments and not is_root:
+            # Many tools declare a free dictionary with empty `properties`, and `{}` is no use.
+            lists = any(schema.keywords.get(keyword) for keyword in DESCRIBING_KEYS)
+    return Intent(
+        lists=lists,
+        allows_others=allows_others,
+        names=_dependent_names(schema),
+        patterns=tuple(schema.key_patterns()),
     )
 
 
-def _has_enough_keys(closed: Object, intent: Intent, judge: objects.Judge) -> bool:
-    if intent.patterns or closed.fewest <= len(closed.required):
-        return True
-    return sum(not judge.is_void(value) for _, value in closed.fields) >= closed.fewest
+def _dependent_names(schema: Subschema) -> tuple[str, ...]:
+    names = []
+    for keyword in DEPENDENCIES:
+        for name, needs in schema.keywords.get(keyword, {}).items():
+            names.append(name)
+            if isinstance(needs, list):
+                names.extend(needs)
+    return tuple(names)
 
 
-def _discriminated(
-    shape: Object, intent: Intent, changes: frozenset[Change]
-) -> Iterator[Narrowing]:
-    required = tuple(dict.fromkeys((*shape.required, *intent.discriminators)))
-    if required != shape.required:
-        yield replace(shape, required=required), changes | {Change.DISCRIMINATOR}
-    yield shape, changes
+def _discriminators(schema: Subschema) -> tuple[str, ...]:
+    """OpenAPI 3 names the property in an object, and Swagger 2 names it directly."""
+    discriminator = schema.place.schema.get("discriminator")
+    if isinstance(discriminator, dict):
+        discriminator = discriminator.get("propertyName")
+    return (discriminator,) if isinstance(discriminator, str) else ()

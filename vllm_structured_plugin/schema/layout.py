@@ -1,195 +1,115 @@
-"""Lays shapes out as forms, which say in what order their parts are written."""
+"""The *layout*: turns shapes into forms, which say in what order their parts are written.
+
+A shape can ask for more than an automaton can check as it reads, such as that no two items are
+equal. This is where that is refused.
+"""
 
 from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterable
 from fractions import Fraction
 
 from vllm_structured_plugin.errors import Problem, refusal
-from vllm_structured_plugin.meter import spend
-from vllm_structured_plugin.schema import arrays, numbers, numerals, objects, strings
+from vllm_structured_plugin.program.instructions import REGISTER_BITS
+from vllm_structured_plugin.schema import arrays, numbers, numerals, object_layout, strings
 from vllm_structured_plugin.schema.algebra import Algebra
-from vllm_structured_plugin.schema.blame import blamed
-from vllm_structured_plugin.schema.forms import (
-    Extra,
-    Form,
-    ListForm,
-    Literals,
-    Member,
-    ObjectForm,
-    SetForm,
-)
-from vllm_structured_plugin.schema.terms import (
-    ANYTHING,
-    Array,
-    Boolean,
-    Null,
-    Number,
-    Object,
-    Origin,
-    Rule,
-    Shape,
-    String,
-    TextTest,
-    all_of,
-    both,
-    negate,
-    tighter,
-)
+from vllm_structured_plugin.schema.blame import Problems, blamed
+from vllm_structured_plugin.schema.forms import Form, ListForm, Literals, SetForm
+from vllm_structured_plugin.schema.terms import Array, Boolean, Null, Number, Object, Shape, String
 
-MOST_UNIQUE_ITEMS = 62  # one bit each, in a thread's register
-_NOT_FINITE = Problem(
+_MOST_UNIQUE_ITEMS = REGISTER_BITS  # a thread's register has one bit for each
+_CANNOT_KEEP_UNIQUE = Problem(
     "unsupported",
-    f"is enforced only where all items come from one set of up to {MOST_UNIQUE_ITEMS} plain values "
-    '(enum, const, boolean, a small integer range) and there is no "contains". Remove it, or list '
-    "the allowed items.",
+    f"is enforced only where all items come from one set of up to {_MOST_UNIQUE_ITEMS} plain "
+    'values (enum, const, boolean, a small integer range) and there is no "contains". Remove it, '
+    "or list the allowed items.",
 )
-_UNCOUNTABLE = (
-    "needs two or more keys that the schema does not name, and those cannot be kept distinct. "
-    'List the keys under "required", or set "additionalProperties" to false.'
-)
+# To recognise multiples takes a state for each remainder, so those of a large step are listed.
+_LARGE_STEP = 100
+_MOST_LISTED_MULTIPLES = 4096
 
 
 class Layout:
-    def __init__(self, algebra: Algebra, problems: dict[Origin, Problem]) -> None:
+    def __init__(self, algebra: Algebra, problems: Problems) -> None:
         self._algebra = algebra
         self._problems = problems
 
     def forms(self, shapes: Iterable[Shape]) -> list[Form]:
+        """The literals of all the shapes share one form."""
         forms: list[Form] = []
         literals: list[str] = []
         for shape in shapes:
             if isinstance(shape, Array):
                 forms.append(self._array(shape))
             elif isinstance(shape, Object):
-                forms.extend(self._objects(shape))
-            elif (texts := _spellings(shape, at_most=_most_listed(shape))) is not None:
+                forms.extend(object_layout.forms(shape, self._algebra))
+            elif (texts := _literals(shape)) is not None:
                 literals.extend(texts)
-                if isinstance(shape, Number) and not shape.whole:
-                    double = float(texts[0])  # also as json.dumps writes it: 1.0, 1e-05
-                    if math.isfinite(double) and numbers.exact(double) == Fraction(texts[0]):
-                        literals.append(repr(double))
             else:
                 assert isinstance(shape, String | Number)
-                _check_spelling(shape)
+                _check_automaton(shape)
                 forms.append(shape)
-        return [*forms, Literals(tuple(dict.fromkeys(literals)))] if literals else forms
+        if literals:
+            forms.append(Literals(tuple(dict.fromkeys(literals))))
+        return forms
 
     def _array(self, shape: Array) -> Form:
-        if shape.unique and tighter(shape.longest, 2) == 2:
-            shapes = self._algebra.expand(shape.rest)
-            groups = [_spellings(item, MOST_UNIQUE_ITEMS) for item in shapes]
-            texts = tuple(dict.fromkeys(text for group in groups for text in group or ()))
-            if not (shape.prefix or shape.contains or None in groups or texts[MOST_UNIQUE_ITEMS:]):
-                return SetForm(texts, shape.shortest, tighter(shape.longest, len(texts)) or 0)
-            if shapes or len(shape.prefix) > 1:
-                self._problems[shape.unique] = _NOT_FINITE
+        if shape.unique and shape.may_have_two_items:
+            items = self._algebra.expand(shape.rest)
+            texts = _small_set(items)
+            if texts is not None and not shape.prefix and not shape.contains:
+                longest = len(texts) if shape.longest is None else min(shape.longest, len(texts))
+                return SetForm(texts, shape.shortest, longest)
+            if items or len(shape.prefix) > 1:  # otherwise there is never a second item
+                # A list is the form without `uniqueItems`, so no other attempt is needed.
+                self._problems[shape.unique] = _CANNOT_KEEP_UNIQUE
         return ListForm(arrays.sequences(shape), shape)
 
-    def _objects(self, shape: Object) -> Iterator[ObjectForm]:
-        algebra = self._algebra
-        # Keys from a finite set are as good as named, and named keys cannot repeat.
-        listed = (name for key, _ in self._classes(shape.rules) for name in key.values or ())
-        names = dict.fromkeys((*shape.names, *listed))
-        shape = replace(
-            shape, fields=tuple((n, objects.value_of(shape, n, algebra)) for n in names)
-        )
-        for settled, unnamed in self._settle_witnesses(shape):
-            required = frozenset(settled.required)
-            members = tuple(Member(n, settled.by_name[n], n in required) for n in names)
-            extras = self._extras(settled, Rule(ANYTHING, ANYTHING))
-            last = self._extras(settled, unnamed[0]) if unnamed else ()
-            if unnamed and not last:
-                continue
-            if extras and settled.fewest > len(required) + 1:
-                with blamed(settled.origin):
-                    raise refusal("unsupported", _UNCOUNTABLE)
-            yield ObjectForm(members, settled.required, extras, last, settled.fewest, settled.most)
 
-    def _settle_witnesses(self, shape: Object) -> list[tuple[Object, tuple[Rule, ...]]]:
-        """Decide for each witness whether it is a named member, or the one unnamed one."""
-        algebra = self._algebra
-        cases: list[tuple[Object, tuple[Rule, ...]]] = [(replace(shape, witnesses=()), ())]
-        for witness in shape.witnesses:
-            wanted = Rule(witness.keys, witness.value)
-            can_be_unnamed = bool(self._extras(shape, wanted))
-            settled = []
-            with blamed(witness.origin):
-                for case, unnamed in cases:
-                    names = objects.named_witnesses(case, witness, algebra)
-                    named = [
-                        objects.intersect(case, objects.having(name, witness.value), algebra)
-                        for name in names
-                    ]
-                    spend(50 * len(named))
-                    if case in named:
-                        settled.append((case, unnamed))
-                        continue
-                    settled.extend((option, unnamed) for option in named)
-                    if can_be_unnamed and unnamed not in ((), (wanted,)):
-                        reason = (
-                            "has branches that differ only in properties that they do not name. "
-                            'Use "anyOf", or give each branch a required property of its own.'
-                        )
-                        raise refusal("unsupported", reason)
-                    if can_be_unnamed:
-                        settled.append((case, (wanted,)))
-            cases = list(dict.fromkeys(settled))
-        return cases
-
-    def _extras(self, shape: Object, within: Rule) -> tuple[Extra, ...]:
-        names = tuple(shape.by_name)
-        unnamed = String(tests=(TextTest("among", names, wanted=False),) if names else ())
-        extras = []
-        for key, value in self._classes(shape.rules, within):
-            with blamed(key.origin):
-                key = strings.intersect(key, unnamed)
-                if not strings.is_empty(key):
-                    extras.append(Extra(key, value))
-        return tuple(extras)
-
-    def _classes(self, rules: tuple[Rule, ...], within: Rule | None = None) -> list[Extra]:
-        """Split all keys by which of the rules apply to them."""
-        classes = [within or Rule(ANYTHING, ANYTHING)]
-        for rule in rules:
-            halves = (
-                half
-                for keys, value in classes
-                for half in (
-                    Rule(both(keys, rule.keys), both(value, rule.value)),
-                    Rule(all_of((keys, negate(rule.keys))), value),
-                )
-            )
-            classes = [h for h in halves if not self._algebra.is_void(h.value) and self._keys(h)]
-        return [Extra(key, rule.value) for rule in classes for key in self._keys(rule)]
-
-    def _keys(self, rule: Rule) -> list[String]:
-        return [shape for shape in self._algebra.expand(rule.keys) if isinstance(shape, String)]
+def _small_set(shapes: Iterable[Shape]) -> tuple[str, ...] | None:
+    """One spelling of each value of the shapes, if a SetForm can hold them all."""
+    groups = [_spellings(shape, _MOST_UNIQUE_ITEMS) for shape in shapes]
+    texts: dict[str, None] = {}
+    for group in groups:
+        if group is None:
+            return None
+        texts.update(dict.fromkeys(group))
+    return tuple(texts) if len(texts) <= _MOST_UNIQUE_ITEMS else None
 
 
-def _most_listed(shape: Shape) -> int:
-    """A few multiples of a large step are cheaper to list than to recognise."""
-    return 4096 if isinstance(shape, Number) and shape.whole and (shape.step or 0) > 100 else 1
+def _literals(shape: Shape) -> list[str] | None:
+    """The texts of a shape that is better listed than recognised by an automaton."""
+    if isinstance(shape, Number) and shape.whole:
+        has_large_step = shape.step is not None and shape.step > _LARGE_STEP
+        return _spellings(shape, _MOST_LISTED_MULTIPLES if has_large_step else 1)
+    texts = _spellings(shape, most_numbers=1)
+    if isinstance(shape, Number) and texts:
+        (text,) = texts
+        double = float(text)
+        if math.isfinite(double) and numbers.exact(double) == Fraction(text):
+            return [text, repr(double)]  # also as json.dumps writes it: 1.0, 1e-05
+    return texts
 
 
-def _spellings(shape: Shape, at_most: int) -> list[str] | None:
+def _spellings(shape: Shape, most_numbers: int) -> list[str] | None:
     """The shape's values as JSON, if they are few or were listed."""
     if isinstance(shape, Null):
         return ["null"]
     if isinstance(shape, Boolean | String) and shape.values is not None:
         return [json.dumps(value, ensure_ascii=False) for value in shape.values]
-    if isinstance(shape, Number) and (values := numbers.members(shape, at_most)) is not None:
-        return [numerals.spell(value) for value in values]
+    if isinstance(shape, Number):
+        values = numbers.members(shape, most_numbers)
+        if values is not None:
+            return [numerals.spell(value) for value in values]
     return None
 
 
-def _check_spelling(shape: String | Number) -> None:
-    """Build the automaton now, while a refusal can still name its keyword."""
+def _check_automaton(shape: String | Number) -> None:
+    """Build it here, where a refusal can still name its keyword. `codegen` finds it cached."""
     with blamed(shape.origin):
         texts = strings.language(shape) if isinstance(shape, String) else numerals.language(shape)
-        if not texts.dfa.has_path(texts.longest):
+        if texts.is_empty():  # the algebra has left out every string shape that is
             reason = "allows only numbers that a double cannot hold. Widen the range."
             raise refusal("unsupported", reason)

@@ -1,9 +1,9 @@
-"""Set operations on number shapes."""
+"""Set operations on number shapes, in exact arithmetic. `numerals` has their spellings."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from fractions import Fraction
 
 from vllm_structured_plugin.meter import spend
@@ -19,22 +19,24 @@ def intersect(left: Number, right: Number) -> Number:
     lows = [bound for bound in (left.low, right.low) if bound]
     highs = [bound for bound in (left.high, right.high) if bound]
     step = left.step or right.step
-    if left.step and right.step:
+    if left.step and right.step:  # their least common multiple
         step = Fraction(
             math.lcm(left.step.numerator, right.step.numerator),
             math.gcd(left.step.denominator, right.step.denominator),
         )
     return Number(
-        max(lows, default=None),
-        min(highs, key=lambda bound: (bound.value, not bound.exclusive), default=None),
-        step,
-        tuple(dict.fromkeys(left.avoided_steps + right.avoided_steps)),
-        left.whole or right.whole,
-        left.origin or right.origin,
+        # Of two bounds at one value, the exclusive one is the tighter.
+        low=max(lows, key=lambda bound: (bound.value, bound.exclusive), default=None),
+        high=min(highs, key=lambda bound: (bound.value, not bound.exclusive), default=None),
+        step=step,
+        avoided_steps=tuple(dict.fromkeys(left.avoided_steps + right.avoided_steps)),
+        whole=left.whole or right.whole,
+        origin=left.origin or right.origin,
     )
 
 
 def complement(shape: Number) -> Iterator[Number]:
+    """One shape for each way to fail."""
     if shape.low:
         yield Number(high=Bound(shape.low.value, not shape.low.exclusive))
     if shape.high:
@@ -46,34 +48,36 @@ def complement(shape: Number) -> Iterator[Number]:
 
 
 def is_empty(shape: Number) -> bool:
-    if shape.step and not _avoids(shape, shape.step):
+    if shape.step and _is_avoided(shape, shape.step):  # then so is each multiple of it
         return True
     return members(shape, at_most=1) == []
 
 
 def members(shape: Number, at_most: int) -> list[Fraction] | None:
     """Every number in the shape, or None if there are more than that."""
-    low, high = shape.low, shape.high
+    low = shape.low
+    high = shape.high
     if not low or not high:
         return None
-    candidates: Iterator[Fraction]
+    candidates: Iterable[Fraction]
     if step := shape.step:
-        first, last = math.ceil(low.value / step), math.floor(high.value / step)
+        first = math.ceil(low.value / step)
+        last = math.floor(high.value / step)
         candidates = (index * step for index in range(first, last + 1))
     elif low.value < high.value:
         return None
     else:
-        candidates = iter([low.value] if low.value == high.value else [])
+        candidates = [low.value] if low.value == high.value else []
     excluded = [bound.value for bound in (low, high) if bound.exclusive]
     found = []
     for value in candidates:
         spend(1)
-        if value not in excluded and _avoids(shape, value):
+        if value not in excluded and not _is_avoided(shape, value):
             found.append(value)
             if len(found) > at_most:
                 return None
     return found
 
 
-def _avoids(shape: Number, value: Fraction) -> bool:
-    return all(value % step for step in shape.avoided_steps)
+def _is_avoided(shape: Number, value: Fraction) -> bool:
+    return any(value % step == 0 for step in shape.avoided_steps)

@@ -1,4 +1,8 @@
-"""The decimal spellings of the numbers in a shape."""
+"""The *numerals* of a number shape: the decimal spellings of its values, as an automaton.
+
+The automaton is the intersection of one for the syntax, one for each bound and one for each step.
+Only that for the syntax checks it; the others may do anything with a malformed numeral.
+"""
 
 from __future__ import annotations
 
@@ -8,10 +12,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from fractions import Fraction
 from functools import lru_cache, reduce
+from typing import NamedTuple
 
 from vllm_structured_plugin.regular import charset, dfa, regex
 from vllm_structured_plugin.regular.charset import CharSet
-from vllm_structured_plugin.regular.dfa import Dfa
+from vllm_structured_plugin.regular.dfa import Automaton, Dfa
 from vllm_structured_plugin.regular.dialect import Dialect
 from vllm_structured_plugin.regular.graph import State, explore
 from vllm_structured_plugin.regular.regex import Language
@@ -19,16 +24,38 @@ from vllm_structured_plugin.schema.numbers import exact
 from vllm_structured_plugin.schema.terms import Bound, Number, tighter
 
 _ANY_NUMBER = r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?"
+# These two have no exponent and no -0, so that numerals can be compared digit by digit.
 _INTEGER = "0|-?[1-9][0-9]*"
 _DECIMAL = r"(?!-[0.]*$)-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?"
 _ALPHABET = {character: charset.of(character) for character in "-.0123456789"}
 # Any longer, and a parser that reads doubles could round a numeral onto a multiple, or off it.
 _LONGEST_EXACT = 16
-_NEAREST_TO_ZERO = Fraction(1, 10**30)
+_NEAREST_TO_ZERO = Fraction(1, 10**30)  # the double next to zero has over 300 decimal places
+
+# How a numeral compares with a bound. Times -1, an order is reversed.
+_BELOW, _EQUAL, _ABOVE = -1, 0, 1
+
+
+class _Comparison(NamedTuple):
+    """How the numeral so far compares with a bound."""
+
+    is_negative: bool = False
+    in_fraction: bool = False  # also set once the whole part is longer than the bound's
+    compared: int = 0  # digits of the bound's whole part, or of its fraction
+    order: int = _EQUAL  # of the magnitudes, by the first digit that differs
+
+
+class _Division(NamedTuple):
+    """The numeral so far, read as an integer and divided by a step's significant digits."""
+
+    remainder: int
+    held_zeros: int  # trailing zeros, which are not yet in the remainder
+    places_read: int | None  # None before the point
 
 
 def spell(value: Fraction) -> str:
-    places = _places(value)
+    """Without an exponent. The value must have a finite decimal expansion."""
+    places = _decimal_places(value)
     digits = str(abs(int(value * 10**places))).rjust(places + 1, "0")
     unsigned = f"{digits[:-places]}.{digits[-places:]}" if places else digits
     return f"-{unsigned}" if value < 0 else unsigned
@@ -36,20 +63,23 @@ def spell(value: Fraction) -> str:
 
 @lru_cache(maxsize=256)
 def language(shape: Number) -> Language:
-    if shape.longest is not None:
+    if shape.longest is not None:  # share the cached automaton of the shape without it
         texts = language(replace(shape, longest=None))
         return texts._replace(longest=tighter(texts.longest, shape.longest))
     if shape == Number():
         return Language(regex.automaton(_ANY_NUMBER, Dialect.PYTHON, whole=True))
-    parts = [regex.automaton(_INTEGER if shape.whole else _DECIMAL, Dialect.PYTHON, whole=True)]
-    for bound, side in ((shape.low, 1), (shape.high, -1)):
+
+    syntax = _INTEGER if shape.whole else _DECIMAL
+    parts: list[Automaton] = [regex.automaton(syntax, Dialect.PYTHON, whole=True)]
+    for bound, side in ((shape.low, _ABOVE), (shape.high, _BELOW)):
         if bound:
             parts.append(_beyond(bound if shape.whole else _inclusive(bound, side), side))
     if shape.step and not (shape.whole and shape.step == 1):
         parts.append(_multiples(shape.step))
     parts.extend(dfa.complement(_multiples(step)) for step in shape.avoided_steps)
-    delicate = not shape.whole and (shape.step or shape.avoided_steps)
-    return Language(reduce(dfa.intersect, parts), 0, _LONGEST_EXACT if delicate else None)
+    rounding_matters = not shape.whole and (shape.step or shape.avoided_steps)
+    longest = _LONGEST_EXACT if rounding_matters else None
+    return Language(reduce(dfa.intersect, parts), longest=longest)
 
 
 def _inclusive(bound: Bound, side: int) -> Bound:
@@ -62,79 +92,98 @@ def _inclusive(bound: Bound, side: int) -> Bound:
 
 
 def _beyond(bound: Bound, side: int) -> Dfa:
-    """Numerals above the bound (side 1) or below it (side -1)."""
+    """The numerals on that side of the bound: _ABOVE or _BELOW."""
     whole, _, fraction = spell(abs(bound.value)).partition(".")
 
-    # A state is (sign, past the point?, digits compared, how the magnitudes compare so far).
-    def step(state: tuple[int, bool, int, int], character: str) -> tuple[int, bool, int, int]:
-        sign, past, index, order = state
+    def advance(state: _Comparison, character: str) -> _Comparison:
+        is_negative, in_fraction, compared, order = state
         if character == "-":
-            return -1, False, 0, 0
+            return _Comparison(is_negative=True)
         if character == ".":
-            return sign, True, 0, order if past else _compare(index, len(whole)) or order
-        if past and order:
-            return sign, True, 0, order
-        if not past and index >= len(whole):
-            return sign, True, 0, 1
-        digits = fraction if past else whole
-        order = order or _compare(int(character), int(digits[index : index + 1] or 0))
-        return sign, past, min(index + 1, len(digits)), order
+            if not in_fraction and compared < len(whole):
+                order = _BELOW  # a shorter whole part, whatever its digits
+            return _Comparison(is_negative, in_fraction=True, order=order)
+        if in_fraction and order != _EQUAL:
+            return _Comparison(is_negative, in_fraction=True, order=order)
+        if not in_fraction and compared == len(whole):  # a longer one
+            return _Comparison(is_negative, in_fraction=True, order=_ABOVE)
+        digits = fraction if in_fraction else whole
+        if order == _EQUAL:
+            order = _compare(character, digits[compared] if compared < len(digits) else "0")
+        return _Comparison(is_negative, in_fraction, min(compared + 1, len(digits)), order)
 
-    def accepts(state: tuple[int, bool, int, int]) -> bool:
-        sign, _, index, order = state if state[1] else step(state, ".")
-        order = order or _compare(index, len(fraction))
-        order = sign * order if (sign < 0) == (bound.value < 0) else sign
-        return order == side or (order == 0 and not bound.exclusive)
+    def accepts(state: _Comparison) -> bool:
+        if not state.in_fraction:
+            state = advance(state, ".")
+        order = state.order
+        if order == _EQUAL and state.compared < len(fraction):
+            order = _BELOW  # the bound has more digits, and its last is not 0
+        if state.is_negative != (bound.value < 0):
+            order = _BELOW if state.is_negative else _ABOVE
+        elif state.is_negative:
+            order = -order
+        return order == side or (order == _EQUAL and not bound.exclusive)
 
-    return _machine((1, False, 0, 0), step, accepts)
+    return _machine(_Comparison(), advance, accepts)
 
 
-def _multiples(of: Fraction) -> Dfa:
-    places = _places(of)
-    scaled = str(int(of * 10**places))
-    # Counting the trailing zeros keeps a multiple of 1,000,000 to a few states.
-    modulus, zeros = int(scaled.rstrip("0")), len(scaled) - len(scaled.rstrip("0"))
+def _multiples(step: Fraction) -> Dfa:
+    """Long division, with step and numeral both scaled to integers."""
+    places = _decimal_places(step)
+    scaled = str(int(step * 10**places))
+    # Counting the trailing zeros apart keeps a multiple of 1,000,000 to a few states.
+    significant = scaled.rstrip("0")
+    modulus = int(significant)
+    zeros = len(scaled) - len(significant)
 
-    # A state is (remainder, trailing zeros left out of it, decimal places read or None).
-    def step(
-        state: tuple[int, int, int | None], character: str
-    ) -> tuple[int, int, int | None] | None:
-        remainder, held, read = state
-        if character in "-.":
-            return remainder, held, 0 if character == "." else read
-        if read == places:
+    def advance(state: _Division, character: str) -> _Division | None:
+        remainder, held_zeros, places_read = state
+        if character == "-":
+            return state
+        if character == ".":
+            return _Division(remainder, held_zeros, places_read=0)
+        if places_read == places:  # finer than the step
             return state if character == "0" else None
-        read = None if read is None else read + 1
+        if places_read is not None:
+            places_read += 1
         if character != "0":
-            return (remainder * 10 ** (held + 1) + int(character)) % modulus, 0, read
-        if held < zeros:
-            return remainder, held + 1, read
-        return remainder * 10 % modulus, held, read
+            remainder = remainder * 10 ** (held_zeros + 1) + int(character)
+            held_zeros = 0
+        elif held_zeros < zeros:
+            held_zeros += 1
+        else:
+            remainder *= 10
+        return _Division(remainder % modulus, held_zeros, places_read)
 
-    def accepts(state: tuple[int, int, int | None]) -> bool:
-        remainder, held, read = state
-        return held == zeros and not remainder * 10 ** (places - (read or 0)) % modulus
+    def accepts(state: _Division) -> bool:
+        unwritten_places = places - (state.places_read or 0)
+        remainder: int = state.remainder * 10**unwritten_places % modulus
+        return state.held_zeros == zeros and remainder == 0
 
-    start: tuple[int, int, int | None] = (0, zeros, None)
-    return _machine(start, step, accepts)
+    # Zero is a multiple of every step, so the start counts as having all its zeros.
+    return _machine(_Division(remainder=0, held_zeros=zeros, places_read=None), advance, accepts)
 
 
 def _machine(
-    start: State, step: Callable[[State, str], State | None], accepts: Callable[[State], bool]
+    start: State, advance: Callable[[State, str], State | None], accepts: Callable[[State], bool]
 ) -> Dfa:
+    """`advance` gives the one state after a character, or None for a dead end."""
+
     def successors(state: State) -> Iterator[tuple[CharSet, State]]:
-        edges = ((chars, step(state, character)) for character, chars in _ALPHABET.items())
+        edges = ((chars, advance(state, character)) for character, chars in _ALPHABET.items())
         return dfa.grouped((chars, target) for chars, target in edges if target is not None)
 
-    return explore(start, successors, accepts)
+    return Dfa(explore(start, successors, accepts))
 
 
-def _places(value: Fraction) -> int:
+def _decimal_places(value: Fraction) -> int:
     places = 0
-    while 10**places % value.denominator:
+    while 10**places % value.denominator != 0:
         places += 1
     return places
 
 
-def _compare(left: int, right: int) -> int:
-    return (left > right) - (left < right)
+def _compare(digit: str, other: str) -> int:
+    if digit == other:
+        return _EQUAL
+    return _ABOVE if digit > other else _BELOW

@@ -1,57 +1,54 @@
-"""Reads a schema of draft 4 to 2020-12 into a term."""
+"""Reads a schema of draft 4 to 2020-12 into a term.
+
+Reading is lazy. A schema object becomes a `Deferred` term, which is read when the algebra first
+needs it, and each place has one such term. So a `$ref` that leads back is a cycle among terms.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
 from functools import partial
-from typing import Any
 
 from vllm_structured_plugin.constraint import Change, JsonStyle
-from vllm_structured_plugin.errors import Problem, RefusalError, over_limit, refusal
+from vllm_structured_plugin.errors import over_limit, refusal
+from vllm_structured_plugin.json_types import Json, JsonObject
 from vllm_structured_plugin.meter import spend
-from vllm_structured_plugin.schema import intent, slips, unevaluated
-from vllm_structured_plugin.schema.assertions import Assertions, constants
+from vllm_structured_plugin.schema import assertions, intent, screening, slips, unevaluated
+from vllm_structured_plugin.schema.blame import Origin, Problems
+from vllm_structured_plugin.schema.choices import Branch, Choice
 from vllm_structured_plugin.schema.document import Document, Place
-from vllm_structured_plugin.schema.keywords import DEPENDENCIES, FORMS, REFERENCES
+from vllm_structured_plugin.schema.keywords import DEPENDENCIES, FORMS, REFERENCES, UNEVALUATED
+from vllm_structured_plugin.schema.logic import all_of, any_of, if_same_type, negate, one_of_shapes
+from vllm_structured_plugin.schema.subschema import Subschema
 from vllm_structured_plugin.schema.terms import (
     ANYTHING,
     NOTHING,
     UNKNOWN,
     Deferred,
+    Field,
     Null,
     Object,
-    Origin,
     Rule,
     Term,
-    all_of,
-    any_of,
-    if_same_type,
-    negate,
-    one_of_shapes,
 )
-from vllm_structured_plugin.schema.unevaluated import Branch, Choice
 
-_APPLICATORS = (*REFERENCES, *DEPENDENCIES, "allOf", "anyOf", "oneOf", "if")
-_UNEVALUATED = ("unevaluatedProperties", "unevaluatedItems")
-_COMBINED = frozenset(
-    (*_APPLICATORS, *_UNEVALUATED, "not", "const", "enum", "patternProperties", "propertyNames")
+# These apply other schemas to the same value. `_choices_of` reads them.
+_APPLICATORS = frozenset((*REFERENCES, *DEPENDENCIES, "allOf", "anyOf", "oneOf", "if"))
+# These get a term of their own from `_read_keyword`. `assertions` reads the rest into shapes.
+_WITH_OWN_TERM = _APPLICATORS.union(
+    UNEVALUATED, ("not", "const", "enum", "patternProperties", "propertyNames")
 )
-_NEGATING = ("not", "if")
-# Without one of these, it is no longer known which keys or items the author expects.
-_NAMING = frozenset(
-    (*REFERENCES, *DEPENDENCIES, *_UNEVALUATED, "allOf", "anyOf", "if", "then", "else")
-) | {"additionalProperties", "propertyNames", "items", "additionalItems"}
 
 
 class Reader:
     def __init__(
         self,
         document: Document,
-        problems: dict[Origin, Problem],
+        problems: Problems,
         style: JsonStyle,
         max_choices: int,
         *,
-        narrows: bool = True,
+        reads_conditions: bool = False,
     ) -> None:
         """Keywords that have a problem are skipped, and malformed ones are added to them."""
         self._document = document
@@ -59,13 +56,20 @@ class Reader:
         self._style = style
         self._max_choices = max_choices
         self._terms: dict[Hashable, Term] = {}
-        self._narrows = narrows and (style.intended or style.closed_objects)
         self.changes: set[Change] = set()
-        # A condition tests a value and does not describe it, so it has no intent.
-        self._conditions = self
-        if self._narrows:
-            self._conditions = Reader(document, problems, style, max_choices, narrows=False)
-            self._conditions.changes = self.changes
+
+        # A condition tests a value and does not describe it, so it has no intent. One place can
+        # serve as both, and so conditions have a reader, with terms, of their own.
+        self._adds_intent = (style.intended or style.closed_objects) and not reads_conditions
+        self._condition_keywords = ["not", "if"]
+        if not style.closed_objects:  # vLLM's flag closes the objects under `contains` too
+            self._condition_keywords.append("contains")
+        self._condition_reader = self
+        if self._adds_intent:
+            self._condition_reader = Reader(
+                document, problems, style, max_choices, reads_conditions=True
+            )
+            self._condition_reader.changes = self.changes
 
     def term(self, place: Place) -> Term:
         if isinstance(place.schema, bool):
@@ -79,183 +83,146 @@ class Reader:
             self._terms[identity] = Deferred(partial(self._read, place))
         return self._terms[identity]
 
-    def assertions(self, place: Place) -> Assertions:
-        node, keywords = id(place.schema), {}
-        schema = place.schema if isinstance(place.schema, dict) else {}
+    def subschema(self, place: Place) -> Subschema:
+        written = place.schema if isinstance(place.schema, dict) else {}
         if self._style.intended:
-            schema = self._mended(schema)
-        ignores_siblings = place.is_old_draft and "$ref" in schema  # up to draft 7
-        for keyword in ("$ref",) if ignores_siblings else schema:
-            if keyword not in FORMS:
-                continue
-            origin, (is_well_formed, wanted) = Origin(node, keyword), FORMS[keyword]
-            if not is_well_formed(schema[keyword]):
-                self._problems[origin] = Problem("invalid", f"must be {wanted}.")
-            elif place.is_old_draft and _loosens_old_drafts(keyword, schema):
-                reason = (
-                    'is from a later draft than "$schema" names. Name draft 2020-12, or remove it.'
-                )
-                self._problems[origin] = Problem("invalid", reason)
-            elif keyword in REFERENCES and (problem := self._broken_reference(place, keyword)):
-                self._problems[origin] = problem
-            elif origin not in self._problems:
-                keywords[keyword] = schema[keyword]
-            elif keyword == "oneOf" and Origin(node, "anyOf") not in self._problems:
-                keywords.setdefault("anyOf", schema[keyword])  # the most of it that can be kept
-        if self._problems:
-            self._widen_around_problems(node, schema, keywords)
-        testing = _NEGATING if self._style.closed_objects else (*_NEGATING, "contains")
-        conditions = {id(keywords[name]) for name in testing if name in keywords}
+            written = self._mended(place, written)
+        keywords, targets, is_partial = screening.screen(
+            self._document, place, written, self._problems
+        )
+        conditions = {id(keywords[name]) for name in self._condition_keywords if name in keywords}
 
-        def read(subschema: object) -> Term:
-            reader = self._conditions if id(subschema) in conditions else self
-            return reader.term(self._document.child(place, subschema))
+        def read(child: Json) -> Term:
+            reader = self._condition_reader if id(child) in conditions else self
+            return reader.term(self._document.child(place, child))
 
-        is_partial = any(Origin(node, name) in self._problems for name in _NAMING & schema.keys())
-        return Assertions(node, keywords, read, is_partial=is_partial)
+        return Subschema(place, keywords, targets, is_partial, read)
 
-    def choices(self, place: Place, own: Assertions) -> Iterator[Choice]:
-        """What the subschemas that apply to this same instance ask of it."""
-        for keyword in own.keywords:
+    def choices(self, schema: Subschema) -> Iterator[Choice]:
+        """What the schemas that apply to this same value ask of it."""
+        for keyword in schema.keywords:
             if keyword in _APPLICATORS:
-                yield from self._choices(place, own, keyword)
+                yield from self._choices_of(schema, keyword)
 
-    def _broken_reference(self, place: Place, keyword: str) -> Problem | None:
-        """Found here and not in the algebra, where each would cost another attempt."""
-        try:
-            self._document.follow(place, keyword)
-        except RefusalError as error:
-            return error.problems[0]
-        return None
-
-    def _tested_keys(self, condition: Place) -> tuple[str, ...]:
-        names: list[str] = []
-        places, seen = [condition], {id(condition.schema)}
-        for place in places:
-            own = self._conditions.assertions(place)
-            names += [*own.keywords.get("properties", ()), *own.keywords.get("required", ())]
-            branches = (
-                b for choice in self._conditions.choices(place, own) for b in choice.branches
-            )
-            for inner in (inner for branch in branches for inner in branch.places):
-                if id(inner.schema) not in seen:
-                    seen.add(id(inner.schema))
-                    places.append(inner)
-        return tuple(names)
-
-    def _mended(self, schema: dict[str, object]) -> dict[str, object]:
-        mended = slips.mended(schema, partial(self._document.is_property, id(schema)))
-        if mended != schema:
+    def _mended(self, place: Place, written: JsonObject) -> JsonObject:
+        mended = slips.mended(written, partial(self._document.is_property, place.node))
+        if mended != written:
             self.changes.add(Change.SLIP)
         return mended
 
-    def _widen_around_problems(
-        self, node: int, schema: dict[str, object], keywords: dict[str, object]
-    ) -> None:
-        """Some keywords apply to what another leaves over, which grows when that one is dropped."""
-
-        def is_dropped(keyword: str) -> bool:
-            return Origin(node, keyword) in self._problems
-
-        if is_dropped("patternProperties"):
-            keywords["additionalProperties"] = True  # any key might have matched
-        if is_dropped("prefixItems"):
-            keywords.pop("items", None)
-        if is_dropped("properties"):
-            properties = schema.get("properties")
-            if isinstance(properties, dict):  # keep the properties that do have a schema
-                keywords["properties"] = {
-                    name: value if isinstance(value, dict | bool) else True
-                    for name, value in properties.items()
-                }
-            else:
-                keywords["additionalProperties"] = True
-
     def _read(self, place: Place) -> Term:
-        own = self.assertions(place)
-        shapes = one_of_shapes(*own.shapes())
-        # Terms keep the order of their keywords, since that is the order of the keys.
-        parts = [] if "properties" in own.keywords else [shapes]
-        for keyword in own.keywords:
-            if keyword == "properties":
-                parts.append(shapes)
-            elif keyword in _COMBINED:
-                read = partial(self._keyword, place, own, keyword)
-                parts.append(Deferred(read, Origin(own.node, keyword)))
-        if any(Origin(own.node, keyword) in self._problems for keyword in place.schema):
-            parts.append(UNKNOWN)
-        term = all_of(parts)
+        schema = self.subschema(place)
+        term = all_of(self._parts(schema))
         if self._style.intended and place.schema.get("nullable") is True:
             self.changes.add(Change.NULLABLE)
             null = one_of_shapes(Null())
-            term = any_of((term, intent.typed(null) if self._narrows else null))
-        if not self._narrows:
+            term = any_of((term, intent.typed(null) if self._adds_intent else null))
+        if not self._adds_intent:
             return term
-        ignored = place.schema.get("properties")
-        if "properties" not in own.keywords and isinstance(ignored, dict):  # beside an old `$ref`
-            term = intent.listing(term, tuple(ignored))
-        discriminator = place.schema.get("discriminator")
-        is_root = place.schema is self._document.root.schema
-        return intent.attach(term, own, self._style, discriminator, is_root=is_root)
+        is_root = place.node == self._document.root.node
+        return intent.attach(term, schema, self._style, is_root=is_root)
 
-    def _keyword(self, place: Place, own: Assertions, keyword: str) -> Term:
-        value = own.keywords[keyword]
+    def _parts(self, schema: Subschema) -> list[Term]:
+        """The terms that must all hold. Their order decides that of an object's keys."""
+        node = schema.place.node
+        shapes = one_of_shapes(*assertions.shapes(schema))
+        parts = [] if "properties" in schema.keywords else [shapes]
+        for keyword in schema.keywords:
+            if keyword == "properties":
+                parts.append(shapes)
+            elif keyword in _WITH_OWN_TERM:
+                read = partial(self._read_keyword, schema, keyword)
+                parts.append(Deferred(read, Origin(node, keyword)))
+        if any(Origin(node, keyword) in self._problems for keyword in schema.place.schema):
+            parts.append(UNKNOWN)
+        return parts
+
+    def _read_keyword(self, schema: Subschema, keyword: str) -> Term:
+        value = schema.keywords[keyword]
         if keyword in _APPLICATORS:
-            return all_of(choice.term for choice in self._choices(place, own, keyword))
-        if keyword in _UNEVALUATED:
-            return unevaluated.term(self, place, keyword)
+            return all_of(choice.term for choice in self._choices_of(schema, keyword))
+        if keyword in UNEVALUATED:
+            return unevaluated.term(self, schema.place, keyword)
         if keyword == "not":
-            return negate(own.read(value))
+            return negate(schema.read(value))
         if keyword == "propertyNames":
-            return if_same_type(Object(rules=(Rule(negate(own.read(value)), NOTHING),)))
+            no_other_keys = Rule(keys=negate(schema.read(value)), value=NOTHING)
+            return if_same_type(Object(rules=(no_other_keys,)))
         if keyword == "patternProperties":
-            rules = map(Rule, own.key_patterns(), map(own.read, value.values()))
+            rules = map(Rule, schema.key_patterns(), map(schema.read, value.values()))
             return if_same_type(Object(rules=tuple(rules)))
-        if keyword == "enum" and len(value) > self._max_choices:
+        if keyword == "const":
+            return assertions.constants([value])
+        assert keyword == "enum"
+        if len(value) > self._max_choices:
             raise over_limit(f"lists {len(value):,} values", "max_choices", self._max_choices)
-        return constants(value if keyword == "enum" else [value])
+        return assertions.constants(value)
 
-    def _choices(self, place: Place, own: Assertions, keyword: str) -> Iterator[Choice]:
-        def branch(*schemas: Any, condition: Term = ANYTHING) -> Branch:
-            places = tuple(self._document.child(place, schema) for schema in schemas)
-            return Branch(all_of((*map(self.term, places), condition)), places)
-
-        value = own.keywords[keyword]
+    def _choices_of(self, schema: Subschema, keyword: str) -> Iterator[Choice]:
+        value = schema.keywords[keyword]
         if keyword in REFERENCES:
-            target = self._document.follow(place, keyword)
+            target = schema.targets[keyword]
             yield Choice([Branch(self.term(target), (target,))])
         elif keyword == "allOf":
-            yield Choice([branch(*value)])
+            yield Choice([self._branch(schema, value)])
         elif keyword == "anyOf":
-            yield Choice([branch(schema) for schema in value], overlapping=True)
+            yield Choice([self._branch(schema, [child]) for child in value], may_overlap=True)
         elif keyword == "oneOf":
-            spend(len(value) ** 2 // 2)  # each branch rules out every other
-            others = [negate(own.read(schema)) for schema in value]
-            yield Choice(
-                [
-                    branch(schema, condition=all_of(others[:index] + others[index + 1 :]))
-                    for index, schema in enumerate(value)
-                ]
-            )
+            yield self._one_of(schema, value)
         elif keyword == "if":
-            test, holds = self._document.child(place, value), own.read(value)
-            then = branch(own.keywords.get("then", True))
-            fails = negate(holds)
-            if self._narrows:  # the keys that it tests may also come where it fails
-                fails = intent.listing(fails, self._tested_keys(test))
-            otherwise = branch(own.keywords.get("else", True), condition=fails)
-            yield Choice([Branch(all_of((holds, then.term)), (test, *then.places)), otherwise])
+            yield self._if_then_else(schema, value)
         else:
+            assert keyword in DEPENDENCIES
             for name, needs in value.items():
-                absent = Branch(if_same_type(Object(fields=((name, NOTHING),))), ())
-                names = (name, *needs) if isinstance(needs, list) else (name,)
-                present = one_of_shapes(Object(required=names))
-                schemas = () if isinstance(needs, list) else (needs,)
-                yield Choice([absent, branch(*schemas, condition=present)])
+                yield self._dependency(schema, name, needs)
 
+    def _branch(
+        self, schema: Subschema, children: list[Json], condition: Term = ANYTHING
+    ) -> Branch:
+        """All of the children hold, and the condition too."""
+        places = tuple(self._document.child(schema.place, child) for child in children)
+        return Branch(all_of((*map(self.term, places), condition)), places)
 
-def _loosens_old_drafts(keyword: str, schema: dict[str, Any]) -> bool:
-    """Honouring a newer keyword usually only narrows a schema. These two would widen it."""
-    if keyword == "prefixItems":
-        return schema.get("items", True) not in (True, {})
-    return keyword == "minContains" and not schema[keyword] and "contains" in schema
+    def _one_of(self, schema: Subschema, children: list[Json]) -> Choice:
+        spend(len(children) ** 2 // 2)  # each branch rules out every other
+        negations = [negate(schema.read(child)) for child in children]
+        branches = []
+        for index, child in enumerate(children):
+            no_other = all_of(negations[:index] + negations[index + 1 :])
+            branches.append(self._branch(schema, [child], no_other))
+        return Choice(branches)
+
+    def _if_then_else(self, schema: Subschema, condition: Json) -> Choice:
+        place = self._document.child(schema.place, condition)
+        holds = schema.read(condition)
+        then = self._branch(schema, [schema.keywords.get("then", True)])
+        fails = negate(holds)
+        if self._adds_intent:  # the keys that it tests may also come where it fails
+            fails = intent.listing(fails, self._condition_reader._tested_keys(place))
+        otherwise = self._branch(schema, [schema.keywords.get("else", True)], fails)
+        return Choice([Branch(all_of((holds, then.term)), (place, *then.places)), otherwise])
+
+    def _dependency(self, schema: Subschema, name: str, needs: Json) -> Choice:
+        """Either the key is absent, or it comes with what it needs: other keys, or a schema."""
+        absent = Branch(if_same_type(Object(fields=(Field(name, NOTHING),))), ())
+        if isinstance(needs, list):
+            present = self._branch(schema, [], one_of_shapes(Object(required=(name, *needs))))
+        else:
+            present = self._branch(schema, [needs], one_of_shapes(Object(required=(name,))))
+        return Choice([absent, present])
+
+    def _tested_keys(self, condition: Place) -> tuple[str, ...]:
+        """The keys that a condition names, also through `$ref`, `allOf` and the like."""
+        names: list[str] = []
+        queue = [condition]
+        seen = {condition.node}
+        for place in queue:
+            schema = self.subschema(place)
+            names.extend(schema.keywords.get("properties", ()))
+            names.extend(schema.keywords.get("required", ()))
+            for choice in self.choices(schema):
+                for inner in choice.places:
+                    if inner.node not in seen:
+                        seen.add(inner.node)
+                        queue.append(inner)
+        return tuple(names)

@@ -1,12 +1,16 @@
-"""Mistakes in a schema that have only one meaning, which the intended reading takes as meant."""
+"""Mends *slips*: mistakes in a schema that have only one meaning, such as `"type": "str"`.
+
+Only the intended reading mends them. What is ambiguous is left as it is, to be refused.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
+from vllm_structured_plugin.json_types import Json, JsonObject
 from vllm_structured_plugin.schema.keywords import FORMS, TYPES
 
-_TYPE_NAMES = {
+_TYPES_BY_LOWER_CASE_NAME = {
     **{name: (name,) for name in TYPES},
     "int": ("integer",),
     "float": ("number",),
@@ -18,44 +22,46 @@ _TYPE_NAMES = {
 }
 
 
-def mended(schema: dict[str, object], is_property: Callable[[], bool]) -> dict[str, object]:
-    """A copy of one schema object. What is ambiguous stays in it, to be refused."""
+def mended(schema: JsonObject, is_property: Callable[[], bool]) -> JsonObject:
+    """A copy of one schema object. `is_property` is dear, so it is called only if it matters."""
     keywords = {
         keyword: value
         for keyword, value in schema.items()
-        if value is not None or keyword == "const" or keyword not in FORMS
+        if value is not None or keyword == "const" or keyword not in FORMS  # null means absent
     }
     if keywords.get("properties") == []:  # PHP writes an empty map like this
         keywords["properties"] = {}
     if "type" in keywords:
-        keywords["type"] = _types(keywords["type"])
+        keywords["type"] = mended_type(keywords["type"])
 
     # Draft 3 says on each property whether it is required. Anywhere else, `true` is ambiguous.
     required = keywords.get("required")
     if required is False or (required is True and is_property()):
         del keywords["required"]
     listed = keywords.get("required", [])
-    if isinstance(listed, list) and (flagged := _flagged(keywords.get("properties"))):
+    flagged = _flagged_as_required(keywords.get("properties"))
+    if flagged and isinstance(listed, list):
         keywords["required"] = [*listed, *flagged]
     return keywords
 
 
-def _types(declared: object) -> object:
+def mended_type(declared: Json) -> Json:
+    """The value of a `type`: itself if it is right, and otherwise a list."""
     names = declared if isinstance(declared, list) else [declared]
     if all(name in TYPES for name in names):
         return declared
-    types: list[object] = []
+    types: list[Json] = []
     for name in names:
         if name is None:  # an unquoted null, in a list
             types.append("null")
         elif isinstance(name, str):
-            types.extend(_TYPE_NAMES.get(name.lower(), (name,)))
+            types.extend(_TYPES_BY_LOWER_CASE_NAME.get(name.lower(), (name,)))
         else:
             types.append(name)
     return types
 
 
-def _flagged(properties: object) -> list[str]:
+def _flagged_as_required(properties: Json) -> list[str]:
     if not isinstance(properties, dict):
         return []
     return [

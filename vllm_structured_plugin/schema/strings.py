@@ -7,28 +7,35 @@ from functools import lru_cache
 
 from vllm_structured_plugin.errors import refusal
 from vllm_structured_plugin.regular import dfa, regex
+from vllm_structured_plugin.regular.dfa import Automaton
 from vllm_structured_plugin.regular.dialect import Dialect
 from vllm_structured_plugin.regular.regex import Language
 from vllm_structured_plugin.schema.formats import FORMATS
-from vllm_structured_plugin.schema.terms import String, TextTest, tighter
+from vllm_structured_plugin.schema.terms import Among, String, TextTest, tighter
+
+
+def other_than(texts: tuple[str, ...]) -> String:
+    """Every string but these."""
+    return String(tests=(Among(texts, wanted=False),)) if texts else String()
 
 
 def intersect(left: String, right: String) -> String:
     if left.values is not None:
-        return String(values=tuple(filter_allowed(right, left.values)))
+        return String(values=filter_allowed(right, left.values))
     if right.values is not None:
-        return intersect(right, left)
+        return String(values=filter_allowed(left, right.values))
     return String(
-        max(left.shortest, right.shortest),
-        tighter(left.longest, right.longest),
-        tuple(dict.fromkeys(left.tests + right.tests)),
+        shortest=max(left.shortest, right.shortest),
+        longest=tighter(left.longest, right.longest),
+        tests=tuple(dict.fromkeys(left.tests + right.tests)),
         origin=left.origin or right.origin,
     )
 
 
 def complement(shape: String) -> Iterator[String]:
+    """One shape for each way to fail."""
     if shape.values is not None:
-        yield String(tests=(TextTest("among", shape.values, wanted=False),))
+        yield other_than(shape.values)
         return
     if shape.shortest:
         yield String(longest=shape.shortest - 1)
@@ -43,48 +50,45 @@ def is_empty(shape: String) -> bool:
         return not shape.values
     if not shape.tests:
         return shape.longest is not None and shape.shortest > shape.longest
-    texts = language(shape)
-    return not texts.dfa.has_path(texts.longest)
+    return language(shape).is_empty()
 
 
-def filter_allowed(shape: String, texts: tuple[str, ...]) -> list[str]:
+def filter_allowed(shape: String, texts: tuple[str, ...]) -> tuple[str, ...]:
     if shape.values is not None:
         values = frozenset(shape.values)
-        return [text for text in texts if text in values]
-    tests = [Language(dfa.EVERYTHING, shape.shortest, shape.longest), *map(_passing, shape.tests)]
-    return [text for text in texts if all(_holds(test, text) for test in tests)]
+        return tuple(text for text in texts if text in values)
+    lengths = Language(dfa.EVERYTHING, shape.shortest, shape.longest)
+    languages = [lengths, *map(_passing, shape.tests)]
+    return tuple(text for text in texts if all(allowed.holds(text) for allowed in languages))
 
 
 @lru_cache(maxsize=256)
 def language(shape: String) -> Language:
-    """The shape's texts, with the lower bound on their length built into the automaton."""
-    automaton, shortest, longest = dfa.EVERYTHING, shape.shortest, shape.longest
+    """The texts of a shape without `values`. The lower bound on length is in the automaton."""
+    automaton: Automaton = dfa.EVERYTHING
+    shortest = shape.shortest
+    longest = shape.longest
     for passing in map(_passing, shape.tests):
         automaton = dfa.intersect(automaton, passing.dfa)
-        shortest, longest = max(shortest, passing.shortest), tighter(longest, passing.longest)
-    return Language(automaton.at_least(shortest), 0, longest)
-
-
-def _holds(test: Language, text: str) -> bool:
-    if len(text) < test.shortest or (test.longest is not None and len(text) > test.longest):
-        return False
-    return test.dfa is dfa.EVERYTHING or dfa.matches(test.dfa, text)
+        shortest = max(shortest, passing.shortest)
+        longest = tighter(longest, passing.longest)
+    return Language(automaton.at_least(shortest), longest=longest)
 
 
 @lru_cache(maxsize=256)
-def _passing(test: TextTest) -> Language:
-    if test.kind == "among":
-        matching = dfa.of_texts(test.argument)
-    elif test.kind == "pattern":
+def _passing(test: TextTest | Among) -> Language:
+    if isinstance(test, Among):
+        listed = dfa.of_texts(test.texts)
+        return Language(listed if test.wanted else dfa.complement(listed))
+    if test.kind == "pattern":
         if test.wanted:
             return regex.language(test.argument, Dialect.BOTH, whole=False)
-        matching = regex.automaton(test.argument, Dialect.EITHER, whole=False)
-    else:
-        known = FORMATS[test.argument]
-        matching = regex.automaton(known.pattern, Dialect.PYTHON, whole=True)
-        if test.wanted:
-            return Language(matching, 0, known.longest)
-        if not known.complete:
-            reason = f'cannot rule out strings of format "{test.argument}". Use a pattern instead.'
-            raise refusal("unsupported", reason)
-    return Language(matching if test.wanted else dfa.complement(matching))
+        return Language(dfa.complement(regex.automaton(test.argument, Dialect.EITHER, whole=False)))
+    known = FORMATS[test.argument]
+    matching = regex.automaton(known.pattern, Dialect.PYTHON, whole=True)
+    if test.wanted:
+        return Language(matching, longest=known.longest)
+    if not known.is_complete:
+        reason = f'cannot rule out strings of format "{test.argument}". Use a pattern instead.'
+        raise refusal("unsupported", reason)
+    return Language(dfa.complement(matching))

@@ -1,32 +1,31 @@
-"""The language of the schema algebra.
+"""The language of the schema algebra: terms and shapes, each of which stands for a set of values.
 
-A *shape* describes values of one JSON type. A *term* combines shapes with and, or and not. The
-children of a shape are terms again, left unexpanded, which is what lets schemas be recursive.
+A *shape* describes values of one JSON type, such as "strings of at most 5 characters". A *term*
+combines shapes with and, or and not; build one with the functions of `logic`. The children of a
+shape are terms again, left unexpanded, which is what lets schemas be recursive.
+
+In every shape, an upper bound of None is no bound, and the defaults allow the whole type.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import cached_property
-from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
+from typing import Literal, NamedTuple, TypeAlias
 
-
-class Origin(NamedTuple):
-    """A keyword in the user's document, to name in a refusal."""
-
-    node: int  # the id() of the schema object that holds it
-    keyword: str
+from vllm_structured_plugin.schema.blame import Origin
 
 
 class Term:
-    """Equal terms are the same object, so they compare and hash by identity."""
+    """Terms compare and hash by identity. `logic` gives equal combinations the same object."""
 
 
 @dataclass(eq=False)
 class Shapes(Term):
+    """The values of any of the shapes."""
+
     shapes: tuple[Shape, ...]
 
 
@@ -57,53 +56,6 @@ class Deferred(Term):
         return self.read()
 
 
-class Intent(NamedTuple):
-    """What the schemas that meet in one shape say of it, besides which values are valid."""
-
-    is_typed: bool = False  # one of them names its type
-    is_stray: bool = False  # one names no type, and describes only values of another
-    lists: bool = False  # one lists keys, or the items of a tuple
-    allows_others: bool = False  # one says what else there may be
-    names: tuple[str, ...] = ()  # keys that count as listed, though the shape may lack them
-    patterns: tuple[Term, ...] = ()  # likewise
-    orders: tuple[tuple[str, ...], ...] = ()  # the keys of each `properties`, outermost first
-    discriminators: tuple[str, ...] = ()
-
-    def join(self, other: Intent) -> Intent:
-        if self in (NO_INTENT, other):
-            return other
-        if other == NO_INTENT:
-            return self
-        return Intent(
-            self.is_typed or other.is_typed,
-            self.is_stray or other.is_stray,
-            self.lists or other.lists,
-            self.allows_others or other.allows_others,
-            tuple(dict.fromkeys(self.names + other.names)),
-            tuple(dict.fromkeys(self.patterns + other.patterns)),
-            tuple(dict.fromkeys(self.orders + other.orders)),
-            tuple(dict.fromkeys(self.discriminators + other.discriminators)),
-        )
-
-
-NO_INTENT = Intent()
-
-
-@dataclass(eq=False)
-class Intended(Term):
-    """The same values as `term`, with an intent for each type of them."""
-
-    term: Term
-    on_object: Intent
-    on_array: Intent
-    on_scalar: Intent
-
-    def on(self, shape: Shape) -> Intent:
-        if isinstance(shape, Object):
-            return self.on_object
-        return self.on_array if isinstance(shape, Array) else self.on_scalar
-
-
 ANYTHING: Term = AllOf(())
 NOTHING: Term = AnyOf(())
 UNKNOWN = Term()  # stands for a keyword that was dropped: both it and its negation allow anything
@@ -131,26 +83,37 @@ class Number:
     step: Fraction | None = None  # a multiple of this
     avoided_steps: tuple[Fraction, ...] = ()  # and of none of these
     whole: bool = False  # written without a decimal point
-    origin: Origin | None = field(default=None, compare=False)
-    longest: int | None = None  # in characters; set once the algebra is done
+    origin: Origin | None = field(default=None, compare=False)  # of `step`
+    longest: int | None = None  # in characters; set by `digits`, once the algebra is done
 
 
 class TextTest(NamedTuple):
-    kind: str  # "pattern", "format" or "among"
-    argument: Any
+    """A string matches a pattern or has a format; or, if that is not `wanted`, does not."""
+
+    kind: Literal["pattern", "format"]
+    argument: str  # the regex, or the format's name
     wanted: bool = True
+
+
+class Among(NamedTuple):
+    """A string is one of the texts; or, if that is not `wanted`, none of them."""
+
+    texts: tuple[str, ...]
+    wanted: bool
 
 
 @dataclass(frozen=True)
 class String:
     shortest: int = 0
     longest: int | None = None
-    tests: tuple[TextTest, ...] = ()
+    tests: tuple[TextTest | Among, ...] = ()
     values: tuple[str, ...] | None = None  # if given, the other fields are unused
     origin: Origin | None = field(default=None, compare=False)
 
 
 class Contains(NamedTuple):
+    """From `least` to `most` of an array's items are in `item`."""
+
     item: Term
     least: int = 1
     most: int | None = None
@@ -159,15 +122,27 @@ class Contains(NamedTuple):
 
 @dataclass(frozen=True)
 class Array:
-    prefix: tuple[Term, ...] = ()
+    prefix: tuple[Term, ...] = ()  # the first items, as far as the array has them
     rest: Term = ANYTHING
     shortest: int = 0
     longest: int | None = None
     contains: tuple[Contains, ...] = ()
-    unique: Origin | None = None
+    unique: Origin | None = None  # the `uniqueItems` that forbids equal items, if there is one
 
     def item(self, index: int) -> Term:
         return self.prefix[index] if index < len(self.prefix) else self.rest
+
+    @property
+    def may_have_two_items(self) -> bool:
+        """If not, uniqueness asks nothing."""
+        return self.longest is None or self.longest >= 2
+
+
+class Field(NamedTuple):
+    """If an object has this key, its value is in `value`. NOTHING forbids the key."""
+
+    name: str
+    value: Term
 
 
 class Rule(NamedTuple):
@@ -178,7 +153,10 @@ class Rule(NamedTuple):
 
 
 class Witness(NamedTuple):
-    """Some member that is not named in `other_than` has a key in `keys` and a value in `value`."""
+    """Some member that is not named in `other_than` has a key in `keys` and a value in `value`.
+
+    That is what is left of a rule when it is negated: one member breaks it.
+    """
 
     keys: Term
     value: Term
@@ -188,11 +166,11 @@ class Witness(NamedTuple):
 
 @dataclass(frozen=True)
 class Object:
-    fields: tuple[tuple[str, Term], ...] = ()
+    fields: tuple[Field, ...] = ()
     rules: tuple[Rule, ...] = ()  # for the keys that are not among the fields
     required: tuple[str, ...] = ()
     order: tuple[str, ...] = ()  # the keys that the user declared, as declared
-    fewest: int = 0
+    fewest: int = 0  # members
     most: int | None = None
     witnesses: tuple[Witness, ...] = ()
     origin: Origin | None = field(default=None, compare=False)  # of `fewest`
@@ -208,61 +186,14 @@ class Object:
         return tuple(dict.fromkeys((*self.order, *self.required, *self.by_name, *avoided)))
 
 
-Shape = Null | Boolean | Number | String | Array | Object
+Shape: TypeAlias = Null | Boolean | Number | String | Array | Object
 EVERY_SHAPE: tuple[Shape, ...] = (Object(), Array(), String(), Number(), Boolean(), Null())
-
-_interned: WeakValueDictionary[Hashable, Term] = WeakValueDictionary()
-
-
-def _intern(kind: Callable[[Any], Term], content: Hashable) -> Term:
-    return _interned.setdefault((kind, content), kind(content))
-
-
-def one_of_shapes(*shapes: Shape) -> Term:
-    # Not interned: equal shapes may come from different places, which refusals must tell apart.
-    return Shapes(shapes) if shapes else NOTHING
-
-
-def if_same_type(shape: Shape) -> Term:
-    """What most keywords mean: values of other types pass."""
-    return Shapes(tuple(shape if type(other) is type(shape) else other for other in EVERY_SHAPE))
-
-
-def negate(term: Term) -> Term:
-    if term is ANYTHING or term is NOTHING:
-        return NOTHING if term is ANYTHING else ANYTHING
-    return term.term if isinstance(term, Not) else _intern(Not, term)
-
-
-def all_of(terms: Iterable[Term]) -> Term:
-    parts = _flattened(AllOf, terms)
-    if NOTHING in parts or any(isinstance(part, Not) and part.term in parts for part in parts):
-        return NOTHING
-    return _combined(AllOf, tuple(parts), ANYTHING)
-
-
-def any_of(terms: Iterable[Term]) -> Term:
-    parts = _flattened(AnyOf, terms)
-    return ANYTHING if ANYTHING in parts else _combined(AnyOf, tuple(parts), NOTHING)
-
-
-def both(left: Term, right: Term) -> Term:
-    if left is ANYTHING or left is right:
-        return right
-    return left if right is ANYTHING else all_of((left, right))
-
-
-def _flattened(kind: type[AllOf | AnyOf], terms: Iterable[Term]) -> dict[Term, None]:
-    groups = (term.parts if isinstance(term, kind) else (term,) for term in terms)
-    return dict.fromkeys(part for group in groups for part in group)
-
-
-def _combined(kind: type[AllOf | AnyOf], parts: tuple[Term, ...], neutral: Term) -> Term:
-    if len(parts) > 1:
-        return _intern(kind, parts)
-    return parts[0] if parts else neutral
 
 
 def tighter(left: int | None, right: int | None) -> int | None:
-    """The lower of two upper bounds, where None is no bound."""
-    return right if left is None else left if right is None else min(left, right)
+    """The lower of two upper bounds."""
+    if left is None:
+        return right
+    if right is None:
+        return left
+    return min(left, right)

@@ -1,122 +1,109 @@
-"""`unevaluatedProperties` and `unevaluatedItems`, as a union over the branches that may hold."""
+"""`unevaluatedProperties` and `unevaluatedItems`, as a union over the branches that may hold.
+
+These keywords apply to the keys or items that no other keyword has *evaluated*, and which those
+are depends on the branches that the value fits. So each combination of branches is a *case*, in
+which the keyword is a plain `additionalProperties` or `items`.
+"""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 from vllm_structured_plugin.errors import refusal
 from vllm_structured_plugin.meter import spend
-from vllm_structured_plugin.schema.assertions import Assertions
+from vllm_structured_plugin.schema.choices import Choice
 from vllm_structured_plugin.schema.document import Place
-from vllm_structured_plugin.schema.terms import (
-    ANYTHING,
-    Array,
-    Object,
-    Rule,
-    Term,
-    all_of,
-    any_of,
-    both,
-    if_same_type,
-    negate,
-)
-
-
-class Branch(NamedTuple):
-    term: Term
-    places: tuple[Place, ...]  # the subschemas that have evaluated the instance if `term` holds
-
-
-class Choice(NamedTuple):
-    """At least one of the branches holds."""
-
-    branches: list[Branch]
-    overlapping: bool = False
-
-    @property
-    def term(self) -> Term:
-        return any_of(branch.term for branch in self.branches)
+from vllm_structured_plugin.schema.logic import all_of, any_of, both, if_same_type, negate
+from vllm_structured_plugin.schema.subschema import Subschema
+from vllm_structured_plugin.schema.terms import ANYTHING, Array, Field, Object, Rule, Term
 
 
 class Source(Protocol):
-    def assertions(self, place: Place) -> Assertions: ...
-    def choices(self, place: Place, own: Assertions) -> Iterator[Choice]: ...
+    """What this file needs of the reader, which imports it."""
+
+    def subschema(self, place: Place) -> Subschema: ...
+    def choices(self, schema: Subschema) -> Iterator[Choice]: ...
 
 
 class _Case(NamedTuple):
-    """Where `condition` holds, this much of the instance has been evaluated."""
+    """Where `condition` holds, this much of the value has been evaluated."""
 
     condition: Term = ANYTHING
-    names: tuple[str, ...] = ()
-    prefix: int = 0
-    matched: tuple[Term, ...] = ()  # keys of an object, or items of an array
+    names: tuple[str, ...] = ()  # these keys of an object
+    prefix: int = 0  # this many first items of an array
+    matched: tuple[Term, ...] = ()  # the keys or items that are in one of these terms
+
+    @property
+    def evaluates_something(self) -> bool:
+        return bool(self.names or self.prefix or self.matched)
 
     def join(self, other: _Case) -> _Case:
         spend(8)
         return _Case(
-            both(self.condition, other.condition),
-            tuple(dict.fromkeys(self.names + other.names)),
-            max(self.prefix, other.prefix),
-            self.matched + other.matched,
+            condition=both(self.condition, other.condition),
+            names=tuple(dict.fromkeys(self.names + other.names)),
+            prefix=max(self.prefix, other.prefix),
+            matched=self.matched + other.matched,
         )
 
 
+_ALL_EVALUATED = _Case(matched=(ANYTHING,))
+
+
 def term(source: Source, place: Place, keyword: str) -> Term:
-    own = source.assertions(place)
-    rest = own.read(own.keywords[keyword])
+    schema = source.subschema(place)
+    rest = schema.read(schema.keywords[keyword])
 
-    def remainder(case: _Case) -> Object | Array:
+    def shape_in(case: _Case) -> Object | Array:
         if keyword == "unevaluatedItems":
-            return Array((ANYTHING,) * case.prefix, any_of((*case.matched, rest)))
-        fields = tuple((name, ANYTHING) for name in case.names)
-        return Object(fields, (Rule(negate(any_of(case.matched)), rest),))
+            return Array(prefix=(ANYTHING,) * case.prefix, rest=any_of((*case.matched, rest)))
+        return Object(
+            fields=tuple(Field(name, ANYTHING) for name in case.names),
+            rules=(Rule(keys=negate(any_of(case.matched)), value=rest),),
+        )
 
-    cases = _cases(source, place, keyword, ())
-    return any_of(both(case.condition, if_same_type(remainder(case))) for case in cases)
+    cases = _cases(source, place, keyword, ancestors=())
+    return any_of(both(case.condition, if_same_type(shape_in(case))) for case in cases)
 
 
-def _cases(source: Source, place: Place, keyword: str, within: tuple[int, ...]) -> list[_Case]:
-    own = source.assertions(place)
-    if own.node in within:
+def _cases(source: Source, place: Place, keyword: str, ancestors: tuple[int, ...]) -> list[_Case]:
+    """`ancestors` are the nodes through which the place was reached."""
+    schema = source.subschema(place)
+    if place.node in ancestors:
         raise refusal("unsatisfiable", "depends on a reference that leads back to itself.")
-    if within and keyword in own.keywords:
-        return [_Case(matched=(ANYTHING,))]
-    cases = [_evaluated_by(own, keyword)]
-    for choice in source.choices(place, own):
+    if ancestors and keyword in schema.keywords:  # an inner one has evaluated all that was left
+        return [_ALL_EVALUATED]
+    cases = [_evaluated_by(schema, keyword)]
+    for choice in source.choices(schema):
         options = []
-        for branches in _holding(choice):
-            joined = [_Case(all_of(branch.term for branch in branches))]
-            for inner in (inner for branch in branches for inner in branch.places):
-                joined = _product(joined, _cases(source, inner, keyword, (*within, own.node)))
+        for branches in choice.combinations():
+            joined = [_Case(condition=all_of(branch.term for branch in branches))]
+            for branch in branches:
+                for inner in branch.places:
+                    inner_cases = _cases(source, inner, keyword, (*ancestors, place.node))
+                    joined = _product(joined, inner_cases)
             options.extend(joined)
-        if any(option[1:] != _Case()[1:] for option in options):
+        if any(option.evaluates_something for option in options):
             cases = _product(cases, options)
     return cases
-
-
-def _holding(choice: Choice) -> Iterator[tuple[Branch, ...]]:
-    """Every set of branches that can hold together."""
-    most = len(choice.branches) if choice.overlapping else 1
-    for count in range(1, most + 1):
-        yield from itertools.combinations(choice.branches, count)
 
 
 def _product(lefts: list[_Case], rights: list[_Case]) -> list[_Case]:
     return [left.join(right) for left in lefts for right in rights]
 
 
-def _evaluated_by(own: Assertions, keyword: str) -> _Case:
-    if own.is_partial:  # what was dropped might have evaluated anything
-        return _Case(matched=(ANYTHING,))
+def _evaluated_by(schema: Subschema, keyword: str) -> _Case:
+    """What the schema's own keywords evaluate, apart from its branches."""
+    if schema.is_partial:  # what was dropped might have evaluated anything
+        return _ALL_EVALUATED
     if keyword == "unevaluatedProperties":
-        if "additionalProperties" in own.keywords:
-            return _Case(matched=(ANYTHING,))
-        names = tuple(own.keywords.get("properties", ()))
-        return _Case(names=names, matched=tuple(own.key_patterns()))
-    prefix, rest = own.tuple_items()
-    if rest is not None:
-        return _Case(matched=(ANYTHING,))
-    matched = (own.read(own.keywords["contains"]),) if "contains" in own.keywords else ()
-    return _Case(prefix=len(prefix), matched=matched)
+        if "additionalProperties" in schema.keywords:
+            return _ALL_EVALUATED
+        names = tuple(schema.keywords.get("properties", ()))
+        return _Case(names=names, matched=tuple(schema.key_patterns()))
+    items = schema.item_schemas()
+    if items.rest is not None:
+        return _ALL_EVALUATED
+    matched = (schema.read(schema.keywords["contains"]),) if "contains" in schema.keywords else ()
+    return _Case(prefix=len(items.prefix), matched=matched)
