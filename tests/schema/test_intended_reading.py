@@ -106,14 +106,20 @@ NARROWED = {
         [{"a": "", "b": 1}],
         [{"b": 1, "a": ""}],
     ),
-    "an integer ends": (INTEGER, [-(2**127)], [10**60]),
+    "an integer ends": (INTEGER, [-(2**127), 10**39], [10**40]),
     "in free JSON too": (OBJECT, [{"a": 2**64}], [{"a": 10**60}]),
-    "unless its bounds are long": ({**INTEGER, "minimum": 10**60}, [10**61], [10**99]),
+    "unless its bounds are long": ({**INTEGER, "minimum": 10**60}, [10**61, 10**80], [10**81]),
     "a fraction of a second ends": (
         {**TEXT, "format": "time"},
-        ["10:00:00.123456789Z"],
-        [f"10:00:00.{'0' * 30}Z"],
+        ["10:00:00.123456789Z", f"10:00:00.{'0' * 18}Z"],
+        [f"10:00:00.{'0' * 19}Z"],
     ),
+    "also after a date": (
+        {**TEXT, "format": "date-time"},
+        [f"2024-01-01T10:00:00.{'0' * 18}Z"],
+        [f"2024-01-01T10:00:00.{'0' * 19}Z"],
+    ),
+    "a duration ends": ({**TEXT, "format": "duration"}, [f"P{'1' * 18}D"], [f"P{'1' * 19}D"]),
 }
 
 
@@ -128,6 +134,8 @@ def test_what_was_not_meant_is_left_to_the_literal_reading(schema, meant, unmean
 KEPT_WIDE = {
     "others are allowed": ({**listing(a=TEXT), "additionalProperties": True}, {"b": 1}),
     "others are named": ({**listing(a=TEXT), "propertyNames": {"maxLength": 1}}, {"b": 1}),
+    "others are described": ({**listing(a=TEXT), "unevaluatedProperties": INTEGER}, {"b": 1}),
+    "further items are described": ({"prefixItems": [TEXT], "items": INTEGER}, ["", 1]),
     "a condition does not close": (
         {**OBJECT, "if": listing("a", a=TEXT), "then": {"required": ["b"]}},
         {"a": "", "b": 1, "c": 1},
@@ -226,6 +234,11 @@ def test_a_large_union_whose_discriminator_has_a_default():
 MENDED = {
     "nullable": ({**TEXT, "nullable": True}, ["", None], [1]),
     "nullable beside enum": ({**TEXT, "enum": ["a"], "nullable": True}, ["a", None], ["b"]),
+    "nullable beside a reference": (
+        {"$ref": "#/$defs/text", "nullable": True, "$defs": {"text": TEXT}},
+        ["", None],
+        [1],
+    ),
     "nullable with no type": ({"properties": {}, "nullable": True}, [{}, None], [1]),
     "null keywords": ({**TEXT, "enum": None, "$ref": None, "nullable": True}, ["a", None], [1]),
     "const null is no slip": ({"const": None, "items": None}, [None], [1]),

@@ -8,6 +8,8 @@ import re
 import uuid
 
 import pytest
+from jsonschema import Draft202012Validator
+from jsonschema.validators import validator_for
 
 from harness.text import Language, record, refused
 from vllm_structured_plugin.config import Options
@@ -15,6 +17,7 @@ from vllm_structured_plugin.config import Options
 TEXT, INTEGER = {"type": "string"}, {"type": "integer"}
 DRAFT4 = {"$schema": "http://json-schema.org/draft-04/schema#"}
 DRAFT7 = {"$schema": "http://json-schema.org/draft-07/schema#"}
+DRAFT2019 = {"$schema": "https://json-schema.org/draft/2019-09/schema"}
 ABC = {"properties": dict.fromkeys("abc", INTEGER)}
 PETS = [record(kind={"const": "cat"}, lives=INTEGER), record(kind={"const": "dog"}, bark=TEXT)]
 TREE = {"type": "object", "properties": {"kids": {"type": "array", "items": {"$ref": "#"}}}}
@@ -187,6 +190,25 @@ CASES = {
         ["5"],
         ["null"],
     ),
+    "a keyword of a later draft counts": (
+        {**DRAFT4, "const": 1},
+        ["1"],
+        ["2"],
+    ),
+    "an unknown keyword is an annotation": ({**INTEGER, "x-maximum": 1}, ["2"], ['"2"']),
+    "multiples are decimal": ({"multipleOf": 0.01}, ["0.07"], ["0.071"]),
+    "a step of four digits": ({**INTEGER, "multipleOf": 1009}, ["2018"], ["2019"]),
+    "a number with no bounds may have an exponent": ({"type": "number"}, ["1e3", "-0"], ["1e"]),
+    "a look-behind and a Unicode property": (
+        {**TEXT, "pattern": r"^\p{L}+(?<!x)$"},
+        ['"éa"'],
+        ['"éx"', '"é1"'],
+    ),
+    "as many unique items as can be told apart": (
+        {"items": {**INTEGER, "minimum": 1, "maximum": 62}, "uniqueItems": True},
+        ["[62,1]"],
+        ["[62,1,62]"],
+    ),
     "nothing stands around the value": (
         record(a=INTEGER),
         ['{ "a" : 1 }'],
@@ -199,6 +221,193 @@ CASES = {
 def test_keyword(schema, good, bad):
     language = Language("json", schema)
     assert [text for text in good + bad if text in language] == good
+
+
+NUMBER = {"type": "number"}
+MANY_OPTIONAL = {"properties": {f"k{n}": INTEGER for n in range(63)}}
+
+# name: schema, a text to allow, a text that is valid too but cannot be written
+DEPARTURES = {
+    "an integer has no point": (INTEGER, "1", "1.0"),
+    "an integer has no exponent": (INTEGER, "100", "1e2"),
+    "a constant has one spelling": ({"const": 1.5}, "1.5", "1.50"),
+    "a constant has no needless escape": ({"const": "é"}, '"é"', r'"\u00e9"'),
+    "a constant's keys come as listed": (
+        {"const": {"a": 1, "b": 2}},
+        '{"a":1,"b":2}',
+        '{"b":2,"a":1}',
+    ),
+    "a bounded number has no exponent": ({**NUMBER, "minimum": 0}, "100", "1e2"),
+    "a bounded number has no negative zero": ({**NUMBER, "maximum": 1}, "0", "-0"),
+    "an exclusive bound stops at the next double": (
+        {**NUMBER, "exclusiveMaximum": 3},
+        "2.9999999999999996",
+        "2.9999999999999997",
+    ),
+    "an exclusive bound stops short of zero": (
+        {**NUMBER, "exclusiveMinimum": 0},
+        f"0.{'0' * 29}1",
+        f"0.{'0' * 30}1",
+    ),
+    "a multiple has no exponent": ({"multipleOf": 0.5}, "10", "1e1"),
+    "a multiple has 16 characters": ({"multipleOf": 0.5}, f"1.5{'0' * 13}", f"1.5{'0' * 14}"),
+    "a string has no lone surrogate": (TEXT, r'"\ud83d\ude00"', r'"\ud83d"'),
+    "digits are ASCII": ({"pattern": r"^\d$"}, '"3"', '"٣"'),
+    "word characters are ASCII": ({"pattern": r"^\w$"}, '"e"', '"é"'),
+    "a dot is no carriage return": ({"pattern": "^.$"}, r'"\t"', r'"\r"'),
+    "a part of ASCII has no escapes": ({"pattern": "^[a-z]$"}, '"a"', r'"\u0061"'),
+    "a part of the rest has no escapes": ({"pattern": "^[à-ÿ]$"}, '"é"', r'"\u00e9"'),
+    "unnamed keys follow the required ones": (
+        {**ABC, "required": ["a"]},
+        '{"a":1,"z":1}',
+        '{"z":1,"a":1}',
+    ),
+    "counted keys keep their order": (
+        {**ABC, "required": ["a"], "minProperties": 2, "maxProperties": 3},
+        '{"a":1,"b":1,"c":1}',
+        '{"a":1,"c":1,"b":1}',
+    ),
+    "many optional keys keep their order": (MANY_OPTIONAL, '{"k0":1,"k1":1}', '{"k1":1,"k0":1}'),
+    "white space is bounded": (ABC, f"{{{' ' * 128}}}", f"{{{' ' * 129}}}"),
+    "no white space stands around the value": (INTEGER, "1", "1\n"),
+}
+
+
+@pytest.mark.parametrize(("schema", "written", "unwritten"), DEPARTURES.values(), ids=DEPARTURES)
+def test_a_valid_text_that_cannot_be_written(schema, written, unwritten):
+    judge, language = Draft202012Validator(schema), Language("json", schema)
+    assert judge.is_valid(json.loads(written))
+    assert judge.is_valid(json.loads(unwritten))
+    assert written in language
+    assert unwritten not in language
+
+
+@pytest.mark.parametrize(
+    ("name", "written", "unwritten"),
+    [
+        ("time", "23:59:59Z", "23:59:60Z"),
+        ("date", "0001-01-01", "0000-01-01"),
+        ("duration", "P1Y0M2D", "P1Y2D"),
+        ("duration", "PT1S", "PT0.5S"),
+        ("regex", "(((a)))", "((((a))))"),
+        ("regex", "(?:a)", "(?<name>a)"),
+        ("idn-hostname", "é.fr", "É.fr"),
+        ("idn-hostname", "пример.рф", "مثال.com"),
+        ("idn-hostname", "é" * 15, "é" * 16),
+        ("idn-hostname", "é." * 23 + "éé", "é." * 24 + "é"),
+        ("idn-email", "a@例え.jp", "a@مثال.com"),
+    ],
+)
+def test_a_format_leaves_out_unusual_strings(name, written, unwritten):
+    language = Language("json", {**TEXT, "format": name})
+    assert json.dumps(written, ensure_ascii=False) in language
+    assert json.dumps(unwritten, ensure_ascii=False) not in language
+
+
+def list_of_dynamic_items(anchor="$dynamicAnchor"):
+    """A list that takes any item, unless a schema that refers to it has the anchor too."""
+    return {
+        "$id": "list",
+        "type": "array",
+        "items": {"$dynamicRef": "#item"},
+        "$defs": {"item": {anchor: "item"}},
+    }
+
+
+def list_of(name, item):
+    return {"$id": name, "$ref": "list", "$defs": {"item": {"$dynamicAnchor": "item", **item}}}
+
+
+def strict_tree(draft, anchor, reference):
+    """Extends a tree that allows any key. The extension holds for the kids only if it is found."""
+    tree = {"$id": "tree", **anchor, "type": "object", "properties": {"kids": {"items": reference}}}
+    return {
+        **draft,
+        **ROOT,
+        **anchor,
+        "$ref": "tree",
+        "unevaluatedProperties": False,
+        "$defs": {"tree": tree},
+    }
+
+
+ROOT = {"$id": "https://example.invalid/root"}
+LISTS = [[], ["a"], [1], ["a", 1]]
+TREES = [{"kids": [{"kids": []}]}, {"x": 1}, {"kids": [{"x": 1}]}, {"kids": [{"kids": [{"x": 1}]}]}]
+
+# name: schema, instances for `jsonschema` to judge
+REFERENCES = {
+    "with one anchor, $dynamicRef is $ref": (
+        {"items": {"$dynamicRef": "#item"}, "$defs": {"a": {"$dynamicAnchor": "item", **TEXT}}},
+        LISTS,
+    ),
+    "$dynamicRef takes a pointer": (
+        {"items": {"$dynamicRef": "#/$defs/a"}, "$defs": {"a": TEXT}},
+        LISTS,
+    ),
+    "$ref finds a $dynamicAnchor": (
+        {"items": {"$ref": "#item"}, "$defs": {"a": {"$dynamicAnchor": "item", **TEXT}}},
+        LISTS,
+    ),
+    "the outermost $dynamicAnchor wins": (
+        {
+            **ROOT,
+            "$ref": "integers",
+            "$defs": {
+                "item": {"$dynamicAnchor": "item", **TEXT},
+                "integers": list_of("integers", INTEGER),
+                "list": list_of_dynamic_items(),
+            },
+        },
+        LISTS,
+    ),
+    "a plain $anchor is not overridden": (
+        {
+            **ROOT,
+            "$ref": "texts",
+            "maxItems": 1,
+            "$defs": {"texts": list_of("texts", TEXT), "list": list_of_dynamic_items("$anchor")},
+        },
+        LISTS,
+    ),
+    "one $dynamicRef leads to two places": (
+        {
+            **ROOT,
+            "properties": {"a": {"$ref": "texts"}, "b": {"$ref": "integers"}},
+            "$defs": {
+                "texts": list_of("texts", TEXT),
+                "integers": list_of("integers", INTEGER),
+                "list": list_of_dynamic_items(),
+            },
+        },
+        [{"a": a, "b": b} for a in LISTS for b in LISTS],
+    ),
+    "$dynamicRef extends a recursive schema": (
+        strict_tree({}, {"$dynamicAnchor": "node"}, {"$dynamicRef": "#node"}),
+        TREES,
+    ),
+    "$recursiveRef extends a recursive schema": (
+        strict_tree(DRAFT2019, {"$recursiveAnchor": True}, {"$recursiveRef": "#"}),
+        TREES,
+    ),
+    "without its anchor, $recursiveRef is $ref": (
+        strict_tree(DRAFT2019, {}, {"$recursiveRef": "#"}),
+        TREES,
+    ),
+    "a draft's metaschema is known": (
+        {"$ref": "http://json-schema.org/draft-07/schema#/definitions/nonNegativeInteger"},
+        [0, -1, "0"],
+    ),
+}
+
+
+@pytest.mark.parametrize(("schema", "instances"), REFERENCES.values(), ids=REFERENCES)
+def test_a_reference_leads_where_jsonschema_says(schema, instances):
+    judge = validator_for(schema, default=Draft202012Validator)(schema)
+    valid = [instance for instance in instances if judge.is_valid(instance)]
+    assert 0 < len(valid) < len(instances)
+    language = Language("json", schema)
+    assert [instance for instance in instances if json.dumps(instance) in language] == valid
 
 
 FORMATS = {
@@ -271,6 +480,8 @@ def test_a_whitespace_pattern_cannot_smuggle_text_in():
 
 
 TAGS = {"type": "array", "items": TEXT, "uniqueItems": True}
+FLAGS = {**TAGS, "items": {"type": "boolean"}}
+DICTIONARIES = [{"additionalProperties": {"multipleOf": step}} for step in (2, 3, 5)]
 
 
 @pytest.mark.parametrize(
@@ -283,6 +494,26 @@ TAGS = {"type": "array", "items": TEXT, "uniqueItems": True}
         (record(a={"$ref": "#/$defs/gone"}), "/properties/a", "$ref", "does not exist"),
         ({"$ref": "https://example.invalid/s.json"}, "", "$ref", "never fetched"),
         ({"$ref": "#"}, "", "$ref", "back to itself"),
+        ({"items": {"$dynamicRef": "#gone"}}, "/items", "$dynamicRef", "does not exist"),
+        ({"$dynamicRef": "https://example.invalid/s#a"}, "", "$dynamicRef", "never fetched"),
+        ({"$dynamicAnchor": "a", "$dynamicRef": "#a"}, "", "$dynamicRef", "back to itself"),
+        ({**DRAFT2019, "$recursiveRef": "#"}, "", "$recursiveRef", "back to itself"),
+        ({"pattern": "(?<=ab)c"}, "", "pattern", "look-behind"),
+        ({"pattern": "(?>a)"}, "", "pattern", "atomic group"),
+        ({"pattern": "a*+"}, "", "pattern", "possessive"),
+        ({"pattern": "(a)?(?(1)b)"}, "", "pattern", "conditional group"),
+        ({"not": {"format": "regex"}}, "/not", "format", "Use a pattern"),
+        ({"not": {"format": "idn-email"}}, "/not", "format", "Use a pattern"),
+        ({"not": {"format": "idn-hostname"}}, "/not", "format", "Use a pattern"),
+        ({**TAGS, "items": {"enum": list(range(63))}}, "", "uniqueItems", "up to 62"),
+        ({**FLAGS, "contains": {"const": True}}, "", "uniqueItems", '"contains"'),
+        ({**FLAGS, "prefixItems": [{"const": True}]}, "", "uniqueItems", "one set"),
+        ({"not": FLAGS}, "/not", "uniqueItems", "cannot be negated"),
+        ({"oneOf": DICTIONARIES}, "", "oneOf", "properties that they do not name"),
+        ({"extends": TEXT}, "", "extends", "draft 4"),
+        ({"disallow": "string"}, "", "disallow", "draft 4"),
+        ({"divisibleBy": 2}, "", "divisibleBy", "draft 4"),
+        ({**DRAFT7, "prefixItems": [TEXT], "items": INTEGER}, "", "prefixItems", "later draft"),
         ({"minProperties": 2}, "", "minProperties", "required"),
         (record(a={"required": True}), "/properties/a", "required", "list of property names"),
         (record(next={"$ref": "#"}), "", None, "no JSON value"),
@@ -310,6 +541,13 @@ def test_relax_drops_only_what_cannot_be_enforced():
     assert '["a","b","c"]' not in language
 
 
+def test_a_dropped_one_of_becomes_any_of():
+    language = Language("json", {"oneOf": DICTIONARIES}, relax=True)
+    assert [problem.keyword for problem in language.dropped] == ["oneOf"]
+    assert "{}" in language  # it fits every branch
+    assert '{"a":1}' not in language
+
+
 def test_relax_does_not_excuse_a_mistake():
     assert refused("json", {"type": "text"}, relax=True).problems[0].category == "invalid"
 
@@ -318,6 +556,35 @@ def test_a_schema_that_explodes_is_refused_by_its_size():
     choices = [{"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}]} for n in range(30)]
     error = refused("json", {"allOf": choices}, limits=Options(max_expanded_size=2000))
     assert "max_expanded_size" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("small", "large", "keyword"),
+    [
+        ({"multipleOf": 101}, {"multipleOf": 100_003}, "multipleOf"),
+        ({"pattern": "a[ab]{20}$"}, {"not": {"pattern": "a[ab]{20}$"}}, "pattern"),
+    ],
+)
+def test_an_automaton_that_explodes_is_refused_by_its_keyword(small, large, keyword):
+    limits = Options(max_expanded_size=50_000)
+    assert not Language("json", small, limits=limits).dropped
+    (problem,) = refused("json", large, limits=limits).problems
+    assert (problem.category, problem.keyword) == ("limit", keyword)
+
+
+def test_too_many_alternatives_are_refused():
+    choices = [{"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}]} for n in range(13)]
+    problem = refused("json", {"allOf": choices}).problems[0]
+    assert problem.keyword == "allOf"
+    assert "more than 2,048 alternatives" in problem.reason
+
+
+def test_unnamed_keys_may_repeat_so_they_count_as_one():
+    schema = {**ABC, "required": ["a"], "minProperties": 2}
+    language = Language("json", schema)
+    assert '{"a":1,"z":1,"z":2}' in language
+    assert '{"a":1}' not in language
+    assert refused("json", {**schema, "minProperties": 3}).problems[0].keyword == "minProperties"
 
 
 @pytest.mark.parametrize(
