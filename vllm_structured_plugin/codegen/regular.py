@@ -16,9 +16,9 @@ from vllm_structured_plugin.errors import refusal
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.assembler import Assembler, Range
 from vllm_structured_plugin.program.instructions import Address, Program
-from vllm_structured_plugin.regular import charset, dfa, regex
+from vllm_structured_plugin.regular import automata, charset, regex
+from vllm_structured_plugin.regular.automata import Automaton
 from vllm_structured_plugin.regular.charset import CharSet
-from vllm_structured_plugin.regular.dfa import Dfa
 from vllm_structured_plugin.regular.dialect import Dialect
 from vllm_structured_plugin.regular.regex import Language
 
@@ -34,7 +34,7 @@ def program_cache() -> LRUCache[Hashable, Program]:
 
 def for_regex(pattern: str) -> Program:
     texts = regex.language(pattern, Dialect.PYTHON, whole=True)
-    long_enough = texts.dfa.at_least(texts.shortest)
+    long_enough = texts.automaton.at_least(texts.shortest)
     if not long_enough.has_path(texts.longest):
         raise refusal("unsatisfiable", "matches no text at all.")
     return for_language(Language(long_enough, longest=texts.longest))
@@ -49,7 +49,7 @@ def for_language(texts: Language) -> Program:
 def for_json_string(texts: Language) -> Program:
     """Its texts in quotes, with JSON's escapes."""
     asm = Assembler()
-    free_nodes = _always_continuing(texts.dfa, _PLAIN)
+    free_nodes = _always_continuing(texts.automaton, _PLAIN)
     contents = _write(asm, texts, op.VALUE, op.IN_STRING, free_nodes)
     return asm.finish(asm.literal(op.SYNTAX, b'"', contents))
 
@@ -81,8 +81,8 @@ def characters(
     return asm.fork((asm.read(role, ranges), *calls))
 
 
-def _blanks(pattern: str | None) -> Dfa:
-    any_blanks = dfa.repeating(_WHITESPACE)
+def _blanks(pattern: str | None) -> Automaton:
+    any_blanks = automata.repeating(_WHITESPACE)
     if pattern is None:
         return any_blanks
     matched = regex.automaton(pattern, Dialect.PYTHON, whole=True)
@@ -90,14 +90,14 @@ def _blanks(pattern: str | None) -> Dfa:
         if not all(charset.intersect(chars, _WHITESPACE) for chars, _ in edges):
             raise refusal("invalid", "may match only spaces, tabs and line ends.")
     # A class such as \s holds other blanks too, which JSON does not allow: leave those out.
-    return dfa.intersect(matched, any_blanks)
+    return automata.intersect(matched, any_blanks)
 
 
 def _write(
     asm: Assembler, texts: Language, role: int, shortcut: int, free_nodes: Container[int]
 ) -> Address:
     """A rule for the texts. At the `free_nodes`, what that kind of `shortcut` promises holds."""
-    graph = texts.dfa
+    graph = texts.automaton
     longest = op.UNLIMITED if texts.longest is None else min(texts.longest, op.UNLIMITED)
     is_counted = longest < op.UNLIMITED
     in_json = shortcut == op.IN_STRING
@@ -129,14 +129,14 @@ def _write(
     return labels[0]
 
 
-def _margin(graph: Dfa) -> int:
+def _margin(graph: Automaton) -> int:
     """How many characters before the length's limit the count may begin to rule some out."""
     if _is_chain(graph) and graph.accepting[-1]:
         return 0  # there is one way on, so only the limit itself ends it
     return max(graph.distances.values(), default=0)
 
 
-def _is_chain(graph: Dfa) -> bool:
+def _is_chain(graph: Automaton) -> bool:
     """Whether each node has one edge, which does not lead back."""
     for node, edges in enumerate(graph.edges):
         if len(edges) != 1:
@@ -147,7 +147,7 @@ def _is_chain(graph: Dfa) -> bool:
     return True
 
 
-def _always_continuing(graph: Dfa, chars: CharSet) -> set[int]:
+def _always_continuing(graph: Automaton, chars: CharSet) -> set[int]:
     """The nodes from which every run of these characters stays in the graph."""
 
     def leads_to(source: int, node: int) -> bool:

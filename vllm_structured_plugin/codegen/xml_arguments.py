@@ -19,7 +19,7 @@ from vllm_structured_plugin.constraint import JsonStyle
 from vllm_structured_plugin.errors import Problem, RefusalError
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.instructions import Address, Program
-from vllm_structured_plugin.regular import dfa, regex
+from vllm_structured_plugin.regular import automata, regex
 from vllm_structured_plugin.regular.dialect import Dialect
 from vllm_structured_plugin.regular.regex import Language
 from vllm_structured_plugin.schema import strings
@@ -51,7 +51,9 @@ def for_plan(plan: Plan, style: JsonStyle, style_name: str) -> Written:
 def _bare_text(shape: String, pattern: str) -> Program:
     """The strings of the shape that match the pattern, with no quotes or escapes."""
     texts = strings.language(shape)
-    matching = dfa.intersect(texts.dfa, regex.automaton(pattern, Dialect.PYTHON, whole=True))
+    matching = automata.intersect(
+        texts.automaton, regex.automaton(pattern, Dialect.PYTHON, whole=True)
+    )
     if not matching.has_path(texts.longest):
         reason = "asks for a key or a string that cannot be written in this style of tag."
         raise RefusalError(Problem("unsupported", reason, ""))

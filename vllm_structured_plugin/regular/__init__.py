@@ -3,5 +3,5 @@
     pattern --syntax--> tree --nfa--> nodes with look-around --subsets--> automaton
 
 `regex` runs those steps, and `dialect` says which characters a class such as \\w stands for.
-`charset`, `graph` and `dfa` are the data types. Nothing here knows of bytes or tokens.
+`charset`, `graph` and `automata` are the data types. Nothing here knows of bytes or tokens.
 """

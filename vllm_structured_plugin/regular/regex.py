@@ -10,8 +10,8 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from vllm_structured_plugin.regular import dfa, nfa, syntax, tree
-from vllm_structured_plugin.regular.dfa import Automaton, Dfa
+from vllm_structured_plugin.regular import automata, nfa, syntax, tree
+from vllm_structured_plugin.regular.automata import Automaton, Dfa
 from vllm_structured_plugin.regular.dialect import Dialect, single_character
 from vllm_structured_plugin.regular.subsets import Subsets, TooManyStatesError
 
@@ -23,21 +23,21 @@ _STATES_PER_SET = 1.5  # for each character or class of the regex, with its repe
 class Language(NamedTuple):
     """The texts that the automaton accepts, if their length in characters is within the bounds."""
 
-    dfa: Automaton
+    automaton: Automaton
     shortest: int = 0
     longest: int | None = None
 
     def is_empty(self) -> bool:
         """Only for a language whose lower bound is built into its automaton."""
         assert self.shortest == 0
-        return not self.dfa.has_path(self.longest)
+        return not self.automaton.has_path(self.longest)
 
     def holds(self, text: str) -> bool:
         if len(text) < self.shortest:
             return False
         if self.longest is not None and len(text) > self.longest:
             return False
-        return self.dfa is dfa.EVERYTHING or dfa.matches(self.dfa, text)
+        return self.automaton is automata.EVERYTHING or automata.matches(self.automaton, text)
 
 
 @lru_cache(maxsize=256)
@@ -70,7 +70,7 @@ def language(pattern: str, dialect: Dialect, *, whole: bool) -> Language:
             if run := _as_run(body, regex.flags, dialect, must_reach_end=False):
                 without = regex._replace(items=(*caret, *rest))
                 matching = _small_automaton(without, dialect, whole=whole)
-                return Language(dfa.intersect(matching, run.dfa), run.shortest, run.longest)
+                return run._replace(automaton=automata.intersect(matching, run.automaton))
     return Language(_small_automaton(regex, dialect, whole=whole))
 
 
@@ -94,5 +94,5 @@ def _as_run(
     match items:
         case (tree.Repeat((repeated,), least, most, is_greedy=True),):
             if chars := single_character(repeated, flags, dialect):
-                return Language(dfa.repeating(chars), least, most)
+                return Language(automata.repeating(chars), least, most)
     return None

@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from typing import TypeAlias
 
 from vllm_structured_plugin.meter import spend
-from vllm_structured_plugin.regular import charset, dfa, nfa
+from vllm_structured_plugin.regular import automata, charset, nfa
+from vllm_structured_plugin.regular.automata import Automaton, Dfa
 from vllm_structured_plugin.regular.charset import CharSet
-from vllm_structured_plugin.regular.dfa import Automaton, Dfa
 from vllm_structured_plugin.regular.graph import explore
 
 # Plain tuples, since the innermost loops build them and a NamedTuple is slower to build.
@@ -44,7 +44,7 @@ class Subsets:
             if explored > most_states:
                 raise TooManyStatesError
             explored += 1
-            return dfa.grouped(self._edges(threads))
+            return automata.grouped(self._edges(threads))
 
         return Dfa(explore(self._start, successors, _accepts).trimmed())
 
@@ -52,7 +52,7 @@ class Subsets:
         """One state for each thread. The mask table then merges them, but only as they are met."""
 
         def successors(threads: _Threads) -> Iterator[tuple[CharSet, _Threads]]:
-            return dfa.grouped(
+            return automata.grouped(
                 (chars, frozenset({thread}))
                 for chars, reached in self._edges(threads)
                 for thread in reached

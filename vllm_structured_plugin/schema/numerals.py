@@ -14,9 +14,9 @@ from fractions import Fraction
 from functools import lru_cache, reduce
 from typing import NamedTuple
 
-from vllm_structured_plugin.regular import charset, dfa, regex
+from vllm_structured_plugin.regular import automata, charset, regex
+from vllm_structured_plugin.regular.automata import Automaton, Dfa
 from vllm_structured_plugin.regular.charset import CharSet
-from vllm_structured_plugin.regular.dfa import Automaton, Dfa
 from vllm_structured_plugin.regular.dialect import Dialect
 from vllm_structured_plugin.regular.graph import State, explore
 from vllm_structured_plugin.regular.regex import Language
@@ -76,10 +76,10 @@ def language(shape: Number) -> Language:
             parts.append(_beyond(bound if shape.whole else _inclusive(bound, side), side))
     if shape.step and not (shape.whole and shape.step == 1):
         parts.append(_multiples(shape.step))
-    parts.extend(dfa.complement(_multiples(step)) for step in shape.avoided_steps)
+    parts.extend(automata.complement(_multiples(step)) for step in shape.avoided_steps)
     rounding_matters = not shape.whole and (shape.step or shape.avoided_steps)
     longest = _LONGEST_EXACT if rounding_matters else None
-    return Language(reduce(dfa.intersect, parts), longest=longest)
+    return Language(reduce(automata.intersect, parts), longest=longest)
 
 
 def _inclusive(bound: Bound, side: int) -> Bound:
@@ -171,7 +171,7 @@ def _machine(
 
     def successors(state: State) -> Iterator[tuple[CharSet, State]]:
         edges = ((chars, advance(state, character)) for character, chars in _ALPHABET.items())
-        return dfa.grouped((chars, target) for chars, target in edges if target is not None)
+        return automata.grouped((chars, target) for chars, target in edges if target is not None)
 
     return Dfa(explore(start, successors, accepts))
 

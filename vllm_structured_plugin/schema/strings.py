@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from vllm_structured_plugin.errors import refusal
-from vllm_structured_plugin.regular import dfa, regex
-from vllm_structured_plugin.regular.dfa import Automaton
+from vllm_structured_plugin.regular import automata, regex
+from vllm_structured_plugin.regular.automata import Automaton
 from vllm_structured_plugin.regular.dialect import Dialect
 from vllm_structured_plugin.regular.regex import Language
 from vllm_structured_plugin.schema.formats import FORMATS
@@ -57,7 +57,7 @@ def filter_allowed(shape: String, texts: tuple[str, ...]) -> tuple[str, ...]:
     if shape.values is not None:
         values = frozenset(shape.values)
         return tuple(text for text in texts if text in values)
-    lengths = Language(dfa.EVERYTHING, shape.shortest, shape.longest)
+    lengths = Language(automata.EVERYTHING, shape.shortest, shape.longest)
     languages = [lengths, *map(_passing, shape.tests)]
     return tuple(text for text in texts if all(allowed.holds(text) for allowed in languages))
 
@@ -65,11 +65,11 @@ def filter_allowed(shape: String, texts: tuple[str, ...]) -> tuple[str, ...]:
 @lru_cache(maxsize=256)
 def language(shape: String) -> Language:
     """The texts of a shape without `values`. The lower bound on length is in the automaton."""
-    automaton: Automaton = dfa.EVERYTHING
+    automaton: Automaton = automata.EVERYTHING
     shortest = shape.shortest
     longest = shape.longest
     for passing in map(_passing, shape.tests):
-        automaton = dfa.intersect(automaton, passing.dfa)
+        automaton = automata.intersect(automaton, passing.automaton)
         shortest = max(shortest, passing.shortest)
         longest = tighter(longest, passing.longest)
     return Language(automaton.at_least(shortest), longest=longest)
@@ -78,12 +78,13 @@ def language(shape: String) -> Language:
 @lru_cache(maxsize=256)
 def _passing(test: TextTest | Among) -> Language:
     if isinstance(test, Among):
-        listed = dfa.of_texts(test.texts)
-        return Language(listed if test.wanted else dfa.complement(listed))
+        listed = automata.of_texts(test.texts)
+        return Language(listed if test.wanted else automata.complement(listed))
     if test.kind == "pattern":
         if test.wanted:
             return regex.language(test.argument, Dialect.BOTH, whole=False)
-        return Language(dfa.complement(regex.automaton(test.argument, Dialect.EITHER, whole=False)))
+        matching = regex.automaton(test.argument, Dialect.EITHER, whole=False)
+        return Language(automata.complement(matching))
     known = FORMATS[test.argument]
     matching = regex.automaton(known.pattern, Dialect.PYTHON, whole=True)
     if test.wanted:
@@ -91,4 +92,4 @@ def _passing(test: TextTest | Among) -> Language:
     if not known.is_complete:
         reason = f'cannot rule out strings of format "{test.argument}". Use a pattern instead.'
         raise refusal("unsupported", reason)
-    return Language(dfa.complement(matching))
+    return Language(automata.complement(matching))
