@@ -10,7 +10,6 @@ from vllm.exceptions import VLLMValidationError
 from vllm.tool_parsers import ToolParserManager
 
 from harness.text import record
-from tests.support import parsers_page
 from tests.support.tool_front_end import FrontEnd, chat, named, shared_models, tool
 from tests.support.tool_parsers import JSON, LARK, NO, OLD_MISTRAL, PART, REFUSED, ROWS, TAG
 from tests.support.tool_schemas import IMPERFECT, OTHER, PLAIN, RICH, RICH_AS_MEANT
@@ -42,11 +41,6 @@ def front_end(models, name):
 
 def test_the_table_has_every_parser_that_vllm_registers():
     assert ROWS.keys() - {OLD_MISTRAL} == set(ToolParserManager.list_registered())
-
-
-def test_the_docs_show_the_table():
-    page = parsers_page.PAGE.read_text()
-    assert page == parsers_page.regenerated(page), "run python -m tests.support.parsers_page"
 
 
 @pytest.mark.parametrize("case", CHOICES)

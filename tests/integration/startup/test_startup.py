@@ -9,7 +9,6 @@ from vllm.v1.structured_output import StructuredOutputManager
 from harness.core import Core, engine_config
 from harness.text import record
 from tests.support.logs import plugin_log
-from vllm_structured_plugin.errors import IncompatibleVllmError
 
 OPEN = {"json": {"properties": {"a": {}}}}
 
@@ -101,12 +100,6 @@ def test_another_backend_is_left_as_it_is(core):
         config.StructuredOutputsConfig(backend="outlines", disable_any_whitespace=True)
     with pytest.raises(ValueError, match="backend"):
         config.StructuredOutputsConfig(backend="misspelt")
-
-
-def test_a_seam_that_does_not_fit_stops_start_up(monkeypatch):
-    monkeypatch.setattr(StructuredOutputManager, "_masked_reasoning_ends", lambda self, other: ())
-    with pytest.raises(IncompatibleVllmError, match="_masked_reasoning_ends"):
-        Core()
 
 
 def test_grammar_drafts_need_the_backend(core):

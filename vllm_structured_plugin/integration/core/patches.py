@@ -7,7 +7,8 @@ from vllm_structured_plugin.integration.shared import metrics, requirements
 
 
 def install() -> None:
+    requirements.check(requirements.CORE)
     stop_check.install()
     turns.install()
     metrics.install_sender()
-    requirements.check(requirements.CORE)  # last, so that every class is loaded
+    requirements.check_loaded_classes()  # last, since patching loads them

@@ -49,6 +49,7 @@ _Rest = ParamSpec("_Rest")
 
 @cache
 def install() -> None:
+    requirements.check(requirements.FRONT_END)
     validation.install()
     streams.install()
     beam_search.install()
@@ -57,7 +58,7 @@ def install() -> None:
     metrics.install_receiver()
     patching.wrap(FrontEnd.PROCESS_INPUTS, _process_inputs)
     patching.wrap(FrontEnd.ADD_REQUEST, _add_request)
-    requirements.check(requirements.FRONT_END)  # last, so that every class is loaded
+    requirements.check_loaded_classes()  # last, since patching loads them
 
 
 def start(processor: InputProcessor) -> None:

@@ -64,7 +64,7 @@ def _validate(
     if (
         structured is None
         or config is None
-        or config.backend != BACKEND
+        or not selection.names_backend(config)
         # vLLM refuses these three itself, before it looks at any backend.
         or model_config.is_diffusion
         or tokenizer is None

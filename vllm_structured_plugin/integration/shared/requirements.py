@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import inspect
+import re
+import sys
+from functools import cache
 from typing import NamedTuple
 
-from vllm_structured_plugin.integration.shared import patching
+from vllm_structured_plugin.integration.shared import attributes, patching
 
 
 class Method(NamedTuple):
-    """One that we override or call."""
+    """One that we override, or a private one that we call."""
 
     target: str  # "module:attribute"
     parameters: str  # as vLLM declares them, without types or defaults
-
-    def check(self) -> None:
-        patching.check_signature(self.target, self.parameters)
 
 
 _MANAGER = "vllm.v1.structured_output:StructuredOutputManager"
@@ -22,6 +23,24 @@ _PARSER = "vllm.parser.abstract_parser"
 _STATE = "vllm.v1.engine.output_processor:RequestState"
 _SPECULATION = "vllm.v1.worker.gpu.spec_decode"
 _SPECULATOR = f"{_SPECULATION}.ngram.speculator:NgramGPUSpeculator"
+_DETOKENIZER = "vllm.v1.engine.detokenizer:BaseIncrementalDetokenizer"
+_BACKEND_TYPES = "vllm.v1.structured_output.backend_types"
+_GRAMMAR = f"{_BACKEND_TYPES}:StructuredOutputGrammar"
+
+# Beam search uses these in the front end.
+_BACKEND = (
+    Method(
+        f"{_BACKEND_TYPES}:StructuredOutputBackend.compile_grammar",
+        "self, request_type, grammar_spec, stop_token_ids",
+    ),
+    Method(f"{_BACKEND_TYPES}:StructuredOutputBackend.destroy", "self"),
+    Method(f"{_GRAMMAR}.accept_tokens", "self, request_id, tokens"),
+    Method(f"{_GRAMMAR}.validate_tokens", "self, tokens"),
+    Method(f"{_GRAMMAR}.rollback", "self, num_tokens"),
+    Method(f"{_GRAMMAR}.fill_bitmask", "self, bitmask, batch_index"),
+    Method(f"{_GRAMMAR}.is_terminated", "self"),
+    Method(f"{_GRAMMAR}.reset", "self"),
+)
 
 STARTUP = (
     Method(f"{_SPECULATION}.speculator_config:register_speculative_method", "name, config_cls"),
@@ -35,10 +54,10 @@ FRONT_END = (
     ),
     Method(f"{_STATE}._new_completion_output", "self, token_ids, finish_reason, stop_reason"),
     Method(f"{_STATE}.apply_streaming_update", "self, update"),
-    Method(
-        "vllm.v1.engine.detokenizer:BaseIncrementalDetokenizer.update",
-        "self, new_token_ids, stop_terminated",
-    ),
+    Method(f"{_DETOKENIZER}.update", "self, new_token_ids, stop_terminated"),
+    Method(f"{_DETOKENIZER}.get_next_output_text", "self, finished, delta"),
+    Method(f"{_DETOKENIZER}.num_output_tokens", "self"),
+    *_BACKEND,
     Method("vllm.entrypoints.serve.engine.serving:BaseServing._extract_prompt_len", "self, prompt"),
 )
 
@@ -54,6 +73,11 @@ TOOL_CALLS = (
         "self, delta_text, delta_token_ids, request, prompt_token_ids, *, finished",
     ),
     Method(f"{_PARSER}:DelegatingParser._apply_structural_tag", "self, request"),
+    Method("vllm.parser.chat_parsing.response_parser:_schema_types", "schema"),
+    Method(
+        "vllm.tool_parsers.k2_horizon_tool_parser:K2HorizonToolParser._request_tool_format",
+        "request",
+    ),
 )
 
 # Its module can be imported only with an optional package.
@@ -77,6 +101,7 @@ CORE = (
         f"{_MANAGER}._get_constraint_bounds", "self, request, spec_tokens, spec_tokens_committed"
     ),
     Method(f"{_MANAGER}._masked_reasoning_ends", "self, request"),
+    *_BACKEND,
 )
 
 DRAFT_METHOD = (Method(f"{_SPECULATION}.speculator_config:SpeculatorConfig.configure", "spec"),)
@@ -96,6 +121,35 @@ WORKER = (
 )
 
 
-def check(requirements: tuple[Method, ...]) -> None:
-    for requirement in requirements:
-        requirement.check()
+def check(methods: tuple[Method, ...]) -> None:
+    for method in methods:
+        patching.check_signature(method.target, method.parameters)
+
+
+def check_loaded_classes() -> None:
+    """Look for `attributes.USED`. A process has no use for the classes that it has not loaded."""
+    for target, names in attributes.USED.items():
+        module, _, _ = target.partition(":")
+        if module in sys.modules:
+            check_attributes(target, names)
+
+
+def check_attributes(target: str, names: str) -> None:
+    owner = patching.find(target)
+    if not isinstance(owner, type):
+        raise patching.misfit(f"{target} is not a class")
+    for name in names.split():
+        if not hasattr(owner, name) and not any(name in _fields(base) for base in owner.__mro__):
+            raise patching.misfit(f"{target} has no attribute {name}")
+
+
+@cache
+def _fields(owner: type) -> set[str]:
+    """There is no instance to ask yet, so these are what the class declares or its code sets.
+
+    That is read from the source, since another plugin may have wrapped the constructor.
+    """
+    if not owner.__module__.startswith("vllm."):
+        return set()
+    assigned = re.findall(r"\bself\.(\w+)(?:: | = )", inspect.getsource(owner))
+    return {*inspect.get_annotations(owner), *assigned}

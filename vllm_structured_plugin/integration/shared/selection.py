@@ -27,7 +27,11 @@ _lock = Lock()  # held while a service is looked up or made
 def is_selected(vllm_config: VllmConfig | None) -> bool:
     # Asked under every backend, so a config that lacks the field must not be an error.
     config: StructuredOutputsConfig | None = getattr(vllm_config, "structured_outputs_config", None)
-    return config is not None and config.backend == BACKEND
+    return config is not None and names_backend(config)
+
+
+def names_backend(config: StructuredOutputsConfig) -> bool:
+    return config.backend == BACKEND
 
 
 def drafts_from_grammar(vllm_config: VllmConfig) -> bool:

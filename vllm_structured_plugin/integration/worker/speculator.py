@@ -46,6 +46,7 @@ class GrammarSpeculator(NgramGPUSpeculator):
         self, vllm_config: VllmConfig, device: torch.device, req_states: RequestState
     ) -> None:
         requirements.check(requirements.WORKER)
+        requirements.check_loaded_classes()
         super().__init__(vllm_config, device, req_states)
         options = selection.register_engine(vllm_config)
         model_config = vllm_config.model_config

@@ -1,0 +1,30 @@
+"""Writes the parts of the docs that follow from code: `python -m tests.support.pages`."""
+
+from pathlib import Path
+
+from tests.support import patch_tables, reasoning_parsers, tool_parsers
+
+DOCS = Path(__file__).parents[2] / "docs"
+# Each part stands between the comments `<!-- NAME -->` and `<!-- end of NAME -->`.
+PARTS = {
+    "parsers.md": {
+        "tool parsers": tool_parsers.markdown,
+        "reasoning parsers": reasoning_parsers.markdown,
+    },
+    "patches.md": {"patch points": patch_tables.markdown},
+}
+
+
+def regenerated(name):
+    page = (DOCS / name).read_text()
+    for part, markdown in PARTS[name].items():
+        start = f"<!-- {part} -->"
+        before = page[: page.index(start)]
+        after = page[page.index(f"<!-- end of {part} -->") :]
+        page = f"{before}{start}\n{markdown()}\n{after}"
+    return page
+
+
+if __name__ == "__main__":
+    for name in PARTS:
+        (DOCS / name).write_text(regenerated(name))
