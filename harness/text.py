@@ -52,7 +52,7 @@ class Language:
     def __init__(self, kind, spec, *, limits=None, steerable=False, **style):
         text = spec if isinstance(spec, str) else json.dumps(spec)
         constraint = Constraint(kind, text, JsonStyle(**style), steerable)
-        found = route.translate(constraint, limits or Options())
+        found = route.translate(constraint, (limits or Options()).compile_limits)
         self.program, self.dropped = found.target, found.dropped
 
     def cursor(self):

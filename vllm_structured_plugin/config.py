@@ -9,6 +9,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
+from vllm_structured_plugin.compile_limits import Limits
+from vllm_structured_plugin.constraint import DEFAULT_MAX_WHITESPACE
 from vllm_structured_plugin.errors import OptionError
 
 BACKEND = "structured_plugin"
@@ -35,7 +37,7 @@ class Options(BaseModel):
     # Unset, only tools that are not strict are relaxed.
     on_unsupported: Literal["refuse", "relax"] | None = None
     finish_within_budget: bool = False
-    max_whitespace: int = Field(default=128, ge=0, le=2**20)
+    max_whitespace: int = Field(default=DEFAULT_MAX_WHITESPACE, ge=0, le=2**20)
     # Unset, it follows `schema_reading`.
     strict_key_order: bool | None = None
 
@@ -62,6 +64,17 @@ class Options(BaseModel):
     @property
     def table_bytes(self) -> int:
         return self.cache_bytes - self.compile_cache_bytes - self.side_table_bytes
+
+    @property
+    def compile_limits(self) -> Limits:
+        return Limits(
+            compile_timeout_s=self.compile_timeout_s,
+            compile_memory_bytes=self.compile_memory_bytes,
+            max_nesting=self.max_nesting,
+            max_reference_depth=self.max_reference_depth,
+            max_choices=self.max_choices,
+            max_expanded_size=self.max_expanded_size,
+        )
 
     @classmethod
     def parse(cls, given: object) -> Options:

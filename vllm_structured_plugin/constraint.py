@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
 from typing import Literal
 
-from vllm_structured_plugin.config import Options
-
 Kind = Literal["json", "regex", "choice", "grammar", "structural_tag"]
+
+DEFAULT_MAX_WHITESPACE = 128  # fits 30 levels of four-space indents
 
 
 class Change(StrEnum):
@@ -38,7 +38,7 @@ class JsonStyle:
     """The settings that bear on how a JSON Schema is read and its instances are spelled."""
 
     # From the request and its options.
-    max_whitespace: int = Options().max_whitespace
+    max_whitespace: int = DEFAULT_MAX_WHITESPACE
     whitespace_pattern: str | None = None
     closed_objects: bool = False  # vLLM's `disable_additional_properties`
     relax: bool = False  # keywords that cannot be enforced are dropped, not refused

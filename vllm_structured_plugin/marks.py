@@ -9,13 +9,11 @@ from __future__ import annotations
 import json
 from typing import NamedTuple, TypeAlias
 
-from vllm_structured_plugin.config import BACKEND
-
 Schema: TypeAlias = dict[str, object]
 
-_STRICT = f"{BACKEND} strict tool: "
-_LENIENT = f"{BACKEND} tool: "
-_ANSWER = f"{BACKEND} answer"
+_STRICT = "structured_plugin strict tool: "
+_LENIENT = "structured_plugin tool: "
+_ANSWER = "structured_plugin answer"
 
 
 class Tool(NamedTuple):

@@ -2,6 +2,8 @@
 
 import gc
 import json
+import subprocess
+import sys
 import threading
 import weakref
 from concurrent.futures import wait
@@ -71,6 +73,14 @@ def test_many_who_ask_at_once_share_one_compile_and_failures_are_kept():
         errors = [str(shared.submit(Constraint("regex", "(")).exception()) for _ in range(3)]
     assert len(results) == len(set(errors)) == 1
     assert len(stats.drain()["timings"]["compile_seconds"]) == 2
+
+
+def test_a_compile_process_starts_without_the_heavy_libraries():
+    code = (
+        "import sys, vllm_structured_plugin.compile.process; "
+        "print({'numpy', 'pydantic'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
 def test_the_cache_is_bounded_in_bytes():

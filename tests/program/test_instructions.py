@@ -68,7 +68,7 @@ def test_a_rule_has_a_register_of_its_own_and_gives_the_callers_back(accepted):
 def test_a_bit_is_claimed_once_and_room_counts_the_bits(accepted):
     instructions = [
         instruction(op.FORK, 0, then=10),
-        instruction(op.ROOM, 2, then=15),
+        instruction(op.FEWER, 2, then=15),
         instruction(op.FORK, 25, then=20),
         instruction(op.FORK, 35, then=45),
         instruction(op.CLAIM, 0, then=30),

@@ -69,7 +69,7 @@ def test_a_loop_and_a_recursive_rule_are_printed_once():
         ),
         (instruction(op.SHORTCUT, op.IN_GAP, 128), "shortcut  in gap, at most 128"),
         (instruction(op.SHORTCUT, op.IN_TEXT, op.UNLIMITED), "shortcut  in text"),
-        (instruction(op.ROOM, 2), "room      if fewer than 2 bits"),
+        (instruction(op.FEWER, 2), "fewer     than 2 bits set"),
         (instruction(op.CLAIM, 7), "claim     bit 7"),
         (instruction(op.CLAIM, 7, 4), "claim     bit 7, distance +4"),
         (instruction(op.TEXT, 0, 255), "text      0x00-0xff"),

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from vllm_structured_plugin import lark_lexer, marks
 from vllm_structured_plugin.codegen import schemas
-from vllm_structured_plugin.config import Options
+from vllm_structured_plugin.compile_limits import Limits
 from vllm_structured_plugin.constraint import JsonStyle
 from vllm_structured_plugin.errors import Problem, RefusalError
 from vllm_structured_plugin.json_types import Json
@@ -48,7 +48,7 @@ class _Part(NamedTuple):
     to_blame: tuple[Problem, ...] = ()
 
 
-def versions(grammar: str, style: JsonStyle, limits: Options) -> Versions:
+def versions(grammar: str, style: JsonStyle, limits: Limits) -> Versions:
     if not marks.has_mark(grammar):
         return Versions([Version(grammar)], [])
     parts = list(_parts(grammar, style, limits))
@@ -66,7 +66,7 @@ def _joined(parts: list[Version]) -> Version:
     return Version("".join(part.text for part in parts), dropped)
 
 
-def _parts(grammar: str, style: JsonStyle, limits: Options) -> Iterator[_Part]:
+def _parts(grammar: str, style: JsonStyle, limits: Limits) -> Iterator[_Part]:
     between: list[str] = []
     for lexeme in lark_lexer.lexemes(grammar):
         is_schema = lexeme.kind is Kind.JSON and between[-1].startswith("%json")
@@ -88,7 +88,7 @@ def _unchanged(text: str, to_blame: tuple[Problem, ...] = ()) -> _Part:
     return _Part(version, version, version, to_blame)
 
 
-def _strict(schema: Json, style: JsonStyle, limits: Options) -> _Part:
+def _strict(schema: Json, style: JsonStyle, limits: Limits) -> _Part:
     """Where our export would lose anything, llguidance enforces the client's own or refuses."""
     own = Version(json.dumps(schema))
     try:
@@ -102,7 +102,7 @@ def _strict(schema: Json, style: JsonStyle, limits: Options) -> _Part:
     return _unchanged(own.text, to_blame=full.dropped)
 
 
-def _lenient(schema: Json, style: JsonStyle, limits: Options) -> _Part:
+def _lenient(schema: Json, style: JsonStyle, limits: Limits) -> _Part:
     """The full export, then the plain one, then any object: such a tool is never refused."""
     try:
         plan = schemas.plan_for(schema, style, limits)
@@ -115,7 +115,7 @@ def _lenient(schema: Json, style: JsonStyle, limits: Options) -> _Part:
     return _Part(first=full, second=plain, last=free)
 
 
-def _exported(schema: Json, plan: Plan, limits: Options, *, plain: bool) -> Version:
+def _exported(schema: Json, plan: Plan, limits: Limits, *, plain: bool) -> Version:
     with metered(limits.max_expanded_size):
         exported, lost = export.for_llguidance(plan, plain=plain)
     if isinstance(exported, dict):

@@ -19,7 +19,7 @@ from cachetools import LRUCache, cached
 
 from vllm_structured_plugin import marks
 from vllm_structured_plugin.codegen import json_value, xml_arguments
-from vllm_structured_plugin.config import Options
+from vllm_structured_plugin.compile_limits import Limits
 from vllm_structured_plugin.constraint import Change, JsonStyle
 from vllm_structured_plugin.errors import Problem, RefusalError
 from vllm_structured_plugin.json_types import Json
@@ -56,7 +56,7 @@ class _Compiled(NamedTuple):
 class Linker:
     """Gathers the schemas of one constraint into one program."""
 
-    def __init__(self, limits: Options) -> None:
+    def __init__(self, limits: Limits) -> None:
         self.asm = Assembler()
         self._limits = limits
         self._changes: set[Change] = set()
@@ -94,12 +94,12 @@ class Linker:
         )
 
 
-def for_schema(schema: Json, style: JsonStyle, limits: Options) -> Linked:
+def for_schema(schema: Json, style: JsonStyle, limits: Limits) -> Linked:
     linker = Linker(limits)
     return linker.finish(linker.rule(schema, style))
 
 
-def plan_for(schema: Json, style: JsonStyle, limits: Options) -> Plan:
+def plan_for(schema: Json, style: JsonStyle, limits: Limits) -> Plan:
     """For a schema that a grammar library will enforce."""
     return _with_plan(schema, style_for(schema, style), limits, use=lambda plan: plan)
 
@@ -130,7 +130,7 @@ def once_each(problems: Iterable[Problem]) -> tuple[Problem, ...]:
     key=lambda schema, *settings: (json.dumps(schema), *settings),
     lock=Lock(),
 )
-def _compile(schema: Json, style: JsonStyle, limits: Options, notation: str) -> _Compiled:
+def _compile(schema: Json, style: JsonStyle, limits: Limits, notation: str) -> _Compiled:
     style = style_for(schema, style)
     if style.is_hurried and style.is_forgiven:
         limits = replace(limits, max_expanded_size=limits.max_expanded_size // _HURRIED_SHARE)
@@ -153,7 +153,7 @@ def _compile(schema: Json, style: JsonStyle, limits: Options, notation: str) -> 
 
 
 def _with_plan(
-    schema: Json, style: JsonStyle, limits: Options, use: Callable[[Plan], _Result]
+    schema: Json, style: JsonStyle, limits: Limits, use: Callable[[Plan], _Result]
 ) -> _Result:
     """Plan the schema and use the plan. If either fails, a forgiven tool takes any object."""
     try:

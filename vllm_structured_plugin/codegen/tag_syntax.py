@@ -6,34 +6,29 @@ A new type of format needs a row in `FIELDS`, and a case in `tags`.
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from vllm_structured_plugin.errors import Problem, RefusalError
 from vllm_structured_plugin.json_types import Json, JsonObject
-
-_Test: TypeAlias = Callable[[Json], bool]
+from vllm_structured_plugin.schema.keywords import Test, list_of
 
 
 class _Field(NamedTuple):
     """What a field's value must look like."""
 
-    fits: _Test
+    fits: Test
     wanted: str  # ends the refusal's "must be ..."
 
 
-def _is(*types: type) -> _Test:
+def _is(*types: type) -> Test:
     """By the exact type, so that `true` is no integer."""
     return lambda value: type(value) in types
 
 
-def _list_of(test: _Test) -> _Test:
-    return lambda value: isinstance(value, list) and all(map(test, value))
-
-
-def _pairs_that_begin(test: _Test) -> _Test:
-    return _list_of(lambda pair: isinstance(pair, list) and len(pair) == 2 and test(pair[0]))
+def _pairs_that_begin(test: Test) -> Test:
+    return list_of(lambda pair: isinstance(pair, list) and len(pair) == 2 and test(pair[0]))
 
 
 def _is_count(value: Json) -> bool:
@@ -58,8 +53,8 @@ _is_token = _is(int, str)  # its id or its text
 
 _TEXT = _Field(_is(str), "a string")
 _FLAG = _Field(_is(bool), "true or false")
-_WORDS = _Field(_list_of(_is_word), "a list of strings that are not empty")
-_TOKENS = _Field(_list_of(_is_token), "a list of tokens")
+_WORDS = _Field(list_of(_is_word), "a list of strings that are not empty")
+_TOKENS = _Field(list_of(_is_token), "a list of tokens")
 _COUNT = _Field(_is_count, "an integer, 0 or more")
 _FORMAT = _Field(_is(dict), "a format")
 _FORMATS = _Field(_is_filled_list, "a list of formats")

@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeAlias
 from vllm_structured_plugin import marks
 from vllm_structured_plugin.codegen import free_text, gbnf, regular, schemas, xml_styles
 from vllm_structured_plugin.codegen.tag_syntax import Format
-from vllm_structured_plugin.config import Options
+from vllm_structured_plugin.compile_limits import Limits
 from vllm_structured_plugin.constraint import JsonStyle
 from vllm_structured_plugin.errors import Problem, RefusalError
 from vllm_structured_plugin.program import instructions as op
@@ -58,7 +58,7 @@ def _is_supported_part(part: Format) -> bool:
     return "token" not in part.kind
 
 
-def for_tag(root: Format, style: JsonStyle, limits: Options) -> schemas.Linked:
+def for_tag(root: Format, style: JsonStyle, limits: Limits) -> schemas.Linked:
     """The tag must be supported."""
     linker = schemas.Linker(limits)
     entry = _Writer(linker, style).write(root, ends=None, then=linker.asm.done)

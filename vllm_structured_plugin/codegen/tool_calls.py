@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from vllm_structured_plugin import marks
 from vllm_structured_plugin.codegen import json_value, schemas
-from vllm_structured_plugin.config import Options
+from vllm_structured_plugin.compile_limits import Limits
 from vllm_structured_plugin.constraint import JsonStyle
 from vllm_structured_plugin.json_types import Json
 from vllm_structured_plugin.program import instructions as op
@@ -54,7 +54,7 @@ def _call(branch: Json) -> Call | None:
     return None
 
 
-def for_calls(calls: Calls, style: JsonStyle, limits: Options) -> schemas.Linked:
+def for_calls(calls: Calls, style: JsonStyle, limits: Limits) -> schemas.Linked:
     linker = schemas.Linker(limits)
     asm = linker.asm
     gap_rule = json_value.gap_rule(style)

@@ -62,7 +62,7 @@ class Compiler:
         self._vocabulary = vocabulary
         self._options = options
         self._stats = stats
-        self._sandbox = Sandbox(vocabulary, options)
+        self._sandbox = Sandbox(vocabulary, options.compile_limits)
 
         self._lock = Lock()  # guards the three below
         self._cache: TLRUCache[Constraint, _CacheEntry] = TLRUCache(
@@ -74,7 +74,7 @@ class Compiler:
         self._threads: set[Thread] = set()
 
         self._libraries_lock = Lock()  # a lock of its own, since a library takes seconds to load
-        self._libraries: dict[matcher.EngineName, matcher.Engine] = {}
+        self._libraries: dict[matcher.LibraryName, matcher.Library] = {}
 
     def submit(self, constraint: Constraint) -> Future[Compiled]:
         """Never blocks. A refusal comes as the future's RefusalError."""
@@ -110,7 +110,7 @@ class Compiler:
         for thread in threads:
             thread.join()
 
-    def _library(self, name: matcher.EngineName) -> matcher.Engine:
+    def _library(self, name: matcher.LibraryName) -> matcher.Library:
         with self._libraries_lock:
             if name not in self._libraries:
                 self._libraries[name] = matcher.create(name, self._vocabulary)

@@ -14,8 +14,8 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Generic, NamedTuple, TypeVar
 
-from vllm_structured_plugin.config import Options
-from vllm_structured_plugin.engines.matcher import EngineName
+from vllm_structured_plugin.compile_limits import Limits
+from vllm_structured_plugin.engines.matcher import LibraryName
 from vllm_structured_plugin.errors import RefusalError
 from vllm_structured_plugin.vocabulary import Vocabulary
 
@@ -27,14 +27,14 @@ _LONGEST_POLL_S = 1e6  # poll(2) takes milliseconds in a C int, and `compile_tim
 _LOWEST_PRIORITY = 19  # the highest nice value
 
 
-class Library(NamedTuple):
-    name: EngineName
+class LibrarySetup(NamedTuple):
+    name: LibraryName
     vocabulary: Vocabulary
 
 
 class Setup(NamedTuple):
-    limits: Options
-    library: Library | None  # None for a process that runs our own compiler
+    limits: Limits
+    library: LibrarySetup | None  # None for a process that runs our own compiler
 
 
 class ProcessHandle(Generic[Job, Result]):

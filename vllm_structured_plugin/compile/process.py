@@ -22,9 +22,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from vllm_structured_plugin.compile import route
-from vllm_structured_plugin.compile.handle import Job, Library, Result, Setup
+from vllm_structured_plugin.compile.handle import Job, LibrarySetup, Result, Setup
 from vllm_structured_plugin.compile.route import Source
-from vllm_structured_plugin.config import Options
+from vllm_structured_plugin.compile_limits import Limits
 from vllm_structured_plugin.engines import matcher
 from vllm_structured_plugin.errors import MatchError, RefusalError, over_limit, refusal
 
@@ -55,7 +55,7 @@ def main() -> None:
             _serve_on_a_thread(connection, setup.limits, prepare, _LIBRARY_STACK_BYTES)
 
 
-def _load_library(library: Library) -> Callable[[Source], Source]:
+def _load_library(library: LibrarySetup) -> Callable[[Source], Source]:
     import numpy as np  # a process for our own compiler starts faster without it
 
     loaded = matcher.create(library.name, library.vocabulary)
@@ -77,7 +77,7 @@ def _load_library(library: Library) -> Callable[[Source], Source]:
 
 
 def _serve_on_a_thread(
-    connection: Connection, limits: Options, work: Callable[[Job], Result], stack_bytes: int
+    connection: Connection, limits: Limits, work: Callable[[Job], Result], stack_bytes: int
 ) -> None:
     """Only a new thread's stack can be given a size."""
     gc.freeze()  # what has been loaded so far stays for good, and need not be scanned
@@ -87,14 +87,14 @@ def _serve_on_a_thread(
         thread.submit(_serve, connection, limits, work).result()
 
 
-def _serve(connection: Connection, limits: Options, work: Callable[[Job], Result]) -> None:
+def _serve(connection: Connection, limits: Limits, work: Callable[[Job], Result]) -> None:
     connection.send(threading.get_native_id())
     while True:
         job = connection.recv()
         connection.send(_reply(job, limits, work))
 
 
-def _reply(job: Job, limits: Options, work: Callable[[Job], Result]) -> Result | RefusalError:
+def _reply(job: Job, limits: Limits, work: Callable[[Job], Result]) -> Result | RefusalError:
     try:
         return _run_within(limits, partial(work, job))
     except RefusalError as error:
@@ -107,7 +107,7 @@ def _reply(job: Job, limits: Options, work: Callable[[Job], Result]) -> Result |
         return refusal("crash", f"made the compiler fail with {type(error).__name__}.")
 
 
-def _run_within(limits: Options, work: Callable[[], Result]) -> Result:
+def _run_within(limits: Limits, work: Callable[[], Result]) -> Result:
     """Cap the memory that the work may add, and the time that it may take."""
     usual_caps = resource.getrlimit(resource.RLIMIT_AS)
     _, hard_cap = usual_caps

@@ -17,9 +17,9 @@ from vllm_structured_plugin.codegen import (
     tags,
     tool_calls,
 )
-from vllm_structured_plugin.config import Options
+from vllm_structured_plugin.compile_limits import Limits
 from vllm_structured_plugin.constraint import Change, Constraint, JsonStyle
-from vllm_structured_plugin.engines.matcher import EngineName
+from vllm_structured_plugin.engines.matcher import LibraryName
 from vllm_structured_plugin.errors import Problem, RefusalError, over_limit, refusal
 from vllm_structured_plugin.json_types import Json
 from vllm_structured_plugin.meter import metered
@@ -42,7 +42,7 @@ _NOT_STEERABLE = (
 class Source:
     """A grammar for llguidance or xgrammar."""
 
-    library: EngineName
+    library: LibraryName
     syntax: str  # "lark", "gbnf" or "tag"
     text: str  # once the sandbox has tried it, in the form that the library loads
 
@@ -60,7 +60,7 @@ class Translation:
     fallback: Translation | RefusalError | None = None
 
 
-def translate(constraint: Constraint, limits: Options) -> Translation:
+def translate(constraint: Constraint, limits: Limits) -> Translation:
     """Raises RefusalError. It does not bound its own time or memory: the sandbox does."""
     try:
         with metered(limits.max_expanded_size):
@@ -88,7 +88,7 @@ def with_field_name(constraint: Constraint, error: RefusalError) -> RefusalError
     return RefusalError(*problems)
 
 
-def _translate(constraint: Constraint, limits: Options) -> Translation:
+def _translate(constraint: Constraint, limits: Limits) -> Translation:
     match constraint.kind:
         case "regex":
             return Translation(regular.for_regex(constraint.text))
@@ -102,7 +102,7 @@ def _translate(constraint: Constraint, limits: Options) -> Translation:
             return _tag(_parse_json(constraint.text, limits), constraint.style, limits)
 
 
-def _grammar(text: str, style: JsonStyle, limits: Options) -> Translation:
+def _grammar(text: str, style: JsonStyle, limits: Limits) -> Translation:
     text = text.removeprefix("\ufeff")
     if not gbnf_syntax.is_gbnf(text):
         return _lark(text, style, limits)
@@ -111,7 +111,7 @@ def _grammar(text: str, style: JsonStyle, limits: Options) -> Translation:
     return Translation(Source("xgrammar", "gbnf", text))
 
 
-def _lark(text: str, style: JsonStyle, limits: Options) -> Translation:
+def _lark(text: str, style: JsonStyle, limits: Limits) -> Translation:
     """Chains the grammar's versions, so that each falls back on the next."""
     lark_ends.check(text)
     versions, problems_if_all_fail = lark_tools.versions(text, style, limits)
@@ -125,7 +125,7 @@ def _lark(text: str, style: JsonStyle, limits: Options) -> Translation:
     return chain
 
 
-def _choice(choices: Json, limits: Options) -> Translation:
+def _choice(choices: Json, limits: Limits) -> Translation:
     are_strings = isinstance(choices, list) and all(isinstance(item, str) for item in choices)
     if not are_strings or not choices:
         raise refusal("invalid", "must be a list of one or more strings.")
@@ -136,13 +136,13 @@ def _choice(choices: Json, limits: Options) -> Translation:
     return Translation(assembler.finish(entry))
 
 
-def _schema(schema: Json, style: JsonStyle, limits: Options) -> Translation:
+def _schema(schema: Json, style: JsonStyle, limits: Limits) -> Translation:
     if calls := tool_calls.recognise(schema):
         return _of_linked(tool_calls.for_calls(calls, style, limits))
     return _of_linked(schemas.for_schema(schema, style, limits))
 
 
-def _tag(tag: Json, style: JsonStyle, limits: Options) -> Translation:
+def _tag(tag: Json, style: JsonStyle, limits: Limits) -> Translation:
     root = tag_syntax.parse(tag)
     if tags.is_supported(root):
         return _of_linked(tags.for_tag(root, style, limits))
@@ -153,9 +153,7 @@ def _of_linked(linked: schemas.Linked) -> Translation:
     return Translation(linked.program, linked.dropped, linked.changes, linked.cautions)
 
 
-def _tag_for_xgrammar(
-    root: tag_syntax.Format, tag_style: JsonStyle, limits: Options
-) -> Translation:
+def _tag_for_xgrammar(root: tag_syntax.Format, tag_style: JsonStyle, limits: Limits) -> Translation:
     """Its schemas go through our compiler first, because xgrammar skips what it does not know."""
     dropped: list[Problem] = []
     refused: list[Problem] = []
@@ -195,7 +193,7 @@ def _placed_in(part: tag_syntax.Format, problems: tuple[Problem, ...]) -> list[P
     return [tags.within(part, part.schema_field, problem) for problem in problems]
 
 
-def _parse_json(text: str, limits: Options) -> Json:
+def _parse_json(text: str, limits: Limits) -> Json:
     """The depth is measured first, since the parser recurses."""
     depth = 0
     for bracket in _BRACKET.findall(_JSON_STRING.sub("", text)):
@@ -208,5 +206,5 @@ def _parse_json(text: str, limits: Options) -> Json:
         raise refusal("invalid", f"is not valid JSON: {error}.") from None
 
 
-def _too_deep(limits: Options) -> RefusalError:
+def _too_deep(limits: Limits) -> RefusalError:
     return over_limit("is nested too deeply", "max_nesting", limits.max_nesting)

@@ -16,12 +16,12 @@ from dataclasses import replace
 from typing import NamedTuple, get_args
 
 from vllm_structured_plugin import marks
-from vllm_structured_plugin.compile.handle import Library, Setup
+from vllm_structured_plugin.compile.handle import LibrarySetup, Setup
 from vllm_structured_plugin.compile.pool import Pool
 from vllm_structured_plugin.compile.route import Source, Translation
-from vllm_structured_plugin.config import Options
+from vllm_structured_plugin.compile_limits import Limits
 from vllm_structured_plugin.constraint import Constraint
-from vllm_structured_plugin.engines.matcher import EngineName
+from vllm_structured_plugin.engines.matcher import LibraryName
 from vllm_structured_plugin.errors import Problem, RefusalError
 from vllm_structured_plugin.vocabulary import Vocabulary
 
@@ -34,10 +34,11 @@ class Outcome(NamedTuple):
 
 
 class Sandbox:
-    def __init__(self, vocabulary: Vocabulary, limits: Options) -> None:
+    def __init__(self, vocabulary: Vocabulary, limits: Limits) -> None:
         self._own_pool: Pool[Constraint, Translation] = Pool(Setup(limits, library=None))
-        self._library_pools: dict[EngineName, Pool[Source, Source]] = {
-            name: Pool(Setup(limits, Library(name, vocabulary))) for name in get_args(EngineName)
+        self._library_pools: dict[LibraryName, Pool[Source, Source]] = {
+            name: Pool(Setup(limits, LibrarySetup(name, vocabulary)))
+            for name in get_args(LibraryName)
         }
 
     def translate(self, constraint: Constraint) -> Outcome:

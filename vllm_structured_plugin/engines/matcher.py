@@ -14,7 +14,7 @@ if TYPE_CHECKING:  # a compile process for our own compiler starts faster withou
     import numpy as np
     from numpy.typing import NDArray
 
-EngineName: TypeAlias = Literal["llguidance", "xgrammar"]
+LibraryName: TypeAlias = Literal["llguidance", "xgrammar"]
 
 # A library's own message is cut to this many characters, since it may quote a whole grammar.
 LONGEST_REFUSAL = 600
@@ -48,7 +48,7 @@ class Template(Protocol):
     def matcher(self) -> Matcher: ...
 
 
-class Engine(Protocol):
+class Library(Protocol):
     """A grammar library, set up for one vocabulary."""
 
     def prepare(self, source: str, syntax: str) -> str:
@@ -58,7 +58,7 @@ class Engine(Protocol):
         """Take up what `prepare` returned, perhaps in another process."""
 
 
-def create(name: EngineName, vocabulary: Vocabulary) -> Engine:
+def create(name: LibraryName, vocabulary: Vocabulary) -> Library:
     """Takes seconds: it imports the library, and indexes the vocabulary for it."""
     match name:
         case "llguidance":

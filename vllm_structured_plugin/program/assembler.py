@@ -131,7 +131,7 @@ class Assembler:
 
     def shortcut(self, kind: int, then: Address, *, margin: int, longest: int) -> Address:
         """A promise about the text that may follow. `instructions` explains the kinds."""
-        return self.emit(op.SHORTCUT, kind + op.KINDS * margin, longest, then)
+        return self.emit(op.SHORTCUT, op.shortcut_operand(kind, margin), longest, then)
 
     # The register, as a counter or as a set of bits
 
@@ -148,7 +148,7 @@ class Assembler:
         return self.emit(op.CLAIM, bit, extra_distance, then)
 
     def if_fewer_claimed(self, limit: int, then: Address) -> Address:
-        return self.emit(op.ROOM, limit, 0, then)
+        return self.emit(op.FEWER, limit, 0, then)
 
     # Reading
 

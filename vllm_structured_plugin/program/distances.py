@@ -14,7 +14,6 @@ from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.instructions import WIDTH, Address, Program
 
 _FAR = 2**30  # for an instruction that leads to no RETURN
-_READS_A_BYTE = frozenset({op.VALUE, op.SYNTAX, op.MARKUP, op.PROSE, op.TEXT})
 
 
 def measured(program: Program) -> Program:
@@ -38,28 +37,28 @@ def _predecessors(code: array[int]) -> defaultdict[int, list[Address]]:
     """For each address, the instructions that lead straight to it."""
     predecessors: defaultdict[int, list[Address]] = defaultdict(list)
     owner = Address(0)
-    for address in range(0, len(code), WIDTH):
+    for address in map(Address, range(0, len(code), WIDTH)):
         opcode = code[address + op.OP]
         if opcode in (op.RETURN, op.FAIL):
             continue
         if opcode != op.ALSO:  # which is a part of the reading instruction above it
-            owner = Address(address)
-        predecessors[address + code[address + op.NEXT]].append(owner)
+            owner = address
+        predecessors[op.next_address(code, address)].append(owner)
         if opcode in (op.FORK, op.CALL):
-            predecessors[address + code[address + op.A]].append(owner)
+            predecessors[op.target_address(code, address)].append(owner)
     return predecessors
 
 
 def _distance_of(code: array[int], address: Address, onward: int) -> int:
     """That of an instruction, by way of a successor whose distance is `onward`."""
     opcode = code[address + op.OP]
-    if opcode in _READS_A_BYTE:
+    if op.reads_a_byte(opcode):
         return onward + 1
     if opcode == op.CLAIM:
         return onward + code[address + op.B]
     if opcode == op.CALL:
         # Both parts count, so this is at least _FAR until the search has reached both.
-        rule = address + code[address + op.A]
-        after = address + code[address + op.NEXT]
+        rule = op.target_address(code, address)
+        after = op.next_address(code, address)
         return code[rule + op.DISTANCE] + code[after + op.DISTANCE]
     return onward

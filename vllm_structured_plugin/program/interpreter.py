@@ -86,7 +86,7 @@ class Interpreter:
                 return [_Thread(then, register, caller)]
             case op.COUNT if register < operand:
                 return [_Thread(then, register + code[address + op.B], caller)]
-            case op.ROOM if register.bit_count() < operand:
+            case op.FEWER if register.bit_count() < operand:
                 return [_Thread(then, register, caller)]
             case op.CLAIM if not register & (1 << operand):
                 return [_Thread(then, register | (1 << operand), caller)]

@@ -34,7 +34,7 @@ _MNEMONICS = {
     op.CALL: "call",
     op.RETURN: "return",
     op.COUNT: "count",
-    op.ROOM: "room",
+    op.FEWER: "fewer",
     op.CLAIM: "claim",
     op.FAIL: "fail",
     op.SHORTCUT: "shortcut",
@@ -116,8 +116,8 @@ def _operands(code: Code, address: Address) -> str:
             return str(op.target_address(code, address))
         case op.COUNT:
             return f"if below {first}, add {second}"
-        case op.ROOM:
-            return f"if fewer than {first} bits"
+        case op.FEWER:
+            return f"than {first} bits set"
         case op.CLAIM:
             return f"bit {first}, distance +{second}" if second else f"bit {first}"
         case op.SHORTCUT:

@@ -10,7 +10,7 @@ from __future__ import annotations
 from dataclasses import replace
 from itertools import count
 
-from vllm_structured_plugin.config import Options
+from vllm_structured_plugin.compile_limits import Limits
 from vllm_structured_plugin.constraint import Change, JsonStyle
 from vllm_structured_plugin.errors import Problem, RefusalError
 from vllm_structured_plugin.json_types import Json
@@ -28,7 +28,7 @@ from vllm_structured_plugin.schema.terms import Term
 _HURRIED_ATTEMPTS = 8  # each takes as long as the first, and may find only one more problem
 
 
-def plan(schema: Json, style: JsonStyle, limits: Options) -> Plan:
+def plan(schema: Json, style: JsonStyle, limits: Limits) -> Plan:
     """Raises RefusalError, unless the style lets it drop each keyword that has a problem."""
     if not is_schema(schema):
         raise RefusalError(Problem("invalid", "a schema must be an object, true or false.", ""))
@@ -49,7 +49,7 @@ def plan(schema: Json, style: JsonStyle, limits: Options) -> Plan:
 
 
 def _attempt_until_planned(
-    document: Document, problems: Problems, style: JsonStyle, limits: Options
+    document: Document, problems: Problems, style: JsonStyle, limits: Limits
 ) -> Plan | None:
     """Adds to `problems`. None if it gives up."""
     relaxes = style.relax or style.is_forgiven
@@ -82,7 +82,7 @@ class _Attempt:
     """One reading of the schema, without the keywords that have a problem."""
 
     def __init__(
-        self, document: Document, problems: Problems, style: JsonStyle, limits: Options
+        self, document: Document, problems: Problems, style: JsonStyle, limits: Limits
     ) -> None:
         self._document = document
         self._problems = problems

@@ -114,7 +114,7 @@ def _visit_successors(arena: Arena, thread: Thread) -> None:
     elif opcode == op.COUNT:
         if register < operand:
             visit(scratch, then, callers, register + int(pool[address + op.B]))
-    elif opcode == op.ROOM:
+    elif opcode == op.FEWER:
         if _bit_count(register) < operand:
             visit(scratch, then, callers, register)
     elif opcode == op.CLAIM:
