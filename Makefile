@@ -3,7 +3,7 @@ PYTHON ?= python3
 UV := $(or $(shell command -v uv),.bootstrap/bin/uv)
 BIN := .venv/bin
 
-.PHONY: install demo test lint bench soak
+.PHONY: install demo test test-bounds lint bench soak
 
 install: .venv/installed
 
@@ -12,6 +12,10 @@ demo: install
 
 test: install
 	$(BIN)/pytest $(ARGS)
+
+# The kernels check no index unless they are compiled for it, which makes them slower.
+test-bounds: install
+	NUMBA_BOUNDSCHECK=1 $(BIN)/pytest tests/table tests/program tests/decoding tests/drafts
 
 lint: install
 	$(BIN)/ruff check .

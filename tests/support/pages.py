@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
-from tests.support import patch_tables, reasoning_parsers, tool_parsers
+from tests.support import patch_tables, reasoning_parsers, tool_parsers, worked_example
 
 DOCS = Path(__file__).parents[2] / "docs"
 # Each part stands between the comments `<!-- NAME -->` and `<!-- end of NAME -->`.
 PARTS = {
+    "automaton.md": {"program": worked_example.program, "masks": worked_example.masks},
     "parsers.md": {
         "tool parsers": tool_parsers.markdown,
         "reasoning parsers": reasoning_parsers.markdown,

@@ -1,1 +1,1 @@
-"""Every patch and subclass of vLLM. docs/design.md lists the seams."""
+"""Every patch and subclass of vLLM. docs/patches.md lists the patches."""
