@@ -13,6 +13,7 @@ from vllm.v1.engine import core
 from vllm.v1.request import Request
 
 from harness.text import allowed
+from vllm_structured_plugin.integration.shared import selection
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT = 1024
@@ -40,6 +41,7 @@ def _model_config(model, tokenizer_mode):
 def engine_config(
     model=MODEL, *, drafts=0, batch=128, options=None, tokenizer_mode="auto", **settings
 ):
+    """A new VllmConfig. `options` are the plugin's, and `settings` vLLM's for structured output."""
     load_general_plugins()
     speculation = {"method": "ngram", "num_speculative_tokens": drafts}
     return config.VllmConfig(
@@ -60,40 +62,62 @@ def engine_config(
 
 
 class Core:
+    """A server's front end and engine core, side by side in this process.
+
+    In a server they are two processes, which each compile a constraint for themselves. The plugin
+    keeps a service for each config object, so here too each has a config of its own.
+    """
+
     def __init__(self, *args, **kwargs):
+        """Takes the arguments of `engine_config`."""
         self.config = engine_config(*args, **kwargs)
         self.manager = core.StructuredOutputManager(self.config)
         self.tokenizer = self.manager.tokenizer
         self.eos = self.tokenizer.eos_token_id
-        self._numbers = itertools.count()
+        self.front_end_config = engine_config(*args, **kwargs)
+        self.front_end_service = self._start_front_end_service()
+        self._request_ids = map(str, itertools.count())
+
+    def _start_front_end_service(self):
+        """None under another backend."""
+        front_end = self.front_end_config
+        if not selection.is_selected(front_end):
+            return None
+        return selection.service(
+            front_end.structured_outputs_config, front_end.model_config, self.tokenizer
+        )
 
     def __enter__(self):
         return self
 
     def __exit__(self, *error):
         self.manager.clear_backend()
+        if self.front_end_service is not None:
+            self.front_end_service.close()
 
     def encode(self, text):
         return self.tokenizer.encode(text, add_special_tokens=False)
 
     def submit(self, constraint, *, prompt="Hi", validate=True, **sampling):
+        """Have the front end validate a request, and the engine begin to set up its grammar."""
         sampling.setdefault("max_tokens", 900)
         params = SamplingParams(
             structured_outputs=StructuredOutputsParams(**constraint), **sampling
         )
         if validate:
-            engine = self.config
+            front_end = self.front_end_config
             params.verify(
-                engine.model_config, None, engine.structured_outputs_config, self.tokenizer
+                front_end.model_config, None, front_end.structured_outputs_config, self.tokenizer
             )
         params.update_from_generation_config({}, self.eos)
         params.update_from_tokenizer(self.tokenizer)
-        request = Request(str(next(self._numbers)), self.encode(prompt), params, None)
+        request = Request(next(self._request_ids), self.encode(prompt), params, None)
         self.manager.grammar_init(request)
         return request
 
     @staticmethod
     def wait(request):
+        """Until the request's grammar is set up. Raises what the engine refused it with."""
         while (grammar := request.structured_output_request.grammar) is None:
             time.sleep(0.0001)
         if isinstance(grammar, Exception):
@@ -101,19 +125,24 @@ class Core:
         return request
 
     def start(self, constraint, text="", **sampling):
+        """A running request that has produced `text`."""
         request = self.wait(self.submit(constraint, **sampling))
         assert self.commit(request, self.encode(text))
         return request
 
     def rows(self, request, drafts=()):
-        key = request.request_id
-        return self.manager.grammar_bitmask({key: request}, [key], {key: list(drafts)})
+        """The mask for the next token, and then the one after each draft."""
+        request_id = request.request_id
+        return self.manager.grammar_bitmask(
+            {request_id: request}, [request_id], {request_id: list(drafts)}
+        )
 
     def allowed(self, request):
+        """The tokens that may come next."""
         return allowed(self.rows(request)[0])
 
     def commit(self, request, tokens):
-        """What the scheduler does with a step's tokens."""
+        """What the scheduler does with a step's tokens. False if the constraint rejects them."""
         for count, token in enumerate(tokens, 1):
             request.append_output_token_ids(token)
             if scheduler.check_stop(request, CONTEXT):
@@ -122,16 +151,20 @@ class Core:
         return self.manager.accept_tokens(request, tokens)
 
     def takes(self, constraint, text, **sampling):
+        """Whether `text` is a complete output."""
         request = self.start(constraint, **sampling)
         return self.commit(request, self.encode(text)) and self.eos in self.allowed(request)
 
     def walk(self, request, rng, favour=""):
-        """Sample under the masks until the request ends, and return its text."""
-        favoured = set(self.encode(favour)) | {self.eos}
+        """Sample under the masks until the request ends, and return its text.
+
+        The end token and the tokens of `favour` are often preferred, so that the walk ends.
+        """
+        favoured = {*self.encode(favour), self.eos}
         while not request.is_finished():
-            options = self.allowed(request)
-            narrowed = sorted(favoured.intersection(options))
-            assert self.commit(
-                request, [rng.choice(narrowed if narrowed and rng.random() < 0.4 else options)]
-            )
+            candidates = self.allowed(request)
+            preferred = sorted(favoured.intersection(candidates))
+            if preferred and rng.random() < 0.4:
+                candidates = preferred
+            assert self.commit(request, [rng.choice(candidates)])
         return self.tokenizer.decode(list(request.output_token_ids), skip_special_tokens=True)

@@ -17,6 +17,7 @@ from openai import OpenAI
 from harness.core import MODEL
 
 VLLM = str(Path(sys.executable).with_name("vllm"))
+_PATIENCE_S = 600  # for a start or a reply; the CPU engine is slow on a busy machine
 
 
 def free_port():
@@ -25,12 +26,21 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def answer_of(reply):
+    """Of a chat: the arguments of its first tool call, or else its text."""
+    message = reply.choices[0].message
+    return message.tool_calls[0].function.arguments if message.tool_calls else message.content
+
+
 class Server:
     def __init__(self, port, model, process):
         self.process = process
         self.series_at_start = {}
-        self.url, self.model = f"http://127.0.0.1:{port}", model
-        self.client = OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=600)
+        self.url = f"http://127.0.0.1:{port}"
+        self.model = model
+        self.client = OpenAI(
+            base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=_PATIENCE_S
+        )
 
     def chat(self, text, stream=False, **body):
         reply = self.client.chat.completions.create(
@@ -49,7 +59,8 @@ class Server:
         return list(reply) if stream else reply
 
     def post(self, path, **body):
-        return httpx.post(f"{self.url}{path}", json={"model": self.model, **body}, timeout=600)
+        body = {"model": self.model, **body}
+        return httpx.post(f"{self.url}{path}", json=body, timeout=_PATIENCE_S)
 
     def series(self):
         """Each value on /metrics, by its name with its labels."""
@@ -58,11 +69,13 @@ class Server:
         return {name: float(value) for name, _, value in samples}
 
     def metric(self, name):
+        """Summed over its labels."""
         return sum(value for key, value in self.series().items() if key.startswith(name + "{"))
 
 
 @contextmanager
 def running(log, *flags, model, verb="serve", environment=None, **configs):
+    """A server that writes to the file `log`. `speculative={...}` is `--speculative-config`."""
     port = free_port()
     command = [VLLM, *verb.split(), model, "--host", "127.0.0.1", "--port", str(port), *flags]
     for name, value in configs.items():
@@ -77,7 +90,7 @@ def running(log, *flags, model, verb="serve", environment=None, **configs):
         )
     try:
         server = Server(port, model, process)
-        _await_health(server, process, log)
+        _await_health(server, log)
         server.series_at_start = server.series()
         yield server
     finally:
@@ -88,7 +101,7 @@ def running(log, *flags, model, verb="serve", environment=None, **configs):
 
 @contextmanager
 def serve(log, *flags, model=MODEL, **configs):
-    """A small server with this backend, whose sandboxes must be gone once it is told to stop."""
+    """A small server with this backend, whose compile processes must end when it does."""
     small = [
         "--max-model-len=512",
         "--dtype=float32",
@@ -97,17 +110,20 @@ def serve(log, *flags, model=MODEL, **configs):
     ]
     with running(log, *small, *flags, model=model, **configs) as server:
         yield server
-        family = psutil.Process(server.process.pid).children(recursive=True)
-        sandboxes = [child for child in family if "compile.process" in " ".join(child.cmdline())]
+        compile_processes = [
+            child
+            for child in psutil.Process(server.process.pid).children(recursive=True)
+            if "compile.process" in " ".join(child.cmdline())
+        ]
+        assert compile_processes
         server.process.terminate()
-        _, alive = psutil.wait_procs(sandboxes, timeout=30)
-        assert sandboxes
-        assert all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
+        _, remaining = psutil.wait_procs(compile_processes, timeout=30)
+        assert all(child.status() == psutil.STATUS_ZOMBIE for child in remaining)
 
 
-def _await_health(server, process, log):
-    deadline = time.monotonic() + 600
-    while process.poll() is None and time.monotonic() < deadline:
+def _await_health(server, log):
+    deadline = time.monotonic() + _PATIENCE_S
+    while server.process.poll() is None and time.monotonic() < deadline:
         with suppress(httpx.HTTPError):
             httpx.get(f"{server.url}/health").raise_for_status()
             return

@@ -4,7 +4,6 @@ import json
 from functools import cache
 
 import numpy as np
-import pytest
 
 from vllm_structured_plugin.compile import route
 from vllm_structured_plugin.config import Options
@@ -14,7 +13,9 @@ from vllm_structured_plugin.errors import RefusalError
 from vllm_structured_plugin.table.table import Table
 from vllm_structured_plugin.vocabulary import Vocabulary
 
-END = 256
+END = 256  # the end token, which follows the tokens of the bytes
+# A random walk often prefers one of these: the first so that it ends, and the second so that it
+# writes the keys and values that the tests' schemas name.
 _CLOSERS = frozenset([*b'"]},:<>', END])
 _FAMILIAR = frozenset(b"ab01")
 
@@ -25,6 +26,7 @@ def table():
 
 
 def record(**properties):
+    """The schema of an object with just these keys."""
     return {
         "type": "object",
         "properties": properties,
@@ -38,22 +40,27 @@ def tag(form):
 
 
 def allowed(row):
+    """The tokens whose bits are set in a mask."""
     return np.flatnonzero(np.unpackbits(row.view(np.uint8), bitorder="little")).tolist()
 
 
 def mask(cursor):
+    """For the cursor's next token."""
     row = np.zeros(cursor.vocabulary.words, np.int32)
     cursor.fill(row)
-    assert cursor.failure is None
+    assert cursor.failure is None, cursor.failure
     return row
 
 
 class Language:
+    """The outputs that a constraint allows. `text in language` asks about one."""
+
     def __init__(self, kind, spec, *, limits=None, steerable=False, **style):
         text = spec if isinstance(spec, str) else json.dumps(spec)
         constraint = Constraint(kind, text, JsonStyle(**style), steerable)
-        found = route.translate(constraint, (limits or Options()).compile_limits)
-        self.program, self.dropped = found.target, found.dropped
+        translation = route.translate(constraint, (limits or Options()).compile_limits)
+        self.program = translation.target
+        self.dropped = translation.dropped
 
     def cursor(self):
         return TableCursor(table(), self.program, frozenset({END}))
@@ -65,10 +72,12 @@ class Language:
         """A random output, or None if it ran too long. No walk may meet a dead end."""
         cursor = self.cursor()
         for _ in range(longest):
-            options = allowed(mask(cursor))
-            assert options, f"dead end after {bytes(cursor.tokens)}"
-            narrowed = sorted(rng.choice((_CLOSERS, _FAMILIAR)).intersection(options))
-            token = rng.choice(narrowed if narrowed and rng.random() < 0.6 else options)
+            candidates = allowed(mask(cursor))
+            assert candidates, f"dead end after {bytes(cursor.tokens)}"
+            preferred = sorted(rng.choice((_CLOSERS, _FAMILIAR)).intersection(candidates))
+            if preferred and rng.random() < 0.6:
+                candidates = preferred
+            token = rng.choice(candidates)
             if token == END:
                 return bytes(cursor.tokens)
             assert cursor.accept([token])
@@ -76,6 +85,9 @@ class Language:
 
 
 def refused(kind, spec, **settings):
-    with pytest.raises(RefusalError) as caught:
+    """The RefusalError for a constraint that must be refused."""
+    try:
         Language(kind, spec, **settings)
-    return caught.value
+    except RefusalError as error:
+        return error
+    raise AssertionError(f"this {kind} is not refused: {spec!r:.300}")

@@ -4,10 +4,12 @@ import copy
 import itertools
 import time
 from collections import deque
+from typing import NamedTuple
 
 import numpy as np
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.engine.output_processor import OutputProcessor
@@ -18,8 +20,15 @@ from vllm.v1.request import Request
 from harness.text import allowed
 from vllm_structured_plugin.table.bits import allows
 
-BLOCK, BLOCKS = 16, 256
+_BLOCK_SIZE = 16
+_BLOCKS = 256
+_NO_DRAFT = -1  # stands after the last draft, and equals no token
 _PATIENCE_S = 30
+
+
+class _Step(NamedTuple):
+    scheduled: SchedulerOutput
+    masks: GrammarOutput | None
 
 
 class Model:
@@ -44,7 +53,7 @@ class Engine:
     def __init__(self, core):
         self.core = core
         self.lookahead = False
-        self._inputs = InputProcessor(core.config)
+        self._inputs = InputProcessor(core.front_end_config)
         self._outputs = OutputProcessor(core.tokenizer, collect_stats=False)
         self._numbers = itertools.count()
 
@@ -55,6 +64,7 @@ class Engine:
         )
 
     def open(self):
+        """Begin a request. `add` gives it each of its turns."""
         self.key = str(next(self._numbers))
         self._scheduler = self._new_scheduler()
         self._next_step = None
@@ -78,25 +88,30 @@ class Engine:
 
     def run(self, script, drafts=()):
         """The chunks up to the end of a turn. Drafts are what follows the output in `drafts`."""
-        model, chunks, produced = Model(script, self.core.eos), [], 0
+        model = Model(script, self.core.eos)
+        width = self.core.config.num_speculative_tokens
+        chunks = []
+        produced = 0
         deadline = time.monotonic() + _PATIENCE_S
         while not (chunks and chunks[-1].finish_reason):
             assert time.monotonic() < deadline
-            step, masks = self._next_step or self._with_masks(self._scheduler.schedule())
-            if not step.num_scheduled_tokens:
+            step = self._next_step or self._with_masks(self._scheduler.schedule())
+            if not step.scheduled.num_scheduled_tokens:
                 time.sleep(0.001)  # leave the interpreter to the thread that sets up the grammar
             following = self._scheduler.schedule() if self.lookahead else None
-            sampled = self._sample(model, step, masks)
-            results = self._scheduler.update_from_output(step, self._model_output(sampled))
+
+            sampled = self._sample(model, step)
+            results = self._scheduler.update_from_output(step.scheduled, self._output(sampled))
             outputs = [output for batch in results.values() for output in batch.outputs]
             produced += sum(len(output.new_token_ids) for output in outputs)
-            width = self.core.config.num_speculative_tokens
+
             proposed = DraftTokenIds([self.key], [list(drafts[produced : produced + width])])
             if following:
                 self._scheduler.update_draft_token_ids_in_output(proposed, following)
                 self._next_step = self._with_masks(following)
             elif sampled:
                 self._scheduler.update_draft_token_ids(proposed)
+
             replies = self._outputs.process_outputs(outputs).request_outputs
             chunks += [reply.outputs[0] for reply in replies]
         return chunks
@@ -106,25 +121,25 @@ class Engine:
         self.add(prompt, params, **reasoning)
         return self.run(script, drafts)
 
-    def _with_masks(self, step):
-        return step, self._scheduler.get_grammar_bitmask(step)
+    def _with_masks(self, scheduled):
+        return _Step(scheduled, self._scheduler.get_grammar_bitmask(scheduled))
 
-    def _sample(self, model, step, masks):
-        request = self._scheduler.requests.get(self.key)
-        if self.key not in step.num_scheduled_tokens:
+    def _sample(self, model, step):
+        """The drafts that the model agrees with, and one token more."""
+        if self.key not in step.scheduled.num_scheduled_tokens:
             return []
-        if request.num_stale_output_tokens:  # the scheduler drops it, so the script must wait
-            return [0]
+        if self._scheduler.requests[self.key].num_stale_output_tokens:
+            return [0]  # the scheduler drops it, so the script must wait
+        drafts = step.scheduled.scheduled_spec_decode_tokens.get(self.key, ())
         sampled = []
-        for position, draft in enumerate(
-            [*step.scheduled_spec_decode_tokens.get(self.key, ()), -1]
-        ):
-            sampled.append(model.sample(masks.grammar_bitmask[position] if masks else None))
-            if sampled[-1] != draft:
+        for position, draft in enumerate([*drafts, _NO_DRAFT]):
+            token = model.sample(step.masks.grammar_bitmask[position] if step.masks else None)
+            sampled.append(token)
+            if token != draft:
                 break
         return sampled
 
-    def _model_output(self, sampled):
+    def _output(self, sampled):
         if not sampled:
             return ModelRunnerOutput([])
         tokens = np.array(sampled)[:, None]
@@ -133,12 +148,12 @@ class Engine:
 
     def _new_scheduler(self):
         config = self.core.config
-        config.cache_config.num_gpu_blocks = BLOCKS
+        config.cache_config.num_gpu_blocks = _BLOCKS
         config.cache_config.enable_prefix_caching = False
         config.scheduler_config.async_scheduling = self.lookahead
-        cache = KVCacheConfig(BLOCKS, [], [])
+        cache = KVCacheConfig(_BLOCKS, [], [])
         kind = AsyncScheduler if self.lookahead else Scheduler
-        return kind(config, cache, self.core.manager, BLOCK)
+        return kind(config, cache, self.core.manager, _BLOCK_SIZE)
 
 
 def text_of(chunks):
