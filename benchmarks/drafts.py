@@ -1,15 +1,31 @@
 """Tokens a step on the real engine, with no speculation, with `ngram` and with `grammar`."""
 
 import argparse
-import json
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
+from benchmarks.tables import print_table
 from harness.core import MODEL
-from harness.server import serve
+from harness.server import answer_of, serve
 from harness.text import record
 from vllm_structured_plugin.cli.demo import has_gpu
 from vllm_structured_plugin.integration.cpu_engine import environment
+
+METHODS = ("none", "ngram", "grammar")
+ACCEPTED_DRAFTS = "vllm:spec_decode_num_accepted_tokens_total"
+
+
+class Task(NamedTuple):
+    body: dict
+    template: str  # of the prompt
+    inputs: list[str]
+
+
+class Result(NamedTuple):
+    tokens_a_step: float
+    answers: list[str]
+
 
 TEXT = {"type": "string", "maxLength": 24}
 ORDER = record(customer_name=TEXT, product=TEXT, quantity={"type": "integer"}, delivery_city=TEXT)
@@ -19,7 +35,7 @@ REVIEW = record(
 WEATHER = record(city=TEXT, temperature_unit={"enum": ["celsius", "fahrenheit"]})
 TOOL = {"type": "function", "function": {"name": "get_weather", "parameters": WEATHER}}
 TASKS = {
-    "extraction": (
+    "extraction": Task(
         {"structured_outputs": {"json": ORDER}},
         "Extract the order as JSON. {}",
         [
@@ -29,12 +45,12 @@ TASKS = {
             "An order from Jon Olsen in Bergen: 5 wool blankets.",
         ],
     ),
-    "classification": (
+    "classification": Task(
         {"structured_outputs": {"json": REVIEW}},
         "Classify this review as JSON. {}",
         ["Lovely, and cheap too.", "It broke in a day.", "It is a kettle.", "Far too expensive."],
     ),
-    "tool calls": (
+    "tool calls": Task(
         {"tools": [TOOL], "tool_choice": "required", "parallel_tool_calls": False},
         "What is the weather in {}?",
         ["Lisbon", "New York", "Nairobi", "Buenos Aires"],
@@ -43,6 +59,7 @@ TASKS = {
 
 
 def measure(model, method, log):
+    """A Result for each task, by its name."""
     configs = {"structured_outputs": {"backend": "structured_plugin"}}
     if method != "none":
         configs["speculative"] = {"method": method, "num_speculative_tokens": 8}
@@ -50,16 +67,18 @@ def measure(model, method, log):
         configs["speculative"] |= {"prompt_lookup_min": 1, "prompt_lookup_max": 5}  # as grammar's
     flags = ("--enable-auto-tool-choice", "--tool-call-parser", "hermes")
     with serve(log, *flags, model=model, **configs) as server:
-        for task, (body, prompt, inputs) in TASKS.items():
-            accepted = -server.metric("vllm:spec_decode_num_accepted_tokens_total")
-            replies = [server.chat(prompt.format(text), max_tokens=120, **body) for text in inputs]
-            accepted += server.metric("vllm:spec_decode_num_accepted_tokens_total")
-            tokens = sum(reply.usage.completion_tokens for reply in replies)
-            messages = [reply.choices[0].message for reply in replies]
-            texts = [
-                m.tool_calls[0].function.arguments if m.tool_calls else m.content for m in messages
-            ]
-            yield task, (tokens / (tokens - accepted), texts)
+        return {name: _run(server, task) for name, task in TASKS.items()}
+
+
+def _run(server, task):
+    accepted_before = server.metric(ACCEPTED_DRAFTS)
+    replies = [
+        server.chat(task.template.format(text), max_tokens=120, **task.body) for text in task.inputs
+    ]
+    accepted = server.metric(ACCEPTED_DRAFTS) - accepted_before
+    tokens = sum(reply.usage.completion_tokens for reply in replies)
+    steps = tokens - accepted  # a step gives its accepted drafts and one token more
+    return Result(tokens / steps, [answer_of(reply) for reply in replies])
 
 
 def main():
@@ -70,15 +89,16 @@ def main():
         environment.prepare()
     results = {}
     with tempfile.TemporaryDirectory() as folder:
-        for method in ("none", "ngram", "grammar"):
+        for method in METHODS:
             print(f"Running with speculation: {method}", flush=True)
-            results[method] = dict(measure(model, method, Path(folder) / "log"))
-    print("\n| task | none | ngram | grammar | same text |\n" + "| --- " * 5 + "|")
-    for task in TASKS:
-        rates, texts = zip(*(found[task] for found in results.values()), strict=True)
-        same = len({json.dumps(each) for each in texts}) == 1
-        cells = [task, *(f"{rate:.2f}" for rate in rates), "yes" if same else "no"]
-        print(f"| {' | '.join(cells)} |")
+            results[method] = measure(model, method, Path(folder) / "log")
+    rows = []
+    for name in TASKS:
+        by_method = [results[method][name] for method in METHODS]
+        rates = [result.tokens_a_step for result in by_method]
+        is_same = all(result.answers == by_method[0].answers for result in by_method)
+        rows.append([name, *rates, "yes" if is_same else "no"])
+    print_table(["task", *METHODS, "same text"], rows)
 
 
 if __name__ == "__main__":

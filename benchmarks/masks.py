@@ -8,39 +8,58 @@ import platform
 import random
 import statistics
 from concurrent.futures import ProcessPoolExecutor
+from operator import itemgetter
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 from tqdm import tqdm
 
 from benchmarks import growth, plots, workloads
 from benchmarks.replay import replay
+from benchmarks.tables import print_table
 
-OURS = "structured_plugin"
-BACKENDS = (OURS, "xgrammar", "guidance")
+BACKENDS = ("structured_plugin", "xgrammar", "guidance")
 GENERATED = {
     "shared": workloads.shared,
     "tools": workloads.tools,
     "regex": workloads.regexes,
     "distinct": workloads.distinct,
 }
+OWN_DATA = "yours"  # the name of the workload that --data gives
 WAVES = 3  # after one that warms up
+USUAL_BATCH = 256
+DISTINCT_BATCH = 48  # smaller, since each of its requests is compiled
 
 
-def cases(arguments):
-    """(workload, batch). The first workload is run at every batch size."""
-    first, *others = ["yours"] if arguments.data else GENERATED
-    usual = min(256, max(arguments.batches))
-    return [(first, batch) for batch in arguments.batches] + [
-        (name, min(48, usual) if name == "distinct" else usual) for name in others
-    ]
+class Case(NamedTuple):
+    workload: str
+    batch: int
+
+
+class Measurement(NamedTuple):
+    """Of one backend."""
+
+    rows: list[dict]  # one for each case and number of drafts
+    memory_mib: float
+
+
+def cases(workload_names, batches):
+    """The first workload is run at every batch size, and each other at one."""
+    first, *others = workload_names
+    planned = [Case(first, batch) for batch in batches]
+    for name in others:
+        usual = DISTINCT_BATCH if name == "distinct" else USUAL_BATCH
+        planned.append(Case(name, min(usual, max(batches))))
+    return planned
 
 
 def usable(model, path):
     """The user's jobs that every backend takes."""
     from harness.core import Core
 
-    jobs = everything = workloads.from_file(path)
+    everything = workloads.from_file(path)
+    jobs = everything
     for backend in BACKENDS:
         with Core(model, backend=backend) as core:
             jobs = [job for job in jobs if _takes(core, job)]
@@ -50,31 +69,40 @@ def usable(model, path):
 
 def _takes(core, job):
     try:
-        return core.takes(*job, max_tokens=10**6)
+        return core.takes(job.constraint, job.text, max_tokens=10**6)
     except Exception:  # each backend refuses in its own way
         return False
 
 
-def measure(backend, model, arguments, own_jobs):
+def measure(backend, model, planned, widths, own_jobs):
     """Runs in a process of its own, so that its memory can be told apart."""
     from harness.core import Core, engine_config
 
-    engine_config(model)
-    before, results = psutil.Process().memory_info().rss, []
-    plan = [case for case in cases(arguments) if (backend, case[0]) != ("guidance", "tools")]
-    progress = tqdm(total=len(plan) * len(arguments.drafts), desc=f"{backend:18}", unit="case")
-    for width in arguments.drafts:
-        with Core(model, drafts=width, backend=backend, batch=max(arguments.batches)) as core:
-            for name, batch in plan:
-                rng = random.Random(f"{name}{batch}{width}")
-                make = GENERATED.get(name) or (lambda count, rng: rng.choices(own_jobs, k=count))
-                waves = [replay(core, make(batch, rng), rng) for _ in range(1 + WAVES)]
-                results.append(_summary(backend, name, batch, width, waves))
-                progress.update()
-            memory = _memory() - before
-        del core
-    progress.close()
-    return results, memory / 2**20
+    engine_config(model)  # loads what every backend needs, which is not counted
+    memory_before = psutil.Process().memory_info().rss
+    largest_batch = max(case.batch for case in planned)
+    if backend == "guidance":  # it refuses that workload's tag
+        planned = [case for case in planned if case.workload != "tools"]
+    rows = []
+    with tqdm(total=len(planned) * len(widths), desc=f"{backend:18}", unit="case") as progress:
+        for width in widths:
+            with Core(model, drafts=width, backend=backend, batch=largest_batch) as core:
+                for case in planned:
+                    rng = random.Random(f"{case.workload}{case.batch}{width}")
+                    waves = [
+                        replay(core, _jobs(case, own_jobs, rng), rng) for _ in range(1 + WAVES)
+                    ]
+                    rows.append(_summary(backend, case, width, waves))
+                    progress.update()
+                memory = _memory() - memory_before
+            del core  # or its tables would still be there beside the next one's
+    return Measurement(rows, memory / 2**20)
+
+
+def _jobs(case, own_jobs, rng):
+    if case.workload == OWN_DATA:
+        return rng.choices(own_jobs, k=case.batch)
+    return GENERATED[case.workload](case.batch, rng)
 
 
 def _memory():
@@ -82,13 +110,13 @@ def _memory():
     return sum(each.memory_info().rss for each in (process, *process.children()))
 
 
-def _summary(backend, name, batch, width, all_waves):
+def _summary(backend, case, width, all_waves):
     cold, *waves = all_waves
     steps = sorted(step for wave in waves for step in wave.steps)
     return {
         "backend": backend,
-        "workload": name,
-        "batch": batch,
+        "workload": case.workload,
+        "batch": case.batch,
         "drafts": width,
         "us_per_row": 1e6 * statistics.median(wave.per_row for wave in waves),
         "ms_per_step": 1e3 * statistics.fmean(step for wave in waves for step in wave.full_steps),
@@ -99,58 +127,70 @@ def _summary(backend, name, batch, width, all_waves):
     }
 
 
-def report(results):
-    columns = list(results[0])
-    print("\n| " + " | ".join(columns) + " |\n" + "| --- " * len(columns) + "|")
-    for row in sorted(results, key=lambda row: (row["workload"], row["drafts"], row["batch"])):
-        print(
-            "| "
-            + " | ".join(f"{v:.2f}" if isinstance(v, float) else str(v) for v in row.values())
-            + " |"
-        )
-
-
 def _isolated(function, *arguments):
+    """Call it in a new process."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
 
 
-def main():
+def _parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument(
         "--data", type=Path, help='your own JSONL of {"schema": ..., "output": ...}'
+    )
+    source.add_argument(
+        "--only", nargs="+", choices=GENERATED, help="these workloads, and no figures of growth"
     )
     parser.add_argument("--model", help="whose tokenizer to use; Tekken's 131,072 tokens if none")
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 16, 64, 256, 1024])
     parser.add_argument("--drafts", type=int, nargs="+", default=[0, 4])
     parser.add_argument("--out", type=Path, default=Path("benchmarks/results"))
-    arguments = parser.parse_args()
+    return parser.parse_args()
+
+
+def _report(rows, memory, growth_figures, folder):
+    in_order = sorted(rows, key=itemgetter("workload", "drafts", "batch"))
+    print_table(list(rows[0]), [row.values() for row in in_order])
+    sizes = ", ".join(f"{backend} {mib:.0f}" for backend, mib in memory.items())
+    print(f"\nMiB of memory added: {sizes}")
+    for name, value in growth_figures.items():
+        print(f"{name}: {value:.2f}")
+
+    folder.mkdir(parents=True, exist_ok=True)
+    machine = f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}"
+    everything = {"machine": machine, "steps": rows, "memory_mib": memory, "plugin": growth_figures}
+    (folder / "masks.json").write_text(json.dumps(everything, indent=1))
+    plots.draw(rows, memory, folder)
+    print(f"\nThis is time on the scheduler thread, not throughput. Plots are in {folder}.")
+
+
+def main():
+    arguments = _parse_arguments()
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     if arguments.data:
         workloads.from_file(arguments.data)  # a bad file is reported before anything slow
+        planned = cases([OWN_DATA], arguments.batches)
+    else:
+        planned = cases(arguments.only or GENERATED, arguments.batches)
 
     with workloads.large_vocabulary() as tekken:
         model = arguments.model or tekken
-        own_jobs = _isolated(usable, model, arguments.data) if arguments.data else None
-        if own_jobs == []:
-            raise SystemExit("Nothing is left to compare.")
-        measured = {name: _isolated(measure, name, model, arguments, own_jobs) for name in BACKENDS}
-        alone = {} if arguments.data else _isolated(growth.measure, model)
-    results = [row for rows, _ in measured.values() for row in rows]
-    memory = {name: megabytes for name, (_, megabytes) in measured.items()}
-    report(results)
-    print(
-        "\nMiB of memory added:", ", ".join(f"{name} {size:.0f}" for name, size in memory.items())
-    )
-    for name, value in alone.items():
-        print(f"{name}: {value:.2f}")
-
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    machine = f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}"
-    everything = {"machine": machine, "steps": results, "memory_mib": memory, "plugin": alone}
-    (arguments.out / "masks.json").write_text(json.dumps(everything, indent=1))
-    plots.draw(results, memory, arguments.out)
-    print(f"\nThis is time on the scheduler thread, not throughput. Plots are in {arguments.out}.")
+        own_jobs = []
+        if arguments.data:
+            own_jobs = _isolated(usable, model, arguments.data)
+            if not own_jobs:
+                raise SystemExit("Nothing is left to compare.")
+        measured = {
+            backend: _isolated(measure, backend, model, planned, arguments.drafts, own_jobs)
+            for backend in BACKENDS
+        }
+        growth_figures = {}
+        if not (arguments.data or arguments.only):
+            growth_figures = _isolated(growth.measure, model)
+    rows = [row for measurement in measured.values() for row in measurement.rows]
+    memory = {backend: measurement.memory_mib for backend, measurement in measured.items()}
+    _report(rows, memory, growth_figures, arguments.out)
 
 
 if __name__ == "__main__":

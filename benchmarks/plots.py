@@ -3,33 +3,36 @@
 from matplotlib.figure import Figure
 
 COLOURS = {"structured_plugin": "#d1495b", "xgrammar": "#00798c", "guidance": "#8d96a3"}
+_BAR_WIDTH = 0.27
+_BAR_BATCH = 256  # a workload's bars show its batch size that is nearest to this
 
 
-def draw(results, memory, folder):
-    _steps(results).savefig(folder / "steps.png", dpi=110)
-    _workloads(results, memory).savefig(folder / "workloads.png", dpi=110)
+def draw(rows, memory, folder):
+    _steps(rows).savefig(folder / "steps.png", dpi=110)
+    _workloads(rows, memory).savefig(folder / "workloads.png", dpi=110)
 
 
-def _distinct(results, key):
-    return list(dict.fromkeys(row[key] for row in results))
+def _distinct(rows, column):
+    return list(dict.fromkeys(row[column] for row in rows))
 
 
-def _steps(results):
-    workload, widths = results[0]["workload"], _distinct(results, "drafts")
+def _where(rows, **wanted):
+    return [row for row in rows if all(row[column] == wanted[column] for column in wanted)]
+
+
+def _steps(rows):
+    """Time a step against batch size, for the first workload: a panel for each number of drafts."""
+    rows = _where(rows, workload=rows[0]["workload"])
+    widths = _distinct(rows, "drafts")
+    batches = _distinct(rows, "batch")
     figure = Figure((4.5 * len(widths), 3.6), layout="constrained")
-    for axes, width in zip(
-        figure.subplots(1, len(widths), sharey=True, squeeze=False)[0], widths, strict=True
-    ):
+    (panels,) = figure.subplots(1, len(widths), sharey=True, squeeze=False)
+    for axes, width in zip(panels, widths, strict=True):
         for backend, colour in COLOURS.items():
-            rows = [
-                r
-                for r in results
-                if (r["backend"], r["workload"], r["drafts"]) == (backend, workload, width)
-            ]
-            batches = [row["batch"] for row in rows]
-            axes.loglog(
-                batches, [row["ms_per_step"] for row in rows], "o-", color=colour, label=backend
-            )
+            line = _where(rows, backend=backend, drafts=width)
+            sizes = [row["batch"] for row in line]
+            times = [row["ms_per_step"] for row in line]
+            axes.loglog(sizes, times, "o-", color=colour, label=backend)
         axes.set(
             title=f"{width} drafts",
             xlabel="requests in the step",
@@ -38,33 +41,30 @@ def _steps(results):
         )
         axes.yaxis.set_major_formatter("{x:g}")
         axes.grid(alpha=0.3)
-    figure.axes[0].set_ylabel("ms a step on the scheduler thread")
-    figure.axes[0].legend(frameon=False)
+    panels[0].set_ylabel("ms a step on the scheduler thread")
+    panels[0].legend(frameon=False)
     return figure
 
 
-def _workloads(results, memory):
-    """Each workload at its batch size nearest to 256, with the most drafts."""
-    names, width = _distinct(results, "workload"), max(_distinct(results, "drafts"))
+def _workloads(rows, memory):
+    """Bars for each workload, with the most drafts."""
+    names = _distinct(rows, "workload")
+    width = max(_distinct(rows, "drafts"))
     titles = {
         "us_per_row": "µs a row",
         "ms_p99_step": "ms, 99th-percentile step",
         "ms_to_admit": "ms to admit",
     }
     figure = Figure((13, 3.6), layout="constrained")
-    *panels, last = figure.subplots(1, 4)
-    for axes, (key, title) in zip(panels, titles.items(), strict=True):
-        for offset, (backend, colour) in enumerate(COLOURS.items(), -1):
+    *panels, memory_panel = figure.subplots(1, len(titles) + 1)
+    for axes, (column, title) in zip(panels, titles.items(), strict=True):
+        for offset, (backend, colour) in enumerate(COLOURS.items(), start=-1):
             for place, name in enumerate(names):
-                rows = [
-                    r
-                    for r in results
-                    if (r["backend"], r["workload"], r["drafts"]) == (backend, name, width)
-                ]
-                if rows:
-                    row = min(rows, key=lambda row: abs(row["batch"] - 256))
-                    axes.bar(place + offset * 0.27, row[key], 0.27, color=colour)
+                measured = _where(rows, backend=backend, workload=name, drafts=width)
+                if measured:
+                    nearest = min(measured, key=lambda row: abs(row["batch"] - _BAR_BATCH))
+                    axes.bar(place + offset * _BAR_WIDTH, nearest[column], _BAR_WIDTH, color=colour)
         axes.set(title=f"{title}, {width} drafts", xticks=range(len(names)), xticklabels=names)
-    last.bar(list(memory), memory.values(), color=[COLOURS[name] for name in memory])
-    last.set_title("MiB of memory added")
+    memory_panel.bar(list(memory), memory.values(), color=[COLOURS[name] for name in memory])
+    memory_panel.set_title("MiB of memory added")
     return figure

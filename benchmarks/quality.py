@@ -6,10 +6,12 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks.quality_tasks import TASKS
+from benchmarks.tables import print_table
 from harness.core import MODEL
-from harness.server import running
+from harness.server import answer_of, running
 from vllm_structured_plugin.cli.demo import has_gpu
 from vllm_structured_plugin.integration.cpu_engine import environment
 
@@ -32,29 +34,42 @@ COLUMNS = {
 }
 
 
+class Score(NamedTuple):
+    fields_right: int
+    tokens: int
+    answer: str | None
+
+
 def score(server, options, task):
-    """The fields that are right, the tokens spent, and the text."""
     reply = server.chat(task.prompt, max_tokens=MAX_TOKENS, **task.body, **options)
-    message = reply.choices[0].message
-    text = message.tool_calls[0].function.arguments if message.tool_calls else message.content
+    answer = answer_of(reply)
+    fields = _fields(answer)
+    right = [key for key, fact in task.facts.items() if fields.get(key) == fact]
+    return Score(len(right), reply.usage.completion_tokens, answer)
+
+
+def _fields(answer):
+    """Empty unless the answer is a JSON object."""
     try:
-        answer = json.loads(text or "")
+        value = json.loads(answer or "")
     except ValueError:
-        answer = None
-    fields = answer if isinstance(answer, dict) else {}
-    right = sum(fields.get(key) == fact for key, fact in task.facts.items())
-    return right, reply.usage.completion_tokens, text
+        return {}
+    return value if isinstance(value, dict) else {}
 
 
 def measure(server, options, *, verbose):
+    """One column of the table: a cell for each kind of task, by its name."""
+    cells = {}
     for name, tasks in TASKS.items():
         with ThreadPoolExecutor(len(tasks)) as pool:
-            right, tokens, texts = zip(
-                *pool.map(partial(score, server, options), tasks), strict=True
-            )
+            scores = list(pool.map(partial(score, server, options), tasks))
         if verbose:
-            print(*map(repr, texts), sep="\n")
-        yield name, f"{sum(right)} in {sum(tokens):,} tokens"
+            for each in scores:
+                print(repr(each.answer))
+        right = sum(each.fields_right for each in scores)
+        tokens = sum(each.tokens for each in scores)
+        cells[name] = f"{right} in {tokens:,} tokens"
+    return cells
 
 
 def main():
@@ -67,15 +82,17 @@ def main():
     results = {}
     with tempfile.TemporaryDirectory() as folder:
         for backend, columns in COLUMNS.items():
-            log, config = Path(folder) / "log", {"backend": backend}
+            log = Path(folder) / "log"
+            config = {"backend": backend}
             with running(log, *FLAGS, model=arguments.model, structured_outputs=config) as server:
                 for column, options in columns.items():
                     print(f"Running: {column}", flush=True)
-                    results[column] = dict(measure(server, options, verbose=arguments.verbose))
-    print(f"\n| task | fields | {' | '.join(results)} |\n" + "| --- " * (len(results) + 2) + "|")
+                    results[column] = measure(server, options, verbose=arguments.verbose)
+    rows = []
     for name, tasks in TASKS.items():
         fields = sum(len(task.facts) for task in tasks)
-        print(f"| {name} | {fields} | {' | '.join(cells[name] for cells in results.values())} |")
+        rows.append([name, fields, *(cells[name] for cells in results.values())])
+    print_table(["task", "fields", *results], rows)
 
 
 if __name__ == "__main__":

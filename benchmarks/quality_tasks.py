@@ -11,8 +11,8 @@ from pydantic import BaseModel
 
 class Task(NamedTuple):
     prompt: str
-    body: dict
-    facts: dict
+    body: dict  # what the request adds to the prompt
+    facts: dict  # the right value of each field that is scored
 
 
 class Order(BaseModel):
@@ -53,6 +53,7 @@ class Message(BaseModel):
     urgent: bool = False
 
 
+# Each row is a text, and then the right values of its model's first fields.
 ORDERS = [
     ("Tomas Berg ordered 3 desk lamps, to be sent to Malmo.", "Tomas Berg", 3, "Malmo"),
     ("Send 12 notebooks to Amina Diallo in Dakar.", "Amina Diallo", 12, "Dakar"),

@@ -6,53 +6,83 @@ from typing import NamedTuple
 
 from vllm_structured_plugin.table.bits import allows
 
-ACCEPTANCE = 0.7
+ACCEPTANCE = 0.7  # the chance that a draft is right, if those before it are
+# llguidance narrows some masks to one way of splitting the text, which may not be the tokenizer's.
+_MOST_WRONG_ROWS = 0.02
 
 
 class Timing(NamedTuple):
     steps: list[float]  # seconds to fill and to accept, for each step
     full_steps: list[float]  # of those, the ones with every request still running
     rows: int
-    admission: float  # seconds a request
+    admission: float  # seconds a request: the front end's validation, and then the engine's set-up
 
     @property
     def per_row(self):
         return sum(self.steps) / self.rows
 
 
+class Step(NamedTuple):
+    """Of one request."""
+
+    drafts: list[int]
+    committed: list[int]  # the drafts that are right, and one token more
+
+
 def script(output, width, rng):
-    """(drafts, committed tokens) for each step. Wrong drafts come from elsewhere in the output."""
-    steps, done = [], 0
+    """The steps that produce an output. Wrong drafts come from elsewhere in it."""
+    steps = []
+    done = 0
     while done < len(output):
-        right = next((n for n in range(width) if rng.random() > ACCEPTANCE), width)
+        right = 0
+        while right < width and rng.random() <= ACCEPTANCE:
+            right += 1
         drafts = output[done : done + right] + rng.choices(output, k=width)
-        steps.append((drafts[:width], output[done : done + right + 1]))
+        steps.append(Step(drafts[:width], output[done : done + right + 1]))
         done += right + 1
     return steps
 
 
 def replay(core, jobs, rng, **sampling):
-    manager, width = core.manager, core.config.num_speculative_tokens
+    """Admit the jobs one after another, and then decode them as one batch."""
+    manager = core.manager
+    width = core.config.num_speculative_tokens
     scripts = [script([*core.encode(job.text), core.eos], width, rng) for job in jobs]
     gc.collect()
     gc.freeze()  # as vLLM's engine does after start-up
+
     started = time.perf_counter()
-    requests = [core.wait(core.submit(job.constraint, **sampling)) for job in jobs]
+    admitted = [core.wait(core.submit(job.constraint, **sampling)) for job in jobs]
     admission = (time.perf_counter() - started) / len(jobs)
-    by_id = {request.request_id: request for request in requests}
-    steps, full_steps, rows, wrong = [], [], 0, 0
+
+    requests = {request.request_id: request for request in admitted}
+    step_seconds = []
+    full_step_seconds = []
+    rows = 0
+    wrong_rows = 0
     for number in range(max(map(len, scripts))):
-        live = [(r, *s[number]) for r, s in zip(requests, scripts, strict=True) if number < len(s)]
-        keys = [request.request_id for request, _, _ in live]
-        scheduled = {request.request_id: drafts for request, drafts, _ in live if drafts}
+        running = {
+            request_id: steps[number]
+            for request_id, steps in zip(requests, scripts, strict=True)
+            if number < len(steps)
+        }
+        # Prepared here, so that the time is the manager's alone.
+        request_ids = list(running)
+        drafts = {request_id: step.drafts for request_id, step in running.items() if step.drafts}
+        commits = [(requests[request_id], step.committed) for request_id, step in running.items()]
+
         started = time.perf_counter()
-        masks = manager.grammar_bitmask(by_id, keys, scheduled)
-        accepted = [manager.accept_tokens(request, tokens) for request, _, tokens in live]
-        steps.append(time.perf_counter() - started)
-        full_steps += steps[-1:] * (len(live) == len(jobs))
-        rows += len(masks)
+        masks = manager.grammar_bitmask(requests, request_ids, drafts)
+        accepted = [manager.accept_tokens(request, tokens) for request, tokens in commits]
+        seconds = time.perf_counter() - started
+
         assert all(accepted), "a valid output was rejected"
-        wrong += sum(not allows(masks[n * (width + 1)], slot[2][0]) for n, slot in enumerate(live))
-    # llguidance narrows some masks to one way of splitting the text.
-    assert wrong <= 0.02 * rows, f"{wrong} of {rows} rows forbid the token that follows"
-    return Timing(steps, full_steps, rows, admission)
+        step_seconds.append(seconds)
+        if len(running) == len(jobs):
+            full_step_seconds.append(seconds)
+        rows += len(masks)
+        for index, step in enumerate(running.values()):
+            if not allows(masks[index * (width + 1)], step.committed[0]):
+                wrong_rows += 1
+    assert wrong_rows <= _MOST_WRONG_ROWS * rows, f"{wrong_rows} of {rows} rows forbid their token"
+    return Timing(step_seconds, full_step_seconds, rows, admission)

@@ -10,6 +10,7 @@ import subprocess
 from pathlib import Path
 
 from benchmarks import workloads
+from benchmarks.tables import print_table
 from harness.server import VLLM, running
 
 SETUPS = {
@@ -21,6 +22,34 @@ SETUPS = {
         "speculative": {"method": "grammar", "num_speculative_tokens": 8},
     },
 }
+# The table's columns, by their keys in the results of `vllm bench serve`.
+COLUMNS = {
+    "request_throughput": "requests/s",
+    "output_throughput": "output tokens/s",
+    "median_tpot_ms": "ms a token",
+    "failed": "failed",
+}
+
+
+def measure(setup, body, arguments, server_flags):
+    """The results of `vllm bench serve` against a server with that setup."""
+    log = arguments.out / f"{setup}.log"
+    results = arguments.out / f"{setup}.json"
+    with running(log, *server_flags, model=arguments.model, **SETUPS[setup]) as server:
+        settings = {
+            "base-url": server.url,
+            "model": arguments.model,
+            "dataset-name": "random",
+            "random-input-len": 64,
+            "random-output-len": arguments.output_tokens,
+            "num-prompts": arguments.requests,
+            "max-concurrency": arguments.concurrency,
+            "extra-body": json.dumps(body),
+            "result-filename": results,
+        }
+        flags = [f"--{flag}={value}" for flag, value in settings.items()]
+        subprocess.run([VLLM, "bench", "serve", "--save-result", *flags], check=True)
+    return json.loads(results.read_text())
 
 
 def main():
@@ -34,39 +63,18 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("benchmarks/results"))
     arguments, server_flags = parser.parse_known_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
-    schema = (
-        json.loads(arguments.schema.read_bytes())
-        if arguments.schema
-        else workloads.schema(random.Random(0), 10)
-    )
+    if arguments.schema:
+        schema = json.loads(arguments.schema.read_bytes())
+    else:
+        schema = workloads.schema(random.Random(0), 10)
     body = {"structured_outputs": {"json": schema}, "temperature": 0, "ignore_eos": False}
 
-    table = ["| setup | requests/s | output tokens/s | ms a token | failed |", "| --- " * 5 + "|"]
-    for name in arguments.setups:
-        print(f"Starting the server for {name}", flush=True)
-        log, result = (arguments.out / f"{name}.{suffix}" for suffix in ("log", "json"))
-        with running(log, *server_flags, model=arguments.model, **SETUPS[name]) as server:
-            settings = {
-                "base-url": server.url,
-                "model": arguments.model,
-                "dataset-name": "random",
-                "random-input-len": 64,
-                "random-output-len": arguments.output_tokens,
-                "num-prompts": arguments.requests,
-                "max-concurrency": arguments.concurrency,
-                "extra-body": json.dumps(body),
-                "result-filename": result,
-            }
-            flags = [f"--{flag}={value}" for flag, value in settings.items()]
-            subprocess.run([VLLM, "bench", "serve", "--save-result", *flags], check=True)
-        found = json.loads(result.read_text())
-        figures = (
-            found[key] for key in ("request_throughput", "output_throughput", "median_tpot_ms")
-        )
-        table.append(
-            f"| {name} | {' | '.join(f'{figure:.2f}' for figure in figures)} | {found['failed']} |"
-        )
-    print("", *table, sep="\n")
+    rows = []
+    for setup in arguments.setups:
+        print(f"Starting the server for {setup}", flush=True)
+        results = measure(setup, body, arguments, server_flags)
+        rows.append([setup, *(results[key] for key in COLUMNS)])
+    print_table(["setup", *COLUMNS.values()], rows)
 
 
 if __name__ == "__main__":

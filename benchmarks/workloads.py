@@ -4,6 +4,7 @@ import json
 import random
 import tempfile
 from contextlib import contextmanager
+from itertools import cycle, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,12 +13,15 @@ from harness.text import record, tag
 WORDS = """amber basket canal delta engine forest garden harbour island jacket kettle ladder
 meadow north orchard pepper quarry river station timber under valley window
 yellow with the of and""".split()
-HOT_SCHEMAS, TOOLS = 32, 8
+HOT_SCHEMAS = 32
+TOOLS = 8
+FIELDS = 10  # of a workload's records
+TEKKEN_TOKENS = 131_072
 
 
 class Job(NamedTuple):
-    constraint: dict
-    text: str
+    constraint: dict  # arguments for StructuredOutputsParams
+    text: str  # an output that satisfies it
 
 
 @contextmanager
@@ -31,17 +35,17 @@ def large_vocabulary():
     source = Path(mistral_common.__file__).parent / "data" / "tekken_240911.json"
     with tempfile.TemporaryDirectory() as folder:
         convert_tekken_tokenizer(str(source)).save_pretrained(folder)
-        yield weightless(Path(folder), 131072)
+        yield weightless(Path(folder), TEKKEN_TOKENS)
 
 
 def words(rng, count):
     return " ".join(rng.choices(WORDS, k=count))
 
 
-def schema(rng, fields=None, depth=0):
+def schema(rng, fields, depth=0):
     """A record such as extraction and tool calls use."""
     properties = {}
-    while len(properties) < (fields or 3 + depth % 2):
+    while len(properties) < fields:
         kinds = [
             *[{"type": "string"}] * 4,
             {"type": "string", "maxLength": rng.choice([40, 80, 255])},
@@ -54,12 +58,15 @@ def schema(rng, fields=None, depth=0):
             {"type": "array", "items": {"type": "string"}},
         ]
         name = words(rng, 2).replace(" ", "_")
-        nested = depth < 2 and rng.random() < 0.1
-        properties[name] = schema(rng, depth=depth + 1) if nested else rng.choice(kinds)
+        if depth < 2 and rng.random() < 0.1:
+            properties[name] = schema(rng, fields=4 - depth, depth=depth + 1)
+        else:
+            properties[name] = rng.choice(kinds)
     return record(**properties)
 
 
 def instance(shape, rng):
+    """Of a schema that `schema` made."""
     match shape:
         case {"enum": values}:
             return rng.choice(values)
@@ -83,42 +90,53 @@ def job(shape, rng):
 
 
 def shared(count, rng):
+    """Jobs that take turns among a few schemas, which are the same in every call."""
     fixed = random.Random(0)
-    hot = [schema(fixed, 10) for _ in range(HOT_SCHEMAS)]
+    hot = [schema(fixed, FIELDS) for _ in range(HOT_SCHEMAS)]
     return [job(hot[index % HOT_SCHEMAS], rng) for index in range(count)]
 
 
 def distinct(count, rng):
-    return [job(schema(rng, 10), rng) for _ in range(count)]
+    """Jobs that each have a new schema."""
+    return [job(schema(rng, FIELDS), rng) for _ in range(count)]
 
 
 def tools(count, rng):
+    """Jobs under one structural tag: some free text, and then a call of one of its tools."""
     fixed = random.Random(0)
-    shapes = [schema(fixed, 10) for _ in range(TOOLS)]
+    shapes = {f"<call:f{number}>": schema(fixed, FIELDS) for number in range(TOOLS)}
     tags = [
         {
             "type": "tag",
-            "begin": f"<call:f{n}>",
+            "begin": begin,
             "content": {"type": "json_schema", "json_schema": shape},
             "end": "</call>",
         }
-        for n, shape in enumerate(shapes)
+        for begin, shape in shapes.items()
     ]
-    constraint = {
-        "structural_tag": json.dumps(
-            tag({"type": "triggered_tags", "triggers": ["<call:"], "tags": tags})
-        )
-    }
-    calls = (f"<call:f{n % TOOLS}>{job(shapes[n % TOOLS], rng).text}</call>" for n in range(count))
-    return [Job(constraint, f"{words(rng, 8)} {call}") for call in calls]
+    form = {"type": "triggered_tags", "triggers": ["<call:"], "tags": tags}
+    constraint = {"structural_tag": json.dumps(tag(form))}
+    jobs = []
+    for begin in islice(cycle(shapes), count):
+        arguments = job(shapes[begin], rng).text
+        jobs.append(Job(constraint, f"{words(rng, 8)} {begin}{arguments}</call>"))
+    return jobs
 
 
 def regexes(count, rng):
+    """Jobs under one regex."""
     constraint = {"regex": r"[a-z ]+: [0-9]{1,4}(, [a-z ]+: [0-9]{1,4})*"}
-    lines = (
-        ", ".join(f"{words(rng, 3)}: {rng.randrange(9999)}" for _ in range(6)) for _ in range(count)
-    )
-    return [Job(constraint, line) for line in lines]
+    jobs = []
+    for _ in range(count):
+        entries = [f"{words(rng, 3)}: {rng.randrange(9999)}" for _ in range(6)]
+        jobs.append(Job(constraint, ", ".join(entries)))
+    return jobs
+
+
+def reference_chain(length, last):
+    """A schema that comes to `last` through that many references."""
+    links = {f"d{number}": {"$ref": f"#/$defs/d{number + 1}"} for number in range(length)}
+    return {"$ref": "#/$defs/d0", "$defs": {**links, f"d{length}": last}}
 
 
 def from_file(path):
