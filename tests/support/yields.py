@@ -1,0 +1,25 @@
+"""Counts what a property test has exercised, so that it fails if its examples go hollow."""
+
+import random
+from collections import Counter
+
+from hypothesis import settings
+
+
+class Yield(Counter):
+    """How often each thing was seen. A test notes "example" once for each of its examples."""
+
+    def note(self, *names):
+        self.update(names)
+
+    def require(self, floors):
+        """Each name must have been seen at least this often, for each example."""
+        assert self["example"], "there were no examples"
+        rates = {name: self[name] / self["example"] for name in floors}
+        too_rare = {name: rate for name, rate in rates.items() if rate < floors[name]}
+        assert not too_rare, f"too rare: {too_rare}. All counts: {dict(self)}"
+
+
+def seeded_generators(share=1.0):
+    """One for each example. There are as many as Hypothesis makes, or that share of them."""
+    return map(random.Random, range(round(share * settings().max_examples)))
