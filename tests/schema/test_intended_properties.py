@@ -3,12 +3,14 @@
 import json
 import random
 
-from hypothesis import assume, given, reject
+from hypothesis import given
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
 from harness.text import Language
+from tests.support.outputs import random_values
 from tests.support.strategies import MODELS, SCHEMAS, STYLES, VALUES
+from tests.support.yields import Yield
 from vllm_structured_plugin.errors import RefusalError
 
 
@@ -19,28 +21,45 @@ def compiled(schema, **style):
         return None
 
 
-def outputs(language, seed):
-    rng = random.Random(seed)
-    for text in filter(None, (language.sample(rng, 60) for _ in range(8))):
-        if "Infinity" not in json.dumps(value := json.loads(text)):
-            yield value
-
-
-@given(MODELS | SCHEMAS, STYLES, st.integers(), st.lists(VALUES, max_size=8))
-def test_it_serves_what_the_literal_reading_serves_with_valid_outputs(schema, style, seed, values):
-    language = compiled(schema, **style, intended=True)
-    if language is None:
-        assert compiled(schema, **style) is None
-        reject()
-    assume(not language.dropped)
+def require_valid(schema, values, seen):
     judge = Draft202012Validator(schema)
-    possible = [value for value in values if json.dumps(value, separators=",:") in language]
-    assert [v for v in (*outputs(language, seed), *possible) if not judge.is_valid(v)] == []
+    for value in values:
+        assert judge.is_valid(value), value
+        seen.note("output")
 
 
-@given(MODELS, STYLES, st.integers())
-def test_vllms_flag_lets_nothing_invalid_through(schema, style, seed):
-    language = compiled(schema, **{**style, "closed_objects": True}) or reject()
-    assume(not language.dropped)
-    judge = Draft202012Validator(schema)
-    assert [value for value in outputs(language, seed) if not judge.is_valid(value)] == []
+def test_it_serves_what_the_literal_reading_serves_with_valid_outputs():
+    seen = Yield()
+
+    @given(MODELS | SCHEMAS, STYLES, st.integers(), st.lists(VALUES, max_size=8))
+    def check(schema, style, seed, values):
+        seen.note("example")
+        language = compiled(schema, **style, intended=True)
+        if language is None:
+            assert compiled(schema, **style) is None
+            return
+        if language.dropped:
+            return
+        seen.note("enforced in full")
+        possible = [value for value in values if json.dumps(value, separators=",:") in language]
+        require_valid(schema, possible, seen)
+        require_valid(schema, random_values(language, random.Random(seed), 8), seen)
+
+    check()
+    seen.require({"enforced in full": 0.5, "output": 2.5})
+
+
+def test_vllms_flag_lets_nothing_invalid_through():
+    seen = Yield()
+
+    @given(MODELS, STYLES, st.integers())
+    def check(schema, style, seed):
+        seen.note("example")
+        language = compiled(schema, **{**style, "closed_objects": True})
+        if language is None or language.dropped:
+            return
+        seen.note("enforced in full")
+        require_valid(schema, random_values(language, random.Random(seed), 8), seen)
+
+    check()
+    seen.require({"enforced in full": 0.5, "output": 2.5})

@@ -30,12 +30,16 @@ _ASSERTIONS = {
 
 
 def _objects(keywords):
+    """Schemas with a few of these keywords, each of which maps to a strategy for its value."""
     pairs = st.one_of(st.tuples(st.just(name), value) for name, value in keywords.items())
     return st.lists(pairs, min_size=1, max_size=4).map(dict)
 
 
 def _applying(inner):
-    several, nested = st.lists(inner, min_size=1, max_size=3), inner | st.just({"$ref": "#"})
+    """Schemas whose keywords apply the schemas of `inner`."""
+    several = st.lists(inner, min_size=1, max_size=3)
+    # Only where a part of the instance is judged: elsewhere a validator would recurse for ever.
+    nested = inner | st.just({"$ref": "#"})
     applicators = {
         **dict.fromkeys(["allOf", "anyOf", "oneOf", "prefixItems"], several),
         **dict.fromkeys(["not", "if", "then", "else", "propertyNames"], inner),
@@ -88,7 +92,9 @@ def _listing(inner):
     return st.builds(dict.__or__, listed | st.just({}), _objects(beside) | condition)
 
 
+# Schemas in the manner of Pydantic's models.
 MODELS = _listing(st.just({"$ref": "#"}) | _listing(st.just({"type": "null"})))
+# Arguments for JsonStyle.
 STYLES = st.fixed_dictionaries(
     {
         "max_whitespace": st.sampled_from([0, 1]),
