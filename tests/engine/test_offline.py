@@ -25,6 +25,9 @@ ENGINES = {
 }
 SPECULATING = list(ENGINES)[1:]
 SAMPLES = 200
+DRAFTED = "vllm:spec_decode_num_draft_tokens"
+# Each digit is a token of its own, so two beams cannot spell the same choice.
+BEAMS = ["107", "209"]
 TURNS = ["one two", None, "three four"]  # the one choice of each, if it is constrained
 
 
@@ -51,36 +54,56 @@ def results(name):
 
 
 def _run(llm, name):
+    found = {"greedy": _greedy(llm)}
+    found |= _metrics(llm)
+    found["early ends"] = _end_early(llm)
+    found["turns"] = _converse(llm)
+    if name != "ngram, async":
+        drafts_before = _metrics(llm).get(DRAFTED, 0)
+        found["sampled"] = _sample(llm)
+        found["drafts in samples"] = _metrics(llm).get(DRAFTED, 0) - drafts_before
+    if name == "plain":
+        found["beams"] = _search_beams(llm)
+        found["refusal"] = _refusal(llm)
+    return found
+
+
+def _metrics(llm):
+    return {metric.name: getattr(metric, "value", None) for metric in llm.get_metrics()}
+
+
+def _greedy(llm):
+    """A person for each of PROMPTS, and then one free text from the same batch."""
     person = SamplingParams(
         temperature=0, max_tokens=60, structured_outputs=constrained(json=PERSON)
     )
     free = SamplingParams(temperature=0, max_tokens=12)
     prompts = [*(f"{prompt}\n" for prompt in PROMPTS), "Count: 1 2 3 1 2"]
     replies = llm.generate(prompts, [person] * len(PROMPTS) + [free], use_tqdm=False)
-    found = {"greedy": [reply.outputs[0].text for reply in replies]}
-    found |= {metric.name: getattr(metric, "value", None) for metric in llm.get_metrics()}
-    found["early ends"] = _end_early(llm)
-    found["turns"] = _converse(llm)
-    if name != "ngram, async":
-        # The second digit is drafted, so the rejection sampler decides it.
-        digits = constrained(regex="[1][0-3]")
-        sampled = SamplingParams(n=SAMPLES, seed=0, max_tokens=2, structured_outputs=digits)
-        found["sampled"] = Counter(
-            o.text for o in llm.generate("Age ", sampled, use_tqdm=False)[0].outputs
-        )
-    if name == "plain":
-        search = BeamSearchParams(
-            beam_width=2, max_tokens=6, structured_outputs=constrained(choice=["qz", "zq"])
-        )
-        found["beams"] = [
-            b.text for b in llm.beam_search([{"prompt": "Say:"}], search)[0].sequences
-        ]
-        with pytest.raises(VLLMValidationError) as caught:
-            llm.generate(
-                "Hi", SamplingParams(structured_outputs=constrained(json={"type": "text"}))
-            )
-        found["refusal"] = str(caught.value)
-    return found
+    return [reply.outputs[0].text for reply in replies]
+
+
+def _sample(llm):
+    """The second digit is drafted, so the rejection sampler decides it."""
+    digits = constrained(regex="[1][0-3]")
+    params = SamplingParams(n=SAMPLES, seed=0, max_tokens=2, structured_outputs=digits)
+    (reply,) = llm.generate("Age ", params, use_tqdm=False)
+    return Counter(output.text for output in reply.outputs)
+
+
+def _search_beams(llm):
+    search = BeamSearchParams(
+        beam_width=2, max_tokens=6, structured_outputs=constrained(choice=BEAMS)
+    )
+    (reply,) = llm.beam_search([{"prompt": "Age "}], search)
+    return [beam.text.removeprefix("Age ") for beam in reply.sequences]
+
+
+def _refusal(llm):
+    params = SamplingParams(structured_outputs=constrained(json={"type": "text"}))
+    with pytest.raises(VLLMValidationError) as caught:
+        llm.generate("Hi", params)
+    return str(caught.value)
 
 
 def _end_early(llm):
@@ -114,7 +137,8 @@ def _converse(llm):
         request.external_req_id = "session"
         engine.output_processor.add_request(request, None)
         engine.engine_core.add_request(request)
-    texts, text = [], ""
+    texts = []
+    text = ""
     while len(texts) < len(TURNS):
         for reply in engine.step():
             text += reply.outputs[0].text
@@ -139,15 +163,17 @@ def test_each_turn_of_streaming_input_has_its_own_constraint(name):
 
 
 def test_outputs_are_valid():
-    assert all(map(is_person, results("plain")["greedy"][:-1]))
+    *people, free = results("plain")["greedy"]
+    assert [is_person(text) for text in people] == [True] * len(PROMPTS)
+    assert not free.startswith("{")
 
 
 def test_a_bad_constraint_raises_vllms_validation_error():
     assert '"type" must be one of' in results("plain")["refusal"]
 
 
-def test_beam_search():
-    assert {text.removeprefix("Say:") for text in results("plain")["beams"]} <= {"qz", "zq"}
+def test_beam_search_finds_each_choice_that_the_model_would_begin():
+    assert sorted(results("plain")["beams"]) == BEAMS
 
 
 @pytest.mark.parametrize("name", SPECULATING)
@@ -162,9 +188,12 @@ def test_grammar_drafts_are_accepted_more_than_ngrams():
 
 
 def test_sampling_keeps_its_distribution():
-    plain, drafted = results("plain")["sampled"], results("grammar, sync")["sampled"]
+    plain = results("plain")["sampled"]
+    drafted = results("grammar, sync")["sampled"]
     chi_square = sum(
-        (plain[t] - drafted[t]) ** 2 / (plain[t] + drafted[t]) for t in plain | drafted
+        (plain[text] - drafted[text]) ** 2 / (plain[text] + drafted[text])
+        for text in plain | drafted
     )
+    assert results("grammar, sync")["drafts in samples"] > SAMPLES / 2
     assert len(plain) == 4
     assert chi_square < 16.27  # p = 0.001, with 3 degrees of freedom

@@ -25,6 +25,7 @@ pytestmark = pytest.mark.engine
 PROMPT = PROMPTS[0]
 JSON = {"structured_outputs": {"json": PERSON}}
 WITHIN = {"vllm_xargs": {"finish_within_budget": True}}
+UNENFORCEABLE = record(tags={"type": "array", "uniqueItems": True})
 TOOL = {"type": "function", "function": {"name": "save", "parameters": PERSON}}
 CALL = {
     "type": "tag",
@@ -105,21 +106,44 @@ def test_a_demanded_tool_call_obeys_its_schema_without_strict(server, choice, to
 
 
 def test_a_tool_that_is_only_offered_leaves_text_free(server):
+    """The model's chat template leaves tools out, so both prompts are the same."""
     strict = {**TOOL, "function": {**TOOL["function"], "strict": True}}
-    assert content(server.chat("Say hello.", tools=[strict], tool_choice="auto", max_tokens=4))
+    offered = server.chat("Say hello.", tools=[strict], tool_choice="auto", max_tokens=4)
+    free = server.chat("Say hello.", max_tokens=4)
+    assert content(offered) == content(free) != ""
 
 
-def test_beam_search_keeps_the_constraint(server):
+def test_beam_search_finds_each_choice_that_the_model_would_begin(server):
+    # Each digit is a token of its own, so two beams cannot spell the same choice.
+    reply = server.complete(
+        "Age ", structured_outputs={"choice": ["107", "209"]}, use_beam_search=True, n=2
+    )
+    assert sorted(choice.text for choice in reply.choices) == ["107", "209"]
+
+
+def test_beam_search_keeps_a_chats_constraint(server):
     reply = server.chat(
         PROMPT, structured_outputs={"choice": ["qz", "zq"]}, use_beam_search=True, n=2
     )
+    assert reply.choices
     assert {choice.message.content for choice in reply.choices} <= {"qz", "zq"}
 
 
+@pytest.mark.xfail(
+    strict=True,
+    raises=AssertionError,
+    reason="of the allowed tokens that are not among the model's top ones, a beam gets only one",
+)
+def test_beam_search_finds_each_choice_that_the_model_dislikes(server):
+    reply = server.chat(
+        PROMPT, structured_outputs={"choice": ["17", "71"]}, use_beam_search=True, n=2
+    )
+    assert sorted(choice.message.content for choice in reply.choices) == ["17", "71"]
+
+
 def test_a_refusal_is_a_400_with_the_place(server):
-    schema = record(tags={"type": "array", "uniqueItems": True})
     with pytest.raises(openai.BadRequestError, match=r"/properties/tags.*uniqueItems"):
-        server.chat(PROMPT, structured_outputs={"json": schema})
+        server.chat(PROMPT, structured_outputs={"json": UNENFORCEABLE})
 
 
 def test_no_stop_setting_cuts_the_value(server, token):
@@ -163,7 +187,7 @@ def test_white_space_is_bounded(server, token):
 
 
 def test_settings_that_leave_no_token_fail_with_the_cause(server, token):
-    with pytest.raises(openai.APIStatusError, match="allowed_token_ids"):
+    with pytest.raises(openai.InternalServerError, match="allowed_token_ids"):
         server.chat(PROMPT, **JSON, allowed_token_ids=[token("x")])
 
 
@@ -228,31 +252,41 @@ def test_the_constraint_begins_where_reasoning_ends(server, token):
 def test_hostile_requests_leave_ordinary_streams_whole(server, token):
     links = {f"d{n}": {"$ref": f"#/$defs/d{n + 1}"} for n in range(5000)}
     chain = {"$ref": "#/$defs/d0", "$defs": {**links, "d5000": {"const": 1}}}
-    ambiguous = 'root ::= part+ "!"\npart ::= [a-z ] | [a-z ] part+ part+'
-    hostile = [
-        {"structured_outputs": {"json": chain}},
-        {"response_format": tag({"type": "json_schema", "json_schema": chain})},
-        {"structured_outputs": {"json": chain}, "tools": [TOOL], "parallel_tool_calls": False},
-        {"structured_outputs": {"choice": [f"item {n}" for n in range(500_000)]}},
-        {"structured_outputs": {"grammar": ambiguous}, "logit_bias": {token(" information"): 100}},
-        {"structured_outputs": {"json": {"$ref": "#"}}},
-        {"structured_outputs": {"grammar": "root ::= root"}},
-        {**JSON, "stop_token_ids": [-1]},
-        {**JSON, "stop_token_ids": [10**7]},
+    beside_tools = {"tools": [TOOL], "parallel_tool_calls": False}
+    choices = [f"item {n}" for n in range(500_000)]
+    refused = [
+        ({"structured_outputs": {"json": chain}}, "max_reference_depth"),
+        (
+            {"response_format": tag({"type": "json_schema", "json_schema": chain})},
+            "max_reference_depth",
+        ),
+        ({"structured_outputs": {"json": chain}, **beside_tools}, "max_reference_depth"),
+        ({"structured_outputs": {"choice": choices}}, "max_constraint_bytes"),
+        ({"structured_outputs": {"json": {"$ref": "#"}}}, "Structured output refused"),
+        ({"structured_outputs": {"grammar": "root ::= root"}}, "never end"),
+        ({**JSON, "stop_token_ids": [-1]}, "stop_token_ids"),
+        ({**JSON, "stop_token_ids": [10**7]}, "stop_token_ids"),
     ]
+    # This one compiles, and fails only once its masks take too much work.
+    ambiguous = {"grammar": 'root ::= part+ "!"\npart ::= [a-z ] | [a-z ] part+ part+'}
     with ThreadPoolExecutor(len(PROMPTS)) as pool:
         streams = [pool.submit(server.chat, prompt, stream=True, **JSON) for prompt in PROMPTS]
-        for body in hostile:
-            with pytest.raises(openai.APIStatusError):
+        with pytest.raises(openai.InternalServerError, match="mask_budget_ms"):
+            server.chat(
+                PROMPT, structured_outputs=ambiguous, logit_bias={token(" information"): 100}
+            )
+        for body, reason in refused:
+            with pytest.raises(openai.BadRequestError, match=reason):
                 server.chat(PROMPT, **body)
     for stream in streams:
         assert is_person("".join(chunk.choices[0].delta.content or "" for chunk in stream.result()))
 
 
 def test_operators_can_see_what_happens(server, log):
-    test_a_refusal_is_a_400_with_the_place(server)
+    with pytest.raises(openai.BadRequestError):
+        server.chat(PROMPT, structured_outputs={"json": UNENFORCEABLE})
     server.chat(PROMPT, **JSON, max_tokens=12, **WITHIN)
-    with pytest.raises(openai.APIStatusError):
+    with pytest.raises(openai.InternalServerError):
         server.chat(PROMPT, **JSON, allowed_token_ids=[0])
     server.chat(PROMPT, **JSON)
     names = """compile_seconds_count refusals_total compile_cache_lookups_total compile_cache_bytes
@@ -271,10 +305,10 @@ def test_a_client_that_disconnects_is_aborted(server):
         json={**body, **JSON, "stream": True, "stop": ["x"]},
         timeout=600,
     ) as reply:
-        next(reply.iter_lines())
+        assert next(reply.iter_lines()).startswith("data: ")
     while server.metric("vllm:num_requests_running"):
         time.sleep(0.2)
-    assert server.metric("vllm:generation_tokens_total") - before < 400
+    assert 0 < server.metric("vllm:generation_tokens_total") - before < 400
 
 
 def test_a_stop_string_may_share_its_token_with_half_a_character(server, token):
@@ -312,6 +346,72 @@ def test_the_responses_api_marks_a_steered_output(server):
     )
     assert is_person(reply.output_text)
     assert reply.incomplete_details.reason == "max_output_tokens"
+
+
+def post_message(server, stream, **body):
+    """To Anthropic's route."""
+    messages = [{"role": "user", "content": PROMPT}]
+    return server.post(
+        "/v1/messages", messages=messages, max_tokens=80, temperature=0, stream=stream, **body
+    )
+
+
+def content_blocks(reply, stream):
+    """Those of a message. A stream's are put together from its events."""
+    assert reply.status_code == 200
+    if not stream:
+        return reply.json()["content"]
+    lines = (line for line in reply.text.split("\n") if line.startswith("data: {"))
+    events = [json.loads(line.removeprefix("data: ")) for line in lines]
+    assert events[-1]["type"] == "message_stop"
+    blocks = []
+    for start in (event for event in events if event["type"] == "content_block_start"):
+        block = start["content_block"]
+        deltas = [
+            event["delta"]
+            for event in events
+            if event["type"] == "content_block_delta" and event["index"] == start["index"]
+        ]
+        if block["type"] == "tool_use":
+            block["input"] = json.loads("".join(delta["partial_json"] for delta in deltas))
+        else:
+            block["text"] = "".join(delta["text"] for delta in deltas)
+        blocks.append(block)
+    return blocks
+
+
+whole_and_streamed = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+
+
+@whole_and_streamed
+def test_a_message_obeys_its_output_format(server, stream):
+    form = {"type": "json_schema", "schema": PERSON}
+    reply = post_message(server, stream, output_config={"format": form})
+    (block,) = content_blocks(reply, stream)
+    assert is_person(block["text"])
+
+
+@whole_and_streamed
+def test_a_messages_forced_tool_call_obeys_its_schema(server, stream):
+    # Nothing in the prompt tells the model these arguments.
+    tools = [
+        {"name": "save", "input_schema": PERSON},
+        {"name": "shelve", "input_schema": record(shelf={"const": 907})},
+    ]
+    choice = {"type": "tool", "name": "shelve"}
+    reply = post_message(server, stream, tools=tools, tool_choice=choice)
+    (block,) = content_blocks(reply, stream)
+    assert (block["type"], block["name"], block["input"]) == ("tool_use", "shelve", {"shelf": 907})
+
+
+@whole_and_streamed
+def test_a_messages_strict_tool_is_refused_by_name(server, stream):
+    tool = {"name": "label", "input_schema": UNENFORCEABLE, "strict": True}
+    reply = post_message(server, stream, tools=[tool], tool_choice={"type": "any"})
+    assert reply.status_code == 400
+    error = reply.json()["error"]
+    assert error["type"] == "invalid_request_error"
+    assert re.search(r'tool "label".*/properties/tags.*uniqueItems', error["message"])
 
 
 def test_every_metric_is_there_at_zero_before_the_first_request(server):
@@ -470,7 +570,7 @@ def test_a_refusal_is_logged_with_the_id_that_the_client_gave(server, new_log):
     assert f"Request cmpl-mine-0: constraint {digest} is refused" in new_log()
 
 
-def test_one_prompt_that_leaves_no_room_refuses_the_whole_stream(server):
+def test_one_prompt_that_leaves_too_few_tokens_refuses_the_whole_stream(server):
     prompts = [[100], [100] * 509]
     reply = server.post(
         "/v1/completions", prompt=prompts, max_tokens=None, **JSON, **WITHIN, **STREAM
@@ -480,9 +580,10 @@ def test_one_prompt_that_leaves_no_room_refuses_the_whole_stream(server):
 
 
 def test_a_background_response_is_kept_only_if_it_is_accepted(server):
-    for name, schema in [("good", {"const": 7}), ("bad", {"$ref": "#"})]:
+    for name, schema, status in [("good", {"const": 7}, 200), ("bad", {"$ref": "#"}, 400)]:
         body = response_body(schema, 8, {})
-        server.post("/v1/responses", request_id=f"resp_{name}", background=True, **body)
+        reply = server.post("/v1/responses", request_id=f"resp_{name}", background=True, **body)
+        assert reply.status_code == status
     with pytest.raises(openai.NotFoundError):
         server.client.responses.retrieve("resp_bad")
     while (response := server.client.responses.retrieve("resp_good")).status == "queued":
