@@ -20,6 +20,6 @@ class Yield(Counter):
         assert not too_rare, f"too rare: {too_rare}. All counts: {dict(self)}"
 
 
-def seeded_generators(share=1.0):
-    """One for each example. There are as many as Hypothesis makes, or that share of them."""
-    return map(random.Random, range(round(share * settings().max_examples)))
+def seeded_generators(times=1):
+    """One for each example. There are that many times as many as Hypothesis makes."""
+    return map(random.Random, range(times * settings().max_examples))
