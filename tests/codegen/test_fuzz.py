@@ -92,22 +92,24 @@ def test_a_malformed_grammar_works_or_is_refused():
     seen.require({"works": 0.02, "refused": 0.3})
 
 
-def formats_of_junk(inner):
-    """Each type of format with its own fields, of which "?" marks the optional ones."""
-    values = junk({"a", "<", ""}, inner)
-    return st.one_of(
-        st.fixed_dictionaries(
-            {"type": st.just(kind)} | {name: values for name in fields if "?" not in name},
-            optional={name[:-1]: values for name in fields if "?" in name},
-        )
-        for kind, fields in tag_syntax.FIELDS.items()
-    )
+@st.composite
+def formats_of_junk(draw):
+    """Any type of format with its own fields, of which "?" marks the optional ones."""
+    kind = draw(st.sampled_from(list(tag_syntax.FIELDS)))
+    form = {"type": kind}
+    for name in tag_syntax.FIELDS[kind]:
+        if not name.endswith("?") or draw(st.booleans()):
+            form[name.removesuffix("?")] = draw(JUNK_FIELDS)
+    return form
+
+
+JUNK_FIELDS = junk({"a", "<", ""}, st.deferred(formats_of_junk))
 
 
 def test_a_tag_of_junk_works_or_is_refused():
     seen = Yield()
 
-    @given(st.recursive(st.just({"type": "any_text"}), formats_of_junk, max_leaves=5))
+    @given(formats_of_junk())
     def check(form):
         seen.note("example", works_or_is_refused("structural_tag", tag(form)))
 
