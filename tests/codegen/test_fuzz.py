@@ -20,7 +20,7 @@ from vllm_structured_plugin.codegen import tag_syntax
 from vllm_structured_plugin.config import Options
 from vllm_structured_plugin.errors import OptionError, RefusalError
 from vllm_structured_plugin.program.instructions import Program
-from vllm_structured_plugin.schema.keywords import FORMS
+from vllm_structured_plugin.schema.keywords import KEYWORDS
 
 LIMITS = Options(max_expanded_size=20_000)
 LEAVES = st.none() | st.booleans() | st.integers(-1, 3) | st.floats() | st.text(max_size=3)
@@ -55,7 +55,7 @@ def works_or_is_refused(kind, spec, **style):
 
 
 def test_a_malformed_schema_works_or_is_refused():
-    words = {*FORMS, *"$id id $schema $defs $anchor $dynamicAnchor object # #/$defs".split()}
+    words = {*KEYWORDS, *"$id id $schema $defs $anchor $dynamicAnchor object # #/$defs".split()}
     schemas = st.dictionaries(st.sampled_from(sorted(words)), junk(words, SCHEMAS), max_size=4)
     seen = Yield()
 

@@ -13,7 +13,7 @@ from harness.text import Language, record, refused, tag
 from tests.support.strategies import MODELS, SCHEMAS, VALUES
 from vllm_structured_plugin import marks
 from vllm_structured_plugin.config import Options
-from vllm_structured_plugin.schema.keywords import FORMS
+from vllm_structured_plugin.schema.keywords import KEYWORDS
 
 TEXT, INTEGER = {"type": "string"}, {"type": "integer"}
 DEFAULTS = {"intended": True, "forgives_tools": True}
@@ -194,7 +194,7 @@ def test_tools_share_the_automata_of_their_formats(style):
     assert size(20) < 2 * size(1)
 
 
-@given(MODELS | SCHEMAS, st.dictionaries(st.sampled_from(sorted(FORMS)), VALUES, max_size=2))
+@given(MODELS | SCHEMAS, st.dictionaries(st.sampled_from(sorted(KEYWORDS)), VALUES, max_size=2))
 def test_no_schema_fails_a_tool_that_is_not_strict(schema, garbage):
     sound = {"$id": "sound", "allOf": [schema]}  # so that its references stay within it
     language = Language(

@@ -41,7 +41,7 @@ def masks():
         return " ".join(f"`{spelling}`".replace("|", r"\|") for spelling in spellings)
 
     lines = [
-        f"| output so far | the mask | tokens needed | the mask if steered, `max_tokens` {BUDGET} |",
+        f"| output so far | the mask | tokens needed | steered, with `max_tokens` {BUDGET} |",
         "| --- | --- | --- | --- |",
     ]
     for token in [*tokenizer.encode(OUTPUT), *ends]:

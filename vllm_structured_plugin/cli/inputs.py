@@ -9,14 +9,14 @@ from vllm_structured_plugin.cli import tools
 from vllm_structured_plugin.cli.files import InputError, parse_json
 from vllm_structured_plugin.cli.found import ALL_FIELDS, CONSTRAINT_FIELDS, Found
 from vllm_structured_plugin.json_types import Json, JsonObject
-from vllm_structured_plugin.schema.keywords import FORMS, TYPES
+from vllm_structured_plugin.schema.keywords import KEYWORDS, TYPES
 
 # The keys under which a request holds a constraint: directly, or one level down under "format".
 _HOLDERS = ("response_format", "structured_outputs", "tools", "extra_body", "sampling_params")
 _FORMAT_HOLDERS = ("text", "output_config")  # of /v1/responses and /v1/messages
 _SIGNS_OF_A_REQUEST = ("messages", "prompt", "input", "token_ids", "model")
 _ENVELOPES = ("body", "request", "request_body", "params", "result")  # of batches, logs and MCP
-_SCHEMA_KEYWORDS = FORMS.keys()
+_SCHEMA_KEYWORDS = KEYWORDS.keys()
 # A log's entry may have a "type" or a "format" of its own.
 _SIGNS_OF_A_SCHEMA = _SCHEMA_KEYWORDS - {"type", "format"}
 _MOST_KEYS_SHOWN = 8

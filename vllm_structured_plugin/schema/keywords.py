@@ -69,7 +69,7 @@ _SCHEMAS_BY_NAME = Syntax(_object_of(is_schema), "an object of schemas")
 _DRAFT3 = Syntax(lambda value: False, "rewritten for draft 4 or later")
 
 # A keyword that is not in this table is an annotation, and the reader never sees it.
-FORMS: dict[str, Syntax] = {
+KEYWORDS: dict[str, Syntax] = {
     # Any type
     "type": Syntax(
         lambda value: _is_type(value) or _is_types(value),

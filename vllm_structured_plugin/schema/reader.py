@@ -17,7 +17,7 @@ from vllm_structured_plugin.schema import assertions, intent, screening, slips, 
 from vllm_structured_plugin.schema.blame import Origin, Problems
 from vllm_structured_plugin.schema.choices import Branch, Choice
 from vllm_structured_plugin.schema.document import Document, Place
-from vllm_structured_plugin.schema.keywords import DEPENDENCIES, FORMS, REFERENCES, UNEVALUATED
+from vllm_structured_plugin.schema.keywords import DEPENDENCIES, KEYWORDS, REFERENCES, UNEVALUATED
 from vllm_structured_plugin.schema.logic import all_of, any_of, if_same_type, negate, one_of_shapes
 from vllm_structured_plugin.schema.subschema import Subschema
 from vllm_structured_plugin.schema.terms import (
@@ -76,7 +76,7 @@ class Reader:
             return ANYTHING if place.schema else NOTHING
         if not isinstance(place.schema, dict):
             raise refusal("invalid", "must lead to a schema: an object, true or false.")
-        if FORMS.keys().isdisjoint(place.schema):
+        if KEYWORDS.keys().isdisjoint(place.schema):
             return ANYTHING
         identity = self._document.identity(place)
         if identity not in self._terms:

@@ -14,7 +14,7 @@ from vllm_structured_plugin.schema.blame import Origin, Problems
 from vllm_structured_plugin.schema.document import Document, Place
 from vllm_structured_plugin.schema.keywords import (
     DEPENDENCIES,
-    FORMS,
+    KEYWORDS,
     REFERENCES,
     UNEVALUATED,
     is_schema,
@@ -48,7 +48,7 @@ def screen(document: Document, place: Place, schema: JsonObject, problems: Probl
     targets: dict[str, Place] = {}
     ignores_siblings = place.is_old_draft and "$ref" in schema
     for keyword in ("$ref",) if ignores_siblings else schema:
-        if keyword not in FORMS:
+        if keyword not in KEYWORDS:
             continue
         origin = Origin(node, keyword)
         if mistake := _mistake(place, schema, keyword):
@@ -73,7 +73,7 @@ def screen(document: Document, place: Place, schema: JsonObject, problems: Probl
 
 
 def _mistake(place: Place, schema: JsonObject, keyword: str) -> Problem | None:
-    syntax = FORMS[keyword]
+    syntax = KEYWORDS[keyword]
     if not syntax.is_well_formed(schema[keyword]):
         return Problem("invalid", f"must be {syntax.description}.")
     if place.is_old_draft and _loosens_old_drafts(keyword, schema):

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from vllm_structured_plugin.json_types import Json, JsonObject
-from vllm_structured_plugin.schema.keywords import FORMS, TYPES
+from vllm_structured_plugin.schema.keywords import KEYWORDS, TYPES
 
 _TYPES_BY_LOWER_CASE_NAME = {
     **{name: (name,) for name in TYPES},
@@ -27,7 +27,7 @@ def mended(schema: JsonObject, is_property: Callable[[], bool]) -> JsonObject:
     keywords = {
         keyword: value
         for keyword, value in schema.items()
-        if value is not None or keyword == "const" or keyword not in FORMS  # null means absent
+        if value is not None or keyword == "const" or keyword not in KEYWORDS  # null means absent
     }
     if keywords.get("properties") == []:  # PHP writes an empty map like this
         keywords["properties"] = {}
