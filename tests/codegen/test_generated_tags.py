@@ -28,21 +28,24 @@ def test_a_tags_masks_are_xgrammars():
     seen.require(dict.fromkeys(LEAVES + COMPOSITES, 0.1))
 
 
-@pytest.mark.xfail(
-    strict=True,
-    raises=AssertionError,
-    reason="we keep a tag's end out of a dispatch's own text, and xgrammar out of its rules' text",
-)
-@pytest.mark.parametrize(
-    ("rule", "excludes", "text"),
-    [
-        ({"type": "const_string", "value": "b"}, [], "<>>"),  # only xgrammar allows it
-        ({"type": "any_text"}, [">"], "<a>>"),  # only we do
-    ],
-    ids=["its own text", "a rule's text"],
-)
-def test_a_dispatch_within_a_tag_treats_the_tags_end_as_xgrammar_does(rule, excludes, text):
-    dispatch = {"type": "dispatch", "rules": [["a", rule]], "loop": False, "excludes": excludes}
-    spec = json.dumps(tag({"type": "tag", "begin": "<", "content": dispatch, "end": ">"}))
-    expected = _is_grammar_accept_string(xgrammar.Grammar.from_structural_tag(spec), text)
+def dispatch_within_a_tag(rule):
+    dispatch = {"type": "dispatch", "rules": [["a", rule]], "loop": False}
+    return json.dumps(tag({"type": "tag", "begin": "<", "content": dispatch, "end": ">"}))
+
+
+def xgrammar_allows(spec, text):
+    return _is_grammar_accept_string(xgrammar.Grammar.from_structural_tag(spec), text)
+
+
+@pytest.mark.parametrize(("text", "expected"), [("<ab>", True), ("<a>>", False), ("<a>b>", False)])
+def test_text_in_a_dispatchs_rule_stops_at_the_end_of_the_tag_around_it(text, expected):
+    spec = dispatch_within_a_tag({"type": "any_text"})
+    assert xgrammar_allows(spec, text) == expected
     assert (text in Language("structural_tag", spec)) == expected
+
+
+def test_a_dispatchs_own_text_stops_there_too_though_xgrammars_does_not():
+    spec = dispatch_within_a_tag({"type": "const_string", "value": "b"})
+    assert "<b>" in Language("structural_tag", spec)
+    assert "<>>" not in Language("structural_tag", spec)
+    assert xgrammar_allows(spec, "<>>")

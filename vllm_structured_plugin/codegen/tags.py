@@ -223,6 +223,6 @@ class _Writer:
         for (given, _), child in zip(part.fields["rules"], part.children, strict=True):
             trigger = given.encode()
             earlier = after_trigger.get(trigger, asm.fail)  # a trigger may have several rules
-            entry = self.write(child, ends=(), then=after_format)
+            entry = self.write(child, ends=ends or (), then=after_format)  # never outside a tag
             after_trigger[trigger] = asm.fork((earlier, entry))
         return asm.bind(text, self._free_text(part, after_trigger, ends, then))
