@@ -13,7 +13,7 @@ Rows: TypeAlias = NDArray[np.int32]  # two-dimensional
 
 
 def allows(row: Row, token: int) -> bool:
-    """Python calls this in every step, so it calls no helper."""
+    """Python calls this in every step, so it calls no other function."""
     return 0 <= token < 32 * len(row) and bool(int(row[token >> 5]) >> (token & 31) & 1)
 
 

@@ -40,12 +40,16 @@ from tests.support.people import PERSON
 from vllm_structured_plugin.config import Options
 from vllm_structured_plugin.integration.shared import selection
 
-PROMPT = tokens_input([100])
 UNSUPPORTED = record(tags={"uniqueItems": True})
 RELAX = {"on_unsupported": "relax"}
 WITHIN = {"finish_within_budget": True}
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_completion_tokens": 2}
 RESPONSE = {"input": "Hi", "max_output_tokens": 200}
+
+
+def one_token_prompt():
+    """A new one each time, since vLLM appends the turns of streaming input to its list."""
+    return tokens_input([100])
 
 
 class OneTokenCore:
@@ -118,7 +122,9 @@ class FrontEnd:
 
     def process(self, params):
         """As offline inference does."""
-        return self.engine.input_processor.process_inputs("id", PROMPT, params, ("generate",))
+        return self.engine.input_processor.process_inputs(
+            "id", one_token_prompt(), params, ("generate",)
+        )
 
     def verify(self, params):
         config = self.engine.vllm_config
@@ -188,7 +194,7 @@ def sampling(schema, **settings):
 
 async def turns(*params):
     for own in params:
-        yield StreamingInput(PROMPT, own)
+        yield StreamingInput(one_token_prompt(), own)
 
 
 @pytest.mark.parametrize(
@@ -231,7 +237,7 @@ def test_a_chat_request_may_have_an_unknown_field_named_background(front, run):
     assert answer.choices[0].finish_reason == "length"
 
 
-@pytest.mark.parametrize("prompt", [PROMPT, "Say"], ids=["rendered", "raw"])
+@pytest.mark.parametrize("prompt", [one_token_prompt(), "Say"], ids=["rendered", "raw"])
 def test_async_llm_admits_once(front, run, prompt):
     with counting() as counts:
         run(front.generate(prompt, sampling(PERSON, max_tokens=200, extra_args=WITHIN)))
@@ -256,7 +262,7 @@ def test_offline_beam_search_admits_once_for_all_its_beams(front):
     llm = SimpleNamespace(llm_engine=front.engine, model_config=front.engine.model_config)
     tokenizer = front.engine.get_tokenizer()
     digit = tokenizer.convert_tokens_to_ids("7")
-    beams = [BeamSearchSequence(PROMPT, tokens, []) for tokens in ([100], [100, digit])]
+    beams = [BeamSearchSequence(one_token_prompt(), tokens, []) for tokens in ([100], [100, digit])]
     with counting() as counts:
         set_up = BeamSearchOfflineMixin._init_beam_search_structured_output(
             llm, StructuredOutputsParams(regex="7[a-z]+"), tokenizer
@@ -296,7 +302,11 @@ def fresh_params():
 @pytest.mark.parametrize(("spoil", "reason"), [*CHANGES, (spoil_budget, "Raise max_tokens")])
 def test_parameters_that_are_changed_and_used_again_are_read_again(front, run, way, spoil, reason):
     def send():
-        return front.process(params) if way == "offline" else run(front.generate(PROMPT, params))
+        return (
+            front.process(params)
+            if way == "offline"
+            else run(front.generate(one_token_prompt(), params))
+        )
 
     params = fresh_params()
     send()
@@ -309,7 +319,7 @@ def test_parameters_that_are_changed_and_used_again_are_read_again(front, run, w
 def test_parameters_that_change_during_the_compile_are_read_again(front, run, spoil, reason):
     async def change_meanwhile():
         asyncio.get_running_loop().call_soon(spoil, params)
-        await front.generate(PROMPT, params)
+        await front.generate(one_token_prompt(), params)
 
     params = fresh_params()
     with pytest.raises(VLLMValidationError, match=reason):

@@ -34,7 +34,7 @@ def processor():
 
 @pytest.fixture
 def logged():
-    near_misses._warned.clear()
+    near_misses._recently_warned.clear()
     with plugin_log() as lines:
         yield lines
 

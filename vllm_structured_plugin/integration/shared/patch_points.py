@@ -54,9 +54,9 @@ class Startup:
         "notices a front end that has an engine",
     )
     MANAGER = PatchPoint(
-        "vllm.v1.structured_output:StructuredOutputManager",
-        "vllm_config",
-        "its `__new__` makes our manager instead",
+        "vllm.v1.structured_output:StructuredOutputManager.__init__",
+        "self, vllm_config",
+        "the class gets a `__new__`, which makes our manager instead",
     )
 
 

@@ -30,10 +30,12 @@ def install() -> None:
     patching.wrap(Startup.CONFIG, _configure)
     patching.wrap(Startup.RENDERER, _start_renderer)
     patching.wrap(Startup.INPUT_PROCESSOR, _start_front_end)
-    patching.check(Startup.MANAGER).__new__ = _new_manager  # type: ignore[assignment,method-assign]
+    patching.check(Startup.MANAGER)
 
+    from vllm.v1.structured_output import StructuredOutputManager
     from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
 
+    StructuredOutputManager.__new__ = _new_manager  # type: ignore[assignment]  # the patch
     register_speculative_method(DRAFT_METHOD, f"{__package__}.draft_method.GrammarDraftConfig")
 
 
