@@ -18,6 +18,10 @@ class ListedAttributes(Plugin):
     def get_attribute_hook(self, fullname):
         return partial(_report_attribute, fullname) if _is_unlisted(fullname) else None
 
+    def get_class_attribute_hook(self, fullname):
+        """Such as the members of an enum."""
+        return self.get_attribute_hook(fullname)
+
     def get_method_hook(self, fullname):
         return partial(_report_method, fullname) if _is_unlisted(fullname) else None
 

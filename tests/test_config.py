@@ -91,3 +91,9 @@ def test_equal_options_are_one_key_however_they_were_made():
     spelled_out = Options.parse({"compile_timeout_s": 10, "max_whitespace": 128})
     unpickled = pickle.loads(pickle.dumps(Options()))
     assert {Options(), spelled_out, unpickled} == {Options()}
+
+
+@pytest.mark.parametrize("name", Options.model_fields)
+def test_every_option_has_words_for_its_values(name):
+    with pytest.raises(OptionError, match=f'"{name}" must be .+, not \\[\\]'):
+        Options.parse({name: []})

@@ -34,3 +34,23 @@ def test_a_mapping_can_be_merged_into_another():
 def test_what_json_cannot_hold_is_an_error(text):
     with pytest.raises(InputError, match="not YAML"):
         parse_yaml(text)
+
+
+@pytest.mark.parametrize("word", ["1_0.5", ".inf", ".nan", "._"])
+def test_what_json_has_no_number_for_is_a_string(word):
+    assert parse_yaml(f"- {word}") == [word]
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_anchor_may_be_used_again():
+    assert parse_yaml("a: &x 1\nb: &x 2\nc: *x")["c"] == 2
+
+
+def test_a_second_merge_key_is_an_error_rather_than_ignored():
+    with pytest.raises(InputError, match=r"line 3.*duplicate"):
+        parse_yaml("a: &x {p: 1}\nb: &y {q: 2}\nc: {<<: *x, <<: *y}")
+
+
+def test_an_unknown_version_is_an_error_that_names_the_cause():
+    with pytest.raises(InputError, match="version"):
+        parse_yaml("%YAML 1.3\n---\na: 1")

@@ -51,12 +51,15 @@ def parse_yaml(text: str) -> Json:
     """YAML 1.2, in which `no` and `on` are strings and `1e3` is a number."""
     yaml = YAML(typ="safe", pure=True)  # the same parser, whether or not its C one is installed
     yaml.Constructor = _JsonConstructor
+    yaml.composer.warn_double_anchors = False
     try:
         return json.loads(json.dumps(yaml.load(text)))  # keys become strings
     except MarkedYAMLError as error:
         mark = error.problem_mark
         place = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
         raise InputError(f"{place}not YAML: {error.problem}") from None
+    except AssertionError as error:  # how it refuses a %YAML version that it does not know
+        raise InputError(f"not YAML 1.2: {error}") from None
     except (YAMLError, RecursionError, TypeError, ValueError) as error:
         raise InputError(f"not YAML that JSON can hold: {error}") from None
 
@@ -68,6 +71,10 @@ class _JsonConstructor(SafeConstructor):
         is_code = "_" in node.value or re.match(r"[-+]?0[^x]", node.value)
         return node.value if is_code else self.construct_yaml_int(node)
 
+    def construct_number_or_code(self, node: ScalarNode) -> object:
+        is_code = "_" in node.value or not re.search("[0-9]", node.value)  # JSON has no .inf
+        return node.value if is_code else self.construct_yaml_float(node)
+
     def check_mapping_key(self, *args: object, **kwargs: object) -> bool:
         return True  # a key that is repeated takes its last value, as in JSON
 
@@ -76,6 +83,9 @@ _JsonConstructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.
 _JsonConstructor.add_constructor("tag:yaml.org,2002:value", SafeConstructor.construct_yaml_str)
 _JsonConstructor.add_constructor(
     "tag:yaml.org,2002:int", _JsonConstructor.construct_integer_or_code
+)
+_JsonConstructor.add_constructor(
+    "tag:yaml.org,2002:float", _JsonConstructor.construct_number_or_code
 )
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from vllm_structured_plugin.decoding.cursor import ALL_ALLOWED, NO_TOKEN
+from vllm_structured_plugin.decoding.cursor import ALL_ALLOWED, PADDING
 from vllm_structured_plugin.table.bits import Row, Rows, allows
 from vllm_structured_plugin.table.ids import NO_MASK
 
@@ -72,7 +72,7 @@ class RequestRows:
 
         The caller may edit the row first. The walk ends at one that forbids its draft.
         """
-        drafts = (*self.drafts, NO_TOKEN)[: len(self._rows)]
+        drafts = (*self.drafts, PADDING)[: len(self._rows)]
         for position, draft in enumerate(drafts):
             yield position, draft
             if not allows(self._rows[position], draft):

@@ -11,7 +11,7 @@ from vllm_structured_plugin.table.ids import NO_STATE, StateId
 from vllm_structured_plugin.table.limits import FORGIVEN_OVERRUNS
 from vllm_structured_plugin.vocabulary import Vocabulary
 
-NO_TOKEN = -1  # vLLM pads drafts with it, and no mask allows it
+PADDING = -1  # what vLLM pads drafts with: a token that no mask allows
 ALL_ALLOWED = -1  # as a word of a row: every bit is set
 _TOKENS_PER_FORGIVEN_OVERRUN = 100  # a long output meets new states all along
 
@@ -117,7 +117,7 @@ class Cursor(ABC):
         """Whether the output could be cut after that many tokens and these bytes of the next."""
         undone = self._tokens[length:]
         self.rollback_to(length)
-        spelled = [self.vocabulary.byte_tokens.get(byte, NO_TOKEN) for byte in then]
+        spelled = [self.vocabulary.byte_tokens.get(byte, PADDING) for byte in then]
         may_stop = self.accept(spelled) and (self.is_complete or self.in_free_text)
         self.rollback_to(length)
         self.accept(undone)

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vllm_structured_plugin.decoding.buffers import Buffer, Buffers, RequestRows
-from vllm_structured_plugin.decoding.cursor import ALL_ALLOWED, NO_TOKEN, Cursor
+from vllm_structured_plugin.decoding.cursor import ALL_ALLOWED, PADDING, Cursor
 from vllm_structured_plugin.decoding.table_cursor import TableCursor
 from vllm_structured_plugin.table.bits import allows, set_bit
 from vllm_structured_plugin.table.ids import NO_MASK
@@ -58,7 +58,7 @@ class Filler:
         self._table = table
         self._library_limit_s = library_limit_s
         self._buffers = Buffers(most_requests * self.stride, table.vocabulary.words)
-        self._padding = (NO_TOKEN,) * drafts
+        self._padding = (PADDING,) * drafts
 
     def fill(self, step: Step) -> Buffer:
         """Never raises for a constraint's sake.

@@ -149,6 +149,7 @@ class TableCursor(Cursor):
 
     def jump_to(self, state: StateId) -> None:
         """In place of `accept`, for a caller that walks the table itself and never rolls back."""
+        assert not self._tokens, "a rollback would replay these tokens, and miss the jump"
         self._state = state
 
     def ask(self, question: Callable[[StateId], Result], *, if_failed: Result) -> Result:

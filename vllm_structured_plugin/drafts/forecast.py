@@ -57,6 +57,8 @@ class Forecaster:
         return self._outlooks[state]
 
     def _look(self, state: StateId) -> Outlook:
+        if state == DEAD:
+            return Outlook(None, False, False)
         syntax: list[int] = []
         markup: list[int] = []
         data: list[ByteRange] = []

@@ -32,7 +32,7 @@ KERNEL_FUNCTIONS = (allows, word_of, bit_of)
 
 def set_bit(row: Row, token: int, allowed: bool) -> None:
     if 0 <= token < 32 * len(row) and allows(row, token) != allowed:
-        row.view(np.uint32)[token >> 5] ^= np.uint32(1 << (token & 31))
+        row[word_of(token)] ^= bit_of(token)
 
 
 def allow_only(row: Row, tokens: Iterable[int]) -> None:

@@ -1,8 +1,10 @@
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
-from vllm.v1.core.sched import scheduler
+from vllm.v1.core.sched import scheduler, utils
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.structured_output.request import StructuredOutputRequest
@@ -48,9 +50,58 @@ def test_every_patch_point_is_patched():
     ids=["one more parameter", "keyword only", "another order"],
 )
 def test_a_patched_function_with_another_signature_stops_start_up(monkeypatch, changed):
+    changed.__module__ = scheduler.__name__  # as if vLLM had changed
     monkeypatch.setattr(scheduler, "check_stop", changed)
     with pytest.raises(IncompatibleVllmError, match=r"check_stop takes .* not \(request, max_"):
         Core()
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda stock: lambda *args, **kwargs: stock(*args, **kwargs),
+        lambda stock: lambda request, *args, **kwargs: stock(request, *args, **kwargs),
+        lambda stock: lambda request, max_model_len, more=None: stock(request, max_model_len),
+    ],
+    ids=["passes all on", "passes the rest on", "takes one more"],
+)
+def test_another_plugins_wrapper_is_no_misfit(core, monkeypatch, wrap):
+    monkeypatch.setattr(scheduler, "check_stop", wrap(utils.check_stop))
+    with Core() as wrapped:
+        request = wrapped.start({"regex": "a+"}, stop=["aa"])
+        assert wrapped.commit(request, wrapped.encode("a") * 3)
+        assert request.is_finished()
+
+
+def test_another_plugins_function_that_does_not_fit_is_named(monkeypatch):
+    monkeypatch.setattr(scheduler, "check_stop", lambda length, *args, **kwargs: False)
+    with pytest.raises(IncompatibleVllmError, match=f"{__name__} has made .*check_stop take"):
+        Core()
+
+
+def test_a_class_without_source_is_no_misfit(monkeypatch):
+    made = type("Made", (), {"__module__": scheduler.__name__})
+    monkeypatch.setattr(scheduler, "Made", made, raising=False)
+    monkeypatch.setitem(attributes.USED, f"{scheduler.__name__}:Made", "anything")
+    with Core() as core:
+        assert core.takes({"choice": ["a"]}, "a")
+
+
+ANOTHER_VALIDATOR = """
+from vllm.config import StructuredOutputsConfig as Config
+from vllm_structured_plugin.integration.startup import backend_name
+
+(validator,) = Config.__pydantic_decorators__.model_validators.values()
+stock = validator.func
+validator.func = lambda self: print("checked", self.backend) or stock(self)
+backend_name.install.__wrapped__()
+Config(backend="xgrammar")
+"""
+
+
+def test_another_plugins_validator_of_the_config_still_runs():
+    output = subprocess.check_output([sys.executable, "-c", ANOTHER_VALIDATOR], text=True)
+    assert "checked xgrammar" in output
 
 
 def test_a_method_with_another_signature_stops_start_up(monkeypatch):

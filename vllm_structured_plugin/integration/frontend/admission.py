@@ -1,4 +1,4 @@
-"""The front end's checks of one constrained request, which is read and submitted once.
+"""The front end's checks of one constrained request, which is submitted to the compiler once.
 
 A request passes up to four of our patches. The first makes its admission, and hands it on:
 

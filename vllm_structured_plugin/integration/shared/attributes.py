@@ -16,7 +16,8 @@ USED = {
         "custom_method prompt_lookup_max prompt_lookup_min"
     ),
     "vllm.config.structured_outputs:StructuredOutputsConfig": (
-        "backend reasoning_parser reasoning_parser_plugin"
+        "backend disable_additional_properties disable_any_whitespace reasoning_parser "
+        "reasoning_parser_plugin"
     ),
     "vllm.config.vllm:VllmConfig": (
         "additional_config model_config num_speculative_tokens parallel_config scheduler_config "
@@ -75,6 +76,7 @@ USED = {
         "get_reasoning_parser import_reasoning_parser"
     ),
     "vllm.sampling_params:BeamSearchParams": "structured_outputs",
+    "vllm.sampling_params:RequestOutputKind": "DELTA",
     "vllm.sampling_params:SamplingParams": (
         "_all_stop_token_ids _validate_structured_outputs all_stop_token_ids allowed_token_ids "
         "bad_words_token_ids clone extra_args ignore_eos logit_bias max_tokens min_tokens "
@@ -82,7 +84,8 @@ USED = {
         "stop_token_ids_set structured_outputs"
     ),
     "vllm.sampling_params:StructuredOutputsParams": (
-        "_backend choice grammar json json_object regex structural_tag"
+        "_backend choice disable_additional_properties disable_any_whitespace grammar json "
+        "json_object regex structural_tag whitespace_pattern"
     ),
     "vllm.tokenizers.mistral:MistralTokenizer": "all_special_ids is_tekken tokenizer vocab",
     "vllm.tokenizers.protocol:TokenizerLike": (
@@ -95,10 +98,12 @@ USED = {
     "vllm.tool_parsers.hy_v4_tool_parser:HYV4ToolExtractor": "token_suffix",
     "vllm.tool_parsers.hy_v4_tool_parser:HYV4ToolParser": "_extractor",
     "vllm.tool_parsers.k2_horizon_tool_parser:K2HorizonToolParser": "_request_tool_format",
+    "vllm.tool_parsers.tool_strict_level:ToolStrictLevel": "AUTO FUNCTION PARAMETER",
     "vllm.v1.core.sched.output:NewRequestData": "prompt_token_ids req_id sampling_params",
     "vllm.v1.core.sched.scheduler:Scheduler": "parallel_config structured_output_manager",
     "vllm.v1.engine.detokenizer:BaseIncrementalDetokenizer": (
-        "get_next_output_text include_stop_str_in_output num_output_tokens output_text stop update"
+        "get_next_output_text include_stop_str_in_output num_output_tokens output_text stop "
+        "update"
     ),
     "vllm.v1.engine.detokenizer:IncrementalDetokenizer": "output_token_ids token_ids",
     "vllm.v1.engine.input_processor:InputProcessor": (
@@ -109,17 +114,24 @@ USED = {
     "vllm.v1.engine.logprobs:LogprobsProcessor": "logprobs",
     "vllm.v1.engine.output_processor:RequestOutputCollector": "put",
     "vllm.v1.engine.output_processor:RequestState": (
-        "detokenizer logprobs_processor output_kind queue routed_experts_chunks "
+        "detokenizer from_new_request logprobs_processor output_kind queue routed_experts_chunks "
         "sampling_mask_chunks"
     ),
     "vllm.v1.engine:EngineCoreRequest": "prompt_embeds prompt_token_ids resumable sampling_params",
+    "vllm.v1.engine:FinishReason": "ERROR STOP",
     "vllm.v1.metrics.stats:SchedulerStats": "ec_connector_stats",
     "vllm.v1.request:Request": (
         "all_token_ids is_finished max_tokens num_output_tokens num_prompt_tokens num_tokens "
         "output_token_ids prompt_token_ids request_id resumable sampling_params status "
         "stop_reason structured_output_request use_structured_output"
     ),
+    "vllm.v1.request:RequestStatus": (
+        "FINISHED_LENGTH_CAPPED FINISHED_STOPPED WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR"
+    ),
     "vllm.v1.structured_output.backend_types:StructuredOutputBackend": "tokenizer vllm_config",
+    "vllm.v1.structured_output.backend_types:StructuredOutputOptions": (
+        "CHOICE GRAMMAR JSON JSON_OBJECT REGEX STRUCTURAL_TAG"
+    ),
     "vllm.v1.structured_output.request:StructuredOutputRequest": (
         "_grammar from_sampling_params grammar reasoner reasoning_ended reasoning_parser_kwargs"
     ),
@@ -132,6 +144,7 @@ USED = {
     "vllm.v1.worker.gpu.buffer_utils:StagedWriteTensor": "gpu",
     "vllm.v1.worker.gpu.buffer_utils:UvaBackedTensor": "np",
     "vllm.v1.worker.gpu.input_batch:InputBatch": "idx_mapping req_ids",
+    "vllm.v1.worker.gpu.spec_decode.ngram.config:NgramSpeculatorConfig": "configure",
     "vllm.v1.worker.gpu.spec_decode.ngram.speculator:NgramGPUSpeculator": (
         "num_speculative_steps propose req_states vllm_config"
     ),

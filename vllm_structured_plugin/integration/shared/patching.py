@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import pkgutil
+import re
 from collections.abc import Callable
 from importlib.metadata import version
 
@@ -37,9 +38,26 @@ def check_signature(target: str, parameters: str) -> Callable[..., object]:
     if not callable(function):
         raise misfit(f"{target} is not a function")
     actual = parameters_of(function)
-    if actual != parameters:
+    if actual == parameters:
+        return function
+    module = getattr(function, "__module__", None) or ""
+    if is_vllms(module):
         raise misfit(f"{target} takes ({actual}), not ({parameters})")
+    if not _stands_in_for(actual, parameters):
+        raise misfit(f"{module} has made {target} take ({actual}), not ({parameters})")
     return function
+
+
+def is_vllms(module: str) -> bool:
+    return module.partition(".")[0] == "vllm"
+
+
+def _stands_in_for(actual: str, expected: str) -> bool:
+    """Another plugin's function may add parameters, or pass some on as `*args, **kwargs`."""
+    if actual.startswith(f"{expected}, "):
+        return True
+    passes_on = re.fullmatch(r"(.*)\*\w+, \*\*\w+", actual)
+    return passes_on is not None and f"{expected}, ".startswith(passes_on[1])
 
 
 def check(point: PatchPoint) -> Callable[..., object]:

@@ -139,17 +139,26 @@ def check_attributes(target: str, names: str) -> None:
     if not isinstance(owner, type):
         raise patching.misfit(f"{target} is not a class")
     for name in names.split():
-        if not hasattr(owner, name) and not any(name in _fields(base) for base in owner.__mro__):
+        if not hasattr(owner, name) and not any(_may_set(base, name) for base in owner.__mro__):
             raise patching.misfit(f"{target} has no attribute {name}")
 
 
-@cache
-def _fields(owner: type) -> set[str]:
-    """There is no instance to ask yet, so these are what the class declares or its code sets.
+def _may_set(owner: type, name: str) -> bool:
+    """There is no instance to ask yet, so this looks at what the class declares or its code sets.
 
     That is read from the source, since another plugin may have wrapped the constructor.
     """
-    if not owner.__module__.startswith("vllm."):
-        return set()
-    assigned = re.findall(r"\bself\.(\w+)(?:: | = )", inspect.getsource(owner))
-    return {*inspect.get_annotations(owner), *assigned}
+    if not patching.is_vllms(owner.__module__):
+        return False
+    if name in inspect.get_annotations(owner):
+        return True
+    source = _source_of(owner)
+    return source is None or re.search(rf"\bself\.{name}(: | = )", source) is not None
+
+
+@cache
+def _source_of(owner: type) -> str | None:
+    try:
+        return inspect.getsource(owner)
+    except OSError:  # the class was made at run time, or vLLM was installed without its source
+        return None

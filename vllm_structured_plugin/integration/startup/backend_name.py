@@ -19,13 +19,14 @@ if TYPE_CHECKING:
 @cache
 def install() -> None:
     """pydantic has compiled the class already, so its parts are changed and it is built again."""
-    stock = patching.check(Startup.BACKEND_NAME)
+    patching.check(Startup.BACKEND_NAME)
     class_path, _, validator_name = Startup.BACKEND_NAME.target.rpartition(".")
     config_class = cast("type[PydanticDataclass]", patching.find(class_path))
     field = config_class.__dataclass_fields__.get("backend")
     validator = config_class.__pydantic_decorators__.model_validators.get(validator_name)
     if not field or not get_args(field.type) or not validator:
         raise patching.misfit("StructuredOutputsConfig no longer lists and checks its backends")
+    stock = validator.func  # which another plugin may have wrapped too
 
     def validate(self: StructuredOutputsConfig) -> object:
         backend: str = self.backend

@@ -31,6 +31,7 @@ def install() -> None:
     patching.wrap(ToolCalls.DOTS_VALUE, nulls.dots_value)
     patching.wrap(ToolCalls.HY_V3_VALUE, nulls.hy_v3_value)
     patching.wrap(ToolCalls.HY_V3_STREAMING, nulls.hy_v3_streams)
+    requirements.check_loaded_classes()  # the render server checks nowhere else
 
 
 def _install_beam() -> None:
