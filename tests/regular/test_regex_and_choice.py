@@ -15,10 +15,11 @@ TEXTS = ["".join(text) for size in range(4) for text in itertools.product("ab1é
 
 @given(REGEXES, st.booleans())
 def test_a_regex_allows_what_re_matches(pattern, deterministic):
-    regex.language.cache_clear()
+
     try:
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(regex, "_STATES_FOR_ANY_REGEX", 300 if deterministic else -(10**6))
+            patch.setattr(regex, "language", regex.language.__wrapped__)
             language = Language("regex", pattern)
     except RefusalError:
         language = ()

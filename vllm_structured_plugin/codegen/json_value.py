@@ -8,14 +8,12 @@ from __future__ import annotations
 
 import json
 import re
-from threading import Lock
 from typing import NamedTuple
-
-from cachetools import cached
 
 from vllm_structured_plugin.codegen import members, regular
 from vllm_structured_plugin.constraint import Change, JsonStyle
 from vllm_structured_plugin.errors import Problem, RefusalError
+from vllm_structured_plugin.meter import cached
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.assembler import Assembler
 from vllm_structured_plugin.program.instructions import Address, Fragment, Program
@@ -73,7 +71,7 @@ def is_string(literal: str) -> bool:
     return literal[0] == '"'
 
 
-@cached(regular.program_cache(), lock=Lock())
+@cached(regular.CACHE_BYTES)
 def _scalar(shape: String | Number) -> Program:
     if isinstance(shape, Number):
         return regular.for_language(numerals.language(shape))

@@ -6,13 +6,11 @@ the length is counted in the register, and so costs no nodes.
 
 from __future__ import annotations
 
-from collections.abc import Container, Hashable, Iterable
-from functools import lru_cache
-
-from cachetools import LRUCache
+from collections.abc import Container, Iterable
 
 from vllm_structured_plugin.codegen.spelling import spell
 from vllm_structured_plugin.errors import refusal
+from vllm_structured_plugin.meter import cached
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.assembler import Assembler, Range
 from vllm_structured_plugin.program.instructions import Address, Program
@@ -24,12 +22,7 @@ from vllm_structured_plugin.regular.regex import Language
 
 _PLAIN = charset.invert(charset.of(op.NOT_PLAIN))
 _WHITESPACE = charset.of(op.WHITESPACE)
-_CACHE_BYTES = 2**24
-
-
-def program_cache() -> LRUCache[Hashable, Program]:
-    """A new cache for the programs of languages that many schemas share, such as a format's."""
-    return LRUCache(_CACHE_BYTES, getsizeof=lambda program: len(program.code))
+CACHE_BYTES = 2**24  # for each cache of programs that many schemas share, such as a format's
 
 
 def for_regex(pattern: str) -> Program:
@@ -54,7 +47,7 @@ def for_json_string(texts: Language) -> Program:
     return asm.finish(asm.literal(op.SYNTAX, b'"', contents))
 
 
-@lru_cache(maxsize=32)
+@cached(CACHE_BYTES)
 def for_gap(pattern: str | None, longest: int) -> Program:
     """The white space that may stand between two JSON tokens. It may always be left out."""
     blanks = _blanks(pattern)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
-from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
+from vllm_structured_plugin.meter import cached
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.assembler import Assembler, Range
 from vllm_structured_plugin.program.instructions import Address, Program
@@ -26,6 +26,7 @@ _BY_UTF8_LENGTH: tuple[CharSet, ...] = (
 )
 _CONTINUATION_BITS = 6  # of the code point, in each byte of UTF-8 but the first
 _HAVE_SHORT_ESCAPES = '"\\/\b\f\n\r\t'
+_CACHE_BYTES = 2**22
 _HEX = "0123456789abcdefABCDEF"
 
 
@@ -34,7 +35,7 @@ class Spelling(NamedTuple):
     longer: Program | None  # a rule that reads any of the others
 
 
-@lru_cache(maxsize=2048)
+@cached(_CACHE_BYTES)
 def spell(chars: CharSet, *, in_json: bool) -> Spelling:
     wide = charset.intersect(chars, _WIDE)
     sequences: list[_Sequence] = []

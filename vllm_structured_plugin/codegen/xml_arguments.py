@@ -8,15 +8,13 @@ value is JSON. `xml_styles` lists the styles.
 from __future__ import annotations
 
 import json
-from threading import Lock
-
-from cachetools import cached
 
 from vllm_structured_plugin.codegen import free_text, json_value, regular
 from vllm_structured_plugin.codegen.json_value import Writer, Written
 from vllm_structured_plugin.codegen.xml_styles import STYLES, XmlStyle
 from vllm_structured_plugin.constraint import JsonStyle
 from vllm_structured_plugin.errors import Problem, RefusalError
+from vllm_structured_plugin.meter import cached
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.instructions import Address, Program
 from vllm_structured_plugin.regular import automata, regex
@@ -47,7 +45,7 @@ def for_plan(plan: Plan, style: JsonStyle, style_name: str) -> Written:
     return writer.finish(writer.asm.fork([writer.members(form, notation) for form in objects]))
 
 
-@cached(regular.program_cache(), lock=Lock())
+@cached(regular.CACHE_BYTES)
 def _bare_text(shape: String, pattern: str) -> Program:
     """The strings of the shape that match the pattern, with no quotes or escapes."""
     texts = strings.language(shape)

@@ -18,6 +18,8 @@ from vllm_structured_plugin.regular.graph import START, Graph, State, explore
 Automaton: TypeAlias = Graph[CharSet]
 Dfa = NewType("Dfa", Automaton)
 
+CACHE_BYTES = 2**21  # for each cache of automata; all the formats together take a tenth of it
+
 
 def repeating(chars: CharSet) -> Dfa:
     """Any number of these characters."""

@@ -9,8 +9,9 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from enum import Enum, auto
-from functools import cache, lru_cache
+from functools import cache
 
+from vllm_structured_plugin.meter import cached
 from vllm_structured_plugin.regular import charset, tree
 from vllm_structured_plugin.regular.charset import CharSet
 
@@ -42,6 +43,7 @@ _JAVASCRIPT_CATEGORIES = _ASCII_CATEGORIES | {
 }
 _PYTHON_LINE_ENDS = "\n"
 _JAVASCRIPT_LINE_ENDS = "\n\r\u2028\u2029"
+_CACHE_BYTES = 2**20
 _END_OF_CASED = 0x1F000  # no character from here on has another case
 
 
@@ -66,7 +68,7 @@ def word_characters(flags: int, dialect: Dialect) -> list[CharSet]:
     return [_python_category("w"), _JAVASCRIPT_CATEGORIES["w"]]
 
 
-@lru_cache(maxsize=4096)
+@cached(_CACHE_BYTES)
 def _members(item: tree.CharacterClass, flags: int, dialect: Dialect) -> CharSet:
     listed = charset.merge(item.ranges)
     if flags & re.IGNORECASE and listed:

@@ -7,9 +7,9 @@ anywhere, as a schema's `pattern` does.
 from __future__ import annotations
 
 import re
-from functools import lru_cache
 from typing import NamedTuple
 
+from vllm_structured_plugin.meter import cached
 from vllm_structured_plugin.regular import automata, nfa, syntax, tree
 from vllm_structured_plugin.regular.automata import Automaton, Dfa
 from vllm_structured_plugin.regular.dialect import Dialect, single_character
@@ -40,13 +40,13 @@ class Language(NamedTuple):
         return self.automaton is automata.EVERYTHING or automata.matches(self.automaton, text)
 
 
-@lru_cache(maxsize=256)
+@cached(automata.CACHE_BYTES)
 def automaton(pattern: str, dialect: Dialect, *, whole: bool) -> Dfa:
     """The texts that the pattern matches, as a DFA, however large that is."""
     return Subsets(nfa.build(syntax.parse(pattern), dialect, whole=whole)).deterministic()
 
 
-@lru_cache(maxsize=256)
+@cached(automata.CACHE_BYTES)
 def language(pattern: str, dialect: Dialect, *, whole: bool) -> Language:
     """The same texts, kept small in two ways.
 

@@ -11,9 +11,10 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from fractions import Fraction
-from functools import lru_cache, reduce
+from functools import reduce
 from typing import NamedTuple
 
+from vllm_structured_plugin.meter import cached
 from vllm_structured_plugin.regular import automata, charset, regex
 from vllm_structured_plugin.regular.automata import Automaton, Dfa
 from vllm_structured_plugin.regular.charset import CharSet
@@ -61,7 +62,7 @@ def spell(value: Fraction) -> str:
     return f"-{unsigned}" if value < 0 else unsigned
 
 
-@lru_cache(maxsize=256)
+@cached(automata.CACHE_BYTES)
 def language(shape: Number) -> Language:
     if shape.longest is not None:  # share the cached automaton of the shape without it
         texts = language(replace(shape, longest=None))

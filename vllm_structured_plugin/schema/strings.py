@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import lru_cache
 
 from vllm_structured_plugin.errors import refusal
+from vllm_structured_plugin.meter import cached
 from vllm_structured_plugin.regular import automata, regex
 from vllm_structured_plugin.regular.automata import Automaton
 from vllm_structured_plugin.regular.dialect import Dialect
@@ -62,7 +62,7 @@ def filter_allowed(shape: String, texts: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(text for text in texts if all(allowed.holds(text) for allowed in languages))
 
 
-@lru_cache(maxsize=256)
+@cached(automata.CACHE_BYTES)
 def language(shape: String) -> Language:
     """The texts of a shape without `values`. The lower bound on length is in the automaton."""
     automaton: Automaton = automata.EVERYTHING
@@ -75,7 +75,7 @@ def language(shape: String) -> Language:
     return Language(automaton.at_least(shortest), longest=longest)
 
 
-@lru_cache(maxsize=256)
+@cached(automata.CACHE_BYTES)
 def _passing(test: TextTest | Among) -> Language:
     if isinstance(test, Among):
         listed = automata.of_texts(test.texts)
