@@ -1,3 +1,4 @@
+import itertools
 import json
 import random
 
@@ -7,6 +8,8 @@ from vllm.exceptions import VLLMValidationError
 from xgrammar.testing import _is_grammar_accept_string
 
 from harness.text import END, Language, allowed, mask, record, refused, tag
+from vllm_structured_plugin.program import printer
+from vllm_structured_plugin.program.interpreter import Interpreter
 
 LEVEL = record(n={"type": "integer", "multipleOf": 5})
 
@@ -71,6 +74,44 @@ def test_a_tag_means_what_it_means_to_xgrammar(form):
     ours = {text for text in texts if text in language}
     assert ours
     assert ours == {text for text in texts if _is_grammar_accept_string(judge, text)}
+
+
+NAMES = [f"<tool_{number}>" for number in range(500)]
+MANY_CALLS = [between(name, const("1"), "</call>") for name in NAMES]
+LISTS_OF_TOOLS = {
+    "one trigger": {"type": "triggered_tags", "triggers": ["<"], "tags": MANY_CALLS},
+    "a trigger each": {"type": "triggered_tags", "triggers": NAMES, "tags": MANY_CALLS},
+    "separated": {"type": "tags_with_separator", "tags": MANY_CALLS, "separator": ","},
+    "or": {
+        "type": "or",
+        "elements": [
+            {"type": "sequence", "elements": [const(name), const("1</call>")]} for name in NAMES
+        ],
+    },
+}
+
+
+@pytest.mark.parametrize("form", LISTS_OF_TOOLS.values(), ids=LISTS_OF_TOOLS)
+def test_many_tools_are_one_thread_and_share_their_end(form):
+    language = Language("structural_tag", tag(form))
+    assert "<tool_499>1</call>" in language
+    assert "<tool_499>2</call>" not in language
+    interpreter = Interpreter(language.program)
+    state = interpreter.start
+    for byte in b"<tool_49":
+        state = interpreter.step(state, byte)
+        assert len(state - {None}) == 1
+    assert printer.dump(language.program).count("markup    '/'") == 1
+
+
+@pytest.mark.parametrize("most", [0, 1, 3])
+def test_max_chars_counts_characters(most):
+    text = {"type": "any_text", "max_chars": most, "excludes": ["éa"]}
+    language = Language("structural_tag", tag(between("<", text, "b>")))
+    for size in range(5):
+        for inner in map("".join, itertools.product("aéb>", repeat=size)):
+            is_valid = size <= most and "éa" not in inner and "b>" not in inner
+            assert (f"<{inner}b>" in language) == is_valid, inner
 
 
 def test_the_older_form_enforces_its_schemas():

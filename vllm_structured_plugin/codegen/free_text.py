@@ -6,17 +6,29 @@ Aho-Corasick automaton: a node is the longest end of the text so far that could 
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 from vllm_structured_plugin.meter import spend
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.assembler import Assembler, Range
 from vllm_structured_plugin.program.instructions import Address
+from vllm_structured_plugin.regular import charset
+from vllm_structured_plugin.regular.automata import Automaton
+from vllm_structured_plugin.regular.charset import CharSet
+from vllm_structured_plugin.regular.graph import explore
+
+_Symbol = TypeVar("_Symbol")  # a byte or a character
 
 _LAST_BYTE = 255
-# Work that writes no instruction is metered too: this much of it counts as one unit.
-_PREFIX_BYTES_PER_UNIT = 64
-_COMPARISONS_PER_UNIT = 8
+
+
+@dataclass(eq=False)
+class _Node(Generic[_Symbol]):
+    children: dict[_Symbol, _Node[_Symbol]] = field(default_factory=dict)  # in the patterns' trie
+    moves: dict[_Symbol, _Node[_Symbol]] = field(default_factory=dict)  # the rest lead to the root
+    matches: list[Sequence[_Symbol]] = field(default_factory=list)  # the patterns that end here
 
 
 def write(
@@ -28,35 +40,66 @@ def write(
 ) -> Address:
     """`triggers` says where to go on after each. Where the text ends without one, `then` does."""
     patterns = [*triggers, *excludes]
-    spend(sum(len(pattern) ** 2 for pattern in patterns) // _PREFIX_BYTES_PER_UNIT)
-    prefixes = {pattern[:length] for pattern in patterns for length in range(len(pattern))}
-    alphabet = sorted({byte for pattern in patterns for byte in pattern})
-    root = asm.label()
-    labels = {b"": root}
-    nodes = [b""]  # grows as new ones are reached
-
-    def target(text: bytes) -> Address:
-        """Where to go on once the output ends with this text."""
-        spend(1 + (len(patterns) + len(text)) // _COMPARISONS_PER_UNIT)
-        triggered = [entry for trigger, entry in triggers.items() if text.endswith(trigger)]
-        if triggered:
-            return asm.fork(triggered)
-        if any(map(text.endswith, excludes)):
-            return asm.fail
-        node = text
-        while node and node not in prefixes:
-            node = node[1:]
-        if node not in labels:
-            labels[node] = asm.label()
-            nodes.append(node)
-        return labels[node]
-
+    nodes = _aho_corasick(patterns)
+    addresses = {}
     for node in nodes:
-        targets = {byte: target(node + bytes([byte])) for byte in alphabet}
-        entry = asm.read(role, _ranges(targets, default=root, fail=asm.fail))
-        if node == b"" and all(pattern[0] in op.OPENERS for pattern in patterns):
+        if node.matches:  # if those are all excluded strings, this fails
+            addresses[node] = asm.fork(triggers.get(bytes(text), asm.fail) for text in node.matches)
+        else:
+            addresses[node] = asm.label()
+
+    root = nodes[0]
+    for node in nodes:
+        if node.matches:
+            continue
+        targets = {byte: addresses[node.moves[byte]] for byte in sorted(node.moves)}
+        entry = asm.read(role, _ranges(targets, default=addresses[root], fail=asm.fail))
+        if node is root and all(pattern[0] in op.OPENERS for pattern in patterns):
             entry = asm.shortcut(op.IN_TEXT, entry, margin=0, longest=op.UNLIMITED)
-        asm.bind(labels[node], asm.fork((entry, then)))
+        asm.bind(addresses[node], asm.fork((entry, then)))
+    return addresses[root]
+
+
+def without(excludes: Iterable[str]) -> Automaton:
+    """The same over characters, for a text whose length is counted."""
+    root, *_ = _aho_corasick(excludes)
+
+    def successors(node: _Node[str]) -> Iterator[tuple[CharSet, _Node[str]]]:
+        yield charset.invert(charset.of("".join(node.moves))), root
+        for character, target in node.moves.items():
+            if not target.matches:
+                yield charset.of(character), target
+
+    return explore(root, successors, accepts=lambda node: True)
+
+
+def _aho_corasick(patterns: Iterable[Sequence[_Symbol]]) -> list[_Node[_Symbol]]:
+    """The nodes that can be reached, from the root on. Nothing leads on from a match."""
+    root = _trie(patterns)
+    nodes = [root]
+    fallbacks = {root: _Node[_Symbol]()}  # the node of the longest shorter end of the same text
+    for node in nodes:  # breadth first: the list grows as it is read
+        fallback = fallbacks[node]
+        node.matches += fallback.matches
+        if not node.matches:
+            node.moves = fallback.moves | node.children
+            for symbol, child in node.children.items():
+                fallbacks[child] = fallback.moves.get(symbol, root)
+                nodes.append(child)
+        spend(len(node.moves) + len(node.matches))
+    return nodes
+
+
+def _trie(patterns: Iterable[Sequence[_Symbol]]) -> _Node[_Symbol]:
+    root = _Node[_Symbol]()
+    for pattern in dict.fromkeys(patterns):
+        spend(len(pattern))
+        node = root
+        for symbol in pattern:
+            if symbol not in node.children:
+                node.children[symbol] = _Node()
+            node = node.children[symbol]
+        node.matches.append(pattern)
     return root
 
 

@@ -33,10 +33,10 @@ def for_regex(pattern: str) -> Program:
     return for_language(Language(long_enough, longest=texts.longest))
 
 
-def for_language(texts: Language) -> Program:
+def for_language(texts: Language, role: int = op.VALUE) -> Program:
     """Its texts as they are, in UTF-8. Only its automaton and `longest` are read."""
     asm = Assembler()
-    return asm.finish(_write(asm, texts, op.VALUE, op.COUNTED, free_nodes=()))
+    return asm.finish(_write(asm, texts, role, op.COUNTED, free_nodes=()))
 
 
 def for_json_string(texts: Language) -> Program:

@@ -6,7 +6,8 @@ or a grammar. One that this file cannot write goes to xgrammar instead.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -18,11 +19,13 @@ from vllm_structured_plugin.codegen.tag_syntax import Format
 from vllm_structured_plugin.compile_limits import Limits
 from vllm_structured_plugin.constraint import JsonStyle
 from vllm_structured_plugin.errors import Problem, RefusalError
+from vllm_structured_plugin.meter import spend
 from vllm_structured_plugin.program import instructions as op
-from vllm_structured_plugin.program.instructions import Address
+from vllm_structured_plugin.program.instructions import Address, Program
+from vllm_structured_plugin.regular.regex import Language
 
 # The strings that close the enclosing tag, which its free text cannot hold. None outside all tags.
-_Ends: TypeAlias = tuple[bytes, ...] | None
+_Ends: TypeAlias = tuple[str, ...] | None
 
 _NO_MAXIMUM = -1  # as the "max" of a repeat
 
@@ -32,9 +35,11 @@ class _Bounds(NamedTuple):
     most: int | None
 
 
-class _TriggeredTag(NamedTuple):
-    begin: bytes
-    after_begin: Address
+class _Opening(NamedTuple):
+    """One way into a format: markup that is not yet written, and where to go on after it."""
+
+    text: bytes
+    then: Address
 
 
 def is_supported(root: Format) -> bool:
@@ -46,7 +51,7 @@ def _is_supported_part(part: Format) -> bool:
     fields = part.fields
     match part.kind:
         case "any_text":
-            return "max_tokens" not in fields and "max_chars" not in fields
+            return "max_tokens" not in fields
         case "tag":  # an object in one of these is a token format
             return not isinstance(fields["begin"], dict) and not isinstance(fields["end"], dict)
         case "json_schema":
@@ -109,39 +114,41 @@ def _bounds(repeat: Format) -> _Bounds:
     return _Bounds(least, most)
 
 
+def _excludes(text: Format, ends: _Ends) -> list[str]:
+    return [*text.fields.get("excludes", ()), *filter(None, ends or ())]
+
+
+def _role_of_text(ends: _Ends) -> int:
+    return op.TEXT if ends is None else op.PROSE
+
+
 class _Writer:
     def __init__(self, linker: schemas.Linker, style: JsonStyle) -> None:
         self._linker = linker
         self._asm = linker.asm
         self._style = style
+        # A list of tools repeats these for each tool.
+        self._tries: dict[tuple[_Opening, ...], Address] = {}
+        self._rules: dict[tuple[str, str], Address] = {}  # of regexes and grammars
 
     def write(self, part: Format, ends: _Ends, then: Address) -> Address:
         asm = self._asm
-        fields = part.fields
         match part.kind:
-            case "const_string":
-                return self._markup(fields["value"], then)
+            case "const_string" | "tag" | "sequence" | "or":
+                return self._any_of(self._openings(part, ends, then))
             case "json_schema":
                 return self._schema(part, then)
             case "regex":
-                with located(part, "pattern"):
-                    return asm.call(asm.link(regular.for_regex(fields["pattern"])), then)
+                return asm.call(self._rule(part, "pattern", regular.for_regex), then)
             case "grammar":
-                with located(part, "grammar"):
-                    return asm.call(asm.link(gbnf.for_grammar(fields["grammar"])), then)
+                return asm.call(self._rule(part, "grammar", gbnf.for_grammar), then)
+            case "any_text" if "max_chars" in part.fields:
+                return self._counted_text(part, ends, then)
             case "any_text":
                 return self._free_text(part, {}, ends, then)
-            case "sequence":
-                for child in reversed(part.children):
-                    then = self.write(child, ends, then)
-                return then
-            case "or":
-                return asm.fork([self.write(child, ends, then) for child in part.children])
             case "optional" | "plus" | "star" | "repeat":
                 least, most = _bounds(part)
                 return asm.repeat(partial(self.write, part.children[0], ends), least, most, then)
-            case "tag":
-                return self._markup(fields["begin"], self._content_and_end(part, then))
             case "triggered_tags":
                 return self._triggered_tags(part, ends, then)
             case "tags_with_separator":
@@ -150,8 +157,43 @@ class _Writer:
                 return self._dispatch(part, ends, then)
         raise AssertionError(f"{part.kind} is supported, and so needs a case above")
 
-    def _markup(self, text: str, then: Address) -> Address:
-        return self._asm.literal(op.MARKUP, text.encode(), then)
+    def _openings(self, part: Format, ends: _Ends, then: Address) -> list[_Opening]:
+        """Writes all of the part but the markup that it starts with."""
+        match part.kind:
+            case "const_string":
+                return [_Opening(part.fields["value"].encode(), then)]
+            case "tag":
+                return [_Opening(part.fields["begin"].encode(), self._content_and_end(part, then))]
+            case "sequence":
+                for child in reversed(part.children[1:]):
+                    then = self.write(child, ends, then)
+                return self._openings(part.children[0], ends, then)
+            case "or":
+                return self._openings_of_all(part.children, ends, then)
+        return [_Opening(b"", self.write(part, ends, then))]
+
+    def _openings_of_all(self, parts: list[Format], ends: _Ends, then: Address) -> list[_Opening]:
+        return [opening for part in parts for opening in self._openings(part, ends, then)]
+
+    def _any_of(self, openings: Iterable[_Opening]) -> Address:
+        """As a trie, so that any number of tools are one thread while a name is read."""
+        key = tuple(openings)
+        if key not in self._tries:
+            self._tries[key] = self._asm.trie(op.MARKUP, self._by_text(key))
+        return self._tries[key]
+
+    def _by_text(self, openings: Iterable[_Opening]) -> dict[bytes, Address]:
+        targets: dict[bytes, Address] = {}
+        for text, then in openings:
+            targets[text] = self._asm.fork((targets.get(text, self._asm.fail), then))
+        return targets
+
+    def _rule(self, part: Format, field: str, translate: Callable[[str], Program]) -> Address:
+        key = (field, part.fields[field])
+        if key not in self._rules:
+            with located(part, field):
+                self._rules[key] = self._asm.link(translate(part.fields[field]))
+        return self._rules[key]
 
     def _schema(self, part: Format, then: Address) -> Address:
         rule = self._linker.rule(
@@ -164,65 +206,66 @@ class _Writer:
 
     def _content_and_end(self, tag: Format, then: Address) -> Address:
         given = tag.fields["end"]
-        texts = [given] if isinstance(given, str) else given
-        ends = tuple(text.encode() for text in texts)
-        return self.write(tag.children[0], ends, self._asm.one_of(op.MARKUP, ends, then))
+        ends = (given,) if isinstance(given, str) else tuple(given)
+        closing = self._any_of(_Opening(end.encode(), then) for end in ends)
+        return self.write(tag.children[0], ends, closing)
 
     def _free_text(
         self, part: Format, triggers: Mapping[bytes, Address], ends: _Ends, then: Address
     ) -> Address:
-        excludes = [text.encode() for text in part.fields.get("excludes", ())]
-        if ends is None:
-            return free_text.write(self._asm, op.TEXT, triggers, excludes, then)
-        excludes += [end for end in ends if end != b""]
-        return free_text.write(self._asm, op.PROSE, triggers, excludes, then)
+        excludes = [text.encode() for text in _excludes(part, ends)]
+        return free_text.write(self._asm, _role_of_text(ends), triggers, excludes, then)
+
+    def _counted_text(self, part: Format, ends: _Ends, then: Address) -> Address:
+        if part.fields["max_chars"] == 0:
+            return then
+        texts = Language(free_text.without(_excludes(part, ends)), longest=part.fields["max_chars"])
+        rule = self._asm.link(regular.for_language(texts, _role_of_text(ends)))
+        return self._asm.call(rule, then)
 
     def _triggered_tags(self, part: Format, ends: _Ends, then: Address) -> Address:
         """Free text, in which a trigger must go on as one of the tags that begin with it."""
         asm = self._asm
         text = asm.label()
         after_tag = then if part.fields.get("stop_after_first") else text
-        triggers = tuple(trigger.encode() for trigger in part.fields["triggers"])
-        tags = []
-        for child in part.children:
-            begin = child.fields["begin"].encode()
-            if not begin.startswith(triggers):
+        tags = self._openings_of_all(part.children, ends, after_tag)
+        rests: dict[bytes, list[_Opening]] = {  # what is left of each tag after a trigger
+            trigger.encode(): [] for trigger in part.fields["triggers"]
+        }
+        lengths = sorted(set(map(len, rests)))
+        for child, (begin, after_begin) in zip(part.children, tags, strict=True):
+            starts = (begin[:length] for length in lengths[: bisect_right(lengths, len(begin))])
+            triggers = [start for start in starts if start in rests]
+            if not triggers:
                 raise child.invalid("begin", 'must start with one of the "triggers".')
-            tags.append(_TriggeredTag(begin, self._content_and_end(child, after_tag)))
+            spend(len(begin) * (len(triggers) - 1))
+            for trigger in triggers:
+                rests[trigger].append(_Opening(begin.removeprefix(trigger), after_begin))
 
-        def rest_of_tag(read: bytes) -> Address:
-            """Of any tag whose `begin` starts with what has been read."""
-            return asm.fork(
-                asm.literal(op.MARKUP, tag.begin.removeprefix(read), tag.after_begin)
-                for tag in tags
-                if tag.begin.startswith(read)
-            )
-
-        after_trigger = {trigger: rest_of_tag(trigger) for trigger in triggers}
+        after_trigger = {trigger: self._any_of(rest) for trigger, rest in rests.items()}
         asm.bind(text, self._free_text(part, after_trigger, ends, then))
         if part.fields.get("at_least_one"):  # which also rules out text before the first
-            return rest_of_tag(read=b"")
+            return self._any_of(tags)
         return text
 
     def _tags_with_separator(self, part: Format, then: Address) -> Address:
         asm = self._asm
         again = asm.label()
         after_tag = then if part.fields.get("stop_after_first") else again
-        any_tag = asm.fork([self.write(tag, ends=None, then=after_tag) for tag in part.children])
-        asm.bind(again, asm.fork((self._markup(part.fields["separator"], any_tag), then)))
+        any_tag = self._any_of(self._openings_of_all(part.children, ends=None, then=after_tag))
+        another = asm.literal(op.MARKUP, part.fields["separator"].encode(), any_tag)
+        asm.bind(again, asm.fork((another, then)))
         if part.fields.get("at_least_one"):
             return any_tag
         return asm.fork((any_tag, then))
 
     def _dispatch(self, part: Format, ends: _Ends, then: Address) -> Address:
         """Free text, in which each trigger is followed by a format of its own."""
-        asm = self._asm
-        text = asm.label()
+        text = self._asm.label()
         after_format = text if part.fields.get("loop", True) else then
-        after_trigger: dict[bytes, Address] = {}
-        for (given, _), child in zip(part.fields["rules"], part.children, strict=True):
-            trigger = given.encode()
-            earlier = after_trigger.get(trigger, asm.fail)  # a trigger may have several rules
-            entry = self.write(child, ends=ends or (), then=after_format)  # never outside a tag
-            after_trigger[trigger] = asm.fork((earlier, entry))
-        return asm.bind(text, self._free_text(part, after_trigger, ends, then))
+        inner_ends = ends or ()  # a rule is never outside all tags
+        rules = [
+            _Opening(trigger.encode(), self.write(child, inner_ends, after_format))
+            for (trigger, _), child in zip(part.fields["rules"], part.children, strict=True)
+        ]
+        return self._asm.bind(text, self._free_text(part, self._by_text(rules), ends, then))

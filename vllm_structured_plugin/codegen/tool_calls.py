@@ -72,13 +72,13 @@ def for_calls(calls: Calls, style: JsonStyle, limits: Limits) -> schemas.Linked:
 
     after_call = asm.label()
     after_arguments = gap(syntax("}", then=after_call))
-    names = []
+    names: dict[bytes, Address] = {}
     for call in calls.options:
         arguments = asm.call(linker.rule(call.schema, style), after_arguments)
         after_name = syntax('"', ",", json.dumps(call.key), ":", then=arguments)
         name = json_value.encode(json_value.escaped(call.name))
-        names.append(asm.literal(op.VALUE, name, after_name))
-    opening_quote = asm.literal(op.SYNTAX, b'"', asm.fork(names))
+        names[name] = asm.fork((names.get(name, asm.fail), after_name))
+    opening_quote = asm.literal(op.SYNTAX, b'"', asm.trie(op.VALUE, names))
     any_call = syntax("{", '"name"', ":", then=opening_quote)
     another = asm.fail if calls.is_single else syntax(",", then=any_call)
     close = asm.literal(op.SYNTAX, b"]", asm.done)

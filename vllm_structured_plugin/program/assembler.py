@@ -10,10 +10,8 @@ matches. A `role` is the opcode of a reading instruction: it says what the bytes
 
 from __future__ import annotations
 
-import itertools
 from array import array
-from collections.abc import Callable, Iterable, Sequence
-from operator import itemgetter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from vllm_structured_plugin.meter import spend
@@ -172,21 +170,21 @@ class Assembler:
 
     def one_of(self, role: int, texts: Iterable[bytes], then: Address) -> Address:
         """As a trie, so that ten thousand texts are still one thread."""
-        return self._trie(role, sorted(set(texts)), then)
+        return self.trie(role, dict.fromkeys(sorted(set(texts), reverse=True), then))
 
-    def _trie(self, role: int, texts: list[bytes], then: Address) -> Address:
-        """The texts are sorted, and differ."""
-        if not texts:
+    def trie(self, role: int, targets: Mapping[bytes, Address]) -> Address:
+        """Any of the texts, and then its target. The drafter prefers the earlier texts."""
+        if not targets:
             return self.fail
-        if len(texts) == 1:
-            return self.literal(role, texts[0], then)
-        prefix = _common_prefix(texts[0], texts[-1])  # and so of all between them
-        tails = [text[len(prefix) :] for text in texts if text != prefix]
-        ranges = [
-            Range(byte, byte, self._trie(role, [tail[1:] for tail in group], then))
-            for byte, group in itertools.groupby(tails, key=itemgetter(0))
-        ]
-        end_here = then if texts[0] == prefix else self.fail
+        if len(targets) == 1:
+            return self.literal(role, *next(iter(targets.items())))
+        prefix = _common_prefix(min(targets), max(targets))  # and so of all between them
+        branches: dict[int, dict[bytes, Address]] = {}
+        for text, then in targets.items():
+            if text != prefix:
+                branches.setdefault(text[len(prefix)], {})[text[len(prefix) + 1 :]] = then
+        ranges = [Range(byte, byte, self.trie(role, branches[byte])) for byte in reversed(branches)]
+        end_here = targets.get(prefix, self.fail)
         return self.literal(role, prefix, self.fork((self.read(role, ranges), end_here)))
 
     def _terminal(self, opcode: int) -> Address:

@@ -102,8 +102,7 @@ USED = {
     "vllm.v1.core.sched.output:NewRequestData": "prompt_token_ids req_id sampling_params",
     "vllm.v1.core.sched.scheduler:Scheduler": "parallel_config structured_output_manager",
     "vllm.v1.engine.detokenizer:BaseIncrementalDetokenizer": (
-        "get_next_output_text include_stop_str_in_output num_output_tokens output_text stop "
-        "update"
+        "get_next_output_text include_stop_str_in_output num_output_tokens output_text stop update"
     ),
     "vllm.v1.engine.detokenizer:IncrementalDetokenizer": "output_token_ids token_ids",
     "vllm.v1.engine.input_processor:InputProcessor": (
