@@ -10,17 +10,15 @@ a model is loaded. The exit status is 1 if an invalid instance gets through.
 """
 
 import argparse
-import json
-import random
 import sys
 from collections import Counter
 from contextlib import closing
-from itertools import islice
-from pathlib import Path
+from functools import partial
 from typing import NamedTuple
 
 from tqdm import tqdm
 
+from benchmarks import maskbench
 from vllm_structured_plugin.compile.compiler import Compiler
 from vllm_structured_plugin.config import Options
 from vllm_structured_plugin.constraint import Constraint, JsonStyle
@@ -31,17 +29,6 @@ from vllm_structured_plugin.table.table import Table
 from vllm_structured_plugin.vocabulary import Vocabulary
 
 LONGEST_DETAIL = 160
-
-
-class Instance(NamedTuple):
-    text: str
-    is_valid: bool
-
-
-class Case(NamedTuple):
-    name: str
-    schema: str
-    instances: list[Instance]
 
 
 class Grade(NamedTuple):
@@ -91,18 +78,6 @@ class Grader:
         return cursor.accept([*text.encode(errors="surrogatepass"), end])
 
 
-def read_case(path):
-    try:
-        entry = json.loads(path.read_bytes())
-        instances = [
-            Instance(json.dumps(test["data"], ensure_ascii=False), test["valid"])
-            for test in entry.get("tests", [])
-        ]
-        return Case(path.stem, json.dumps(entry["schema"], ensure_ascii=False), instances)
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        sys.exit(f'{path} is not a MaskBench file, with a "schema" and "tests": {error!r}')
-
-
 def can_be_graded(case, *, intended):
     # The intended reading lets OpenAPI's "nullable" allow null, which the labels call invalid.
     if intended and '"nullable"' in case.schema:
@@ -114,35 +89,14 @@ def parse_arguments(argv):
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("folder", type=Path, help="maskbench/data in a checkout of the data")
-    parser.add_argument(
-        "--intended",
-        action="store_true",
-        help="use the default reading, not the literal one; it is narrower on purpose",
-    )
-    parser.add_argument("--limit", type=int, help="grade a random sample of this many schemas")
-    parser.add_argument("--seed", type=int, default=0, help="of that sample")
+    maskbench.add_arguments(parser)
     parser.add_argument("--verbose", action="store_true", help="list every schema that is inexact")
-    arguments = parser.parse_args(argv)
-    if arguments.limit is not None and arguments.limit < 1:
-        parser.error("--limit must be at least 1")
-    return arguments
-
-
-def choose_cases(arguments):
-    paths = sorted(arguments.folder.glob("*.json"))
-    if arguments.limit is not None:
-        random.Random(arguments.seed).shuffle(paths)
-    cases = map(read_case, paths)
-    gradable = (case for case in cases if can_be_graded(case, intended=arguments.intended))
-    return list(islice(gradable, arguments.limit))
+    return parser.parse_args(argv)
 
 
 def main(argv=None):
     arguments = parse_arguments(argv)
-    cases = choose_cases(arguments)
-    if not cases:
-        sys.exit(f"{arguments.folder} holds no .json file with tests. Give maskbench/data.")
+    cases = maskbench.choose_cases(arguments, partial(can_be_graded, intended=arguments.intended))
     counts = Counter()
     with closing(Grader(intended=arguments.intended)) as grader:
         for case in tqdm(cases, disable=None, leave=False):
