@@ -119,7 +119,7 @@ def _sizes(core, rng):
                 program = core.manager.service.compiler.submit(constraint).result().target
                 seconds.append(time.perf_counter() - started)
             yield f"ms to compile {count:,} {what}", 1e3 * statistics.median(seconds)
-            yield f"KiB compiled for {count:,} {what}", len(program.code) / 1024
+            yield f"KiB compiled for {count:,} {what}", program.size_bytes / 1024
 
     yield from figures("properties", "json", properties, 20)
     yield from figures("choices", "choice", names, 1000)

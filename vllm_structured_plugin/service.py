@@ -12,7 +12,7 @@ from vllm_structured_plugin.decoding.cursor import Cursor
 from vllm_structured_plugin.decoding.library_cursor import LibraryCursor
 from vllm_structured_plugin.decoding.table_cursor import TableCursor
 from vllm_structured_plugin.errors import refusal
-from vllm_structured_plugin.program.instructions import Program
+from vllm_structured_plugin.program.program import Program
 from vllm_structured_plugin.stats import Stats
 from vllm_structured_plugin.table.table import Table
 from vllm_structured_plugin.vocabulary import Vocabulary

@@ -19,7 +19,7 @@ from tests.support.yields import Yield, seeded_generators
 from vllm_structured_plugin.codegen import tag_syntax
 from vllm_structured_plugin.config import Options
 from vllm_structured_plugin.errors import OptionError, RefusalError
-from vllm_structured_plugin.program.instructions import Program
+from vllm_structured_plugin.program.program import Program
 from vllm_structured_plugin.schema.keywords import KEYWORDS
 
 LIMITS = Options(max_expanded_size=20_000)

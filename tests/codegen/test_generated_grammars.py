@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from harness.text import END, Language, allowed, mask
 from tests.support.yields import Yield, seeded_generators
-from vllm_structured_plugin.program.instructions import Program
+from vllm_structured_plugin.program.program import Program
 
 ALPHABET = "abé"
 LONGEST = 4  # characters in the texts that are judged

@@ -13,6 +13,7 @@ from harness.text import Language, record, refused, tag
 from tests.support.strategies import MODELS, SCHEMAS, VALUES
 from vllm_structured_plugin import marks
 from vllm_structured_plugin.config import Options
+from vllm_structured_plugin.program.program import flattened
 from vllm_structured_plugin.schema.keywords import KEYWORDS
 
 TEXT, INTEGER = {"type": "string"}, {"type": "integer"}
@@ -189,7 +190,7 @@ def test_tools_share_the_automata_of_their_formats(style):
     def size(count):
         schemas = [record(**{f"at{n}": {**TEXT, "format": "uri"}}) for n in range(count)]
         tools = [marked(f"f{n}", schema) for n, schema in enumerate(schemas)]
-        return len(Language(*in_tag(*tools, style=style), **DEFAULTS).program.code)
+        return len(flattened(Language(*in_tag(*tools, style=style), **DEFAULTS).program))
 
     assert size(20) < 2 * size(1)
 

@@ -169,11 +169,16 @@ def test_a_request_that_is_dropped_leaves_nothing(core):
     assert cursor() is None
 
 
-def test_a_grammar_that_floods_the_table_fails_with_its_twins_and_no_other(core):
+def test_a_grammar_that_floods_the_table_fails_and_no_other(core):
     mirror = " | ".join(f'"{letter}" root "{letter}"' for letter in "abcdefghijklmnopqrstuvwxyz T")
     twins = [core.start({"grammar": f'root ::= {mirror} | "0"'}) for _ in range(3)]
     plain = core.start({"regex": "[a-z]+"})
     expected, batch = core.allowed(plain), {r.request_id: r for r in (*twins, plain)}
-    assert allowed(core.manager.grammar_bitmask(batch, list(batch), {})[-4]) == expected
-    assert not any(core.commit(twin, core.encode("a")) for twin in twins)
-    assert all("mask_budget_ms" in twin.stop_reason for twin in twins)
+    for _ in range(20):  # each of its masks is new, and has a state for every word
+        assert allowed(core.manager.grammar_bitmask(batch, list(batch), {})[-4]) == expected
+        accepted = [core.commit(twin, core.encode("a")) for twin in twins]
+        if not accepted[0]:
+            break
+    assert not accepted[0]
+    assert "mask_budget_ms" in twins[0].stop_reason
+    assert core.commit(plain, core.encode("a"))

@@ -3,7 +3,7 @@
 from array import array
 
 from vllm_structured_plugin.program import instructions as op
-from vllm_structured_plugin.program.instructions import Program
+from vllm_structured_plugin.program.program import Program
 
 
 def instruction(opcode, a=0, b=0, then=0):
@@ -23,4 +23,4 @@ def program(instructions, entry):
         if opcode in (op.FORK, op.CALL):
             a -= here
         code.extend((opcode, a, b, then - here, 0))
-    return Program(code.tobytes(), entry)
+    return Program.of(code.tobytes(), entry)

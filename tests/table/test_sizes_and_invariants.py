@@ -102,7 +102,7 @@ def test_nothing_leads_on_from_the_dead_state(table):
     assert table.step(DEAD, ord("a")) == DEAD
     assert table.advance(DEAD, BYTES.eos) == DEAD
     assert list(table.byte_ranges(DEAD)) == []
-    assert table.restore(table.save(DEAD, ONLY_A), ONLY_A) == DEAD
+    assert table.restore(table.save(DEAD)) == DEAD
 
 
 def test_a_state_from_before_a_clearing_is_caught(table):

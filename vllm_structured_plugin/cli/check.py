@@ -23,8 +23,8 @@ from vllm_structured_plugin.constraint import Constraint
 from vllm_structured_plugin.errors import MatchError, OptionError, Problem, RefusalError
 from vllm_structured_plugin.integration.shared import near_misses
 from vllm_structured_plugin.integration.shared.params import constraint_of
-from vllm_structured_plugin.program.instructions import Program
 from vllm_structured_plugin.program.interpreter import Interpreter
+from vllm_structured_plugin.program.program import Program
 from vllm_structured_plugin.stats import Stats
 from vllm_structured_plugin.vocabulary import Vocabulary
 

@@ -8,7 +8,8 @@ from vllm_structured_plugin.codegen import gbnf_rules, gbnf_syntax, regular
 from vllm_structured_plugin.codegen.gbnf_syntax import Characters, Expression, Reference, Repeat
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.assembler import Assembler
-from vllm_structured_plugin.program.instructions import Address, Program
+from vllm_structured_plugin.program.instructions import Address
+from vllm_structured_plugin.program.program import Program
 
 
 def is_supported(grammar: str) -> bool:

@@ -16,7 +16,8 @@ from vllm_structured_plugin.errors import Problem, RefusalError
 from vllm_structured_plugin.meter import cached
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.assembler import Assembler
-from vllm_structured_plugin.program.instructions import Address, Fragment, Program
+from vllm_structured_plugin.program.instructions import Address
+from vllm_structured_plugin.program.program import Program
 from vllm_structured_plugin.schema import digits, numerals, strings
 from vllm_structured_plugin.schema.forms import (
     Form,
@@ -30,7 +31,7 @@ from vllm_structured_plugin.schema.terms import Number, String, Term, TextTest
 
 
 class Written(NamedTuple):
-    fragment: Fragment
+    program: Program
     changes: frozenset[Change]
 
 
@@ -99,7 +100,7 @@ class Writer:
             term = self._unwritten.pop()
             options = [self.form(form) for form in self._plan.forms[term]]
             self.asm.bind(self._rules[term], self.asm.fork(options))
-        return Written(self.asm.fragment(entry), frozenset(self._changes))
+        return Written(self.asm.finish(entry), frozenset(self._changes))
 
     def value(self, term: Term, then: Address) -> Address:
         if term not in self._rules:
@@ -117,8 +118,8 @@ class Writer:
         if isinstance(form, ObjectForm):
             return self.members(form, _Braces(self))
         if isinstance(form, String):
-            return self.asm.imported(_scalar(self.writable_strings(form)))
-        return self.asm.imported(_scalar(self._writable_numbers(form)))
+            return self.asm.link(_scalar(self.writable_strings(form)))
+        return self.asm.link(_scalar(self._writable_numbers(form)))
 
     def members(self, form: ObjectForm, notation: members.Notation) -> Address:
         order = self._style.key_order

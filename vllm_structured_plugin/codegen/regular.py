@@ -13,7 +13,8 @@ from vllm_structured_plugin.errors import refusal
 from vllm_structured_plugin.meter import cached
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.assembler import Assembler, Range
-from vllm_structured_plugin.program.instructions import Address, Program
+from vllm_structured_plugin.program.instructions import Address
+from vllm_structured_plugin.program.program import Program
 from vllm_structured_plugin.regular import automata, charset, regex
 from vllm_structured_plugin.regular.automata import Automaton
 from vllm_structured_plugin.regular.charset import CharSet

@@ -23,9 +23,10 @@ from vllm_structured_plugin.compile_limits import Limits
 from vllm_structured_plugin.constraint import Change, JsonStyle
 from vllm_structured_plugin.errors import Problem, RefusalError
 from vllm_structured_plugin.json_types import Json
-from vllm_structured_plugin.meter import metered
+from vllm_structured_plugin.meter import metered, spend
 from vllm_structured_plugin.program.assembler import Assembler
-from vllm_structured_plugin.program.instructions import Address, Fragment, Program
+from vllm_structured_plugin.program.instructions import Address
+from vllm_structured_plugin.program.program import Program
 from vllm_structured_plugin.schema import planner
 from vllm_structured_plugin.schema.forms import Plan
 from vllm_structured_plugin.schema.terms import Term
@@ -46,7 +47,7 @@ class Linked(NamedTuple):
 
 
 class _Compiled(NamedTuple):
-    fragment: Fragment
+    program: Program
     changes: frozenset[Change]
     dropped: tuple[Problem, ...]
     cautions: tuple[Problem, ...]
@@ -63,6 +64,7 @@ class Linker:
         self._dropped: list[Problem] = []
         self._cautions: list[Problem] = []
         self._refused: list[Problem] = []
+        self._counted: set[Program] = set()
 
     def rule(
         self,
@@ -80,7 +82,8 @@ class Linker:
         self._dropped += map(locate, compiled.dropped)
         self._cautions += map(locate, compiled.cautions)
         self._changes |= compiled.changes
-        return self.asm.include(compiled.fragment)
+        self._count(compiled.program)
+        return self.asm.link(compiled.program)
 
     def finish(self, entry: Address) -> Linked:
         """Raises RefusalError if any of the schemas was refused."""
@@ -92,6 +95,14 @@ class Linker:
             changes=frozenset(self._changes),
             cautions=once_each(self._cautions),
         )
+
+    def _count(self, program: Program) -> None:
+        """Each schema has a meter of its own. The constraint's bounds the code of them all."""
+        if program not in self._counted:
+            self._counted.add(program)
+            spend(program.length)
+            for rule in program.imports:
+                self._count(rule)
 
 
 def for_schema(schema: Json, style: JsonStyle, limits: Limits) -> Linked:
@@ -126,7 +137,7 @@ def once_each(problems: Iterable[Problem]) -> tuple[Problem, ...]:
 
 
 @cached(
-    LRUCache(_CACHE_BYTES, getsizeof=lambda entry: entry.fragment.size + entry.source_bytes),
+    LRUCache(_CACHE_BYTES, getsizeof=lambda entry: entry.program.size_bytes + entry.source_bytes),
     key=lambda schema, *settings: (json.dumps(schema), *settings),
     lock=Lock(),
 )
@@ -142,7 +153,7 @@ def _compile(schema: Json, style: JsonStyle, limits: Limits, notation: str) -> _
             else:
                 written = xml_arguments.for_plan(plan, style, notation)
         return _Compiled(
-            written.fragment,
+            written.program,
             written.changes,
             dropped=plan.dropped,
             cautions=named(schema, plan.cautions),

@@ -16,7 +16,8 @@ from vllm_structured_plugin.constraint import JsonStyle
 from vllm_structured_plugin.errors import Problem, RefusalError
 from vllm_structured_plugin.meter import cached
 from vllm_structured_plugin.program import instructions as op
-from vllm_structured_plugin.program.instructions import Address, Program
+from vllm_structured_plugin.program.instructions import Address
+from vllm_structured_plugin.program.program import Program
 from vllm_structured_plugin.regular import automata, regex
 from vllm_structured_plugin.regular.dialect import Dialect
 from vllm_structured_plugin.regular.regex import Language
@@ -180,7 +181,7 @@ class _Elements:
         return self._markup(before_gap, self.gap(self._markup(after_gap, value)))
 
     def _text_rule(self, shape: String, pattern: str) -> Address:
-        return self._asm.imported(_bare_text(shape, pattern))
+        return self._asm.link(_bare_text(shape, pattern))
 
     def _markup(self, text: str, then: Address) -> Address:
         return self._asm.literal(op.MARKUP, text.encode(), then)

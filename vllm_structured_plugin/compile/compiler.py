@@ -20,7 +20,7 @@ from vllm_structured_plugin.config import Options
 from vllm_structured_plugin.constraint import Change, Constraint
 from vllm_structured_plugin.engines import matcher
 from vllm_structured_plugin.errors import Problem, RefusalError, over_limit, refusal
-from vllm_structured_plugin.program.instructions import Program
+from vllm_structured_plugin.program.program import Program
 from vllm_structured_plugin.stats import Stats
 from vllm_structured_plugin.vocabulary import Vocabulary
 
@@ -172,9 +172,7 @@ class Compiler:
         )
         size = _key_bytes(constraint) + len(str(compiled.dropped + compiled.cautions))
         if isinstance(compiled.target, Program):
-            size += len(compiled.target.code)
-            # The first use of `identity` hashes the code: better here than on the scheduler thread.
-            size += len(compiled.target.identity)
+            size += compiled.target.size_bytes
         else:
             size += len(compiled.target.text)
             if self.loads_templates:

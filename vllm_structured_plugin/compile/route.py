@@ -26,7 +26,7 @@ from vllm_structured_plugin.meter import metered
 from vllm_structured_plugin.program import distances
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.assembler import Assembler
-from vllm_structured_plugin.program.instructions import Program
+from vllm_structured_plugin.program.program import Program
 from vllm_structured_plugin.schema import export
 
 # The closing quote is optional and nothing backtracks, so that broken JSON takes linear time too.

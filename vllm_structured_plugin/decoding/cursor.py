@@ -14,6 +14,7 @@ from vllm_structured_plugin.vocabulary import Vocabulary
 PADDING = -1  # what vLLM pads drafts with: a token that no mask allows
 ALL_ALLOWED = -1  # as a word of a row: every bit is set
 _TOKENS_PER_FORGIVEN_OVERRUN = 100  # a long output meets new states all along
+_QUIET_TOKENS = 2  # since its latest overrun, for a request to count as a bystander
 
 
 class Cursor(ABC):
@@ -29,6 +30,7 @@ class Cursor(ABC):
         self._tokens: list[int] = []
         self._failure: str | None = None
         self._overruns = 0.0
+        self._latest_overrun_at = 0  # in `tokens`
 
     @abstractmethod
     def accept(self, tokens: Sequence[int]) -> bool:
@@ -95,9 +97,18 @@ class Cursor(ABC):
         A first mask may be slow. A request whose masks keep being slow holds up everyone.
         """
         self._overruns += work_limits
+        self._latest_overrun_at = len(self._tokens)
         forgiven = FORGIVEN_OVERRUNS + len(self._tokens) / _TOKENS_PER_FORGIVEN_OVERRUN
         if self._overruns > forgiven:
             self.fail(cause)
+
+    def start_afresh(self) -> None:
+        """Its masks must be computed again, through no fault of its own: forget what they cost.
+
+        Not so for a request that is overrunning now, which may be the cause.
+        """
+        if len(self._tokens) - self._latest_overrun_at >= _QUIET_TOKENS:
+            self._overruns = 0.0
 
     def rollback_to(self, length: int) -> None:
         """Keep only that many of `tokens`."""

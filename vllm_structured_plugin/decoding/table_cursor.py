@@ -11,7 +11,7 @@ import numpy as np
 from vllm_structured_plugin.decoding.cursor import Cursor
 from vllm_structured_plugin.errors import MatchError
 from vllm_structured_plugin.program import instructions as op
-from vllm_structured_plugin.program.instructions import Program
+from vllm_structured_plugin.program.program import Program
 from vllm_structured_plugin.table.bits import Row
 from vllm_structured_plugin.table.ids import DEAD, NO_MASK, NO_STATE, StateId
 from vllm_structured_plugin.table.kernels import calls
@@ -21,12 +21,10 @@ from vllm_structured_plugin.table.kernels.arena import (
     ArenaFullError,
     TooComplexError,
 )
-from vllm_structured_plugin.table.limits import TOO_COMPLEX, TOO_LARGE
+from vllm_structured_plugin.table.limits import TOO_COMPLEX
 from vllm_structured_plugin.table.table import SavedState, Table
 
 Result = TypeVar("Result")
-
-_OVERRUN_PER_CLEAR = 2  # in work limits, so a large program is forgiven seven clears
 
 
 class TableCursor(Cursor):
@@ -165,18 +163,16 @@ class TableCursor(Cursor):
     def save(self) -> None:
         """The table calls this before it is cleared."""
         if self._state:
-            self._saved = self.table.save(self._state, self.program)
+            self._saved = self.table.save(self._state)
         self._state = NO_STATE
         self._trail = []
-        # Such a program may be why the table keeps filling up, and is slow to put back.
-        if self.table.is_large(self.program):
-            self.overran(_OVERRUN_PER_CLEAR, TOO_LARGE)
+        self.start_afresh()
 
     def _enter(self) -> StateId:
         """The cursor's state, put into the table if it is not there. The table may prove full."""
         if not self._state:
             if self._saved:
-                self._state = self.table.restore(self._saved, self.program)
+                self._state = self.table.restore(self._saved)
             else:
                 self._state = self.table.start(self.program, self.ends)
             self._saved = None

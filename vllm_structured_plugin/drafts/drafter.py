@@ -9,7 +9,7 @@ from vllm_structured_plugin.decoding.table_cursor import TableCursor
 from vllm_structured_plugin.drafts.places import NO_GUESS, UNKNOWN, Place, Places
 from vllm_structured_plugin.drafts.spacing import Spacing
 from vllm_structured_plugin.drafts.splitting import Encode, tokens_of
-from vllm_structured_plugin.program.instructions import Program
+from vllm_structured_plugin.program.program import Program
 from vllm_structured_plugin.table.ids import StateId
 from vllm_structured_plugin.table.kernels.arena import COMPLETE, ArenaFullError, TooComplexError
 from vllm_structured_plugin.table.table import Table

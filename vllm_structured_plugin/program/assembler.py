@@ -16,7 +16,8 @@ from typing import NamedTuple
 
 from vllm_structured_plugin.meter import spend
 from vllm_structured_plugin.program import instructions as op
-from vllm_structured_plugin.program.instructions import WIDTH, Address, Fragment, Program
+from vllm_structured_plugin.program.instructions import WIDTH, Address
+from vllm_structured_plugin.program.program import Program
 
 _MOST_UNMETERED = 4096  # integers of code; to meter each instruction by itself would be slow
 
@@ -33,46 +34,21 @@ class Assembler:
     def __init__(self) -> None:
         self._code = array("i")
         self._metered = 0  # how much of the code the meter has counted
-        self._linked: dict[Program, Address] = {}  # the entry of each program copied in
-        self._imports: dict[Program, Address] = {}  # the label of each rule not yet copied in
-        self._shared: dict[bytes, Address] = {}  # the entry of each imported rule, by identity
+        self._imports: dict[Program, Address] = {}  # the IMPORT of each, in their order
         self.done = self._terminal(op.RETURN)
         self.fail = self._terminal(op.FAIL)
 
     # Whole programs
 
     def finish(self, entry: Address) -> Program:
-        assert not self._imports, "a program with imports is a fragment"
-        return self.fragment(entry).program
-
-    def fragment(self, entry: Address) -> Fragment:
         self._meter()
-        imports = tuple((label, rule) for rule, label in self._imports.items())
-        return Fragment(Program(self._code.tobytes(), entry), imports)
+        return Program.of(self._code.tobytes(), entry, tuple(self._imports))
 
     def link(self, program: Program) -> Address:
-        """Copy a finished program in, and return its entry, to be called as a rule."""
-        if program not in self._linked:
-            self._linked[program] = Address(len(self._code) + program.entry)
-            self._code.frombytes(program.code)
-            self._meter()
-        return self._linked[program]
-
-    def imported(self, rule: Program) -> Address:
-        """Like `link`, but the rule is copied in only by whoever includes this fragment."""
-        if rule not in self._imports:
-            self._imports[rule] = self.label()
-        return self._imports[rule]
-
-    def include(self, fragment: Fragment) -> Address:
-        """Link a fragment. A rule that many fragments import is copied once."""
-        entry = self.link(fragment.program)
-        start = entry - fragment.program.entry
-        for label, rule in fragment.imports:
-            if rule.identity not in self._shared:
-                self._shared[rule.identity] = self.link(rule)
-            self.bind(Address(start + label), self._shared[rule.identity])
-        return entry
+        """Import a finished program, to be called as a rule. Its code is shared, not copied."""
+        if program not in self._imports:
+            self._imports[program] = self.emit(op.IMPORT, len(self._imports), 0, self.fail)
+        return self._imports[program]
 
     # Control
 

@@ -9,14 +9,33 @@ from __future__ import annotations
 import heapq
 from array import array
 from collections import defaultdict
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from vllm_structured_plugin.program import instructions as op
-from vllm_structured_plugin.program.instructions import WIDTH, Address, Program
+from vllm_structured_plugin.program.instructions import WIDTH, Address
+from vllm_structured_plugin.program.program import Program
 
 _FAR = 2**30  # for an instruction that leads to no RETURN
 
 
+class _Measured(NamedTuple):
+    program: Program
+    distance: int  # of its entry
+
+
+# A program that many import, such as a tool's, is measured once.
+_measured: WeakKeyDictionary[Program, _Measured] = WeakKeyDictionary()
+
+
 def measured(program: Program) -> Program:
+    for rule in program.with_imports():
+        if rule not in _measured:
+            _measured[rule] = _measure(rule, [_measured[other] for other in rule.imports])
+    return _measured[program].program
+
+
+def _measure(program: Program, imports: list[_Measured]) -> _Measured:
     code = array("i", program.code)
     predecessors = _predecessors(code)
     queue: list[tuple[int, Address]] = []  # a heap of distances, each with its instruction
@@ -24,13 +43,18 @@ def measured(program: Program) -> Program:
         code[address + op.DISTANCE] = _FAR
         if code[address + op.OP] == op.RETURN:
             queue.append((0, address))
+        elif code[address + op.OP] == op.IMPORT:
+            queue.append((imports[code[address + op.A]].distance, address))
+    heapq.heapify(queue)
     while queue:
         distance, address = heapq.heappop(queue)
         if distance < code[address + op.DISTANCE]:
             code[address + op.DISTANCE] = distance
             for predecessor in predecessors[address]:
                 heapq.heappush(queue, (_distance_of(code, predecessor, distance), predecessor))
-    return Program(code.tobytes(), program.entry)
+    rules = tuple(rule.program for rule in imports)
+    with_distances = Program.of(code.tobytes(), program.entry, rules)
+    return _Measured(with_distances, code[program.entry + op.DISTANCE])
 
 
 def _predecessors(code: array[int]) -> defaultdict[int, list[Address]]:
@@ -39,7 +63,7 @@ def _predecessors(code: array[int]) -> defaultdict[int, list[Address]]:
     owner = Address(0)
     for address in map(Address, range(0, len(code), WIDTH)):
         opcode = code[address + op.OP]
-        if opcode in (op.RETURN, op.FAIL):
+        if opcode in (op.RETURN, op.FAIL, op.IMPORT):
             continue
         if opcode != op.ALSO:  # which is a part of the reading instruction above it
             owner = address

@@ -6,7 +6,7 @@ register of 0, and its caller gets its own register back. The output is complete
 has returned from the program's entry.
 
 An instruction is `WIDTH` 32-bit integers. The addresses in it are relative to the instruction, so
-programs link by concatenation. `printer.dump` prints a program.
+a program runs wherever it is loaded. `printer.dump` prints a program.
 
 Whoever writes a program sees to it that:
 
@@ -16,15 +16,13 @@ Whoever writes a program sees to it that:
 - a rule uses its register either as a count or as a set of at most `REGISTER_BITS` bits.
 
 Two things run programs, and a new opcode must be added to both: `interpreter.py`, and
-`table/kernels/closure.py`. `distances.py` and `printer.py` must know of it too.
+`table/kernels/closure.py`. `distances.py` and `printer.py` must know of it too. An opcode may not
+favour a higher register, since `table/kernels/pruning.py` keeps only the thread with the lowest.
 """
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, NewType, Protocol
 
 if TYPE_CHECKING:
@@ -61,6 +59,7 @@ FEWER = 12  # go on if fewer than A bits of the register are set
 CLAIM = 13  # go on if bit A of the register is clear, and set it. B is added to DISTANCE.
 FAIL = 14
 SHORTCUT = 15
+IMPORT = 16  # go on at the entry of the program's import number A; linking makes it a JUMP
 
 # A shortcut is a jump that says what the code after it accepts. Inside a JSON string, for example,
 # nearly every token is allowed. The shortcut promises so, and the mask table then takes those
@@ -75,35 +74,12 @@ IN_GAP = 2  # any WHITESPACE may follow
 IN_TEXT = 3  # any text without OPENERS may follow
 KINDS = 4  # where several kinds apply at once, the table takes the highest
 
-REGISTER_BITS = 62  # the table keeps a register in a signed 64-bit integer
+REGISTER_BITS = 62  # the table keeps a register, and a flag, in a signed 64-bit integer
 UNLIMITED = 2**31 - 1  # the most that a field can hold
 WHITESPACE = " \t\n\r"  # JSON's
 OPENERS = b"<[{"
 # Line separators are among these because a regex's dot does not match them in JavaScript.
 NOT_PLAIN = '"\\\u2028\u2029' + "".join(map(chr, range(32)))
-
-
-@dataclass(frozen=True, eq=False)
-class Program:
-    code: bytes  # 32-bit integers
-    entry: int
-
-    @cached_property
-    def identity(self) -> bytes:
-        """Equal programs share their masks, whatever descriptions their schemas had."""
-        return hashlib.sha256(self.code).digest() + self.entry.to_bytes(4)
-
-
-@dataclass(frozen=True, eq=False)
-class Fragment:
-    """A program less the rules that it shares with others, such as the automaton of a format."""
-
-    program: Program
-    imports: tuple[tuple[int, Program], ...]  # each unbound label, and the rule that it stands for
-
-    @property
-    def size(self) -> int:
-        return len(self.program.code) + sum(len(rule.code) for _, rule in self.imports)
 
 
 class Code(Protocol):

@@ -5,11 +5,11 @@
 
 from __future__ import annotations
 
-from array import array
 from typing import NamedTuple, TypeAlias
 
 from vllm_structured_plugin.program import instructions as op
-from vllm_structured_plugin.program.instructions import Address, Program
+from vllm_structured_plugin.program.instructions import Address
+from vllm_structured_plugin.program.program import Program, flattened
 
 
 class _Thread(NamedTuple):
@@ -24,7 +24,7 @@ State: TypeAlias = frozenset[_Thread | None]
 
 class Interpreter:
     def __init__(self, program: Program) -> None:
-        self._code = array("i", program.code)
+        self._code = flattened(program)
         self.start = self._epsilon_closure([_Thread(Address(program.entry), 0, None)])
 
     def step(self, state: State, byte: int) -> State:

@@ -10,17 +10,17 @@
        10  syntax    '!' -> 0
 
 An instruction goes on at the next line, unless an arrow says otherwise. Code that nothing leads to
-is left out, and code that rules share is printed once.
+is left out, and code that rules share is printed once. Imported rules are printed as if linked.
 """
 
 from __future__ import annotations
 
-from array import array
 from collections.abc import Iterator
 from itertools import pairwise
 
 from vllm_structured_plugin.program import instructions as op
-from vllm_structured_plugin.program.instructions import Address, Code, Program
+from vllm_structured_plugin.program.instructions import Address, Code
+from vllm_structured_plugin.program.program import Program, flattened
 
 _MNEMONICS = {
     op.VALUE: "value",
@@ -49,7 +49,7 @@ _SHORTCUT_KINDS = {
 
 def dump(program: Program) -> str:
     """The code from the entry on, and then each rule that it calls, in the order of execution."""
-    code = array("i", program.code)
+    code = flattened(program)
     printed: set[Address] = set()
     rules = [Address(program.entry)]
     sections = []

@@ -11,6 +11,9 @@ the same states, and whatever is computed for a state is computed once for all o
   state. Where most tokens are allowed, a shortcut or a slice vouches for them, and only the rest
   are walked. The mask is stored as its differences from a row that all masks share.
 
+A program is loaded when a thread first comes to it, so a list of tools costs only those that are
+called, and a rule that many programs import lies in the table once.
+
 Nothing is freed singly. When the memory is full the table is cleared, and every id dies. Each
 holder of a state first saves it as a `SavedState`, and restores it when it next needs it.
 
@@ -30,7 +33,8 @@ from numpy.typing import NDArray
 
 from vllm_structured_plugin.errors import MatchError
 from vllm_structured_plugin.program import instructions as op
-from vllm_structured_plugin.program.instructions import Address, Program
+from vllm_structured_plugin.program.instructions import Address
+from vllm_structured_plugin.program.program import Program
 from vllm_structured_plugin.table import indexing
 from vllm_structured_plugin.table.bits import Rows
 from vllm_structured_plugin.table.ids import DEAD, NO_MASK, NO_SET, NO_STATE, MaskId, SetId, StateId
@@ -46,6 +50,7 @@ from vllm_structured_plugin.table.limits import (
     TOO_COMPLEX,
     TOO_LARGE,
 )
+from vllm_structured_plugin.table.loader import Loader, Location
 from vllm_structured_plugin.vocabulary import Vocabulary
 
 Parameters = ParamSpec("Parameters")
@@ -56,16 +61,20 @@ Fill: TypeAlias = Callable[
 ]
 
 _LONGEST_WORK_LIMIT_MS = 1e9  # as good as none, and its fuel still fits in 64 bits
-_LARGE_PROGRAM_SHARE = 16  # a sixteenth
+
+
+class _SavedThread(NamedTuple):
+    place: Location | Address  # a marker's address never changes
+    callers: SetId
+    register: int
 
 
 class SavedState(NamedTuple):
     """A state that outlives the table's contents."""
 
-    origin: int  # where its program was
-    # The words of its threads, by the id that their set had. Each set comes after those that it
-    # returns to, so the state's own is the last.
-    sets: dict[SetId, list[int]]
+    # The threads of each set, by the id that it had. Each set comes after those that it returns
+    # to, so the state's own is the last.
+    sets: dict[SetId, list[_SavedThread]]
 
 
 class ByteRange(NamedTuple):
@@ -104,18 +113,17 @@ class Table:
         self.holders: WeakSet[Holder] = WeakSet()  # each is told once, of the next clearing
 
         self._tokens, rows = indexing.index(vocabulary)
-        # The pool gets over two thirds of the memory, so the rows take nothing from `size_bytes`.
-        self._memory = at.create(size_bytes + rows.nbytes * 3 // 2)
+        # With the slots' share of them, so that the rows take nothing from `size_bytes`.
+        self._memory = at.create(size_bytes + rows.nbytes * 9 // 8)
         self._rows_end = at.RESERVED + rows.size
         self._memory.pool[at.RESERVED : self._rows_end] = rows.ravel()
         # Python indexes these views faster than the arrays or the record.
         self._pool = self._memory.pool.data
-        self._sets = self._memory.sets.data
-        self._pool_used = self._memory.scratch["pool_used"]
+        self._sets = self._memory.wide.data
         self._requests_filled = self._memory.scratch["requests_filled"]
 
         # These hold ids, so they die when the table is cleared.
-        self._origins: dict[bytes, int] = {}  # where each program lies, by its identity
+        self._loader = Loader(self._memory)
         self._starts: dict[tuple[bytes, frozenset[int]], StateId] = {}
         self._end_sets: dict[frozenset[int], SetId] = {}
         self._free_masks: dict[tuple[int, ...], MaskId] = {}
@@ -130,11 +138,10 @@ class Table:
         self.holders.clear()
         scratch = self._memory.scratch
         scratch["pool_used"] = self._rows_end
-        scratch["sets_used"] = at.THREADS  # past the header of NO_SET, which stays zero
         scratch["set_count"] = 0
         self._memory.slots.fill(NO_SET)
         self.generation += 1
-        self._origins.clear()
+        self._loader.clear()
         self._starts.clear()
         self._end_sets.clear()
         self._free_masks.clear()
@@ -159,7 +166,7 @@ class Table:
         key = program.identity, ends
         if key not in self._starts:
             end_set = self._end_set(ends)
-            entry = Address(self._load(program) + program.entry)
+            entry = self._loader.address_of(program, program.entry)
             self._starts[key] = self._start(entry, end_set)
         return self._starts[key]
 
@@ -178,10 +185,6 @@ class Table:
         """After `fill` has raised: how many of its requests got their rows."""
         return int(self._requests_filled[0])
 
-    def is_large(self, program: Program) -> bool:
-        """Whether the program alone takes a sixteenth of the table."""
-        return _LARGE_PROGRAM_SHARE * len(program.code) > self._pool.nbytes
-
     def byte_ranges(self, state: StateId) -> Iterator[ByteRange]:
         pool = self._pool
         for frame in self._words(self._expanded(state))[::THREAD_WORDS]:
@@ -193,30 +196,35 @@ class Table:
                 yield ByteRange(address, role, pool[address + op.A], pool[address + op.B])
                 address = op.next_range(pool, address)
 
-    def save(self, state: StateId, program: Program) -> SavedState:
-        sets: dict[SetId, list[int]] = {}
+    def save(self, state: StateId) -> SavedState:
+        sets: dict[SetId, list[_SavedThread]] = {}
         pending = [] if state == DEAD else [SetId(self._pool[state + at.SET])]
         while pending:
             set_id = pending.pop()
             if set_id != NO_SET and set_id not in sets:
-                sets[set_id] = self._words(set_id)
-                pending += map(threads.callers_of, sets[set_id][::THREAD_WORDS])
-        return SavedState(self._origins.get(program.identity, 0), dict(sorted(sets.items())))
+                words = self._words(set_id)
+                frames = words[::THREAD_WORDS]
+                registers = words[1::THREAD_WORDS]
+                sets[set_id] = list(map(self._saved_thread, frames, registers))
+                pending += map(threads.callers_of, frames)
+        return SavedState(dict(sorted(sets.items())))
 
-    def restore(self, saved: SavedState, program: Program) -> StateId:
-        moved_by = self._load(program) - saved.origin
+    def restore(self, saved: SavedState) -> StateId:
         new_ids = {NO_SET: NO_SET}
         new_id = NO_SET
-        for old_id, old_words in saved.sets.items():
-            words = list(old_words)
-            for index in range(0, len(words), THREAD_WORDS):
-                address = threads.address_of(words[index])
-                if not at.is_marker(address):
-                    address = Address(address + moved_by)
-                words[index] = threads.frame(address, new_ids[threads.callers_of(words[index])])
+        for old_id, saved_threads in saved.sets.items():
+            words: list[int] = []
+            for place, callers, register in saved_threads:
+                address = self._loader.address_of(*place) if isinstance(place, Location) else place
+                words += (threads.frame(address, new_ids[callers]), register)
             new_id = self._intern(np.array(words, np.int64))
             new_ids[old_id] = new_id
         return self._state_of(new_id)
+
+    def _saved_thread(self, frame: int, register: int) -> _SavedThread:
+        address = threads.address_of(frame)
+        place = address if at.is_marker(address) else self._loader.location_of(address)
+        return _SavedThread(place, threads.callers_of(frame), register)
 
     def _is_token(self, token: int) -> bool:
         return 0 <= token < len(self.vocabulary.pieces)
@@ -234,21 +242,6 @@ class Table:
                 words += [threads.frame(at.AT_END_TOKEN, NO_SET), end]
             self._end_sets[ends] = self._intern(np.array(words, np.int64))
         return self._end_sets[ends]
-
-    def _load(self, program: Program) -> int:
-        """Where the program lies in the pool."""
-        if program.identity not in self._origins:
-            pool = self._memory.pool
-            code = np.frombuffer(program.code, np.int32)
-            start = int(self._pool_used[0])
-            end = start + len(code)
-            if end >= len(pool):
-                raise ArenaFullError
-            pool[start:end] = code
-            pool[end] = op.FAIL  # so that the next record is never taken for an ALSO
-            self._pool_used[0] = end + 1
-            self._origins[program.identity] = start
-        return self._origins[program.identity]
 
     def _bind_kernels(self) -> None:
         """Compile them, or load them from disk. The arguments here are examples of their types."""

@@ -12,14 +12,13 @@
 from __future__ import annotations
 
 import json
-import zlib
-from functools import lru_cache
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 from vllm_structured_plugin.config import BACKEND
 from vllm_structured_plugin.decoding.stop_strings import Hit
 from vllm_structured_plugin.json_types import JsonObject
-from vllm_structured_plugin.program.instructions import Program
+from vllm_structured_plugin.program import wire
+from vllm_structured_plugin.program.program import Program
 from vllm_structured_plugin.stats import Report
 
 if TYPE_CHECKING:
@@ -79,7 +78,6 @@ def take_report(stats: SchedulerStats) -> EngineReport | None:
 # What the method "grammar" drafts from. The program is sent whole, so that all ranks agree on it.
 
 _DRAFTING = f"_{BACKEND}_drafts"
-_RECENT_PROGRAMS = 32  # which are not compressed, or decompressed, again
 
 
 class Drafting(NamedTuple):
@@ -94,7 +92,7 @@ def attach_drafting(params: SamplingParams, drafting: Drafting | None) -> None:
     sent = None
     if drafting:
         program, ends, is_reasoning, parser_arguments = drafting
-        sent = (_compressed(program), program.entry, sorted(ends), is_reasoning, parser_arguments)
+        sent = (wire.pack(program), sorted(ends), is_reasoning, parser_arguments)
     params.extra_args = {**(params.extra_args or {}), _DRAFTING: sent}
 
 
@@ -104,18 +102,8 @@ def read_drafting(params: SamplingParams | None) -> Drafting | None:
     sent = (params.extra_args or {}).get(_DRAFTING)
     if not sent:
         return None
-    code, entry, ends, is_reasoning, parser_arguments = sent
-    return Drafting(_decompressed(code, entry), frozenset(ends), is_reasoning, parser_arguments)
-
-
-@lru_cache(maxsize=_RECENT_PROGRAMS)
-def _compressed(program: Program) -> bytes:
-    return zlib.compress(program.code, zlib.Z_BEST_SPEED)
-
-
-@lru_cache(maxsize=_RECENT_PROGRAMS)
-def _decompressed(code: bytes, entry: int) -> Program:
-    return Program(zlib.decompress(code), entry)
+    packed, ends, is_reasoning, parser_arguments = sent
+    return Drafting(wire.unpack(packed), frozenset(ends), is_reasoning, parser_arguments)
 
 
 # How to show an output. vLLM copies the parameters for each of a request's `n` samples, and

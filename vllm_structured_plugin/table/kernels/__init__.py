@@ -9,7 +9,9 @@ The data:
 The kernels, each of which builds only on those above it:
 
     threads.py    threads, and sets of them
+    pruning.py    drops the threads that others cover
     closure.py    the epsilon closure
+    classes.py    byte classes, which keep a state's transitions few
     states.py     states and their transitions
     slices.py     the proof that a state allows a whole class of words
     trie_walk.py  the tokens that a state allows

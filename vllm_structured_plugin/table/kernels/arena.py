@@ -1,7 +1,8 @@
 """The memory that kernels work in, and the layout of its records.
 
-    pool:  markers | the vocabulary's rows | programs, states and masks, as they come
-    sets:  an empty header | sets of threads, as they come
+    markers | the vocabulary's rows | programs, sets, states and masks, as they come
+
+`pool` is that memory as 32-bit words, and `wide` is the same memory as 64-bit words.
 
 Records are appended, and never moved or freed, so a record's offset is its id. No record lies at
 0, which therefore means "none" or "not computed yet". Every record dies when the table is cleared;
@@ -27,29 +28,33 @@ AT_BOTTOM = Address(2 * WIDTH)  # the thread has returned from the program
 AT_FINISH = Address(3 * WIDTH)  # the thread has read an end token
 RESERVED = 16 * WIDTH  # where the markers end
 
-# A set of threads, in `sets`. `threads.intern` writes it, and stores equal sets only once. A set is
+# A set of threads, in `wide`. `threads.intern` writes it, and stores equal sets only once. A set is
 # always younger than the sets that its threads return to, so its id is higher than theirs.
+# NO_SET lies among the markers, and so reads as all zeros.
 SIZE = 0  # in threads
 STATE = 1  # `states.state_of`: the set's state. Sets of callers usually have none.
 DISTANCE = 2  # the fewest bytes that complete the output
 END_TOKENS = 3  # the set of AT_END_TOKEN threads, which lies below AT_BOTTOM in every stack
 THREADS = 4  # and onwards
 
-# A state, in `pool`. It begins with the next state for each symbol, from `compute_transition`.
-# The symbols are the 256 bytes and these two, one of which precedes each byte of a special token.
+# The symbols that a state reads are the 256 bytes and these two, one of which precedes each byte
+# of a special token.
 AS_MARKUP = 256  # only threads in markup or free text survive it
 AS_END_MARKUP = 257  # for a token that ends the output: only threads in markup survive it
-SET = 258  # `states.state_of`: its threads
-EXPANDED = 259  # `states.expanded`: its threads once they have gone past their shortcuts
-STATUS = 260  # `states.state_of`
-MASK = 261  # `masks.mask_of`
+
+# A state, in `pool`.
+CLASS_MAP = 0  # `states.class_map_of`: in `wide`; it leads to the transitions (see `classes.py`)
+SET = 1  # `states.state_of`: its threads
+EXPANDED = 2  # `states.expanded`: its threads once they have gone past their shortcuts
+STATUS = 3  # `states.state_of`
+MASK = 4  # `masks.mask_of`
 # `steering.py` writes the rest. Where 0 is a possible value, 1 is added to it.
-NEXT_BYTE = 262  # 1 + the next byte of the shortest completion
-TOKENS_NEEDED = 263  # by the shortest completion, with its end token
-LONGEST_COMPLETION = 264  # 1 + a bound on the DISTANCE after any one token
-MOST_TOKENS_NEEDED = 265  # 1 + the highest TOKENS_NEEDED after any one token
-STEERED_MASKS = 266  # the newest link in its list of steered masks; rewritten for each new link
-STATE_SIZE = 272  # rounded up to a multiple of 64 bytes
+NEXT_BYTE = 5  # 1 + the next byte of the shortest completion
+TOKENS_NEEDED = 6  # by the shortest completion, with its end token
+LONGEST_COMPLETION = 7  # 1 + a bound on the DISTANCE after any one token
+MOST_TOKENS_NEEDED = 8  # 1 + the highest TOKENS_NEEDED after any one token
+STEERED_MASKS = 9  # the newest link in its list of steered masks; rewritten for each new link
+STATE_SIZE = 10
 
 # The values of STATUS.
 INCOMPLETE = 0
@@ -71,15 +76,14 @@ PATCH_INDEX = 0  # in the row
 PATCH_WORD = 1
 PATCH_SIZE = 2
 
-# The shares of the memory that are not the pool's. The table is full when any of the three is.
-_BYTES_PER_SLOT = 128  # so the slots take at most a thirty-second
-_SETS_SHARE = 5  # a fifth
+# The table is full when the pool is, or half of the slots are.
+_BYTES_PER_SLOT = 64  # so the slots take at most a sixteenth of the memory
 _MOST_POOL_WORDS = 2**31 - 1  # ids are stored in 32 bits
 
 
 class Arena(NamedTuple):
     pool: NDArray[np.int32]
-    sets: NDArray[np.int64]
+    wide: NDArray[np.int64]
     slots: NDArray[np.int32]  # a hash table of set ids: a power of two, at most about half full
     scratch: Scratch
 
@@ -88,7 +92,7 @@ class Memory(NamedTuple):
     """An arena as Python passes it to a kernel. Passing a bare record takes 3 microseconds."""
 
     pool: NDArray[np.int32]
-    sets: NDArray[np.int64]
+    wide: NDArray[np.int64]
     slots: NDArray[np.int32]
     scratch: NDArray[np.void]  # one SCRATCH record
 
@@ -103,14 +107,14 @@ class TooComplexError(Exception):
 
 def create(size_bytes: int) -> Memory:
     slot_count = _power_of_two_within(size_bytes // _BYTES_PER_SLOT)
-    set_words = size_bytes // _SETS_SHARE // 8
-    pool_words = (size_bytes - 4 * slot_count - 8 * set_words) // 4
-    if pool_words > _MOST_POOL_WORDS:
+    wide_words = (size_bytes - 4 * slot_count) // 8
+    if 2 * wide_words > _MOST_POOL_WORDS:
         raise ValueError(f"A mask table of {size_bytes:,} bytes is too large for 32-bit ids.")
     # Unlike `zeros`, `full` touches the pages, so no step waits for the system to map them.
+    wide = np.full(wide_words, 0, np.int64)
     return Memory(
-        pool=np.full(pool_words, 0, np.int32),
-        sets=np.full(set_words, 0, np.int64),
+        pool=wide.view(np.int32),
+        wide=wide,
         slots=np.full(slot_count, 0, np.int32),
         scratch=np.zeros(1, np.dtype((np.record, SCRATCH))),
     )
@@ -133,6 +137,13 @@ def allocate(arena: Arena, words: int) -> int:
         raise ArenaFullError
     arena.scratch.pool_used = start + words
     return start
+
+
+@inlined
+def allocate_wide(arena: Arena, words: int) -> int:
+    """The same in 64-bit words, so it returns an index into `wide`."""
+    padding = arena.scratch.pool_used % 2
+    return (allocate(arena, padding + 2 * words) + padding) // 2
 
 
 @inlined

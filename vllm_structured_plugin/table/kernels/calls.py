@@ -69,8 +69,7 @@ def fill(
             new_masks += _fill_request(arena, tokens, line, out, held, first_row, anything)
         line[SPENT] = fuel - scratch.fuel
         most_spent = max(most_spent, line[SPENT])
-    used_bytes = arena.pool.itemsize * scratch.pool_used + arena.sets.itemsize * scratch.sets_used
-    return new_masks, most_spent, used_bytes
+    return new_masks, most_spent, arena.pool.itemsize * scratch.pool_used
 
 
 @inlined
@@ -215,7 +214,7 @@ def expanded(memory: Memory, fuel: int, state: StateId) -> SetId:
 
 @view
 def _open(memory: Memory, fuel: int) -> Arena:
-    arena = Arena(memory.pool, memory.sets, memory.slots, memory.scratch[0])
+    arena = Arena(memory.pool, memory.wide, memory.slots, memory.scratch[0])
     arena.scratch.fuel = fuel
     return arena
 

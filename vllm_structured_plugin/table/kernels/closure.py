@@ -12,8 +12,10 @@ from vllm_structured_plugin.program.instructions import Address
 from vllm_structured_plugin.table.ids import NO_SET, SetId
 from vllm_structured_plugin.table.kernels import arena as at
 from vllm_structured_plugin.table.kernels import threads
-from vllm_structured_plugin.table.kernels.arena import Arena, TooComplexError, burn
+from vllm_structured_plugin.table.kernels.arena import Arena, ArenaFullError, TooComplexError, burn
+from vllm_structured_plugin.table.kernels.intrinsics import bit_count, call_back
 from vllm_structured_plugin.table.kernels.jit import inlined, kernel
+from vllm_structured_plugin.table.kernels.pruning import IS_SET, prune
 from vllm_structured_plugin.table.kernels.scratch import MOST_THREADS, VISITED_SLOTS, Scratch
 from vllm_structured_plugin.table.kernels.threads import Thread
 
@@ -88,7 +90,7 @@ def finish(arena: Arena) -> SetId:
     burn(scratch, done)
     if waiting == 0:
         return NO_SET
-    return threads.intern(arena, scratch.waiting, waiting)
+    return threads.intern(arena, scratch.waiting, prune(arena, scratch.waiting, waiting))
 
 
 @inlined
@@ -115,11 +117,16 @@ def _visit_successors(arena: Arena, thread: Thread) -> None:
         if register < operand:
             visit(scratch, then, callers, register + int(pool[address + op.B]))
     elif opcode == op.FEWER:
-        if _bit_count(register) < operand:
+        if bit_count(register & ~IS_SET) < operand:
             visit(scratch, then, callers, register)
     elif opcode == op.CLAIM:
         if not register & (1 << operand):
-            visit(scratch, then, callers, register | (1 << operand))
+            visit(scratch, then, callers, register | (1 << operand) | IS_SET)
+    elif opcode == op.IMPORT:
+        call_back(scratch.bind_import, address)
+        if pool[address + op.OP] != op.JUMP:
+            raise ArenaFullError
+        visit(scratch, op.next_address(pool, address), callers, register)
     else:
         assert opcode == op.FAIL, "a thread is at no instruction that the closure knows"
 
@@ -145,14 +152,6 @@ def _call_one_rule(arena: Arena, pending_calls: int) -> int:
         else:
             threads.write(scratch.pending_calls, left, thread)
             left += 1
+    caller_count = prune(arena, scratch.new_set, caller_count)
     visit(scratch, rule, threads.intern(arena, scratch.new_set, caller_count), 0)
     return left
-
-
-@inlined
-def _bit_count(register: int) -> int:
-    count = 0
-    while register:
-        register &= register - 1
-        count += 1
-    return count

@@ -7,10 +7,11 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-# A constraint can exceed these three. Each is only a round number, which can be raised.
+# A constraint can exceed these four. Each is only a round number, which can be raised.
 MOST_THREADS = 2**16  # in one epsilon closure; past it, TooComplexError
 MOST_COMPLETION_BYTES = 2**17  # that steering plans ahead; past it, TooComplexError
 MOST_PAIRS = 256  # in the proof of a slice; past it, the slice's tokens are tried one by one
+MOST_COVER_PAIRS = 32  # in the proof that one thread covers another; past it, both are kept
 
 # `indexing.py` refuses a vocabulary that exceeds these two.
 MOST_TRIE_NODES = 2**22  # in the walks for one mask. SmolLM2's 49,152 tokens need 200,761.
@@ -23,9 +24,10 @@ VISITED_SLOTS = 2 * MOST_THREADS  # a power of two, and never more than half ful
 class Scratch(Protocol):
     """The fields of a `SCRATCH` record. Its pages cost nothing until they are touched."""
 
+    bind_import: int  # the address of the callback that `loader.py` has for an IMPORT
+
     # These last until the table is cleared.
     pool_used: int
-    sets_used: int
     set_count: int
 
     # These belong to the current call from Python, and are set by `calls.py`.
@@ -43,6 +45,12 @@ class Scratch(Protocol):
     # The threads of a set that is about to be interned. Any kernel may fill it, provided that it
     # calls nothing but accessors until it has passed it to `threads.intern`.
     new_set: NDArray[np.int64]
+
+    # `pruning.py` holds these while it prunes one set.
+    rival_slots: NDArray[np.int32]  # a hash table of the latest thread at each address
+    previous_rival: NDArray[np.int32]  # for each thread, the one before it at the same address
+    covering_sets: NDArray[np.int32]  # each of these must cover
+    covered_sets: NDArray[np.int32]  # the set at the same index here
 
     # `slices.py` holds this for the length of one proof.
     slice_pairs: NDArray[np.int64]
@@ -64,7 +72,7 @@ class Scratch(Protocol):
 SCRATCH = np.dtype(
     [
         ("pool_used", np.int64),
-        ("sets_used", np.int64),
+        ("bind_import", np.int64),
         ("set_count", np.int64),
         ("fuel", np.int64),
         ("requests_filled", np.int64),
@@ -76,6 +84,10 @@ SCRATCH = np.dtype(
         ("waiting", np.int64, THREAD_WORDS * MOST_THREADS),
         ("pending_calls", np.int64, THREAD_WORDS * MOST_THREADS),
         ("new_set", np.int64, THREAD_WORDS * MOST_THREADS),
+        ("rival_slots", np.int32, VISITED_SLOTS),
+        ("previous_rival", np.int32, MOST_THREADS),
+        ("covering_sets", np.int32, MOST_COVER_PAIRS),
+        ("covered_sets", np.int32, MOST_COVER_PAIRS),
         ("slice_pairs", np.int64, MOST_PAIRS),
         ("walk_nodes", np.int32, MOST_TRIE_NODES),
         ("walk_states", np.int32, MOST_TRIE_NODES),

@@ -6,13 +6,13 @@ from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.instructions import Address
 from vllm_structured_plugin.table.ids import DEAD, NO_SET, NO_STATE, SetId, StateId
 from vllm_structured_plugin.table.kernels import arena as at
-from vllm_structured_plugin.table.kernels import closure, threads
+from vllm_structured_plugin.table.kernels import classes, closure, threads
 from vllm_structured_plugin.table.kernels.arena import Arena, allocate, burn
-from vllm_structured_plugin.table.kernels.jit import CHECKED, inlined, kernel
+from vllm_structured_plugin.table.kernels.jit import inlined, kernel
 from vllm_structured_plugin.table.kernels.threads import Thread
 from vllm_structured_plugin.table.kernels.tokens import START, Tokens, token_count
 
-_FUEL_PER_STATE = 150  # mostly for its kilobyte of memory
+_FUEL_PER_STATE = 20  # mostly for the cache misses of storing it and its set
 _RANGES_PER_FUEL = 4  # comparing a byte with a range is less work than running a thread
 
 
@@ -29,13 +29,13 @@ def status(arena: Arena, state: StateId) -> int:
 @inlined
 def distance(arena: Arena, state: StateId) -> int:
     """The bytes in the state's shortest completion."""
-    return int(arena.sets[set_of(arena, state) + at.DISTANCE])
+    return int(arena.wide[set_of(arena, state) + at.DISTANCE])
 
 
 @inlined
 def end_tokens(arena: Arena, state: StateId) -> SetId:
     """The set whose registers are the tokens that end this state's output."""
-    return SetId(arena.sets[set_of(arena, state) + at.END_TOKENS])
+    return SetId(arena.wide[set_of(arena, state) + at.END_TOKENS])
 
 
 @inlined
@@ -44,14 +44,14 @@ def is_in_table(arena: Arena, state: StateId) -> bool:
     if not at.RESERVED <= state <= arena.scratch.pool_used - at.STATE_SIZE:
         return False
     set_id = set_of(arena, state)
-    return NO_SET < set_id < arena.scratch.sets_used and arena.sets[set_id + at.STATE] == state
+    return NO_SET < 2 * set_id < state and arena.wide[set_id + at.STATE] == state
 
 
 @kernel
 def state_of(arena: Arena, set_id: SetId) -> StateId:
     if set_id == NO_SET:
         return DEAD
-    if arena.sets[set_id + at.STATE] == NO_STATE:
+    if arena.wide[set_id + at.STATE] == NO_STATE:
         state = allocate(arena, at.STATE_SIZE)
         record = arena.pool[state : state + at.STATE_SIZE]
         for field in range(at.STATE_SIZE):
@@ -63,9 +63,9 @@ def state_of(arena: Arena, set_id: SetId) -> StateId:
                 record[at.STATUS] = at.COMPLETE
             elif address == at.AT_FINISH:
                 record[at.STATUS] = at.FINISHED
-        arena.sets[set_id + at.STATE] = state
+        arena.wide[set_id + at.STATE] = state
         burn(arena.scratch, _FUEL_PER_STATE)
-    return StateId(arena.sets[set_id + at.STATE])
+    return StateId(arena.wide[set_id + at.STATE])
 
 
 @kernel
@@ -117,64 +117,51 @@ def _past_shortcuts(arena: Arena, set_id: SetId) -> SetId:
 
 
 @inlined
+def class_map_of(arena: Arena, state: StateId) -> int:
+    """It is built at the first step from the state, which most leaves of a trie never take."""
+    if arena.pool[state + at.CLASS_MAP] == 0:
+        arena.pool[state + at.CLASS_MAP] = classes.build(arena, expanded(arena, state))
+    return int(arena.pool[state + at.CLASS_MAP])
+
+
+@inlined
 def step(arena: Arena, state: StateId, symbol: int) -> StateId:
     """The state after a symbol, or DEAD."""
-    target = StateId(arena.pool[state + symbol])
-    if target == NO_STATE:
-        return compute_transition(arena, state, symbol)
-    return target
+    return step_by(arena, state, class_map_of(arena, state), symbol)
+
+
+@inlined
+def step_by(arena: Arena, state: StateId, class_map: int, symbol: int) -> StateId:
+    """The same, for a loop that has looked the state's class map up."""
+    transition = classes.transition_at(arena, class_map, symbol)
+    if arena.pool[transition] == NO_STATE:
+        arena.pool[transition] = _compute_transition(arena, state, symbol)
+    return StateId(arena.pool[transition])
 
 
 @kernel
-def compute_transition(arena: Arena, state: StateId, symbol: int) -> StateId:
-    """Also stores the transitions of the neighbouring bytes that no range tells from this one."""
+def _compute_transition(arena: Arena, state: StateId, symbol: int) -> StateId:
     assert is_in_table(arena, state), "a transition from what is no state"
     pool = arena.pool
     scratch = arena.scratch
     readers = expanded(arena, state)
-    is_byte = symbol < at.AS_MARKUP
-    first_alike = 0 if is_byte else symbol
-    last_alike = 255 if is_byte else symbol
     range_count = 0
     closure.begin(scratch)
     for index in range(threads.size(arena, readers)):
         address, callers, register = threads.member(arena, readers, index)
         if at.is_marker(address):
             continue
-        if CHECKED:
-            assert op.reads_a_byte(pool[address + op.OP]), "a shortcut leads to another"
-        if not is_byte:
-            if _survives(pool[address + op.OP], symbol):
+        if symbol >= at.AS_MARKUP:
+            if classes.survives(pool[address + op.OP], symbol):
                 closure.visit(scratch, address, callers, register)
             continue
         while address != op.NO_ADDRESS:
-            low = int(pool[address + op.A])
-            high = int(pool[address + op.B])
-            if symbol < low:
-                last_alike = min(last_alike, low - 1)
-            elif symbol > high:
-                first_alike = max(first_alike, high + 1)
-            else:
-                first_alike = max(first_alike, low)
-                last_alike = min(last_alike, high)
+            if pool[address + op.A] <= symbol <= pool[address + op.B]:
                 closure.visit(scratch, op.next_address(pool, address), callers, register)
             range_count += 1
             address = op.next_range(pool, address)
     burn(scratch, 1 + range_count // _RANGES_PER_FUEL)
-
-    target = DEAD
-    if scratch.visited_count > 0:
-        target = state_of(arena, closure.finish(arena))
-    transitions = pool[state + first_alike : state + last_alike + 1]
-    for index in range(len(transitions)):
-        transitions[index] = target
-    return target
-
-
-@inlined
-def _survives(role: int, symbol: int) -> bool:
-    """Whether a special token may spell the next byte of a thread in this role."""
-    return role == op.MARKUP or (symbol == at.AS_MARKUP and op.is_free_text(role))
+    return state_of(arena, closure.finish(arena))
 
 
 @kernel

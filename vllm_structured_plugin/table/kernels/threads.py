@@ -16,7 +16,7 @@ from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.instructions import Address
 from vllm_structured_plugin.table.ids import NO_SET, NO_STATE, SetId
 from vllm_structured_plugin.table.kernels import arena as at
-from vllm_structured_plugin.table.kernels.arena import Arena, ArenaFullError
+from vllm_structured_plugin.table.kernels.arena import Arena, ArenaFullError, allocate_wide
 from vllm_structured_plugin.table.kernels.jit import inlined, kernel
 from vllm_structured_plugin.table.kernels.scratch import THREAD_WORDS
 
@@ -61,14 +61,14 @@ def write(words: NDArray[np.int64], index: int, thread: Thread) -> None:
 
 @inlined
 def size(arena: Arena, set_id: SetId) -> int:
-    return int(arena.sets[set_id + at.SIZE])
+    return int(arena.wide[set_id + at.SIZE])
 
 
 @inlined
 def member(arena: Arena, set_id: SetId, index: int) -> Thread:
     start = set_id + at.THREADS + THREAD_WORDS * index
-    packed_frame = int(arena.sets[start])
-    return Thread(address_of(packed_frame), callers_of(packed_frame), int(arena.sets[start + 1]))
+    packed_frame = int(arena.wide[start])
+    return Thread(address_of(packed_frame), callers_of(packed_frame), int(arena.wide[start + 1]))
 
 
 @inlined
@@ -80,7 +80,7 @@ def is_at_shortcut(arena: Arena, thread: Thread) -> bool:
 def distance(arena: Arena, thread: Thread) -> int:
     """The fewest bytes that take this thread to the end of the output."""
     to_return = int(arena.pool[thread.address + op.DISTANCE])
-    after_return = int(arena.sets[thread.callers + at.DISTANCE])
+    after_return = int(arena.wide[thread.callers + at.DISTANCE])
     return min(to_return + after_return, FAR)
 
 
@@ -114,21 +114,18 @@ def _equals(arena: Arena, set_id: SetId, words: NDArray[np.int64], count: int) -
     if size(arena, set_id) != count:
         return False
     for index in range(THREAD_WORDS * count):
-        if arena.sets[set_id + at.THREADS + index] != words[index]:
+        if arena.wide[set_id + at.THREADS + index] != words[index]:
             return False
     return True
 
 
 @inlined
 def _append(arena: Arena, words: NDArray[np.int64], count: int) -> SetId:
-    sets = arena.sets
-    scratch = arena.scratch
-    set_id = SetId(scratch.sets_used)
-    end = set_id + at.THREADS + THREAD_WORDS * count
-    if end > len(sets) or 2 * scratch.set_count > len(arena.slots):
+    sets = arena.wide
+    if 2 * arena.scratch.set_count > len(arena.slots):
         raise ArenaFullError
-    scratch.sets_used = end
-    scratch.set_count += 1
+    set_id = SetId(allocate_wide(arena, at.THREADS + THREAD_WORDS * count))
+    arena.scratch.set_count += 1
 
     for index in range(THREAD_WORDS * count):
         sets[set_id + at.THREADS + index] = words[index]

@@ -87,8 +87,11 @@ def _walk(arena: Arena, tokens: Tokens, state: StateId, promise: int, first: int
         node = nodes[done]
         source = StateId(node_states[done])
         done += 1
+        if trie[node, FIRST_CHILD] == trie[node + 1, FIRST_CHILD]:
+            continue
+        class_map = states.class_map_of(arena, source)
         for child in range(trie[node, FIRST_CHILD], trie[node + 1, FIRST_CHILD]):
-            target = states.step(arena, source, int(trie[child, SYMBOL]))
+            target = states.step_by(arena, source, class_map, int(trie[child, SYMBOL]))
             if target != DEAD:
                 nodes[end] = child
                 node_states[end] = target

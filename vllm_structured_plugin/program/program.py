@@ -1,0 +1,99 @@
+"""A compiled program: its code, and the other programs that it imports as rules.
+
+Whatever many constraints have in common is a program of its own: a tool's arguments, the strings
+of a format, white space. A process holds each once, however it got there, and the mask table loads
+one only when an output first comes to it.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import zlib
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass
+from threading import Lock
+from weakref import WeakValueDictionary
+
+from vllm_structured_plugin.program import instructions as op
+
+_INSTRUCTION_BYTES = op.WIDTH * array("i").itemsize
+_OVERHEAD_BYTES = 512  # an allowance for the objects around one program's code
+
+_alive: WeakValueDictionary[bytes, Program] = WeakValueDictionary()
+_alive_lock = Lock()
+
+
+@dataclass(frozen=True, eq=False, repr=False, slots=True, weakref_slot=True)
+class Program:
+    """Make one with `of`, so that equal programs are one object."""
+
+    compressed: bytes  # its code, which is mostly waiting to be needed
+    length: int  # in instructions
+    entry: int
+    imports: tuple[Program, ...]  # by the A of an IMPORT
+    identity: bytes  # a hash of all the above
+
+    @staticmethod
+    def of(code: bytes, entry: int, imports: tuple[Program, ...] = ()) -> Program:
+        compressed = zlib.compress(code, zlib.Z_BEST_SPEED)
+        return from_compressed(compressed, len(code) // _INSTRUCTION_BYTES, entry, imports)
+
+    @property
+    def code(self) -> bytes:
+        """32-bit integers. Each use decompresses them."""
+        return zlib.decompress(self.compressed, bufsize=self.length * _INSTRUCTION_BYTES)
+
+    @property
+    def size_bytes(self) -> int:
+        """The memory that it keeps alive, whether or not other programs share some of that."""
+        return sum(_OVERHEAD_BYTES + len(rule.compressed) for rule in self.with_imports())
+
+    def with_imports(self) -> list[Program]:
+        """Each once, and after all that it imports. So this program is the last."""
+        found: dict[Program, None] = {}
+
+        def add(program: Program) -> None:
+            for rule in program.imports:
+                if rule not in found:
+                    add(rule)
+            found[program] = None
+
+        add(self)
+        return list(found)
+
+    def __reduce__(self) -> tuple[Callable[..., Program], tuple[object, ...]]:
+        return from_compressed, (self.compressed, self.length, self.entry, self.imports)
+
+
+def from_compressed(
+    compressed: bytes, length: int, entry: int, imports: tuple[Program, ...]
+) -> Program:
+    digest = hashlib.sha256(entry.to_bytes(4) + len(imports).to_bytes(4))
+    for rule in imports:
+        digest.update(rule.identity)
+    digest.update(compressed)
+    program = Program(compressed, length, entry, imports, digest.digest())
+    with _alive_lock:
+        return _alive.setdefault(program.identity, program)
+
+
+def with_identity(identity: bytes) -> Program:
+    """Somebody must be holding that program, or one that imports it."""
+    return _alive[identity]
+
+
+def flattened(program: Program) -> array[int]:
+    """Its code, followed by that of its imports, with every IMPORT turned into a JUMP."""
+    code = array("i")
+    origins: dict[Program, int] = {}
+    for rule in reversed(program.with_imports()):
+        origins[rule] = len(code)
+        code.frombytes(rule.code)
+    for rule, origin in origins.items():
+        for address in range(origin, origin + rule.length * op.WIDTH, op.WIDTH):
+            if code[address + op.OP] == op.IMPORT:
+                imported = rule.imports[code[address + op.A]]
+                code[address + op.OP] = op.JUMP
+                code[address + op.NEXT] = origins[imported] + imported.entry - address
+    return code

@@ -1,0 +1,46 @@
+"""What kernels need and numba lacks. Each is a plain function, and then its machine code."""
+
+from __future__ import annotations
+
+import ctypes
+
+from llvmlite import ir
+from numba import types
+from numba.core.base import BaseContext
+from numba.core.typing.templates import Signature
+from numba.extending import lower_builtin, type_callable
+
+Callback = ctypes.CFUNCTYPE(None, ctypes.c_int64)
+
+_INT64 = ir.IntType(64)
+
+
+def bit_count(bits: int) -> int:
+    """They must not be negative."""
+    return int(bits).bit_count()
+
+
+def call_back(pointer: int, argument: int) -> None:
+    """Call the `Callback` at this address. An exception in it is printed, and not raised."""
+    Callback(int(pointer))(argument)
+
+
+def _bit_count_code(
+    context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: list[ir.Value]
+) -> ir.Value:
+    return builder.ctpop(arguments[0])
+
+
+def _call_back_code(
+    context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: list[ir.Value]
+) -> ir.Value:
+    pointer, argument = arguments
+    function_type = ir.FunctionType(ir.VoidType(), [_INT64])
+    builder.call(builder.inttoptr(pointer, function_type.as_pointer()), [argument])
+    return context.get_dummy_value()
+
+
+type_callable(bit_count)(lambda _: lambda bits: types.int64(types.int64))
+lower_builtin(bit_count, types.int64)(_bit_count_code)
+type_callable(call_back)(lambda _: lambda pointer, argument: types.none(types.int64, types.int64))
+lower_builtin(call_back, types.int64, types.int64)(_call_back_code)
