@@ -21,7 +21,8 @@ from vllm_structured_plugin.constraint import JsonStyle
 from vllm_structured_plugin.errors import Problem, RefusalError
 from vllm_structured_plugin.meter import spend
 from vllm_structured_plugin.program import instructions as op
-from vllm_structured_plugin.program.instructions import Address, Program
+from vllm_structured_plugin.program.instructions import Address
+from vllm_structured_plugin.program.program import Program
 from vllm_structured_plugin.regular.regex import Language
 
 # The strings that close the enclosing tag, which its free text cannot hold. None outside all tags.
