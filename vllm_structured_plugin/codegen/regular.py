@@ -6,7 +6,9 @@ the length is counted in the register, and so costs no nodes.
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable
+import math
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 from vllm_structured_plugin.codegen.spelling import spell
 from vllm_structured_plugin.errors import refusal
@@ -23,7 +25,15 @@ from vllm_structured_plugin.regular.regex import Language
 
 _PLAIN = charset.invert(charset.of(op.NOT_PLAIN))
 _WHITESPACE = charset.of(op.WHITESPACE)
+_FAR_HORIZON = 64  # characters; every vocabulary has tokens that reach a nearer one
 CACHE_BYTES = 2**24  # for each cache of programs that many schemas share, such as a format's
+
+
+class _Spelled(NamedTuple):
+    """A `Spelling`, linked into a program."""
+
+    single: CharSet
+    longer: Address | None
 
 
 def for_regex(pattern: str) -> Program:
@@ -37,14 +47,13 @@ def for_regex(pattern: str) -> Program:
 def for_language(texts: Language, role: int = op.VALUE) -> Program:
     """Its texts as they are, in UTF-8. Only its automaton and `longest` are read."""
     asm = Assembler()
-    return asm.finish(_write(asm, texts, role, op.COUNTED, free_nodes=()))
+    return asm.finish(_write(asm, texts, role, op.COUNTED, horizons={}))
 
 
 def for_json_string(texts: Language) -> Program:
     """Its texts in quotes, with JSON's escapes."""
     asm = Assembler()
-    free_nodes = _always_continuing(texts.automaton, _PLAIN)
-    contents = _write(asm, texts, op.VALUE, op.IN_STRING, free_nodes)
+    contents = _write(asm, texts, op.VALUE, op.IN_STRING, _horizons(texts.automaton, _PLAIN))
     return asm.finish(asm.literal(op.SYNTAX, b'"', contents))
 
 
@@ -53,8 +62,8 @@ def for_gap(pattern: str | None, longest: int) -> Program:
     """The white space that may stand between two JSON tokens. It may always be left out."""
     blanks = _blanks(pattern)
     asm = Assembler()
-    free_nodes = _always_continuing(blanks, _WHITESPACE) if all(blanks.accepting) else set()
-    entry = _write(asm, Language(blanks, longest=longest), op.SYNTAX, op.IN_GAP, free_nodes)
+    horizons = _horizons(blanks, _WHITESPACE) if all(blanks.accepting) else {}
+    entry = _write(asm, Language(blanks, longest=longest), op.SYNTAX, op.IN_GAP, horizons)
     if not blanks.accepting[0]:
         entry = asm.fork((asm.done, entry))
     return asm.finish(entry)
@@ -64,15 +73,20 @@ def characters(
     asm: Assembler, edges: Iterable[tuple[CharSet, Address]], role: int, *, in_json: bool
 ) -> Address:
     """Read one character, and go on at the address given for its set."""
-    ranges = []
-    calls = []
-    for chars, then in edges:
-        spelling = spell(chars, in_json=in_json)
-        for low, high in spelling.single:
-            ranges.append(Range(low, high, then))
-        if spelling.longer is not None:
-            calls.append(asm.call(asm.link(spelling.longer), then))
-    return asm.fork((asm.read(role, ranges), *calls))
+    spelled = [(_linked(asm, chars, in_json=in_json), then) for chars, then in edges]
+    return _read_one(asm, spelled, role)
+
+
+def _linked(asm: Assembler, chars: CharSet, *, in_json: bool) -> _Spelled:
+    single, longer = spell(chars, in_json=in_json)
+    return _Spelled(single, None if longer is None else asm.link(longer))
+
+
+def _read_one(asm: Assembler, edges: list[tuple[_Spelled, Address]], role: int) -> Address:
+    ranges = [Range(low, high, then) for (single, _), then in edges for low, high in single]
+    calls = [asm.call(longer, then) for (_, longer), then in edges if longer is not None]
+    entry = asm.read(role, ranges)
+    return asm.fork((entry, *calls)) if calls else entry
 
 
 def _blanks(pattern: str | None) -> Automaton:
@@ -88,9 +102,9 @@ def _blanks(pattern: str | None) -> Automaton:
 
 
 def _write(
-    asm: Assembler, texts: Language, role: int, shortcut: int, free_nodes: Container[int]
+    asm: Assembler, texts: Language, role: int, shortcut: int, horizons: Mapping[int, float]
 ) -> Address:
-    """A rule for the texts. At the `free_nodes`, what that kind of `shortcut` promises holds."""
+    """A rule for the texts. `horizons` are for the characters that the `shortcut` promises."""
     graph = texts.automaton
     longest = op.UNLIMITED if texts.longest is None else min(texts.longest, op.UNLIMITED)
     is_counted = longest < op.UNLIMITED
@@ -98,23 +112,31 @@ def _write(
     margin = _margin(graph)
     closing = asm.literal(op.SYNTAX, b'"', asm.done) if in_json else asm.done
 
+    spellings: dict[int, _Spelled] = {}  # by id(): a set may have hundreds of ranges to hash
     labels = [asm.label() for _ in graph.edges]
     for node, edges in enumerate(graph.edges):
-        by_limit: dict[int | None, list[tuple[CharSet, Address]]] = {}
+        by_limit: dict[int | None, list[tuple[_Spelled, Address]]] = {}
         for chars, target in edges:
             # The characters that must still come count against the limit.
             limit = longest - graph.distances[target] if is_counted else None
-            by_limit.setdefault(limit, []).append((chars, labels[target]))
+            if id(chars) not in spellings:
+                spellings[id(chars)] = _linked(asm, chars, in_json=in_json)
+            by_limit.setdefault(limit, []).append((spellings[id(chars)], labels[target]))
         options = [
-            asm.count(limit, characters(asm, group, role, in_json=in_json))
-            for limit, group in by_limit.items()
+            asm.count(limit, _read_one(asm, group, role)) for limit, group in by_limit.items()
         ]
         # Only reading may stand behind a shortcut: a closing quote does, and a bare return not.
         if graph.accepting[node] and in_json:
             options.append(closing)
         entry = asm.fork(options)
-        if entry != asm.fail and node in free_nodes:
+        horizon = horizons.get(node, 0)
+        if horizon == math.inf:
             entry = asm.shortcut(shortcut, entry, margin=margin, longest=longest)
+        elif horizon >= _FAR_HORIZON:
+            # With a margin, the table takes the promise only if every token ends before that.
+            limit = longest if is_counted else int(horizon) + 1
+            wide_margin = max(margin if is_counted else 1, limit - int(horizon), 1)
+            entry = asm.shortcut(shortcut, entry, margin=wide_margin, longest=limit)
         elif entry != asm.fail and is_counted:
             entry = asm.shortcut(op.COUNTED, entry, margin=margin, longest=longest)
         if graph.accepting[node] and not in_json:
@@ -141,22 +163,30 @@ def _is_chain(graph: Automaton) -> bool:
     return True
 
 
-def _always_continuing(graph: Automaton, chars: CharSet) -> set[int]:
-    """The nodes from which every run of these characters stays in the graph."""
+def _horizons(graph: Automaton, chars: CharSet) -> dict[int, float]:
+    """For each node, the length up to which every run of these characters stays in the graph."""
+    takes_all: dict[tuple[int, ...], bool] = {}  # by the id() of each of a node's sets
+    takes_some: dict[int, bool] = {}
+    queue = []
+    sources: list[list[int]] = [[] for _ in graph.edges]  # by way of the characters
+    for node, edges in enumerate(graph.edges):
+        sets = tuple(id(label) for label, _ in edges)
+        if sets not in takes_all:
+            taken = charset.union(*(label for label, _ in edges))
+            takes_all[sets] = charset.intersect(chars, taken) == chars
+        if not takes_all[sets]:
+            queue.append(node)
+            continue
+        for label, target in edges:
+            if id(label) not in takes_some:
+                takes_some[id(label)] = bool(charset.intersect(label, chars))
+            if takes_some[id(label)]:
+                sources[target].append(node)
 
-    def leads_to(source: int, node: int) -> bool:
-        edges = graph.edges[source]
-        return any(target == node and charset.intersect(label, chars) for label, target in edges)
-
-    stuck = [
-        node
-        for node, edges in enumerate(graph.edges)
-        if charset.subtract(chars, charset.union(*(label for label, _ in edges)))
-    ]
-    continuing = set(range(len(graph.edges))).difference(stuck)
-    for node in stuck:  # which grows by the nodes that lead to one in it
-        for source in continuing.intersection(graph.sources[node]):
-            if leads_to(source, node):
-                continuing.remove(source)
-                stuck.append(source)
-    return continuing
+    horizons = dict.fromkeys(range(len(graph.edges)), math.inf) | dict.fromkeys(queue, 0.0)
+    for node in queue:  # breadth first: the queue grows as it is read
+        for source in sources[node]:
+            if horizons[source] == math.inf:
+                horizons[source] = horizons[node] + 1
+                queue.append(source)
+    return horizons

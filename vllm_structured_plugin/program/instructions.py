@@ -78,8 +78,9 @@ REGISTER_BITS = 62  # the table keeps a register, and a flag, in a signed 64-bit
 UNLIMITED = 2**31 - 1  # the most that a field can hold
 WHITESPACE = " \t\n\r"  # JSON's
 OPENERS = b"<[{"
-# Line separators are among these because a regex's dot does not match them in JavaScript.
-NOT_PLAIN = '"\\\u2028\u2029' + "".join(map(chr, range(32)))
+# Line separators are among these because a regex's dot does not match them in JavaScript, and
+# U+0085 and U+FEFF because Python and JavaScript disagree on whether they are white space.
+NOT_PLAIN = '"\\\u2028\u2029\x85\ufeff' + "".join(map(chr, range(32)))
 
 
 class Code(Protocol):

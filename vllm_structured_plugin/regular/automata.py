@@ -63,12 +63,21 @@ def intersect(left: Automaton, right: Automaton) -> Automaton:
     """The product construction: a state is a node of each."""
     if left is EVERYTHING:
         return right
+    if right is EVERYTHING:
+        return left
+
+    # Graphs use a few sets over and over, and a set may have hundreds of ranges to hash.
+    known: dict[tuple[int, int], CharSet] = {}  # by the id() of each side's set
 
     def successors(pair: tuple[int, int]) -> Iterator[tuple[CharSet, tuple[int, int]]]:
         left_node, right_node = pair
         for left_chars, left_target in left.edges[left_node]:
             for right_chars, right_target in right.edges[right_node]:
-                if common := charset.intersect(left_chars, right_chars):
+                sides = (id(left_chars), id(right_chars))
+                common = known.get(sides)
+                if common is None:
+                    common = known[sides] = charset.intersect(left_chars, right_chars)
+                if common:
                     yield common, (left_target, right_target)
 
     def accepts(pair: tuple[int, int]) -> bool:

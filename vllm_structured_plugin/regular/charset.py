@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import sys
+from array import array
 from bisect import bisect_right
 from collections.abc import Iterable
-from functools import cache, lru_cache
+from functools import cache
 from typing import TypeAlias
 
 CharSet: TypeAlias = tuple[tuple[int, int], ...]  # each range is (low, high)
@@ -12,6 +14,7 @@ CharSet: TypeAlias = tuple[tuple[int, int], ...]  # each range is (low, high)
 LAST = 0x10FFFF  # Unicode's highest code point
 ANY: CharSet = ((0, 0xD7FF), (0xE000, LAST))  # surrogates are not characters
 ASCII: CharSet = ((0, 0x7F),)
+_NATIVE_UTF32 = "utf-32-le" if sys.byteorder == "little" else "utf-32-be"
 
 
 def of(characters: str) -> CharSet:
@@ -31,12 +34,12 @@ def merge(ranges: Iterable[tuple[int, int]]) -> CharSet:
     return tuple(merged)
 
 
-@lru_cache(maxsize=4096)
 def union(*sets: CharSet) -> CharSet:
+    if len(sets) == 1:
+        return sets[0]
     return merge(span for chars in sets for span in chars)
 
 
-@lru_cache(maxsize=4096)
 def intersect(left: CharSet, right: CharSet) -> CharSet:
     common = []
     left_index = right_index = 0
@@ -54,7 +57,6 @@ def intersect(left: CharSet, right: CharSet) -> CharSet:
     return tuple(common)
 
 
-@lru_cache(maxsize=4096)
 def invert(chars: CharSet) -> CharSet:
     starts = [0, *(high + 1 for _, high in chars)]
     ends = [*(low - 1 for low, _ in chars), LAST]
@@ -74,15 +76,6 @@ def contains(chars: CharSet, point: int) -> bool:
     return point <= high
 
 
-def partition(sets: Iterable[CharSet]) -> list[CharSet]:
-    """Split all characters into classes that none of the sets tells apart."""
-    classes = [ANY]
-    for chars in dict.fromkeys(sets):
-        halves = ((intersect(whole, chars), subtract(whole, chars)) for whole in classes)
-        classes = [half for pair in halves for half in pair if half]
-    return classes
-
-
 def as_regex_ranges(chars: CharSet) -> str:
     """The set as `re` reads it between [ and ]."""
     return "".join(rf"\U{low:08x}-\U{high:08x}" for low, high in chars)
@@ -91,4 +84,4 @@ def as_regex_ranges(chars: CharSet) -> str:
 @cache
 def every_code_point() -> str:
     """Each at its own index, so that a regex's matches in this text are ranges of a set."""
-    return "".join(map(chr, range(LAST + 1)))
+    return array("I", range(LAST + 1)).tobytes().decode(_NATIVE_UTF32, "surrogatepass")

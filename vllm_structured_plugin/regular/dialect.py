@@ -50,6 +50,8 @@ _END_OF_CASED = 0x1F000  # no character from here on has another case
 def single_character(item: tree.Item, flags: int, dialect: Dialect) -> CharSet | None:
     """The characters that the item matches, if it is a class or a dot."""
     if isinstance(item, tree.CharacterClass):
+        if _is_one_ascii_range(item) and not flags & re.IGNORECASE:
+            return item.ranges
         return _members(item, flags, dialect)
     if not isinstance(item, tree.Dot):
         return None
@@ -66,6 +68,14 @@ def word_characters(flags: int, dialect: Dialect) -> list[CharSet]:
     if dialect is Dialect.PYTHON:
         return [_python_category("w")]
     return [_python_category("w"), _JAVASCRIPT_CATEGORIES["w"]]
+
+
+def _is_one_ascii_range(item: tree.CharacterClass) -> bool:
+    """As most items are. It is quicker to say so than to look them up."""
+    if item.categories or item.is_negated or len(item.ranges) != 1:
+        return False
+    _, high = item.ranges[0]
+    return high <= 0x7F
 
 
 @cached(_CACHE_BYTES)

@@ -1,19 +1,23 @@
 """Turns a parsed regex into linked nodes, by Thompson's construction.
 
 Only a `Read` node consumes a character. Anchors and word boundaries become look-around nodes, so
-that `subsets` has just those two kinds of condition to handle.
+that `subsets` has just those two kinds of condition to handle. A counted repeat is not written out:
+it is a `Loop`, whose count each thread carries.
 """
 
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias, assert_never
 
 from vllm_structured_plugin.errors import RefusalError, refusal
 from vllm_structured_plugin.meter import spend
-from vllm_structured_plugin.regular import charset, tree
+from vllm_structured_plugin.regular import charset, sizes, tree
 from vllm_structured_plugin.regular.charset import CharSet
+from vllm_structured_plugin.regular.counts import Bounds
 from vllm_structured_plugin.regular.dialect import Dialect, single_character, word_characters
 
 
@@ -21,11 +25,28 @@ from vllm_structured_plugin.regular.dialect import Dialect, single_character, wo
 class Read:
     chars: CharSet
     then: Node
+    repeats: tuple[Bounds, ...]  # of the loops that it is in, outermost first
 
 
 @dataclass(eq=False)
 class Fork:
     options: list[Node]
+
+
+@dataclass(eq=False)
+class Loop:
+    """Go to `body`, which leads back here, or to `then`, as far as the count allows each."""
+
+    bounds: Bounds
+    body: Node
+    then: Node
+
+
+@dataclass(eq=False)
+class Enter:
+    """Start a count for the loop."""
+
+    loop: Loop
 
 
 @dataclass(eq=False)
@@ -50,7 +71,7 @@ class Accept:
     """A match. There are only the two below."""
 
 
-Node: TypeAlias = Read | Fork | Ahead | Behind | Accept
+Node: TypeAlias = Read | Fork | Loop | Enter | Ahead | Behind | Accept
 
 AT_END = Accept()  # the text must end here
 WITH_ANY_REST = Accept()  # anything may follow
@@ -61,7 +82,8 @@ _NOT_NEWLINE = charset.invert(_NEWLINE)
 
 class Nfa(NamedTuple):
     start: Node
-    sets: list[CharSet]  # each set that a node tests for, as often as the regex has it
+    reads: list[Read]
+    sets_behind: list[CharSet]  # those of its look-behinds
 
 
 def build(regex: tree.Regex, dialect: Dialect, *, whole: bool) -> Nfa:
@@ -69,18 +91,40 @@ def build(regex: tree.Regex, dialect: Dialect, *, whole: bool) -> Nfa:
     builder = _Builder()
     end = AT_END if whole else WITH_ANY_REST
     start = builder.sequence(regex.items, end, regex.flags, dialect)
-    if whole:
-        return Nfa(start, builder.sets)
-    skip = Fork([start])
-    skip.options.append(Read(charset.ANY, skip))
-    return Nfa(skip, builder.sets)
+    if not whole and not is_anchored(regex):
+        skip = Fork([start])
+        skip.options.append(builder.read(charset.ANY, skip))
+        start = skip
+    return Nfa(start, builder.reads, builder.sets_behind)
+
+
+def is_anchored(regex: tree.Regex) -> bool:
+    """Whether it can match only at the start of a text."""
+    return _begins_with_start(regex.items, regex.flags)
+
+
+def _begins_with_start(items: tree.Items, flags: int) -> bool:
+    match items:
+        case (tree.Start(of_text), *_):
+            return of_text or not flags & re.MULTILINE
+        case (tree.LookAround(body, is_ahead=True, wanted=True), *_):
+            return _begins_with_start(body, flags)
+        case (tree.Group(body, flags_on=0), *_):
+            return _begins_with_start(body, flags)
+    return False
 
 
 class _Builder:
     """Builds from the end backwards: each method takes the node that follows, `then`."""
 
     def __init__(self) -> None:
-        self.sets: list[CharSet] = []
+        self.reads: list[Read] = []
+        self.sets_behind: list[CharSet] = []
+        self._repeats: tuple[Bounds, ...] = ()  # of the loops around what is being built
+
+    def read(self, chars: CharSet, then: Node) -> Node:
+        self.reads.append(Read(chars, then, self._repeats))
+        return self.reads[-1]
 
     def sequence(self, items: tree.Items, then: Node, flags: int, dialect: Dialect) -> Node:
         spend(1 + len(items))
@@ -93,7 +137,7 @@ class _Builder:
             case tree.CharacterClass() | tree.Dot():
                 chars = single_character(item, flags, dialect)
                 assert chars is not None
-                return Read(self._recorded(chars), then)
+                return self.read(chars, then)
             case tree.Alternatives():
                 return Fork([self.sequence(items, then, flags, dialect) for items in item.options])
             case tree.Group():
@@ -104,7 +148,7 @@ class _Builder:
             case tree.LookAround():
                 return self._look_around(item, then, flags, dialect)
             case tree.Start():
-                return Behind(self._not_at_anchor(item, flags), wanted=False, then=then)
+                return self._behind(_not_at_anchor(item, flags), False, then)
             case tree.End():
                 return self._end(item, then, flags, dialect)
             case tree.WordBoundary():
@@ -114,46 +158,46 @@ class _Builder:
         assert_never(item)
 
     def _repeat(self, repeat: tree.Repeat, then: Node, flags: int, dialect: Dialect) -> Node:
-        node = then
-        if repeat.most is None:
-            loop = Fork([then])
-            loop.options.append(self.sequence(repeat.body, loop, flags, dialect))
-            node = loop
-        else:
-            for _ in range(repeat.most - repeat.least):
-                node = Fork([then, self.sequence(repeat.body, node, flags, dialect)])
-        for _ in range(repeat.least):
-            node = self.sequence(repeat.body, node, flags, dialect)
-        return node
+        least = 0 if sizes.may_be_empty(repeat.body) else repeat.least
+        if least == 0 and repeat.most == 1:
+            return Fork([then, self.sequence(repeat.body, then, flags, dialect)])
+        if least <= 1 and repeat.most is None:
+            again = Fork([then])
+            body = self.sequence(repeat.body, again, flags, dialect)
+            again.options.append(body)
+            return body if least == 1 else again
+        loop = Loop(Bounds(least, repeat.most), body=then, then=then)
+        with self._inside((*self._repeats, loop.bounds)):
+            loop.body = self.sequence(repeat.body, loop, flags, dialect)
+        return Enter(loop)
 
     def _look_around(self, look: tree.LookAround, then: Node, flags: int, dialect: Dialect) -> Node:
         if not look.wanted:
             dialect = dialect.opposite()
         if look.is_ahead:
-            return Ahead(self.sequence(look.body, WITH_ANY_REST, flags, dialect), look.wanted, then)
+            with self._inside(()):
+                test = self.sequence(look.body, WITH_ANY_REST, flags, dialect)
+            return Ahead(test, look.wanted, then)
         chars = single_character(look.body[0], flags, dialect) if len(look.body) == 1 else None
         if chars is None:
             raise _unsupported("a look-behind of more than one character")
-        return Behind(self._recorded(chars), look.wanted, then)
-
-    def _not_at_anchor(self, anchor: tree.Start | tree.End, flags: int) -> CharSet:
-        """The characters that cannot stand before a start, or after an end."""
-        is_of_line = flags & re.MULTILINE and not anchor.of_text
-        return self._recorded(_NOT_NEWLINE if is_of_line else charset.ANY)
+        return self._behind(chars, look.wanted, then)
 
     def _end(self, anchor: tree.End, then: Node, flags: int, dialect: Dialect) -> Node:
-        more = Read(self._not_at_anchor(anchor, flags), WITH_ANY_REST)
-        at_end = Ahead(more, wanted=False, then=then)
+        chars = _not_at_anchor(anchor, flags)
+        at_end: Node
+        if chars == charset.ANY and isinstance(then, Accept):
+            at_end = AT_END
+        else:
+            at_end = Ahead(self._test(chars, WITH_ANY_REST), wanted=False, then=then)
         if anchor.of_text or dialect is not Dialect.EITHER:
             return at_end
         # Python's $ also matches before a last newline.
-        last_newline = Read(self._recorded(_NEWLINE), AT_END)
-        return Fork([at_end, Ahead(last_newline, wanted=True, then=then)])
+        return Fork([at_end, Ahead(self._test(_NEWLINE, AT_END), wanted=True, then=then)])
 
     def _word_boundary(
         self, boundary: tree.WordBoundary, then: Node, flags: int, dialect: Dialect
     ) -> Node:
-        self._recorded(charset.ANY)  # as ^ and $ do: it counts towards the size of the regex
         meanings = word_characters(flags, dialect)
         if dialect is Dialect.EITHER:
             return Fork([self._boundary_of(word, boundary.wanted, then) for word in meanings])
@@ -163,17 +207,35 @@ class _Builder:
 
     def _boundary_of(self, word: CharSet, wanted: bool, then: Node) -> Node:
         """At a boundary, a word character stands on exactly one side."""
-        self._recorded(word)
+        test = self._test(word, WITH_ANY_REST)
         options: list[Node] = []
         for is_word_before in (True, False):
             is_word_after = not is_word_before if wanted else is_word_before
-            after = Ahead(Read(word, WITH_ANY_REST), is_word_after, then)
-            options.append(Behind(word, is_word_before, after))
+            options.append(self._behind(word, is_word_before, Ahead(test, is_word_after, then)))
         return Fork(options)
 
-    def _recorded(self, chars: CharSet) -> CharSet:
-        self.sets.append(chars)
-        return chars
+    def _test(self, chars: CharSet, end: Accept) -> Node:
+        """For a look-ahead of one character."""
+        with self._inside(()):
+            return self.read(chars, end)
+
+    def _behind(self, chars: CharSet, wanted: bool, then: Node) -> Node:
+        self.sets_behind.append(chars)
+        return Behind(chars, wanted, then)
+
+    @contextmanager
+    def _inside(self, repeats: tuple[Bounds, ...]) -> Iterator[None]:
+        """A look-ahead's threads start without counts, so it is inside no loop."""
+        outer = self._repeats
+        self._repeats = repeats
+        yield
+        self._repeats = outer
+
+
+def _not_at_anchor(anchor: tree.Start | tree.End, flags: int) -> CharSet:
+    """The characters that cannot stand before a start, or after an end."""
+    is_of_line = flags & re.MULTILINE and not anchor.of_text
+    return _NOT_NEWLINE if is_of_line else charset.ANY
 
 
 def _unsupported(what: str) -> RefusalError:

@@ -6,18 +6,18 @@ anywhere, as a schema's `pattern` does.
 
 from __future__ import annotations
 
-import re
 from typing import NamedTuple
 
 from vllm_structured_plugin.meter import cached
-from vllm_structured_plugin.regular import automata, nfa, syntax, tree
+from vllm_structured_plugin.regular import automata, lengths, nfa, sizes, syntax, tree
 from vllm_structured_plugin.regular.automata import Automaton, Dfa
-from vllm_structured_plugin.regular.dialect import Dialect, single_character
+from vllm_structured_plugin.regular.dialect import Dialect
 from vllm_structured_plugin.regular.subsets import Subsets, TooManyStatesError
 
-# A DFA is given up when it has more states than these two allow together.
+# A DFA is given up when it has more states than these allow together.
 _STATES_FOR_ANY_REGEX = 300
 _STATES_PER_SET = 1.5  # for each character or class of the regex, with its repeats written out
+_STATES_FOR_LOWER_BOUNDS = 25_000  # at most; enough for a limit of 150 to 300 words
 
 
 class Language(NamedTuple):
@@ -53,46 +53,17 @@ def language(pattern: str, dialect: Dialect, *, whole: bool) -> Language:
     `^[a-z]{1,500}$` is one node and a length, not 500 nodes. And where a DFA would explode, as
     that of `[ab]*a[ab]{30}` does, the automaton is left non-deterministic.
     """
-    regex = syntax.parse(pattern)
-    has_caret = regex.items[:1] == (tree.Start(),)
-    is_anchored = (has_caret or whole) and not regex.flags & re.MULTILINE
-    if not is_anchored:
-        return Language(_small_automaton(regex, dialect, whole=whole))
-
-    caret = regex.items[:1] if has_caret else ()
-    items = regex.items[len(caret) :]
-    if run := _as_run(items, regex.flags, dialect, must_reach_end=whole):
-        return run
-
-    # People bound the length of a longer pattern like this: ^(?=.{1,253}$)...
-    match items:
-        case (tree.LookAround(body, is_ahead=True, wanted=True), *rest):
-            if run := _as_run(body, regex.flags, dialect, must_reach_end=False):
-                without = regex._replace(items=(*caret, *rest))
-                matching = _small_automaton(without, dialect, whole=whole)
-                return run._replace(automaton=automata.intersect(matching, run.automaton))
-    return Language(_small_automaton(regex, dialect, whole=whole))
+    regex = lengths.lifted(syntax.parse(pattern), whole=whole)
+    return Language(
+        _small_automaton(regex.rest, dialect, whole=whole), regex.shortest, regex.longest
+    )
 
 
 def _small_automaton(regex: tree.Regex, dialect: Dialect, *, whole: bool) -> Automaton:
-    nodes = nfa.build(regex, dialect, whole=whole)
-    subsets = Subsets(nodes)
+    subsets = Subsets(nfa.build(regex, dialect, whole=whole))
+    most_states = _STATES_FOR_ANY_REGEX + _STATES_PER_SET * sizes.written_out(regex.items)
+    most_states += min(sizes.ranges_of_counts(regex.items), _STATES_FOR_LOWER_BOUNDS)
     try:
-        return subsets.deterministic(_STATES_FOR_ANY_REGEX + _STATES_PER_SET * len(nodes.sets))
+        return subsets.deterministic(most_states)
     except TooManyStatesError:
         return subsets.non_deterministic()
-
-
-def _as_run(
-    items: tree.Items, flags: int, dialect: Dialect, *, must_reach_end: bool
-) -> Language | None:
-    """The items' language, if they are one repeated class that goes to the end of the text."""
-    if items[-1:] == (tree.End(),):
-        items = items[:-1]
-    elif not must_reach_end:
-        return None
-    match items:
-        case (tree.Repeat((repeated,), least, most, is_greedy=True),):
-            if chars := single_character(repeated, flags, dialect):
-                return Language(automata.repeating(chars), least, most)
-    return None

@@ -35,6 +35,9 @@ from vllm_structured_plugin.vocabulary import Vocabulary
 _OPEN = 0  # it has to be tried
 _RULED_OUT = -1
 
+_STARTS_OF_NOT_PLAIN = {
+    char.encode()[:end] for char in op.NOT_PLAIN for end in range(1, len(char.encode()))
+}
 _NOT_PLAIN = re.compile(f"[{re.escape(op.NOT_PLAIN)}]")
 _CONTROL_IN_STRING = re.compile(rb'[^"]*[\x00-\x1f]')
 _BLANKS = op.WHITESPACE.encode()
@@ -140,9 +143,9 @@ def _characters_in_string(piece: bytes) -> int:
     except UnicodeDecodeError:
         return _OPEN if b'"' in piece else _RULED_OUT  # the bad bytes may come after the string
     unfinished = piece[used:]
-    may_be_line_separator = unfinished in (b"\xe2", b"\xe2\x80")
+    may_not_be_plain = unfinished in _STARTS_OF_NOT_PLAIN
     may_be_surrogate = unfinished.startswith(b"\xed")
-    if _NOT_PLAIN.search(text) or may_be_line_separator or may_be_surrogate:
+    if _NOT_PLAIN.search(text) or may_not_be_plain or may_be_surrogate:
         return _OPEN
     return len(text) + 1 if unfinished else len(text)
 

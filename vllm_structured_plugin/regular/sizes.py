@@ -1,0 +1,57 @@
+"""What a parsed regex shows of its size, without an automaton."""
+
+from __future__ import annotations
+
+from vllm_structured_plugin.regular import tree
+
+
+def written_out(items: tree.Items) -> int:
+    """How many characters, classes and anchors it has, with its repeats written out."""
+    size = 0
+    for item in items:
+        match item:
+            case tree.Alternatives():
+                size += sum(map(written_out, item.options))
+            case tree.Group() | tree.LookAround():
+                size += written_out(item.body)
+            case tree.Repeat():
+                copies = item.least + 1 if item.most is None else item.most
+                size += copies * written_out(item.body)
+            case _:
+                size += 1
+    return size
+
+
+def ranges_of_counts(items: tree.Items) -> int:
+    """About how many more states lower bounds may cost.
+
+    Short of its lower bound, an ambiguous repeat needs both its lowest and its highest count.
+    """
+    states = 0
+    for item in items:
+        match item:
+            case tree.Alternatives():
+                states += sum(map(ranges_of_counts, item.options))
+            case tree.Group():
+                states += ranges_of_counts(item.body)
+            case tree.Repeat((tree.Dot() | tree.CharacterClass(),)):
+                pass
+            case tree.Repeat(body, least, most) if most is not None:
+                states += least**2 * written_out(body)
+    return states
+
+
+def may_be_empty(items: tree.Items) -> bool:
+    """Whether it matches the empty text wherever it stands."""
+    return all(map(_item_may_be_empty, items))
+
+
+def _item_may_be_empty(item: tree.Item) -> bool:
+    match item:
+        case tree.Alternatives():
+            return any(map(may_be_empty, item.options))
+        case tree.Group():
+            return may_be_empty(item.body)
+        case tree.Repeat():
+            return item.least == 0 or may_be_empty(item.body)
+    return False
