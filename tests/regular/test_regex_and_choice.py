@@ -8,22 +8,29 @@ from hypothesis import strategies as st
 from harness.text import Language, refused
 from tests.support.strategies import REGEXES
 from vllm_structured_plugin.errors import RefusalError
-from vllm_structured_plugin.regular import regex
+from vllm_structured_plugin.regular import automata, nfa, syntax
+from vllm_structured_plugin.regular.dialect import Dialect
+from vllm_structured_plugin.regular.subsets import Subsets
 
 TEXTS = ["".join(text) for size in range(4) for text in itertools.product("ab1é ", repeat=size)]
 
 
-@given(REGEXES, st.booleans())
-def test_a_regex_allows_what_re_matches(pattern, deterministic):
-
+@given(REGEXES)
+def test_a_regex_allows_what_re_matches(pattern):
     try:
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(regex, "_STATES_FOR_ANY_REGEX", 300 if deterministic else -(10**6))
-            patch.setattr(regex, "language", regex.language.__wrapped__)
-            language = Language("regex", pattern)
+        language = Language("regex", pattern)
     except RefusalError:
         language = ()
     assert [t for t in TEXTS if t in language] == [t for t in TEXTS if re.fullmatch(pattern, t)]
+
+
+@given(REGEXES)
+def test_the_non_deterministic_automaton_matches_the_same(pattern):
+    graph = Subsets(
+        nfa.build(syntax.parse(pattern), Dialect.PYTHON, whole=True)
+    ).non_deterministic()
+    matched = [text for text in TEXTS if automata.matches(graph, text)]
+    assert matched == [text for text in TEXTS if re.fullmatch(pattern, text)]
 
 
 @pytest.mark.parametrize(

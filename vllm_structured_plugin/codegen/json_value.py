@@ -10,7 +10,7 @@ import json
 import re
 from typing import NamedTuple
 
-from vllm_structured_plugin.codegen import members, regular
+from vllm_structured_plugin.codegen import members, patterns, regular
 from vllm_structured_plugin.constraint import Change, JsonStyle
 from vllm_structured_plugin.errors import Problem, RefusalError
 from vllm_structured_plugin.meter import cached
@@ -76,7 +76,7 @@ def is_string(literal: str) -> bool:
 def _scalar(shape: String | Number) -> Program:
     if isinstance(shape, Number):
         return regular.for_language(numerals.language(shape))
-    return regular.for_json_string(strings.language(shape))
+    return patterns.for_json_string(shape)
 
 
 class Writer:

@@ -1,4 +1,4 @@
-"""Turns a regular language into a program: a regex, a JSON string or number, or white space.
+"""Turns a regular language into a program: a text, a JSON string or number, or white space.
 
 Each node of the language's automaton gets a label, and each edge reads one character. A limit on
 the length is counted in the register, and so costs no nodes.
@@ -7,7 +7,7 @@ the length is counted in the register, and so costs no nodes.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from vllm_structured_plugin.codegen.spelling import spell
@@ -23,10 +23,17 @@ from vllm_structured_plugin.regular.charset import CharSet
 from vllm_structured_plugin.regular.dialect import Dialect
 from vllm_structured_plugin.regular.regex import Language
 
-_PLAIN = charset.invert(charset.of(op.NOT_PLAIN))
+PLAIN = charset.invert(charset.of(op.NOT_PLAIN))
 _WHITESPACE = charset.of(op.WHITESPACE)
 _FAR_HORIZON = 64  # characters; every vocabulary has tokens that reach a nearer one
 CACHE_BYTES = 2**24  # for each cache of programs that many schemas share, such as a format's
+
+
+class _Promise(NamedTuple):
+    """A kind of shortcut, and how far it holds from each node."""
+
+    kind: int
+    horizons: list[float]
 
 
 class _Spelled(NamedTuple):
@@ -36,25 +43,35 @@ class _Spelled(NamedTuple):
     longer: Address | None
 
 
-def for_regex(pattern: str) -> Program:
-    texts = regex.language(pattern, Dialect.PYTHON, whole=True)
-    long_enough = texts.automaton.at_least(texts.shortest)
-    if not long_enough.has_path(texts.longest):
-        raise refusal("unsatisfiable", "matches no text at all.")
-    return for_language(Language(long_enough, longest=texts.longest))
-
-
 def for_language(texts: Language, role: int = op.VALUE) -> Program:
     """Its texts as they are, in UTF-8. Only its automaton and `longest` are read."""
     asm = Assembler()
-    return asm.finish(_write(asm, texts, role, op.COUNTED, horizons={}))
+    return asm.finish(_write(asm, texts, role))
 
 
 def for_json_string(texts: Language) -> Program:
     """Its texts in quotes, with JSON's escapes."""
     asm = Assembler()
-    contents = _write(asm, texts, op.VALUE, op.IN_STRING, _horizons(texts.automaton, _PLAIN))
+    closing = asm.literal(op.SYNTAX, b'"', asm.done)
+    promise = _Promise(op.IN_STRING, _horizons(texts.automaton, PLAIN))
+    contents = _write(asm, texts, op.VALUE, promise, in_json=True, closing=closing)
     return asm.finish(asm.literal(op.SYNTAX, b'"', contents))
+
+
+def for_run(
+    chars: CharSet, least: int, most: int | None, *, in_json: bool, before_plain: bool
+) -> Program:
+    """A part of a text: some of these characters.
+
+    A shortcut also rules out the plain tokens that are too long, so it is no good `before_plain`.
+    """
+    graph = automata.repeating(chars).at_least(least)
+    promise = None
+    if in_json and not before_plain:
+        promise = _Promise(op.IN_STRING, _horizons(graph, PLAIN))
+    asm = Assembler()
+    texts = Language(graph, longest=most)
+    return asm.finish(_write(asm, texts, op.VALUE, promise, in_json=in_json))
 
 
 @cached(CACHE_BYTES)
@@ -62,8 +79,8 @@ def for_gap(pattern: str | None, longest: int) -> Program:
     """The white space that may stand between two JSON tokens. It may always be left out."""
     blanks = _blanks(pattern)
     asm = Assembler()
-    horizons = _horizons(blanks, _WHITESPACE) if all(blanks.accepting) else {}
-    entry = _write(asm, Language(blanks, longest=longest), op.SYNTAX, op.IN_GAP, horizons)
+    promise = _Promise(op.IN_GAP, _horizons(blanks, _WHITESPACE)) if all(blanks.accepting) else None
+    entry = _write(asm, Language(blanks, longest=longest), op.SYNTAX, promise)
     if not blanks.accepting[0]:
         entry = asm.fork((asm.done, entry))
     return asm.finish(entry)
@@ -102,15 +119,19 @@ def _blanks(pattern: str | None) -> Automaton:
 
 
 def _write(
-    asm: Assembler, texts: Language, role: int, shortcut: int, horizons: Mapping[int, float]
+    asm: Assembler,
+    texts: Language,
+    role: int,
+    promise: _Promise | None = None,
+    *,
+    in_json: bool = False,
+    closing: Address | None = None,
 ) -> Address:
-    """A rule for the texts. `horizons` are for the characters that the `shortcut` promises."""
+    """A rule for the texts. `closing` reads what must follow one."""
     graph = texts.automaton
     longest = op.UNLIMITED if texts.longest is None else min(texts.longest, op.UNLIMITED)
     is_counted = longest < op.UNLIMITED
-    in_json = shortcut == op.IN_STRING
     margin = _margin(graph)
-    closing = asm.literal(op.SYNTAX, b'"', asm.done) if in_json else asm.done
 
     spellings: dict[int, _Spelled] = {}  # by id(): a set may have hundreds of ranges to hash
     labels = [asm.label() for _ in graph.edges]
@@ -126,23 +147,35 @@ def _write(
             asm.count(limit, _read_one(asm, group, role)) for limit, group in by_limit.items()
         ]
         # Only reading may stand behind a shortcut: a closing quote does, and a bare return not.
-        if graph.accepting[node] and in_json:
+        if graph.accepting[node] and closing is not None:
             options.append(closing)
         entry = asm.fork(options)
-        horizon = horizons.get(node, 0)
-        if horizon == math.inf:
-            entry = asm.shortcut(shortcut, entry, margin=margin, longest=longest)
-        elif horizon >= _FAR_HORIZON:
-            # With a margin, the table takes the promise only if every token ends before that.
-            limit = longest if is_counted else int(horizon) + 1
-            wide_margin = max(margin if is_counted else 1, limit - int(horizon), 1)
-            entry = asm.shortcut(shortcut, entry, margin=wide_margin, longest=limit)
-        elif entry != asm.fail and is_counted:
-            entry = asm.shortcut(op.COUNTED, entry, margin=margin, longest=longest)
-        if graph.accepting[node] and not in_json:
-            entry = asm.fork((entry, closing))
+        if entry != asm.fail:
+            entry = _behind_shortcut(asm, entry, promise, node, margin=margin, longest=longest)
+        if graph.accepting[node] and closing is None:
+            entry = asm.fork((entry, asm.done))
         asm.bind(labels[node], entry)
     return labels[0]
+
+
+def _behind_shortcut(
+    asm: Assembler,
+    entry: Address,
+    promise: _Promise | None,
+    node: int,
+    *,
+    margin: int,
+    longest: int,
+) -> Address:
+    if promise is None or promise.horizons[node] < _FAR_HORIZON:
+        if longest == op.UNLIMITED:
+            return entry
+        return asm.shortcut(op.COUNTED, entry, margin=margin, longest=longest)
+    if promise.horizons[node] < math.inf:
+        # With a margin, the table takes the promise only if every token ends before the margin.
+        margin = max(margin, 1)
+        longest = min(longest, int(promise.horizons[node]) + margin)
+    return asm.shortcut(promise.kind, entry, margin=margin, longest=longest)
 
 
 def _margin(graph: Automaton) -> int:
@@ -163,7 +196,7 @@ def _is_chain(graph: Automaton) -> bool:
     return True
 
 
-def _horizons(graph: Automaton, chars: CharSet) -> dict[int, float]:
+def _horizons(graph: Automaton, chars: CharSet) -> list[float]:
     """For each node, the length up to which every run of these characters stays in the graph."""
     takes_all: dict[tuple[int, ...], bool] = {}  # by the id() of each of a node's sets
     takes_some: dict[int, bool] = {}
@@ -183,7 +216,9 @@ def _horizons(graph: Automaton, chars: CharSet) -> dict[int, float]:
             if takes_some[id(label)]:
                 sources[target].append(node)
 
-    horizons = dict.fromkeys(range(len(graph.edges)), math.inf) | dict.fromkeys(queue, 0.0)
+    horizons = [math.inf] * len(graph.edges)
+    for node in queue:
+        horizons[node] = 0
     for node in queue:  # breadth first: the queue grows as it is read
         for source in sources[node]:
             if horizons[source] == math.inf:

@@ -14,7 +14,7 @@ from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from vllm_structured_plugin import marks
-from vllm_structured_plugin.codegen import free_text, gbnf, regular, schemas, xml_styles
+from vllm_structured_plugin.codegen import free_text, gbnf, patterns, regular, schemas, xml_styles
 from vllm_structured_plugin.codegen.tag_syntax import Format
 from vllm_structured_plugin.compile_limits import Limits
 from vllm_structured_plugin.constraint import JsonStyle
@@ -140,7 +140,7 @@ class _Writer:
             case "json_schema":
                 return self._schema(part, then)
             case "regex":
-                return asm.call(self._rule(part, "pattern", regular.for_regex), then)
+                return asm.call(self._rule(part, "pattern", patterns.for_regex), then)
             case "grammar":
                 return asm.call(self._rule(part, "grammar", gbnf.for_grammar), then)
             case "any_text" if "max_chars" in part.fields:

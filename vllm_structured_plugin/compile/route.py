@@ -11,7 +11,7 @@ from vllm_structured_plugin.codegen import (
     gbnf_syntax,
     lark_ends,
     lark_tools,
-    regular,
+    patterns,
     schemas,
     tag_syntax,
     tags,
@@ -91,7 +91,7 @@ def with_field_name(constraint: Constraint, error: RefusalError) -> RefusalError
 def _translate(constraint: Constraint, limits: Limits) -> Translation:
     match constraint.kind:
         case "regex":
-            return Translation(regular.for_regex(constraint.text))
+            return Translation(patterns.for_regex(constraint.text))
         case "grammar":
             return _grammar(constraint.text, constraint.style, limits)
         case "choice":

@@ -103,10 +103,15 @@ def is_anchored(regex: tree.Regex) -> bool:
     return _begins_with_start(regex.items, regex.flags)
 
 
+def is_of_text(anchor: tree.Start | tree.End, flags: int) -> bool:
+    """Whether the anchor is that of the whole text, and not of a line."""
+    return anchor.of_text or not flags & re.MULTILINE
+
+
 def _begins_with_start(items: tree.Items, flags: int) -> bool:
     match items:
-        case (tree.Start(of_text), *_):
-            return of_text or not flags & re.MULTILINE
+        case (tree.Start() as start, *_):
+            return is_of_text(start, flags)
         case (tree.LookAround(body, is_ahead=True, wanted=True), *_):
             return _begins_with_start(body, flags)
         case (tree.Group(body, flags_on=0), *_):
@@ -234,8 +239,7 @@ class _Builder:
 
 def _not_at_anchor(anchor: tree.Start | tree.End, flags: int) -> CharSet:
     """The characters that cannot stand before a start, or after an end."""
-    is_of_line = flags & re.MULTILINE and not anchor.of_text
-    return _NOT_NEWLINE if is_of_line else charset.ANY
+    return charset.ANY if is_of_text(anchor, flags) else _NOT_NEWLINE
 
 
 def _unsupported(what: str) -> RefusalError:

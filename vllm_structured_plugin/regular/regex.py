@@ -6,18 +6,22 @@ anywhere, as a schema's `pattern` does.
 
 from __future__ import annotations
 
+import sys
 from typing import NamedTuple
 
 from vllm_structured_plugin.meter import cached
-from vllm_structured_plugin.regular import automata, lengths, nfa, sizes, syntax, tree
+from vllm_structured_plugin.regular import automata, expressions, lengths, nfa, sizes, syntax
 from vllm_structured_plugin.regular.automata import Automaton, Dfa
+from vllm_structured_plugin.regular.charset import CharSet
 from vllm_structured_plugin.regular.dialect import Dialect
+from vllm_structured_plugin.regular.expressions import Expression
 from vllm_structured_plugin.regular.subsets import Subsets, TooManyStatesError
 
 # A DFA is given up when it has more states than these allow together.
 _STATES_FOR_ANY_REGEX = 300
 _STATES_PER_SET = 1.5  # for each character or class of the regex, with its repeats written out
 _STATES_FOR_LOWER_BOUNDS = 25_000  # at most; enough for a limit of 150 to 300 words
+_MOST_WRITTEN_OUT = 4000  # characters and classes; an automaton for so many takes a quarter second
 
 
 class Language(NamedTuple):
@@ -53,17 +57,40 @@ def language(pattern: str, dialect: Dialect, *, whole: bool) -> Language:
     `^[a-z]{1,500}$` is one node and a length, not 500 nodes. And where a DFA would explode, as
     that of `[ab]*a[ab]{30}` does, the automaton is left non-deterministic.
     """
-    regex = lengths.lifted(syntax.parse(pattern), whole=whole)
-    return Language(
-        _small_automaton(regex.rest, dialect, whole=whole), regex.shortest, regex.longest
-    )
+    regex, shortest, longest = _lifted(pattern, whole=whole)
+    graph: Automaton | None = _small_dfa(pattern, dialect, whole=whole)
+    if graph is None:
+        graph = Subsets(nfa.build(regex, dialect, whole=whole)).non_deterministic()
+    return Language(graph, shortest, longest)
 
 
-def _small_automaton(regex: tree.Regex, dialect: Dialect, *, whole: bool) -> Automaton:
-    subsets = Subsets(nfa.build(regex, dialect, whole=whole))
-    most_states = _STATES_FOR_ANY_REGEX + _STATES_PER_SET * sizes.written_out(regex.items)
+@cached(automata.CACHE_BYTES)
+def expression(
+    pattern: str, dialect: Dialect, *, whole: bool, but: CharSet = ()
+) -> Expression | None:
+    """The texts with no character of `but`, to be run as loops.
+
+    None if an automaton serves better, since it is small, or if only an automaton will do.
+    """
+    regex = _lifted(pattern, whole=whole).rest
+    is_small = sizes.written_out(regex.items) <= _MOST_WRITTEN_OUT
+    if is_small and _small_dfa(pattern, dialect, whole=whole) is not None:
+        return None
+    return expressions.of_regex(syntax.parse(pattern), dialect, whole=whole, but=but)
+
+
+@cached(automata.CACHE_BYTES)
+def _lifted(pattern: str, *, whole: bool) -> lengths.Lifted:
+    return lengths.lifted(syntax.parse(pattern), whole=whole)
+
+
+@cached(automata.CACHE_BYTES)
+def _small_dfa(pattern: str, dialect: Dialect, *, whole: bool) -> Dfa | None:
+    regex = _lifted(pattern, whole=whole).rest
+    size = min(sizes.written_out(regex.items), sys.maxsize)  # nested counts can overflow a float
+    most_states = _STATES_FOR_ANY_REGEX + _STATES_PER_SET * size
     most_states += min(sizes.ranges_of_counts(regex.items), _STATES_FOR_LOWER_BOUNDS)
     try:
-        return subsets.deterministic(most_states)
+        return Subsets(nfa.build(regex, dialect, whole=whole)).deterministic(most_states)
     except TooManyStatesError:
-        return subsets.non_deterministic()
+        return None

@@ -109,7 +109,9 @@ def _spellings(shape: Shape, most_numbers: int) -> list[str] | None:
 def _check_automaton(shape: String | Number) -> None:
     """Build it here, where a refusal can still name its keyword. `codegen` finds it cached."""
     with blamed(shape.origin):
-        texts = strings.language(shape) if isinstance(shape, String) else numerals.language(shape)
-        if texts.is_empty():  # the algebra has left out every string shape that is
+        if isinstance(shape, String):
+            if strings.expression(shape) is None:
+                strings.language(shape)
+        elif numerals.language(shape).is_empty():
             reason = "allows only numbers that a double cannot hold. Widen the range."
             raise refusal("unsupported", reason)

@@ -6,9 +6,11 @@ from collections.abc import Iterator
 
 from vllm_structured_plugin.errors import refusal
 from vllm_structured_plugin.meter import cached
-from vllm_structured_plugin.regular import automata, regex
+from vllm_structured_plugin.regular import automata, expressions, regex
 from vllm_structured_plugin.regular.automata import Automaton
+from vllm_structured_plugin.regular.charset import CharSet
 from vllm_structured_plugin.regular.dialect import Dialect
+from vllm_structured_plugin.regular.expressions import Expression
 from vllm_structured_plugin.regular.regex import Language
 from vllm_structured_plugin.schema.formats import FORMATS
 from vllm_structured_plugin.schema.terms import Among, String, TextTest, tighter
@@ -50,7 +52,7 @@ def is_empty(shape: String) -> bool:
         return not shape.values
     if not shape.tests:
         return shape.longest is not None and shape.shortest > shape.longest
-    return language(shape).is_empty()
+    return expression(shape) is None and language(shape).is_empty()
 
 
 def filter_allowed(shape: String, texts: tuple[str, ...]) -> tuple[str, ...]:
@@ -60,6 +62,20 @@ def filter_allowed(shape: String, texts: tuple[str, ...]) -> tuple[str, ...]:
     lengths = Language(automata.EVERYTHING, shape.shortest, shape.longest)
     languages = [lengths, *map(_passing, shape.tests)]
     return tuple(text for text in texts if all(allowed.holds(text) for allowed in languages))
+
+
+def expression(shape: String, but: CharSet = ()) -> Expression | None:
+    """The texts with no character of `but`, if the shape is one pattern too large to write out."""
+    match shape.tests:
+        case (TextTest("pattern", pattern, wanted=True),):
+            found = regex.expression(pattern, Dialect.BOTH, whole=False, but=but)
+        case _:
+            return None
+    if found is None or expressions.shortest(found) < shape.shortest:
+        return None
+    if shape.longest is not None and expressions.longest(found) > shape.longest:
+        return None
+    return found
 
 
 @cached(automata.CACHE_BYTES)

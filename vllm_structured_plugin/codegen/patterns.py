@@ -1,0 +1,32 @@
+"""Turns a regex, or the strings of a schema, into a program.
+
+That is written from an automaton where one is small, since its masks are the cheapest. Otherwise
+it is written from the regex itself, as loops.
+"""
+
+from __future__ import annotations
+
+from vllm_structured_plugin.codegen import loops, regular
+from vllm_structured_plugin.errors import refusal
+from vllm_structured_plugin.program.program import Program
+from vllm_structured_plugin.regular import regex
+from vllm_structured_plugin.regular.dialect import Dialect
+from vllm_structured_plugin.regular.regex import Language
+from vllm_structured_plugin.schema import strings
+from vllm_structured_plugin.schema.terms import String
+
+
+def for_regex(pattern: str) -> Program:
+    if expression := regex.expression(pattern, Dialect.PYTHON, whole=True):
+        return loops.for_text(expression)
+    texts = regex.language(pattern, Dialect.PYTHON, whole=True)
+    long_enough = texts.automaton.at_least(texts.shortest)
+    if not long_enough.has_path(texts.longest):
+        raise refusal("unsatisfiable", "matches no text at all.")
+    return regular.for_language(Language(long_enough, longest=texts.longest))
+
+
+def for_json_string(shape: String) -> Program:
+    if expression := strings.expression(shape):
+        return loops.for_json_string(expression)
+    return regular.for_json_string(strings.language(shape))
