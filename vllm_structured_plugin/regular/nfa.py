@@ -76,6 +76,7 @@ Node: TypeAlias = Read | Fork | Loop | Enter | Ahead | Behind | Accept
 AT_END = Accept()  # the text must end here
 WITH_ANY_REST = Accept()  # anything may follow
 
+_HIGH_LOWER_BOUND = 50
 _NEWLINE = charset.of("\n")
 _NOT_NEWLINE = charset.invert(_NEWLINE)
 
@@ -86,9 +87,13 @@ class Nfa(NamedTuple):
     sets_behind: list[CharSet]  # those of its look-behinds
 
 
-def build(regex: tree.Regex, dialect: Dialect, *, whole: bool) -> Nfa:
-    """With `whole` the regex must match all of a text, and otherwise anywhere in it."""
-    builder = _Builder()
+def build(regex: tree.Regex, dialect: Dialect, *, whole: bool, counts_low: bool = False) -> Nfa:
+    """With `whole` the regex must match all of a text, and otherwise anywhere in it.
+
+    With `counts_low`, a text counts as the fewest repetitions that it can be, even towards a high
+    lower bound. That loses the texts which reach the bound only if they are split finer.
+    """
+    builder = _Builder(counts_low=counts_low)
     end = AT_END if whole else WITH_ANY_REST
     start = builder.sequence(regex.items, end, regex.flags, dialect)
     if not whole and not is_anchored(regex):
@@ -122,7 +127,8 @@ def _begins_with_start(items: tree.Items, flags: int) -> bool:
 class _Builder:
     """Builds from the end backwards: each method takes the node that follows, `then`."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, counts_low: bool) -> None:
+        self._counts_low = counts_low
         self.reads: list[Read] = []
         self.sets_behind: list[CharSet] = []
         self._repeats: tuple[Bounds, ...] = ()  # of the loops around what is being built
@@ -172,7 +178,10 @@ class _Builder:
             again.options.append(body)
             return body if least == 1 else again
         loop = Loop(Bounds(least, repeat.most), body=then, then=then)
-        with self._inside((*self._repeats, loop.bounds)):
+        ranked_by = loop.bounds
+        if self._counts_low and least >= _HIGH_LOWER_BOUND and repeat.most is not None:
+            ranked_by = Bounds(0, repeat.most)
+        with self._inside((*self._repeats, ranked_by)):
             loop.body = self.sequence(repeat.body, loop, flags, dialect)
         return Enter(loop)
 
@@ -180,8 +189,11 @@ class _Builder:
         if not look.wanted:
             dialect = dialect.opposite()
         if look.is_ahead:
+            counts_low = self._counts_low
+            self._counts_low = False  # a test that missed a match could let a text through
             with self._inside(()):
                 test = self.sequence(look.body, WITH_ANY_REST, flags, dialect)
+            self._counts_low = counts_low
             return Ahead(test, look.wanted, then)
         chars = single_character(look.body[0], flags, dialect) if len(look.body) == 1 else None
         if chars is None:

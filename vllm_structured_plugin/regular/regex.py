@@ -7,6 +7,7 @@ anywhere, as a schema's `pattern` does.
 from __future__ import annotations
 
 import sys
+from contextlib import suppress
 from typing import NamedTuple
 
 from vllm_structured_plugin.meter import cached
@@ -20,7 +21,7 @@ from vllm_structured_plugin.regular.subsets import Subsets, TooManyStatesError
 # A DFA is given up when it has more states than these allow together.
 _STATES_FOR_ANY_REGEX = 300
 _STATES_PER_SET = 1.5  # for each character or class of the regex, with its repeats written out
-_STATES_FOR_LOWER_BOUNDS = 25_000  # at most; enough for a limit of 150 to 300 words
+_STATES_FOR_LOWER_BOUNDS = 11_000  # at most; enough for a limit of 100 to 200 words
 _MOST_WRITTEN_OUT = 4000  # characters and classes; an automaton for so many takes a quarter second
 
 
@@ -89,8 +90,16 @@ def _small_dfa(pattern: str, dialect: Dialect, *, whole: bool) -> Dfa | None:
     regex = _lifted(pattern, whole=whole).rest
     size = min(sizes.written_out(regex.items), sys.maxsize)  # nested counts can overflow a float
     most_states = _STATES_FOR_ANY_REGEX + _STATES_PER_SET * size
-    most_states += min(sizes.ranges_of_counts(regex.items), _STATES_FOR_LOWER_BOUNDS)
-    try:
-        return Subsets(nfa.build(regex, dialect, whole=whole)).deterministic(most_states)
-    except TooManyStatesError:
+    for_lower_bounds = sizes.ranges_of_counts(regex.items)
+    with suppress(TooManyStatesError):
+        exact = Subsets(nfa.build(regex, dialect, whole=whole))
+        return exact.deterministic(most_states + min(for_lower_bounds, _STATES_FOR_LOWER_BOUNDS))
+    if for_lower_bounds <= _STATES_FOR_LOWER_BOUNDS:
         return None
+    # No other way would do either: the mask table would have a thread for each count.
+    with suppress(TooManyStatesError):
+        nodes = nfa.build(regex, dialect, whole=whole, counts_low=True)
+        narrowed = Subsets(nodes).deterministic(most_states)
+        if narrowed.has_path():
+            return narrowed
+    return None

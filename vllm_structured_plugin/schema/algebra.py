@@ -5,29 +5,34 @@ It works one level deep: the children of the shapes stay terms. There are two st
 1. A term becomes *candidates*: `AnyOf` is a union, and `AllOf` the product of its parts. A `Not` is
    only noted on each candidate, since a complement is many shapes and products multiply them.
 2. The noted terms are subtracted from each candidate. By then most are disjoint from it, as the
-   branches of a `oneOf` with a discriminator are, and cost nothing.
+   branches of a `oneOf` with a discriminator are. `overlaps` spares even a look at those.
 
 The intended reading narrows each candidate between the two steps.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from itertools import chain
+from typing import NamedTuple, TypeVar
 
 from vllm_structured_plugin.constraint import Change
 from vllm_structured_plugin.errors import refusal
+from vllm_structured_plugin.meter import spend
 from vllm_structured_plugin.schema import operations, strings
-from vllm_structured_plugin.schema.blame import Origin, blamed
+from vllm_structured_plugin.schema.blame import KeywordError, Origin, Problems, blamed
 from vllm_structured_plugin.schema.intent import NO_INTENT, Intended, Intent
 from vllm_structured_plugin.schema.logic import negate
 from vllm_structured_plugin.schema.narrowing import narrowings
-from vllm_structured_plugin.schema.recursion import CycleError, RecursionGuard
+from vllm_structured_plugin.schema.overlaps import Overlaps
+from vllm_structured_plugin.schema.recursion import CycleError, RecursionGuard, Task, Work
 from vllm_structured_plugin.schema.terms import (
     EVERY_SHAPE,
     UNKNOWN,
     AllOf,
     AnyOf,
+    AnyOther,
+    Branches,
     Deferred,
     Not,
     Object,
@@ -36,6 +41,8 @@ from vllm_structured_plugin.schema.terms import (
     String,
     Term,
 )
+
+_Result = TypeVar("_Result")
 
 # Every alternative stays alive while an output is matched, so their number bounds a mask's cost.
 MOST_ALTERNATIVES = 2048
@@ -60,8 +67,15 @@ class _Candidate(NamedTuple):
         exclusions = tuple(_Exclusion(term, nearer or origin) for term, nearer in self.exclusions)
         return _Candidate(self.shape, exclusions, self.intent)
 
+    def without(self, term: Term) -> _Candidate:
+        exclusion = _Exclusion(term, origin=None)
+        if exclusion in self.exclusions:
+            return self
+        return _Candidate(self.shape, (*self.exclusions, exclusion), self.intent)
+
 
 _EVERY_CANDIDATE = [_Candidate(shape) for shape in EVERY_SHAPE]
+_TYPE_ORDER = {type(shape): index for index, shape in enumerate(EVERY_SHAPE)}
 
 
 class Expansion(NamedTuple):
@@ -80,24 +94,39 @@ class Algebra:
         self._known_candidates: dict[Term, list[_Candidate]] = {}
         self._known_literal: dict[Term, tuple[Shape, ...]] = {}
         self._known_meant: dict[Term, Expansion] = {}
+        self._known_overlaps: dict[Branches, Overlaps] = {}
+        self._failures: dict[Work, KeywordError] = {}
+        self.passed_over: Problems = {}  # if there are any, no result holds
+
+    def pass_over(self, error: KeywordError) -> None:
+        """Note the problem and go on, so that one attempt finds many. A limit stops all work."""
+        if error.problem.category == "limit":
+            raise error
+        self.passed_over.setdefault(error.origin, error.problem)
 
     def expand(self, term: Term) -> tuple[Shape, ...]:
         """The shapes whose union is the term. Those that are plainly empty are left out."""
-        with self._guard.refusing_cycles():
+        try:
             return self._expand(term)
+        except CycleError:
+            self._guard.refuse_cycle()
 
     def as_meant(self, term: Term) -> Expansion:
         """The part of the term that its author meant."""
-        with self._guard.refusing_cycles():
+        try:
             return self._as_meant(term)
+        except CycleError:
+            self._guard.refuse_cycle()
 
     def at_widest(self, term: Term) -> Expansion:
         """The term with no narrowing that can be left out."""
         shapes: list[Shape] = []
-        with self._guard.refusing_cycles():
+        try:
             for shape, exclusions, intent in self._candidates(term):
                 *_, widest = narrowings(shape, intent, self, must_close=self._must_close)
                 shapes += self._resolve([_Candidate(widest.shape, exclusions)])
+        except CycleError:
+            self._guard.refuse_cycle()
         return Expansion(tuple(dict.fromkeys(shapes)))
 
     # What the operations on shapes ask about their children: see `objects.Judge`.
@@ -110,6 +139,9 @@ class Algebra:
             if self._must_close:  # the exception: closing may have taken every instance
                 return not self._expand(term)
         except CycleError:
+            return False
+        except KeywordError as error:
+            self.pass_over(error)
             return False
         return True
 
@@ -124,38 +156,90 @@ class Algebra:
 
     def _candidates(self, term: Term) -> list[_Candidate]:
         """The list is shared, and must not be changed."""
-        if term not in self._known_candidates:
-            with self._guard.working_on("candidates", term):
-                self._known_candidates[term] = self._find_candidates(term)
-        return self._known_candidates[term]
+        return self._once("candidates", term, self._known_candidates, self._find_candidates)
+
+    def _once(
+        self, task: Task, term: Term, known: dict[Term, _Result], find: Callable[[Term], _Result]
+    ) -> _Result:
+        """Each task is done once for a term, whether it succeeds or fails."""
+        result = known.get(term)
+        if result is not None:
+            return result
+        work = (task, term)
+        if work in self._failures:
+            raise self._failures[work].with_traceback(None)
+        self._guard.begin(work)
+        try:
+            result = known[term] = find(term)
+        except KeywordError as error:
+            self._failures[work] = error
+            raise
+        finally:
+            self._guard.end(work)
+        return result
+
+    def _candidates_of_each(self, terms: Iterable[Term]) -> list[list[_Candidate]]:
+        """If one term has a problem, the others are still searched for theirs."""
+        found = []
+        failure = None
+        for term in terms:
+            try:
+                found.append(self._candidates(term))
+            except KeywordError as error:
+                self.pass_over(error)
+                failure = error
+        if failure:
+            raise failure
+        return found
 
     def _find_candidates(self, term: Term) -> list[_Candidate]:
-        if term is UNKNOWN:
-            return _EVERY_CANDIDATE
-        if isinstance(term, Shapes):
-            possible = (shape for shape in term.shapes if not operations.is_empty(shape, self))
-            return [_Candidate(shape) for shape in possible]
-        if isinstance(term, Not):
-            exclusions = (_Exclusion(term.term, origin=None),)
-            return [_Candidate(shape, exclusions) for shape in EVERY_SHAPE]
-        if isinstance(term, AnyOf):
-            union = (found for part in term.parts for found in self._candidates(part))
-            return list(dict.fromkeys(union))
-        if isinstance(term, AllOf):
-            product = _EVERY_CANDIDATE
-            for part in term.parts:
-                product = self._product(product, self._candidates(part))
-            return product
+        if isinstance(term, Deferred):
+            return self._of_deferred(term)
         if isinstance(term, Intended):
             return [
                 _Candidate(shape, exclusions, term.on(shape).join(intent))
                 for shape, exclusions, intent in self._candidates(term.term)
             ]
-        assert isinstance(term, Deferred)
+        if isinstance(term, Shapes):
+            possible = (shape for shape in term.shapes if not operations.is_empty(shape, self))
+            return [_Candidate(shape) for shape in possible]
+        if isinstance(term, AllOf):
+            return self._of_all(term.parts)
+        if isinstance(term, AnyOf):
+            return list(dict.fromkeys(chain.from_iterable(self._candidates_of_each(term.parts))))
+        if isinstance(term, Not):
+            exclusions = (_Exclusion(term.term, origin=None),)
+            return [_Candidate(shape, exclusions) for shape in EVERY_SHAPE]
+        if isinstance(term, AnyOther):
+            terms = term.branches.terms
+            spend(len(terms))
+            return self._candidates(AnyOf(terms[: term.own] + terms[term.own + 1 :]))
+        assert term is UNKNOWN
+        return _EVERY_CANDIDATE
+
+    def _of_deferred(self, term: Deferred) -> list[_Candidate]:
         if term.origin is None:
             return self._candidates(term.term)
-        with self._guard.inside_keyword(term.origin):
-            return [candidate.inside(term.origin) for candidate in self._candidates(term.term)]
+        with blamed(term.origin):
+            self._guard.enter(term.origin)
+            try:
+                return [found.inside(term.origin) for found in self._candidates(term.term)]
+            finally:
+                self._guard.leave(term.origin)
+
+    def _of_all(self, parts: tuple[Term, ...]) -> list[_Candidate]:
+        product = _EVERY_CANDIDATE
+        each = iter(self._candidates_of_each(part for part in parts if not isinstance(part, Not)))
+        for part in parts:
+            if isinstance(part, Not):  # these first two cases are products too, done quicker
+                spend(len(product))
+                product = [candidate.without(part.term) for candidate in product]
+            elif product is _EVERY_CANDIDATE:
+                product = sorted(next(each), key=lambda found: _TYPE_ORDER[type(found.shape)])
+                spend(len(product))
+            else:
+                product = self._product(product, next(each))
+        return product
 
     def _product(self, lefts: list[_Candidate], rights: list[_Candidate]) -> list[_Candidate]:
         product: dict[_Candidate, None] = {}
@@ -172,10 +256,7 @@ class Algebra:
     # Between the steps: narrowing.
 
     def _as_meant(self, term: Term) -> Expansion:
-        if term not in self._known_meant:
-            with self._guard.working_on("narrow", term):
-                self._known_meant[term] = self._find_meant(term)
-        return self._known_meant[term]
+        return self._once("narrow", term, self._known_meant, self._find_meant)
 
     def _find_meant(self, term: Term) -> Expansion:
         candidates = self._candidates(term)
@@ -213,10 +294,10 @@ class Algebra:
     # Step 2: from candidates to shapes.
 
     def _expand(self, term: Term) -> tuple[Shape, ...]:
-        if term not in self._known_literal:
-            with self._guard.working_on("expand", term):
-                self._known_literal[term] = self._resolve(self._candidates(term))
-        return self._known_literal[term]
+        return self._once("expand", term, self._known_literal, self._find_literal)
+
+    def _find_literal(self, term: Term) -> tuple[Shape, ...]:
+        return self._resolve(self._candidates(term))
 
     def _resolve(self, candidates: Iterable[_Candidate]) -> tuple[Shape, ...]:
         """What is left of the candidates when their exclusions are subtracted."""
@@ -247,12 +328,17 @@ class Algebra:
             return self._subtract(shape, term.term, origin)
         if term is UNKNOWN:
             return [shape]
+        if isinstance(term, AnyOther):
+            return self._subtract_others(shape, term, origin)
         others = self._candidates(term)
         if not any(operations.intersect(shape, other.shape, self) for other in others):
             return [shape]
         if isinstance(term, Deferred):
-            with self._guard.working_on("subtract", term):
+            self._guard.begin(("subtract", term))
+            try:
                 return self._subtract(shape, term.term, origin)
+            finally:
+                self._guard.end(("subtract", term))
         if isinstance(term, AllOf):  # it is enough to fail one part
             pieces = [piece for part in term.parts for piece in self._subtract(shape, part, origin)]
             return [shape] if shape in pieces else pieces
@@ -266,6 +352,21 @@ class Algebra:
             pieces = [
                 piece for kept in pieces for piece in operations.subtract(kept, other, origin, self)
             ]
+        return pieces
+
+    def _subtract_others(self, shape: Shape, term: AnyOther, origin: Origin | None) -> list[Shape]:
+        branches = term.branches
+        if branches not in self._known_overlaps:
+            each = self._candidates_of_each(branches.terms)
+            shapes = [[candidate.shape for candidate in candidates] for candidates in each]
+            self._known_overlaps[branches] = Overlaps(shapes)
+        pieces = [shape]
+        for index in self._known_overlaps[branches].of(shape):
+            if index != term.own:
+                spend(1)
+                pieces = self._subtract_from_each(pieces, branches.terms[index], origin)
+            if not pieces:
+                break
         return pieces
 
 

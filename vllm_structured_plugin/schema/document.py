@@ -6,12 +6,12 @@ document, which stays valid since the document keeps them all alive.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Hashable
 from functools import cached_property
-from itertools import takewhile
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from referencing import Registry, Specification
+from referencing import Registry, Resource, Specification
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import (
     DRAFT4,
@@ -24,6 +24,7 @@ from referencing.jsonschema import (
 
 from vllm_structured_plugin.errors import RefusalError, refusal
 from vllm_structured_plugin.json_types import Json
+from vllm_structured_plugin.schema.pointers import Pointers
 
 if TYPE_CHECKING:
     from referencing._core import Resolved, Resolver  # returned by its API, but not exported
@@ -37,6 +38,11 @@ _DRAFTS: dict[str, _Draft] = {
     "draft-07": DRAFT7,
     "2019-09": DRAFT201909,
 }
+# `referencing` assumes a well-formed document, and raises whatever a malformed one causes.
+_MALFORMED = (AttributeError, LookupError, TypeError, ValueError)
+# These two search a document's `repr`.
+_REFERENCE_BY_NAME = re.compile(r"'\$(?:ref|dynamicRef|recursiveRef)': (?!'#[/'])")
+_IDENTIFIER = re.compile(r"""id': ['"]""")
 
 
 class Place(NamedTuple):
@@ -61,7 +67,9 @@ class Document:
         draft = _draft_of(schema, default=DRAFT202012)
         resource = draft.create_resource(schema)
         uri = _identifier(schema, draft) or ""
-        self.root = Place(schema, Registry().with_resource(uri, resource).resolver(uri), draft)
+        text = repr(schema)  # quick to search, and a false alarm costs only time
+        self._has_dynamic_references = "$dynamicRef" in text or "$recursiveRef" in text
+        self.root = Place(schema, _registry(uri, resource, text).resolver(uri), draft)
 
     def child(self, parent: Place, schema: Json) -> Place:
         """A subschema of the parent. With an `$id`, it has a base URI and a draft of its own."""
@@ -84,8 +92,7 @@ class Document:
                 found = _lookup_with_metaschemas(place, reference)
             else:
                 found = place.resolver.lookup(reference)
-        # `referencing` assumes a well-formed document, and raises whatever a malformed one causes.
-        except (Unresolvable, AttributeError, LookupError, TypeError, ValueError):
+        except (Unresolvable, *_MALFORMED):
             raise _unresolvable(reference) from None
         return Place(found.contents, found.resolver, _draft_of(found.contents, default=place.draft))
 
@@ -102,34 +109,26 @@ class Document:
 
     def pointer(self, node: int) -> str:
         """The node's JSON Pointer. A node of a metaschema has that of the root."""
-        return self._pointers.get(node, "")
+        return self._pointers.to(node)
 
     def is_property(self, node: int) -> bool:
         """Whether the node is the schema of a property."""
-        parents = reversed(self.pointer(node).split("/")[:-1])
-        # A property may itself be named "properties", so those steps count in pairs.
-        steps = list(takewhile(lambda step: step == "properties", parents))
-        return len(steps) % 2 == 1
+        return self._pointers.is_property(node)
 
     @cached_property
-    def _has_dynamic_references(self) -> bool:
-        text = repr(self._schema)  # a false alarm costs only time
-        return "$dynamicRef" in text or "$recursiveRef" in text
+    def _pointers(self) -> Pointers:
+        return Pointers(self._schema)
 
-    @cached_property
-    def _pointers(self) -> dict[int, str]:
-        pointers = {}
-        stack = [("", self._schema)]
-        while stack:
-            pointer, value = stack.pop()
-            if not isinstance(value, dict | list):
-                continue
-            pointers[id(value)] = pointer
-            children = value.items() if isinstance(value, dict) else enumerate(value)
-            for key, child in children:
-                step = str(key).replace("~", "~0").replace("/", "~1")
-                stack.append((f"{pointer}/{step}", child))
-        return pointers
+
+def _registry(uri: str, resource: Resource[Json], text: str) -> Registry[Json]:
+    """Left to itself, a registry searches the whole document anew for each name that it lacks."""
+    has_inner_names = len(_IDENTIFIER.findall(text)) > bool(uri) and "'$ref'" in text
+    if has_inner_names or _REFERENCE_BY_NAME.search(text):
+        try:
+            return Registry().with_resource(uri, resource).crawl()
+        except _MALFORMED:  # then only pointers from the root can be followed
+            return Registry({uri: resource})
+    return Registry().with_resource(uri, resource)
 
 
 def _unresolvable(reference: str) -> RefusalError:

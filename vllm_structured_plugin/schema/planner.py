@@ -1,8 +1,8 @@
 """From a schema to its plan: read, expand, lay out, and prune what can never be written.
 
-One pass through those steps is an *attempt*. A keyword that cannot be enforced ends the attempt,
-and the next one goes without it. That finds every problem for a refusal to list, and is also what
-`relax` asks for.
+One pass through those steps is an *attempt*. A keyword that cannot be enforced spoils the attempt,
+which goes on only to find more such keywords, and the next one goes without them all. That finds
+every problem for a refusal to list, and is also what `relax` asks for.
 """
 
 from __future__ import annotations
@@ -55,19 +55,26 @@ def _attempt_until_planned(
     relaxes = style.relax or style.is_forgiven
     attempts = range(_HURRIED_ATTEMPTS) if style.is_hurried and style.is_forgiven else count()
     for _ in attempts:
+        attempt = _Attempt(document, problems, style, limits)
         try:
             with metered(limits.max_expanded_size):
-                found = _Attempt(document, problems, style, limits).plan()
+                found = attempt.plan()
         except KeywordError as error:
-            was_dropped_already = error.origin in problems
-            problems[error.origin] = error.problem
-            if was_dropped_already:
-                return None
-            if error.problem.category == "limit" and not relaxes:
-                return None  # it is refused in any case, and each further attempt may be as dear
+            failed = attempt.passed_over or {error.origin: error.problem}
+        except RefusalError:
+            if not attempt.passed_over:
+                raise
+            failed = attempt.passed_over
         else:
             if found is not None:
                 return found
+            failed = attempt.passed_over
+        were_dropped_already = bool(failed) and failed.keys() <= problems.keys()
+        problems.update(failed)
+        if were_dropped_already:
+            return None
+        if not relaxes and any(problem.category == "limit" for problem in failed.values()):
+            return None  # it is refused in any case, and each further attempt may be as dear
     return None
 
 
@@ -96,11 +103,17 @@ class _Attempt:
         self._overlaps: set[Origin] = set()
         self._parents: dict[Term, list[Term]] = {}  # has every term that has been met
 
+    @property
+    def passed_over(self) -> Problems:
+        return self._algebra.passed_over
+
     def plan(self) -> Plan | None:
-        """None if it has dropped keywords that contradict others, and another attempt is due."""
+        """None if another attempt is due: it has passed over problems, or dropped keywords."""
         root = self._reader.term(self._document.root)
         self._parents[root] = []
         self._lay_out_from(root, self._algebra.as_meant(root))
+        if self.passed_over:
+            return None
         writable = pruning.writable_terms(self._forms, self._parents)
 
         # Where what was meant has no instance, the standard's reading holds: innermost first.
@@ -108,6 +121,8 @@ class _Attempt:
         for term in narrowed:
             if term not in writable:
                 self._lay_out_from(term, self._algebra.at_widest(term))
+                if self.passed_over:
+                    return None
                 writable = pruning.writable_terms(self._forms, self._parents)
         if root not in writable:
             self._drop_or_refuse_contradiction()
@@ -123,7 +138,10 @@ class _Attempt:
         """Lay out the term as given, and every new term below it as it was meant."""
         queue = self._lay_out(top, expansion)
         for term in queue:  # breadth first: the queue grows as it is read
-            queue.extend(self._lay_out(term, self._algebra.as_meant(term)))
+            try:
+                queue.extend(self._lay_out(term, self._algebra.as_meant(term)))
+            except KeywordError as error:
+                self._algebra.pass_over(error)
 
     def _lay_out(self, term: Term, expansion: Expansion) -> list[Term]:
         """Returns the children that had not been met before."""

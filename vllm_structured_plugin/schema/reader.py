@@ -24,8 +24,11 @@ from vllm_structured_plugin.schema.terms import (
     ANYTHING,
     NOTHING,
     UNKNOWN,
+    AnyOther,
+    Branches,
     Deferred,
     Field,
+    Not,
     Null,
     Object,
     Rule,
@@ -184,13 +187,16 @@ class Reader:
         return Branch(all_of((*map(self.term, places), condition)), places)
 
     def _one_of(self, schema: Subschema, children: list[Json]) -> Choice:
-        spend(len(children) ** 2 // 2)  # each branch rules out every other
-        negations = [negate(schema.read(child)) for child in children]
-        branches = []
-        for index, child in enumerate(children):
-            no_other = all_of(negations[:index] + negations[index + 1 :])
-            branches.append(self._branch(schema, [child], no_other))
-        return Choice(branches)
+        if len(children) == 1:
+            return Choice([self._branch(schema, children)])
+        spend(len(children))
+        every = Branches(tuple(map(schema.read, children)))
+        return Choice(
+            [
+                self._branch(schema, [child], Not(AnyOther(every, own=index)))
+                for index, child in enumerate(children)
+            ]
+        )
 
     def _if_then_else(self, schema: Subschema, condition: Json) -> Choice:
         place = self._document.child(schema.place, condition)

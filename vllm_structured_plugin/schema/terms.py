@@ -40,6 +40,19 @@ class AnyOf(Term):
 
 
 @dataclass(eq=False)
+class AnyOther(Term):
+    """The values of any branch of a `oneOf` but one. All its branches share the one list."""
+
+    branches: Branches
+    own: int  # the index of the branch that is left out
+
+
+@dataclass(eq=False)
+class Branches:
+    terms: tuple[Term, ...]
+
+
+@dataclass(eq=False)
 class Not(Term):
     term: Term
 
