@@ -13,7 +13,8 @@ from vllm.v1.engine import core
 from vllm.v1.request import Request
 
 from harness.text import allowed
-from vllm_structured_plugin.integration.shared import selection
+from vllm_structured_plugin.compile import parcel
+from vllm_structured_plugin.integration.shared import messages, selection, submission
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT = 1024
@@ -64,8 +65,8 @@ def engine_config(
 class Core:
     """A server's front end and engine core, side by side in this process.
 
-    In a server they are two processes, which each compile a constraint for themselves. The plugin
-    keeps a service for each config object, so here too each has a config of its own.
+    In a server they are two processes, and the engine is sent what the front end has compiled. The
+    plugin keeps a service for each config object, so here too each has a config of its own.
     """
 
     def __init__(self, *args, **kwargs):
@@ -109,11 +110,20 @@ class Core:
             params.verify(
                 front_end.model_config, None, front_end.structured_outputs_config, self.tokenizer
             )
+            self._attach_compiled(params)
         params.update_from_generation_config({}, self.eos)
         params.update_from_tokenizer(self.tokenizer)
         request = Request(next(self._request_ids), self.encode(prompt), params, None)
         self.manager.grammar_init(request)
         return request
+
+    def _attach_compiled(self, params):
+        """As the input processor does."""
+        if self.front_end_service is not None:
+            settings = self.front_end_config.structured_outputs_config
+            submitted = submission.submit(self.front_end_service, params, settings)
+            compiled = submitted.compiling.result()
+            messages.attach_parcel(params, parcel.pack(submitted.constraint, compiled))
 
     @staticmethod
     def wait(request):

@@ -9,27 +9,25 @@ import pytest
 
 from harness.core import Core
 from harness.text import refused
-from vllm_structured_plugin.compile.sandbox import Sandbox
 
 
-def test_front_end_and_engine_each_compile_a_constraint_once(core, monkeypatch):
-    compiled_in = []
-    translate = Sandbox.translate
+def test_the_engine_compiles_only_what_the_front_end_has_not(core):
+    def engines_compiles():
+        report = core.manager.service.stats.drain()
+        return len(report["timings"].get("compile_seconds", ()))
 
-    def noting(sandbox, constraint):
-        compiled_in.append(sandbox)
-        return translate(sandbox, constraint)
-
-    monkeypatch.setattr(Sandbox, "translate", noting)
-    for _ in range(2):
-        core.start({"regex": "in no cache yet"})
-    assert len(compiled_in) == len(set(compiled_in)) == 2
+    core.manager.service.stats.drain()
+    core.start({"regex": "in no cache yet"})
+    assert engines_compiles() == 0
+    core.start({"regex": "nor is this"}, validate=False)
+    assert engines_compiles() == 1
 
 
 def test_a_core_leaves_no_compile_process_behind():
     before = set(psutil.Process().children())
     with Core() as core:
         core.start({"regex": "a"})
+        core.start({"regex": "b"}, validate=False)
         started = set(psutil.Process().children()) - before
     assert len(started) >= 2
     assert [process for process in started if process.is_running()] == []

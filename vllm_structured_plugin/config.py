@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from vllm_structured_plugin.compile_limits import Limits
 from vllm_structured_plugin.constraint import DEFAULT_MAX_WHITESPACE
-from vllm_structured_plugin.errors import OptionError
+from vllm_structured_plugin.errors import OptionError, excerpt
 
 BACKEND = "structured_plugin"
 DRAFT_METHOD = "grammar"
@@ -124,7 +124,8 @@ def _unknown_option(name: object) -> OptionError:
 
 
 def _wrong_value(name: str, value: object) -> OptionError:
-    return OptionError(f'{BACKEND} option "{name}" must be {_allowed_values(name)}, not {value!r}.')
+    given = excerpt(repr(value))
+    return OptionError(f'{BACKEND} option "{name}" must be {_allowed_values(name)}, not {given}.')
 
 
 @cache

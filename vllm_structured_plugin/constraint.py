@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
+from functools import cached_property
 from typing import Literal
 
 Kind = Literal["json", "regex", "choice", "grammar", "structural_tag"]
@@ -71,7 +72,17 @@ class Constraint:
     style: JsonStyle = JsonStyle()
     steerable: bool = False  # whether `finish_within_budget` will be applied to it
 
+    @cached_property
+    def key(self) -> bytes:
+        """Stands for all the fields, so that a cache need not keep the text."""
+        settings = repr((self.kind, self.style, self.steerable))
+        return hashlib.sha256(self._text_hash + settings.encode()).digest()
+
     @property
     def digest(self) -> str:
         """Names the constraint in logs, which must not hold a client's text."""
-        return hashlib.sha256(self.text.encode(errors="surrogatepass")).hexdigest()[:12]
+        return self._text_hash.hex()[:12]
+
+    @cached_property
+    def _text_hash(self) -> bytes:
+        return hashlib.sha256(self.text.encode(errors="surrogatepass")).digest()

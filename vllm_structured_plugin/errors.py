@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from itertools import groupby
 from operator import attrgetter
 from typing import Literal
@@ -14,12 +15,16 @@ Category = Literal[
     "unsatisfiable",  # no output satisfies it
     "limit",  # it is over one of the server's limits
     "timeout",  # its compile missed the deadline
-    "crash",  # its compile failed, or its compile process died
-    "busy",  # too many slow compiles are waiting, or the server is shutting down
+    "crash",  # it made the compiler fail, or its compile process die
+    "busy",  # the host's fault, and not the constraint's: see `host_fault`
     "budget",  # its shortest output does not fit the token budget
 ]
 
 _MOST_PROBLEMS_SHOWN = 5
+# In characters. A client chooses the keys in a pointer, and a reason may quote any of its values.
+_LONGEST_POINTER = 400
+_LONGEST_NAME = 100
+_LONGEST_REASON = 800  # a grammar library's own message takes up to 600
 
 
 class OptionError(ValueError):
@@ -43,6 +48,17 @@ class Problem:
     pointer: str | None = None  # a JSON Pointer; "" is the root
     keyword: str | None = None
     tool: str | None = None  # if given, `pointer` leads into that tool's own schema
+    unlisted: int = 0  # how many more problems came after it, and were not kept
+
+    def shortened(self) -> Problem:
+        """Fit to be sent to a client, whatever it quotes."""
+        return replace(
+            self,
+            reason=excerpt(self.reason, _LONGEST_REASON),
+            pointer=self.pointer and excerpt(self.pointer, _LONGEST_POINTER),
+            keyword=self.keyword and excerpt(self.keyword),
+            tool=self.tool and excerpt(self.tool),
+        )
 
     def __str__(self) -> str:
         parts = []
@@ -61,20 +77,47 @@ class RefusalError(ValueError):
         super().__init__(*problems)  # so that it can be pickled out of a compile process
         self.problems = problems
 
+    @property
+    def is_host_fault(self) -> bool:
+        return self.problems[0].category == "busy"
+
     def __str__(self) -> str:
         parts = []
-        for tool, problems in groupby(self.problems[:_MOST_PROBLEMS_SHOWN], attrgetter("tool")):
+        shown = map(Problem.shortened, self.problems[:_MOST_PROBLEMS_SHOWN])
+        for tool, problems in groupby(shown, attrgetter("tool")):
             if tool is not None:
                 parts.append(f'In the parameters of tool "{tool}", at')
             parts.extend(map(str, problems))
-        hidden = len(self.problems) - _MOST_PROBLEMS_SHOWN
+        hidden = count(self.problems) - _MOST_PROBLEMS_SHOWN
         if hidden > 0:
             parts.append(f"(And {hidden} more.)")
         return " ".join(parts)
 
 
+def count(problems: Iterable[Problem]) -> int:
+    """With those that were not kept."""
+    return sum(1 + problem.unlisted for problem in problems)
+
+
+def excerpt(text: str, longest: int = _LONGEST_NAME) -> str:
+    """Its two ends, if it is too long. Half of a surrogate pair is escaped: it cannot be sent."""
+    if len(text) > longest:
+        kept = (longest - len("...")) // 2
+        text = f"{text[:kept]}...{text[-kept:]}"
+    return text.encode(errors="backslashreplace").decode()
+
+
 def refusal(category: Category, reason: str) -> RefusalError:
     return RefusalError(Problem(category, reason))
+
+
+def host_fault(what: str) -> RefusalError:
+    """Says nothing of the constraint. So it is never cached, and a client should try again."""
+    return refusal("busy", f"The server {what}. Try again.")
+
+
+def shutting_down() -> RefusalError:
+    return host_fault("is shutting down")
 
 
 def over_limit(what: str, option: str, limit: float) -> RefusalError:

@@ -6,7 +6,8 @@ import weakref
 from functools import cached_property
 from threading import RLock
 
-from vllm_structured_plugin.compile.compiler import Compiled, Compiler
+from vllm_structured_plugin.compile.compiled import Compiled
+from vllm_structured_plugin.compile.compiler import Compiler
 from vllm_structured_plugin.config import Options
 from vllm_structured_plugin.decoding.cursor import Cursor
 from vllm_structured_plugin.decoding.library_cursor import LibraryCursor
@@ -19,7 +20,7 @@ from vllm_structured_plugin.vocabulary import Vocabulary
 
 
 class Service:
-    """The front end and the engine core each have one, and compile for themselves."""
+    """The front end and the engine core each have one."""
 
     def __init__(self, vocabulary: Vocabulary, options: Options) -> None:
         self.vocabulary = vocabulary

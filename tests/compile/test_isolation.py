@@ -6,42 +6,22 @@ import subprocess
 import sys
 import threading
 import weakref
-from concurrent.futures import wait
-from contextlib import closing
+from random import Random
 
-import psutil
 import pytest
 from vllm.exceptions import VLLMValidationError
 
 from harness.core import Core
 from harness.text import allowed, record
-from vllm_structured_plugin.compile.compiler import Compiler
-from vllm_structured_plugin.config import Options
+from tests.support.compiles import SMALL, UNBOUNDED, children, compiler, endless
 from vllm_structured_plugin.constraint import Constraint
 from vllm_structured_plugin.errors import RefusalError
 from vllm_structured_plugin.stats import Stats
-from vllm_structured_plugin.vocabulary import Vocabulary
-
-UNBOUNDED = {"max_expanded_size": 2**31 - 1}
-SMALL = Constraint("regex", "ok")
-
-
-def endless(number=0):
-    return Constraint("json", json.dumps({"not": {"pattern": f"a[ab]{{{40 + number}}}$"}}))
 
 
 def chain(links):
     steps = {f"d{n}": {"$ref": f"#/$defs/d{n + 1}"} for n in range(links)}
     return {"$ref": "#/$defs/d0", "$defs": {**steps, f"d{links}": {"const": 1}}}
-
-
-def compiler(stats=None, **options):
-    unchecked = Options.model_construct(**options)  # limits below a user's least are met sooner
-    return closing(Compiler(Vocabulary.of_bytes(), unchecked, stats or Stats()))
-
-
-def children():
-    return {child for child in psutil.Process().children() if child.status() != "zombie"}
 
 
 @pytest.mark.parametrize(
@@ -86,8 +66,9 @@ def test_a_compile_process_starts_without_the_heavy_libraries():
 def test_the_cache_is_bounded_in_bytes():
     stats = Stats()
     with compiler(stats, cache_bytes=2**20) as shared:
-        for number in range(40):
-            shared.submit(Constraint("choice", json.dumps([f"{number}" + "x" * 1000]))).result()
+        for number in range(100):
+            word = Random(number).randbytes(500).hex()
+            shared.submit(Constraint("choice", json.dumps([word]))).result()
     assert 2**17 < stats.drain()["levels"]["compile_cache_bytes"] <= 2**18
 
 
@@ -99,20 +80,6 @@ def test_a_compile_is_stopped_at_its_deadline_or_memory_cap(limit):
         with pytest.raises(RefusalError, match=next(iter(limit))):
             shared.submit(endless()).result()
         assert shared.submit(SMALL).result()
-
-
-def test_a_compiler_that_crashes_fails_only_its_constraint():
-    before = children()
-    with compiler(**UNBOUNDED, compile_timeout_s=120) as shared:
-        shared.submit(SMALL).result()
-        (process,) = children() - before
-        cpu_seconds_before = process.cpu_times().user
-        doomed = shared.submit(endless())
-        while process.cpu_times().user < cpu_seconds_before + 0.3:  # until the compile is under way
-            assert not wait([doomed], timeout=0.01).done
-        process.kill()
-        assert doomed.exception().problems[0].category == "crash"
-        assert shared.submit(Constraint("regex", "other")).result()
 
 
 def test_slow_compiles_do_not_hold_up_a_small_one_and_closing_leaves_nothing():

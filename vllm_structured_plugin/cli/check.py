@@ -18,7 +18,8 @@ from vllm_structured_plugin.cli.found import Found
 from vllm_structured_plugin.cli.results import Report, Result
 from vllm_structured_plugin.cli.settings import Settings
 from vllm_structured_plugin.cli.sources import Entry
-from vllm_structured_plugin.compile.compiler import Compiled, Compiler
+from vllm_structured_plugin.compile.compiled import Compiled
+from vllm_structured_plugin.compile.compiler import Compiler
 from vllm_structured_plugin.constraint import Constraint
 from vllm_structured_plugin.errors import MatchError, OptionError, Problem, RefusalError
 from vllm_structured_plugin.integration.shared import near_misses
@@ -54,7 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
         return _wrong_arguments(f"--text {error}")
 
     jobs = _gather(_with_progress(_entries(arguments), "Reading"), server, report)
-    with closing(Compiler(_vocabulary(jobs), server.options, Stats())) as compiler:
+    with closing(Compiler(_vocabulary(jobs), server.options, Stats(), is_brief=False)) as compiler:
         for job in _with_progress(jobs, "Compiling"):
             _compile(job, compiler, report.text)
 

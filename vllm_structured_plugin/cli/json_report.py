@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import get_args
 
 from vllm_structured_plugin.cli.results import Report, Result, Status
+from vllm_structured_plugin.errors import Problem
 
 
 def as_json(report: Report) -> dict[str, object]:
@@ -21,8 +21,8 @@ def _result(result: Result, text: str | None) -> dict[str, object]:
         "source": result.source,
         "kind": result.kind,
         "status": result.status,
-        "problems": [dataclasses.asdict(problem) for problem in result.problems],
-        "cautions": [dataclasses.asdict(problem) for problem in result.cautions],
+        "problems": [_problem(problem) for problem in result.problems],
+        "cautions": [_problem(problem) for problem in result.cautions],
         "hash": result.digest,
         "runs_on": result.runs_on,
         "changes": sorted(result.changes),
@@ -34,6 +34,16 @@ def _result(result: Result, text: str | None) -> dict[str, object]:
         else:
             fields["text"] = {"allowed": False, **result.mismatch._asdict()}
     return fields
+
+
+def _problem(problem: Problem) -> dict[str, object]:
+    return {
+        "category": problem.category,
+        "reason": problem.reason,
+        "pointer": problem.pointer,
+        "keyword": problem.keyword,
+        "tool": problem.tool,
+    }
 
 
 def _summary(report: Report) -> dict[str, object]:

@@ -1,114 +1,113 @@
-"""One compile for each constraint, however many ask, and a cache of the results."""
+"""One compile for each constraint, however many ask, for as long as any of them waits."""
 
 from __future__ import annotations
 
+import asyncio
 import json
 import logging
-import math
-import sys
 import time
-from concurrent.futures import Future
-from dataclasses import dataclass
-from threading import Lock, Thread, current_thread
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from threading import Lock, RLock
 
-from cachetools import TLRUCache
-
+from vllm_structured_plugin.compile import parcel as parcels
 from vllm_structured_plugin.compile import route
+from vllm_structured_plugin.compile.background import Background
+from vllm_structured_plugin.compile.cache import Cache, Entry, Outcome
+from vllm_structured_plugin.compile.compiled import Compiled
+from vllm_structured_plugin.compile.parcel import Parcel
 from vllm_structured_plugin.compile.route import Source
 from vllm_structured_plugin.compile.sandbox import Sandbox
 from vllm_structured_plugin.config import Options
-from vllm_structured_plugin.constraint import Change, Constraint
+from vllm_structured_plugin.constraint import Constraint
 from vllm_structured_plugin.engines import matcher
-from vllm_structured_plugin.errors import Problem, RefusalError, over_limit, refusal
-from vllm_structured_plugin.program.program import Program
+from vllm_structured_plugin.errors import RefusalError, host_fault, over_limit, shutting_down
 from vllm_structured_plugin.stats import Stats
 from vllm_structured_plugin.vocabulary import Vocabulary
 
 logger = logging.getLogger("vllm.structured_plugin")  # under vLLM's, to share its handlers
 
-_ENTRY_OVERHEAD_BYTES = 2048  # an allowance for the objects around an entry's texts and code
-# These failures may have been the machine's fault, so they are forgotten and tried again.
-_RETRY_AFTER_S = {"timeout": 300, "crash": 300, "busy": 5}
+_LOADING_THREADS = 4  # so that a few large grammars do not hold up a small one
+
+_Work = Callable[[], Awaitable[Entry]]
 
 
-@dataclass(eq=False)
-class Compiled:
-    """What all requests with one constraint share: its `Translation`, and what the server adds."""
-
-    # As in `Translation`.
-    target: Program | Source
-    dropped: tuple[Problem, ...]
-    changes: frozenset[Change]
-    cautions: tuple[Problem, ...]
-
-    spells_special: bool  # whether a literal in it holds the text of a special token
-    template: matcher.Template | None = None  # of a Source, once it is loaded
-    tokens_needed: int | None = None  # by the shortest output, once it is known; 0 if too many
-
-
-@dataclass(frozen=True)
-class _CacheEntry:
-    # A refusal is kept as its problems: an exception would keep its traceback's frames alive.
-    outcome: Compiled | tuple[Problem, ...]
-    size_bytes: int
-    lifetime_s: float
+@dataclass
+class _Pending:
+    waiters: set[Future[Compiled]] = field(default_factory=set)
+    running: Future[None] | None = None
 
 
 class Compiler:
-    """Any thread may use it. Each compile has a thread of its own, which waits for the sandbox."""
+    """Any thread may use it. Each caller gets a future of its own, and may cancel that."""
 
-    def __init__(self, vocabulary: Vocabulary, options: Options, stats: Stats) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, options: Options, stats: Stats, *, is_brief: bool = True
+    ) -> None:
+        """`is_brief` is for a server, which tells few problems, and so keeps few."""
         self.loads_templates = False  # a process that only validates needs none
         self._vocabulary = vocabulary
         self._options = options
         self._stats = stats
-        self._sandbox = Sandbox(vocabulary, options.compile_limits)
+        self._sandbox = Sandbox(vocabulary, options.compile_limits, is_brief=is_brief)
+        self._background = Background(self._sandbox.close)
+        self._loaders = ThreadPoolExecutor(_LOADING_THREADS, "structured-load")
 
-        self._lock = Lock()  # guards the three below
-        self._cache: TLRUCache[Constraint, _CacheEntry] = TLRUCache(
-            options.compile_cache_bytes,
-            ttu=lambda _constraint, entry, now: now + entry.lifetime_s,
-            getsizeof=lambda entry: entry.size_bytes,
-        )
-        self._pending: dict[Constraint, Future[Compiled]] = {}
-        self._threads: set[Thread] = set()
+        self._lock = RLock()  # guards the three below; a finalizer may call `close` at any time
+        self._cache = Cache(options.compile_cache_bytes)
+        self._pending: dict[bytes, _Pending] = {}
+        self._is_closed = False
 
         self._libraries_lock = Lock()  # a lock of its own, since a library takes seconds to load
         self._libraries: dict[matcher.LibraryName, matcher.Library] = {}
 
-    def submit(self, constraint: Constraint) -> Future[Compiled]:
-        """Never blocks. A refusal comes as the future's RefusalError."""
-        future: Future[Compiled] = Future()
-        future.set_running_or_notify_cancel()  # others may be waiting too, so none can cancel it
-        if problems := self._size_problems(constraint):
-            _resolve(future, problems)
-            return future
+    def warm_up(self) -> None:
+        """Start a compile process, so that the first compile does not wait for one."""
         with self._lock:
-            entry = self._cache.get(constraint)
-            pending = self._pending.get(constraint)
-            is_new = entry is None and pending is None
-            if is_new:
-                self._pending[constraint] = future
-                self._start_thread(constraint)
-        self._stats.count("compile_cache_lookups/miss" if is_new else "compile_cache_lookups/hit")
-        if entry is not None:
-            _resolve(future, entry.outcome)
-        return pending or future
+            if not self._background.has_started:
+                self._sandbox.warm_up()
+
+    def submit(self, constraint: Constraint, *, may_shed: bool = False) -> Future[Compiled]:
+        """Never blocks. A refusal comes as the future's RefusalError.
+
+        `may_shed` is for a client that can try again: it is refused if too many compiles wait.
+        """
+        if error := self._size_error(constraint):
+            return _resolved(error.problems)
+        return self._share(constraint.key, partial(self._compile, constraint, may_shed))
+
+    def adopt(self, parcel: Parcel) -> Future[Compiled]:
+        """Take up what another process has compiled. A program is ready at once."""
+        known = self._contents_of(parcel)
+        if known is None and not parcel.is_program:
+            return self._share(parcel.identity, partial(self._load, parcel))
+        self._count_lookup(is_hit=known is not None)
+        if known is None:
+            known = parcels.unpack(parcel)
+            with self._lock:
+                self._keep(parcel.identity, Entry(known))
+        return _resolved(known)
 
     def template(self, compiled: Compiled) -> matcher.Template:
-        """The grammar of a constraint that runs on a grammar library, loaded into this process."""
-        if compiled.template is None:
-            source = compiled.target
-            assert isinstance(source, Source)
-            compiled.template = self._library(source.library).load(source.text)
-        return compiled.template
+        """The grammar of a constraint that runs on a grammar library, loaded into this process.
+
+        One that is loaded only now is the caller's to keep, since the cache has not counted it.
+        """
+        if compiled.template is not None:
+            return compiled.template
+        source = compiled.target
+        assert isinstance(source, Source)
+        return self._library(source.library).load(source.text)
 
     def close(self) -> None:
-        self._sandbox.close()
         with self._lock:
-            threads = self._threads - {current_thread()}  # a finalizer may run on one of them
-        for thread in threads:
-            thread.join()
+            if self._is_closed:
+                return
+            self._is_closed = True
+        self._background.stop()
+        self._loaders.shutdown(wait=False)
 
     def _library(self, name: matcher.LibraryName) -> matcher.Library:
         with self._libraries_lock:
@@ -116,68 +115,108 @@ class Compiler:
                 self._libraries[name] = matcher.create(name, self._vocabulary)
             return self._libraries[name]
 
-    def _size_problems(self, constraint: Constraint) -> tuple[Problem, ...]:
+    def _contents_of(self, parcel: Parcel) -> Compiled | None:
+        """They are under the constraint's key if the front end is in this same process."""
+        with self._lock:
+            for key in (parcel.identity, parcel.constraint_key):
+                outcome = self._cache.get(key)
+                if isinstance(outcome, Compiled) and outcome.identity == parcel.identity:
+                    return outcome
+        return None
+
+    def _size_error(self, constraint: Constraint) -> RefusalError | None:
         text = constraint.text
         size = len(text) if text.isascii() else len(text.encode(errors="surrogatepass"))
         size += len(constraint.style.whitespace_pattern or "")
         limit = self._options.max_constraint_bytes
         if size <= limit:
-            return ()
+            return None
         error = over_limit(f"has {size:,} bytes", "max_constraint_bytes", limit)
-        return route.with_field_name(constraint, error).problems
+        return route.with_field_name(constraint, error)
 
-    def _start_thread(self, constraint: Constraint) -> None:
-        thread = Thread(
-            target=self._compile_and_share,
-            args=(constraint,),
-            name="structured-compile",
-            daemon=True,
-        )
-        self._threads.add(thread)
-        thread.start()
-
-    def _compile_and_share(self, constraint: Constraint) -> None:
-        started = time.perf_counter()
-        entry = self._compile_or_refuse(constraint)
-        self._stats.time("compile_seconds", time.perf_counter() - started)
+    def _share(self, key: bytes, work: _Work) -> Future[Compiled]:
+        """The cached outcome, or else that of the work, which may be under way already."""
         with self._lock:
-            if entry.size_bytes <= self._cache.maxsize:
-                self._cache[constraint] = entry
-            future = self._pending.pop(constraint)
-            self._stats.level("compile_cache_bytes", int(self._cache.currsize))
-        _resolve(future, entry.outcome)  # outside the lock, since it runs the waiters' callbacks
-        with self._lock:
-            self._threads.discard(current_thread())
+            outcome = self._cache.get(key)
+            self._count_lookup(is_hit=outcome is not None or key in self._pending)
+            if outcome is not None:
+                return _resolved(outcome)
+            if self._is_closed:
+                return _resolved(shutting_down().problems)
+            pending = self._pending.get(key)
+            if pending is None:
+                pending = self._pending[key] = _Pending()
+                pending.running = self._background.start(self._run(key, pending, work))
+            waiter: Future[Compiled] = Future()
+            waiter.add_done_callback(partial(self._leave_if_cancelled, key))
+            pending.waiters.add(waiter)
+        return waiter
 
-    def _compile_or_refuse(self, constraint: Constraint) -> _CacheEntry:
-        """Never raises, since requests are waiting for the outcome."""
+    def _leave_if_cancelled(self, key: bytes, waiter: Future[Compiled]) -> None:
+        if not waiter.cancelled():
+            return
+        with self._lock:
+            pending = self._pending.get(key)
+            if pending is None or waiter not in pending.waiters:
+                return
+            pending.waiters.remove(waiter)
+            if not pending.waiters and pending.running is not None:
+                del self._pending[key]
+                pending.running.cancel()
+
+    async def _run(self, key: bytes, pending: _Pending, work: _Work) -> None:
+        """Resolves the waiters whatever happens."""
         try:
-            return self._compile(constraint)
+            entry = await work()
         except RefusalError as error:
-            problems = route.with_field_name(constraint, error).problems
+            entry = Entry(error.problems, obstacle=error.problems[0])
         except Exception:
-            logger.exception("Constraint %s could not be compiled.", constraint.digest)
-            problems = refusal("crash", "The compiler could not be run.").problems
-        size = _key_bytes(constraint) + len(str(problems))
-        return _CacheEntry(problems, size, _lifetime_s(problems[0]))
+            logger.exception("A constraint could not be compiled.")
+            (problem,) = host_fault("could not run its compiler").problems
+            entry = Entry((problem,), obstacle=problem)
+        with self._lock:
+            self._keep(key, entry)
+            if self._pending.get(key) is pending:
+                del self._pending[key]
+        for waiter in pending.waiters:  # outside the lock, since this runs their callbacks
+            _resolve(waiter, entry.outcome)
 
-    def _compile(self, constraint: Constraint) -> _CacheEntry:
-        translation, hurried_by = self._sandbox.translate(constraint)
-        compiled = Compiled(
-            target=translation.target,
-            dropped=translation.dropped,
-            changes=translation.changes,
-            cautions=translation.cautions,
-            spells_special=self._spells_special(constraint),
-        )
-        size = _key_bytes(constraint) + len(str(compiled.dropped + compiled.cautions))
-        if isinstance(compiled.target, Program):
-            size += compiled.target.size_bytes
-        else:
-            size += len(compiled.target.text)
-            if self.loads_templates:
-                size += self.template(compiled).size_bytes
-        return _CacheEntry(compiled, size, _lifetime_s(hurried_by))
+    async def _compile(self, constraint: Constraint, may_shed: bool) -> Entry:
+        started = time.perf_counter()
+        try:
+            translation, obstacle = await self._sandbox.translate(constraint, may_shed=may_shed)
+            compiled = Compiled(
+                target=translation.target,
+                dropped=translation.dropped,
+                changes=translation.changes,
+                cautions=translation.cautions,
+                spells_special=self._spells_special(constraint),
+            )
+            await self._load_template(compiled)
+        except RefusalError as error:
+            if error.is_host_fault:
+                raise
+            raise route.with_field_name(constraint, error) from None
+        finally:
+            self._stats.time("compile_seconds", time.perf_counter() - started)
+        return Entry(compiled, obstacle)
+
+    async def _load(self, parcel: Parcel) -> Entry:
+        compiled = parcels.unpack(parcel)
+        await self._load_template(compiled)
+        return Entry(compiled)
+
+    async def _load_template(self, compiled: Compiled) -> None:
+        if self.loads_templates and isinstance(compiled.target, Source):
+            loading = self._loaders.submit(self.template, compiled)
+            compiled.template = await asyncio.wrap_future(loading)
+
+    def _keep(self, key: bytes, entry: Entry) -> None:
+        self._cache.put(key, entry)
+        self._stats.level("compile_cache_bytes", self._cache.size_bytes)
+
+    def _count_lookup(self, *, is_hit: bool) -> None:
+        self._stats.count("compile_cache_lookups/hit" if is_hit else "compile_cache_lookups/miss")
 
     def _spells_special(self, constraint: Constraint) -> bool:
         if constraint.kind not in ("grammar", "structural_tag"):
@@ -189,19 +228,15 @@ class Compiler:
         return False
 
 
-def _key_bytes(constraint: Constraint) -> int:
-    pattern = constraint.style.whitespace_pattern
-    return _ENTRY_OVERHEAD_BYTES + sys.getsizeof(constraint.text) + sys.getsizeof(pattern)
+def _resolved(outcome: Outcome) -> Future[Compiled]:
+    future: Future[Compiled] = Future()
+    _resolve(future, outcome)
+    return future
 
 
-def _lifetime_s(obstacle: Problem | None) -> float:
-    """How long to cache an outcome, given what kept the constraint from compiling in full."""
-    if obstacle is None:
-        return math.inf
-    return _RETRY_AFTER_S.get(obstacle.category, math.inf)
-
-
-def _resolve(future: Future[Compiled], outcome: Compiled | tuple[Problem, ...]) -> None:
+def _resolve(future: Future[Compiled], outcome: Outcome) -> None:
+    if not future.set_running_or_notify_cancel():
+        return
     if isinstance(outcome, Compiled):
         future.set_result(outcome)
     else:

@@ -1,48 +1,46 @@
-"""The server's end of one compile process. `process.py` is the other end.
-
-They exchange pickles over a socket. The server sends a `Setup`, and gets a thread id back when the
-process is ready. From then on each job gets one reply: its result, or a RefusalError.
-"""
+"""The server's end of one compile process. `process.py` is the other end."""
 
 from __future__ import annotations
 
+import asyncio
 import os
+import pickle
+import signal
 import socket
 import subprocess
 import sys
-from contextlib import suppress
-from multiprocessing.connection import Connection
-from typing import Generic, NamedTuple, TypeVar
+import time
+from typing import Generic, TypeVar, cast
 
-from vllm_structured_plugin.compile_limits import Limits
-from vllm_structured_plugin.engines.matcher import LibraryName
-from vllm_structured_plugin.errors import RefusalError
-from vllm_structured_plugin.vocabulary import Vocabulary
+import psutil
 
-Job = TypeVar("Job")
+from vllm_structured_plugin.compile import protocol
+from vllm_structured_plugin.compile.affinity import History
+from vllm_structured_plugin.compile.protocol import Reply, Setup
+from vllm_structured_plugin.errors import RefusalError, refusal
+
 Result = TypeVar("Result")
 
-_START_UP_TIMEOUT_S = 300.0  # start-up does not count towards a compile's deadline
-_LONGEST_POLL_S = 1e6  # poll(2) takes milliseconds in a C int, and `compile_timeout_s` is unbounded
-_LOWEST_PRIORITY = 19  # the highest nice value
+# What a process gets for overflowing its stack or failing to allocate. Others come from outside.
+_CRASH_SIGNALS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGTRAP)
+_STALLED_S = 120.0  # a process that gets no CPU time for this long is taken for lost
+_SHORTEST_WAIT_S = 0.02  # its CPU time is read in ticks of 10 ms
+_LONGEST_WAIT_S = 5.0
+_EXIT_POLL_S = 0.005
+# Its caches and its heap keep memory from past jobs. 500 tools leave less than half of this.
+_MOST_GROWTH_BYTES = 128 * 2**20
 
 
-class LibrarySetup(NamedTuple):
-    name: LibraryName
-    vocabulary: Vocabulary
+class LostProcessError(Exception):
+    """The process is gone or stuck, through no fault of its job."""
 
 
-class Setup(NamedTuple):
-    limits: Limits
-    library: LibrarySetup | None  # None for a process that runs our own compiler
-
-
-class ProcessHandle(Generic[Job, Result]):
-    """Talking to a process that has died raises EOFError or OSError."""
+class ProcessHandle(asyncio.Protocol, Generic[Result]):
+    """Only the constructor may be called off the compiler's thread."""
 
     def __init__(self, setup: Setup) -> None:
-        """Starts the process, and does not wait for it."""
-        ours, theirs = socket.socketpair()
+        """Starts the process, and does not wait for it. Raises OSError."""
+        self._socket, theirs = socket.socketpair()
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
             "PYTHONHASHSEED": "0",  # every rank must compile the same program
@@ -57,46 +55,131 @@ class ProcessHandle(Generic[Job, Result]):
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
             )
-        self._connection = Connection(ours.detach())
+        self.history = History()
         self._setup = setup
-        self._thread_id: int | None = None  # of the thread that compiles, once it is ready
-        self.has_lowest_priority = False
+        self._transport: asyncio.Transport | None = None
+        self._received = bytearray()
+        self._when_ready: Reply | None = None
+        self._latest: Reply | None = None
+        self._is_working = False
+        self._waiter: asyncio.Future[None] | None = None
 
     @property
     def is_alive(self) -> bool:
         return self._child.poll() is None
 
-    def send(self, job: Job) -> None:
-        """The first job waits for the process to be ready, and may raise TimeoutError."""
-        if self._thread_id is None:
-            self._connection.send(self._setup)
-            if not self.replies_within(_START_UP_TIMEOUT_S):
-                raise TimeoutError
-            self._thread_id = self._connection.recv()
-        self._connection.send(job)
+    @property
+    def is_reusable(self) -> bool:
+        if self._is_working or self._latest is None or self._when_ready is None:
+            return False
+        return self._latest.resident_bytes - self._when_ready.resident_bytes < _MOST_GROWTH_BYTES
 
-    def replies_within(self, seconds: float) -> bool:
-        """Waits for the reply, and leaves it unread."""
-        return self._connection.poll(min(max(seconds, 0), _LONGEST_POLL_S))
+    async def send(self, job: object) -> None:
+        self._is_working = True
+        if self._transport is None:
+            loop = asyncio.get_running_loop()
+            self._transport, _ = await loop.connect_accepted_socket(lambda: self, self._socket)
+            self._transport.write(protocol.encode(self._setup))
+        self._transport.write(protocol.encode(job))
 
-    def receive(self, seconds: float) -> Result | RefusalError:
-        if not self.replies_within(seconds):
-            raise TimeoutError
-        reply: Result | RefusalError = self._connection.recv()
-        return reply
+    async def ends_within(self, cpu_s: float) -> bool:
+        """Wait until the job has ended, or has taken that much CPU time. Start-up is not counted.
 
-    def lower_priority(self) -> None:
-        """For good: without privileges, a priority cannot be raised again."""
-        self.has_lowest_priority = True
-        with suppress(OSError):  # on Linux, each thread has its own priority
-            os.setpriority(os.PRIO_PROCESS, self._thread_id or self._child.pid, _LOWEST_PRIORITY)
+        Raises LostProcessError.
+        """
+        job_s = 0.0
+        process_s = 0.0
+        progressed_at = time.monotonic()
+        while job_s < cpu_s:
+            # A job has one thread, so it cannot use up its time any sooner.
+            await self._wait(min(max(cpu_s - job_s, _SHORTEST_WAIT_S), _LONGEST_WAIT_S))
+            if not self._is_working or not self.is_alive:
+                return True
+            before_s = process_s
+            process_s = self._process_cpu_s()
+            if process_s > before_s:
+                progressed_at = time.monotonic()
+            elif time.monotonic() - progressed_at > _STALLED_S:
+                raise LostProcessError("it has stalled")
+            if self._latest is not None:
+                job_s = process_s - self._latest.cpu_s
+        return False
+
+    def result(self) -> Result:
+        """Of a job that has ended. Raises RefusalError or LostProcessError."""
+        if self._is_working or self._latest is None:
+            raise self._cause_of_death()
+        outcome = self._latest.outcome
+        self._latest = self._latest._replace(outcome=None)  # an idle process holds on to nothing
+        if isinstance(outcome, RefusalError):
+            raise outcome
+        return cast("Result", outcome)
 
     def kill(self) -> None:
-        """Any thread may call this. One that is waiting for a reply wakes up with an error."""
+        """Does not wait: a large process on a busy host takes a while to go."""
         self._child.kill()
-        self._child.wait()
+        if self._transport is None:
+            self._socket.close()
+        else:
+            self._transport.abort()
 
-    def disconnect(self) -> None:
-        """Only when no other thread is using the process."""
-        with suppress(OSError):
-            self._connection.close()
+    async def reap(self) -> None:
+        while self.is_alive:
+            await asyncio.sleep(_EXIT_POLL_S)
+
+    def data_received(self, data: bytes) -> None:
+        self._received += data
+        while (pickled := protocol.take(self._received)) is not None:
+            self._latest = pickle.loads(pickled)
+            if self._when_ready is None:
+                self._when_ready = self._latest
+            else:
+                self._is_working = False
+                self._wake()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._wake()
+
+    async def _wait(self, seconds: float) -> None:
+        """Until something happens, or for that long."""
+        assert self._transport is not None, "a job has been sent"
+        if not self._is_working:
+            return
+        if self._transport.is_closing():  # its exit status follows
+            seconds = _EXIT_POLL_S
+        loop = asyncio.get_running_loop()
+        self._waiter = loop.create_future()
+        timer = loop.call_later(seconds, self._wake)
+        try:
+            await self._waiter
+        finally:
+            timer.cancel()
+
+    def _wake(self) -> None:
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def _process_cpu_s(self) -> float:
+        try:
+            times = psutil.Process(self._child.pid).cpu_times()
+        except psutil.Error:  # it has just gone
+            return 0.0
+        return float(times.user + times.system)
+
+    def _cause_of_death(self) -> RefusalError | LostProcessError:
+        status = self._child.returncode
+        if self._when_ready is None:
+            return LostProcessError(f"it ended at start-up, with status {status}")
+        if status == -signal.SIGPROF:
+            reason = (
+                f"took over {self._setup.limits.compile_timeout_s:g} s to compile (server option "
+                '"compile_timeout_s"). Make it smaller or simpler.'
+            )
+            return refusal("timeout", reason)
+        if status > 0 or -status in _CRASH_SIGNALS:
+            reason = (
+                "stopped the compiler, by nesting too deeply or by needing more memory than the "
+                'server option "compile_memory_bytes" allows. Make it smaller or simpler.'
+            )
+            return refusal("crash", reason)
+        return LostProcessError(f"it ended with status {status}")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from threading import Event, Lock
+import asyncio
 
 
 class Lane:
@@ -10,25 +10,46 @@ class Lane:
 
     def __init__(self, places: int) -> None:
         self._free_places = places
-        self._lock = Lock()
-        self._waiting: list[Event] = []
+        # Each waiter's turn, which says whether it got a place, and whether it may be shed.
+        self._waiting: dict[asyncio.Future[bool], bool] = {}
 
-    def enter(self, most_waiting: int | None = None) -> bool:
-        """Wait for a place. False, at once, if there is none and that many are waiting already."""
-        with self._lock:
-            if self._free_places > 0:
-                self._free_places -= 1
-                return True
-            if most_waiting is not None and len(self._waiting) >= most_waiting:
-                return False
-            turn = Event()
-            self._waiting.append(turn)
-        turn.wait()
+    def enter_if_free(self) -> bool:
+        if self._free_places == 0:
+            return False
+        self._free_places -= 1
         return True
 
+    async def enter(self, *, may_shed: bool, most_waiting: int) -> bool:
+        """Wait for a place. False if this waiter was shed."""
+        if self.enter_if_free():
+            return True
+        turn: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        self._waiting[turn] = may_shed
+        if may_shed:
+            self.shed(most_waiting)
+        try:
+            return await turn
+        except asyncio.CancelledError:
+            self._waiting.pop(turn, None)
+            if not turn.cancelled() and turn.result():  # it was given a place just before
+                self.leave()
+            raise
+
     def leave(self) -> None:
-        with self._lock:
-            if self._waiting:
-                self._waiting.pop().set()  # the place goes straight to that waiter
-            else:
-                self._free_places += 1
+        while self._waiting:
+            turn, _ = self._waiting.popitem()
+            if not turn.cancelled():
+                turn.set_result(True)  # the place goes straight to that waiter
+                return
+        self._free_places += 1
+
+    def shed(self, most_waiting: int) -> None:
+        """Turn away the oldest waiters, who would be served last, until only that many are left."""
+        excess = len(self._waiting) - most_waiting
+        if excess <= 0:
+            return
+        sheddable = [turn for turn, may_shed in self._waiting.items() if may_shed]
+        for turn in sheddable[:excess]:
+            del self._waiting[turn]
+            if not turn.cancelled():
+                turn.set_result(False)

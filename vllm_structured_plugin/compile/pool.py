@@ -1,144 +1,145 @@
 """Runs jobs on a few compile processes, so that slow jobs cannot hold up quick ones.
 
-Nobody knows beforehand which jobs are slow. So every job starts in the quick lane, and one that
-is not done after `_QUICK_S` gives up its place there. If the slow lane has a free place, the job
-goes on in that. If not, its process is killed, and it waits for a place to start again in.
+Nobody knows beforehand which jobs are slow. So a job starts in a lane for texts of its length, and
+moves on to the slow lane once it has run for `_QUICK_S`, if that has a free place. If not, the job
+may stay for as long as an honest text of its length takes. After that its process is killed, and it
+waits for a place in the slow lane to start again in.
+
+All times here are a job's own CPU time, so that a busy host makes no job look slow.
 """
 
 from __future__ import annotations
 
-from threading import Lock
-from typing import Generic
+import asyncio
+import logging
+import math
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Generic, Protocol
 
-from vllm_structured_plugin.compile.handle import Job, ProcessHandle, Result, Setup
+from vllm_structured_plugin.compile.fleet import Fleet
+from vllm_structured_plugin.compile.handle import LostProcessError, ProcessHandle, Result
 from vllm_structured_plugin.compile.lanes import Lane
-from vllm_structured_plugin.errors import RefusalError, refusal
+from vllm_structured_plugin.compile.protocol import Setup
+from vllm_structured_plugin.errors import host_fault, shutting_down
+
+logger = logging.getLogger("vllm.structured_plugin")
 
 # docs/operating.md gives these figures to operators.
-_QUICK_PLACES = 2
-_QUICK_PLACES_OF_A_LIBRARY = 1
+_QUICK_PLACES = 2  # for short texts, and as many for long ones
+_QUICK_PLACES_OF_A_LIBRARY = 1  # for both
 _SLOW_PLACES = 3
-_MOST_WAITING = 32  # for the slow lane
-_QUICK_S = 0.15  # a usual compile takes 4 to 13 ms (docs/benchmarks.md)
-# After this much longer, a job gets the lowest priority. That costs its process, and with it the
-# patterns and tools that the process has cached, so it is not done at once.
-_NORMAL_PRIORITY_S = 1.0
+_LONG_TEXT = 8192  # characters: about a dozen tools
+_QUICK_S = 0.15  # a usual schema takes a few milliseconds (docs/benchmarks.md)
+_S_PER_CHARACTER = 1e-5  # a list of tools takes about a third of this
+_LONGEST_ALLOWANCE_S = 3.0
+# A job that goes on for this much longer than its allowance is very slow. Once as many in a row
+# are as the slow lane has places, the lane is congested, and waiting for it would take minutes.
+_VERY_SLOW_S = 1.0
+_MOST_WAITING = 2048  # for one lane
+_MOST_WAITING_IF_CONGESTED = 32
 
 
-class Pool(Generic[Job, Result]):
-    """The compile processes for our own compiler, or those for one grammar library.
+class Job(Protocol):
+    @property
+    def text(self) -> str: ...
 
-    Ours start quickly, so one is always kept ready, and a slow job may cost one. A library's take
-    seconds to load: they start only when a job needs one, and keep their priority.
-    """
+
+@dataclass
+class _Place:
+    lane: Lane  # the one that a job is in now
+
+
+class _TooSlowError(Exception):
+    """A job has used up its allowance, and the slow lane is full."""
+
+
+class Pool(Generic[Result]):
+    """The compile processes for our own compiler, or those for one grammar library."""
 
     def __init__(self, setup: Setup) -> None:
-        self._setup = setup
-        self._starts_quickly = setup.library is None
-        quick_places = _QUICK_PLACES if self._starts_quickly else _QUICK_PLACES_OF_A_LIBRARY
-        self._quick_lane = Lane(quick_places)
+        self.fleet: Fleet[Result] = Fleet(setup)
+        if setup.library is None:
+            self._short_lane = Lane(_QUICK_PLACES)
+            self._long_lane = Lane(_QUICK_PLACES)
+        else:
+            self._short_lane = self._long_lane = Lane(_QUICK_PLACES_OF_A_LIBRARY)
         self._slow_lane = Lane(_SLOW_PLACES)
-        self._most_idle = quick_places
+        self._very_slow_in_a_row = 0
 
-        self._lock = Lock()  # guards the three below
-        self._processes: set[ProcessHandle[Job, Result]] = set()  # busy or idle
-        self._idle: list[ProcessHandle[Job, Result]] = []
-        self._is_closed = False
-        self._keep_one_ready()
-
-    def run(self, job: Job) -> Result:
-        """Blocks until the job is done, or raises RefusalError."""
-        self._quick_lane.enter()
-        reply = self._attempt(job, self._quick_lane)
-        if reply is None:
-            if not self._slow_lane.enter(_MOST_WAITING):
-                raise refusal("busy", "is slow to compile, and so are too many others. Try later.")
-            reply = self._attempt(job, self._slow_lane)
-            assert reply is not None, "only a job in the quick lane is stopped to wait"
-        if isinstance(reply, RefusalError):
-            raise reply
-        return reply
-
-    def close(self) -> None:
-        with self._lock:
-            self._is_closed = True
-            processes = list(self._processes)
-            idle = self._idle
-            self._idle = []
-        for process in processes:
-            process.kill()
-        for process in idle:  # a busy one is disconnected by the thread that waits for it
-            process.disconnect()
-
-    def _attempt(self, job: Job, lane: Lane) -> Result | RefusalError | None:
-        """Run a job that has a place in the lane, and give the place up.
-
-        None if the job was too slow for the quick lane while the slow lane was full.
-        """
-        process = None
-        reply = None
-        seconds_left = self._setup.limits.compile_timeout_s
+    async def run(self, job: Job, *, may_shed: bool) -> Result:
+        """Raises RefusalError. Only a job that may be shed is refused because too many wait."""
+        lane = self._long_lane if len(job.text) >= _LONG_TEXT else self._short_lane
         try:
-            process = self._borrow()
-            process.send(job)
-            if lane is self._quick_lane and not process.replies_within(_QUICK_S):
-                if not self._slow_lane.enter(most_waiting=0):
-                    return None
-                lane.leave()
-                lane = self._slow_lane
-                seconds_left -= _QUICK_S
-            if lane is self._slow_lane and self._starts_quickly:
-                at_normal_priority_s = min(_NORMAL_PRIORITY_S, seconds_left)
-                if not process.replies_within(at_normal_priority_s):
-                    process.lower_priority()
-                    seconds_left -= at_normal_priority_s
-            reply = process.receive(seconds_left)
-            return reply
-        except TimeoutError:
-            reason = (
-                f"took over {self._setup.limits.compile_timeout_s:g} s to compile (server option "
-                '"compile_timeout_s"). Make it smaller or simpler.'
-            )
-            raise refusal("timeout", reason) from None
-        except (EOFError, OSError):
-            reason = (
-                "stopped the compiler, by nesting too deeply or by needing more memory than the "
-                'server option "compile_memory_bytes" allows. Make it smaller or simpler.'
-            )
-            raise refusal("crash", reason) from None
+            return await self._run_in(lane, job, may_shed)
+        except _TooSlowError:
+            return await self._run_in(self._slow_lane, job, may_shed)
+
+    async def _run_in(self, lane: Lane, job: Job, may_shed: bool) -> Result:
+        if not await lane.enter(may_shed=may_shed, most_waiting=self._most_waiting(lane)):
+            raise host_fault("has too many constraints to compile")
+        place = _Place(lane)
+        try:
+            with suppress(LostProcessError):
+                return await self._attempt(job, place)
+            return await self._attempt(job, place)
+        except LostProcessError:
+            raise host_fault("has lost its compile process") from None
         finally:
-            # The process comes back first, so that the next job in the lane finds it idle.
+            place.lane.leave()
+
+    async def _attempt(self, job: Job, place: _Place) -> Result:
+        process = None
+        try:
+            process = self.fleet.borrow(job.text)
+            await process.send(job)
+            await self._follow(process, _allowance_s(job), place)
+            return process.result()
+        except LostProcessError as error:
+            if self.fleet.is_closed:
+                raise shutting_down() from None
+            logger.warning("A compile process was lost: %s.", error)
+            raise
+        finally:
+            # Before the place is left, so that the next job in the lane finds the process idle.
             if process is not None:
-                self._give_back(process, has_replied=reply is not None)
-            lane.leave()
+                self.fleet.give_back(process)
 
-    def _borrow(self) -> ProcessHandle[Job, Result]:
-        with self._lock:
-            if self._is_closed:
-                raise refusal("busy", "was not compiled, because the server is shutting down.")
-            while self._idle:
-                process = self._idle.pop()
-                if process.is_alive:
-                    return process
-                self._processes.discard(process)
-            return self._start_process()
-
-    def _give_back(self, process: ProcessHandle[Job, Result], *, has_replied: bool) -> None:
-        is_reusable = has_replied and not process.has_lowest_priority
-        with self._lock:
-            if is_reusable and not self._is_closed and len(self._idle) < self._most_idle:
-                self._idle.append(process)
+    async def _follow(
+        self, process: ProcessHandle[Result], allowance_s: float, place: _Place
+    ) -> None:
+        """Until the job has ended. The process ends itself at the deadline."""
+        if place.lane is not self._slow_lane:
+            if await _is_quick(process):
                 return
-            self._processes.discard(process)
-            self._keep_one_ready()
-        process.kill()
-        process.disconnect()
+            if not self._slow_lane.enter_if_free():
+                if await process.ends_within(allowance_s):
+                    return
+                if not self._slow_lane.enter_if_free():
+                    raise _TooSlowError
+            place.lane.leave()
+            place.lane = self._slow_lane
+        if await process.ends_within(allowance_s + _VERY_SLOW_S):
+            self._very_slow_in_a_row = 0
+            return
+        self._very_slow_in_a_row += 1
+        self._slow_lane.shed(self._most_waiting(self._slow_lane))
+        await process.ends_within(math.inf)
 
-    def _keep_one_ready(self) -> None:
-        if self._starts_quickly and not self._idle and not self._is_closed:
-            self._idle.append(self._start_process())
+    def _most_waiting(self, lane: Lane) -> int:
+        is_congested = lane is self._slow_lane and self._very_slow_in_a_row >= _SLOW_PLACES
+        return _MOST_WAITING_IF_CONGESTED if is_congested else _MOST_WAITING
 
-    def _start_process(self) -> ProcessHandle[Job, Result]:
-        process: ProcessHandle[Job, Result] = ProcessHandle(self._setup)
-        self._processes.add(process)
-        return process
+
+async def _is_quick(process: ProcessHandle[Result]) -> bool:
+    try:
+        return await process.ends_within(_QUICK_S)
+    except asyncio.CancelledError:
+        # It is about to end, most likely. That is cheaper than a new process with empty caches.
+        with suppress(LostProcessError):
+            await process.ends_within(_QUICK_S)
+        raise
+
+
+def _allowance_s(job: Job) -> float:
+    return min(_QUICK_S + len(job.text) * _S_PER_CHARACTER, _LONGEST_ALLOWANCE_S)

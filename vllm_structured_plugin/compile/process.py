@@ -6,27 +6,31 @@ It runs either our own compiler or one grammar library. `handle.py` starts it an
 from __future__ import annotations
 
 import gc
-import math
+import mmap
 import os
+import pickle
 import resource
 import signal
+import socket
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from multiprocessing.connection import Connection
-from pathlib import Path
+from typing import NamedTuple, TypeVar
 
-from vllm_structured_plugin.compile import route
-from vllm_structured_plugin.compile.handle import Job, LibrarySetup, Result, Setup
+from vllm_structured_plugin.compile import brevity, protocol, route
+from vllm_structured_plugin.compile.protocol import LibrarySetup, Reply, Setup
 from vllm_structured_plugin.compile.route import Source
 from vllm_structured_plugin.compile_limits import Limits
 from vllm_structured_plugin.engines import matcher
-from vllm_structured_plugin.errors import MatchError, RefusalError, over_limit, refusal
+from vllm_structured_plugin.errors import MatchError, RefusalError, host_fault, over_limit, refusal
+
+_Job = TypeVar("_Job")
 
 # Our compiler recurses over a schema. The options bound how deeply; Python's defaults must not.
 _OWN_STACK_BYTES = 512 * 2**20
@@ -34,25 +38,52 @@ _OWN_RECURSION_LIMIT = 100_000
 # Half of what a server's thread has, so that what survives here survives there.
 _LIBRARY_STACK_BYTES = 4 * 2**20
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000  # a compile builds many small objects, and keeps most
-_NICENESS = 5  # the scheduler thread comes first
-_ALARM_AFTER_DEADLINE_S = 5
-_LONGEST_ALARM_S = 2**31 - 1  # `signal.alarm` takes a C int
+# The scheduler thread comes first. At 5 a compile still gets a quarter of a core that is busy.
+_NICENESS = 5
+_LONGEST_TIMER_S = 10**8  # the most that `setitimer` takes everywhere
+_RECEIVE_BYTES = 2**16
+
+
+class _Memory(NamedTuple):
+    mapped_bytes: int
+    resident_bytes: int
+
+
+class _Channel:
+    def __init__(self, descriptor: int) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        self._received = bytearray()
+
+    def receive(self) -> bytearray:
+        while (pickled := protocol.take(self._received)) is None:
+            data = self._socket.recv(_RECEIVE_BYTES)
+            if not data:
+                raise EOFError
+            self._received += data
+        return pickled
+
+    def reply(self, outcome: object, memory: _Memory) -> None:
+        reply = Reply(outcome, time.process_time(), memory.resident_bytes)
+        self._socket.sendall(protocol.encode(reply))
 
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the server, which stops us
+    # This signal ends us at a job's deadline, whatever the server had set for it.
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crash leaves no core file
     os.nice(_NICENESS)
-    connection = Connection(int(sys.argv[1]))
+    channel = _Channel(int(sys.argv[1]))
     with suppress(EOFError, OSError):  # the parent has gone
-        setup: Setup = connection.recv()
+        setup: Setup = pickle.loads(channel.receive())
         if setup.library is None:
             sys.setrecursionlimit(_OWN_RECURSION_LIMIT)
             translate = partial(route.translate, limits=setup.limits)
-            _serve_on_a_thread(connection, setup.limits, translate, _OWN_STACK_BYTES)
+            _serve_on_a_thread(channel, setup, translate, _OWN_STACK_BYTES)
         else:
             prepare = _load_library(setup.library)
-            _serve_on_a_thread(connection, setup.limits, prepare, _LIBRARY_STACK_BYTES)
+            _serve_on_a_thread(channel, setup, prepare, _LIBRARY_STACK_BYTES)
 
 
 def _load_library(library: LibrarySetup) -> Callable[[Source], Source]:
@@ -77,56 +108,78 @@ def _load_library(library: LibrarySetup) -> Callable[[Source], Source]:
 
 
 def _serve_on_a_thread(
-    connection: Connection, limits: Limits, work: Callable[[Job], Result], stack_bytes: int
+    channel: _Channel, setup: Setup, work: Callable[[_Job], object], stack_bytes: int
 ) -> None:
     """Only a new thread's stack can be given a size."""
     gc.freeze()  # what has been loaded so far stays for good, and need not be scanned
     gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
     threading.stack_size(stack_bytes)
     with ThreadPoolExecutor(1) as thread:
-        thread.submit(_serve, connection, limits, work).result()
+        thread.submit(_serve, channel, setup, work).result()
 
 
-def _serve(connection: Connection, limits: Limits, work: Callable[[Job], Result]) -> None:
-    connection.send(threading.get_native_id())
+def _serve(channel: _Channel, setup: Setup, work: Callable[[_Job], object]) -> None:
+    outcome: object = None
     while True:
-        job = connection.recv()
-        connection.send(_reply(job, limits, work))
+        memory = _memory()
+        channel.reply(outcome, memory)
+        job = pickle.loads(channel.receive())
+        outcome = _outcome(partial(work, job), setup.limits, memory)
+        if setup.is_brief:
+            outcome = brevity.of_outcome(outcome)
 
 
-def _reply(job: Job, limits: Limits, work: Callable[[Job], Result]) -> Result | RefusalError:
+def _outcome(work: Callable[[], object], limits: Limits, memory: _Memory) -> object:
     try:
-        return _run_within(limits, partial(work, job))
+        return _run_within(limits, work, memory)
     except RefusalError as error:
-        return error
+        return RefusalError(
+            *error.problems
+        )  # without the traceback, which holds all that was built
     except (MemoryError, SystemError):  # CPython raises either when it cannot allocate
-        what = "needs too much memory to compile"
-        return over_limit(what, "compile_memory_bytes", limits.compile_memory_bytes)
+        pass
     except Exception as error:
         traceback.print_tb(error.__traceback__)  # without the message, which may quote a client
         return refusal("crash", f"made the compiler fail with {type(error).__name__}.")
+    if not _could_map(limits.compile_memory_bytes):
+        return host_fault("is short of memory")
+    what = "needs too much memory to compile"
+    return over_limit(what, "compile_memory_bytes", limits.compile_memory_bytes)
 
 
-def _run_within(limits: Limits, work: Callable[[], Result]) -> Result:
-    """Cap the memory that the work may add, and the time that it may take."""
+def _run_within(limits: Limits, work: Callable[[], object], memory: _Memory) -> object:
+    """Cap the memory that the work may add, and the CPU time that it may take."""
     usual_caps = resource.getrlimit(resource.RLIMIT_AS)
     _, hard_cap = usual_caps
-    with suppress(OSError, ValueError):  # without /proc, or under a lower cap already
-        cap = _mapped_bytes() + limits.compile_memory_bytes
-        resource.setrlimit(resource.RLIMIT_AS, (cap, hard_cap))
-    # The parent kills us at the deadline. The alarm does so if the parent has died.
-    alarm_s = math.ceil(limits.compile_timeout_s) + _ALARM_AFTER_DEADLINE_S
-    signal.alarm(min(alarm_s, _LONGEST_ALARM_S))
+    if memory.mapped_bytes:
+        with suppress(OSError, ValueError):  # under a lower cap already
+            cap = memory.mapped_bytes + limits.compile_memory_bytes
+            resource.setrlimit(resource.RLIMIT_AS, (cap, hard_cap))
+    signal.setitimer(signal.ITIMER_PROF, min(limits.compile_timeout_s, _LONGEST_TIMER_S))
     try:
         return work()
     finally:
-        signal.alarm(0)
+        signal.setitimer(signal.ITIMER_PROF, 0)
         resource.setrlimit(resource.RLIMIT_AS, usual_caps)
 
 
-def _mapped_bytes() -> int:
-    pages = int(Path("/proc/self/statm").read_text().split()[0])
-    return pages * resource.getpagesize()
+def _could_map(size_bytes: int) -> bool:
+    """If not, it was the host that denied a job its memory, and not our cap."""
+    try:
+        mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE).close()
+    except OSError:
+        return False
+    return True
+
+
+def _memory() -> _Memory:
+    """Zero, without /proc."""
+    try:
+        with open("/proc/self/statm", "rb", buffering=0) as figures:
+            mapped, resident, *_ = figures.read().split()
+    except OSError:
+        return _Memory(0, 0)
+    return _Memory(int(mapped) * mmap.PAGESIZE, int(resident) * mmap.PAGESIZE)
 
 
 if __name__ == "__main__":

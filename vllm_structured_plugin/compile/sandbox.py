@@ -7,6 +7,8 @@ one for each step that can fail:
   written the simpler grammars to try next: `Translation.fallback`.
 - A compile is too slow or too large. It may have been killed and have left nothing, so the whole
   constraint is compiled once more, with tighter limits on those tools: `JsonStyle.is_hurried`.
+
+A fault of the host says nothing about the constraint, and is no reason for either.
 """
 
 from __future__ import annotations
@@ -16,8 +18,8 @@ from dataclasses import replace
 from typing import NamedTuple, get_args
 
 from vllm_structured_plugin import marks
-from vllm_structured_plugin.compile.handle import LibrarySetup, Setup
 from vllm_structured_plugin.compile.pool import Pool
+from vllm_structured_plugin.compile.protocol import LibrarySetup, Setup
 from vllm_structured_plugin.compile.route import Source, Translation
 from vllm_structured_plugin.compile_limits import Limits
 from vllm_structured_plugin.constraint import Constraint
@@ -30,26 +32,28 @@ logger = logging.getLogger("vllm.structured_plugin")
 
 class Outcome(NamedTuple):
     translation: Translation
-    hurried_by: Problem | None = None  # what stopped the first compile, if this is the second
+    obstacle: Problem | None = None  # what stopped the first try, if this is a later one
 
 
 class Sandbox:
-    def __init__(self, vocabulary: Vocabulary, limits: Limits) -> None:
-        self._own_pool: Pool[Constraint, Translation] = Pool(Setup(limits, library=None))
-        self._library_pools: dict[LibraryName, Pool[Source, Source]] = {
-            name: Pool(Setup(limits, LibrarySetup(name, vocabulary)))
+    def __init__(self, vocabulary: Vocabulary, limits: Limits, *, is_brief: bool) -> None:
+        self._own_pool: Pool[Translation] = Pool(Setup(limits, is_brief, library=None))
+        self._library_pools: dict[LibraryName, Pool[Source]] = {
+            name: Pool(Setup(limits, is_brief, LibrarySetup(name, vocabulary)))
             for name in get_args(LibraryName)
         }
 
-    def translate(self, constraint: Constraint) -> Outcome:
-        """Blocks until the constraint is compiled, or raises RefusalError."""
+    def warm_up(self) -> None:
+        self._own_pool.fleet.keep_one_ready()
+
+    async def translate(self, constraint: Constraint, *, may_shed: bool) -> Outcome:
+        """Raises RefusalError."""
         try:
-            return Outcome(self._translate_with_fallbacks(constraint))
+            return await self._translate_with_fallbacks(constraint, may_shed)
         except RefusalError as error:
             problem = error.problems[0]
             if not _may_succeed_if_hurried(constraint, problem):
                 raise
-        # Logged here, since it may happen in the engine alone, where no request is logged.
         logger.warning(
             "Constraint %s could not be compiled in full (%s). Its tools that are not strict are "
             "cut down.",
@@ -57,29 +61,30 @@ class Sandbox:
             problem.category,
         )
         hurried = replace(constraint, style=replace(constraint.style, is_hurried=True))
-        return Outcome(self._translate_with_fallbacks(hurried), hurried_by=problem)
+        outcome = await self._translate_with_fallbacks(hurried, may_shed)
+        return outcome._replace(obstacle=problem)
 
-    def close(self) -> None:
-        self._own_pool.close()
-        for pool in self._library_pools.values():
-            pool.close()
+    async def close(self) -> None:
+        for pool in (self._own_pool, *self._library_pools.values()):
+            await pool.fleet.close()
 
-    def _translate_with_fallbacks(self, constraint: Constraint) -> Translation:
-        translation = self._own_pool.run(constraint)
+    async def _translate_with_fallbacks(self, constraint: Constraint, may_shed: bool) -> Outcome:
+        translation = await self._own_pool.run(constraint, may_shed=may_shed)
+        obstacle = None
         while isinstance(translation.target, Source):
             source = translation.target
             try:
-                prepared = self._library_pools[source.library].run(source)
+                prepared = await self._library_pools[source.library].run(source, may_shed=may_shed)
             except RefusalError as error:
-                # "busy" says nothing about the grammar, and is no reason to enforce less of it.
-                if translation.fallback is None or error.problems[0].category == "busy":
+                if translation.fallback is None or error.is_host_fault:
                     raise
                 if isinstance(translation.fallback, RefusalError):
                     raise translation.fallback from None
                 translation = translation.fallback
+                obstacle = obstacle or error.problems[0]
             else:
-                return replace(translation, target=prepared, fallback=None)
-        return translation
+                return Outcome(replace(translation, target=prepared, fallback=None), obstacle)
+        return Outcome(translation, obstacle)
 
 
 def _may_succeed_if_hurried(constraint: Constraint, problem: Problem) -> bool:

@@ -81,13 +81,13 @@ def test_the_scheduler_does_not_wait_for_a_turns_constraint(engine, monkeypatch)
     engine.open()
     for constraint in (YES, NO):
         engine.add("Hi", engine.params(constraint), resumable=True)
-    first_turn_sent, stock = threading.Event(), submission.submit
+    first_turn_sent, stock = threading.Event(), submission.receive
 
     def held_up(*args):
         assert first_turn_sent.wait(10)
         return stock(*args)
 
-    monkeypatch.setattr(submission, "submit", held_up)
+    monkeypatch.setattr(submission, "receive", held_up)
     assert text_of(engine.run([], drafts=[1] * 10)) == "yes"
     first_turn_sent.set()
     assert text_of(engine.run([])) == "no"

@@ -4,6 +4,8 @@ vLLM's handlers and `AsyncLLM` are the real ones. Only the engine core behind th
 """
 
 import asyncio
+import copy
+import json
 import uuid
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -192,6 +194,10 @@ def sampling(schema, **settings):
     )
 
 
+def schema_of(request):
+    return json.loads(request.sampling_params.structured_outputs.json)
+
+
 async def turns(*params):
     for own in params:
         yield StreamingInput(one_token_prompt(), own)
@@ -247,7 +253,7 @@ def test_async_llm_admits_once(front, run, prompt):
 def test_streaming_input_admits_the_session_and_each_turn_with_parameters_of_its_own(front, run):
     with counting() as counts:
         run(front.generate(turns(None, None, sampling({"const": 1})), sampling(PERSON)))
-    schemas = [request.sampling_params.structured_outputs.json for request in front.core.requests]
+    schemas = [schema_of(request) for request in front.core.requests]
     assert schemas[:3] == [PERSON, PERSON, {"const": 1}]
     assert counts == times(2)
 
@@ -315,16 +321,20 @@ def test_parameters_that_are_changed_and_used_again_are_read_again(front, run, w
         send()
 
 
-@pytest.mark.parametrize(("spoil", "reason"), CHANGES)
-def test_parameters_that_change_during_the_compile_are_read_again(front, run, spoil, reason):
+@pytest.mark.parametrize("spoil", [spoil_schema, spoil_options, spoil_budget])
+def test_a_request_is_served_as_it_was_before_its_compile(front, run, spoil):
     async def change_meanwhile():
         asyncio.get_running_loop().call_soon(spoil, params)
         await front.generate(one_token_prompt(), params)
 
     params = fresh_params()
-    with pytest.raises(VLLMValidationError, match=reason):
+    schema = copy.deepcopy(params.structured_outputs.json)
+    with counting() as counts:
         run(change_meanwhile())
-    assert front.core.requests == []
+    (request,) = front.core.requests
+    assert schema_of(request) == schema
+    assert "max_whitespace" not in request.sampling_params.extra_args
+    assert counts == times(1)
 
 
 def test_a_generation_after_a_tool_call_is_checked_against_its_own_budget(front, run, monkeypatch):

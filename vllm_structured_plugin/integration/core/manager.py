@@ -8,6 +8,7 @@ from __future__ import annotations
 import logging
 import time
 from concurrent.futures import Future
+from contextlib import suppress
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
@@ -15,6 +16,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 from vllm.v1.structured_output.utils import strip_speculative_padding
 
+from vllm_structured_plugin.compile.parcel import Parcel
 from vllm_structured_plugin.config import BACKEND
 from vllm_structured_plugin.decoding.cursor import Cursor, Unconstrained
 from vllm_structured_plugin.decoding.fill import Filler, Step
@@ -73,17 +75,22 @@ class PluginManager(StructuredOutputManager):
             return
         ready: Future[StructuredOutputGrammar] = Future()
         request.structured_output_request.grammar = ready
-        self._admit(request, ready)
+        params = _params(request)
+        if not request.resumable:  # a turn is set up again once it begins
+            request.sampling_params = messages.without_parcel(params)  # no worker needs it
+        self._admit(request, messages.read_parcel(params), ready)
 
     def start_turn(self, session: Request) -> None:
         """`grammar_init` for the scheduler's thread, which must do none of the work."""
         assert session.structured_output_request is not None
         ready: Future[StructuredOutputGrammar] = Future()
         session.structured_output_request.grammar = ready
+        parcel = messages.read_parcel(_params(session))
+        session.sampling_params = messages.without_parcel(_params(session))
         if self._use_async_grammar_compilation:
-            self.executor.submit(self._admit, session, ready)
+            self.executor.submit(self._admit, session, parcel, ready)
         else:
-            self._admit(session, ready)
+            self._admit(session, parcel, ready)
 
     def trim_spec_tokens(self, request: Request, spec_tokens: list[int]) -> list[int]:
         if request.structured_output_request is None:
@@ -135,24 +142,40 @@ class PluginManager(StructuredOutputManager):
         assert ours is not None, "the scheduler runs a request only once its grammar is ready"
         return ours.accept(request, new_token_ids)
 
-    def _admit(self, request: Request, ready: Future[StructuredOutputGrammar]) -> None:
-        """Compile the request's constraint, and resolve `ready` whatever happens."""
-
-        def finish(submitted: Submission) -> None:
-            try:
-                ready.set_result(self._set_up(request, submitted))
-            except Exception as error:
-                self._refuse(request, ready, error)
-
+    def _admit(
+        self, request: Request, parcel: Parcel | None, ready: Future[StructuredOutputGrammar]
+    ) -> None:
+        """Resolves `ready` whatever happens. Cancelling that cancels a compile."""
         try:
-            submitted = submission.submit(self.service, _params(request), self._backend.config)
+            submitted = submission.receive(
+                self.service, _params(request), self._backend.config, parcel
+            )
+        except Exception as error:
+            if ready.set_running_or_notify_cancel():
+                self._refuse(request, ready, error)
+            return
+        compiling = submitted.compiling
+        if compiling.done() or not self._use_async_grammar_compilation:
+            self._finish(request, submitted, ready)
+            return
+
+        def finish_later(_: object) -> None:
+            """Off the compiler's thread, which all other compiles need."""
+            with suppress(RuntimeError):  # the interpreter is shutting down
+                self.executor.submit(self._finish, request, submitted, ready)
+
+        ready.add_done_callback(lambda _: compiling.cancel())
+        compiling.add_done_callback(finish_later)
+
+    def _finish(
+        self, request: Request, submitted: Submission, ready: Future[StructuredOutputGrammar]
+    ) -> None:
+        if not ready.set_running_or_notify_cancel():
+            return
+        try:
+            ready.set_result(self._set_up(request, submitted))
         except Exception as error:
             self._refuse(request, ready, error)
-            return
-        if self._use_async_grammar_compilation:
-            submitted.compiling.add_done_callback(lambda _: finish(submitted))
-        else:
-            finish(submitted)
 
     def _set_up(self, request: Request, submitted: Submission) -> ConstrainedRequest:
         service = self.service
@@ -168,7 +191,8 @@ class PluginManager(StructuredOutputManager):
         cursor = service.cursor(compiled, service.table, ends, budget)
         phase = reasoning.begin(self, request, cursor, answer_tokens)
         if budget is not None:
-            service.check_budget(compiled, budget, phase.tokens_needed() if phase else 0)
+            to_end_reasoning = phase.marker_tokens.shortest_reasoning() if phase else 0
+            service.check_budget(compiled, budget, to_end_reasoning)
         if selection.drafts_from_grammar(self.vllm_config):
             messages.attach_drafting(params, _drafting(request, cursor, phase))
         return ConstrainedRequest(

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from vllm_structured_plugin.integration.core import stop_check, turns
+from vllm_structured_plugin.integration.core import aborts, stop_check, turns
 from vllm_structured_plugin.integration.shared import metrics, requirements
 
 
 def install() -> None:
     requirements.check(requirements.CORE)
+    aborts.install()
     stop_check.install()
     turns.install()
     metrics.install_sender()

@@ -16,10 +16,11 @@ from vllm.v1.structured_output.utils import strip_speculative_padding
 from vllm_structured_plugin.decoding.buffers import RequestRows
 from vllm_structured_plugin.decoding.cursor import Cursor
 from vllm_structured_plugin.decoding.fill import ReasoningPlan
-from vllm_structured_plugin.errors import MatchError, refusal
+from vllm_structured_plugin.errors import MatchError
 from vllm_structured_plugin.integration.shared.markers import (
     EndsByText,
     Markers,
+    at_start,
     markers_of,
     text_of,
 )
@@ -67,20 +68,11 @@ def _read_prompt(
     parser = manager._get_reasoner(request)
     assert parser is not None, "the manager has a parser class"
     prompt = request.prompt_token_ids or ()
-    markers = markers_of(parser)
     is_reasoning = manager._get_constraint_bounds(request, ()).constraint_start > 0
-    if markers.only_if_asked and markers.opener:
-        is_reasoning = markers.opener.encode() in text_of(prompt, vocabulary)
-    if markers.ends:
-        stand_in = EndsByText(parser, markers.ends, vocabulary)
+    if ends := markers_of(parser).ends:
+        stand_in = EndsByText(parser, ends, vocabulary)
         _structured(request).reasoner = stand_in  # type: ignore[assignment]  # has what vLLM calls
-        if stand_in.is_at_end(prompt):
-            is_reasoning = False
-    if not is_reasoning:
-        return None
-    if markers.may_skip and markers.is_open(text_of(prompt, vocabulary)):
-        return markers._replace(may_skip=False)
-    return markers
+    return at_start(parser, prompt, vocabulary, is_reasoning=is_reasoning)
 
 
 class ReasoningPhase:
@@ -99,23 +91,12 @@ class ReasoningPhase:
         self._markers = markers
         self._cursor = cursor
         self._answer_tokens = answer_tokens
-        self._closer = self._encode(markers.closer)
-        opener = self._encode(markers.opener)
-        # The tokens that must come next. Granite's parser sees no reasoning without its opener.
-        self._forced = opener if markers.only_if_asked else []
+        tokens = markers.in_tokens(manager.tokenizer)
+        self.marker_tokens = tokens
+        self._closer = tokens.closer
+        self._forced = tokens.forced  # the tokens that must come next
         self._is_closing = False  # whether those are the closer's
-        # Until the first token, for a model that may skip reasoning: those that do not skip it.
-        self._first_markers: list[int] = []
-        if markers.may_skip and len(opener) == len(self._closer) == 1:
-            self._first_markers = opener + self._closer
-
-    def tokens_needed(self) -> int:
-        """By the shortest reasoning."""
-        if not self._closer:
-            reason = '"finish_within_budget" cannot end this model\'s reasoning. Set it to false.'
-            raise refusal("unsupported", reason)
-        opener_tokens = 1 if self._first_markers else len(self._forced)
-        return opener_tokens + len(self._closer)
+        self._first_markers = tokens.first  # until the first token
 
     def plan(self, request: Request, drafts: Sequence[int]) -> ReasoningPlan | None:
         """Where among this step's drafts the constraint begins. None if the parser fails."""
@@ -207,11 +188,6 @@ class ReasoningPhase:
                 cursor.fail(_NOT_OPENED)
         self._forced = self._closer
         self._is_closing = True
-
-    def _encode(self, marker: str | None) -> list[int]:
-        if not marker:
-            return []
-        return list(self._manager.tokenizer.encode(marker, add_special_tokens=False))
 
 
 def is_early_end(token: int, cursor: Cursor) -> bool:

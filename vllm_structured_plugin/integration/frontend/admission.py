@@ -4,7 +4,8 @@ A request passes up to four of our patches. The first makes its admission, and h
 
 1. `routes`, for a stream over HTTP, runs the checks before the first byte of the answer.
 2. `inputs`, in `AsyncLLM.add_request`, waits for the compile off the event loop.
-3. `inputs`, in `InputProcessor.process_inputs`, runs the checks and accepts the request.
+3. `inputs`, in `InputProcessor.process_inputs`, runs the checks, accepts the request, and adds what
+   was compiled for the engine.
 4. `validation`, inside that, is told that the constraint is compiled already.
 
 Each prompt of a request has parameters, and so an admission, of its own. They share one log.
@@ -14,14 +15,15 @@ from __future__ import annotations
 
 import asyncio
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
-from vllm_structured_plugin.compile.compiler import Compiled
+from vllm_structured_plugin.compile import parcel
+from vllm_structured_plugin.compile.compiled import Compiled
 from vllm_structured_plugin.errors import OptionError, RefusalError, refusal
-from vllm_structured_plugin.integration.frontend.validation import RefusedRequestError
-from vllm_structured_plugin.integration.shared import metrics
+from vllm_structured_plugin.integration.frontend import overload, reasoning_room, validation
+from vllm_structured_plugin.integration.shared import messages, metrics
 from vllm_structured_plugin.integration.shared.messages import Attachment
 from vllm_structured_plugin.integration.shared.params import constraint_if_readable
 from vllm_structured_plugin.integration.shared.request_log import RequestLog
@@ -31,12 +33,15 @@ from vllm_structured_plugin.service import Service
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.sampling_params import SamplingParams
+    from vllm.v1.engine.input_processor import InputProcessor
 
 _HANDED_ON: Attachment[Admission] = Attachment("admission")
+# No parser's markers take this many tokens. With more to spare, the prompt need not be read.
+_AMPLE_ROOM = 64
 
 
 class Admission:
-    """Making one starts the compile. The checks raise RefusedRequestError, and may be repeated."""
+    """Making one starts the compile. The checks raise vLLM's errors, and may be repeated."""
 
     def __init__(
         self, service: Service, config: VllmConfig, params: SamplingParams, log: RequestLog
@@ -51,7 +56,8 @@ class Admission:
         self._max_tokens = params.max_tokens
         self._outcome: Submission | RefusalError | OptionError
         try:
-            self._outcome = submit(service, params, self._config)
+            may_shed = overload.client_can_retry()
+            self._outcome = submit(service, params, self._config, may_shed=may_shed)
         except (RefusalError, OptionError) as error:
             self._outcome = error  # for the first check to report
 
@@ -60,17 +66,39 @@ class Admission:
         cls, service: Service, config: VllmConfig, params: SamplingParams, log: RequestLog
     ) -> Admission:
         """The one that was handed on with the parameters if it still holds, or else a new one."""
-        handed_on = _HANDED_ON.get(params)
+        handed_on = cls.handed_on(params)
         if handed_on is not None and handed_on._holds_for(params):
             return handed_on
         return cls(service, config, params, log)
+
+    @staticmethod
+    def handed_on(params: SamplingParams) -> Admission | None:
+        return _HANDED_ON.get(params)
 
     def hand_on(self, params: SamplingParams) -> None:
         """Only with parameters that no other request will use."""
         _HANDED_ON.put(params, self)
 
+    def pin(self, params: SamplingParams) -> None:
+        """Give our copy of the parameters what was read, since the caller may edit its own.
+
+        A schema then travels as its text, which is also cheaper to copy, send and read again.
+        """
+        assert params.structured_outputs is not None
+        with self._reporting():
+            text = self._submission().constraint.text
+        structured = copy.copy(params.structured_outputs)
+        if structured.json is not None:
+            structured.json = text
+        structured.choice = copy.copy(structured.choice)
+        params.structured_outputs = structured
+        params.extra_args = copy.copy(params.extra_args)
+
     async def prepare(self) -> None:
-        """Wait until no check would block the event loop. Refuses nothing."""
+        """Wait until no check would block the event loop. Refuses nothing.
+
+        If the task is cancelled, so is the compile, unless another request waits for it.
+        """
         submission = self._outcome
         if not isinstance(submission, Submission):
             return
@@ -92,6 +120,20 @@ class Admission:
                 budget = token_budget(self._max_tokens, prompt_length, self._max_model_len)
                 self._service.check_budget(submission.compiling.result(), budget)
 
+    def check_reasoning_room(
+        self, processor: InputProcessor, prompt: Sequence[int], hints: reasoning_room.Hints
+    ) -> None:
+        with self._reporting():
+            submission = self._submission()
+            if not submission.options.finish_within_budget:
+                return
+            service = self._service
+            compiled = submission.compiling.result()
+            budget = token_budget(self._max_tokens, len(prompt), self._max_model_len)
+            if budget < service.tokens_needed(compiled) + _AMPLE_ROOM:
+                room = reasoning_room.tokens_needed(processor, prompt, hints, service.vocabulary)
+                service.check_budget(compiled, budget, room)
+
     def check_beam_search(self) -> None:
         with self._reporting():
             if self._submission().options.finish_within_budget:
@@ -105,6 +147,13 @@ class Admission:
             if dropped := submission.compiling.result().dropped:
                 self._log.relaxed(self._service.stats, submission.constraint, dropped)
 
+    def send_with(self, params: SamplingParams) -> None:
+        """Add what was compiled to the parameters that go to the engine."""
+        submission = self._submission()
+        compiled = submission.compiling.result()
+        self.pin(params)
+        messages.attach_parcel(params, parcel.pack(submission.constraint, compiled))
+
     def _submission(self) -> Submission:
         if not isinstance(self._outcome, Submission):
             raise self._outcome
@@ -113,12 +162,13 @@ class Admission:
     def _holds_for(self, params: SamplingParams) -> bool:
         """Parameters can change on the way.
 
-        The Responses API sets `max_tokens` anew after each tool call, and a caller of `AsyncLLM`
-        may edit its schema in place while the compile is awaited.
+        The Responses API sets `max_tokens` anew after each tool call.
         """
         submission = self._outcome
         if not isinstance(submission, Submission):
             return False  # there is nothing to compare with
+        if submission.compiling.cancelled():
+            return False
         if params.max_tokens != self._max_tokens or params.extra_args != self._extra_args:
             return False
         asked = constraint_if_readable(params.structured_outputs, self._config, submission.options)
@@ -134,6 +184,6 @@ class Admission:
             server_options = self._service.options
             constraint = constraint_if_readable(self._structured, self._config, server_options)
             self._log.refused(stats, constraint, error)
-            raise RefusedRequestError.because(error) from None
+            raise validation.for_vllm(error) from None
         finally:
             metrics.publish(stats.drain(), metrics.FRONT_END)

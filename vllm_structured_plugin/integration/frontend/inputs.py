@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING, Concatenate, ParamSpec
@@ -12,7 +13,11 @@ from vllm.sampling_params import SamplingParams
 from vllm.utils import length_from_prompt_token_ids_or_embeds
 
 from vllm_structured_plugin.integration.frontend import (
+    aborts,
     beam_search,
+    overload,
+    prompts,
+    reasoning_room,
     responses_api,
     routes,
     streams,
@@ -29,6 +34,7 @@ from vllm_structured_plugin.integration.shared import (
 )
 from vllm_structured_plugin.integration.shared.patch_points import FrontEnd
 from vllm_structured_plugin.integration.shared.request_log import RequestLog
+from vllm_structured_plugin.service import Service
 
 if TYPE_CHECKING:
     from vllm.engine.protocol import StreamingInput
@@ -51,6 +57,8 @@ _Rest = ParamSpec("_Rest")
 def install() -> None:
     requirements.check(requirements.FRONT_END)
     validation.install()
+    aborts.install()
+    overload.install()
     streams.install()
     beam_search.install()
     responses_api.install()
@@ -64,7 +72,9 @@ def install() -> None:
 def start(processor: InputProcessor) -> None:
     selection.register_engine(processor.vllm_config)
     metrics.start_at_zero(processor.vllm_config.parallel_config)
-    selection.front_end_service(processor)  # so that the first request does not wait for it
+    # So that the first request waits for neither the service nor a compile process.
+    if service := selection.front_end_service(processor):
+        service.compiler.warm_up()
 
 
 async def _add_request(
@@ -80,12 +90,22 @@ async def _add_request(
 ) -> RequestOutputCollector:
     """vLLM calls `process_inputs` on the event loop, so do here the waiting that it would do."""
     processor = engine.input_processor
-    if isinstance(params, SamplingParams) and selection.is_selected(processor.vllm_config):
-        log = RequestLog.of(params, request_id)
-        if isinstance(prompt, AsyncGenerator):
-            params = _copy_for_session(params)
-            prompt = _prepared_turns(processor, prompt, log)
-        params = await _prepared(processor, params, log)
+    if not isinstance(params, SamplingParams) or not selection.is_selected(processor.vllm_config):
+        return await stock(engine, request_id, prompt, params, *args, **kwargs)
+    log = RequestLog.of(params, request_id)
+    if isinstance(prompt, AsyncGenerator):
+        params = _copy_for_session(params)
+        prompt = _prepared_turns(processor, prompt, log)
+    if params.structured_outputs is not None:
+        tokens = prompts.tokens_of(prompt)
+        try:
+            async with aborts.interrupting(engine, request_id):
+                params = await _prepared(processor, params, log)
+        except TimeoutError:
+            return aborts.outputs(request_id, tokens, params)
+        admission = Admission.handed_on(params)
+        if admission and tokens:
+            admission.check_reasoning_room(processor, tokens, reasoning_room.Hints.among(kwargs))
     return await stock(engine, request_id, prompt, params, *args, **kwargs)
 
 
@@ -100,6 +120,7 @@ async def _prepared(
         return params
     admission = Admission.of(service, processor.vllm_config, params, log)
     carrier = copy.copy(params)  # the caller may use its own for other requests too
+    admission.pin(carrier)
     log.attach(carrier)
     admission.hand_on(carrier)
     await admission.prepare()
@@ -134,31 +155,37 @@ def _process_inputs(
 ) -> EngineCoreRequest:
     """Every request passes here, online or offline."""
     service = selection.front_end_service(processor)
-    if service is None or not isinstance(params, SamplingParams):
-        return stock(processor, request_id, prompt, params, *args, **kwargs)
-    near_misses.check_request(params.extra_args)
-    if params.structured_outputs is None:
-        request = stock(processor, request_id, prompt, params, *args, **kwargs)
-        if service.options.align_all_streams:
-            messages.ask_for_alignment(_own_params(request))
-        return request
+    admission = None
+    if service is not None and isinstance(params, SamplingParams):
+        near_misses.check_request(params.extra_args)
+        if params.structured_outputs is not None:
+            log = RequestLog.of(params, request_id)
+            admission = Admission.of(service, processor.vllm_config, params, log)
+            admission.compile()  # before vLLM's validation, which is not told the request's id
 
-    log = RequestLog.of(params, request_id)
-    admission = Admission.of(service, processor.vllm_config, params, log)
-    compiled = admission.compile()  # before vLLM's validation, which is not told the request's id
-    with validation.already_compiled(params):
+    with validation.already_compiled(params) if admission else nullcontext():
         request = stock(processor, request_id, prompt, params, *args, **kwargs)
-    admission.check_budget(
-        length_from_prompt_token_ids_or_embeds(request.prompt_token_ids, request.prompt_embeds)
-    )
-    admission.accept()
-    # A special token may spell markup, or just the end of it, and the text must not lack that.
-    if compiled.spells_special or params.structured_outputs.structural_tag is not None:
-        streams.show_special_tokens(_own_params(request), service.vocabulary)
+    own_params = request.sampling_params  # vLLM's copy of the caller's, which may be changed
+    if own_params is None:
+        return request
+    messages.drop_private_keys(own_params)
+    if service is None:
+        return request
+    if admission is not None:
+        length = length_from_prompt_token_ids_or_embeds(
+            request.prompt_token_ids, request.prompt_embeds
+        )
+        admission.check_budget(length)
+        _send_constrained(service, admission, own_params)
+    elif service.options.align_all_streams:
+        messages.ask_for_alignment(own_params)
     return request
 
 
-def _own_params(request: EngineCoreRequest) -> SamplingParams:
-    """vLLM's copy of the caller's sampling parameters, which may be changed."""
-    assert request.sampling_params is not None
-    return request.sampling_params
+def _send_constrained(service: Service, admission: Admission, params: SamplingParams) -> None:
+    assert params.structured_outputs is not None
+    admission.accept()
+    admission.send_with(params)
+    # A special token may spell markup, or just the end of it, and the text must not lack that.
+    if admission.compile().spells_special or params.structured_outputs.structural_tag is not None:
+        streams.show_special_tokens(params, service.vocabulary)

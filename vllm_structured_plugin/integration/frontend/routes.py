@@ -17,10 +17,16 @@ from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.sampling_params import BeamSearchParams, SamplingParams
 
-from vllm_structured_plugin.integration.frontend import responses_api, validation
+from vllm_structured_plugin.integration.frontend import (
+    prompts,
+    reasoning_room,
+    responses_api,
+    validation,
+)
 from vllm_structured_plugin.integration.frontend.admission import Admission
 from vllm_structured_plugin.integration.frontend.beam_search import online
 from vllm_structured_plugin.integration.shared import patching, selection
+from vllm_structured_plugin.integration.shared.messages import Attachment
 from vllm_structured_plugin.integration.shared.patch_points import FrontEnd
 from vllm_structured_plugin.integration.shared.request_log import RequestLog
 
@@ -31,6 +37,7 @@ if TYPE_CHECKING:
     from vllm.entrypoints.scale_out.token_in_token_out.protocol import GenerateRequest
     from vllm.entrypoints.serve.engine.serving import BaseServing
     from vllm.inputs import EngineInput, PromptType
+    from vllm.v1.engine.async_llm import AsyncLLM
 
     _Params = SamplingParams | BeamSearchParams
     _OpenAIRequest = ChatCompletionRequest | CompletionRequest | ResponsesRequest
@@ -50,6 +57,7 @@ class _Generation(NamedTuple):
 
 # The constrained generations of the request that this task handles: one for each prompt.
 _generations: ContextVar[list[_Generation]] = ContextVar("generations")
+_HINTS: Attachment[reasoning_room.Hints] = Attachment("reasoning")
 
 
 def install() -> None:
@@ -58,6 +66,7 @@ def install() -> None:
     patching.wrap(FrontEnd.TOKENS_HANDLER, _handle)
     patching.wrap(FrontEnd.BATCH_HANDLER, _handle)
     patching.wrap(FrontEnd.LOG_INPUTS, _record_inputs)
+    patching.wrap(FrontEnd.GENERATE, _record_hints)
     # The Responses API logs its inputs only once its stream is read.
     patching.wrap(FrontEnd.RESPONSE_GENERATION, _record_response)
 
@@ -99,7 +108,7 @@ async def _checked_answer(
         if not isinstance(answer, ErrorResponse):
             await _check_if_answered_early(serving, request, generations)
         return answer
-    except validation.RefusedRequestError as error:
+    except (validation.RefusedRequestError, validation.BusyServerError) as error:
         # Returned, since some routes log what is raised, and the message may quote the client.
         return serving.create_error_response(error)
     finally:
@@ -140,6 +149,8 @@ async def _check(
         await admission.prepare()
         admission.compile()
         admission.check_budget(serving._extract_prompt_len(prompt))
+        if (hints := _HINTS.get(params)) and (tokens := prompts.tokens_of(prompt)):
+            admission.check_reasoning_room(processor, tokens, hints)
     # What vLLM refuses for any backend, such as a constraint on a server with no tokenizer.
     with validation.already_compiled(params):
         params._validate_structured_outputs(
@@ -164,6 +175,18 @@ def _record_inputs(
     stock(serving, request_id, inputs, params, *args, **kwargs)
 
 
+def _record_hints(
+    stock: Callable[Concatenate[AsyncLLM, _Rest], _Answer],
+    engine: AsyncLLM,
+    *args: _Rest.args,
+    **kwargs: _Rest.kwargs,
+) -> _Answer:
+    """A handler generates right after it has logged the inputs."""
+    if generations := _generations.get(None):
+        _HINTS.put(generations[-1].params, reasoning_room.Hints.among(kwargs))
+    return stock(engine, *args, **kwargs)
+
+
 def _record_response(
     stock: Callable[
         Concatenate[OpenAIServingResponses, str, EngineInput, SamplingParams, _Rest], _Answer
@@ -176,6 +199,7 @@ def _record_response(
     **kwargs: _Rest.kwargs,
 ) -> _Answer:
     _record(request_id, engine_input, sampling_params)
+    _HINTS.put(sampling_params, reasoning_room.Hints.among(kwargs))
     return stock(serving, request_id, engine_input, sampling_params, *args, **kwargs)
 
 

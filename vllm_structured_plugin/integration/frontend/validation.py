@@ -9,31 +9,42 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from http import HTTPStatus
 from typing import TYPE_CHECKING
 
-from vllm.exceptions import VLLMValidationError
+from vllm.exceptions import GracefulHTTPError, VLLMValidationError
 
 from vllm_structured_plugin.config import BACKEND
 from vllm_structured_plugin.errors import OptionError, RefusalError
+from vllm_structured_plugin.integration.frontend import overload
 from vllm_structured_plugin.integration.shared import patching, selection
 from vllm_structured_plugin.integration.shared.patch_points import FrontEnd
 from vllm_structured_plugin.integration.shared.submission import submit
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, StructuredOutputsConfig
+    from vllm.pooling_params import PoolingParams
     from vllm.sampling_params import SamplingParams
     from vllm.tokenizers import TokenizerLike
 
 # Not a mark on the parameters, which an offline caller changes and uses again.
-_compiled: ContextVar[SamplingParams | None] = ContextVar("compiled", default=None)
+_compiled: ContextVar[object] = ContextVar("compiled", default=None)
 
 
 class RefusedRequestError(VLLMValidationError):
     """A refusal in vLLM's terms, which reaches an HTTP client as a 400."""
 
-    @classmethod
-    def because(cls, error: RefusalError | OptionError) -> RefusedRequestError:
-        return cls(f"Structured output refused. {error}")
+
+class BusyServerError(GracefulHTTPError):
+    """A fault of the host in vLLM's terms, which reaches an HTTP client as a 503."""
+
+
+def for_vllm(error: RefusalError | OptionError) -> RefusedRequestError | BusyServerError:
+    if isinstance(error, RefusalError) and error.is_host_fault:
+        overload.ask_to_retry()
+        message = f"Structured output is not available now. {error}"
+        return BusyServerError(message, HTTPStatus.SERVICE_UNAVAILABLE)
+    return RefusedRequestError(f"Structured output refused. {error}")
 
 
 def install() -> None:
@@ -41,7 +52,7 @@ def install() -> None:
 
 
 @contextmanager
-def already_compiled(params: SamplingParams) -> Iterator[None]:
+def already_compiled(params: SamplingParams | PoolingParams) -> Iterator[None]:
     """Within this block, validating these very parameters does not compile them again."""
     token = _compiled.set(params)
     try:
@@ -77,7 +88,7 @@ def _validate(
         try:
             submit(service, params, config).compiling.result()
         except (RefusalError, OptionError) as error:
-            raise RefusedRequestError.because(error) from None
+            raise for_vllm(error) from None
     # As vLLM does, check again that there is just one kind of constraint.
     structured.__post_init__()  # type: ignore[no-untyped-call]  # vLLM leaves it untyped
     structured._backend = BACKEND

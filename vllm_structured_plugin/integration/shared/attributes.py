@@ -16,8 +16,8 @@ USED = {
         "custom_method prompt_lookup_max prompt_lookup_min"
     ),
     "vllm.config.structured_outputs:StructuredOutputsConfig": (
-        "backend disable_additional_properties disable_any_whitespace reasoning_parser "
-        "reasoning_parser_plugin"
+        "backend disable_additional_properties disable_any_whitespace enable_in_reasoning "
+        "reasoning_parser reasoning_parser_plugin"
     ),
     "vllm.config.vllm:VllmConfig": (
         "additional_config model_config num_speculative_tokens parallel_config scheduler_config "
@@ -79,9 +79,9 @@ USED = {
     "vllm.sampling_params:RequestOutputKind": "DELTA",
     "vllm.sampling_params:SamplingParams": (
         "_all_stop_token_ids _validate_structured_outputs all_stop_token_ids allowed_token_ids "
-        "bad_words_token_ids clone extra_args ignore_eos logit_bias max_tokens min_tokens "
-        "skip_clone skip_special_tokens spaces_between_special_tokens stop stop_token_ids "
-        "stop_token_ids_set structured_outputs"
+        "bad_words_token_ids clone extra_args ignore_eos logit_bias max_tokens min_tokens n "
+        "output_kind skip_clone skip_special_tokens spaces_between_special_tokens stop "
+        "stop_token_ids stop_token_ids_set structured_outputs"
     ),
     "vllm.sampling_params:StructuredOutputsParams": (
         "_backend choice disable_additional_properties disable_any_whitespace grammar json "

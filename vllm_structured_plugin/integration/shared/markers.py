@@ -6,11 +6,27 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
+from vllm_structured_plugin.errors import refusal
 from vllm_structured_plugin.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from vllm.parser.engine.parser_engine import ReasoningEnd
     from vllm.reasoning import ReasoningParser
+    from vllm.tokenizers import TokenizerLike
+
+
+class MarkerTokens(NamedTuple):
+    forced: list[int]  # what the output must begin with
+    first: list[int]  # for a model that may skip reasoning: the first tokens that do not skip it
+    closer: list[int]
+
+    def shortest_reasoning(self) -> int:
+        """In tokens. Raises RefusalError."""
+        if not self.closer:
+            reason = '"finish_within_budget" cannot end this model\'s reasoning. Set it to false.'
+            raise refusal("unsupported", reason)
+        opener_tokens = 1 if self.first else len(self.forced)
+        return opener_tokens + len(self.closer)
 
 
 class Markers(NamedTuple):
@@ -26,6 +42,14 @@ class Markers(NamedTuple):
         if not (self.opener and self.closer):
             return True
         return text.rfind(self.opener.encode()) > text.rfind(self.closer.encode())
+
+    def in_tokens(self, tokenizer: TokenizerLike) -> MarkerTokens:
+        opener = _encode(self.opener, tokenizer)
+        closer = _encode(self.closer, tokenizer)
+        # Granite's parser sees no reasoning without its opener.
+        forced = opener if self.only_if_asked else []
+        can_skip = self.may_skip and len(opener) == len(closer) == 1
+        return MarkerTokens(forced, opener + closer if can_skip else [], closer)
 
 
 _NEEDS_OPENER = Markers(needs_opener=True)
@@ -72,6 +96,26 @@ def markers_of(parser: ReasoningParser) -> Markers:
         opener=known.opener or parser.reasoning_start_str,
         closer=known.closer or parser.reasoning_end_str,
     )
+
+
+def at_start(
+    parser: ReasoningParser, prompt: Sequence[int], vocabulary: Vocabulary, *, is_reasoning: bool
+) -> Markers | None:
+    """The parser's markers, if the output starts in reasoning. `is_reasoning` is vLLM's view."""
+    markers = markers_of(parser)
+    if markers.only_if_asked and markers.opener:
+        is_reasoning = markers.opener.encode() in text_of(prompt, vocabulary)
+    if markers.ends and EndsByText(parser, markers.ends, vocabulary).is_at_end(prompt):
+        is_reasoning = False
+    if not is_reasoning:
+        return None
+    if markers.may_skip and markers.is_open(text_of(prompt, vocabulary)):
+        return markers._replace(may_skip=False)
+    return markers
+
+
+def _encode(marker: str | None, tokenizer: TokenizerLike) -> list[int]:
+    return list(tokenizer.encode(marker, add_special_tokens=False)) if marker else []
 
 
 def text_of(tokens: Iterable[int], vocabulary: Vocabulary) -> bytes:

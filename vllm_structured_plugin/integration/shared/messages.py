@@ -2,6 +2,7 @@
 
 | what                     | from            | to               | rides on                  |
 | ------------------------ | --------------- | ---------------- | ------------------------- |
+| a compiled constraint    | front end       | engine core      | `extra_args`              |
 | the stop string that hit | engine core     | front end        | an output's `stop_reason` |
 | the core's metrics       | engine core     | front end        | `SchedulerStats`          |
 | what to draft from       | engine core     | worker           | `extra_args`              |
@@ -11,9 +12,11 @@
 
 from __future__ import annotations
 
+import copy
 import json
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
+from vllm_structured_plugin.compile.parcel import Parcel
 from vllm_structured_plugin.config import BACKEND
 from vllm_structured_plugin.decoding.stop_strings import Hit
 from vllm_structured_plugin.json_types import JsonObject
@@ -26,6 +29,48 @@ if TYPE_CHECKING:
     from vllm.v1.metrics.stats import SchedulerStats
 
 _Attached = TypeVar("_Attached")
+
+
+# Our keys in `extra_args`, to which a client can write too. Each function here gives the parameters
+# a new dictionary, since theirs may be shared with the caller's.
+
+_PRIVATE = f"_{BACKEND}_"
+
+
+def drop_private_keys(params: SamplingParams) -> None:
+    """The front end does this to every request, before it adds any key of its own."""
+    given = params.extra_args or {}
+    kept = {key: value for key, value in given.items() if not str(key).startswith(_PRIVATE)}
+    if len(kept) < len(given):
+        params.extra_args = kept
+
+
+# The compiled constraint. It goes with every request: which engine gets the request, and what that
+# engine still has cached, the front end cannot know.
+
+_PARCEL = f"{_PRIVATE}compiled"
+
+
+def attach_parcel(params: SamplingParams, parcel: Parcel) -> None:
+    params.extra_args = {**(params.extra_args or {}), _PARCEL: tuple(parcel)}
+
+
+def read_parcel(params: SamplingParams) -> Parcel | None:
+    """JSON has no bytes, so not even a front end that drops no keys lets a client's through."""
+    match (params.extra_args or {}).get(_PARCEL):
+        case [bytes(key), bytes(identity), bool(is_program), bytes(contents), tokens_needed]:
+            return Parcel(key, identity, is_program, contents, tokens_needed)
+    return None
+
+
+def without_parcel(params: SamplingParams) -> SamplingParams:
+    """A copy, since the samples of one request may share their parameters."""
+    if not params.extra_args or _PARCEL not in params.extra_args:
+        return params
+    lighter = copy.copy(params)
+    others = {key: value for key, value in params.extra_args.items() if key != _PARCEL}
+    lighter.extra_args = others or None
+    return lighter
 
 
 # The stop reason. Only the engine core knows whether the constraint lets a stop string end an
@@ -77,7 +122,7 @@ def take_report(stats: SchedulerStats) -> EngineReport | None:
 
 # What the method "grammar" drafts from. The program is sent whole, so that all ranks agree on it.
 
-_DRAFTING = f"_{BACKEND}_drafts"
+_DRAFTING = f"{_PRIVATE}drafts"
 
 
 class Drafting(NamedTuple):
@@ -109,8 +154,8 @@ def read_drafting(params: SamplingParams | None) -> Drafting | None:
 # How to show an output. vLLM copies the parameters for each of a request's `n` samples, and
 # `extra_args` goes with them. Write only to the copy that the input processor has made.
 
-_ALIGN = f"_{BACKEND}_align"
-_HIDDEN = f"_{BACKEND}_hidden"
+_ALIGN = f"{_PRIVATE}align"
+_HIDDEN = f"{_PRIVATE}hidden"
 
 
 def ask_for_alignment(params: SamplingParams) -> None:
@@ -128,8 +173,8 @@ def hide_tokens(params: SamplingParams, tokens: list[int]) -> None:
 
 
 def hidden_tokens(params: SamplingParams) -> list[int]:
-    tokens = (params.extra_args or {}).get(_HIDDEN)
-    return tokens if isinstance(tokens, list) else []  # a client can write to `extra_args` too
+    tokens: list[int] = (params.extra_args or {}).get(_HIDDEN, [])
+    return tokens
 
 
 class Attachment(Generic[_Attached]):

@@ -30,6 +30,8 @@ JSON_SETTINGS = ("disable_any_whitespace", "disable_additional_properties", "whi
 
 def constraint_of(structured: _Request, config: _Server, options: Options) -> Constraint:
     """Raises RefusalError. Reads the text, and leaves it to the compiler to judge it."""
+    # Even where it has no bearing, since vLLM could not send it to the engine.
+    _check_characters("whitespace_pattern", getattr(structured, "whitespace_pattern", None))
     fields: dict[Kind, object] = {
         "json": structured.json,
         "regex": structured.regex,
@@ -94,6 +96,7 @@ def _json_style(structured: _Request | None, config: _Server, options: Options) 
 
 def _text(kind: Kind, value: object, options: Options) -> str:
     if isinstance(value, str):
+        _check_characters(kind, value)
         return value
     if kind in ("regex", "grammar"):
         raise _invalid(kind, "must be a string.")
@@ -104,6 +107,15 @@ def _text(kind: Kind, value: object, options: Options) -> str:
         raise over_limit(what, "max_nesting", options.max_nesting) from None
     except (TypeError, ValueError) as error:
         raise _invalid(kind, f"is not JSON: {error}.") from None
+
+
+def _check_characters(field: str, value: object) -> None:
+    if not isinstance(value, str) or value.isascii():
+        return
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise _invalid(field, "holds half of a surrogate pair, which is not a character.") from None
 
 
 def _invalid(field: str, reason: str) -> RefusalError:

@@ -75,12 +75,22 @@ class FrontEnd:
         "reasoning_parser_kwargs, kv_hints",
         "compiles off the event loop",
     )
+    ABORT = PatchPoint(
+        "vllm.v1.engine.async_llm:AsyncLLM.abort",
+        "self, request_id, internal",
+        "vLLM does not know a request yet that waits for its compile",
+    )
     PROCESS_INPUTS = PatchPoint(
         "vllm.v1.engine.input_processor:InputProcessor.process_inputs",
         "self, request_id, prompt, params, supported_tasks, arrival_time, lora_request, "
         "tokenization_kwargs, trace_headers, priority, data_parallel_rank, resumable, session_id, "
         "kv_hints",
-        "checks the token budget, and logs what is refused or relaxed",
+        "checks the token budget, logs what is refused or relaxed, and adds what was compiled",
+    )
+    APP = PatchPoint(
+        f"{_ENTRYPOINTS}.launchers.app:init_exception_handler",
+        "app",
+        "a middleware adds `Retry-After` to our status 503",
     )
     HANDLER = PatchPoint(
         f"{_ENTRYPOINTS}.generate.base.serving:"
@@ -103,6 +113,13 @@ class FrontEnd:
         f"{_ENTRYPOINTS}.serve.engine.serving:BaseServing._log_inputs",
         "self, request_id, inputs, params, lora_request",
         _NOTES_GENERATION,
+    )
+    GENERATE = PatchPoint(
+        "vllm.v1.engine.async_llm:AsyncLLM.generate",
+        "self, prompt, sampling_params, request_id, *, prompt_text, lora_request, "
+        "tokenization_kwargs, trace_headers, priority, data_parallel_rank, session_id, kv_hints, "
+        "reasoning_ended, reasoning_parser_kwargs",
+        "tells us whether a generation starts in reasoning",
     )
     RESPONSE_GENERATION = PatchPoint(
         f"{_OPENAI}.responses.serving:OpenAIServingResponses._generate_with_builtin_tools",
@@ -228,6 +245,11 @@ class Core:
         f"{_SCHEDULER}:Scheduler._handle_blocked_waiting_request",
         "self, request",
         _KEEPS_FIRST_TURN,
+    )
+    FINISH = PatchPoint(
+        f"{_SCHEDULER}:Scheduler.finish_requests",
+        "self, request_ids, finished_status",
+        "an aborted request's compile would go on",
     )
     SEND_STATS = PatchPoint(
         f"{_SCHEDULER}:Scheduler.make_stats",

@@ -11,7 +11,7 @@ from threading import Lock
 from typing import TYPE_CHECKING
 
 from vllm_structured_plugin.constraint import Constraint
-from vllm_structured_plugin.errors import OptionError, Problem, RefusalError
+from vllm_structured_plugin.errors import OptionError, Problem, RefusalError, count
 from vllm_structured_plugin.integration.shared.messages import Attachment
 from vllm_structured_plugin.stats import Stats
 
@@ -96,7 +96,7 @@ def _in_tools(tools: Sequence[str]) -> str:
 def _problems(problems: Sequence[Problem]) -> str:
     shown = [_problem(problem) for problem in problems[:_MOST_PROBLEMS]]
     if len(problems) > _MOST_PROBLEMS:
-        shown.append(f"and {len(problems) - _MOST_PROBLEMS} more")
+        shown.append(f"and {count(problems) - _MOST_PROBLEMS} more")
     return "; ".join(shown)
 
 

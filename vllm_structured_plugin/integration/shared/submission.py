@@ -6,7 +6,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from vllm_structured_plugin.compile.compiler import Compiled
+from vllm_structured_plugin.compile.compiled import Compiled
+from vllm_structured_plugin.compile.parcel import Parcel
 from vllm_structured_plugin.config import Options
 from vllm_structured_plugin.constraint import Constraint
 from vllm_structured_plugin.integration.shared.params import constraint_of
@@ -22,18 +23,42 @@ if TYPE_CHECKING:
 class Submission:
     options: Options  # the server's, with the request's own applied
     constraint: Constraint
-    compiling: Future[Compiled]  # the compiler's refusal comes as its RefusalError
+    compiling: Future[
+        Compiled
+    ]  # the compiler's refusal comes as its RefusalError; may be cancelled
 
 
-def submit(service: Service, params: SamplingParams, config: StructuredOutputsConfig) -> Submission:
-    """Read a constrained request and start its compile, once in each process. Never blocks.
+def submit(
+    service: Service,
+    params: SamplingParams,
+    config: StructuredOutputsConfig,
+    *,
+    may_shed: bool = False,
+) -> Submission:
+    """Read a constrained request and start its compile. Never blocks.
 
     Raises OptionError or RefusalError if its options or its constraint cannot be read.
     """
+    options, constraint = _read(service, params, config)
+    return Submission(options, constraint, service.compiler.submit(constraint, may_shed=may_shed))
+
+
+def receive(
+    service: Service, params: SamplingParams, config: StructuredOutputsConfig, parcel: Parcel | None
+) -> Submission:
+    """`submit` for an engine, which compiles only what no front end has compiled for it."""
+    options, constraint = _read(service, params, config)
+    if parcel is not None and parcel.constraint_key == constraint.key:
+        return Submission(options, constraint, service.compiler.adopt(parcel))
+    return Submission(options, constraint, service.compiler.submit(constraint))
+
+
+def _read(
+    service: Service, params: SamplingParams, config: StructuredOutputsConfig
+) -> tuple[Options, Constraint]:
     assert params.structured_outputs is not None
     options = request_options(service.options, params)
-    constraint = constraint_of(params.structured_outputs, config, options)
-    return Submission(options, constraint, service.compiler.submit(constraint))
+    return options, constraint_of(params.structured_outputs, config, options)
 
 
 def token_budget(max_tokens: int | None, prompt_length: int, max_model_len: int) -> int:

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 from vllm.entrypoints.generate.beam_search.utils import get_beam_search_eos_token_ids
 from vllm.sampling_params import SamplingParams
 
+from vllm_structured_plugin.compile.route import Source
 from vllm_structured_plugin.decoding.cursor import Cursor
 from vllm_structured_plugin.errors import MatchError
 from vllm_structured_plugin.integration.frontend.admission import Admission
 from vllm_structured_plugin.integration.shared import near_misses, selection
 from vllm_structured_plugin.integration.shared.request_log import RequestLog
 from vllm_structured_plugin.json_types import JsonObject
+from vllm_structured_plugin.service import Service
 from vllm_structured_plugin.table.bits import Row
 
 if TYPE_CHECKING:
@@ -25,24 +28,29 @@ if TYPE_CHECKING:
 MOST_ALLOWED_IDS = 1024
 
 
+def admit(
+    processor: InputProcessor,
+    structured: StructuredOutputsParams,
+    extra_args: JsonObject | None,
+    log: RequestLog,
+) -> Admission:
+    """Starts the compile."""
+    near_misses.check_request(extra_args)
+    params = SamplingParams(structured_outputs=structured, extra_args=extra_args)
+    admission = Admission(_service(processor), processor.vllm_config, params, log)
+    admission.check_beam_search()
+    return admission
+
+
 class BeamConstraint:
-    def __init__(
-        self,
-        processor: InputProcessor,
-        structured: StructuredOutputsParams,
-        extra_args: JsonObject | None,
-        log: RequestLog,
-    ) -> None:
-        """Blocks until the constraint is compiled. Raises RefusedRequestError."""
-        service = selection.service(
-            processor.structured_outputs_config, processor.model_config, processor.get_tokenizer()
-        )
-        near_misses.check_request(extra_args)
-        params = SamplingParams(structured_outputs=structured, extra_args=extra_args)
-        admission = Admission(service, processor.vllm_config, params, log)
-        admission.check_beam_search()
-        self._compiled = admission.compile()
+    def __init__(self, processor: InputProcessor, admission: Admission) -> None:
+        """Blocks until the constraint is compiled and loaded. Raises what the admission does."""
+        service = _service(processor)
+        compiled = admission.compile()
         admission.accept()
+        if isinstance(compiled.target, Source):
+            compiled = replace(compiled, template=service.compiler.template(compiled))
+        self._compiled = compiled
         self._service = service
         self._ends = frozenset(
             get_beam_search_eos_token_ids(
@@ -65,3 +73,8 @@ class BeamConstraint:
         if cursor.failure:
             raise MatchError(cursor.failure)
         return row
+
+
+def _service(processor: InputProcessor) -> Service:
+    config = processor.structured_outputs_config
+    return selection.service(config, processor.model_config, processor.get_tokenizer())

@@ -13,6 +13,7 @@ from vllm.v1.structured_output.request import get_structured_output_key
 from vllm_structured_plugin.integration.frontend.beam_search.constraint import (
     MOST_ALLOWED_IDS,
     BeamConstraint,
+    admit,
 )
 from vllm_structured_plugin.integration.shared import patching, selection
 from vllm_structured_plugin.integration.shared.grammar import PluginGrammar
@@ -68,7 +69,8 @@ def _set_up(
         return stock(llm, structured_outputs, tokenizer)
     log = RequestLog("(beam search)")  # only its steps have ids
     processor = llm.llm_engine.input_processor
-    constraint = BeamConstraint(processor, structured_outputs, extra_args=None, log=log)
+    admission = admit(processor, structured_outputs, extra_args=None, log=log)
+    constraint = BeamConstraint(processor, admission)
     backend = _SearchBackend(config, tokenizer, config.model_config.get_vocab_size(), constraint)
     bitmask = torch.zeros((1, constraint.words), dtype=torch.int32)
     return backend, get_structured_output_key(structured_outputs), bitmask

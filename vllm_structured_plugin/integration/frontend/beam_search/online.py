@@ -13,7 +13,9 @@ import numpy as np
 from vllm_structured_plugin.integration.frontend.beam_search.constraint import (
     MOST_ALLOWED_IDS,
     BeamConstraint,
+    admit,
 )
+from vllm_structured_plugin.integration.frontend.prompts import tokens_of
 from vllm_structured_plugin.integration.shared import patching, selection
 from vllm_structured_plugin.integration.shared.messages import Attachment
 from vllm_structured_plugin.integration.shared.patch_points import FrontEnd
@@ -57,8 +59,9 @@ async def _admit(
 ) -> BeamConstraint:
     structured = params.structured_outputs
     assert structured is not None
-    extra_args = _EXTRA_ARGS.get(params)
-    return await asyncio.to_thread(BeamConstraint, processor, structured, extra_args, log)
+    admission = admit(processor, structured, _EXTRA_ARGS.get(params), log)
+    await admission.prepare()
+    return await asyncio.to_thread(BeamConstraint, processor, admission)
 
 
 def _keep_constraint(
@@ -99,7 +102,7 @@ async def _search(
 def _constrained_client(
     client: EngineClient, constraint: BeamConstraint, prompt: EngineInput
 ) -> EngineClient:
-    generate = _constrained_steps(client.generate, constraint, len(_tokens(prompt)))
+    generate = _constrained_steps(client.generate, constraint, len(tokens_of(prompt)))
     stand_in = SimpleNamespace(generate=generate, input_processor=client.input_processor)
     return cast("EngineClient", stand_in)  # vLLM's search uses no more of it
 
@@ -113,7 +116,7 @@ def _constrained_steps(
         beam: EngineInput, params: SamplingParams, /, *args: _Rest.args, **kwargs: _Rest.kwargs
     ) -> _Outputs:
         """One step of one beam, with only the candidates that the constraint allows."""
-        row = await asyncio.to_thread(constraint.mask_after, _tokens(beam)[prompt_length:])
+        row = await asyncio.to_thread(constraint.mask_after, tokens_of(beam)[prompt_length:])
         allowed = np.flatnonzero(np.unpackbits(row.view(np.uint8), bitorder="little"))
         if len(allowed) > 0:
             params = params.clone()  # all beams share it
@@ -130,9 +133,3 @@ def _drop_forbidden_candidates(output: CompletionOutput, row: Row) -> None:
     if output.logprobs:
         candidates = output.logprobs[0]
         output.logprobs = [{token: candidates[token] for token in candidates if allows(row, token)}]
-
-
-def _tokens(prompt: EngineInput) -> list[int]:
-    """No tokens for embeddings, which vLLM's search goes on to refuse."""
-    decoder_prompt = prompt["decoder_prompt"] if prompt["type"] == "enc_dec" else prompt
-    return decoder_prompt.get("prompt_token_ids", [])

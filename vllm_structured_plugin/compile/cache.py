@@ -1,0 +1,73 @@
+"""Keeps what compiles came to, within a number of bytes."""
+
+from __future__ import annotations
+
+import math
+import sys
+from typing import NamedTuple
+
+from cachetools import TLRUCache
+
+from vllm_structured_plugin.compile.compiled import Compiled
+from vllm_structured_plugin.errors import Problem
+from vllm_structured_plugin.program.program import Program
+
+# A refusal is kept as its problems: an exception would keep its traceback's frames alive.
+Outcome = Compiled | tuple[Problem, ...]
+
+# Allowances for the objects around an entry's code, and around a problem's texts.
+_ENTRY_BYTES = 1024
+_PROBLEM_BYTES = 256
+# Close to a limit, time and memory also depend on what the compile process had cached.
+_LIFETIME_S = {"timeout": 300, "crash": 300}
+
+
+class Entry(NamedTuple):
+    outcome: Outcome
+    obstacle: Problem | None = None  # what kept the constraint from compiling in full
+
+
+class Cache:
+    """For one thread at a time."""
+
+    def __init__(self, most_bytes: int) -> None:
+        self._entries: TLRUCache[bytes, Entry] = TLRUCache(
+            most_bytes,
+            ttu=lambda _key, entry, now: now + _lifetime_s(entry),
+            getsizeof=_size_bytes,
+        )
+
+    @property
+    def size_bytes(self) -> int:
+        return int(self._entries.currsize)
+
+    def get(self, key: bytes) -> Outcome | None:
+        entry = self._entries.get(key)
+        return None if entry is None else entry.outcome
+
+    def put(self, key: bytes, entry: Entry) -> None:
+        is_host_fault = entry.obstacle is not None and entry.obstacle.category == "busy"
+        if not is_host_fault and _size_bytes(entry) <= self._entries.maxsize:
+            self._entries[key] = entry
+
+
+def _lifetime_s(entry: Entry) -> float:
+    if entry.obstacle is None:
+        return math.inf
+    return _LIFETIME_S.get(entry.obstacle.category, math.inf)
+
+
+def _size_bytes(entry: Entry) -> int:
+    outcome = entry.outcome
+    if not isinstance(outcome, Compiled):
+        return _ENTRY_BYTES + _problem_bytes(outcome)
+    size = _ENTRY_BYTES + _problem_bytes(outcome.dropped + outcome.cautions)
+    if isinstance(outcome.target, Program):
+        return size + outcome.target.size_bytes
+    if outcome.template is not None:
+        size += outcome.template.size_bytes
+    return size + sys.getsizeof(outcome.target.text)
+
+
+def _problem_bytes(problems: tuple[Problem, ...]) -> int:
+    return sum(_PROBLEM_BYTES + sys.getsizeof(f"{problem.tool} {problem}") for problem in problems)

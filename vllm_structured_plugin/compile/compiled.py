@@ -1,0 +1,35 @@
+"""What a compile leaves, for all the requests with its constraint to share."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+
+from vllm_structured_plugin.compile.route import Source
+from vllm_structured_plugin.constraint import Change
+from vllm_structured_plugin.engines import matcher
+from vllm_structured_plugin.errors import Problem
+from vllm_structured_plugin.program.program import Program
+
+
+@dataclass(eq=False)
+class Compiled:
+    """A `Translation`, and what the server adds."""
+
+    # As in `Translation`. An engine is sent only the first.
+    target: Program | Source
+    dropped: tuple[Problem, ...] = ()
+    changes: frozenset[Change] = frozenset()
+    cautions: tuple[Problem, ...] = ()
+
+    spells_special: bool = False  # whether a literal in it holds the text of a special token
+    template: matcher.Template | None = None  # of a Source, in an engine
+    tokens_needed: int | None = None  # by the shortest output, once it is known; 0 if too many
+
+    @cached_property
+    def identity(self) -> bytes:
+        """A hash of the target."""
+        if isinstance(self.target, Program):
+            return self.target.identity
+        return hashlib.sha256(repr(self.target).encode()).digest()

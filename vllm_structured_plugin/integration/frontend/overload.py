@@ -1,0 +1,69 @@
+"""Tells a client over HTTP to try again, when the server cannot compile its constraint now.
+
+vLLM's routes give such an error its status 503 and their own shape, but no header.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import TYPE_CHECKING
+
+from vllm_structured_plugin.integration.shared import patching
+from vllm_structured_plugin.integration.shared.patch_points import FrontEnd
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
+    from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+_RETRY_AFTER = (b"retry-after", b"5")  # seconds; by then some of the slow compiles have ended
+
+
+@dataclass
+class _Exchange:
+    """Shared by all the tasks and threads that work on one HTTP request."""
+
+    should_retry: bool = False
+
+
+_exchange: ContextVar[_Exchange | None] = ContextVar("exchange", default=None)
+
+
+def install() -> None:
+    patching.wrap(FrontEnd.APP, _add_middleware)
+
+
+def client_can_retry() -> bool:
+    """A program that holds the engine cannot, and nor can `vllm run-batch`. They wait instead."""
+    return _exchange.get() is not None
+
+
+def ask_to_retry() -> None:
+    if exchange := _exchange.get():
+        exchange.should_retry = True
+
+
+def _add_middleware(stock: Callable[[FastAPI], None], app: FastAPI) -> None:
+    stock(app)
+    app.add_middleware(_RetryAfter)
+
+
+class _RetryAfter:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = _Exchange()
+
+        async def send_with_header(message: Message) -> None:
+            if exchange.should_retry and message.get("status") == HTTPStatus.SERVICE_UNAVAILABLE:
+                message["headers"] = [*message.get("headers", ()), _RETRY_AFTER]
+            await send(message)
+
+        token = _exchange.set(exchange)
+        try:
+            await self._app(scope, receive, send_with_header)
+        finally:
+            _exchange.reset(token)

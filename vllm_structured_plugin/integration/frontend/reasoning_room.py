@@ -1,0 +1,51 @@
+"""The tokens that `finish_within_budget` must keep to end a model's reasoning.
+
+The engine works this out too, but a stream has had its status by the time that it refuses.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from vllm.reasoning import ReasoningParserManager
+
+from vllm_structured_plugin.integration.shared.markers import at_start
+from vllm_structured_plugin.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from vllm.v1.engine.input_processor import InputProcessor
+
+
+class Hints(NamedTuple):
+    """What the caller of `generate` tells the engine about reasoning."""
+
+    has_ended: bool | None = None
+    parser_arguments: Mapping[str, object] | None = None
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, object]) -> Hints:
+        has_ended = arguments.get("reasoning_ended")
+        parser_arguments = arguments.get("reasoning_parser_kwargs")
+        return cls(
+            has_ended if isinstance(has_ended, bool) else None,
+            parser_arguments if isinstance(parser_arguments, Mapping) else None,
+        )
+
+
+def tokens_needed(
+    processor: InputProcessor, prompt: Sequence[int], hints: Hints, vocabulary: Vocabulary
+) -> int:
+    """Raises RefusalError if the output starts in reasoning that cannot be ended."""
+    config = processor.structured_outputs_config
+    if not config.reasoning_parser or config.enable_in_reasoning or hints.has_ended:
+        return 0
+    tokenizer = processor.get_tokenizer()
+    try:
+        parser_class = ReasoningParserManager.get_reasoning_parser(config.reasoning_parser)
+        parser = parser_class(tokenizer=tokenizer, **(hints.parser_arguments or {}))
+        is_reasoning = hints.has_ended is False or not parser.is_reasoning_end(prompt)
+        markers = at_start(parser, prompt, vocabulary, is_reasoning=is_reasoning)
+    except Exception:  # the engine meets the same, and ends the request with the reason
+        return 0
+    return markers.in_tokens(tokenizer).shortest_reasoning() if markers else 0
