@@ -62,6 +62,14 @@ class Server:
         body = {"model": self.model, **body}
         return httpx.post(f"{self.url}{path}", json=body, timeout=_PATIENCE_S)
 
+    def compile_processes(self):
+        found = []
+        for child in psutil.Process(self.process.pid).children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                if "compile.process" in " ".join(child.cmdline()):
+                    found.append(child)
+        return found
+
     def series(self):
         """Each value on /metrics, by its name with its labels."""
         lines = httpx.get(f"{self.url}/metrics").text.splitlines()
@@ -110,11 +118,7 @@ def serve(log, *flags, model=MODEL, **configs):
     ]
     with running(log, *small, *flags, model=model, **configs) as server:
         yield server
-        compile_processes = [
-            child
-            for child in psutil.Process(server.process.pid).children(recursive=True)
-            if "compile.process" in " ".join(child.cmdline())
-        ]
+        compile_processes = server.compile_processes()
         assert compile_processes
         server.process.terminate()
         _, remaining = psutil.wait_procs(compile_processes, timeout=30)

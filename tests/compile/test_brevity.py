@@ -29,10 +29,10 @@ def test_a_refusal_is_short_cached_and_can_be_sent():
     assert message.endswith("(And 195 more.)")
 
 
-def test_the_check_command_is_told_every_problem_in_full():
+def test_the_check_command_is_told_every_problem():
     with closing(Compiler(Vocabulary.of_bytes(), Options(), Stats(), is_brief=False)) as shared:
         problems = shared.submit(WRONG).exception().problems
-    assert [KEY in problem.pointer for problem in problems] == [True] * len(MISTAKES)
+    assert [problem.pointer.rpartition("/")[2] for problem in problems] == list(MISTAKES)
 
 
 def test_every_relaxed_tool_is_still_known_and_every_problem_counted():

@@ -75,3 +75,5 @@ def test_data_parallel_engines_behind_several_api_servers(tmp_path):
         with pytest.raises(openai.BadRequestError):
             server.complete("x", structured_outputs={"json": {"$ref": "#"}})
         assert server.metric("structured_plugin_mask_rows_total") > 40
+        compiles = 'structured_plugin_compile_seconds_count{{process="engine_{}"}}'
+        assert [server.series()[compiles.format(engine)] for engine in range(2)] == [0, 0]

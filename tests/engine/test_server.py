@@ -6,7 +6,8 @@ import json
 import re
 import time
 import uuid
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 
 import httpx
 import openai
@@ -18,6 +19,7 @@ from harness.core import MODEL
 from harness.server import running, serve
 from harness.text import record, tag
 from tests.support import thinking
+from tests.support.compiles import endless_schema
 from tests.support.people import PERSON, PROMPTS, is_person
 
 pytestmark = pytest.mark.engine
@@ -535,6 +537,39 @@ def test_a_refusal_is_a_400_on_every_route(server, new_log, route, tags, options
     assert len(re.findall(r"Request \S+: constraint [0-9a-f]{12} is refused", new_log())) == 1
     assert "private words" not in new_log()
     assert "Traceback" not in new_log()
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_fault_of_the_host_is_a_503_on_every_route(server, new_log, route):
+    path, body, extra = ROUTES[route]
+    schema = new_schema(never=endless_schema())
+    with ThreadPoolExecutor(1) as pool:
+        replying = pool.submit(server.post, path, **{**body(schema, 2, {}), **extra})
+        while not wait([replying], timeout=0.02).done:
+            for process in server.compile_processes():
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+    reply = replying.result()
+    assert reply.status_code == 503
+    assert int(reply.headers["Retry-After"]) > 0
+    error = reply.json()["error"]
+    assert "Try again" in error["message"]
+    assert error["type"] == (
+        "overloaded_error" if path == "/v1/messages" else "Service Unavailable"
+    )
+    assert "Traceback" not in new_log()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_budget_with_no_room_to_end_reasoning_is_a_400(server, stream):
+    request = {"structured_outputs": {"regex": "7"}, "max_tokens": 2, "stream": stream, **WITHIN}
+    assert server.post("/v1/completions", prompt="Hi", **request).status_code == 200
+    reply = server.post("/v1/completions", prompt=thinking.START, **request)
+    assert reply.status_code == 400
+    assert "needs 3 tokens" in reply.json()["error"]["message"]
+    assert (
+        server.series()['structured_plugin_refusals_total{process="engine_0",reason="budget"}'] == 0
+    )
 
 
 @pytest.mark.skipif(

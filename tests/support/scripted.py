@@ -66,7 +66,7 @@ class Engine:
     def open(self):
         """Begin a request. `add` gives it each of its turns."""
         self.key = str(next(self._numbers))
-        self._scheduler = self._new_scheduler()
+        self._scheduler = self.new_scheduler()
         self._next_step = None
 
     def add(self, prompt, params, *, resumable=False, **reasoning):
@@ -146,7 +146,7 @@ class Engine:
         logprobs = LogprobsLists(tokens, -np.ones(tokens.shape), np.ones(len(sampled), int), [0])
         return ModelRunnerOutput([self.key], [sampled], logprobs)
 
-    def _new_scheduler(self):
+    def new_scheduler(self):
         config = self.core.config
         config.cache_config.num_gpu_blocks = _BLOCKS
         config.cache_config.enable_prefix_caching = False

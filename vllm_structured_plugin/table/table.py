@@ -124,8 +124,8 @@ class Table:
 
         # These hold ids, so they die when the table is cleared.
         self._loader = Loader(self._memory)
-        self._starts: dict[tuple[bytes, frozenset[int]], StateId] = {}
-        self._end_sets: dict[frozenset[int], SetId] = {}
+        self._starts: dict[tuple[bytes, SetId], StateId] = {}
+        self._end_sets: dict[bytes, SetId] = {}
         self._free_masks: dict[tuple[int, ...], MaskId] = {}
         self.anything = NO_MASK  # the mask that allows every token
 
@@ -163,9 +163,9 @@ class Table:
 
     def start(self, program: Program, ends: frozenset[int]) -> StateId:
         """The state before the first byte of an output that one of the tokens `ends` will end."""
-        key = program.identity, ends
+        end_set = self._end_set(ends)
+        key = program.identity, end_set
         if key not in self._starts:
-            end_set = self._end_set(ends)
             entry = self._loader.address_of(program, program.entry)
             self._starts[key] = self._start(entry, end_set)
         return self._starts[key]
@@ -235,13 +235,15 @@ class Table:
         return self._sets[start : start + THREAD_WORDS * self._sets[set_id + at.SIZE]].tolist()
 
     def _end_set(self, ends: frozenset[int]) -> SetId:
-        if ends not in self._end_sets:
+        # Kernels set the bit of each end token, so it has to lie within a row.
+        tokens = sorted(filter(self._is_token, ends))
+        key = np.array(tokens, np.int32).tobytes()  # a client's set would outweigh its words here
+        if key not in self._end_sets:
             words = []
-            # Kernels set the bit of each end token, so it has to lie within a row.
-            for end in sorted(filter(self._is_token, ends)):
+            for end in tokens:
                 words += [threads.frame(at.AT_END_TOKEN, NO_SET), end]
-            self._end_sets[ends] = self._intern(np.array(words, np.int64))
-        return self._end_sets[ends]
+            self._end_sets[key] = self._intern(np.array(words, np.int64))
+        return self._end_sets[key]
 
     def _bind_kernels(self) -> None:
         """Compile them, or load them from disk. The arguments here are examples of their types."""

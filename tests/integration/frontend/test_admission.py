@@ -6,6 +6,7 @@ vLLM's handlers and `AsyncLLM` are the real ones. Only the engine core behind th
 import asyncio
 import copy
 import json
+import re
 import uuid
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -36,11 +37,12 @@ from vllm.v1.engine.core_client import EngineCoreClient
 from vllm.v1.outputs import LogprobsLists
 
 from harness.core import MODEL, engine_config
-from harness.text import record
+from harness.text import record, tag
+from tests.support.compiles import endless_schema, until
 from tests.support.logs import plugin_log
 from tests.support.people import PERSON
 from vllm_structured_plugin.config import Options
-from vllm_structured_plugin.integration.shared import selection
+from vllm_structured_plugin.integration.shared import messages, selection
 
 UNSUPPORTED = record(tags={"uniqueItems": True})
 RELAX = {"on_unsupported": "relax"}
@@ -366,3 +368,71 @@ def test_verify_alone_compiles_even_what_was_admitted_before(front):
     spoil_schema(params)
     with pytest.raises(VLLMValidationError, match="uniqueItems"):
         front.verify(params)
+
+
+@pytest.mark.parametrize("way", ["abort", "cancel"])
+def test_a_request_that_goes_takes_its_compile_with_it(front, run, way):
+    async def leave_meanwhile():
+        outputs = front.engine.generate(one_token_prompt(), sampling(endless_schema(), n=2), "gone")
+        task = asyncio.create_task(read(outputs))
+        await asyncio.sleep(0)  # it runs until it waits for the compile
+        if way == "abort":
+            await front.engine.abort("gone")
+        else:
+            task.cancel()
+        await asyncio.wait([task])
+        return task
+
+    task = run(leave_meanwhile())
+    if way == "abort":
+        (last,) = task.result()
+        assert [output.finish_reason for output in last.outputs] == ["abort", "abort"]
+    assert front.core.requests == []
+    # It has ended, and has left no verdict in the cache.
+    stats = selection.front_end_service(front.engine.input_processor).stats
+    report = until(lambda: (drained := stats.drain()) and drained["timings"] and drained)
+    assert report["levels"] == {}
+
+
+def test_each_sample_goes_to_its_engine_with_what_was_compiled(front, run):
+    run(front.chat(**CHAT, n=3, seed=1, structured_outputs={"json": PERSON}))
+    parcels = [messages.read_parcel(request.sampling_params) for request in front.core.requests]
+    assert parcels == [parcels[0]] * 3
+    assert parcels[0].is_program
+
+
+@pytest.mark.parametrize("constraint", [None, {"json": PERSON}])
+@pytest.mark.parametrize(
+    ("route", "body"), [("chat", CHAT), ("complete", {"prompt": "a"}), ("respond", RESPONSE)]
+)
+def test_a_client_cannot_set_our_private_keys(front, run, route, body, constraint):
+    ours = [f"_structured_plugin_{name}" for name in ("compiled", "drafts", "align", "hidden", "x")]
+    given = {**dict.fromkeys(ours, "forged"), "theirs": 1}
+    run(getattr(front, route)(**body, structured_outputs=constraint, vllm_xargs=given))
+    (request,) = front.core.requests
+    assert request.sampling_params.extra_args["theirs"] == 1
+    assert "forged" not in request.sampling_params.extra_args.values()
+
+
+HALF = "\ud800"
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        {"json": PERSON, "whitespace_pattern": HALF},
+        {"json": PERSON, "whitespace_pattern": f"({HALF}"},
+        {"regex": "a", "whitespace_pattern": HALF},
+        {"regex": f"(?P<{HALF}>"},
+        {"choice": [HALF]},
+        {"grammar": f'root ::= "a" # {HALF}'},
+        {"json": {"properties": {HALF: {"type": HALF}}}},
+        {"json": {"$ref": f"#/{HALF}"}},
+        {"structural_tag": json.dumps(tag({"type": "any_text", HALF: 1}))},
+    ],
+    ids=ascii,
+)
+def test_half_of_a_surrogate_pair_gets_a_refusal_that_can_be_sent(front, run, constraint):
+    answer = run(front.chat(**CHAT, structured_outputs=constraint))
+    assert answer.error.code == 400
+    assert re.search(rb"surrogate|ud800", answer.error.message.encode())
