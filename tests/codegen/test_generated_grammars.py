@@ -4,11 +4,15 @@ Each grammar is made together with its meaning: a function that lists its short 
 """
 
 from collections.abc import Callable
+from itertools import islice
 from typing import NamedTuple
 
 from harness.text import END, Language, allowed, mask
 from tests.support.yields import Yield, seeded_generators
-from vllm_structured_plugin.program.program import Program
+from vllm_structured_plugin.decoding.table_cursor import TableCursor
+from vllm_structured_plugin.errors import RefusalError
+from vllm_structured_plugin.table.table import Table
+from vllm_structured_plugin.vocabulary import Vocabulary
 
 ALPHABET = "abé"
 LONGEST = 4  # characters in the texts that are judged
@@ -128,6 +132,30 @@ class GrammarMaker:
         return Expression(spelling, lambda rules: texts)
 
 
+class TangleMaker(GrammarMaker):
+    """Any rule may call any other at any place, and a rule may be empty or never end."""
+
+    def rules(self):
+        self._names = RULE_NAMES
+        return {name: self._tangled_rule() for name in RULE_NAMES}
+
+    def _tangled_rule(self):
+        rng = self._rng
+        options = [self._sequence([], depth=0) for _ in range(rng.random() < 0.8)]
+        for _ in range(rng.randint(1, 2)):
+            call = reference(rng.choice(RULE_NAMES))
+            before = [self._item(RULE_NAMES, 1) for _ in range(rng.random() < 0.3)]
+            after = [self._item(RULE_NAMES, 0) for _ in range(rng.random() < 0.8)]
+            if rng.random() < 0.2:
+                after.append(call)
+            options.append(sequence([*before, call, *after]))
+        return alternatives(options)
+
+
+def spelled(rules):
+    return "\n".join(f"{name} ::= {body.spelling}" for name, body in rules.items())
+
+
 def derivable(rules):
     """The short texts of `root`: apply the rules until that gives nothing new."""
     known = {name: set() for name in rules}
@@ -160,11 +188,9 @@ def test_a_grammar_allows_just_the_texts_that_it_derives():
     for rng in seeded_generators(2):
         maker = GrammarMaker(rng)
         rules = maker.rules()
-        grammar = "\n".join(f"{name} ::= {body.spelling}" for name, body in rules.items())
+        grammar = spelled(rules)
         seen.note("example")
         language = Language("grammar", grammar)  # none may be refused
-        if not isinstance(language.program, Program):
-            continue  # its left recursion is indirect, so xgrammar runs it
         expected = derivable(rules)
         assert set(producible(language.cursor())) == expected, grammar
         seen.note("compiled", *maker.kinds)
@@ -173,3 +199,25 @@ def test_a_grammar_allows_just_the_texts_that_it_derives():
     seen.require({"compiled": 0.6, "some texts but not all": 0.5, "recursion": 0.4})
     parts = ["left recursion", "reference", "group", *LITERALS, *CLASSES, *QUANTIFIERS]
     seen.require(dict.fromkeys(parts, 0.1))
+
+
+def test_so_does_one_with_any_kind_of_left_recursion():
+    # Some of these are too ambiguous for a server's work limit.
+    patient_table = Table(Vocabulary.of_bytes(), 2**26, 1000)
+    seen = Yield()
+    for rng in islice(seeded_generators(), 0, None, 4):  # each takes long to judge
+        rules = TangleMaker(rng).rules()
+        grammar = spelled(rules)
+        expected = derivable(rules)
+        seen.note("example")
+        try:
+            language = Language("grammar", grammar)
+        except RefusalError as error:
+            assert not expected and "never end" in str(error), grammar
+            continue
+        cursor = TableCursor(patient_table, language.program, frozenset({END}))
+        assert set(producible(cursor)) == expected, grammar
+        seen.note("may be empty" if "" in expected else "is never empty")
+        if 1 < len(expected) < 100:
+            seen.note("some texts but not all")
+    seen.require({"may be empty": 0.05, "is never empty": 0.3, "some texts but not all": 0.4})

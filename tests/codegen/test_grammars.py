@@ -12,9 +12,11 @@ from xgrammar.testing import _is_grammar_accept_string
 
 from harness.text import Language
 from vllm_structured_plugin import lark_lexer
+from vllm_structured_plugin.table.bits import allows
 
 SUMS = 'root ::= root "+" term | term\nterm ::= [0-9]+ | "(" root ")"'
 MUTUAL = 'root ::= other "a" | "c"\nother ::= root "b"'
+IN_TOKENS = "root ::= Token(83) (Token(82) Token(81))*"  # "c", "b" and "a"
 
 
 @pytest.mark.parametrize(
@@ -26,6 +28,7 @@ MUTUAL = 'root ::= other "a" | "c"\nother ::= root "b"'
         (MUTUAL, ["cbaba"], ["cb"]),
         ('root ::= "x" | loop\nloop ::= "y" loop', ["x"], ["y"]),
         ('root ::= "<repo_name>" [a-z]+', ["<repo_name>ab"], ["ab"]),
+        ('root ::= TagDispatch(("<repo_name>", n))\nn ::= "1"', ["a<repo_name>1"], ["<repo_name>"]),
         ('start: NUMBER ("," NUMBER)*\n%import common.NUMBER', ["1.5,2"], ["1,"]),
         ('start: "a"~2..3', ["aa", "aaa"], ["a", "aaaa"]),
         ("start: 'it\\'s' | 'a\"b'", ["it's", 'a"b'], ["its"]),
@@ -45,6 +48,8 @@ def test_grammars_as_people_write_them(core, grammar, good, bad):
         ('root ::= "a" root', "never end"),
         ('root ::= "a"\n  missing', "line 2, column 3"),
         ('top ::= "a"', '"root"'),
+        ('root ::= Regex("a", "b")', "column 10: write it as Regex"),
+        ('root ::= TagDispatch(("a", missing))', "'missing' is not defined"),
         ("start: start", "never end"),
         ('start: "x" | "a" more\nmore: "b" more', "never end: more"),
         ('%import common.INT -> N\n?start: [N] start -> again // "x" | "y"', "never end: start"),
@@ -64,6 +69,14 @@ def test_a_grammar_is_refused_with_the_cause(core, grammar, cause):
         'root ::= item{2,3} "c"?\nitem ::= "a"* "b" | ""',
         'root ::= root root | "a" | "b" root "c"',
         'root ::= "a" root "b" | "a" root "c" | "a"',
+        MUTUAL,
+        'root ::= "c"? root "a" | "b"',
+        'root ::= first "b" | "c"\nfirst ::= "a"+ (="b")',
+        'root ::= Regex("(a|b.)+") "c"',
+        'root ::= Regex("A[^a]", flags="i") | Regex("b.", json_string=true)',
+        'root ::= Substring("ab", "c", "a") "b"?',
+        'root ::= "c" TagDispatch(("ab", rest), excludes=("cc",))\nrest ::= "c" | "aa"',
+        'root ::= TagDispatch(("a", rest), ("bc", rest), loop_after_dispatch=false)\nrest ::= "b"',
     ],
 )
 def test_gbnf_means_what_it_means_to_xgrammar(grammar):
@@ -74,7 +87,29 @@ def test_gbnf_means_what_it_means_to_xgrammar(grammar):
             assert (text in language) == _is_grammar_accept_string(judge, text), text
 
 
-@pytest.mark.parametrize("grammar", ['start: "a" ("b" | "cd")+ "."', MUTUAL])
+OPERATORS = ["+", "-", "*", "/", "%", "=", "<", ">", "<=", ">=", "<>", "AND", "OR", "LIKE", "||"]
+ATOMS = 'e15 ::= [a-z_]+ | [0-9]+ | "(" e0 ")"\nws ::= [ \\n]*\nroot ::= e0 ";"'
+# The rules of one operator: {0} is its level, and {1} the next.
+WAYS_TO_WRITE_EXPRESSIONS = {
+    "left": 'e{0} ::= e{0} ws "{2}" ws e{1} | e{1}',
+    "right": 'e{0} ::= e{1} ws "{2}" ws e{0} | e{1}',
+    "indirect": 'e{0} ::= b{0} | e{1}\nb{0} ::= e{0} ws "{2}" ws e{1}',
+    "ambiguous": 'e{0} ::= b{0} | e{1}\nb{0} ::= e0 ws "{2}" ws e0',
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_WRITE_EXPRESSIONS.values(), ids=WAYS_TO_WRITE_EXPRESSIONS)
+def test_a_long_expression_over_many_operators_is_served(core, way):
+    levels = [way.format(level, level + 1, operator) for level, operator in enumerate(OPERATORS)]
+    request = core.start({"grammar": "\n".join([*levels, ATOMS])})
+    text = "".join(f"(price {operator} 2) {operator} " for operator in OPERATORS * 4)
+    for token in core.encode(f"{text}tax;"):
+        assert allows(core.rows(request)[0], token)
+        assert core.commit(request, [token])
+    assert core.allowed(request) == [core.eos]
+
+
+@pytest.mark.parametrize("grammar", ['start: "a" ("b" | "cd")+ "."', IN_TOKENS])
 def test_outputs_of_a_grammar_library_end_and_match(core, grammar):
     rng = random.Random(0)
     for _ in range(10):

@@ -25,9 +25,9 @@ _LAST_BYTE = 255
 
 
 @dataclass(eq=False)
-class _Node(Generic[_Symbol]):
-    children: dict[_Symbol, _Node[_Symbol]] = field(default_factory=dict)  # in the patterns' trie
-    moves: dict[_Symbol, _Node[_Symbol]] = field(default_factory=dict)  # the rest lead to the root
+class Node(Generic[_Symbol]):
+    children: dict[_Symbol, Node[_Symbol]] = field(default_factory=dict)  # in the patterns' trie
+    moves: dict[_Symbol, Node[_Symbol]] = field(default_factory=dict)  # the rest lead to the root
     matches: list[Sequence[_Symbol]] = field(default_factory=list)  # the patterns that end here
 
 
@@ -40,7 +40,7 @@ def write(
 ) -> Address:
     """`triggers` says where to go on after each. Where the text ends without one, `then` does."""
     patterns = [*triggers, *excludes]
-    nodes = _aho_corasick(patterns)
+    nodes = aho_corasick(patterns)
     addresses = {}
     for node in nodes:
         if node.matches:  # if those are all excluded strings, this fails
@@ -62,22 +62,36 @@ def write(
 
 def without(excludes: Iterable[str]) -> Automaton:
     """The same over characters, for a text whose length is counted."""
-    root, *_ = _aho_corasick(excludes)
+    root, *_ = aho_corasick(excludes)
 
-    def successors(node: _Node[str]) -> Iterator[tuple[CharSet, _Node[str]]]:
-        yield charset.invert(charset.of("".join(node.moves))), root
-        for character, target in node.moves.items():
-            if not target.matches:
-                yield charset.of(character), target
+    def successors(node: Node[str]) -> Iterator[tuple[CharSet, Node[str]]]:
+        return ((chars, target) for chars, target in edges(node, root) if not target.matches)
 
     return explore(root, successors, accepts=lambda node: True)
 
 
-def _aho_corasick(patterns: Iterable[Sequence[_Symbol]]) -> list[_Node[_Symbol]]:
+def edges(node: Node[str], root: Node[str]) -> Iterator[tuple[CharSet, Node[str]]]:
+    """Where each character leads."""
+    yield charset.invert(charset.of("".join(node.moves))), root
+    for character, target in node.moves.items():
+        yield charset.of(character), target
+
+
+def after(root: Node[str], pattern: str) -> Node[str] | None:
+    """The node at the end of one of the patterns. None if another matches before that."""
+    node = root
+    for character in pattern:
+        if node.matches:
+            return None
+        node = node.children[character]
+    return node
+
+
+def aho_corasick(patterns: Iterable[Sequence[_Symbol]]) -> list[Node[_Symbol]]:
     """The nodes that can be reached, from the root on. Nothing leads on from a match."""
     root = _trie(patterns)
     nodes = [root]
-    fallbacks = {root: _Node[_Symbol]()}  # the node of the longest shorter end of the same text
+    fallbacks = {root: Node[_Symbol]()}  # the node of the longest shorter end of the same text
     for node in nodes:  # breadth first: the list grows as it is read
         fallback = fallbacks[node]
         node.matches += fallback.matches
@@ -90,14 +104,14 @@ def _aho_corasick(patterns: Iterable[Sequence[_Symbol]]) -> list[_Node[_Symbol]]
     return nodes
 
 
-def _trie(patterns: Iterable[Sequence[_Symbol]]) -> _Node[_Symbol]:
-    root = _Node[_Symbol]()
+def _trie(patterns: Iterable[Sequence[_Symbol]]) -> Node[_Symbol]:
+    root = Node[_Symbol]()
     for pattern in dict.fromkeys(patterns):
         spend(len(pattern))
         node = root
         for symbol in pattern:
             if symbol not in node.children:
-                node.children[symbol] = _Node()
+                node.children[symbol] = Node()
             node = node.children[symbol]
         node.matches.append(pattern)
     return root

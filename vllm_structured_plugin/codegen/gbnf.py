@@ -2,53 +2,96 @@
 
 from __future__ import annotations
 
-from functools import lru_cache, partial
+from collections.abc import Sequence
+from functools import partial
 
-from vllm_structured_plugin.codegen import gbnf_rules, gbnf_syntax, regular
-from vllm_structured_plugin.codegen.gbnf_syntax import Characters, Expression, Reference, Repeat
+from vllm_structured_plugin.codegen import (
+    gbnf_operators,
+    gbnf_recursion,
+    gbnf_rules,
+    gbnf_syntax,
+    regular,
+)
+from vllm_structured_plugin.codegen.gbnf_tree import (
+    Characters,
+    Expression,
+    Items,
+    Reference,
+    Repeat,
+    Rules,
+)
+from vllm_structured_plugin.meter import spend
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.assembler import Assembler
 from vllm_structured_plugin.program.instructions import Address
 from vllm_structured_plugin.program.program import Program
 
+_ITEMS_PER_UNIT = 8  # to copy an item is less work than to write an instruction
+
 
 def is_supported(grammar: str) -> bool:
-    """Not if rules call each other before reading anything: that needs a chart parser."""
-    if gbnf_syntax.uses_extensions(grammar):
-        return False
-    return not gbnf_rules.is_left_recursive(_rules(grammar))
+    """Whether it is about text alone. If not, it goes to xgrammar."""
+    return not gbnf_syntax.needs_xgrammar(grammar)
 
 
 def for_grammar(grammar: str) -> Program:
-    rules = _rules(grammar)
-    asm = Assembler()
-    labels = {name: asm.label() for name in rules}
+    rules = gbnf_rules.pruned(gbnf_syntax.parse(grammar))
+    rules = gbnf_operators.as_loops(rules)
+    rules = gbnf_recursion.without_left_recursion(rules)
+    return _Writer(rules).program()
 
-    def write(expression: Expression, then: Address) -> Address:
+
+def _role(literal: bytes) -> int:
+    """Single characters must not add up to a special token that the grammar never names."""
+    return op.MARKUP if len(literal) > 1 else op.VALUE
+
+
+class _Writer:
+    def __init__(self, rules: Rules) -> None:
+        self._rules = rules
+        self._asm = Assembler()
+        self._labels = {name: self._asm.label() for name in rules}
+
+    def program(self) -> Program:
+        asm = self._asm
+        for name, body in self._rules.items():
+            asm.bind(self._labels[name], self._write(body, asm.done))
+        return asm.finish(self._labels["root"])
+
+    def _write(self, expression: Expression, then: Address) -> Address:
+        asm = self._asm
         match expression:
             case bytes():
-                # Single characters must not add up to a special token that the grammar never names.
-                role = op.MARKUP if len(expression) > 1 else op.VALUE
-                return asm.literal(role, expression, then)
+                return asm.literal(_role(expression), expression, then)
             case Characters(chars):
                 return regular.characters(asm, [(chars, then)], op.VALUE, in_json=False)
             case Reference(name):
-                return asm.call(labels[name], then)
+                return asm.call(self._labels[name], then)
             case Repeat(body, least, most):
-                return asm.repeat(partial(write, body), least, most, then)
+                return asm.repeat(partial(self._write, body), least, most, then)
+        return self._any_of(expression.options, then)
+
+    def _any_of(self, options: Sequence[Items], then: Address) -> Address:
+        """What several options start with is read once, and literals as a trie.
+
+        So a thousand names are one thread, and so is `term "+" sum | term`.
+        """
+        asm = self._asm
+        if len(options) == 1:
+            for item in reversed(options[0]):
+                then = self._write(item, then)
+            return then
+        by_first: dict[Expression, list[Items]] = {}
+        for items in dict.fromkeys(options):
+            by_first.setdefault(items[0] if items else b"", []).append(items[1:])
         entries = []
-        for option in expression.options:
-            entry = then
-            for item in reversed(option):
-                entry = write(item, entry)
-            entries.append(entry)
+        tries: dict[int, dict[bytes, Address]] = {}  # by role
+        for first, rests in by_first.items():
+            spend(sum(map(len, rests)) // _ITEMS_PER_UNIT)
+            after_first = self._any_of(rests, then)
+            if isinstance(first, bytes):
+                tries.setdefault(_role(first), {})[first] = after_first
+            else:
+                entries.append(self._write(first, after_first))
+        entries += (asm.trie(role, targets) for role, targets in tries.items())
         return asm.fork(entries)
-
-    for name, body in rules.items():
-        asm.bind(labels[name], write(body, asm.done))
-    return asm.finish(labels["root"])
-
-
-@lru_cache(maxsize=1)  # `for_grammar` follows `is_supported`
-def _rules(grammar: str) -> gbnf_rules.Rules:
-    return gbnf_rules.simplified(gbnf_syntax.parse(grammar))

@@ -1,32 +1,41 @@
-"""Turns the parsed rules of a GBNF grammar into rules that a program can run without a dead end."""
+"""Finds which rules of a GBNF grammar can end or be empty, and removes its dead ends."""
 
 from __future__ import annotations
 
-import graphlib
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from vllm_structured_plugin.codegen.gbnf_syntax import (
+from vllm_structured_plugin.codegen.gbnf_tree import (
     Characters,
     Expression,
     Group,
     Reference,
     Repeat,
+    Rules,
 )
 from vllm_structured_plugin.errors import refusal
+from vllm_structured_plugin.meter import spend
 
-Rules: TypeAlias = Mapping[str, Expression]
 _Terminal: TypeAlias = bytes | Characters
 
 
-def simplified(parsed: Mapping[str, Group]) -> Rules:
-    """The rules, less whatever can never end, and with direct left recursion as a loop."""
-    rules = {name: _looped(name, body) for name, body in parsed.items()}
+@dataclass(slots=True)
+class _Goal:
+    """A part of a rule, which can end once so many more of its own parts are known to."""
+
+    missing: int
+    parents: list[_Goal] = field(default_factory=list)
+
+
+def pruned(rules: Rules) -> Rules:
+    """The rules, less whatever can never end."""
     ending = _rules_that_end(rules, _is_readable)
     if "root" not in ending:
         reason = 'can never end: every alternative of "root" leads to a rule that needs itself.'
         raise refusal("unsatisfiable", reason)
-    return {name: _pruned(body, ending) for name, body in rules.items() if name in ending}
+    bodies = ((name, _pruned(body, ending)) for name, body in rules.items())
+    return {name: body for name, body in bodies if body is not None}
 
 
 def endless(rules: Rules) -> list[str]:
@@ -35,26 +44,9 @@ def endless(rules: Rules) -> list[str]:
     return [name for name in rules if name not in ending]
 
 
-def is_left_recursive(rules: Rules) -> bool:
-    """Whether a rule can come to call itself before it has read anything."""
-    nullable = _rules_that_end(rules, _is_empty)
-    first_calls = {name: set(_first_calls(body, nullable)) for name, body in rules.items()}
-    try:
-        graphlib.TopologicalSorter(first_calls).prepare()
-    except graphlib.CycleError:
-        return True
-    return False
-
-
-def _looped(name: str, body: Group) -> Expression:
-    """`a ::= a x | y` is `a ::= y x*`."""
-    itself = (Reference(name),)
-    tails = tuple(option[1:] for option in body.options if option[:1] == itself)
-    if not tails:
-        return body
-    heads = tuple(option for option in body.options if option[:1] != itself)
-    only_option = (Group(heads), Repeat(Group(tails), least=0, most=None))
-    return Group((only_option,))
+def nullable(rules: Rules) -> set[str]:
+    """The names of those that match the empty text."""
+    return _rules_that_end(rules, lambda terminal: terminal == b"")
 
 
 def _is_readable(terminal: _Terminal) -> bool:
@@ -62,64 +54,56 @@ def _is_readable(terminal: _Terminal) -> bool:
     return isinstance(terminal, bytes) or bool(terminal.chars)
 
 
-def _is_empty(terminal: _Terminal) -> bool:
-    return terminal == b""
-
-
 def _rules_that_end(rules: Rules, may_use: Callable[[_Terminal], bool]) -> set[str]:
-    """The names of those that can end, with only the terminals that they may use."""
-    ending: set[str] = set()
-    names = list(rules)
-    has_grown = True
-    while has_grown:
-        has_grown = False
-        names.reverse()  # alternating directions gets through a long chain in two passes
-        for name in names:
-            if name not in ending and _can_end(rules[name], ending, may_use):
-                ending.add(name)
-                has_grown = True
-    return ending
+    """The names of those that can end with only the terminals that they may use. In linear time."""
+    goals = {name: _Goal(missing=1) for name in rules}
+    ready: list[_Goal] = []  # a goal is here once for each part of it that is found to end
+
+    def attach(expression: Expression, parent: _Goal) -> None:
+        match expression:
+            case Reference(name):
+                goals[name].parents.append(parent)
+            case Repeat(_, least=0):
+                ready.append(parent)
+            case Repeat(body):
+                attach(body, parent)
+            case Group(options):
+                spend(len(options))
+                any_option = _Goal(missing=1, parents=[parent])
+                for items in options:
+                    all_items = _Goal(missing=len(items), parents=[any_option])
+                    for item in items:
+                        attach(item, all_items)
+                    if not items:
+                        ready.append(any_option)
+            case _ if may_use(expression):
+                ready.append(parent)
+
+    for name, body in rules.items():
+        attach(body, goals[name])
+    while ready:
+        goal = ready.pop()
+        goal.missing -= 1
+        if goal.missing == 0:
+            ready += goal.parents
+    return {name for name, goal in goals.items() if goal.missing <= 0}
 
 
-def _can_end(
-    expression: Expression, ending: Container[str], may_use: Callable[[_Terminal], bool]
-) -> bool:
-    """`ending` has the rules that are known to."""
+def _pruned(expression: Expression, ending: Container[str]) -> Expression | None:
+    """Without the options and the optional repeats that can never end. None if it cannot."""
     match expression:
         case Reference(name):
-            return name in ending
-        case Repeat(body, least, _):
-            return least == 0 or _can_end(body, ending, may_use)
-        case Group(options):
-            return any(all(_can_end(item, ending, may_use) for item in items) for items in options)
-    return may_use(expression)
-
-
-def _pruned(expression: Expression, ending: Container[str]) -> Expression:
-    """Without the options and the optional repeats that can never end."""
-
-    def can_end(item: Expression) -> bool:
-        return _can_end(item, ending, _is_readable)
-
-    match expression:
+            return expression if name in ending else None
         case Repeat(body, least, most):
-            return Repeat(_pruned(body, ending), least, most) if can_end(body) else b""
+            repeated = None if most == 0 else _pruned(body, ending)
+            if repeated is None:
+                return b"" if least == 0 else None
+            return Repeat(repeated, least, most)
         case Group(options):
-            kept = (items for items in options if all(map(can_end, items)))
-            return Group(tuple(tuple(_pruned(item, ending) for item in items) for items in kept))
-    return expression
-
-
-def _first_calls(expression: Expression, nullable: Container[str]) -> Iterator[str]:
-    """The rules that it may call before it has read anything."""
-    match expression:
-        case Reference(name):
-            yield name
-        case Repeat(body, _, _):
-            yield from _first_calls(body, nullable)
-        case Group(options):
+            kept = []
             for items in options:
-                for item in items:
-                    yield from _first_calls(item, nullable)
-                    if not _can_end(item, nullable, _is_empty):
-                        break
+                left = [rest for item in items if (rest := _pruned(item, ending)) is not None]
+                if len(left) == len(items):
+                    kept.append(tuple(left))
+            return Group(tuple(kept)) if kept else None
+    return expression if _is_readable(expression) else None

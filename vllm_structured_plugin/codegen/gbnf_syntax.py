@@ -5,45 +5,31 @@ from __future__ import annotations
 import re
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import TypeAlias
 
+from vllm_structured_plugin.codegen import gbnf_macros
+from vllm_structured_plugin.codegen.gbnf_macros import Macro, Value
+from vllm_structured_plugin.codegen.gbnf_tree import (
+    Characters,
+    Expression,
+    Group,
+    Reference,
+    Repeat,
+    Rules,
+)
 from vllm_structured_plugin.errors import RefusalError, refusal
 from vllm_structured_plugin.regular import charset
 from vllm_structured_plugin.regular.charset import CharSet
 
-
-@dataclass(frozen=True)
-class Characters:
-    chars: CharSet
-
-
-@dataclass(frozen=True)
-class Reference:
-    name: str
-
-
-@dataclass(frozen=True)
-class Repeat:
-    body: Expression
-    least: int
-    most: int | None
-
-
-@dataclass(frozen=True)
-class Group:
-    """Any one of the options, each of which is a sequence."""
-
-    options: tuple[tuple[Expression, ...], ...]
-
-
-Expression: TypeAlias = bytes | Characters | Reference | Repeat | Group  # bytes are a literal
 _Lexeme: TypeAlias = re.Match[str]  # of _LEXEME, whose groups are the kinds
 
 _LEXEME = re.compile(
     r"""(?P<skip>\s+|\#[^\n]*)
       | (?P<rule>\w[\w-]*)\s*::=
-      | (?P<extension>\(=|(?:TagDispatch|TokenTagDispatch|Token|ExcludeToken|Regex|Substring)\()
+      | (?P<attributes>\w[\w-]*\[[^\[\]\n]*\]\s*::=)
+      | (?P<tokens>(?:TokenTagDispatch|Token|ExcludeToken)\()
+      | (?P<macro>TagDispatch|Regex|Substring)\(
+      | (?P<hint>\(=)
       | (?P<name>\w[\w-]*)
       | (?P<text>"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')
       | (?P<set>\[(?:\\.|[^\]\\])*\])
@@ -69,15 +55,15 @@ _MAX_NESTING = 400  # of brackets, each level of which takes two frames of Pytho
 def is_gbnf(grammar: str) -> bool:
     """GBNF begins with `name ::=`, which Lark never does."""
     first = next(_lexemes(grammar), None)
-    return first is not None and first.lastgroup == "rule"
+    return first is not None and first.lastgroup in ("rule", "attributes")
 
 
-def uses_extensions(grammar: str) -> bool:
-    """Whether it has the macros or look-ahead hints that only xgrammar reads."""
-    return any(lexeme["extension"] for lexeme in _LEXEME.finditer(grammar))
+def needs_xgrammar(grammar: str) -> bool:
+    """Whether it has macros for tokens, or a rule with attributes such as `[max_tokens=5]`."""
+    return any(lexeme.lastgroup in ("tokens", "attributes") for lexeme in _LEXEME.finditer(grammar))
 
 
-def parse(grammar: str) -> dict[str, Group]:
+def parse(grammar: str) -> Rules:
     """The body of each rule, by its name. Raises RefusalError."""
     return _Parser(grammar).rules()
 
@@ -90,9 +76,10 @@ class _Parser:
     def __init__(self, grammar: str) -> None:
         self._ahead = deque(_lexemes(grammar))
         self._references: list[_Lexeme] = []
+        self._rules: dict[str, Expression] = {}  # macros add some of their own
 
-    def rules(self) -> dict[str, Group]:
-        rules: dict[str, Group] = {}
+    def rules(self) -> Rules:
+        rules = self._rules
         while self._ahead:
             head = self._ahead.popleft()
             name = head["rule"]
@@ -125,22 +112,70 @@ class _Parser:
 
     def _item(self, lexeme: _Lexeme, depth: int) -> Expression:
         if lexeme["name"]:
-            self._references.append(lexeme)
-            return Reference(lexeme["name"])
+            return self._reference(lexeme)
         if lexeme["text"]:
-            return _literal(lexeme)
+            return _text(lexeme).encode()
+        if lexeme["macro"]:
+            return self._macro(lexeme)
         if lexeme["set"]:
             return Characters(_character_set(lexeme))
         if lexeme["other"] == ".":
             return Characters(charset.ANY)
-        if lexeme["other"] != "(":
+        if lexeme["other"] != "(" and not lexeme["hint"]:
             raise _error(lexeme, f"unexpected {lexeme[0]!r}")
         if depth >= _MAX_NESTING:
             raise _error(lexeme, f"brackets nest more than {_MAX_NESTING} deep")
         group = self._group(depth + 1)
-        if not self._ahead or self._ahead.popleft()["other"] != ")":
+        if not self._takes(")"):
             raise _error(lexeme, "this bracket is never closed")
-        return group
+        # `(= ...)` tells xgrammar what follows a rule, to speed it up. It matches nothing itself.
+        return b"" if lexeme["hint"] else group
+
+    def _reference(self, lexeme: _Lexeme) -> Reference:
+        self._references.append(lexeme)
+        return Reference(lexeme["name"])
+
+    def _macro(self, start: _Lexeme) -> Expression:
+        macro = Macro(start["macro"], arguments=[], named={})
+        while not self._takes(")"):
+            if len(self._ahead) > 1 and self._ahead[1]["other"] == "=":
+                name = self._ahead.popleft()[0]
+                self._takes("=")
+                macro.named[name] = self._value(start)
+            else:
+                macro.arguments.append(self._value(start))
+            self._takes(",")
+        expanded = gbnf_macros.expand(macro, self._rules)
+        if expanded is None:
+            raise _misused(start)
+        return expanded
+
+    def _value(self, macro: _Lexeme) -> Value:
+        """An argument of the macro."""
+        if not self._takes("("):
+            return self._single_value(macro)
+        values = []
+        while not self._takes(")"):
+            values.append(self._single_value(macro))
+            self._takes(",")
+        return tuple(values)
+
+    def _single_value(self, macro: _Lexeme) -> Value:
+        if not self._ahead or self._ahead[0].lastgroup not in ("text", "name"):
+            raise _misused(macro)
+        lexeme = self._ahead.popleft()
+        if lexeme["text"]:
+            return _text(lexeme)
+        if lexeme["name"] in ("true", "false"):
+            return lexeme["name"] == "true"
+        return self._reference(lexeme)
+
+    def _takes(self, punctuation: str) -> bool:
+        """Reads it, if it is next."""
+        if not self._ahead or self._ahead[0]["other"] != punctuation:
+            return False
+        self._ahead.popleft()
+        return True
 
 
 def _repeated(body: Expression, lexeme: _Lexeme) -> Repeat:
@@ -160,9 +195,9 @@ def _repeated(body: Expression, lexeme: _Lexeme) -> Repeat:
     return Repeat(body, least, most)
 
 
-def _literal(lexeme: _Lexeme) -> bytes:
+def _text(lexeme: _Lexeme) -> str:
     spellings = _CHARACTER.findall(lexeme["text"][1:-1])
-    return "".join(_character(spelling, lexeme) for spelling in spellings).encode()
+    return "".join(_character(spelling, lexeme) for spelling in spellings)
 
 
 def _character_set(lexeme: _Lexeme) -> CharSet:
@@ -198,6 +233,10 @@ def _character(spelling: str, lexeme: _Lexeme) -> str:
     if escaped not in _ESCAPES:
         raise _error(lexeme, f"{spelling} is not an escape in GBNF; list the characters")
     return _ESCAPES[escaped]
+
+
+def _misused(macro: _Lexeme) -> RefusalError:
+    return _error(macro, f"write it as {gbnf_macros.USAGE[macro['macro']]}")
 
 
 def _error(lexeme: _Lexeme, reason: str) -> RefusalError:

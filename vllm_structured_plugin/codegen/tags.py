@@ -59,8 +59,7 @@ def _is_supported_part(part: Format) -> bool:
             style = fields.get("style", "json")
             return (style == "json" or style in xml_styles.STYLES) and not fields.get("excludes")
         case "grammar":
-            with located(part, "grammar"):
-                return fields.get("syntax") != "lark" and gbnf.is_supported(fields["grammar"])
+            return fields.get("syntax") != "lark" and gbnf.is_supported(fields["grammar"])
     return "token" not in part.kind
 
 
