@@ -52,9 +52,10 @@ MASK = 4  # `masks.mask_of`
 NEXT_BYTE = 5  # 1 + the next byte of the shortest completion
 TOKENS_NEEDED = 6  # by the shortest completion, with its end token
 LONGEST_COMPLETION = 7  # 1 + a bound on the DISTANCE after any one token
-MOST_TOKENS_NEEDED = 8  # 1 + the highest TOKENS_NEEDED after any one token
-STEERED_MASKS = 9  # the newest link in its list of steered masks; rewritten for each new link
-STATE_SIZE = 10
+NEED_BOUND = 8  # 1 + a bound on the TOKENS_NEEDED after any one token
+MOST_TOKENS_NEEDED = 9  # 1 + the highest TOKENS_NEEDED after any one token
+STEERED_MASKS = 10  # the newest link in its list of steered masks; rewritten for each new link
+STATE_SIZE = 11
 
 # The values of STATUS.
 INCOMPLETE = 0

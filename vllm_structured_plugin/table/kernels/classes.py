@@ -21,6 +21,7 @@ from vllm_structured_plugin.table.kernels.jit import CHECKED, inlined, kernel
 
 _BLOCK_BITS = 5
 _LAST_IN_BLOCK = 31
+_BOUNDARIES = 2**32 - 1  # the low half of a block's word
 _BLOCKS = 9  # eight for the bytes, and one for AS_MARKUP and AS_END_MARKUP
 _STEPS_PER_FUEL = 4  # marking a range or a class is less work than running a thread
 
@@ -29,8 +30,25 @@ _STEPS_PER_FUEL = 4  # marking a range or a class is less work than running a th
 def transition_at(arena: Arena, class_map: int, symbol: int) -> int:
     """Where in the pool the state after this symbol lies."""
     block = int(arena.wide[class_map + (symbol >> _BLOCK_BITS)])
-    up_to_symbol = (2 << (symbol & _LAST_IN_BLOCK)) - 1
-    return (block >> 32) + bit_count(block & up_to_symbol)
+    return (block >> 32) + bit_count(block & _up_to(symbol))
+
+
+@inlined
+def next_class(arena: Arena, class_map: int, symbol: int) -> int:
+    """The first symbol of the class after this one's, which must not be AS_END_MARKUP."""
+    block = symbol >> _BLOCK_BITS
+    boundaries = int(arena.wide[class_map + block]) & _BOUNDARIES & ~_up_to(symbol)
+    while boundaries == 0:
+        block += 1
+        boundaries = int(arena.wide[class_map + block]) & _BOUNDARIES
+    below_lowest = (boundaries & -boundaries) - 1
+    return (block << _BLOCK_BITS) + bit_count(below_lowest)
+
+
+@inlined
+def _up_to(symbol: int) -> int:
+    """The bits of its block, up to and with its own."""
+    return (2 << (symbol & _LAST_IN_BLOCK)) - 1
 
 
 @inlined

@@ -7,10 +7,11 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-# A constraint can exceed these four. Each is only a round number, which can be raised.
+# A constraint can exceed these five. Each is only a round number, which can be raised.
 MOST_THREADS = 2**16  # in one epsilon closure; past it, TooComplexError
 MOST_COMPLETION_BYTES = 2**17  # that steering plans ahead; past it, TooComplexError
-MOST_PAIRS = 256  # in the proof of a slice; past it, the slice's tokens are tried one by one
+MOST_PAIRS = 1024  # in the proof of a slice; past it, the slice's tokens are tried one by one
+MOST_PLAIN_STATES = 2048  # in steering's bound for a string; past it, every token is tried
 MOST_COVER_PAIRS = 32  # in the proof that one thread covers another; past it, both are kept
 
 # `indexing.py` refuses a vocabulary that exceeds these two.
@@ -67,6 +68,8 @@ class Scratch(Protocol):
 
     # `steering.tokens_needed` holds this: the states along a shortest completion.
     completion: NDArray[np.int32]
+    # And `steering.py` this: the states that plain text leads to.
+    plain_states: NDArray[np.int32]
 
 
 SCRATCH = np.dtype(
@@ -95,6 +98,7 @@ SCRATCH = np.dtype(
         # A word is listed twice if one end token flips it back to zero and the next flips it again.
         ("flipped_words", np.int32, 2 * MOST_WORDS),
         ("completion", np.int32, MOST_COMPLETION_BYTES),
+        ("plain_states", np.int32, MOST_PLAIN_STATES),
     ],
     align=True,
 )

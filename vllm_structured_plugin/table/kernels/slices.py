@@ -74,12 +74,13 @@ def _prove(arena: Arena, tokens: Tokens, slice_index: int, start: StateId) -> in
             state = _state_in(int(pairs[done]))
             slice_state = _slice_state_in(int(pairs[done]))
             done += 1
+            class_map = states.class_map_of(arena, state)
             previous_pair = 0
             for byte in range(_FIRST_PRINTABLE, 256):
                 slice_target = int(automaton[slice_state, byte])
                 if slice_target == SLICE_REJECTED:
                     continue
-                target = states.step(arena, state, byte)
+                target = states.step_by(arena, state, class_map, byte)
                 if target == DEAD or count == MOST_PAIRS:
                     return _NOT_PROVEN
                 pair = _pair(target, slice_target)

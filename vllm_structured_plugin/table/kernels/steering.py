@@ -10,29 +10,36 @@ The program must have its distances.
 
 from __future__ import annotations
 
+import numpy as np
+from numpy.typing import NDArray
+
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.table.ids import DEAD, MaskId, StateId
 from vllm_structured_plugin.table.kernels import arena as at
-from vllm_structured_plugin.table.kernels import masks, states, threads, trie_walk
+from vllm_structured_plugin.table.kernels import classes, masks, states, threads, trie_walk
 from vllm_structured_plugin.table.kernels.arena import Arena, TooComplexError, allocate
 from vllm_structured_plugin.table.kernels.jit import inlined, kernel
-from vllm_structured_plugin.table.kernels.scratch import MOST_COMPLETION_BYTES
+from vllm_structured_plugin.table.kernels.scratch import MOST_COMPLETION_BYTES, MOST_PLAIN_STATES
 from vllm_structured_plugin.table.kernels.threads import FAR
 from vllm_structured_plugin.table.kernels.tokens import (
     EMPTY_ROW,
     FIRST_CHILD,
+    LONGEST,
     NO_PROMISE,
     NO_TOKEN,
     ROOT,
     SYMBOL,
     TOKEN,
     Tokens,
+    first_child_from,
 )
 
 _LONGEST_CHARACTER = len(r"\u0000")  # in bytes, as a completion spells it
 # An output with no budget has UNLIMITED tokens left, less the position of a draft.
 _NO_BUDGET = op.UNLIMITED // 2
 _FIRST_PRINTABLE = 0x20
+_QUOTE = ord('"')
+_BACKSLASH = ord("\\")
 _NO_BYTE = -1
 _NO_NODE = -1
 _NO_LINK = 0
@@ -44,12 +51,15 @@ def _next_byte(arena: Arena, state: StateId) -> int:
     if arena.pool[state + at.NEXT_BYTE] == 0:
         best = _NO_BYTE
         nearest = FAR + 1
-        for index in range(256):
-            byte = (_FIRST_PRINTABLE + index) % 256  # of equals, prefer what can be printed
-            target = states.step(arena, state, byte)
-            if target != DEAD and states.distance(arena, target) < nearest:
-                best = byte
-                nearest = states.distance(arena, target)
+        class_map = states.class_map_of(arena, state)
+        # Of equals, prefer what can be printed.
+        for byte, end in ((_FIRST_PRINTABLE, at.AS_MARKUP), (0, _FIRST_PRINTABLE)):
+            while byte < end:
+                target = states.step_by(arena, state, class_map, byte)
+                if target != DEAD and states.distance(arena, target) < nearest:
+                    best = byte
+                    nearest = states.distance(arena, target)
+                byte = classes.next_class(arena, class_map, byte)
         if best == _NO_BYTE:
             raise TooComplexError
         arena.pool[state + at.NEXT_BYTE] = 1 + best
@@ -99,10 +109,9 @@ def _fewest_after_a_token(arena: Arena, tokens: Tokens, state: StateId) -> int:
 
 @inlined
 def _child(tokens: Tokens, node: int, symbol: int) -> int:
-    for child in range(tokens.trie[node, FIRST_CHILD], tokens.trie[node + 1, FIRST_CHILD]):
-        if tokens.trie[child, SYMBOL] == symbol:
-            return child
-    return _NO_NODE
+    end = int(tokens.trie[node + 1, FIRST_CHILD])
+    child = first_child_from(tokens, int(tokens.trie[node, FIRST_CHILD]), end, symbol)
+    return child if child < end and tokens.trie[child, SYMBOL] == symbol else _NO_NODE
 
 
 @kernel
@@ -130,15 +139,72 @@ def _longest_completion(arena: Arena, tokens: Tokens, state: StateId) -> int:
 @kernel
 def _most_tokens_needed(arena: Arena, tokens: Tokens, state: StateId) -> int:
     """The highest need after any one token. It tries every token, so it is slow."""
-    scratch = arena.scratch
     if arena.pool[state + at.MOST_TOKENS_NEEDED] == 0:
-        most = 0
-        for index in range(trie_walk.walk_all(arena, tokens, state)):
-            if tokens.trie[scratch.walk_nodes[index], TOKEN] != NO_TOKEN:
-                target = StateId(scratch.walk_states[index])
-                most = max(most, tokens_needed(arena, tokens, target))
+        most = _most_needed_in_walk(arena, tokens, trie_walk.walk_all(arena, tokens, state))
         arena.pool[state + at.MOST_TOKENS_NEEDED] = 1 + most
     return int(arena.pool[state + at.MOST_TOKENS_NEEDED]) - 1
+
+
+@kernel
+def _most_needed_in_walk(arena: Arena, tokens: Tokens, node_count: int) -> int:
+    scratch = arena.scratch
+    most = 0
+    for index in range(node_count):
+        if tokens.trie[scratch.walk_nodes[index], TOKEN] != NO_TOKEN:
+            most = max(most, tokens_needed(arena, tokens, StateId(scratch.walk_states[index])))
+    return most
+
+
+@kernel
+def _need_bound(arena: Arena, tokens: Tokens, state: StateId) -> int:
+    """A bound on the need after any one token, or FAR. Within a string it is quick to find.
+
+    A long `minLength` makes a new state of every character, too many to try every token in each.
+    """
+    if arena.pool[state + at.NEED_BOUND] == 0:
+        bound = FAR
+        if trie_walk.is_within_string(arena, tokens, state):
+            node_count = trie_walk.walk_past_string(arena, tokens, state)
+            bound = _most_needed_in_walk(arena, tokens, node_count)
+            bound = max(bound, _most_needed_after_plain_text(arena, tokens, state))
+        arena.pool[state + at.NEED_BOUND] = 1 + bound
+    return int(arena.pool[state + at.NEED_BOUND]) - 1
+
+
+@kernel
+def _most_needed_after_plain_text(arena: Arena, tokens: Tokens, start: StateId) -> int:
+    """After any text without a quote or an escape that is no longer than a token; or FAR."""
+    reached = arena.scratch.plain_states
+    reached[0] = start
+    count = 1
+    done = 0
+    most = 0
+    for _ in range(tokens.promises[NO_PROMISE, LONGEST]):
+        level_end = count
+        while done < level_end:
+            state = StateId(reached[done])
+            done += 1
+            class_map = states.class_map_of(arena, state)
+            byte = _FIRST_PRINTABLE
+            while byte < at.AS_MARKUP:
+                if byte in (_QUOTE, _BACKSLASH):
+                    byte += 1
+                    continue
+                target = states.step_by(arena, state, class_map, byte)
+                byte = classes.next_class(arena, class_map, byte)
+                if target != DEAD and not _is_among(reached, count, target):
+                    if count == MOST_PLAIN_STATES:
+                        return FAR
+                    reached[count] = target
+                    count += 1
+    for index in range(count):
+        most = max(most, tokens_needed(arena, tokens, StateId(reached[index])))
+    return most
+
+
+@inlined
+def _is_among(listed: NDArray[np.int32], count: int, state: StateId) -> bool:
+    return any(listed[index] == state for index in range(count - 1, -1, -1))
 
 
 @kernel
@@ -150,6 +216,8 @@ def is_steered(arena: Arena, tokens: Tokens, state: StateId, tokens_left: int) -
     left_after_a_token = tokens_left - 1
     # At worst, a completion takes a token for each of its bytes, and then the end token.
     if left_after_a_token >= _longest_completion(arena, tokens, representative) + 1:
+        return False
+    if left_after_a_token >= _need_bound(arena, tokens, representative):
         return False
     return left_after_a_token < _most_tokens_needed(arena, tokens, representative)
 

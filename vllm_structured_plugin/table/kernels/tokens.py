@@ -27,7 +27,7 @@ TWIN = 1  # the next token with the same spelling, or NO_TOKEN
 
 # The columns of `trie`.
 SYMBOL = 0
-FIRST_CHILD = 1  # a node's children are adjacent, and end where the next node's begin
+FIRST_CHILD = 1  # a node's children are adjacent and sorted, and end where the next node's begin
 TOKEN = 2  # the first token that ends here, or NO_TOKEN
 
 # The columns of `promises`.
@@ -42,9 +42,9 @@ FIRST_SLICE = op.KINDS
 EMPTY_ROW = 0
 FULL_ROW = 1
 
-# The states of a slice's automaton. Those in between are within a character.
-SLICE_START = 0
-SLICE_REJECTED = 4
+# Two states of every slice's automaton.
+SLICE_REJECTED = 0
+SLICE_START = 1
 LONGEST_IN_SLICE = 20  # bytes, and so the depth of a proof. 90 of SmolLM2's tokens are longer.
 
 
@@ -64,6 +64,18 @@ def token_count(tokens: Tokens) -> int:
 @inlined
 def row_words(tokens: Tokens) -> int:
     return (token_count(tokens) + 31) // 32
+
+
+@inlined
+def first_child_from(tokens: Tokens, first: int, end: int, symbol: int) -> int:
+    """Of the siblings from `first` to before `end`, the first with this symbol or a later one."""
+    while first < end:
+        middle = (first + end) >> 1
+        if tokens.trie[middle, SYMBOL] < symbol:
+            first = middle + 1
+        else:
+            end = middle
+    return first
 
 
 @inlined

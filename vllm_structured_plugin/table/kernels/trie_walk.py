@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.table.ids import DEAD, StateId
-from vllm_structured_plugin.table.kernels import slices, states, threads
+from vllm_structured_plugin.table.kernels import classes, slices, states, threads
 from vllm_structured_plugin.table.kernels.arena import Arena, burn
 from vllm_structured_plugin.table.kernels.jit import inlined, kernel
 from vllm_structured_plugin.table.kernels.threads import Thread
@@ -22,10 +22,12 @@ from vllm_structured_plugin.table.kernels.tokens import (
     ROOT,
     SYMBOL,
     Tokens,
+    first_child_from,
     promised_row,
 )
 
 _NODES_PER_FUEL = 4  # following a known transition is less work than running a thread
+_FEW_CHILDREN = 8  # trying so many is quicker than a binary search
 
 
 class Allowed(NamedTuple):
@@ -71,6 +73,18 @@ def walk_all(arena: Arena, tokens: Tokens, state: StateId) -> int:
 
 
 @kernel
+def is_within_string(arena: Arena, tokens: Tokens, state: StateId) -> bool:
+    """Whether all its threads take the shortcut of a JSON string."""
+    return _part(arena, tokens, state, op.IN_STRING, False) == DEAD
+
+
+@inlined
+def walk_past_string(arena: Arena, tokens: Tokens, state: StateId) -> int:
+    """Like `walk_all`, but only for the tokens that may end a string or escape a character."""
+    return _walk(arena, tokens, state, op.IN_STRING, 0)
+
+
+@kernel
 def _walk(arena: Arena, tokens: Tokens, state: StateId, promise: int, first: int) -> int:
     """List the live nodes of the promise's trie from index `first` on. Returns where they end.
 
@@ -87,15 +101,22 @@ def _walk(arena: Arena, tokens: Tokens, state: StateId, promise: int, first: int
         node = nodes[done]
         source = StateId(node_states[done])
         done += 1
-        if trie[node, FIRST_CHILD] == trie[node + 1, FIRST_CHILD]:
+        child = int(trie[node, FIRST_CHILD])
+        children_end = int(trie[node + 1, FIRST_CHILD])
+        if child == children_end:
             continue
         class_map = states.class_map_of(arena, source)
-        for child in range(trie[node, FIRST_CHILD], trie[node + 1, FIRST_CHILD]):
-            target = states.step_by(arena, source, class_map, int(trie[child, SYMBOL]))
+        while child < children_end:
+            symbol = int(trie[child, SYMBOL])
+            target = states.step_by(arena, source, class_map, symbol)
+            child += 1
             if target != DEAD:
-                nodes[end] = child
+                nodes[end] = child - 1
                 node_states[end] = target
                 end += 1
+            elif children_end - child > _FEW_CHILDREN:  # so skip the rest of the dead class
+                following = classes.next_class(arena, class_map, symbol)
+                child = first_child_from(tokens, child, children_end, following)
     burn(arena.scratch, (end - first) // _NODES_PER_FUEL)
     return end
 
