@@ -14,7 +14,15 @@ def test_what_looks_like_something_else_is_a_string(word):
 
 @pytest.mark.parametrize(
     ("word", "value"),
-    [("1e3", 1000.0), ("0", 0), ("-12", -12), ("0x1F", 31), ("True", True), ("~", None)],
+    [
+        ("1e3", 1000.0),
+        ("-.5e3", -500.0),
+        ("0", 0),
+        ("-12", -12),
+        ("0x1F", 31),
+        ("True", True),
+        ("~", None),
+    ],
 )
 def test_numbers_booleans_and_null(word, value):
     (parsed,) = parse_yaml(f"- {word}")
@@ -30,7 +38,9 @@ def test_a_mapping_can_be_merged_into_another():
     assert merged == {"x": 1, "y": 2}
 
 
-@pytest.mark.parametrize("text", ["a: &a [*a]", "a: !!set {x}", "? [1]\n: 2", "a: !Ref b"])
+@pytest.mark.parametrize(
+    "text", ["a: &a [*a]", "a: !!set {x}", "? [1]\n: 2", "a: !Ref b", "a: !!bool maybe"]
+)
 def test_what_json_cannot_hold_is_an_error(text):
     with pytest.raises(InputError, match="not YAML"):
         parse_yaml(text)
@@ -51,6 +61,6 @@ def test_a_second_merge_key_is_an_error_rather_than_ignored():
         parse_yaml("a: &x {p: 1}\nb: &y {q: 2}\nc: {<<: *x, <<: *y}")
 
 
-def test_an_unknown_version_is_an_error_that_names_the_cause():
-    with pytest.raises(InputError, match="version"):
-        parse_yaml("%YAML 1.3\n---\na: 1")
+@pytest.mark.parametrize("version", ["1.0", "1.1", "1.2", "1.3"])
+def test_the_version_that_a_file_names_changes_no_key_or_value(version):
+    assert parse_yaml(f"%YAML {version}\n---\ny: [no, 1:30]") == {"y": ["no", "1:30"]}

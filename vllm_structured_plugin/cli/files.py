@@ -13,8 +13,12 @@ from ruamel.yaml import YAML
 from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import ScalarNode
+from ruamel.yaml.resolver import VersionedResolver
 
 from vllm_structured_plugin.json_types import Json
+
+# Whatever version a file names, it is read as 1.2: under 1.1 a property called `y` would be `true`.
+_YAML_VERSION = re.compile(r"^%YAML(?= 1\.)", re.MULTILINE)
 
 
 class InputError(Exception):
@@ -53,14 +57,13 @@ def parse_yaml(text: str) -> Json:
     yaml.Constructor = _JsonConstructor
     yaml.composer.warn_double_anchors = False
     try:
-        return json.loads(json.dumps(yaml.load(text)))  # keys become strings
+        loaded = yaml.load(_YAML_VERSION.sub("#", text))
+        return json.loads(json.dumps(loaded))  # keys become strings
     except MarkedYAMLError as error:
         mark = error.problem_mark
         place = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
         raise InputError(f"{place}not YAML: {error.problem}") from None
-    except AssertionError as error:  # how it refuses a %YAML version that it does not know
-        raise InputError(f"not YAML 1.2: {error}") from None
-    except (YAMLError, RecursionError, TypeError, ValueError) as error:
+    except (YAMLError, LookupError, RecursionError, TypeError, ValueError) as error:
         raise InputError(f"not YAML that JSON can hold: {error}") from None
 
 
@@ -86,6 +89,10 @@ _JsonConstructor.add_constructor(
 )
 _JsonConstructor.add_constructor(
     "tag:yaml.org,2002:float", _JsonConstructor.construct_number_or_code
+)
+# The one form of number in YAML 1.2 that the library takes for a string: .5e3
+VersionedResolver.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?\.[0-9]+[eE][0-9]+$"), list("-+.")
 )
 
 
