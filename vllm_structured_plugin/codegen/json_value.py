@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import re
+from dataclasses import replace
 from typing import NamedTuple
 
 from vllm_structured_plugin.codegen import members, patterns, regular
@@ -27,7 +28,7 @@ from vllm_structured_plugin.schema.forms import (
     Plan,
     SetForm,
 )
-from vllm_structured_plugin.schema.terms import Number, String, Term, TextTest
+from vllm_structured_plugin.schema.terms import ANYTHING, Number, String, Term, TextTest
 
 
 class Written(NamedTuple):
@@ -104,8 +105,7 @@ class Writer:
 
     def value(self, term: Term, then: Address) -> Address:
         if term not in self._rules:
-            self._rules[term] = self.asm.label()
-            self._unwritten.append(term)
+            self._rules[term] = self._new_rule(term)
         return self.asm.call(self._rules[term], then)
 
     def form(self, form: Form) -> Address:
@@ -158,6 +158,16 @@ class Writer:
         for marker in map(escaped, self._markers):
             if any(marker in text for text in texts):
                 raise self._marker_refusal()
+
+    def _new_rule(self, term: Term) -> Address:
+        if term is ANYTHING and self._plan.root is not ANYTHING:
+            # Free JSON comes out the same for every schema, so as a program it is stored once.
+            writer = Writer(replace(self._plan, root=ANYTHING), self._style, self._markers)
+            written = writer.finish(writer.value(ANYTHING, writer.asm.done))
+            self._changes |= written.changes
+            return self.asm.link(written.program)
+        self._unwritten.append(term)
+        return self.asm.label()
 
     def _marker_refusal(self) -> RefusalError:
         markers = " or ".join(self._markers)

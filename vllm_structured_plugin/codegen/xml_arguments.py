@@ -16,6 +16,7 @@ from vllm_structured_plugin.constraint import JsonStyle
 from vllm_structured_plugin.errors import Problem, RefusalError
 from vllm_structured_plugin.meter import cached
 from vllm_structured_plugin.program import instructions as op
+from vllm_structured_plugin.program.assembler import Assembler
 from vllm_structured_plugin.program.instructions import Address
 from vllm_structured_plugin.program.program import Program
 from vllm_structured_plugin.regular import automata, regex
@@ -57,6 +58,13 @@ def _bare_text(shape: String, pattern: str) -> Program:
         reason = "asks for a key or a string that cannot be written in this style of tag."
         raise RefusalError(Problem("unsupported", reason, ""))
     return regular.for_language(Language(matching, longest=texts.longest))
+
+
+@cached(regular.CACHE_BYTES)
+def _free_text(markers: tuple[str, ...]) -> Program:
+    asm = Assembler()
+    excludes = [marker.encode() for marker in markers]
+    return asm.finish(free_text.write(asm, op.PROSE, {}, excludes, asm.done))
 
 
 def _has_strings(form: Form) -> bool:
@@ -124,9 +132,8 @@ class _Elements:
 
     def _strings(self, shape: String, closing: Address) -> list[Address]:
         if shape == String():
-            markers = [marker.encode() for marker in self._style.markers]
-            text = free_text.write(self._asm, op.PROSE, {}, markers, closing)
-            return [self._after_key("string", text)]
+            rule = self._asm.link(_free_text(self._style.markers))
+            return [self._after_key("string", self._asm.call(rule, closing))]
         shape = self._writer.writable_strings(shape)
         if self._style.strips_text:
             return [self._string(self._text_rule(shape, _NO_BLANK_AT_EITHER_END), closing)]
