@@ -90,7 +90,9 @@ CALL = {"type": "tag", "begin": "<f>", "content": {"type": "any_text"}, "end": "
         ("json", {"type": "string", "format": "hostname"}),
         ("json", {"anyOf": [{"maxLength": 3, "type": "string"}, {"const": "a long constant"}]}),
         ("structural_tag", tag({"type": "triggered_tags", "triggers": ["<f"], "tags": [CALL]})),
-        ("regex", "[a-z]*a[a-z]{8}"),  # more states than the proof of a slice can hold
+        ("regex", r"(\w+ ?){1,30}"),
+        ("regex", r"[\w,]{1,90}"),
+        ("regex", "[a-z]*a[a-z]{10}"),  # more states than the proof of a slice can hold
         ("grammar", 'root ::= [^"]{3,40} "\\"" [a-zA-Z_]*'),
     ],
 )

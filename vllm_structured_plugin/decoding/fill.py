@@ -58,6 +58,8 @@ class Filler:
         self._table = table
         self._library_limit_s = library_limit_s
         self._buffers = Buffers(most_requests * self.stride, table.vocabulary.words)
+        # What the request at which the table filled up had spent. A clear buys it no new fuel.
+        self._spent_before_clear = 0
         self._padding = (PADDING,) * drafts
 
     def fill(self, step: Step) -> Buffer:
@@ -81,6 +83,7 @@ class Filler:
                 clears += 1
             if clears == _CLEARS_UNTIL_FAILURE:
                 _fail_with_twins(step, first, TOO_LARGE)
+                self._spent_before_clear = 0
                 clears = 0
         return buffer
 
@@ -96,6 +99,8 @@ class Filler:
         is_full = done < len(span)
         rows = buffer.rows[span.start * self.stride :]
         held = buffer.held[span.start * self.stride :]
+        plan[:1, calls.SPENT] = self._spent_before_clear
+        self._spent_before_clear = 0
         most_spent = table.fuel  # for all we know, if the kernel raises
         try:
             misses, most_spent, self.table_bytes = table.fill(plan, rows, held, table.anything)
@@ -103,6 +108,7 @@ class Filler:
         except ArenaFullError:
             done = table.requests_filled
             is_full = True
+            self._spent_before_clear = table.fuel_spent
         except TooComplexError:
             done = table.requests_filled
             is_full = False
@@ -110,7 +116,7 @@ class Filler:
 
         work_limit = table.fuel_per_mask * self.stride
         if most_spent > work_limit:
-            spent = plan[:, calls.SPENT]
+            spent = plan[:done, calls.SPENT]
             for line in np.flatnonzero(spent > work_limit).tolist():
                 step.cursors[span.start + line].overran(spent[line] / work_limit, TOO_COMPLEX)
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+from array import array
 from bisect import bisect_right
-from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.instructions import Address
@@ -14,12 +15,7 @@ from vllm_structured_plugin.program.program import Program, with_identity
 from vllm_structured_plugin.table.kernels.arena import ArenaFullError, Memory
 from vllm_structured_plugin.table.kernels.intrinsics import Callback
 
-
-class Location(NamedTuple):
-    """An address that outlives the table's contents."""
-
-    program: Program
-    offset: int
+_MARKERS = 0  # where they lie, as if they were a program
 
 
 class Loader:
@@ -30,26 +26,33 @@ class Loader:
         self._code = memory.pool.data  # Python indexes this view faster than the array
         self._pool_used = memory.scratch["pool_used"]
         self._origin_of: dict[bytes, int] = {}  # where each program lies, by its identity
-        # The same, in the order of their addresses.
-        self._origins: list[int] = []
-        self._identities: list[bytes] = []
+        self._identity_at: dict[int, bytes] = {}  # and the other way round
+        self._origins = array("q", [_MARKERS])  # in ascending order
 
         self._callback = Callback(self._bind_import)
         memory.scratch["bind_import"] = ctypes.cast(self._callback, ctypes.c_void_p).value
 
     def clear(self) -> None:
         self._origin_of.clear()
-        self._origins.clear()
-        self._identities.clear()
+        self._identity_at.clear()
+        del self._origins[1:]
 
-    def address_of(self, program: Program, offset: int) -> Address:
+    def origin_of(self, program: Program | None) -> int:
         """Loads the program if need be, and so may raise ArenaFullError."""
-        origin = self._origin_of.get(program.identity) or self._load(program)
-        return Address(origin + offset)
+        if program is None:
+            return _MARKERS
+        return self._origin_of.get(program.identity) or self._load(program)
 
-    def location_of(self, address: Address) -> Location:
-        index = bisect_right(self._origins, address) - 1
-        return Location(with_identity(self._identities[index]), address - self._origins[index])
+    def entry_of(self, program: Program) -> Address:
+        return Address(self.origin_of(program) + program.entry)
+
+    def program_at(self, origin: int) -> Program | None:
+        return None if origin == _MARKERS else with_identity(self._identity_at[origin])
+
+    def origins_at(self, addresses: NDArray[np.int64]) -> NDArray[np.int64]:
+        """For each address, the origin of its program."""
+        origins = np.frombuffer(self._origins, np.int64)
+        return origins[np.searchsorted(origins, addresses, side="right") - 1]
 
     def _load(self, program: Program) -> int:
         origin = int(self._pool_used[0])
@@ -61,15 +64,16 @@ class Loader:
         self._pool_used[0] = end + 1
         self._origin_of[program.identity] = origin
         self._origins.append(origin)
-        self._identities.append(program.identity)
+        self._identity_at[origin] = program.identity
         return origin
 
     def _bind_import(self, address: Address) -> None:
         """A closure calls this at an IMPORT, to have it turned into a JUMP to its rule."""
         code = self._code
-        rule = self.location_of(address).program.imports[code[address + op.A]]
+        origin = self._origins[bisect_right(self._origins, address) - 1]
+        rule = with_identity(self._identity_at[origin]).imports[code[address + op.A]]
         try:
-            entry = self.address_of(rule, rule.entry)
+            entry = self.entry_of(rule)
         except ArenaFullError:
             return  # the closure finds the IMPORT unchanged, and raises this itself
         code[address + op.NEXT] = entry - address

@@ -35,9 +35,9 @@ from vllm_structured_plugin.errors import MatchError
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.instructions import Address
 from vllm_structured_plugin.program.program import Program
-from vllm_structured_plugin.table import indexing
+from vllm_structured_plugin.table import indexing, saving
 from vllm_structured_plugin.table.bits import Rows
-from vllm_structured_plugin.table.ids import DEAD, NO_MASK, NO_SET, NO_STATE, MaskId, SetId, StateId
+from vllm_structured_plugin.table.ids import NO_MASK, NO_SET, NO_STATE, MaskId, SetId, StateId
 from vllm_structured_plugin.table.kernels import arena as at
 from vllm_structured_plugin.table.kernels import calls, threads
 from vllm_structured_plugin.table.kernels.arena import ArenaFullError, Memory, TooComplexError
@@ -50,7 +50,8 @@ from vllm_structured_plugin.table.limits import (
     TOO_COMPLEX,
     TOO_LARGE,
 )
-from vllm_structured_plugin.table.loader import Loader, Location
+from vllm_structured_plugin.table.loader import Loader
+from vllm_structured_plugin.table.saving import SavedState
 from vllm_structured_plugin.vocabulary import Vocabulary
 
 Parameters = ParamSpec("Parameters")
@@ -61,20 +62,7 @@ Fill: TypeAlias = Callable[
 ]
 
 _LONGEST_WORK_LIMIT_MS = 1e9  # as good as none, and its fuel still fits in 64 bits
-
-
-class _SavedThread(NamedTuple):
-    place: Location | Address  # a marker's address never changes
-    callers: SetId
-    register: int
-
-
-class SavedState(NamedTuple):
-    """A state that outlives the table's contents."""
-
-    # The threads of each set, by the id that it had. Each set comes after those that it returns
-    # to, so the state's own is the last.
-    sets: dict[SetId, list[_SavedThread]]
+_USUAL_SET_COUNT = 64  # more than most states reach
 
 
 class ByteRange(NamedTuple):
@@ -166,7 +154,7 @@ class Table:
         end_set = self._end_set(ends)
         key = program.identity, end_set
         if key not in self._starts:
-            entry = self._loader.address_of(program, program.entry)
+            entry = self._loader.entry_of(program)
             self._starts[key] = self._start(entry, end_set)
         return self._starts[key]
 
@@ -185,6 +173,11 @@ class Table:
         """After `fill` has raised: how many of its requests got their rows."""
         return int(self._requests_filled[0])
 
+    @property
+    def fuel_spent(self) -> int:
+        """After `fill` has raised: by the request that got no rows."""
+        return self.fuel - int(self._memory.scratch["fuel"][0])
+
     def byte_ranges(self, state: StateId) -> Iterator[ByteRange]:
         pool = self._pool
         for frame in self._words(self._expanded(state))[::THREAD_WORDS]:
@@ -197,34 +190,17 @@ class Table:
                 address = op.next_range(pool, address)
 
     def save(self, state: StateId) -> SavedState:
-        sets: dict[SetId, list[_SavedThread]] = {}
-        pending = [] if state == DEAD else [SetId(self._pool[state + at.SET])]
-        while pending:
-            set_id = pending.pop()
-            if set_id != NO_SET and set_id not in sets:
-                words = self._words(set_id)
-                frames = words[::THREAD_WORDS]
-                registers = words[1::THREAD_WORDS]
-                sets[set_id] = list(map(self._saved_thread, frames, registers))
-                pending += map(threads.callers_of, frames)
-        return SavedState(dict(sorted(sets.items())))
+        room = _USUAL_SET_COUNT
+        while True:
+            set_ids = np.empty(room, np.int64)
+            count = self._reachable_sets(state, set_ids)
+            if count < room:
+                return saving.save(self._memory.wide, self._loader, set_ids[:count])
+            room *= _USUAL_SET_COUNT
 
     def restore(self, saved: SavedState) -> StateId:
-        new_ids = {NO_SET: NO_SET}
-        new_id = NO_SET
-        for old_id, saved_threads in saved.sets.items():
-            words: list[int] = []
-            for place, callers, register in saved_threads:
-                address = self._loader.address_of(*place) if isinstance(place, Location) else place
-                words += (threads.frame(address, new_ids[callers]), register)
-            new_id = self._intern(np.array(words, np.int64))
-            new_ids[old_id] = new_id
-        return self._state_of(new_id)
-
-    def _saved_thread(self, frame: int, register: int) -> _SavedThread:
-        address = threads.address_of(frame)
-        place = address if at.is_marker(address) else self._loader.location_of(address)
-        return _SavedThread(place, threads.callers_of(frame), register)
+        new_ids = np.empty(1 + len(saved.sizes), np.int64)
+        return self._restore(saved.sizes, saved.words(self._loader), new_ids)
 
     def _is_token(self, token: int) -> bool:
         return 0 <= token < len(self.vocabulary.pieces)
@@ -260,7 +236,8 @@ class Table:
         self._all_but = self._bind_with_tokens(calls.all_but, words)
         self._start = self._bind(calls.start, op.NO_ADDRESS, NO_SET)
         self._intern = self._bind(calls.intern, words)
-        self._state_of = self._bind(calls.state_of, NO_SET)
+        self._reachable_sets = self._bind(calls.reachable_sets, NO_STATE, words)
+        self._restore = self._bind(calls.restore, words, words, words)
         self._expanded = self._bind(calls.expanded, NO_STATE)
 
     def _bind(

@@ -35,7 +35,8 @@ SIZE = 0  # in threads
 STATE = 1  # `states.state_of`: the set's state. Sets of callers usually have none.
 DISTANCE = 2  # the fewest bytes that complete the output
 END_TOKENS = 3  # the set of AT_END_TOKEN threads, which lies below AT_BOTTOM in every stack
-THREADS = 4  # and onwards
+REACHED_IN = 4  # the latest call of `calls.reachable_sets` that came to it; rewritten by each
+THREADS = 5  # and onwards
 
 # The symbols that a state reads are the 256 bytes and these two, one of which precedes each byte
 # of a special token.

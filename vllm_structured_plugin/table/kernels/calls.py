@@ -20,10 +20,11 @@ from vllm_structured_plugin.table.kernels import masks, states, steering, thread
 from vllm_structured_plugin.table.kernels.arena import Arena, Memory
 from vllm_structured_plugin.table.kernels.jit import entry_point, inlined, kernel, view
 from vllm_structured_plugin.table.kernels.scratch import THREAD_WORDS
+from vllm_structured_plugin.table.kernels.threads import Thread
 from vllm_structured_plugin.table.kernels.tokens import START, Tokens, row_words, token_count
 
 # The plan of a step has a line for each request, with these columns. A request has a row for each
-# of its drafts, and one more. `fill` writes SPENT, and its caller the rest.
+# of its drafts, and one more. Its caller writes them, and `fill` adds to SPENT.
 STATE = 0  # NO_STATE if its rows are filled elsewhere
 TOKENS_LEFT = 1  # how many tokens it may still produce
 FIRST_FED = 2  # drafts before this one are reasoning, which the constraint does not see
@@ -62,8 +63,8 @@ def fill(
     most_spent = 0
     for request in range(len(plan)):
         scratch.requests_filled = request
-        scratch.fuel = fuel
         line = plan[request]
+        scratch.fuel = fuel - line[SPENT]
         if line[STATE] != NO_STATE:
             first_row = request * rows_per_request
             new_masks += _fill_request(arena, tokens, line, out, held, first_row, anything)
@@ -199,8 +200,50 @@ def intern(memory: Memory, fuel: int, words: NDArray[np.int64]) -> SetId:
 
 
 @entry_point
-def state_of(memory: Memory, fuel: int, set_id: SetId) -> StateId:
-    return states.state_of(_open(memory, fuel), set_id)
+def reachable_sets(memory: Memory, fuel: int, state: StateId, found: NDArray[np.int64]) -> int:
+    """List the state's set and all that it returns to. Returns how many; it stops once full."""
+    arena = _open(memory, fuel)
+    _check(arena, state)
+    if state == DEAD:
+        return 0
+    arena.scratch.save_number += 1
+    found[0] = states.set_of(arena, state)
+    done = 0
+    count = 1
+    while done < count:
+        set_id = SetId(found[done])
+        done += 1
+        for index in range(threads.size(arena, set_id)):
+            callers = threads.member(arena, set_id, index).callers
+            is_listed = arena.wide[callers + at.REACHED_IN] == arena.scratch.save_number
+            if callers != NO_SET and not is_listed and count < len(found):
+                arena.wide[callers + at.REACHED_IN] = arena.scratch.save_number
+                found[count] = callers
+                count += 1
+    return count
+
+
+@entry_point
+def restore(
+    memory: Memory,
+    fuel: int,
+    sizes: NDArray[np.int64],
+    words: NDArray[np.int64],
+    new_ids: NDArray[np.int64],
+) -> StateId:
+    """The arguments are those of a `SavedState`. `new_ids` has room for each set's number."""
+    arena = _open(memory, fuel)
+    new_ids[0] = NO_SET
+    first = 0
+    for number in range(1, len(new_ids)):
+        size = int(sizes[number - 1])
+        for index in range(size):
+            address, callers, register = threads.read(words, first + index)
+            thread = Thread(address, SetId(new_ids[callers]), register)
+            threads.write(arena.scratch.new_set, index, thread)
+        new_ids[number] = threads.intern(arena, arena.scratch.new_set, size)
+        first += size
+    return states.state_of(arena, SetId(new_ids[-1]))
 
 
 @entry_point

@@ -26,6 +26,7 @@ class Scratch(Protocol):
     """The fields of a `SCRATCH` record. Its pages cost nothing until they are touched."""
 
     bind_import: int  # the address of the callback that `loader.py` has for an IMPORT
+    save_number: int  # of the latest call of `calls.reachable_sets`; never reused
 
     # These last until the table is cleared.
     pool_used: int
@@ -76,6 +77,7 @@ SCRATCH = np.dtype(
     [
         ("pool_used", np.int64),
         ("bind_import", np.int64),
+        ("save_number", np.int64),
         ("set_count", np.int64),
         ("fuel", np.int64),
         ("requests_filled", np.int64),

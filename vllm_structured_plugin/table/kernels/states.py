@@ -12,7 +12,7 @@ from vllm_structured_plugin.table.kernels.jit import inlined, kernel
 from vllm_structured_plugin.table.kernels.threads import Thread
 from vllm_structured_plugin.table.kernels.tokens import START, Tokens, token_count
 
-_FUEL_PER_STATE = 20  # mostly for the cache misses of storing it and its set
+_FUEL_PER_STATE = 80  # measured: about 1.3 µs, mostly in cache misses, with its set and class map
 _RANGES_PER_FUEL = 4  # comparing a byte with a range is less work than running a thread
 
 

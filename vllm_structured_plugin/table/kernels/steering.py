@@ -204,7 +204,10 @@ def _most_needed_after_plain_text(arena: Arena, tokens: Tokens, start: StateId) 
 
 @inlined
 def _is_among(listed: NDArray[np.int32], count: int, state: StateId) -> bool:
-    return any(listed[index] == state for index in range(count - 1, -1, -1))
+    index = count - 1  # it is likeliest among the latest
+    while index >= 0 and listed[index] != state:
+        index -= 1
+    return index >= 0
 
 
 @kernel

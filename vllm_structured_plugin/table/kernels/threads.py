@@ -20,6 +20,7 @@ from vllm_structured_plugin.table.kernels.arena import Arena, ArenaFullError, al
 from vllm_structured_plugin.table.kernels.jit import inlined, kernel
 from vllm_structured_plugin.table.kernels.scratch import THREAD_WORDS
 
+CALLERS_BITS = 32  # the low ones of a frame
 FAR = 2**30  # a distance or a number of tokens that stands for "never", and fits in the pool
 _GOLDEN_RATIO = 0x9E3779B1  # the prime next to 2**32 / 1.618..., as in Knuth's multiplicative hash
 
@@ -32,17 +33,17 @@ class Thread(NamedTuple):
 
 @inlined
 def frame(address: Address, callers: SetId) -> int:
-    return address << 32 | callers
+    return address << CALLERS_BITS | callers
 
 
 @inlined
 def address_of(packed_frame: int) -> Address:
-    return Address(packed_frame >> 32)
+    return Address(packed_frame >> CALLERS_BITS)
 
 
 @inlined
 def callers_of(packed_frame: int) -> SetId:
-    return SetId(packed_frame & 0xFFFFFFFF)
+    return SetId(packed_frame & ((1 << CALLERS_BITS) - 1))
 
 
 @inlined
@@ -140,5 +141,6 @@ def _append(arena: Arena, words: NDArray[np.int64], count: int) -> SetId:
     sets[set_id + at.SIZE] = count
     sets[set_id + at.STATE] = NO_STATE
     sets[set_id + at.DISTANCE] = nearest
+    sets[set_id + at.REACHED_IN] = 0
     sets[set_id + at.END_TOKENS] = end_tokens
     return set_id
