@@ -101,6 +101,29 @@ def test_every_shortcut_gives_the_row_that_trying_each_token_does(table, kind, s
         check_walk(table, Language(kind, spec), random.Random(seed), 40)
 
 
+@pytest.mark.parametrize(
+    "bounds", [{"minLength": 120}, {"minLength": 60, "maxLength": 70}, {"pattern": "end$"}]
+)
+def test_a_steered_string_allows_just_the_tokens_that_leave_enough(table, bounds):
+    program = Language("json", record(a={"type": "string", **bounds}), steerable=True).program
+    head = [table.vocabulary.byte_tokens[byte] for byte in b'{"a":"Once']
+
+    def started(tokens_left):
+        cursor = TableCursor(table, program, frozenset({0}), len(head) + tokens_left)
+        assert cursor.accept(head)
+        return cursor
+
+    free, needs = started(10**6), {}
+    for token in allowed(mask(free)):
+        assert free.accept([token])
+        needs[token] = free.tokens_needed
+        free.rollback(1)
+    assert len(set(needs.values())) > 1
+    for tokens_left in range(free.tokens_needed, max(needs.values()) + 3):
+        expected = [token for token, need in needs.items() if need < tokens_left]
+        assert allowed(mask(started(tokens_left))) == expected
+
+
 def test_rows_equal_llguidances_where_both_read_a_constraint_alike(core):
     pattern = r'[A-Z][a-z]{1,8}( [a-z"é]+){0,3}: [0-9]{2}'
     tokenizer = llguidance.hf.from_tokenizer(core.tokenizer)

@@ -83,11 +83,11 @@ def test_the_table_loads_only_the_tools_that_are_called():
 
 
 def test_a_large_program_is_served_however_often_others_fill_the_table():
-    names = [f"{number * 7919 % 100_003} is a rather long name" for number in range(1000)]
+    names = [f"{number * 7919 % 100_003} is a rather long name" for number in range(600)]
     large = Language("choice", names).program
-    table = Table(BYTES, 2**20, 10)
-    assert len(large.code) > 2**20 / 4
-    serve(table, [(large, names[-1]), *(agent(name, 150) for name in "abcdefghijkl")])
+    table = Table(BYTES, 2**19, 10)
+    assert len(large.code) > 2**19 / 2
+    serve(table, [(large, names[-1]), *(agent(name, 60) for name in "abcdefghijklmnopqrstuvwxyz")])
     assert table.generation > 20
 
 

@@ -106,8 +106,10 @@ class Linker:
 
 
 def for_schema(schema: Json, style: JsonStyle, limits: Limits) -> Linked:
-    linker = Linker(limits)
-    return linker.finish(linker.rule(schema, style))
+    compiled = _compile(schema, style, limits, "json")
+    spend(sum(rule.length for rule in compiled.program.with_imports()))
+    dropped = once_each(compiled.dropped)
+    return Linked(compiled.program, dropped, compiled.changes, once_each(compiled.cautions))
 
 
 def plan_for(schema: Json, style: JsonStyle, limits: Limits) -> Plan:
