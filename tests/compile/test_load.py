@@ -137,7 +137,7 @@ def test_a_changed_list_goes_to_the_process_that_compiled_it():
             assert await process.ends_within(math.inf)
             fleet.give_back(process)
         second = {agent: fleet.borrow(tool_list(agent, count=41).text) for agent in "ab"}
-        await fleet.close()
+        fleet.close()
         return first, second
 
     first, second = asyncio.run(lend_twice())

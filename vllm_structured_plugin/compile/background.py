@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import selectors
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextvars import Context
 from threading import Thread, current_thread
@@ -13,7 +13,7 @@ from threading import Thread, current_thread
 class Background:
     """An event loop of our own. Its thread starts at first use, which is after vLLM has forked."""
 
-    def __init__(self, clean_up: Callable[[], Awaitable[None]]) -> None:
+    def __init__(self, clean_up: Callable[[], None]) -> None:
         """`clean_up` runs at the end, and must make the other tasks finish."""
         self._clean_up = clean_up
         # Not epoll, whose state a forked child would share, and could change.
@@ -27,19 +27,19 @@ class Background:
 
     def start(self, work: Coroutine[None, None, None]) -> Future[None]:
         """For one thread at a time, and not after `stop`. The future may be cancelled."""
-        self._start_thread()
+        if not self.has_started:
+            self._thread.start()
         # In an empty context, since the caller's would keep its request alive.
         return Context().run(asyncio.run_coroutine_threadsafe, work, self._loop)
 
     def stop(self) -> None:
-        self._start_thread()
+        if not self.has_started:  # nor could it be, if the interpreter is exiting
+            self._clean_up()
+            self._loop.close()
+            return
         self._loop.call_soon_threadsafe(self._is_stopping.set)
         if current_thread() is not self._thread:  # a finalizer may run on any thread
             self._thread.join()
-
-    def _start_thread(self) -> None:
-        if not self.has_started:
-            self._thread.start()
 
     def _run(self) -> None:
         self._loop.run_until_complete(self._until_stopped())
@@ -47,6 +47,6 @@ class Background:
 
     async def _until_stopped(self) -> None:
         await self._is_stopping.wait()
-        await self._clean_up()
+        self._clean_up()
         others = asyncio.all_tasks() - {asyncio.current_task()}
         await asyncio.gather(*others, return_exceptions=True)

@@ -55,11 +55,12 @@ class Fleet(Generic[Result]):
         if len(self._idle) > self._most_idle:
             self._end(self._idle.pop(0))
 
-    async def close(self) -> None:
+    def close(self) -> None:
+        """Returns once the processes have gone."""
         self.is_closed = True
         for process in (*self._idle, *self._busy):
-            self._end(process)
-        await asyncio.gather(*self._reaping)
+            process.kill()
+            process.wait()
 
     def _take_idle(self, pieces: frozenset[int]) -> ProcessHandle[Result] | None:
         while self._idle:

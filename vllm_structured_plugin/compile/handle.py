@@ -36,7 +36,7 @@ class LostProcessError(Exception):
 
 
 class ProcessHandle(asyncio.Protocol, Generic[Result]):
-    """Only the constructor may be called off the compiler's thread."""
+    """Once it has been sent a job, it belongs to the compiler's thread."""
 
     def __init__(self, setup: Setup) -> None:
         """Starts the process, and does not wait for it. Raises OSError."""
@@ -123,7 +123,11 @@ class ProcessHandle(asyncio.Protocol, Generic[Result]):
         else:
             self._transport.abort()
 
+    def wait(self) -> None:
+        self._child.wait()
+
     async def reap(self) -> None:
+        """`wait` for a thread that has other work."""
         while self.is_alive:
             await asyncio.sleep(_EXIT_POLL_S)
 

@@ -64,9 +64,9 @@ class Sandbox:
         outcome = await self._translate_with_fallbacks(hurried, may_shed)
         return outcome._replace(obstacle=problem)
 
-    async def close(self) -> None:
+    def close(self) -> None:
         for pool in (self._own_pool, *self._library_pools.values()):
-            await pool.fleet.close()
+            pool.fleet.close()
 
     async def _translate_with_fallbacks(self, constraint: Constraint, may_shed: bool) -> Outcome:
         translation = await self._own_pool.run(constraint, may_shed=may_shed)
