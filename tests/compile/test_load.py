@@ -90,20 +90,20 @@ def test_a_compile_runs_until_the_last_who_waits_for_it_has_gone():
 
 def test_queued_compiles_take_no_thread_and_go_with_their_requests():
     stats = Stats()
+    ended = []
+
+    def have_all_ended():
+        report = stats.drain()
+        ended.extend(report["timings"].get("compile_seconds", ()) if report else ())
+        return len(ended) == len(left) + 1
+
     threads = threading.active_count()
     with compiler(stats, **PATIENT) as shared:
         left = [shared.submit(endless(number)) for number in range(150)]
+        assert shared.submit(SMALL).result()
         assert threading.active_count() <= threads + 1
         for future in left:
             future.cancel()
-        assert shared.submit(SMALL).result()
-        ended = []
-
-        def have_all_ended():
-            report = stats.drain()
-            ended.extend(report["timings"].get("compile_seconds", ()) if report else ())
-            return len(ended) == len(left) + 1
-
         until(have_all_ended)
 
 

@@ -3,12 +3,14 @@
 import json
 import time
 from contextlib import closing
+from types import SimpleNamespace
 
 import psutil
 
 from vllm_structured_plugin.compile.compiler import Compiler
 from vllm_structured_plugin.config import Options
 from vllm_structured_plugin.constraint import Constraint
+from vllm_structured_plugin.integration.shared import params
 from vllm_structured_plugin.stats import Stats
 from vllm_structured_plugin.vocabulary import Vocabulary
 
@@ -55,3 +57,11 @@ def at_work(others):
         return None
 
     return until(working)
+
+
+def is_forgotten(service, schema):
+    """Whether the schema is neither being compiled nor cached."""
+    constraint = params.build("json", json.dumps(schema), SimpleNamespace(), service.options)
+    service.stats.drain()
+    service.compiler.submit(constraint).cancel()
+    return service.stats.drain()["counts"] == {"compile_cache_lookups/miss": 1}

@@ -5,9 +5,10 @@ from __future__ import annotations
 import asyncio
 import selectors
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
 from contextvars import Context
 from threading import Thread, current_thread
+
+Work = Coroutine[None, None, None]
 
 
 class Background:
@@ -18,6 +19,7 @@ class Background:
         self._clean_up = clean_up
         # Not epoll, whose state a forked child would share, and could change.
         self._loop = asyncio.SelectorEventLoop(selectors.PollSelector())
+        self._tasks: dict[Work, asyncio.Task[None]] = {}
         self._is_stopping = asyncio.Event()
         self._thread = Thread(target=self._run, name="structured-compile", daemon=True)
 
@@ -25,12 +27,15 @@ class Background:
     def has_started(self) -> bool:
         return self._thread.ident is not None
 
-    def start(self, work: Coroutine[None, None, None]) -> Future[None]:
-        """For one thread at a time, and not after `stop`. The future may be cancelled."""
+    def start(self, work: Work) -> None:
+        """For one thread at a time, and not after `stop`."""
         if not self.has_started:
             self._thread.start()
         # In an empty context, since the caller's would keep its request alive.
-        return Context().run(asyncio.run_coroutine_threadsafe, work, self._loop)
+        self._loop.call_soon_threadsafe(self._create_task, work, context=Context())
+
+    def cancel(self, work: Work) -> None:
+        self._loop.call_soon_threadsafe(self._cancel_task, work)
 
     def stop(self) -> None:
         if not self.has_started:  # nor could it be, if the interpreter is exiting
@@ -40,6 +45,14 @@ class Background:
         self._loop.call_soon_threadsafe(self._is_stopping.set)
         if current_thread() is not self._thread:  # a finalizer may run on any thread
             self._thread.join()
+
+    def _create_task(self, work: Work) -> None:
+        self._tasks[work] = self._loop.create_task(work)
+        self._tasks[work].add_done_callback(lambda _: self._tasks.pop(work))
+
+    def _cancel_task(self, work: Work) -> None:
+        if task := self._tasks.get(work):
+            task.cancel()
 
     def _run(self) -> None:
         self._loop.run_until_complete(self._until_stopped())

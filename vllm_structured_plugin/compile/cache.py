@@ -18,8 +18,9 @@ Outcome = Compiled | tuple[Problem, ...]
 # Allowances for the objects around an entry's code, and around a problem's texts.
 _ENTRY_BYTES = 1024
 _PROBLEM_BYTES = 256
-# Close to a limit, time and memory also depend on what the compile process had cached.
-_LIFETIME_S = {"timeout": 300, "crash": 300}
+# A fault of the host says nothing of the constraint. And close to a limit, time and memory also
+# depend on what the compile process had cached.
+_LIFETIME_S = {"busy": 0, "timeout": 300, "crash": 300}
 
 
 class Entry(NamedTuple):
@@ -27,14 +28,20 @@ class Entry(NamedTuple):
     obstacle: Problem | None = None  # what kept the constraint from compiling in full
 
 
+class _Kept(NamedTuple):
+    outcome: Outcome
+    size_bytes: int
+    lifetime_s: float
+
+
 class Cache:
     """For one thread at a time."""
 
     def __init__(self, most_bytes: int) -> None:
-        self._entries: TLRUCache[bytes, Entry] = TLRUCache(
+        self._entries: TLRUCache[bytes, _Kept] = TLRUCache(
             most_bytes,
-            ttu=lambda _key, entry, now: now + _lifetime_s(entry),
-            getsizeof=_size_bytes,
+            ttu=lambda _key, kept, now: now + kept.lifetime_s,
+            getsizeof=lambda kept: kept.size_bytes,
         )
 
     @property
@@ -42,13 +49,13 @@ class Cache:
         return int(self._entries.currsize)
 
     def get(self, key: bytes) -> Outcome | None:
-        entry = self._entries.get(key)
-        return None if entry is None else entry.outcome
+        kept = self._entries.get(key)
+        return None if kept is None else kept.outcome
 
     def put(self, key: bytes, entry: Entry) -> None:
-        is_host_fault = entry.obstacle is not None and entry.obstacle.category == "busy"
-        if not is_host_fault and _size_bytes(entry) <= self._entries.maxsize:
-            self._entries[key] = entry
+        kept = _Kept(entry.outcome, _size_bytes(entry.outcome), _lifetime_s(entry))
+        if kept.lifetime_s > 0 and kept.size_bytes <= self._entries.maxsize:
+            self._entries[key] = kept
 
 
 def _lifetime_s(entry: Entry) -> float:
@@ -57,8 +64,7 @@ def _lifetime_s(entry: Entry) -> float:
     return _LIFETIME_S.get(entry.obstacle.category, math.inf)
 
 
-def _size_bytes(entry: Entry) -> int:
-    outcome = entry.outcome
+def _size_bytes(outcome: Outcome) -> int:
     if not isinstance(outcome, Compiled):
         return _ENTRY_BYTES + _problem_bytes(outcome)
     size = _ENTRY_BYTES + _problem_bytes(outcome.dropped + outcome.cautions)

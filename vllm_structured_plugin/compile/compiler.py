@@ -14,7 +14,7 @@ from threading import Lock, RLock
 
 from vllm_structured_plugin.compile import parcel as parcels
 from vllm_structured_plugin.compile import route
-from vllm_structured_plugin.compile.background import Background
+from vllm_structured_plugin.compile.background import Background, Work
 from vllm_structured_plugin.compile.cache import Cache, Entry, Outcome
 from vllm_structured_plugin.compile.compiled import Compiled
 from vllm_structured_plugin.compile.parcel import Parcel
@@ -31,13 +31,13 @@ logger = logging.getLogger("vllm.structured_plugin")  # under vLLM's, to share i
 
 _LOADING_THREADS = 4  # so that a few large grammars do not hold up a small one
 
-_Work = Callable[[], Awaitable[Entry]]
+_Task = Callable[[], Awaitable[Entry]]
 
 
 @dataclass
 class _Pending:
     waiters: set[Future[Compiled]] = field(default_factory=set)
-    running: Future[None] | None = None
+    work: Work | None = None
 
 
 class Compiler:
@@ -134,8 +134,8 @@ class Compiler:
         error = over_limit(f"has {size:,} bytes", "max_constraint_bytes", limit)
         return route.with_field_name(constraint, error)
 
-    def _share(self, key: bytes, work: _Work) -> Future[Compiled]:
-        """The cached outcome, or else that of the work, which may be under way already."""
+    def _share(self, key: bytes, task: _Task) -> Future[Compiled]:
+        """The cached outcome, or else that of the task, which may be under way already."""
         with self._lock:
             outcome = self._cache.get(key)
             self._count_lookup(is_hit=outcome is not None or key in self._pending)
@@ -146,7 +146,8 @@ class Compiler:
             pending = self._pending.get(key)
             if pending is None:
                 pending = self._pending[key] = _Pending()
-                pending.running = self._background.start(self._run(key, pending, work))
+                pending.work = self._run(key, pending, task)
+                self._background.start(pending.work)
             waiter: Future[Compiled] = Future()
             waiter.add_done_callback(partial(self._leave_if_cancelled, key))
             pending.waiters.add(waiter)
@@ -160,14 +161,14 @@ class Compiler:
             if pending is None or waiter not in pending.waiters:
                 return
             pending.waiters.remove(waiter)
-            if not pending.waiters and pending.running is not None:
+            if not pending.waiters and pending.work is not None:
                 del self._pending[key]
-                pending.running.cancel()
+                self._background.cancel(pending.work)
 
-    async def _run(self, key: bytes, pending: _Pending, work: _Work) -> None:
+    async def _run(self, key: bytes, pending: _Pending, task: _Task) -> None:
         """Resolves the waiters whatever happens."""
         try:
-            entry = await work()
+            entry = await task()
         except RefusalError as error:
             entry = Entry(error.problems, obstacle=error.problems[0])
         except Exception:

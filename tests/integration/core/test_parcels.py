@@ -8,7 +8,7 @@ from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
-from tests.support.compiles import endless_schema, until
+from tests.support.compiles import endless_schema, is_forgotten
 from tests.support.scripted import text_of
 from vllm_structured_plugin.compile import parcel
 from vllm_structured_plugin.constraint import Constraint
@@ -71,9 +71,8 @@ def test_an_abort_cancels_the_engines_own_compile(scripted):
     scheduler = scripted.new_scheduler()
     request = core.submit({"json": endless_schema()}, validate=False)
     scheduler.add_request(request)
-    core.manager.service.stats.drain()
+    assert not is_forgotten(core.manager.service, endless_schema())
     scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
     with pytest.raises(CancelledError):
         core.wait(request)
-    # It has ended, and has left no verdict in the cache.
-    assert until(core.manager.service.stats.drain)["levels"] == {}
+    assert is_forgotten(core.manager.service, endless_schema())

@@ -38,7 +38,7 @@ from vllm.v1.outputs import LogprobsLists
 
 from harness.core import MODEL, engine_config
 from harness.text import record, tag
-from tests.support.compiles import endless_schema, until
+from tests.support.compiles import endless_schema, is_forgotten
 from tests.support.logs import plugin_log
 from tests.support.people import PERSON
 from vllm_structured_plugin.config import Options
@@ -376,6 +376,7 @@ def test_a_request_that_goes_takes_its_compile_with_it(front, run, way):
         outputs = front.engine.generate(one_token_prompt(), sampling(endless_schema(), n=2), "gone")
         task = asyncio.create_task(read(outputs))
         await asyncio.sleep(0)  # it runs until it waits for the compile
+        assert not is_forgotten(service, endless_schema())
         if way == "abort":
             await front.engine.abort("gone")
         else:
@@ -383,15 +384,13 @@ def test_a_request_that_goes_takes_its_compile_with_it(front, run, way):
         await asyncio.wait([task])
         return task
 
+    service = selection.front_end_service(front.engine.input_processor)
     task = run(leave_meanwhile())
     if way == "abort":
         (last,) = task.result()
         assert [output.finish_reason for output in last.outputs] == ["abort", "abort"]
     assert front.core.requests == []
-    # It has ended, and has left no verdict in the cache.
-    stats = selection.front_end_service(front.engine.input_processor).stats
-    report = until(lambda: (drained := stats.drain()) and drained["timings"] and drained)
-    assert report["levels"] == {}
+    assert is_forgotten(service, endless_schema())
 
 
 def test_each_sample_goes_to_its_engine_with_what_was_compiled(front, run):
