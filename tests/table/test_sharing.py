@@ -11,6 +11,7 @@ from harness.text import END, Language, mask, record, tag
 from vllm_structured_plugin.decoding.fill import Filler, Step
 from vllm_structured_plugin.decoding.table_cursor import TableCursor
 from vllm_structured_plugin.program import wire
+from vllm_structured_plugin.program.cache import ProgramCache
 from vllm_structured_plugin.table.bits import allows
 from vllm_structured_plugin.table.table import Table
 from vllm_structured_plugin.vocabulary import Vocabulary
@@ -80,6 +81,27 @@ def test_the_table_loads_only_the_tools_that_are_called():
     )
     code_of_tools = sum(len(rule.code) for rule in program.imports)
     assert many - few < len(program.code) + code_of_tools / 10
+
+
+def test_the_table_loads_only_the_branches_of_a_long_choice_that_are_reached():
+    names = [f"{number * 7919 % 100_003} street" for number in range(20_000)]
+    language = Language("choice", names)
+    used = serve(Table(BYTES, 2**23, 10), [(language.program, names[-1])]).table_bytes
+    assert used < sum(len(rule.code) for rule in language.program.with_imports()) / 5
+    assert all(name in language for name in names[::97])
+    assert not any(name[:-1] in language or f"0{name}" in language for name in names[1::97])
+
+
+def test_a_cache_counts_a_shared_rule_once_and_frees_it_with_its_last_holder():
+    programs = [Language("json", record(**{f"k{n}": LINK})).program for n in range(50)]
+    cache = ProgramCache(most_bytes=5 * programs[0].size_bytes)
+    for program in programs:
+        cache.put(program.identity, "value", program, other_bytes=0)
+    assert all(cache.get(program.identity) for program in programs)
+
+    plain = Language("regex", "plain").program
+    cache.put("large", "value", plain, other_bytes=5 * programs[0].size_bytes - plain.size_bytes)
+    assert [key for key in ("large", programs[-1].identity) if cache.get(key)] == ["large"]
 
 
 def test_a_large_program_is_served_however_often_others_fill_the_table():

@@ -9,13 +9,11 @@ is no reason to refuse the request.
 
 from __future__ import annotations
 
+import hashlib
 import json
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from threading import Lock
 from typing import NamedTuple, TypeVar
-
-from cachetools import LRUCache, cached
 
 from vllm_structured_plugin import marks
 from vllm_structured_plugin.codegen import json_value, xml_arguments
@@ -25,6 +23,7 @@ from vllm_structured_plugin.errors import Problem, RefusalError
 from vllm_structured_plugin.json_types import Json
 from vllm_structured_plugin.meter import metered, spend
 from vllm_structured_plugin.program.assembler import Assembler
+from vllm_structured_plugin.program.cache import ProgramCache
 from vllm_structured_plugin.program.instructions import Address
 from vllm_structured_plugin.program.program import Program
 from vllm_structured_plugin.schema import planner
@@ -35,7 +34,8 @@ _Result = TypeVar("_Result")
 
 ANY_ARGUMENTS = {"type": "object"}  # what is left of a forgiven tool that cannot be compiled
 _HURRIED_SHARE = 20  # of the default limit, a twentieth takes well under a second
-_CACHE_BYTES = 2**25
+_CACHE_BYTES = 2**26  # some 30,000 tools of eight arguments
+_ENTRY_BYTES = 512  # an allowance for the objects of an entry, its program aside
 _UNREADABLE = Problem("invalid", "is nested too deeply, or holds half of a surrogate pair.", "")
 
 
@@ -51,7 +51,9 @@ class _Compiled(NamedTuple):
     changes: frozenset[Change]
     dropped: tuple[Problem, ...]
     cautions: tuple[Problem, ...]
-    source_bytes: int  # the cache's key holds the schema's text
+
+
+_cache: ProgramCache[_Compiled] = ProgramCache(_CACHE_BYTES)
 
 
 class Linker:
@@ -138,12 +140,17 @@ def once_each(problems: Iterable[Problem]) -> tuple[Problem, ...]:
     return tuple(dict.fromkeys(problems))
 
 
-@cached(
-    LRUCache(_CACHE_BYTES, getsizeof=lambda entry: entry.program.size_bytes + entry.source_bytes),
-    key=lambda schema, *settings: (json.dumps(schema), *settings),
-    lock=Lock(),
-)
 def _compile(schema: Json, style: JsonStyle, limits: Limits, notation: str) -> _Compiled:
+    key = hashlib.sha256(repr((json.dumps(schema), style, limits, notation)).encode()).digest()
+    compiled = _cache.get(key)
+    if compiled is None:
+        compiled = _compile_anew(schema, style, limits, notation)
+        other_bytes = _ENTRY_BYTES + len(str(compiled.dropped + compiled.cautions))
+        _cache.put(key, compiled, compiled.program, other_bytes)
+    return compiled
+
+
+def _compile_anew(schema: Json, style: JsonStyle, limits: Limits, notation: str) -> _Compiled:
     style = style_for(schema, style)
     if style.is_hurried and style.is_forgiven:
         limits = replace(limits, max_expanded_size=limits.max_expanded_size // _HURRIED_SHARE)
@@ -159,7 +166,6 @@ def _compile(schema: Json, style: JsonStyle, limits: Limits, notation: str) -> _
             written.changes,
             dropped=plan.dropped,
             cautions=named(schema, plan.cautions),
-            source_bytes=len(json.dumps(schema)),
         )
 
     return _with_plan(schema, style, limits, use=write)

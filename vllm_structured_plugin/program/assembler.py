@@ -12,6 +12,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from vllm_structured_plugin.meter import spend
@@ -20,6 +21,7 @@ from vllm_structured_plugin.program.instructions import WIDTH, Address
 from vllm_structured_plugin.program.program import Program
 
 _MOST_UNMETERED = 4096  # integers of code; to meter each instruction by itself would be slow
+_TEXTS_IN_A_PAGE = range(8, 1024)  # fewer are not worth a program of their own
 
 
 class Range(NamedTuple):
@@ -146,7 +148,7 @@ class Assembler:
 
     def one_of(self, role: int, texts: Iterable[bytes], then: Address) -> Address:
         """As a trie, so that ten thousand texts are still one thread."""
-        return self.trie(role, dict.fromkeys(sorted(set(texts), reverse=True), then))
+        return self._paged_trie(role, sorted(set(texts), reverse=True), then)
 
     def trie(self, role: int, targets: Mapping[bytes, Address]) -> Address:
         """Any of the texts, and then its target. The drafter prefers the earlier texts."""
@@ -154,12 +156,36 @@ class Assembler:
             return self.fail
         if len(targets) == 1:
             return self.literal(role, *next(iter(targets.items())))
+        return self._branch(role, targets, partial(self.trie, role))
+
+    def _paged_trie(self, role: int, texts: list[bytes], then: Address) -> Address:
+        """A large trie has its branches imported, so that the mask table need not hold them all."""
+
+        def write_branch(tails: Mapping[bytes, Address]) -> Address:
+            if len(tails) not in _TEXTS_IN_A_PAGE:
+                return self._paged_trie(role, list(tails), then)
+            page = Assembler()
+            entry = page.trie(role, dict.fromkeys(tails, page.done))
+            return self.call(self.link(page.finish(entry)), then)
+
+        targets = dict.fromkeys(texts, then)
+        if len(texts) < _TEXTS_IN_A_PAGE.stop:
+            return self.trie(role, targets)
+        return self._branch(role, targets, write_branch)
+
+    def _branch(
+        self,
+        role: int,
+        targets: Mapping[bytes, Address],
+        write_branch: Callable[[Mapping[bytes, Address]], Address],
+    ) -> Address:
+        """A trie's first node. `write_branch` gets what is left of the texts after each byte."""
         prefix = _common_prefix(min(targets), max(targets))  # and so of all between them
         branches: dict[int, dict[bytes, Address]] = {}
         for text, then in targets.items():
             if text != prefix:
                 branches.setdefault(text[len(prefix)], {})[text[len(prefix) + 1 :]] = then
-        ranges = [Range(byte, byte, self.trie(role, branches[byte])) for byte in reversed(branches)]
+        ranges = [Range(byte, byte, write_branch(branches[byte])) for byte in reversed(branches)]
         end_here = targets.get(prefix, self.fail)
         return self.literal(role, prefix, self.fork((self.read(role, ranges), end_here)))
 

@@ -45,9 +45,13 @@ class Program:
         return zlib.decompress(self.compressed, bufsize=self.length * _INSTRUCTION_BYTES)
 
     @property
+    def own_bytes(self) -> int:
+        return _OVERHEAD_BYTES + len(self.compressed)
+
+    @property
     def size_bytes(self) -> int:
         """The memory that it keeps alive, whether or not other programs share some of that."""
-        return sum(_OVERHEAD_BYTES + len(rule.compressed) for rule in self.with_imports())
+        return sum(rule.own_bytes for rule in self.with_imports())
 
     def with_imports(self) -> list[Program]:
         """Each once, and after all that it imports. So this program is the last."""
