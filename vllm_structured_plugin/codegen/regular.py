@@ -25,7 +25,7 @@ from vllm_structured_plugin.regular.regex import Language
 
 PLAIN = charset.invert(charset.of(op.NOT_PLAIN))
 _WHITESPACE = charset.of(op.WHITESPACE)
-_FAR_HORIZON = 64  # characters; every vocabulary has tokens that reach a nearer one
+_FAR_HORIZON = 32  # characters; every vocabulary has tokens that reach a nearer one
 CACHE_BYTES = 2**24  # for each cache of programs that many schemas share, such as a format's
 
 
@@ -167,15 +167,16 @@ def _behind_shortcut(
     margin: int,
     longest: int,
 ) -> Address:
+    if margin >= op.MARGINS:
+        return entry
     if promise is None or promise.horizons[node] < _FAR_HORIZON:
         if longest == op.UNLIMITED:
             return entry
         return asm.shortcut(op.COUNTED, entry, margin=margin, longest=longest)
+    horizon = op.NO_HORIZON
     if promise.horizons[node] < math.inf:
-        # With a margin, the table takes the promise only if every token ends before the margin.
-        margin = max(margin, 1)
-        longest = min(longest, int(promise.horizons[node]) + margin)
-    return asm.shortcut(promise.kind, entry, margin=margin, longest=longest)
+        horizon = min(int(promise.horizons[node]), op.HORIZONS - 1)
+    return asm.shortcut(promise.kind, entry, margin=margin, longest=longest, horizon=horizon)
 
 
 def _margin(graph: Automaton) -> int:

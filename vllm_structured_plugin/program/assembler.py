@@ -105,9 +105,11 @@ class Assembler:
             entry = self.call(rule, entry)
         return self.call(entry, then)  # a rule of its own has a register of its own
 
-    def shortcut(self, kind: int, then: Address, *, margin: int, longest: int) -> Address:
+    def shortcut(
+        self, kind: int, then: Address, *, margin: int, longest: int, horizon: int = op.NO_HORIZON
+    ) -> Address:
         """A promise about the text that may follow. `instructions` explains the kinds."""
-        return self.emit(op.SHORTCUT, op.shortcut_operand(kind, margin), longest, then)
+        return self.emit(op.SHORTCUT, op.shortcut_operand(kind, margin, horizon), longest, then)
 
     # The register, as a counter or as a set of bits
 

@@ -66,13 +66,17 @@ IMPORT = 16  # go on at the entry of the program's import number A; linking make
 # tokens from a row that it made at start-up, and tries only the rest. A shortcut does not change
 # the language, but a false promise makes a wrong mask.
 #
-# B is the most characters that the register may count. A packs a kind and a margin: how many
-# characters before B the count may begin to forbid some, because others must still come.
+# B is the most characters that the register may count. A packs a kind, a margin and a horizon. The
+# margin is how many characters before B the count may begin to forbid some, because others must
+# still come. With a horizon, the promise holds only for that many characters.
 COUNTED = 0  # no promise, but the register only matters within the margin of B
 IN_STRING = 1  # any characters but NOT_PLAIN may follow
 IN_GAP = 2  # any WHITESPACE may follow
 IN_TEXT = 3  # any text without OPENERS may follow
 KINDS = 4  # where several kinds apply at once, the table takes the highest
+NO_HORIZON = 0
+HORIZONS = 512  # a horizon is below this
+MARGINS = 2**31 // (KINDS * HORIZONS)  # and a margin below this
 
 REGISTER_BITS = 62  # the table keeps a register, and a flag, in a signed 64-bit integer
 UNLIMITED = 2**31 - 1  # the most that a field can hold
@@ -125,7 +129,11 @@ def shortcut_kind(code: Code, address: Address) -> int:
 
 
 def shortcut_margin(code: Code, address: Address) -> int:
-    return code[address + A] // KINDS
+    return code[address + A] // (KINDS * HORIZONS)
+
+
+def shortcut_horizon(code: Code, address: Address) -> int:
+    return code[address + A] // KINDS % HORIZONS
 
 
 def shortcut_limit(code: Code, address: Address) -> int:
@@ -142,13 +150,14 @@ KERNEL_FUNCTIONS = (
     next_range,
     shortcut_kind,
     shortcut_margin,
+    shortcut_horizon,
     shortcut_limit,
 )
 
 
-def shortcut_operand(kind: int, margin: int) -> int:
+def shortcut_operand(kind: int, margin: int, horizon: int = NO_HORIZON) -> int:
     """The A of a SHORTCUT."""
-    return kind + KINDS * margin
+    return kind + KINDS * (horizon + HORIZONS * margin)
 
 
 def range_addresses(code: Code, reader: Address) -> Iterator[Address]:

@@ -133,6 +133,9 @@ def _shortcut(code: Code, address: Address) -> str:
     margin = op.shortcut_margin(code, address)
     if margin:
         parts.append(f"margin {margin}")
+    horizon = op.shortcut_horizon(code, address)
+    if horizon != op.NO_HORIZON:
+        parts.append(f"horizon {horizon}")
     return ", ".join(parts)
 
 

@@ -114,7 +114,9 @@ def _visit_successors(arena: Arena, thread: Thread) -> None:
         visit(scratch, then, callers, register)
         visit(scratch, op.target_address(pool, address), callers, register)
     elif opcode == op.COUNT:
-        if register < operand:
+        if register == threads.FORGOTTEN:
+            visit(scratch, then, callers, register)
+        elif register < operand:
             visit(scratch, then, callers, register + int(pool[address + op.B]))
     elif opcode == op.FEWER:
         if bit_count(register & ~IS_SET) < operand:

@@ -139,6 +139,6 @@ def _best_match(arena: Arena, set_id: SetId, narrow: Thread) -> int:
 
 @inlined
 def _allows_as_much(register: int, other: int) -> bool:
-    if other & IS_SET:
+    if other >= IS_SET:
         return register & other == register
     return register <= other

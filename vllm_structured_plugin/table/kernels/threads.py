@@ -24,6 +24,9 @@ CALLERS_BITS = 32  # the low ones of a frame
 FAR = 2**30  # a distance or a number of tokens that stands for "never", and fits in the pool
 _GOLDEN_RATIO = 0x9E3779B1  # the prime next to 2**32 / 1.618..., as in Knuth's multiplicative hash
 
+# The register of a count that no token can bring to its limit. It stays so, which spares states.
+FORGOTTEN = -1
+
 
 class Thread(NamedTuple):
     address: Address

@@ -141,6 +141,9 @@ def _shortcut_of(arena: Arena, tokens: Tokens, thread: Thread) -> _Shortcut:
     margin = op.shortcut_margin(arena.pool, thread.address)
     characters_left = op.shortcut_limit(arena.pool, thread.address) - thread.register
     longest_token = int(tokens.promises[kind, LONGEST])
+    horizon = op.shortcut_horizon(arena.pool, thread.address)
+    if horizon != op.NO_HORIZON and horizon < longest_token:
+        return _Shortcut(NO_PROMISE, 0)
     # Within the margin, it depends on its characters whether a token is allowed.
     if margin > 0 and characters_left - margin < longest_token:
         return _Shortcut(NO_PROMISE, 0)
@@ -177,6 +180,6 @@ def representative(arena: Arena, tokens: Tokens, state: StateId) -> StateId:
             limit = op.shortcut_limit(arena.pool, thread.address)
             margin = op.shortcut_margin(arena.pool, thread.address)
             if thread.register + longest_token < limit - margin:
-                thread = Thread(thread.address, thread.callers, 0)
+                thread = Thread(thread.address, thread.callers, threads.FORGOTTEN)
         threads.write(arena.scratch.new_set, index, thread)
     return states.state_of(arena, threads.intern(arena, arena.scratch.new_set, count))
