@@ -7,7 +7,6 @@ Each term of the plan becomes a rule, which forks to the term's forms. Objects a
 from __future__ import annotations
 
 import json
-import re
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -20,6 +19,7 @@ from vllm_structured_plugin.program.assembler import Assembler
 from vllm_structured_plugin.program.instructions import Address
 from vllm_structured_plugin.program.program import Program
 from vllm_structured_plugin.schema import digits, numerals, strings
+from vllm_structured_plugin.schema.blame import blamed
 from vllm_structured_plugin.schema.forms import (
     Form,
     ListForm,
@@ -28,7 +28,7 @@ from vllm_structured_plugin.schema.forms import (
     Plan,
     SetForm,
 )
-from vllm_structured_plugin.schema.terms import ANYTHING, Number, String, Term, TextTest
+from vllm_structured_plugin.schema.terms import ANYTHING, Number, String, Term
 
 
 class Written(NamedTuple):
@@ -117,9 +117,10 @@ class Writer:
             return self._set(form)
         if isinstance(form, ObjectForm):
             return self.members(form, _Braces(self))
-        if isinstance(form, String):
-            return self.asm.link(_scalar(self.writable_strings(form)))
-        return self.asm.link(_scalar(self._writable_numbers(form)))
+        with blamed(form.origin):
+            if isinstance(form, String):
+                return self.asm.link(_scalar(self.writable_strings(form)))
+            return self.asm.link(_scalar(self._writable_numbers(form)))
 
     def members(self, form: ObjectForm, notation: members.Notation) -> Address:
         order = self._style.key_order
@@ -146,9 +147,7 @@ class Writer:
                 self._changes.add(Change.DIGITS)
                 shape = bounded
         if self._markers:
-            any_marker = "|".join(map(re.escape, self._markers))
-            no_marker = TextTest("pattern", any_marker, wanted=False)
-            shape = strings.intersect(shape, String(tests=(no_marker,)))
+            shape = strings.without(shape, self._markers)
             if strings.is_empty(shape):
                 raise self._marker_refusal()
         return shape

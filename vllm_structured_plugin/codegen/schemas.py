@@ -175,11 +175,14 @@ def _with_plan(
     schema: Json, style: JsonStyle, limits: Limits, use: Callable[[Plan], _Result]
 ) -> _Result:
     """Plan the schema and use the plan. If either fails, a forgiven tool takes any object."""
-    try:
-        plan = planner.plan(schema, style, limits)
+
+    def use_as_given(plan: Plan) -> _Result:
         if marks.tool_of(schema):
             plan = _objects_only(plan)
         return use(replace(plan, dropped=named(schema, plan.dropped)))
+
+    try:
+        return planner.plan(schema, style, limits, use_as_given)
     except RefusalError as error:
         if not style.is_forgiven:
             raise RefusalError(*named(schema, error.problems)) from None
@@ -188,8 +191,10 @@ def _with_plan(
         if not style.is_forgiven:
             raise
         problems = (_UNREADABLE,)
-    plan = planner.plan(ANY_ARGUMENTS, style, limits)
-    return use(replace(plan, dropped=named(schema, problems)))
+    dropped = named(schema, problems)
+    return planner.plan(
+        ANY_ARGUMENTS, style, limits, lambda plan: use(replace(plan, dropped=dropped))
+    )
 
 
 def _objects_only(plan: Plan) -> Plan:

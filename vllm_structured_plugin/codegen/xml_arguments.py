@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import json
 
-from vllm_structured_plugin.codegen import free_text, json_value, regular
+from vllm_structured_plugin.codegen import free_text, json_value, loops, regular
 from vllm_structured_plugin.codegen.json_value import Writer, Written
 from vllm_structured_plugin.codegen.xml_styles import STYLES, XmlStyle
 from vllm_structured_plugin.constraint import JsonStyle
@@ -19,10 +19,11 @@ from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.assembler import Assembler
 from vllm_structured_plugin.program.instructions import Address
 from vllm_structured_plugin.program.program import Program
-from vllm_structured_plugin.regular import automata, regex
+from vllm_structured_plugin.regular import automata, charset, regex
 from vllm_structured_plugin.regular.dialect import Dialect
 from vllm_structured_plugin.regular.regex import Language
 from vllm_structured_plugin.schema import strings
+from vllm_structured_plugin.schema.blame import blamed
 from vllm_structured_plugin.schema.forms import Form, ListForm, Literals, ObjectForm, Plan, SetForm
 from vllm_structured_plugin.schema.terms import Number, String, Term
 
@@ -122,7 +123,8 @@ class _Elements:
         options = []
         for form in forms:
             if isinstance(form, String):
-                options += self._strings(form, closing)
+                with blamed(form.origin):
+                    options += self._strings(form, closing)
             elif isinstance(form, Literals):
                 options += self._literals(form, closing, may_be_string=may_be_string)
             else:
@@ -134,16 +136,31 @@ class _Elements:
         if shape == String():
             rule = self._asm.link(_free_text(self._style.markers))
             return [self._after_key("string", self._asm.call(rule, closing))]
+        if (rule := self._large_pattern(shape)) is not None:
+            if self._style.pads_text:
+                return [self._padded_string(rule, closing)]
+            return [self._string(rule, closing)]
         shape = self._writer.writable_strings(shape)
         if self._style.strips_text:
             return [self._string(self._text_rule(shape, _NO_BLANK_AT_EITHER_END), closing)]
         any_text = self._text_rule(shape, _ANY_TEXT)
         if not self._style.pads_text:
             return [self._string(any_text, closing)]
-        # The parser takes one line end off each side, so a string's own need padding around them.
-        padded = self._markup("\n", self._asm.call(any_text, self._markup("\n", closing)))
         needs_no_padding = self._text_rule(shape, _NO_LINE_END_AT_EITHER_END)
-        return [self._string(needs_no_padding, closing), self._after_key("string", padded)]
+        return [self._string(needs_no_padding, closing), self._padded_string(any_text, closing)]
+
+    def _large_pattern(self, shape: String) -> Address | None:
+        """Loops cannot look for a marker, so they leave out the character that starts one."""
+        if self._style.strips_text or strings.expression(shape) is None:
+            return None
+        openers = charset.of("".join(marker[0] for marker in self._style.markers))
+        texts = strings.expression(shape, but=openers)
+        return None if texts is None else self._asm.link(loops.for_text(texts))
+
+    def _padded_string(self, rule: Address, closing: Address) -> Address:
+        """The parser takes one line end off each side, so a string's own need padding."""
+        padded = self._markup("\n", self._asm.call(rule, self._markup("\n", closing)))
+        return self._after_key("string", padded)
 
     def _literals(self, form: Literals, closing: Address, *, may_be_string: bool) -> list[Address]:
         self._writer.check_literals(form.texts)

@@ -21,7 +21,7 @@ from vllm_structured_plugin.regular.subsets import Subsets, TooManyStatesError
 # A DFA is given up when it has more states than these allow together.
 _STATES_FOR_ANY_REGEX = 300
 _STATES_PER_SET = 1.5  # for each character or class of the regex, with its repeats written out
-_STATES_FOR_LOWER_BOUNDS = 11_000  # at most; enough for a limit of 100 to 200 words
+_STATES_FOR_LOWER_BOUNDS = 25_000  # at most; enough for a limit of 100 to 200 words
 _MOST_WRITTEN_OUT = 4000  # characters and classes; an automaton for so many takes a quarter second
 
 

@@ -7,8 +7,10 @@ every problem for a refusal to list, and is also what `relax` asks for.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import count
+from typing import TypeVar
 
 from vllm_structured_plugin.compile_limits import Limits
 from vllm_structured_plugin.constraint import Change, JsonStyle
@@ -25,15 +27,33 @@ from vllm_structured_plugin.schema.layout import Layout
 from vllm_structured_plugin.schema.reader import Reader
 from vllm_structured_plugin.schema.terms import Term
 
+_Result = TypeVar("_Result")
+
 _HURRIED_ATTEMPTS = 8  # each takes as long as the first, and may find only one more problem
 
 
-def plan(schema: Json, style: JsonStyle, limits: Limits) -> Plan:
-    """Raises RefusalError, unless the style lets it drop each keyword that has a problem."""
+def plan(schema: Json, style: JsonStyle, limits: Limits, use: Callable[[Plan], _Result]) -> _Result:
+    """What `use` makes of the plan. It may blame a keyword too, such as a pattern's for its size.
+
+    Raises RefusalError, unless the style lets it drop each keyword that has a problem.
+    """
     if not is_schema(schema):
         raise RefusalError(Problem("invalid", "a schema must be an object, true or false.", ""))
     document = Document(schema)
     problems: Problems = {}
+    tries_again = (style.relax or style.is_forgiven) and not style.is_hurried
+    while True:
+        found = _plan(document, problems, style, limits)
+        try:
+            return use(found)
+        except KeywordError as error:
+            was_dropped_already = error.origin in problems
+            problems[error.origin] = error.problem
+            if was_dropped_already or not tries_again:
+                raise RefusalError(*_located(document, problems)) from None
+
+
+def _plan(document: Document, problems: Problems, style: JsonStyle, limits: Limits) -> Plan:
     try:
         found = _attempt_until_planned(document, problems, style, limits)
     except RefusalError as error:  # no keyword is to blame, so none can be dropped

@@ -7,8 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from vllm_structured_plugin.errors import RefusalError
 from vllm_structured_plugin.json_types import Json, JsonObject
+from vllm_structured_plugin.schema import strings
 from vllm_structured_plugin.schema.keywords import KEYWORDS, TYPES
+from vllm_structured_plugin.schema.terms import String, TextTest
 
 _TYPES_BY_LOWER_CASE_NAME = {
     **{name: (name,) for name in TYPES},
@@ -42,6 +45,8 @@ def mended(schema: JsonObject, is_property: Callable[[], bool]) -> JsonObject:
     flagged = _flagged_as_required(keywords.get("properties"))
     if flagged and isinstance(listed, list):
         keywords["required"] = [*listed, *flagged]
+    if "pattern" in keywords and _is_time_of_its_own(keywords):
+        del keywords["format"]
     return keywords
 
 
@@ -59,6 +64,20 @@ def mended_type(declared: Json) -> Json:
         else:
             types.append(name)
     return types
+
+
+def _is_time_of_its_own(keywords: JsonObject) -> bool:
+    """Zod calls "09:30" a `time`, beside a pattern that rules out all the times of RFC 3339."""
+    name = keywords.get("format")
+    pattern = keywords["pattern"]
+    if name not in ("time", "date-time") or not isinstance(pattern, str):
+        return False
+    try:
+        return strings.is_empty(
+            String(tests=(TextTest("pattern", pattern), TextTest("format", name)))
+        )
+    except RefusalError:  # which comes again where the pattern is blamed for it
+        return False
 
 
 def _flagged_as_required(properties: Json) -> list[str]:

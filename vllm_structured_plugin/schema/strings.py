@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 
 from vllm_structured_plugin.errors import refusal
 from vllm_structured_plugin.meter import cached
-from vllm_structured_plugin.regular import automata, expressions, regex
+from vllm_structured_plugin.regular import automata, charset, expressions, regex
 from vllm_structured_plugin.regular.automata import Automaton
 from vllm_structured_plugin.regular.charset import CharSet
 from vllm_structured_plugin.regular.dialect import Dialect
@@ -14,6 +15,8 @@ from vllm_structured_plugin.regular.expressions import Expression
 from vllm_structured_plugin.regular.regex import Language
 from vllm_structured_plugin.schema.formats import FORMATS
 from vllm_structured_plugin.schema.terms import Among, String, TextTest, tighter
+
+_MOST_NODES_FOR_MARKERS = 300  # that can start one; so many take about half a second
 
 
 def other_than(texts: tuple[str, ...]) -> String:
@@ -32,6 +35,33 @@ def intersect(left: String, right: String) -> String:
         tests=tuple(dict.fromkeys(left.tests + right.tests)),
         origin=left.origin or right.origin,
     )
+
+
+def without(shape: String, markers: tuple[str, ...]) -> String:
+    """The shape's strings that hold no marker. A large shape loses some others too."""
+    return intersect(shape, _markers_to_avoid(shape, markers))
+
+
+@cached(automata.CACHE_BYTES)
+def _markers_to_avoid(shape: String, markers: tuple[str, ...]) -> String:
+    """A marker multiplies each node by its length, so a large shape avoids only its start."""
+    if any(isinstance(test, TextTest) and test.kind == "pattern" for test in shape.tests):
+        openers = charset.of("".join(marker[0] for marker in markers))
+        if _nodes_reading(language(shape).automaton, openers) > _MOST_NODES_FOR_MARKERS:
+            starts = _without_any(marker[:2] for marker in markers)
+            if not is_empty(intersect(shape, starts)):
+                return starts
+    return _without_any(markers)
+
+
+def _nodes_reading(graph: Automaton, chars: CharSet) -> int:
+    labels = {id(label): label for edges in graph.edges for label, _ in edges}
+    reading = {key for key, label in labels.items() if charset.intersect(label, chars)}
+    return sum(any(id(label) in reading for label, _ in edges) for edges in graph.edges)
+
+
+def _without_any(texts: Iterable[str]) -> String:
+    return String(tests=(TextTest("pattern", "|".join(map(re.escape, texts)), wanted=False),))
 
 
 def complement(shape: String) -> Iterator[String]:
