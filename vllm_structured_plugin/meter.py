@@ -11,15 +11,15 @@ from __future__ import annotations
 
 import math
 import pickle
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import wraps
+from operator import attrgetter
 from threading import Lock
-from typing import Generic, NamedTuple, ParamSpec, TypeVar
-
-from cachetools import LRUCache
+from typing import Generic, ParamSpec, TypeVar
 
 from vllm_structured_plugin.errors import over_limit
 
@@ -27,16 +27,18 @@ _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
 _ENTRY_BYTES = 128  # added to each entry's size, for its bill and its place in the cache
+_units = attrgetter("units")
 
 
 class _Call:
     """A cached function with its arguments. They may be long, so they are hashed once."""
 
-    __slots__ = ("_hash", "_parts")
+    __slots__ = ("_hash", "_parts", "units")
 
     def __init__(self, *parts: Hashable) -> None:
         self._parts = parts
         self._hash = hash(parts)
+        self.units = 0  # what it spent, without the cached calls that it made
 
     def __hash__(self) -> int:
         return self._hash
@@ -47,40 +49,54 @@ class _Call:
 
 @dataclass(frozen=True)
 class _Entry(Generic[_Result]):
-    result: _Result
-    bill: _Bill
-    size: int
-
-
-class _Bill(NamedTuple):
-    """What it took to compute a result."""
-
     call: _Call
-    units: int  # without those of the cached calls that it made
-    parts: tuple[_Bill, ...]  # of those calls
+    result: _Result
+    bill: frozenset[_Call]  # the call, and every cached call that its result took
+    size: int
 
 
 @dataclass
 class _Meter:
     limit: float
     used: int = 0
-    paid: dict[_Call, _Bill] = field(default_factory=dict)
+    paid: set[_Call] = field(default_factory=set)
 
     def add(self, units: int) -> None:
         self.used += units
         if self.used > self.limit:
             raise over_limit("expands to too many states", "max_expanded_size", self.limit)
 
-    def pay(self, bill: _Bill) -> None:
-        if bill.call not in self.paid:
-            self.paid[bill.call] = bill
-            self.add(bill.units)
-            for part in bill.parts:
-                self.pay(part)
+    def pay(self, bill: frozenset[_Call]) -> None:
+        if due := bill - self.paid:
+            self.paid |= due
+            self.add(sum(map(_units, due)))
 
-    def bill(self, call: _Call) -> _Bill:
-        parts = tuple(self.paid.values())
-        return _Bill(call, self.used - sum(part.units for part in parts), parts)
+
+class _Cache(Generic[_Result]):
+    """Drops the entries that were used least recently."""
+
+    def __init__(self, most_bytes: int) -> None:
+        self._most_bytes = most_bytes
+        self._bytes = 0
+        self._entries: OrderedDict[_Call, _Entry[_Result]] = OrderedDict()
+        self._lock = Lock()
+
+    def get(self, call: _Call) -> _Entry[_Result] | None:
+        with self._lock:
+            entry = self._entries.get(call)
+            if entry is not None:
+                self._entries.move_to_end(entry.call)
+        return entry
+
+    def put(self, entry: _Entry[_Result]) -> None:
+        with self._lock:
+            if entry.size > self._most_bytes or entry.call in self._entries:
+                return
+            self._entries[entry.call] = entry
+            self._bytes += entry.size
+            while self._bytes > self._most_bytes:
+                _, oldest = self._entries.popitem(last=False)
+                self._bytes -= oldest.size
 
 
 _current: ContextVar[_Meter | None] = ContextVar("meter", default=None)
@@ -117,15 +133,13 @@ def cached(
     """
 
     def decorate(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
-        entries: LRUCache[_Call, _Entry[_Result]] = LRUCache(most_bytes, lambda entry: entry.size)
-        lock = Lock()
+        cache: _Cache[_Result] = _Cache(most_bytes)
 
         @wraps(function)
         def look_up(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
             call = _Call(function, args, *kwargs.items())
             meter = _current.get() or _Meter(math.inf)
-            with lock:
-                entry = entries.get(call)
+            entry = cache.get(call)
             if entry is None:
                 # On a meter of its own, so that the bill is the same whoever comes first.
                 own_meter = _Meter(meter.limit)
@@ -134,11 +148,10 @@ def cached(
                     result = function(*args, **kwargs)
                 finally:
                     _current.reset(token)
+                call.units = own_meter.used - sum(map(_units, own_meter.paid))
                 size = _ENTRY_BYTES + len(pickle.dumps((args, kwargs, result)))
-                entry = _Entry(result, own_meter.bill(call), size)
-                if size <= most_bytes:
-                    with lock:
-                        entries[call] = entry
+                entry = _Entry(call, result, frozenset({call, *own_meter.paid}), size)
+                cache.put(entry)
             meter.pay(entry.bill)
             return entry.result
 

@@ -88,6 +88,8 @@ CALL = {"type": "tag", "begin": "<f>", "content": {"type": "any_text"}, "end": "
         ("json", {"type": "string", "pattern": "^.+$"}),
         ("json", {"type": "string", "pattern": "^[a-z ]{1,100}$"}),
         ("json", {"type": "string", "format": "hostname"}),
+        ("json", {"type": "string", "pattern": r"^(\S+\s*){1,60}$", "maxLength": 250}),
+        ("json", {"type": "string", "pattern": r"^(.{2,30}\n){1,200}$"}),  # as loops
         ("json", {"anyOf": [{"maxLength": 3, "type": "string"}, {"const": "a long constant"}]}),
         ("structural_tag", tag({"type": "triggered_tags", "triggers": ["<f"], "tags": [CALL]})),
         ("regex", r"(\w+ ?){1,30}"),

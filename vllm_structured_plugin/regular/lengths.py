@@ -10,7 +10,7 @@ import re
 from dataclasses import replace
 from typing import NamedTuple
 
-from vllm_structured_plugin.regular import nfa, tree
+from vllm_structured_plugin.regular import nfa, sizes, tree
 
 # From this bound on, an optional tail is counted with the run before it. That forbids the few texts
 # in which only the tail is over the bound, such as a host name of 253 characters and a last dot.
@@ -32,7 +32,42 @@ class _Run(NamedTuple):
     longest: int | None = None
 
 
-def lifted(regex: tree.Regex, *, whole: bool) -> Lifted:
+def lifted(regex: tree.Regex, *, whole: bool, within: int | None) -> Lifted:
+    """`within` is a bound on the length that holds besides."""
+    rest, shortest, longest = _lifted(regex, whole=whole)
+    if within is not None:
+        longest = within if longest is None else min(longest, within)
+    if longest is not None:
+        rest = rest._replace(items=_without_idle_bounds(rest.items, longest))
+    return Lifted(rest, shortest, longest)
+
+
+def _without_idle_bounds(items: tree.Items, longest: int) -> tree.Items:
+    """A repeat needs no count if no text of that length could pass its bound."""
+
+    def relaxed(item: tree.Item) -> tree.Item:
+        match item:
+            case tree.Alternatives(options):
+                return tree.Alternatives(tuple(tuple(map(relaxed, items)) for items in options))
+            case tree.Group(body):
+                return replace(item, body=tuple(map(relaxed, body)))
+            case tree.Repeat(body, _, most):
+                if most is not None and most >= _SHORT_RUN and _is_idle(body, most, longest):
+                    most = None
+                return replace(item, body=tuple(map(relaxed, body)), most=most)
+        return item
+
+    return tuple(map(relaxed, items))
+
+
+def _is_idle(body: tree.Items, most: int, longest: int) -> bool:
+    shortest = sizes.shortest(body)
+    if shortest == 0 and not sizes.may_be_empty(body):  # it may repeat without reading
+        return False
+    return (most + 1) * max(shortest, 1) > longest
+
+
+def _lifted(regex: tree.Regex, *, whole: bool) -> Lifted:
     if regex.flags & re.MULTILINE or not (whole or nfa.is_anchored(regex)):
         return Lifted(regex, 0, None)
     runs = []

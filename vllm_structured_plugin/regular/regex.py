@@ -52,14 +52,14 @@ def automaton(pattern: str, dialect: Dialect, *, whole: bool) -> Dfa:
 
 
 @cached(automata.CACHE_BYTES)
-def language(pattern: str, dialect: Dialect, *, whole: bool) -> Language:
-    """The same texts, kept small in two ways.
+def language(pattern: str, dialect: Dialect, *, whole: bool, within: int | None = None) -> Language:
+    """The same texts, up to the length `within`, kept small in two ways.
 
     `^[a-z]{1,500}$` is one node and a length, not 500 nodes. And where a DFA would explode, as
     that of `[ab]*a[ab]{30}` does, the automaton is left non-deterministic.
     """
-    regex, shortest, longest = _lifted(pattern, whole=whole)
-    graph: Automaton | None = _small_dfa(pattern, dialect, whole=whole)
+    regex, shortest, longest = _lifted(pattern, whole=whole, within=within)
+    graph: Automaton | None = _small_dfa(pattern, dialect, whole=whole, within=within)
     if graph is None:
         graph = Subsets(nfa.build(regex, dialect, whole=whole)).non_deterministic()
     return Language(graph, shortest, longest)
@@ -73,21 +73,21 @@ def expression(
 
     None if an automaton serves better, since it is small, or if only an automaton will do.
     """
-    regex = _lifted(pattern, whole=whole).rest
+    regex = _lifted(pattern, whole=whole, within=None).rest
     is_small = sizes.written_out(regex.items) <= _MOST_WRITTEN_OUT
-    if is_small and _small_dfa(pattern, dialect, whole=whole) is not None:
+    if is_small and _small_dfa(pattern, dialect, whole=whole, within=None) is not None:
         return None
     return expressions.of_regex(syntax.parse(pattern), dialect, whole=whole, but=but)
 
 
 @cached(automata.CACHE_BYTES)
-def _lifted(pattern: str, *, whole: bool) -> lengths.Lifted:
-    return lengths.lifted(syntax.parse(pattern), whole=whole)
+def _lifted(pattern: str, *, whole: bool, within: int | None) -> lengths.Lifted:
+    return lengths.lifted(syntax.parse(pattern), whole=whole, within=within)
 
 
 @cached(automata.CACHE_BYTES)
-def _small_dfa(pattern: str, dialect: Dialect, *, whole: bool) -> Dfa | None:
-    regex = _lifted(pattern, whole=whole).rest
+def _small_dfa(pattern: str, dialect: Dialect, *, whole: bool, within: int | None) -> Dfa | None:
+    regex = _lifted(pattern, whole=whole, within=within).rest
     size = min(sizes.written_out(regex.items), sys.maxsize)  # nested counts can overflow a float
     most_states = _STATES_FOR_ANY_REGEX + _STATES_PER_SET * size
     for_lower_bounds = sizes.ranges_of_counts(regex.items)

@@ -41,6 +41,22 @@ def ranges_of_counts(items: tree.Items) -> int:
     return states
 
 
+def shortest(items: tree.Items) -> int:
+    """No match has fewer characters."""
+    length = 0
+    for item in items:
+        match item:
+            case tree.Dot() | tree.CharacterClass():
+                length += 1
+            case tree.Alternatives():
+                length += min(map(shortest, item.options), default=0)
+            case tree.Group():
+                length += shortest(item.body)
+            case tree.Repeat():
+                length += item.least * shortest(item.body)
+    return length
+
+
 def may_be_empty(items: tree.Items) -> bool:
     """Whether it matches the empty text wherever it stands."""
     return all(map(_item_may_be_empty, items))

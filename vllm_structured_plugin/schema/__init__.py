@@ -9,7 +9,7 @@
 3. `layout` turns each shape into a *form*, which says in what order its parts are written.
 4. `pruning` removes what can never be written to its end. What is left is the *plan* (`forms`).
 
-`planner` runs these steps. When one refuses a keyword (`blame`), it drops that keyword and starts
+`planner` runs these steps. When they refuse keywords (`blame`), it drops those and starts
 again. `codegen/` makes a program of the plan, and `export` a schema for a grammar library.
 
 The intended reading adds `slips` before step 1, `intent` to it, `narrowing` to step 2, and `digits`

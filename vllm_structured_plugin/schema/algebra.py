@@ -32,6 +32,7 @@ from vllm_structured_plugin.schema.terms import (
     AllOf,
     AnyOf,
     AnyOther,
+    Array,
     Branches,
     Deferred,
     Not,
@@ -127,7 +128,7 @@ class Algebra:
                 shapes += self._resolve([_Candidate(widest.shape, exclusions)])
         except CycleError:
             self._guard.refuse_cycle()
-        return Expansion(tuple(dict.fromkeys(shapes)))
+        return Expansion(_distinct(shapes))
 
     # What the operations on shapes ask about their children: see `objects.Judge`.
 
@@ -201,8 +202,9 @@ class Algebra:
                 for shape, exclusions, intent in self._candidates(term.term)
             ]
         if isinstance(term, Shapes):
-            possible = (shape for shape in term.shapes if not operations.is_empty(shape, self))
-            return [_Candidate(shape) for shape in possible]
+            return [
+                _Candidate(shape) for shape in term.shapes if not operations.is_empty(shape, self)
+            ]
         if isinstance(term, AllOf):
             return self._of_all(term.parts)
         if isinstance(term, AnyOf):
@@ -279,6 +281,9 @@ class Algebra:
         changes: set[Change] = set()
         overlaps: set[Origin] = set()
         for shape, exclusions, intent in candidates:
+            if not exclusions and not isinstance(shape, (Object, Array)):
+                shapes.append(shape)
+                continue
             for narrowed in narrowings(shape, intent, self, must_close=self._must_close):
                 if narrowed.changes and operations.is_empty(narrowed.shape, self):
                     continue
@@ -289,7 +294,7 @@ class Algebra:
                     shapes += pieces
                     changes |= narrowed.changes
                     break
-        return Expansion(tuple(dict.fromkeys(shapes)), frozenset(changes), frozenset(overlaps))
+        return Expansion(_distinct(shapes), frozenset(changes), frozenset(overlaps))
 
     # Step 2: from candidates to shapes.
 
@@ -308,13 +313,13 @@ class Algebra:
                 with blamed(origin):
                     shapes = self._subtract_from_each(shapes, term, origin)
             found.extend(shapes)
-        return tuple(dict.fromkeys(found))
+        return _distinct(found)
 
     def _subtract_from_each(
         self, shapes: list[Shape], term: Term, origin: Origin | None
     ) -> list[Shape]:
-        pieces = dict.fromkeys(
-            piece for shape in shapes for piece in self._subtract(shape, term, origin)
+        pieces = _distinct(
+            [piece for shape in shapes for piece in self._subtract(shape, term, origin)]
         )
         _check_width(len(pieces))
         return list(pieces)
@@ -368,6 +373,11 @@ class Algebra:
             if not pieces:
                 break
         return pieces
+
+
+def _distinct(shapes: list[Shape]) -> tuple[Shape, ...]:
+    """Most terms have one shape, which is then spared its hash."""
+    return tuple(dict.fromkeys(shapes) if len(shapes) > 1 else shapes)
 
 
 def _calls_for_caution(shape: Shape, pieces: tuple[Shape, ...]) -> bool:

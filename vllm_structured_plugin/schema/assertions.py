@@ -31,6 +31,13 @@ from vllm_structured_plugin.schema.terms import (
 )
 
 _INTEGER = Number(step=numbers.exact(1), whole=True)
+SCALARS = {  # by the name of their type
+    "string": one_of_shapes(String()),
+    "number": one_of_shapes(Number()),
+    "integer": one_of_shapes(_INTEGER),
+    "boolean": one_of_shapes(Boolean()),
+    "null": one_of_shapes(Null()),
+}
 
 
 def shapes(schema: Subschema) -> Iterator[Shape]:
@@ -64,7 +71,9 @@ def constants(values: list[Json]) -> Term:
 
 def _object(schema: Subschema) -> Object:
     properties = schema.keywords.get("properties", {})
-    additional = schema.read(schema.keywords.get("additionalProperties", True))
+    additional = ANYTHING
+    if "additionalProperties" in schema.keywords:
+        additional = schema.read(schema.keywords["additionalProperties"])
     rules: tuple[Rule, ...] = ()
     if additional is not ANYTHING:
         unmatched_keys = negate(any_of(schema.key_patterns()))

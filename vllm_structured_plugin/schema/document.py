@@ -58,7 +58,7 @@ class Place(NamedTuple):
 
     @property
     def is_old_draft(self) -> bool:
-        return self.draft in (DRAFT4, DRAFT6, DRAFT7)
+        return self.draft is not DRAFT202012 and self.draft is not DRAFT201909
 
 
 class Document:

@@ -19,6 +19,17 @@ from vllm_structured_plugin.schema.terms import Array, Object, Shape, Term
 _CONSTANTS = ("const", "enum")
 _ON_OTHER_KEYS = ("additionalProperties", "unevaluatedProperties", "propertyNames")
 _ON_OTHER_ITEMS = ("unevaluatedItems", "contains")
+# Most schemas have none of these, and then only their type can be meant.
+_ON_CONTENTS = frozenset(
+    (
+        *DESCRIBING_KEYS,
+        *DESCRIBING_ITEMS,
+        *_ON_OTHER_KEYS,
+        *_ON_OTHER_ITEMS,
+        *DEPENDENCIES,
+        "discriminator",
+    )
+)
 
 
 class Intent(NamedTuple):
@@ -43,10 +54,10 @@ class Intent(NamedTuple):
         return self.lists and not self.allows_others
 
     def join(self, other: Intent) -> Intent:
-        if self in (NO_INTENT, other):
-            return other
         if other == NO_INTENT:
             return self
+        if self in (NO_INTENT, other):
+            return other
         return Intent(
             is_typed=self.is_typed or other.is_typed,
             implies_other_type=self.implies_other_type or other.implies_other_type,
@@ -60,6 +71,8 @@ class Intent(NamedTuple):
 
 
 NO_INTENT = Intent()
+_TYPED = Intent(is_typed=True)
+_CONSTANT = Intent(is_typed=True, allows_others=True)
 
 
 @dataclass(eq=False)
@@ -79,7 +92,7 @@ class Intended(Term):
 
 def typed(term: Term) -> Term:
     """The term, as if a `type` had named its scalars."""
-    return Intended(term, on_scalar=Intent(is_typed=True))
+    return Intended(term, on_scalar=_TYPED)
 
 
 def listing(term: Term, names: tuple[str, ...]) -> Term:
@@ -89,6 +102,12 @@ def listing(term: Term, names: tuple[str, ...]) -> Term:
 
 def attach(term: Term, schema: Subschema, style: JsonStyle, *, is_root: bool) -> Term:
     """The term of one schema object, with its intent."""
+    is_plain = not schema.is_partial and _ON_CONTENTS.isdisjoint(schema.place.schema)
+    if is_plain and style.intended and not style.closed_objects:
+        if schema.has_any(_CONSTANTS):
+            return Intended(term, _CONSTANT, _CONSTANT, _TYPED)
+        return Intended(term, _TYPED, _TYPED, _TYPED) if "type" in schema.keywords else term
+
     written = schema.place.schema.get("properties")
     if "properties" not in schema.keywords and isinstance(written, dict):
         term = listing(term, tuple(written))  # an old draft ignores them beside a `$ref`

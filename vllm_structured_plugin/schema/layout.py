@@ -29,6 +29,7 @@ _CANNOT_KEEP_UNIQUE = Problem(
 # To recognise multiples takes a state for each remainder, so those of a large step are listed.
 _LARGE_STEP = 100
 _MOST_LISTED_MULTIPLES = 4096
+_as_json = json.JSONEncoder(ensure_ascii=False).encode  # `dumps` would make one for each value
 
 
 class Layout:
@@ -98,7 +99,7 @@ def _spellings(shape: Shape, most_numbers: int) -> list[str] | None:
     if isinstance(shape, Null):
         return ["null"]
     if isinstance(shape, Boolean | String) and shape.values is not None:
-        return [json.dumps(value, ensure_ascii=False) for value in shape.values]
+        return list(map(_as_json, shape.values))
     if isinstance(shape, Number):
         values = numbers.members(shape, most_numbers)
         if values is not None:
@@ -108,6 +109,8 @@ def _spellings(shape: Shape, most_numbers: int) -> list[str] | None:
 
 def _check_automaton(shape: String | Number) -> None:
     """Build it here, where a refusal can still name its keyword. `codegen` finds it cached."""
+    if isinstance(shape, String) and not shape.tests and not shape.shortest:
+        return
     with blamed(shape.origin):
         if isinstance(shape, String):
             if strings.expression(shape) is None:

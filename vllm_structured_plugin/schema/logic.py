@@ -51,8 +51,9 @@ def all_of(terms: Iterable[Term]) -> Term:
     parts = _flattened(AllOf, terms)
     if NOTHING in parts:
         return NOTHING
-    if any(isinstance(part, Not) and part.term in parts for part in parts):
-        return NOTHING
+    for part in parts:
+        if isinstance(part, Not) and part.term in parts:
+            return NOTHING
     return _combined(AllOf, tuple(parts), if_empty=ANYTHING)
 
 
@@ -74,8 +75,13 @@ def both(left: Term, right: Term) -> Term:
 
 def _flattened(kind: type[AllOf | AnyOf], terms: Iterable[Term]) -> dict[Term, None]:
     """An ordered set of the terms, in which those of that kind are replaced by their parts."""
-    groups = (term.parts if isinstance(term, kind) else (term,) for term in terms)
-    return dict.fromkeys(part for group in groups for part in group)
+    parts: dict[Term, None] = {}
+    for term in terms:
+        if isinstance(term, kind):
+            parts.update(dict.fromkeys(term.parts))
+        else:
+            parts[term] = None
+    return parts
 
 
 def _combined(kind: type[AllOf | AnyOf], parts: tuple[Term, ...], *, if_empty: Term) -> Term:

@@ -43,7 +43,7 @@ def narrowings(
 def _of_object(
     shape: Object, intent: Intent, judge: Judge, *, must_close: bool
 ) -> Iterator[Narrowing]:
-    if intent.orders:
+    if any(order != shape.order for order in intent.orders):
         shape = replace(shape, order=_ordered(shape.order, intent.orders))
     if intent.closes:
         closed = _closed(shape, intent, judge)

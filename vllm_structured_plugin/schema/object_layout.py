@@ -18,9 +18,18 @@ from vllm_structured_plugin.schema.algebra import Algebra
 from vllm_structured_plugin.schema.blame import blamed
 from vllm_structured_plugin.schema.forms import Extra, Member, ObjectForm
 from vllm_structured_plugin.schema.logic import all_of, both, negate
-from vllm_structured_plugin.schema.terms import ANYTHING, Object, Rule, String, Term, Witness
+from vllm_structured_plugin.schema.terms import (
+    ANYTHING,
+    NOTHING,
+    Object,
+    Rule,
+    String,
+    Term,
+    Witness,
+)
 
 _ANY_MEMBER = Rule(keys=ANYTHING, value=ANYTHING)
+_NO_MEMBER = Rule(keys=ANYTHING, value=NOTHING)  # as in every closed object
 _NEEDS_TWO_UNNAMED_KEYS = (
     "needs two or more keys that the schema does not name, and those cannot be kept distinct. "
     'List the keys under "required", or set "additionalProperties" to false.'
@@ -43,7 +52,8 @@ def forms(shape: Object, algebra: Algebra) -> Iterator[ObjectForm]:
     classes = _key_classes(shape.rules, _ANY_MEMBER, algebra)
     listed = (name for extra in classes for name in extra.key.values or ())
     names = dict.fromkeys((*shape.names, *listed))
-    shape = replace(shape, fields=objects.fields_for(shape, names, algebra))
+    if len(names) > len(shape.fields):
+        shape = replace(shape, fields=objects.fields_for(shape, names, algebra))
 
     for case, unnamed_witness in _witness_cases(shape, algebra):
         required = frozenset(case.required)
@@ -62,6 +72,8 @@ def forms(shape: Object, algebra: Algebra) -> Iterator[ObjectForm]:
 
 def _witness_cases(shape: Object, algebra: Algebra) -> list[_Case]:
     """Decide for each witness whether it is a named member, or the one unnamed one."""
+    if not shape.witnesses:
+        return [_Case(shape, unnamed_witness=None)]
     cases = [_Case(replace(shape, witnesses=()), unnamed_witness=None)]
     for witness in shape.witnesses:
         can_be_unnamed = bool(_extras(shape, Rule(witness.keys, witness.value), algebra))
@@ -94,11 +106,10 @@ def _with_witness(
 
 def _extras(shape: Object, within: Rule, algebra: Algebra) -> tuple[Extra, ...]:
     """The unnamed members that the shape allows, of those with a key and a value in `within`."""
-    unnamed = strings.other_than(tuple(shape.by_name))
     extras = []
     for keys, value in _key_classes(shape.rules, within, algebra):
         with blamed(keys.origin):
-            unnamed_keys = strings.intersect(keys, unnamed)
+            unnamed_keys = strings.intersect(keys, strings.other_than(tuple(shape.by_name)))
             if not strings.is_empty(unnamed_keys):
                 extras.append(Extra(unnamed_keys, value))
     return tuple(extras)
@@ -106,6 +117,8 @@ def _extras(shape: Object, within: Rule, algebra: Algebra) -> tuple[Extra, ...]:
 
 def _key_classes(rules: tuple[Rule, ...], within: Rule, algebra: Algebra) -> list[Extra]:
     """Split the keys by which of the rules apply to them."""
+    if _NO_MEMBER in rules:
+        return []
     classes = [within]
     for rule in rules:
         halves = []

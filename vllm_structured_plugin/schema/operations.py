@@ -62,6 +62,8 @@ def is_empty(shape: Shape, judge: Judge) -> bool:
     if isinstance(shape, Number):
         return numbers.is_empty(shape)
     if isinstance(shape, String):
+        if not shape.tests:  # then nothing can be refused
+            return strings.is_empty(shape)
         with blamed(shape.origin):
             return strings.is_empty(shape)
     if isinstance(shape, Array):

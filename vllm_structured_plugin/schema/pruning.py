@@ -56,6 +56,8 @@ def _pruned(form: Form, writable: Container[Term]) -> Form | None:
 
 
 def _pruned_list(form: ListForm, writable: Container[Term]) -> ListForm | None:
+    if all(item in writable for item in children(form)):  # its graph is already trimmed
+        return form if form.items.has_path(form.shape.longest) else None
     edges = [
         [(item, target) for item, target in row if item in writable] for row in form.items.edges
     ]
@@ -79,4 +81,6 @@ def _pruned_object(form: ObjectForm, writable: Container[Term]) -> ObjectForm | 
         available += 1  # unnamed keys may repeat, so together they count as one
     if needed > available or (form.most is not None and needed > form.most):
         return None
+    if (members, extras, last) == (form.members, form.extras, form.last):
+        return form
     return replace(form, members=members, extras=extras, last=last)

@@ -41,6 +41,8 @@ _APPLICATORS = frozenset((*REFERENCES, *DEPENDENCIES, "allOf", "anyOf", "oneOf",
 _WITH_OWN_TERM = _APPLICATORS.union(
     UNEVALUATED, ("not", "const", "enum", "patternProperties", "propertyNames")
 )
+_NOT_ANNOTATIONS = frozenset((*KEYWORDS, "nullable"))
+_MEANT_SCALARS = {name: intent.typed(term) for name, term in assertions.SCALARS.items()}
 
 
 class Reader:
@@ -79,8 +81,11 @@ class Reader:
             return ANYTHING if place.schema else NOTHING
         if not isinstance(place.schema, dict):
             raise refusal("invalid", "must lead to a schema: an object, true or false.")
-        if KEYWORDS.keys().isdisjoint(place.schema):
+        keywords = _NOT_ANNOTATIONS.intersection(place.schema)
+        if KEYWORDS.keys().isdisjoint(keywords):
             return ANYTHING
+        if len(keywords) == 1 and (plain := self._plain_scalar(place)):
+            return plain
         identity = self._document.identity(place)
         if identity not in self._terms:
             self._terms[identity] = Deferred(partial(self._read, place))
@@ -107,6 +112,14 @@ class Reader:
             if keyword in _APPLICATORS:
                 yield from self._choices_of(schema, keyword)
 
+    def _plain_scalar(self, place: Place) -> Term | None:
+        """Most subschemas only name a type. They share its term, which is then expanded once."""
+        name = place.schema.get("type")
+        if not isinstance(name, str) or Origin(place.node, "type") in self._problems:
+            return None
+        is_meant = self._adds_intent and self._style.intended
+        return (_MEANT_SCALARS if is_meant else assertions.SCALARS).get(name)
+
     def _mended(self, place: Place, written: JsonObject) -> JsonObject:
         mended = slips.mended(written, partial(self._document.is_property, place.node))
         if mended != written:
@@ -115,7 +128,8 @@ class Reader:
 
     def _read(self, place: Place) -> Term:
         schema = self.subschema(place)
-        term = all_of(self._parts(schema))
+        parts = self._parts(schema)
+        term = parts[0] if len(parts) == 1 else all_of(parts)
         if self._style.intended and place.schema.get("nullable") is True:
             self.changes.add(Change.NULLABLE)
             null = one_of_shapes(Null())
@@ -128,15 +142,18 @@ class Reader:
     def _parts(self, schema: Subschema) -> list[Term]:
         """The terms that must all hold. Their order decides that of an object's keys."""
         node = schema.place.node
-        shapes = one_of_shapes(*assertions.shapes(schema))
-        parts = [] if "properties" in schema.keywords else [shapes]
+        shapes = ANYTHING
+        if not _WITH_OWN_TERM.issuperset(schema.keywords):
+            shapes = one_of_shapes(*assertions.shapes(schema))
+        parts = [] if "properties" in schema.keywords or shapes is ANYTHING else [shapes]
         for keyword in schema.keywords:
             if keyword == "properties":
                 parts.append(shapes)
             elif keyword in _WITH_OWN_TERM:
                 read = partial(self._read_keyword, schema, keyword)
                 parts.append(Deferred(read, Origin(node, keyword)))
-        if any(Origin(node, keyword) in self._problems for keyword in schema.place.schema):
+        written = schema.place.schema
+        if self._problems and any(Origin(node, keyword) in self._problems for keyword in written):
             parts.append(UNKNOWN)
         return parts
 

@@ -46,22 +46,21 @@ def screen(document: Document, place: Place, schema: JsonObject, problems: Probl
     node = place.node
     keywords: JsonObject = {}
     targets: dict[str, Place] = {}
-    ignores_siblings = place.is_old_draft and "$ref" in schema
+    ignores_siblings = "$ref" in schema and place.is_old_draft
     for keyword in ("$ref",) if ignores_siblings else schema:
         if keyword not in KEYWORDS:
             continue
-        origin = Origin(node, keyword)
         if mistake := _mistake(place, schema, keyword):
-            problems[origin] = mistake
+            problems[Origin(node, keyword)] = mistake
             continue
         if keyword in REFERENCES:
             # Followed here and not in the algebra, where each broken one would cost an attempt.
             try:
                 targets[keyword] = document.follow(place, keyword)
             except RefusalError as error:
-                problems[origin] = error.problems[0]
+                problems[Origin(node, keyword)] = error.problems[0]
                 continue
-        if origin not in problems:
+        if not problems or Origin(node, keyword) not in problems:
             keywords[keyword] = schema[keyword]
         elif keyword == "oneOf" and Origin(node, "anyOf") not in problems:
             keywords.setdefault("anyOf", schema[keyword])  # the most of it that can be kept
@@ -76,7 +75,7 @@ def _mistake(place: Place, schema: JsonObject, keyword: str) -> Problem | None:
     syntax = KEYWORDS[keyword]
     if not syntax.is_well_formed(schema[keyword]):
         return Problem("invalid", f"must be {syntax.description}.")
-    if place.is_old_draft and _loosens_old_drafts(keyword, schema):
+    if _loosens_old_drafts(keyword, schema) and place.is_old_draft:
         return _FROM_A_LATER_DRAFT
     return None
 

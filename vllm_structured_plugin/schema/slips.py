@@ -52,6 +52,8 @@ def mended(schema: JsonObject, is_property: Callable[[], bool]) -> JsonObject:
 
 def mended_type(declared: Json) -> Json:
     """The value of a `type`: itself if it is right, and otherwise a list."""
+    if declared in TYPES:
+        return declared
     names = declared if isinstance(declared, list) else [declared]
     if all(name in TYPES for name in names):
         return declared

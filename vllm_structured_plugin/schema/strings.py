@@ -90,7 +90,7 @@ def filter_allowed(shape: String, texts: tuple[str, ...]) -> tuple[str, ...]:
         values = frozenset(shape.values)
         return tuple(text for text in texts if text in values)
     lengths = Language(automata.EVERYTHING, shape.shortest, shape.longest)
-    languages = [lengths, *map(_passing, shape.tests)]
+    languages = [lengths, *(_passing(test, shape.longest) for test in shape.tests)]
     return tuple(text for text in texts if all(allowed.holds(text) for allowed in languages))
 
 
@@ -114,21 +114,28 @@ def language(shape: String) -> Language:
     automaton: Automaton = automata.EVERYTHING
     shortest = shape.shortest
     longest = shape.longest
-    for passing in map(_passing, shape.tests):
+    for test in shape.tests:
+        passing = _passing(test, shape.longest)
         automaton = automata.intersect(automaton, passing.automaton)
         shortest = max(shortest, passing.shortest)
         longest = tighter(longest, passing.longest)
     return Language(automaton.at_least(shortest), longest=longest)
 
 
+def _passing(test: TextTest | Among, longest: int | None) -> Language:
+    """The texts that pass the test, at least those up to that length."""
+    match test:
+        case TextTest("pattern", pattern, wanted=True):
+            return regex.language(pattern, Dialect.BOTH, whole=False, within=longest)
+    return _passing_at_any_length(test)
+
+
 @cached(automata.CACHE_BYTES)
-def _passing(test: TextTest | Among) -> Language:
+def _passing_at_any_length(test: TextTest | Among) -> Language:
     if isinstance(test, Among):
         listed = automata.of_texts(test.texts)
         return Language(listed if test.wanted else automata.complement(listed))
     if test.kind == "pattern":
-        if test.wanted:
-            return regex.language(test.argument, Dialect.BOTH, whole=False)
         matching = regex.automaton(test.argument, Dialect.EITHER, whole=False)
         return Language(automata.complement(matching))
     known = FORMATS[test.argument]

@@ -49,7 +49,9 @@ class Subschema:
     def key_patterns(self) -> list[Term]:
         """For each of its `patternProperties`, the keys that match."""
         origin = self.origin("patternProperties")
+        if origin is None:
+            return []
         return [
             one_of_shapes(String(tests=(TextTest("pattern", pattern),), origin=origin))
-            for pattern in self.keywords.get("patternProperties", ())
+            for pattern in self.keywords["patternProperties"]
         ]

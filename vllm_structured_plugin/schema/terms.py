@@ -63,10 +63,13 @@ class Deferred(Term):
 
     read: Callable[[], Term]
     origin: Origin | None = None
+    _term: Term | None = None  # a `cached_property` takes a lock, which shows in a profile
 
-    @cached_property
+    @property
     def term(self) -> Term:
-        return self.read()
+        if self._term is None:
+            self._term = self.read()
+        return self._term
 
 
 ANYTHING: Term = AllOf(())
