@@ -60,8 +60,8 @@ def test_a_loop_and_a_recursive_rule_are_printed_once():
     ("first", "expected"),
     [
         (
-            instruction(op.SHORTCUT, op.IN_STRING + op.KINDS * 3, 40),
-            "shortcut  in string, at most 40, margin 3",
+            instruction(op.SHORTCUT, op.shortcut_operand(op.IN_STRING, 3, 90), 40),
+            "shortcut  in string, at most 40, margin 3, horizon 90",
         ),
         (
             instruction(op.SHORTCUT, op.shortcut_operand(op.COUNTED, 1), 9),

@@ -108,8 +108,9 @@ def test_a_high_lower_bound_counts_the_fewest_repetitions():
 @pytest.mark.parametrize("style", ["qwen_xml", "mimo_xml"])
 def test_a_large_pattern_keeps_the_markers_out_of_an_argument(pattern, style):
     language = Language("structural_tag", call(string(pattern), style))
-    assert "<parameter=a>\nsome text\n</parameter>" in language
-    assert "<parameter=a>\nsome <parameter=b>\n</parameter>" not in language
+    padding = "\n" if style == "qwen_xml" else ""
+    assert f"<parameter=a>{padding}some text{padding}</parameter>" in language
+    assert f"<parameter=a>{padding}some <parameter=b>{padding}</parameter>" not in language
 
 
 @pytest.mark.parametrize("kind", ["json", "structural_tag"])
