@@ -59,7 +59,12 @@ FAULTS = {
     "a set": (TAGS, "uniqueItems", ["a", "a"], [1]),
     "a dangling reference": ({**INTEGER, "$ref": "#/gone"}, "$ref", 1, "1"),
     "a back-reference": ({**TEXT, "pattern": r"(a)\1", "maxLength": 1}, "pattern", "b", "bb"),
-    "a huge oneOf": ({"oneOf": [{"const": n} for n in range(1500)]}, "oneOf", 1499, 1500),
+    "a oneOf of dictionaries": (
+        {"oneOf": [{"additionalProperties": {"multipleOf": n}} for n in (2, 3, 5)]},
+        "oneOf",
+        {"a": 6},
+        {"a": 7},
+    ),
     "an unknown type": ({"type": "text", "maxLength": 1}, "type", "b", "bb"),
     "a contradiction": ({**INTEGER, "enum": ["1", "2"]}, "enum", 3, "1"),
     "a required key that is forbidden": (
@@ -119,9 +124,10 @@ def test_tools_that_are_too_large_together_are_cut_down():
 
 
 def test_a_hurried_tool_with_many_problems_takes_any_object():
-    schema = marked("f", record(**{f"p{n}": {"pattern": rf"({n})\1"} for n in range(20)}))
-    assert "{}" not in Language("json", schema, **DEFAULTS)
-    assert "{}" in Language("json", schema, **DEFAULTS, is_hurried=True)
+    schema = marked("f", record(**{f"p{n}": {"enum": [0, 1]} for n in range(20)}))
+    limits = Options(max_choices=1)  # each keyword that is over a limit costs an attempt
+    assert "{}" not in Language("json", schema, limits=limits, **DEFAULTS)
+    assert "{}" in Language("json", schema, limits=limits, **DEFAULTS, is_hurried=True)
 
 
 def test_dangling_references_cost_no_attempts():

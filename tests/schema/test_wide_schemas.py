@@ -77,7 +77,8 @@ def test_every_problem_is_found_in_a_few_attempts(mistake):
 
 def test_mistakes_under_a_long_key_do_not_each_copy_it():
     mistakes = {name: {"type": "text"} for name in NAMES}
-    problems = refused("json", {"properties": {"k" * 100_000: {"properties": mistakes}}}).problems
+    schema = {"properties": {"k" * 100_000: {"properties": mistakes}}}
+    problems = refused("json", schema, intended=True).problems
     assert len(problems) == len(NAMES)
     assert max(len(problem.pointer) for problem in problems) < 2000
     assert problems[-1].pointer.startswith("/properties/kkk")

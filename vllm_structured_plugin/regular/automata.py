@@ -41,9 +41,8 @@ def of_texts(texts: Iterable[str]) -> Dfa:
                 children.append({})
         ends.add(node)
     spend(len(children))
-    edges: list[list[tuple[CharSet, int]]] = [
-        [(((point, point),), child) for point, child in row.items()] for row in children
-    ]
+    sets: dict[int, CharSet] = {point: ((point, point),) for point in set().union(*children)}
+    edges = [[(sets[point], child) for point, child in row.items()] for row in children]
     return Dfa(Graph(edges, [node in ends for node in range(len(children))]))
 
 
@@ -91,8 +90,12 @@ def complement(automaton: Dfa) -> Dfa:
     """Every other text. A character that had no edge leads to a new node that takes any rest."""
     sink = len(automaton.edges)
     edges = []
+    known: dict[tuple[int, ...], CharSet] = {}  # by the id() of each of a node's sets
     for row in [*automaton.edges, []]:
-        missing = charset.invert(charset.union(*(chars for chars, _ in row)))
+        sets = tuple(id(chars) for chars, _ in row)
+        if sets not in known:
+            known[sets] = charset.invert(charset.union(*(chars for chars, _ in row)))
+        missing = known[sets]
         edges.append([*row, (missing, sink)] if missing else row)
     accepting = [not accepts for accepts in automaton.accepting]
     return Dfa(Graph(edges, [*accepting, True]).trimmed())
