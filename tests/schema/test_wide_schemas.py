@@ -83,3 +83,10 @@ def test_mistakes_under_a_long_key_do_not_each_copy_it():
     assert max(len(problem.pointer) for problem in problems) < 2000
     assert problems[-1].pointer.startswith("/properties/kkk")
     assert problems[-1].pointer.endswith(f"kkk/properties/{NAMES[-1]}")
+
+
+def test_a_part_with_the_roots_name_does_not_take_its_references():
+    inner = {"$id": "urn:a", "$defs": {"value": {"const": 2}}}
+    schema = {"$id": "urn:a", "$ref": "#/$defs/value", "$defs": {"value": {"const": 1}, "b": inner}}
+    language = Language("json", schema)
+    assert ["1" in language, "2" in language] == [True, False]

@@ -136,10 +136,10 @@ class _Elements:
         if shape == String():
             rule = self._asm.link(_free_text(self._style.markers))
             return [self._after_key("string", self._asm.call(rule, closing))]
-        if (rule := self._large_pattern(shape)) is not None:
+        if (large := self._large_pattern(shape)) is not None:
             if self._style.pads_text:
-                return [self._padded_string(rule, closing)]
-            return [self._string(rule, closing)]
+                return [self._padded_string(large, closing)]
+            return [self._string(large, closing)]
         shape = self._writer.writable_strings(shape)
         if self._style.strips_text:
             return [self._string(self._text_rule(shape, _NO_BLANK_AT_EITHER_END), closing)]

@@ -122,13 +122,16 @@ class Document:
 
 def _registry(uri: str, resource: Resource[Json], text: str) -> Registry[Json]:
     """Left to itself, a registry searches the whole document anew for each name that it lacks."""
+    registry: Registry[Json] = Registry().with_resource(uri, resource)
     has_inner_names = len(_IDENTIFIER.findall(text)) > bool(uri) and "'$ref'" in text
-    if has_inner_names or _REFERENCE_BY_NAME.search(text):
-        try:
-            return Registry().with_resource(uri, resource).crawl()
-        except _MALFORMED:  # then only pointers from the root can be followed
-            return Registry({uri: resource})
-    return Registry().with_resource(uri, resource)
+    if not has_inner_names and not _REFERENCE_BY_NAME.search(text):
+        return registry
+    try:
+        crawled = registry.crawl()
+    except _MALFORMED:  # then only pointers from the root can be followed
+        return Registry(resources={uri: resource})  # type: ignore[call-arg]  # an alias, by attrs
+    # A part that claims the root's name must not take its place.
+    return crawled if crawled.get(uri) is resource else registry
 
 
 def _unresolvable(reference: str) -> RefusalError:
