@@ -22,7 +22,8 @@ from vllm_structured_plugin.table.kernels.arena import (
     TooComplexError,
 )
 from vllm_structured_plugin.table.limits import TOO_COMPLEX
-from vllm_structured_plugin.table.table import SavedState, Table
+from vllm_structured_plugin.table.saving import SavedState
+from vllm_structured_plugin.table.table import Table
 
 Result = TypeVar("Result")
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from array import array
 from bisect import bisect_right
 
@@ -13,7 +12,6 @@ from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.instructions import Address
 from vllm_structured_plugin.program.program import Program, with_identity
 from vllm_structured_plugin.table.kernels.arena import ArenaFullError, Memory
-from vllm_structured_plugin.table.kernels.intrinsics import Callback
 
 _MARKERS = 0  # where they lie, as if they were a program
 
@@ -28,9 +26,6 @@ class Loader:
         self._origin_of: dict[bytes, int] = {}  # where each program lies, by its identity
         self._identity_at: dict[int, bytes] = {}  # and the other way round
         self._origins = array("q", [_MARKERS])  # in ascending order
-
-        self._callback = Callback(self._bind_import)
-        memory.scratch["bind_import"] = ctypes.cast(self._callback, ctypes.c_void_p).value
 
     def clear(self) -> None:
         self._origin_of.clear()
@@ -54,6 +49,18 @@ class Loader:
         origins = np.frombuffer(self._origins, np.int64)
         return origins[np.searchsorted(origins, addresses, side="right") - 1]
 
+    def bind_import(self, address: Address) -> None:
+        """A closure calls this at an IMPORT, to have it turned into a JUMP to its rule."""
+        code = self._code
+        origin = self._origins[bisect_right(self._origins, address) - 1]
+        rule = with_identity(self._identity_at[origin]).imports[code[address + op.A]]
+        try:
+            entry = self.entry_of(rule)
+        except ArenaFullError:
+            return  # the closure finds the IMPORT unchanged, and raises this itself
+        code[address + op.NEXT] = entry - address
+        code[address + op.OP] = op.JUMP
+
     def _load(self, program: Program) -> int:
         origin = int(self._pool_used[0])
         end = origin + program.length * op.WIDTH
@@ -66,15 +73,3 @@ class Loader:
         self._origins.append(origin)
         self._identity_at[origin] = program.identity
         return origin
-
-    def _bind_import(self, address: Address) -> None:
-        """A closure calls this at an IMPORT, to have it turned into a JUMP to its rule."""
-        code = self._code
-        origin = self._origins[bisect_right(self._origins, address) - 1]
-        rule = with_identity(self._identity_at[origin]).imports[code[address + op.A]]
-        try:
-            entry = self.entry_of(rule)
-        except ArenaFullError:
-            return  # the closure finds the IMPORT unchanged, and raises this itself
-        code[address + op.NEXT] = entry - address
-        code[address + op.OP] = op.JUMP

@@ -54,6 +54,6 @@ def save(wide: Integers, loader: Loader, set_ids: Integers) -> SavedState:
         programs=[loader.program_at(origin) for origin in origins.tolist()],
         program_indices=program_indices,
         offsets=addresses - origins[program_indices],
-        callers=np.searchsorted(set_ids, caller_ids, side="right"),
+        callers=np.searchsorted(set_ids, np.asarray(caller_ids), side="right"),
         registers=wide[starts + 1],
     )

@@ -41,6 +41,7 @@ from vllm_structured_plugin.table.ids import NO_MASK, NO_SET, NO_STATE, MaskId, 
 from vllm_structured_plugin.table.kernels import arena as at
 from vllm_structured_plugin.table.kernels import calls, threads
 from vllm_structured_plugin.table.kernels.arena import ArenaFullError, Memory, TooComplexError
+from vllm_structured_plugin.table.kernels.intrinsics import Callback, pointer_to
 from vllm_structured_plugin.table.kernels.jit import compiled
 from vllm_structured_plugin.table.kernels.scratch import THREAD_WORDS
 from vllm_structured_plugin.table.kernels.tokens import Tokens
@@ -117,6 +118,8 @@ class Table:
         self._free_masks: dict[tuple[int, ...], MaskId] = {}
         self.anything = NO_MASK  # the mask that allows every token
 
+        self._bind_import = Callback(self._loader.bind_import)  # kernels hold only its address
+        self._memory.scratch["bind_import"] = pointer_to(self._bind_import)
         self._bind_kernels()
         self.clear()
 

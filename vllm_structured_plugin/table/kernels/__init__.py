@@ -2,20 +2,21 @@
 
 The data:
 
-    arena.py      the records of sets, states and masks
-    scratch.py    the working memory, and its limits
-    tokens.py     the vocabulary's tries
+    arena.py        the records of sets, states and masks
+    scratch.py      the working memory, and its limits
+    tokens.py       the vocabulary's tries
 
 The kernels, each of which builds only on those above it:
 
-    threads.py    threads, and sets of them
-    pruning.py    drops the threads that others cover
-    closure.py    the epsilon closure
-    classes.py    byte classes, which keep a state's transitions few
-    states.py     states and their transitions
-    slices.py     the proof that a state allows a whole class of words
-    trie_walk.py  the tokens that a state allows
-    masks.py      masks: built, stored and written into rows
-    steering.py   masks for outputs that are running out of tokens
-    calls.py      the entry points, which Python calls
+    threads.py      threads, and sets of them
+    pruning.py      drops the threads that others cover
+    closure.py      the epsilon closure
+    classes.py      byte classes, which keep a state's transitions few
+    states.py       states and their transitions
+    slices.py       the proof that a state allows a whole class of words
+    trie_walk.py    the tokens that a state allows
+    masks.py        masks: built, stored and written into rows
+    completions.py  the shortest way to a valid end, in bytes and in tokens
+    steering.py     masks for outputs that are running out of tokens
+    calls.py        the entry points, which Python calls
 """

@@ -49,7 +49,7 @@ SET = 1  # `states.state_of`: its threads
 EXPANDED = 2  # `states.expanded`: its threads once they have gone past their shortcuts
 STATUS = 3  # `states.state_of`
 MASK = 4  # `masks.mask_of`
-# `steering.py` writes the rest. Where 0 is a possible value, 1 is added to it.
+# `completions.py` and `steering.py` write the rest. Where 0 is a possible value, 1 is added to it.
 NEXT_BYTE = 5  # 1 + the next byte of the shortest completion
 TOKENS_NEEDED = 6  # by the shortest completion, with its end token
 LONGEST_COMPLETION = 7  # 1 + a bound on the DISTANCE after any one token

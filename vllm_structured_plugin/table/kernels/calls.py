@@ -16,7 +16,7 @@ from vllm_structured_plugin.table import bits
 from vllm_structured_plugin.table.bits import Rows
 from vllm_structured_plugin.table.ids import DEAD, NO_SET, NO_STATE, MaskId, SetId, StateId
 from vllm_structured_plugin.table.kernels import arena as at
-from vllm_structured_plugin.table.kernels import masks, states, steering, threads
+from vllm_structured_plugin.table.kernels import completions, masks, states, steering, threads
 from vllm_structured_plugin.table.kernels.arena import Arena, Memory
 from vllm_structured_plugin.table.kernels.jit import entry_point, inlined, kernel, view
 from vllm_structured_plugin.table.kernels.scratch import THREAD_WORDS
@@ -148,7 +148,7 @@ def tokens_needed(memory: Memory, tokens: Tokens, fuel: int, state: StateId) -> 
     _check(arena, state)
     if state == DEAD:  # as for any other state that has no completion
         raise at.TooComplexError
-    return steering.tokens_needed(arena, tokens, state)
+    return completions.tokens_needed(arena, tokens, state)
 
 
 @entry_point

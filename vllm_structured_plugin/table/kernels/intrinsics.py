@@ -15,6 +15,11 @@ Callback = ctypes.CFUNCTYPE(None, ctypes.c_int64)
 _INT64 = ir.IntType(64)
 
 
+def pointer_to(callback: ctypes._CData) -> int:
+    """For `call_back`. Unlike `ctypes.cast`, this makes no cycle of references."""
+    return ctypes.c_size_t.from_address(ctypes.addressof(callback)).value
+
+
 def bit_count(bits: int) -> int:
     """They must not be negative."""
     return int(bits).bit_count()

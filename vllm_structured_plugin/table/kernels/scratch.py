@@ -25,7 +25,7 @@ VISITED_SLOTS = 2 * MOST_THREADS  # a power of two, and never more than half ful
 class Scratch(Protocol):
     """The fields of a `SCRATCH` record. Its pages cost nothing until they are touched."""
 
-    bind_import: int  # the address of the callback that `loader.py` has for an IMPORT
+    bind_import: int  # the address of the callback for an IMPORT: `Loader.bind_import`
     save_number: int  # of the latest call of `calls.reachable_sets`; never reused
 
     # These last until the table is cleared.
@@ -67,7 +67,7 @@ class Scratch(Protocol):
     flipped_words: NDArray[np.int32]  # where `flipped` is not zero, and maybe a few more places
     flipped_count: int  # of `flipped_words`
 
-    # `steering.tokens_needed` holds this: the states along a shortest completion.
+    # `completions.tokens_needed` holds this: the states along a shortest completion.
     completion: NDArray[np.int32]
     # And `steering.py` this: the states that plain text leads to.
     plain_states: NDArray[np.int32]

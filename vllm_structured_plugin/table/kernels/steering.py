@@ -1,11 +1,9 @@
 """Steering, for `finish_within_budget`: masks that leave an output enough tokens to end validly.
 
-Each state has one shortest completion, found by always taking the byte that leaves the least
-distance, and it needs the fewest tokens that spell that completion. So some token always lowers
-the need, and an output is never stranded if it is allowed only the tokens after which the need
-still fits the tokens left.
+Some token always lowers a state's need (see `completions.py`). So an output is never stranded if
+it is allowed only the tokens after which the need still fits the tokens left.
 
-The program must have its distances.
+To find those, every token is tried. Two quicker bounds usually show that none is ruled out.
 """
 
 from __future__ import annotations
@@ -17,21 +15,18 @@ from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.table.ids import DEAD, MaskId, StateId
 from vllm_structured_plugin.table.kernels import arena as at
 from vllm_structured_plugin.table.kernels import classes, masks, states, threads, trie_walk
-from vllm_structured_plugin.table.kernels.arena import Arena, TooComplexError, allocate
+from vllm_structured_plugin.table.kernels.arena import Arena, allocate
+from vllm_structured_plugin.table.kernels.completions import tokens_needed
 from vllm_structured_plugin.table.kernels.jit import inlined, kernel
-from vllm_structured_plugin.table.kernels.scratch import MOST_COMPLETION_BYTES, MOST_PLAIN_STATES
+from vllm_structured_plugin.table.kernels.scratch import MOST_PLAIN_STATES
 from vllm_structured_plugin.table.kernels.threads import FAR
 from vllm_structured_plugin.table.kernels.tokens import (
     EMPTY_ROW,
-    FIRST_CHILD,
     LONGEST,
     NO_PROMISE,
     NO_TOKEN,
-    ROOT,
-    SYMBOL,
     TOKEN,
     Tokens,
-    first_child_from,
 )
 
 _LONGEST_CHARACTER = len(r"\u0000")  # in bytes, as a completion spells it
@@ -40,78 +35,7 @@ _NO_BUDGET = op.UNLIMITED // 2
 _FIRST_PRINTABLE = 0x20
 _QUOTE = ord('"')
 _BACKSLASH = ord("\\")
-_NO_BYTE = -1
-_NO_NODE = -1
 _NO_LINK = 0
-
-
-@kernel
-def _next_byte(arena: Arena, state: StateId) -> int:
-    """The next byte of an incomplete state's shortest completion."""
-    if arena.pool[state + at.NEXT_BYTE] == 0:
-        best = _NO_BYTE
-        nearest = FAR + 1
-        class_map = states.class_map_of(arena, state)
-        # Of equals, prefer what can be printed.
-        for byte, end in ((_FIRST_PRINTABLE, at.AS_MARKUP), (0, _FIRST_PRINTABLE)):
-            while byte < end:
-                target = states.step_by(arena, state, class_map, byte)
-                if target != DEAD and states.distance(arena, target) < nearest:
-                    best = byte
-                    nearest = states.distance(arena, target)
-                byte = classes.next_class(arena, class_map, byte)
-        if best == _NO_BYTE:
-            raise TooComplexError
-        arena.pool[state + at.NEXT_BYTE] = 1 + best
-    return int(arena.pool[state + at.NEXT_BYTE]) - 1
-
-
-@kernel
-def tokens_needed(arena: Arena, tokens: Tokens, state: StateId) -> int:
-    """To complete the output and end it. It is 0 for a finished output."""
-    pool = arena.pool
-    completion = arena.scratch.completion
-    # Follow the completion until the need is known, and then work backwards.
-    length = 0
-    onward = state
-    while pool[onward + at.TOKENS_NEEDED] == 0 and states.status(arena, onward) == at.INCOMPLETE:
-        if length == MOST_COMPLETION_BYTES:
-            raise TooComplexError
-        completion[length] = onward
-        length += 1
-        onward = states.step(arena, onward, _next_byte(arena, onward))
-    if states.status(arena, onward) == at.COMPLETE:
-        pool[onward + at.TOKENS_NEEDED] = 1
-    for index in range(length - 1, -1, -1):
-        earlier = StateId(completion[index])
-        pool[earlier + at.TOKENS_NEEDED] = 1 + _fewest_after_a_token(arena, tokens, earlier)
-    return int(pool[state + at.TOKENS_NEEDED])
-
-
-@kernel
-def _fewest_after_a_token(arena: Arena, tokens: Tokens, state: StateId) -> int:
-    """The least need after any token that spells the start of the completion; FAR if none does.
-
-    The later states of the completion must have their TOKENS_NEEDED.
-    """
-    node = int(tokens.promises[NO_PROMISE, ROOT])
-    fewest = FAR
-    while states.status(arena, state) == at.INCOMPLETE:
-        byte = _next_byte(arena, state)
-        node = _child(tokens, node, byte)
-        if node == _NO_NODE:
-            break
-        state = states.step(arena, state, byte)
-        if tokens.trie[node, TOKEN] != NO_TOKEN:
-            fewest = min(fewest, int(arena.pool[state + at.TOKENS_NEEDED]))
-    return fewest
-
-
-@inlined
-def _child(tokens: Tokens, node: int, symbol: int) -> int:
-    end = int(tokens.trie[node + 1, FIRST_CHILD])
-    child = first_child_from(tokens, int(tokens.trie[node, FIRST_CHILD]), end, symbol)
-    return child if child < end and tokens.trie[child, SYMBOL] == symbol else _NO_NODE
 
 
 @kernel
