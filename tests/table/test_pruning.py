@@ -75,3 +75,9 @@ def test_an_ambiguous_count_leaves_few_threads(grammar):
     cursor = Language("grammar", grammar).cursor()
     assert cursor.accept(b"some plain words " * 30)
     assert table().save(cursor.table_state()).sizes.sum() < 40
+
+
+def test_a_lower_bound_leaves_about_a_thread_for_each_count_below_it():
+    cursor = Language("grammar", 'root ::= ([a-z]+ " "?){200,300}').cursor()
+    assert cursor.accept(b"some plain words " * 10)
+    assert table().save(cursor.table_state()).sizes.sum() < 3 * 200

@@ -25,6 +25,7 @@ from vllm_structured_plugin.table.kernels.threads import Thread
 IS_SET = 1 << op.REGISTER_BITS
 
 _MOST_RIVALS = 8  # the latest threads at its address that a thread is compared with
+_MEMBERS_PER_FUEL = 4  # comparing a thread is less work than running one
 _NO_THREAD = -1
 _DROPPED = Address(-1)
 
@@ -108,32 +109,43 @@ def _covers(arena: Arena, wide: Thread, narrow: Thread) -> bool:
         done += 1
         if wide_set == narrow_set:
             continue
+        match = _NO_THREAD
         for index in range(threads.size(arena, narrow_set)):
             caller = threads.member(arena, narrow_set, index)
-            match = _best_match(arena, wide_set, caller)
-            if match == _NO_THREAD or count == MOST_COVER_PAIRS:
+            match = _best_match(arena, wide_set, caller, match + 1)
+            if match == _NO_THREAD:
                 return False
-            wide_sets[count] = threads.member(arena, wide_set, match).callers
-            narrow_sets[count] = caller.callers
-            count += 1
+            callers = threads.member(arena, wide_set, match).callers
+            if callers != caller.callers:
+                if count == MOST_COVER_PAIRS:
+                    return False
+                wide_sets[count] = callers
+                narrow_sets[count] = caller.callers
+                count += 1
     return True
 
 
 @inlined
-def _best_match(arena: Arena, set_id: SetId, narrow: Thread) -> int:
-    """The member that is likeliest to cover the thread, if its own callers do."""
-    burn(arena.scratch, 1 + threads.size(arena, set_id) // 4)
+def _best_match(arena: Arena, set_id: SetId, narrow: Thread, first: int) -> int:
+    """The member that is likeliest to cover the thread, if its own callers do.
+
+    The search goes round from `first`, since like sets mostly have their members in like order.
+    """
+    size = threads.size(arena, set_id)
     best = _NO_THREAD
     highest = -1
-    for index in range(threads.size(arena, set_id)):
+    for tried in range(size):
+        index = (first + tried) % size
         member = threads.member(arena, set_id, index)
         if member.address == narrow.address and _allows_as_much(member.register, narrow.register):
             if member.callers == narrow.callers:
+                burn(arena.scratch, 1 + tried // _MEMBERS_PER_FUEL)
                 return index
             # It was kept despite its higher count, so its callers have the lower ones.
             if member.register > highest:
                 best = index
                 highest = member.register
+    burn(arena.scratch, 1 + size // _MEMBERS_PER_FUEL)
     return best
 
 
