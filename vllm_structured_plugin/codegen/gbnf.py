@@ -27,6 +27,7 @@ from vllm_structured_plugin.program.instructions import Address
 from vllm_structured_plugin.program.program import Program
 
 _ITEMS_PER_UNIT = 8  # to copy an item is less work than to write an instruction
+_LONG_RUN = 100  # characters, more than a token has: so most counts of such a run can share a mask
 
 
 def is_supported(grammar: str) -> bool:
@@ -67,6 +68,9 @@ class _Writer:
                 return regular.characters(asm, [(chars, then)], op.VALUE, in_json=False)
             case Reference(name):
                 return asm.call(self._labels[name], then)
+            case Repeat(Characters(chars), least, int(most)) if most > _LONG_RUN:
+                run = regular.for_run(chars, least, most, in_json=False, before_plain=False)
+                return asm.call(asm.link(run), then)
             case Repeat(body, least, most):
                 return asm.repeat(partial(self._write, body), least, most, then)
         return self._any_of(expression.options, then)
