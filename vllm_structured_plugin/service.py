@@ -10,7 +10,7 @@ from vllm_structured_plugin.compile.compiled import Compiled
 from vllm_structured_plugin.compile.compiler import Compiler
 from vllm_structured_plugin.config import Options
 from vllm_structured_plugin.decoding.cursor import Cursor
-from vllm_structured_plugin.decoding.library_cursor import LibraryCursor
+from vllm_structured_plugin.decoding.library_cursor import LibraryCursor, time_limit
 from vllm_structured_plugin.decoding.table_cursor import TableCursor
 from vllm_structured_plugin.errors import refusal
 from vllm_structured_plugin.program.program import Program
@@ -27,6 +27,7 @@ class Service:
         self.options = options
         self.stats = Stats()
         self.compiler = Compiler(vocabulary, options, self.stats)
+        self.compiler.library_limit = time_limit(options.mask_budget_ms)
         self.side_lock = RLock()
         self.close = weakref.finalize(self, self.compiler.close)
 

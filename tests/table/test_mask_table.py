@@ -146,7 +146,7 @@ def test_rows_equal_llguidances_where_both_read_a_constraint_alike(core):
 def test_a_table_that_is_emptied_under_live_requests_gives_the_same_rows(core):
     vocabulary, rng = core.manager.service.vocabulary, random.Random(0)
     tables = Table(vocabulary, 2**17, 10), Table(vocabulary, 2**27, 10)
-    fillers = [Filler(table, 8, 2, None) for table in tables]
+    fillers = [Filler(table, 8, 2) for table in tables]
     schemas = [{"items": record(text={"maxLength": 500 + n}), "minItems": 50} for n in range(8)]
     programs = [Language("json", {**schema, "type": "array"}).program for schema in schemas]
     groups = [[TableCursor(t, p, frozenset({core.eos})) for p in programs] for t in tables]

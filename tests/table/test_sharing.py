@@ -40,7 +40,7 @@ def agent(name, count):
 
 def serve(table, jobs):
     """Run the programs side by side, each through its text. Returns the filler."""
-    filler = Filler(table, len(jobs), 0, None)
+    filler = Filler(table, len(jobs), 0)
     outputs = [(TableCursor(table, program, ENDS), [*text.encode(), END]) for program, text in jobs]
     for position in range(max(len(tokens) for _, tokens in outputs)):
         live = [(cursor, tokens[position]) for cursor, tokens in outputs if position < len(tokens)]

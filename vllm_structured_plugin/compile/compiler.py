@@ -23,6 +23,7 @@ from vllm_structured_plugin.compile.sandbox import Sandbox
 from vllm_structured_plugin.config import Options
 from vllm_structured_plugin.constraint import Constraint
 from vllm_structured_plugin.engines import matcher
+from vllm_structured_plugin.engines.hosted import HostedLibrary
 from vllm_structured_plugin.errors import RefusalError, host_fault, over_limit, shutting_down
 from vllm_structured_plugin.stats import Stats
 from vllm_structured_plugin.vocabulary import Vocabulary
@@ -48,6 +49,8 @@ class Compiler:
     ) -> None:
         """`is_brief` is for a server, which tells few problems, and so keeps few."""
         self.loads_templates = False  # a process that only validates needs none
+        # With a limit, the grammar libraries run in other processes, where it can be enforced.
+        self.library_limit: matcher.TimeLimit | None = None
         self._vocabulary = vocabulary
         self._options = options
         self._stats = stats
@@ -61,7 +64,7 @@ class Compiler:
         self._is_closed = False
 
         self._libraries_lock = Lock()  # a lock of its own, since a library takes seconds to load
-        self._libraries: dict[matcher.LibraryName, matcher.Library] = {}
+        self._libraries: dict[matcher.LibraryName, matcher.Loader] = {}
 
     def warm_up(self) -> None:
         """Start a compile process, so that the first compile does not wait for one."""
@@ -91,7 +94,7 @@ class Compiler:
         return _resolved(known)
 
     def template(self, compiled: Compiled) -> matcher.Template:
-        """The grammar of a constraint that runs on a grammar library, loaded into this process.
+        """The grammar of a constraint that runs on a grammar library, ready for matchers.
 
         One that is loaded only now is the caller's to keep, since the cache has not counted it.
         """
@@ -109,11 +112,17 @@ class Compiler:
         self._background.stop()
         self._loaders.shutdown(wait=False)
 
-    def _library(self, name: matcher.LibraryName) -> matcher.Library:
+    def _library(self, name: matcher.LibraryName) -> matcher.Loader:
         with self._libraries_lock:
             if name not in self._libraries:
-                self._libraries[name] = matcher.create(name, self._vocabulary)
+                self._libraries[name] = self._new_library(name)
             return self._libraries[name]
+
+    def _new_library(self, name: matcher.LibraryName) -> matcher.Loader:
+        if self.library_limit is None:
+            return matcher.create(name, self._vocabulary)
+        cache_bytes = self._options.compile_cache_bytes
+        return HostedLibrary(name, self._vocabulary, self.library_limit, cache_bytes)
 
     def _contents_of(self, parcel: Parcel) -> Compiled | None:
         """They are under the constraint's key if the front end is in this same process."""

@@ -13,7 +13,7 @@ from vllm_structured_plugin.vocabulary import Vocabulary
 
 PADDING = -1  # what vLLM pads drafts with: a token that no mask allows
 ALL_ALLOWED = -1  # as a word of a row: every bit is set
-_TOKENS_PER_FORGIVEN_OVERRUN = 100  # a long output meets new states all along
+TOKENS_PER_FORGIVEN_OVERRUN = 100  # a long output meets new states all along
 _QUIET_TOKENS = 2  # since its latest overrun, for a request to count as a bystander
 
 
@@ -98,7 +98,7 @@ class Cursor(ABC):
         """
         self._overruns += work_limits
         self._latest_overrun_at = len(self._tokens)
-        forgiven = FORGIVEN_OVERRUNS + len(self._tokens) / _TOKENS_PER_FORGIVEN_OVERRUN
+        forgiven = FORGIVEN_OVERRUNS + len(self._tokens) / TOKENS_PER_FORGIVEN_OVERRUN
         if self._overruns > forgiven:
             self.fail(cause)
 

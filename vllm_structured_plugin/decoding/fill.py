@@ -6,7 +6,6 @@ on a grammar library or failed, are filled one at a time.
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -48,15 +47,11 @@ class Step(NamedTuple):
 
 
 class Filler:
-    def __init__(
-        self, table: Table, most_requests: int, drafts: int, library_limit_s: float | None
-    ) -> None:
-        """The work of llguidance and xgrammar cannot be counted, so it is timed, if at all."""
+    def __init__(self, table: Table, most_requests: int, drafts: int) -> None:
         self.stride = drafts + 1  # rows for each request
         self.misses = 0  # the latest step's masks that were computed, not found in the table
         self.table_bytes = 0
         self._table = table
-        self._library_limit_s = library_limit_s
         self._buffers = Buffers(most_requests * self.stride, table.vocabulary.words)
         # What the request at which the table filled up had spent. A clear buys it no new fuel.
         self._spent_before_clear = 0
@@ -156,7 +151,6 @@ class Filler:
         return np.array(lines, np.int64).reshape(-1, calls.DRAFTS + width), outside_table
 
     def _fill_one(self, cursor: Cursor, reasoning: ReasoningPlan, rows: RequestRows) -> None:
-        started = time.thread_time()
         length = len(cursor.tokens)
         filled = 0
         for position, draft in rows.walk():
@@ -173,10 +167,6 @@ class Filler:
             if is_fed and not cursor.accept([draft]):
                 break
         cursor.rollback_to(length)
-        if self._library_limit_s:
-            work_limits = (time.thread_time() - started) / (self._library_limit_s * filled)
-            if work_limits > 1:
-                cursor.overran(work_limits, TOO_COMPLEX)
         rows.allow_all_from(0 if cursor.failure else filled)
 
 

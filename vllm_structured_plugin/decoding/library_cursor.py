@@ -4,11 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from vllm_structured_plugin.decoding.cursor import Cursor
-from vllm_structured_plugin.engines.matcher import Matcher
+from vllm_structured_plugin.decoding.cursor import TOKENS_PER_FORGIVEN_OVERRUN, Cursor
+from vllm_structured_plugin.engines.matcher import Matcher, TimeLimit, TooSlowError
 from vllm_structured_plugin.errors import MatchError
 from vllm_structured_plugin.table.bits import Row, allows, set_bit
+from vllm_structured_plugin.table.limits import FORGIVEN_OVERRUNS, TOO_COMPLEX
 from vllm_structured_plugin.vocabulary import Vocabulary
+
+
+def time_limit(mask_budget_ms: float) -> TimeLimit:
+    """By the rule of `Cursor.overran`."""
+    usual_s = mask_budget_ms / 1000
+    return TimeLimit(
+        usual_s,
+        forgiven_s=usual_s * FORGIVEN_OVERRUNS,
+        earned_s=usual_s / TOKENS_PER_FORGIVEN_OVERRUN,
+    )
 
 
 class LibraryCursor(Cursor):
@@ -50,7 +61,7 @@ class LibraryCursor(Cursor):
             try:
                 self._matcher.fill(row)
             except MatchError as error:
-                self.fail(str(error))
+                self._fail_with(error)
                 return
         is_complete = self.is_complete
         for end in self.ends:
@@ -67,7 +78,11 @@ class LibraryCursor(Cursor):
     def is_complete(self) -> bool:
         if self._is_finished:
             return True
-        return not self._failure and self._matcher.is_complete()
+        try:
+            return not self._failure and self._matcher.is_complete()
+        except MatchError as error:
+            self._fail_with(error)
+            return False
 
     @property
     def in_free_text(self) -> bool:
@@ -86,13 +101,16 @@ class LibraryCursor(Cursor):
             return True
         if token not in self.vocabulary.special or not self._consume(token):
             return False
-        completes = self._matcher.is_complete()
+        completes = self.is_complete
         self._matcher.rollback(1)
         return completes
 
     def _consume(self, token: int) -> bool:
         try:
-            return self._matcher.consume(token)
+            return not self._failure and self._matcher.consume(token)
         except MatchError as error:
-            self.fail(str(error))
+            self._fail_with(error)
             return False
+
+    def _fail_with(self, error: MatchError) -> None:
+        self.fail(TOO_COMPLEX if isinstance(error, TooSlowError) else str(error))

@@ -6,8 +6,9 @@ matcher as long as one output.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeAlias
 
+from vllm_structured_plugin.errors import MatchError
 from vllm_structured_plugin.vocabulary import Vocabulary
 
 if TYPE_CHECKING:  # a compile process for our own compiler starts faster without numpy
@@ -21,10 +22,22 @@ LONGEST_REFUSAL = 600
 LONGEST_FAILURE = 200
 
 
+class TimeLimit(NamedTuple):
+    """The work limit, in CPU time. A library's work cannot be counted as the table's is."""
+
+    usual_s: float  # a call that takes no longer counts for nothing
+    forgiven_s: float  # a matcher's credit, from which any slower call is paid in full
+    earned_s: float  # what each token adds to the credit, up to `forgiven_s`
+
+
+class TooSlowError(MatchError):
+    """A call has used up the matcher's credit, and was cut off."""
+
+
 class Matcher(Protocol):
     """One output's progress. It knows nothing of end tokens.
 
-    `consume` and `fill` raise MatchError when the library has failed, never a mask that hides it.
+    All but `rollback` raise MatchError when the library has failed, never a mask that hides it.
     """
 
     def consume(self, token: int) -> bool:
@@ -48,14 +61,16 @@ class Template(Protocol):
     def matcher(self) -> Matcher: ...
 
 
-class Library(Protocol):
-    """A grammar library, set up for one vocabulary."""
+class Loader(Protocol):
+    def load(self, prepared: str) -> Template:
+        """Take up what `Library.prepare` returned, perhaps in another process."""
+
+
+class Library(Loader, Protocol):
+    """A grammar library in this process, set up for one vocabulary."""
 
     def prepare(self, source: str, syntax: str) -> str:
         """Compile a client's grammar, or raise RefusalError. This may crash the process."""
-
-    def load(self, prepared: str) -> Template:
-        """Take up what `prepare` returned, perhaps in another process."""
 
 
 def create(name: LibraryName, vocabulary: Vocabulary) -> Library:

@@ -56,15 +56,13 @@ class PluginManager(StructuredOutputManager):
         self.service.compiler.loads_templates = True
         self._between_turns = Unconstrained(self.service.vocabulary)
         self._reported_generation = self.service.table.generation
-        library_limit_s = None
-        # Otherwise each rank runs a scheduler. They must agree, which their clocks would not.
-        if self._use_async_grammar_compilation:
-            library_limit_s = self.service.options.mask_budget_ms / 1000
+        # Then each rank runs a scheduler. They must agree, which their clocks would not.
+        if not self._use_async_grammar_compilation:
+            self.service.compiler.library_limit = None
         self._filler = Filler(
             self.service.table,
             vllm_config.scheduler_config.max_num_seqs,
             vllm_config.num_speculative_tokens,
-            library_limit_s,
         )
         versions = ", ".join(f"{name} {version(name)}" for name in _PACKAGES)
         logger.info("Structured output backend %s is active (%s).", BACKEND, versions)

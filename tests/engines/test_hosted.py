@@ -1,0 +1,106 @@
+"""The grammar libraries run in other processes, where a mask can be cut off."""
+
+import gc
+import random
+import time
+
+import psutil
+import pytest
+
+from harness.text import END, allowed, mask
+from vllm_structured_plugin.decoding.library_cursor import LibraryCursor, time_limit
+from vllm_structured_plugin.engines import matcher
+from vllm_structured_plugin.engines.hosted import HostedLibrary
+from vllm_structured_plugin.table.limits import TOO_COMPLEX
+from vllm_structured_plugin.vocabulary import Vocabulary
+
+BYTES = Vocabulary.of_bytes()
+BRACKETS = 'start: item*\nitem: "(" item* ")" | "[" /[ab]+/ "]"'
+# After "!1", a mask takes llguidance many seconds, and xgrammar longer with each letter.
+ANY_ORDER = " | ".join(f"/[^!]/ rest::set_bit({bit}) %if bit_clear({bit})" for bit in range(60))
+STALLS = {
+    "llguidance": f'start: "one two" | "!1" rest::0\nrest::_ : "" | {ANY_ORDER}',
+    "xgrammar": 'root ::= "one two" | Token(17) "1" (" "? [a-z]+){1,100}',  # that token is "!"
+}
+
+
+@pytest.mark.parametrize("grammar", STALLS.values(), ids=STALLS)
+def test_a_mask_that_would_stall_ends_only_its_own_request(core, grammar):
+    constraint = {"grammar": grammar}
+    bystander = core.start(constraint, "one")
+    before = core.allowed(bystander)
+    culprit = core.start(constraint)
+    for token in core.encode("!1" + " international" * 20):
+        core.rows(culprit)
+        if not core.commit(culprit, [token]):
+            break
+    assert culprit.structured_output_request.grammar.cursor.failure == TOO_COMPLEX
+    assert core.commit(bystander, core.encode(" two"))
+    assert core.allowed(bystander) == [core.eos]
+    assert core.allowed(core.start(constraint, "one")) == before
+
+
+@pytest.fixture(scope="module")
+def local():
+    return matcher.create("llguidance", BYTES)
+
+
+@pytest.fixture(scope="module")
+def hosted():
+    return HostedLibrary("llguidance", BYTES, time_limit(10), cache_bytes=0)
+
+
+def new_cursor(template):
+    return LibraryCursor(template.matcher(), BYTES, frozenset({END}))
+
+
+def test_a_hosted_matcher_answers_as_one_in_this_process_does(local, hosted):
+    prepared = local.prepare(BRACKETS, "lark")
+    ours = new_cursor(hosted.load(prepared))
+    judge = new_cursor(local.load(prepared))
+    rng = random.Random(0)
+    for _ in range(1000):
+        action = rng.choice(["fill", "accept", "accept", "accept", "ask", "rollback"])
+        if action == "fill":
+            assert allowed(mask(ours)) == allowed(mask(judge))
+        elif action == "accept":
+            tokens = rng.choices([*b"(()[]ab", END], k=rng.randint(1, 2))
+            assert ours.accept(tokens) == judge.accept(tokens)
+        elif action == "ask":
+            assert ours.is_complete == judge.is_complete
+        else:
+            count = rng.randint(1, 2)
+            ours.rollback(count)
+            judge.rollback(count)
+
+
+def load_with_processes(local, hosted):
+    """A template, and its keeper and runner."""
+    prepared = local.prepare(BRACKETS, "lark")
+    hosted.load(prepared)  # starts the host
+    before = set(psutil.Process().children(recursive=True))
+    template = hosted.load(prepared)
+    mask(new_cursor(template))
+    started = set(psutil.Process().children(recursive=True)) - before
+    (runner,) = (process for process in started if process.parent() in started)
+    return template, runner.parent(), runner
+
+
+def test_a_grammars_processes_end_with_it(local, hosted):
+    template, keeper, runner = load_with_processes(local, hosted)
+    del template
+    gc.collect()
+    assert psutil.wait_procs([keeper, runner], timeout=60)[1] == []
+
+
+def test_a_grammar_whose_process_is_killed_is_loaded_again(local, hosted):
+    template, _, runner = load_with_processes(local, hosted)
+    runner.kill()
+    cursor = new_cursor(template)
+    assert not cursor.accept(b"(")
+    assert "Try again" in cursor.failure
+    for _ in range(6000):
+        if new_cursor(template).accept(b"("):
+            return
+        time.sleep(0.01)
+    pytest.fail("it was not loaded again")
