@@ -90,3 +90,22 @@ def test_a_part_with_the_roots_name_does_not_take_its_references():
     schema = {"$id": "urn:a", "$ref": "#/$defs/value", "$defs": {"value": {"const": 1}, "b": inner}}
     language = Language("json", schema)
     assert ["1" in language, "2" in language] == [True, False]
+
+
+def test_unevaluated_properties_do_not_multiply_the_branches_of_a_one_of():
+    branches = [
+        {"properties": {"kind": {"const": name}, name: {}}, "required": ["kind"]}
+        for name in NAMES[:60]
+    ]
+    language = Language("json", {"oneOf": branches, "unevaluatedProperties": False})
+    assert json.dumps({"kind": NAMES[7], NAMES[7]: 1}) in language
+    assert json.dumps({"kind": NAMES[7], NAMES[8]: 1}) not in language
+
+
+def test_too_many_alternatives_are_blamed_on_a_keyword():
+    def either(key):
+        return [{"required": [f"{key}{index}"]} for index in range(50)]
+
+    schema = {"type": "object", "anyOf": either("a"), "allOf": [{"anyOf": either("b")}]}
+    (problem,) = refused("json", {"properties": {"x": schema}}).problems
+    assert (problem.pointer, problem.keyword) == ("/properties/x", "allOf")

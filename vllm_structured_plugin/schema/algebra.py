@@ -240,13 +240,17 @@ class Algebra:
                 product = sorted(next(each), key=lambda found: _TYPE_ORDER[type(found.shape)])
                 spend(len(product))
             else:
-                product = self._product(product, next(each))
+                with blamed(part.origin if isinstance(part, Deferred) else None):
+                    product = self._product(product, next(each))
         return product
 
     def _product(self, lefts: list[_Candidate], rights: list[_Candidate]) -> list[_Candidate]:
         product: dict[_Candidate, None] = {}
         for left in lefts:
             for right in rights:
+                if left.exclusions and _are_rivals(left, right):
+                    spend(1)
+                    continue
                 shape = operations.intersect(left.shape, right.shape, self)
                 if shape is not None:
                     exclusions = tuple(dict.fromkeys(left.exclusions + right.exclusions))
@@ -373,6 +377,17 @@ class Algebra:
             if not pieces:
                 break
         return pieces
+
+
+def _are_rivals(left: _Candidate, right: _Candidate) -> bool:
+    """Whether they come from different branches of one `oneOf`, and so share no value."""
+    return any(
+        one.branches is other.branches and one.own != other.own
+        for other, _ in right.exclusions
+        if isinstance(other, AnyOther)
+        for one, _ in left.exclusions
+        if isinstance(one, AnyOther)
+    )
 
 
 def _distinct(shapes: list[Shape]) -> tuple[Shape, ...]:

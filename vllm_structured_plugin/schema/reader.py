@@ -61,6 +61,7 @@ class Reader:
         self._style = style
         self._max_choices = max_choices
         self._terms: dict[Hashable, Term] = {}
+        self._one_ofs: dict[Hashable, Choice] = {}
         self.changes: set[Change] = set()
 
         # A condition tests a value and does not describe it, so it has no intent. One place can
@@ -188,7 +189,11 @@ class Reader:
         elif keyword == "anyOf":
             yield Choice([self._branch(schema, [child]) for child in value], may_overlap=True)
         elif keyword == "oneOf":
-            yield self._one_of(schema, value)
+            # `unevaluated` asks again, and the algebra must see that the branches are the same.
+            identity = self._document.identity(schema.place)
+            if identity not in self._one_ofs:
+                self._one_ofs[identity] = self._one_of(schema, value)
+            yield self._one_ofs[identity]
         elif keyword == "if":
             yield self._if_then_else(schema, value)
         else:
