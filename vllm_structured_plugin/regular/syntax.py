@@ -5,13 +5,14 @@ from __future__ import annotations
 import re
 import warnings
 from collections.abc import Iterable
-from functools import lru_cache
 from re import _parser  # type: ignore[attr-defined]  # private, so it has no stubs
 
 from vllm_structured_plugin.errors import refusal
+from vllm_structured_plugin.meter import cached
 from vllm_structured_plugin.regular import charset, tree
 from vllm_structured_plugin.regular.charset import CharSet
 
+_CACHE_BYTES = 2**19  # for Unicode properties, the largest of which take 8 KB
 _LEXEME = re.compile(
     r"""
       \\(?P<sign>[pP])(?:\{(?P<property>[\w=^ -]+)\}|(?P<letter>[A-Z]))  # \p{Lu}, \PL
@@ -166,7 +167,7 @@ def _respell(pattern: str) -> str:
     return "".join(parts)
 
 
-@lru_cache(maxsize=64)
+@cached(_CACHE_BYTES)
 def _unicode_property(name: str) -> CharSet:
     import regex  # slow to load, and few patterns need it
 
