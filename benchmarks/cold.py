@@ -73,7 +73,8 @@ def _serve(parent, backend, model, reading, jobs):
     """Sends None when it is ready, and then the result of each job."""
     from harness.core import Core
 
-    with Core(model, backend=backend, options={"schema_reading": reading}) as core:
+    options = {"schema_reading": reading} if backend == "structured_plugin" else None
+    with Core(model, backend=backend, options=options) as core:
         assert time_request(core, WARM_UP)
         gc.collect()
         gc.freeze()  # as vLLM's engine does after start-up

@@ -1,4 +1,7 @@
-"""Many requests over many schemas, with aborts and hostile constraints. Exits 1 on a fault."""
+"""Many requests of many kinds, with aborts, hostile constraints and a busy host.
+
+It exits with 1 if an honest request is refused or fails, if a mask is wrong, or if memory grows.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,10 @@ import argparse
 import gc
 import os
 import random
+import subprocess
+import sys
+from collections import Counter
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -13,7 +20,7 @@ import numpy as np
 import psutil
 from tqdm import tqdm
 
-from benchmarks import workloads
+from benchmarks import heavy, workloads
 from harness.text import mask
 from vllm_structured_plugin.decoding.table_cursor import TableCursor
 from vllm_structured_plugin.table.bits import allows
@@ -26,6 +33,10 @@ BATCH = 128
 WIDTH = 2  # drafts a step: one that is right, and one at random
 CACHE_BYTES = 32 * 2**20  # the least that is allowed, so that the table is often emptied
 HOSTILE_EVERY = 100
+HEAVY_EVERY = 50
+TOOLS_EVERY = 20
+AGENTS = [(10, "json"), (30, "json"), (30, "qwen_xml"), (100, "qwen_xml"), (300, "json")]
+BUSY_TENTH = 3  # of the requests: other processes then want every core
 ABORT_CHANCE = 0.005  # for each request in each step
 COMPARE_CHANCE = 0.005
 MOST_GROWTH_MIB = 64
@@ -37,7 +48,11 @@ MOST_COMPILE_GROWTH_MIB = 2 * MOST_GROWTH_MIB
 class Running:
     request: Request
     to_come: list[int]
-    is_hostile: bool
+    kind: str
+
+    @property
+    def is_hostile(self):
+        return self.kind == "hostile"
 
 
 class Memory(NamedTuple):
@@ -63,38 +78,80 @@ def hostile(number):
         {"grammar": f'start: "{number}" | /[a-z ]+/'},
         {"grammar": f'root ::= root "{number}"'},
         {"grammar": f'root ::= part+ "{number}"\npart ::= [a-z ] | [a-z ] part+ part+'},
+        {"grammar": f'start: e "{number}"\ne: e e | e e e | /[a-z ]/'},
     ]
     turn = number // HOSTILE_EVERY
     return workloads.Job(constraints[turn % len(constraints)], " information" * 300)
 
 
+@contextmanager
+def busy_host():
+    """A process for each core, which spins until it is killed or this one has ended."""
+    spin = f"import os\nwhile os.getppid() == {os.getpid()}: pass"
+    spinners = [subprocess.Popen([sys.executable, "-c", spin]) for _ in os.sched_getaffinity(0)]
+    try:
+        yield
+    finally:
+        for spinner in spinners:
+            spinner.kill()
+            spinner.wait()
+
+
 class Soak:
-    """A hostile request may be refused or fail. Any other that does is counted as wrong."""
+    """Only a hostile request may be refused or fail."""
 
     def __init__(self, core, schemas):
         self._core = core
         self._rng = random.Random(0)
         self._schemas = [workloads.schema(self._rng, 4) for _ in range(schemas)]
-        self._spare_table = Table(core.manager.service.vocabulary, 2**23, 10)
+        self._agents = [heavy.Agent(self._rng, tools, style) for tools, style in AGENTS]
+        self._spare_table = Table(core.manager.service.vocabulary, 2**24, 1000)
         self.running = {}  # by request id
         self.counts = dict.fromkeys(
-            ["finished", "aborted", "refused", "failed", "rows", "compared", "wrong"], 0
+            [
+                "finished",
+                "aborted",
+                "hostile refused",
+                "hostile failed",
+                "honest refused",
+                "honest failed",
+                "rows",
+                "compared",
+                "wrong",
+            ],
+            0,
         )
+        self.honest_errors = Counter()  # by the kind of request, and what it was told
 
     def admit(self, number):
         core = self._core
-        is_hostile = (number + 1) % HOSTILE_EVERY == 0
-        if is_hostile:
-            job = hostile(number)
-        else:
-            job = workloads.job(self._rng.choice(self._schemas), self._rng)
+        kind, job, sampling = self._choose(number)
         try:
-            request = core.wait(core.submit(job.constraint))
-        except Exception:
-            self.counts["refused" if is_hostile else "wrong"] += 1
+            request = core.wait(core.submit(job.constraint, **(sampling or {})))
+        except Exception as error:
+            self._count_error(kind, "refused", error)
             return
         output = [*core.encode(job.text), core.eos]
-        self.running[request.request_id] = Running(request, output, is_hostile)
+        self.running[request.request_id] = Running(request, output, kind)
+
+    def _choose(self, number):
+        """The kind of request, its job, and its arguments for SamplingParams."""
+        rng = self._rng
+        if (number + 1) % HOSTILE_EVERY == 0:
+            return "hostile", hostile(number), None
+        if number % HEAVY_EVERY == 1:
+            make = heavy.KINDS[number // HEAVY_EVERY % len(heavy.KINDS)]
+            return make.__name__, *make(rng)
+        if number % TOOLS_EVERY == 0:
+            return "tools", rng.choice(self._agents).job(), None
+        return "schema", workloads.job(rng.choice(self._schemas), rng), None
+
+    def _count_error(self, kind, what, cause):
+        if kind == "hostile":
+            self.counts[f"hostile {what}"] += 1
+        else:
+            self.counts[f"honest {what}"] += 1
+            self.honest_errors[f"{kind} {what}: {cause}"] += 1
 
     def step(self):
         batch = dict(self.running)
@@ -108,45 +165,54 @@ class Soak:
             del each.to_come[:2]
             if not each.is_hostile:
                 self._check(each.request, rows[index * (WIDTH + 1) :], tokens)
-            ending = self._commit(each, tokens)
-            if ending is not None:
-                self.counts[ending] += 1
+            if not self._goes_on(each, tokens):
                 del self.running[key]
 
     def _check(self, request, rows, tokens):
         self.counts["rows"] += len(tokens)
         if not all(map(allows, rows, tokens)):
             self.counts["wrong"] += 1
-        if self._rng.random() < COMPARE_CHANCE:
+        cursor = _cursor_of(request)
+        has_budget = "finish_within_budget" in (request.sampling_params.extra_args or {})
+        is_comparable = isinstance(cursor, TableCursor) and not has_budget
+        if self._rng.random() < COMPARE_CHANCE and is_comparable and not cursor.failure:
             self.counts["compared"] += 1
-            if not np.array_equal(rows[0], self._mask_from_an_empty_table(request)):
+            if not np.array_equal(rows[0], self._mask_from_an_empty_table(cursor)):
                 self.counts["wrong"] += 1
 
-    def _commit(self, running, tokens):
-        """How the request has ended, or None if it goes on."""
+    def _goes_on(self, running, tokens):
+        """Commits the tokens. If the request ends, counts how."""
         if not self._core.manager.accept_tokens(running.request, tokens):
-            return "failed" if running.is_hostile else "wrong"
-        if not running.to_come:
-            return "finished"
-        if self._rng.random() < ABORT_CHANCE:
-            return "aborted"
-        return None
+            cause = _cursor_of(running.request).failure or "a valid token was rejected"
+            self._count_error(running.kind, "failed", cause)
+        elif not running.to_come:
+            self.counts["finished"] += 1
+        elif self._rng.random() < ABORT_CHANCE:
+            self.counts["aborted"] += 1
+        else:
+            return True
+        return False
 
-    def _mask_from_an_empty_table(self, request):
-        cursor = request.structured_output_request.grammar.cursor
+    def _mask_from_an_empty_table(self, cursor):
         self._spare_table.clear()
         twin = TableCursor(self._spare_table, cursor.program, cursor.ends)
         twin.accept(cursor.tokens)
         return mask(twin)
 
 
-def faults(wrong, samples):
+def _cursor_of(request):
+    return request.structured_output_request.grammar.cursor
+
+
+def faults(soak, samples):
     """Memory may grow in the first half, while the caches fill."""
     halfway = samples[len(samples) // 2]
     own_growth = samples[-1].own_mib - halfway.own_mib
     compile_growth = samples[-1].compile_processes_mib - halfway.compile_processes_mib
-    if wrong:
-        yield f"{wrong} wrong"
+    for error, count in soak.honest_errors.items():
+        yield f"{count} honest: {error}"
+    if soak.counts["wrong"]:
+        yield f"{soak.counts['wrong']} wrong"
     if own_growth > MOST_GROWTH_MIB:
         yield f"this process grew by {own_growth:.0f} MiB in the second half"
     if compile_growth > MOST_COMPILE_GROWTH_MIB:
@@ -161,16 +227,17 @@ def main():
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     from harness.core import Core  # vLLM reads its logging level when it is imported
 
-    tenth = max(arguments.requests // 10, 1)
     samples = []
-    with Core(drafts=WIDTH, options={"cache_bytes": CACHE_BYTES, "mask_budget_ms": 2}) as core:
+    with Core(drafts=WIDTH, options={"cache_bytes": CACHE_BYTES}) as core:
         soak = Soak(core, arguments.schemas)
-        for number in tqdm(range(arguments.requests), unit="request", mininterval=5):
-            soak.admit(number)
-            while len(soak.running) >= BATCH:
-                soak.step()
-            if (number + 1) % tenth == 0:
-                samples.append(Memory.measure())
+        tenths = np.array_split(range(arguments.requests), 10)
+        for index, numbers in enumerate(tqdm(tenths, unit="tenth")):
+            with busy_host() if index == BUSY_TENTH else nullcontext():
+                for number in numbers.tolist():
+                    soak.admit(number)
+                    while len(soak.running) >= BATCH:
+                        soak.step()
+            samples.append(Memory.measure())
         while soak.running:
             soak.step()
         emptied = core.manager.service.table.generation - 1
@@ -179,9 +246,9 @@ def main():
     print("MiB at each tenth:")
     print("  front end and engine:", *(f"{sample.own_mib:.0f}" for sample in samples))
     print("  compile processes:", *(f"{sample.compile_processes_mib:.0f}" for sample in samples))
-    found = list(faults(soak.counts["wrong"], samples))
+    found = list(faults(soak, samples))
     if found:
-        raise SystemExit("; ".join(found))
+        raise SystemExit("\n".join(found))
 
 
 if __name__ == "__main__":
