@@ -18,7 +18,7 @@ WORDS = '"{\\"a\\":\\"" [a-z ]* "\\"}" | "{\\"b\\":\\"" [a-z ]* "\\",\\"c\\":\\"
 CONSTRAINTS = {
     "automaton": {"json": UNION},
     "llguidance": {"grammar": f"start: %json {json.dumps(UNION)}"},
-    "xgrammar": {"grammar": f'root ::= more "!" | {WORDS}\nmore ::= root "?"'},
+    "xgrammar": {"grammar": f'root ::= more Token(17) | {WORDS}\nmore ::= root "?"'},
 }
 each_engine = pytest.mark.parametrize("constraint", CONSTRAINTS.values(), ids=CONSTRAINTS)
 

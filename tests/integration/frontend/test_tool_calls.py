@@ -452,9 +452,7 @@ def test_an_answer_that_mistrals_parser_leaves_alone_has_no_mark(models):
 
 
 @pytest.mark.parametrize("name", ["dots", "granite4", "mimo"])
-@pytest.mark.parametrize(
-    "grammar", ['start: "yes" | "no"', 'root ::= more | "yes"\nmore ::= root "!"']
-)
+@pytest.mark.parametrize("grammar", ['start: "yes" | "no"', 'root ::= "yes" | Token(17)'])
 def test_an_answer_that_the_table_cannot_run_is_served_as_in_vllm(models, warnings, name, grammar):
     front = models.front_end(name)
     has_own_tag = name == "mimo"
