@@ -151,7 +151,7 @@ class _Elements:
 
     def _large_pattern(self, shape: String) -> Address | None:
         """Loops cannot look for a marker, so they leave out the character that starts one."""
-        if self._style.strips_text or strings.expression(shape) is None:
+        if self._style.strips_text:
             return None
         openers = charset.of("".join(marker[0] for marker in self._style.markers))
         texts = strings.expression(shape, but=openers)

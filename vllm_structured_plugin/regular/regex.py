@@ -23,6 +23,8 @@ _STATES_FOR_ANY_REGEX = 300
 _STATES_PER_SET = 1.5  # for each character or class of the regex, with its repeats written out
 _STATES_FOR_LOWER_BOUNDS = 25_000  # at most; enough for a limit of 100 to 200 words
 _MOST_WRITTEN_OUT = 4000  # characters and classes; an automaton for so many takes a quarter second
+# In a DFA each character of a run has a mask of its own. In a loop, those far from its end share.
+_WIDE_RUN = 200
 
 
 class Language(NamedTuple):
@@ -75,7 +77,13 @@ def expression(
     """
     regex = _lifted(pattern, whole=whole, within=None).rest
     is_small = sizes.written_out(regex.items) <= _MOST_WRITTEN_OUT
-    if is_small and _small_dfa(pattern, dialect, whole=whole, within=None) is not None:
+    # Cheaper masks are no reason to leave characters out.
+    prefers_loops = not but and sizes.widest_run(regex.items) >= _WIDE_RUN
+    if (
+        is_small
+        and not prefers_loops
+        and _small_dfa(pattern, dialect, whole=whole, within=None) is not None
+    ):
         return None
     return expressions.of_regex(syntax.parse(pattern), dialect, whole=whole, but=but)
 

@@ -41,6 +41,20 @@ def ranges_of_counts(items: tree.Items) -> int:
     return states
 
 
+def widest_run(items: tree.Items) -> int:
+    """The greatest difference between the bounds of a repeated class."""
+    widths = [0]
+    for item in items:
+        match item:
+            case tree.Repeat((tree.Dot() | tree.CharacterClass(),), least, int(most)):
+                widths.append(most - least)
+            case tree.Alternatives():
+                widths += map(widest_run, item.options)
+            case tree.Group() | tree.Repeat():
+                widths.append(widest_run(item.body))
+    return max(widths)
+
+
 def shortest(items: tree.Items) -> int:
     """No match has fewer characters."""
     length = 0
