@@ -65,7 +65,8 @@ class Sandbox:
         return outcome._replace(obstacle=problem)
 
     def close(self) -> None:
-        for pool in (self._own_pool, *self._library_pools.values()):
+        self._own_pool.fleet.close()
+        for pool in self._library_pools.values():
             pool.fleet.close()
 
     async def _translate_with_fallbacks(self, constraint: Constraint, may_shed: bool) -> Outcome:
