@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from vllm_structured_plugin.program.instructions import WIDTH, Address
 from vllm_structured_plugin.table.kernels.jit import inlined
-from vllm_structured_plugin.table.kernels.scratch import SCRATCH, Scratch
+from vllm_structured_plugin.table.kernels.scratch import Scratch, create_scratch
 
 # The pool begins with markers: instructions of all zeros, at which a thread waits for ever.
 MARKER = 0  # their opcode, which no program uses
@@ -118,7 +118,7 @@ def create(size_bytes: int) -> Memory:
         pool=wide.view(np.int32),
         wide=wide,
         slots=np.full(slot_count, 0, np.int32),
-        scratch=np.zeros(1, np.dtype((np.record, SCRATCH))),
+        scratch=create_scratch(),
     )
 
 

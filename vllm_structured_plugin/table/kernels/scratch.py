@@ -19,11 +19,12 @@ MOST_TRIE_NODES = 2**22  # in the walks for one mask. SmolLM2's 49,152 tokens ne
 MOST_WORDS = 2**16  # in a row: 2,097,152 tokens
 
 THREAD_WORDS = 2  # see `threads.py`
+_USUAL_LENGTH = 2**18  # of an array; most of the longer ones is never used
 VISITED_SLOTS = 2 * MOST_THREADS  # a power of two, and never more than half full
 
 
 class Scratch(Protocol):
-    """The fields of a `SCRATCH` record. Its pages cost nothing until they are touched."""
+    """The fields of a `SCRATCH` record."""
 
     bind_import: int  # the address of the callback for an IMPORT: `Loader.bind_import`
     save_number: int  # of the latest call of `calls.reachable_sets`; never reused
@@ -104,3 +105,11 @@ SCRATCH = np.dtype(
     ],
     align=True,
 )
+
+
+def create_scratch() -> NDArray[np.void]:
+    """One record. A page costs nothing until it is touched, and then a step would wait for it."""
+    scratch = np.zeros(1, np.dtype((np.record, SCRATCH)))
+    for name in SCRATCH.names or ():
+        scratch[name].reshape(-1)[:_USUAL_LENGTH] = 0
+    return scratch
