@@ -15,6 +15,7 @@ from vllm_structured_plugin.table.kernels.jit import inlined, kernel
 from vllm_structured_plugin.table.kernels.scratch import MOST_PAIRS, Scratch
 from vllm_structured_plugin.table.kernels.tokens import (
     FIRST_SLICE,
+    LONGEST,
     LONGEST_IN_SLICE,
     NO_PROMISE,
     SLICE_REJECTED,
@@ -68,7 +69,7 @@ def _prove(arena: Arena, tokens: Tokens, slice_index: int, start: StateId) -> in
     count = 1
     done = 0
     longest_completion = 0
-    for _ in range(LONGEST_IN_SLICE):
+    for _ in range(min(LONGEST_IN_SLICE, tokens.promises[NO_PROMISE, LONGEST])):
         level_end = count
         while done < level_end:
             state = _state_in(int(pairs[done]))
