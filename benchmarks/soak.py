@@ -159,7 +159,7 @@ class Soak:
         drafts = {
             key: [each.to_come[0], self._rng.choice(each.to_come)] for key, each in batch.items()
         }
-        rows = self._core.manager.grammar_bitmask(requests, list(requests), drafts)
+        rows = self._core.batch_rows(requests, drafts)
         for index, (key, each) in enumerate(batch.items()):
             tokens = each.to_come[:2]  # the right draft, and one token more
             del each.to_come[:2]

@@ -5,6 +5,7 @@ import json
 import time
 from functools import cache
 
+import numpy as np
 from vllm import config
 from vllm.plugins import load_general_plugins
 from vllm.sampling_params import SamplingParams, StructuredOutputsParams
@@ -143,9 +144,11 @@ class Core:
     def rows(self, request, drafts=()):
         """The mask for the next token, and then the one after each draft."""
         request_id = request.request_id
-        return self.manager.grammar_bitmask(
-            {request_id: request}, [request_id], {request_id: list(drafts)}
-        )
+        return self.batch_rows({request_id: request}, {request_id: list(drafts)})
+
+    def batch_rows(self, requests, drafts):
+        """Of one step. Both are by request id."""
+        return np.asarray(self.manager.grammar_bitmask(requests, list(requests), drafts))
 
     def allowed(self, request):
         """The tokens that may come next."""

@@ -30,7 +30,7 @@ class Stats:
         )
         self._levels: dict[str, int] = {}
         # The arguments of `step`. A named tuple would add 0.2 µs to each of the scheduler's steps.
-        self._steps: deque[tuple[float, int, int, int]] = deque(maxlen=_MOST_TIMINGS)
+        self._steps: deque[tuple[float, int, int, int, int]] = deque(maxlen=_MOST_TIMINGS)
 
     def count(self, name: str, amount: int = 1) -> None:
         """A name may carry one label's value, after a slash: `refusals/invalid`."""
@@ -45,9 +45,11 @@ class Stats:
         with self._lock:
             self._levels[name] = value
 
-    def step(self, seconds: float, rows: int, misses: int, table_bytes: int) -> None:
+    def step(
+        self, seconds: float, rows: int, misses: int, table_bytes: int, sent_bytes: int
+    ) -> None:
         """One step's masks are filled. This takes no lock: a deque's append is atomic."""
-        self._steps.append((seconds, rows, misses, table_bytes))
+        self._steps.append((seconds, rows, misses, table_bytes, sent_bytes))
 
     def drain(self) -> Report | None:
         """Hand over all that was recorded, and start afresh. None if there is nothing."""
@@ -67,8 +69,9 @@ class Stats:
 
     def _add_steps(self) -> None:
         while self._steps:
-            seconds, rows, misses, table_bytes = self._steps.popleft()
+            seconds, rows, misses, table_bytes, sent_bytes = self._steps.popleft()
             self._timings["fill_seconds"].append(seconds)
             self._counts["mask_rows"] += rows
             self._counts["mask_table_misses"] += misses
+            self._counts["mask_bytes_sent"] += sent_bytes
             self._levels["mask_table_bytes"] = table_bytes

@@ -121,7 +121,7 @@ def test_an_ambiguous_grammar_ends_alone_with_an_error(grammar):
         hostile = core.start({"grammar": grammar})
         both = {request.request_id: request for request in (hostile, plain)}
         while not hostile.is_finished():
-            assert allowed(core.manager.grammar_bitmask(both, list(both), {})[1]) == expected
+            assert allowed(core.batch_rows(both, {})[1]) == expected
             if not core.commit(hostile, word):
                 break
         assert "could not go on" in hostile.stop_reason or "mask_budget_ms" in hostile.stop_reason
@@ -142,7 +142,7 @@ def test_a_grammar_that_floods_the_table_fails_and_no_other(core):
     plain = core.start({"regex": "[a-z]+"})
     expected, batch = core.allowed(plain), {r.request_id: r for r in (*twins, plain)}
     for _ in range(20):  # each of its masks is new, and has a state for every word
-        assert allowed(core.manager.grammar_bitmask(batch, list(batch), {})[-4]) == expected
+        assert allowed(core.batch_rows(batch, {})[-4]) == expected
         accepted = [core.commit(twin, core.encode("a")) for twin in twins]
         if not accepted[0]:
             break

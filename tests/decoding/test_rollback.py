@@ -89,7 +89,7 @@ def test_a_batch_has_each_requests_rows_at_a_fixed_stride(core):
     requests = [core.start(constraint, '{"') for constraint in CONSTRAINTS.values()]
     drafts = {requests[0].request_id: core.encode('a":'), requests[2].request_id: core.encode("b")}
     by_id = {request.request_id: request for request in requests}
-    rows = core.manager.grammar_bitmask(by_id, list(by_id), drafts)
+    rows = core.batch_rows(by_id, drafts)
     alone = [core.rows(request, drafts.get(key, ())) for key, request in by_id.items()]
     assert rows.dtype == np.int32
     assert np.array_equal(rows, np.concatenate(alone))

@@ -18,8 +18,9 @@ NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
 GRAMMAR = {"method": "grammar", "num_speculative_tokens": 4}
 # So few blocks that requests have to be preempted.
 CRAMPED = {"num_gpu_blocks_override": 8, "block_size": 16, "enable_prefix_caching": False}
+WHOLE_ROWS = {"structured_plugin": {"send_masks_as": "rows"}}  # the others send ids
 ENGINES = {
-    "plain": {"async_scheduling": False},
+    "plain": {"async_scheduling": False, "additional_config": WHOLE_ROWS},
     "ngram, async": {"speculative_config": NGRAM, "async_scheduling": True, **CRAMPED},
     "grammar, sync": {"speculative_config": GRAMMAR, "async_scheduling": False, **CRAMPED},
 }

@@ -131,9 +131,10 @@ class Engine:
         if self._scheduler.requests[self.key].num_stale_output_tokens:
             return [0]  # the scheduler drops it, so the script must wait
         drafts = step.scheduled.scheduled_spec_decode_tokens.get(self.key, ())
+        rows = np.asarray(step.masks.grammar_bitmask) if step.masks else None
         sampled = []
         for position, draft in enumerate([*drafts, _NO_DRAFT]):
-            token = model.sample(step.masks.grammar_bitmask[position] if step.masks else None)
+            token = model.sample(None if rows is None else rows[position])
             sampled.append(token)
             if token != draft:
                 break

@@ -94,7 +94,7 @@ CALL = {"type": "tag", "begin": "<f>", "content": {"type": "any_text"}, "end": "
         ("structural_tag", tag({"type": "triggered_tags", "triggers": ["<f"], "tags": [CALL]})),
         ("regex", r"(\w+ ?){1,30}"),
         ("regex", r"[\w,]{1,90}"),
-        ("grammar", 'root ::= ([^.]{2,120} "."?){1,3}'),
+        ("grammar", 'root ::= ([^.]{2,120} "."){1,3}'),
         ("regex", "[a-z]*a[a-z]{10}"),  # more states than the proof of a slice can hold
         ("grammar", 'root ::= [^"]{3,40} "\\"" [a-zA-Z_]*'),
     ],
@@ -146,27 +146,19 @@ def test_rows_equal_llguidances_where_both_read_a_constraint_alike(core):
 def test_a_table_that_is_emptied_under_live_requests_gives_the_same_rows(core):
     vocabulary, rng = core.manager.service.vocabulary, random.Random(0)
     tables = Table(vocabulary, 2**17, 10), Table(vocabulary, 2**27, 10)
-    fillers = [Filler(table, 8, 2) for table in tables]
+    fillers = [Filler(table, 8, 2, 2**20) for table in tables]
     schemas = [{"items": record(text={"maxLength": 500 + n}), "minItems": 50} for n in range(8)]
     programs = [Language("json", {**schema, "type": "array"}).program for schema in schemas]
     groups = [[TableCursor(t, p, frozenset({core.eos})) for p in programs] for t in tables]
     output = core.encode(json.dumps([{"text": "some words " * 9}] * 5))
     for index, token in enumerate(output[:-1]):
         drafts = [[token, rng.choice(output[index:])] for _ in programs]
-        small, large = (
-            f.fill(Step(g, drafts, {})).rows for f, g in zip(fillers, groups, strict=True)
-        )
+        for filler, group in zip(fillers, groups, strict=True):
+            filler.fill(Step(group, drafts, {}))
+        small, large = (filler.mirror.end_step() for filler in fillers)
         assert np.array_equal(small, large)
         assert all(cursor.accept([token]) for group in groups for cursor in group)
     assert tables[0].generation > 5
     for group in groups:
         group[0].rollback(100)
     assert np.array_equal(mask(groups[0][0]), mask(groups[1][0]))
-
-
-def test_rows_that_are_still_held_are_not_overwritten(core):
-    held = core.rows(core.start({"choice": ["a"]}))[0]
-    before = held.copy()
-    for _ in range(8):
-        core.rows(core.start({"choice": ["b"]}))
-    assert np.array_equal(held, before)

@@ -40,11 +40,12 @@ def agent(name, count):
 
 def serve(table, jobs):
     """Run the programs side by side, each through its text. Returns the filler."""
-    filler = Filler(table, len(jobs), 0)
+    filler = Filler(table, len(jobs), 0, 2**20)
     outputs = [(TableCursor(table, program, ENDS), [*text.encode(), END]) for program, text in jobs]
     for position in range(max(len(tokens) for _, tokens in outputs)):
         live = [(cursor, tokens[position]) for cursor, tokens in outputs if position < len(tokens)]
-        rows = filler.fill(Step([cursor for cursor, _ in live], [()] * len(live), {})).rows
+        filler.fill(Step([cursor for cursor, _ in live], [()] * len(live), {}))
+        rows = np.asarray(filler.mirror.end_step())
         for row, (cursor, token) in zip(rows, live, strict=False):
             assert allows(row, token)
             assert cursor.accept([token]), cursor.failure

@@ -5,6 +5,7 @@ import pytest
 
 from harness.text import allowed
 from tests.support.handwritten_programs import instruction, program, read
+from vllm_structured_plugin.decoding.mirror import Mirror
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.table.ids import DEAD
 from vllm_structured_plugin.table.indexing import VocabularyTooLargeError
@@ -33,9 +34,9 @@ def plan_for(state):
 
 
 def allowed_in(table, state):
-    out = np.zeros((1, table.vocabulary.words), np.int32)
-    table.fill(plan_for(state), out, np.zeros(1, np.int32), table.anything)
-    return allowed(out[0])
+    row = np.zeros(table.vocabulary.words, np.int32)
+    table.write_mask(state, op.UNLIMITED, row)
+    return allowed(row)
 
 
 def test_a_vocabulary_with_too_many_tokens_is_refused_at_start_up():
@@ -119,8 +120,9 @@ def test_a_state_from_before_a_clearing_is_caught(table):
 )
 def test_rows_that_are_too_few_or_too_narrow_are_caught(table, shape, message):
     plan = plan_for(table.start(ONLY_A, ENDS))
+    outbox = Mirror(table, 2**16, 1).outbox._replace(own_rows=np.zeros(shape, np.int32))
     with pytest.raises(AssertionError, match=message):
-        table.fill(plan, np.zeros(shape, np.int32), np.zeros(1, np.int32), table.anything)
+        table.fill(plan, outbox, 0)
 
 
 def test_the_scratch_record_has_the_fields_that_its_protocol_describes():

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vllm_structured_plugin.decoding.buffers import RequestRows
-from vllm_structured_plugin.decoding.cursor import ALL_ALLOWED
-from vllm_structured_plugin.table.bits import Row, allows, set_bit
+from vllm_structured_plugin.decoding.mirror import RequestRows
+from vllm_structured_plugin.table.bits import Row, set_bit
 
 
 @dataclass(frozen=True)
@@ -30,18 +29,18 @@ class Bans:
         latest = list(output[-longest_word:])
         for position, draft in rows.walk():
             is_too_early = len(output) + position < self.min_tokens
-            if is_too_early and position >= free_rows and self._may_end(rows.read(position)):
+            if is_too_early and position >= free_rows and self._may_end(rows, position):
                 for token in self.ordinary_ends:
                     set_bit(rows.edit(position), token, False)
             if self._leave_nothing(rows.read(position), latest, is_too_early=is_too_early):
                 # Give the sampler something to pick; the constraint will then reject it.
-                rows.edit(position).fill(ALL_ALLOWED)
+                rows.allow_all_from(position)
                 return False
             latest.append(draft)
         return True
 
-    def _may_end(self, row: Row) -> bool:
-        return any(allows(row, end) for end in self.special_ends)
+    def _may_end(self, rows: RequestRows, position: int) -> bool:
+        return any(rows.allows(position, end) for end in self.special_ends)
 
     def _leave_nothing(self, row: Row, latest: list[int], *, is_too_early: bool) -> bool:
         left = row & self.permitted

@@ -6,13 +6,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from vllm_structured_plugin.program.instructions import UNLIMITED
-from vllm_structured_plugin.table.bits import Row
+from vllm_structured_plugin.table.bits import ALL_ALLOWED, Row
 from vllm_structured_plugin.table.ids import NO_STATE, StateId
 from vllm_structured_plugin.table.limits import FORGIVEN_OVERRUNS
 from vllm_structured_plugin.vocabulary import Vocabulary
 
 PADDING = -1  # what vLLM pads drafts with: a token that no mask allows
-ALL_ALLOWED = -1  # as a word of a row: every bit is set
 TOKENS_PER_FORGIVEN_OVERRUN = 100  # a long output meets new states all along
 _QUIET_TOKENS = 2  # since its latest overrun, for a request to count as a bystander
 

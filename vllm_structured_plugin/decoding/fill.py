@@ -1,7 +1,7 @@
 """Fills the masks of one step.
 
-One call of the table's kernel writes the rows of all requests that are in the table. The others,
-on a grammar library or failed, are filled one at a time.
+One call of the table's kernel finds the masks of all requests that are in the table, and writes
+only their ids. The others, on a grammar library or failed, get whole rows, one at a time.
 """
 
 from __future__ import annotations
@@ -12,10 +12,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from vllm_structured_plugin.decoding.buffers import Buffer, Buffers, RequestRows
-from vllm_structured_plugin.decoding.cursor import ALL_ALLOWED, PADDING, Cursor
+from vllm_structured_plugin.decoding.cursor import PADDING, Cursor
+from vllm_structured_plugin.decoding.mirror import Mirror, RequestRows
 from vllm_structured_plugin.decoding.table_cursor import TableCursor
-from vllm_structured_plugin.table.bits import allows, set_bit
+from vllm_structured_plugin.table.bits import set_bit
 from vllm_structured_plugin.table.ids import NO_MASK
 from vllm_structured_plugin.table.kernels import calls
 from vllm_structured_plugin.table.kernels.arena import ArenaFullError, TooComplexError
@@ -47,29 +47,29 @@ class Step(NamedTuple):
 
 
 class Filler:
-    def __init__(self, table: Table, most_requests: int, drafts: int) -> None:
+    def __init__(self, table: Table, most_requests: int, drafts: int, mirror_bytes: int) -> None:
         self.stride = drafts + 1  # rows for each request
         self.misses = 0  # the latest step's masks that were computed, not found in the table
         self.table_bytes = 0
+        self.mirror = Mirror(table, mirror_bytes, most_requests * self.stride)
         self._table = table
-        self._buffers = Buffers(most_requests * self.stride, table.vocabulary.words)
         # What the request at which the table filled up had spent. A clear buys it no new fuel.
         self._spent_before_clear = 0
         self._padding = (PADDING,) * drafts
 
-    def fill(self, step: Step) -> Buffer:
-        """Never raises for a constraint's sake.
+    def fill(self, step: Step) -> None:
+        """Begins the mirror's step. Never raises for a constraint's sake.
 
         The rows of a cursor that fails allow anything, and it then rejects whatever is sampled.
         """
         total = len(step.cursors)
-        buffer = self._buffers.take(total * self.stride)
+        self.mirror.begin_step(total * self.stride)
         self.misses = 0
         first = 0
         clears = 0  # since a request last got its rows
         while first < total:
             end = first + 1 if clears == _CLEARS_UNTIL_ALONE else total
-            done, is_full = self._fill_span(step, range(first, end), buffer)
+            done, is_full = self._fill_span(step, range(first, end))
             first += done
             if done:
                 clears = 0
@@ -80,25 +80,22 @@ class Filler:
                 _fail_with_twins(step, first, TOO_LARGE)
                 self._spent_before_clear = 0
                 clears = 0
-        return buffer
 
-    def rows_of(self, step: Step, index: int, buffer: Buffer) -> RequestRows:
-        return RequestRows(buffer, index, self.stride, step.drafts[index])
+    def rows_of(self, step: Step, index: int) -> RequestRows:
+        return RequestRows(self.mirror, index, self.stride, step.drafts[index])
 
-    def _fill_span(self, step: Step, span: range, buffer: Buffer) -> tuple[int, bool]:
+    def _fill_span(self, step: Step, span: range) -> tuple[int, bool]:
         """How many requests got their rows, and whether the table was too full for the next."""
         table = self._table
-        buffer.keep_up_with(table.generation)
         plan, outside_table = self._plan(step, span)
         done = len(plan)
         is_full = done < len(span)
-        rows = buffer.rows[span.start * self.stride :]
-        held = buffer.held[span.start * self.stride :]
+        first_row = span.start * self.stride
         plan[:1, calls.SPENT] = self._spent_before_clear
         self._spent_before_clear = 0
         most_spent = table.fuel  # for all we know, if the kernel raises
         try:
-            misses, most_spent, self.table_bytes = table.fill(plan, rows, held, table.anything)
+            misses, most_spent, self.table_bytes = table.fill(plan, self.mirror.outbox, first_row)
             self.misses += misses
         except ArenaFullError:
             done = table.requests_filled
@@ -118,7 +115,7 @@ class Filler:
         for index in outside_table:
             if index < span.start + done:
                 reasoning = step.reasoning.get(index, NOT_REASONING)
-                self._fill_one(step.cursors[index], reasoning, self.rows_of(step, index, buffer))
+                self._fill_one(step.cursors[index], reasoning, self.rows_of(step, index))
         return done, is_full
 
     def _plan(self, step: Step, span: range) -> tuple[NDArray[np.int64], list[int]]:
@@ -152,18 +149,17 @@ class Filler:
 
     def _fill_one(self, cursor: Cursor, reasoning: ReasoningPlan, rows: RequestRows) -> None:
         length = len(cursor.tokens)
+        rows.allow_all_from(0)  # the kernel may have begun on them
         filled = 0
         for position, draft in rows.walk():
-            row = rows.edit(position)
             filled += 1
-            if position < reasoning.first_masked:
-                row.fill(ALL_ALLOWED)
-                for token in reasoning.forbidden:
-                    set_bit(row, token, False)
-            else:
-                cursor.fill(row)
+            if position >= reasoning.first_masked:
+                cursor.fill(rows.edit(position))
                 self.misses += 1
-            is_fed = position >= reasoning.first_fed and allows(row, draft)
+            else:
+                for token in reasoning.forbidden:
+                    set_bit(rows.edit(position), token, False)
+            is_fed = position >= reasoning.first_fed and rows.allows(position, draft)
             if is_fed and not cursor.accept([draft]):
                 break
         cursor.rollback_to(length)

@@ -6,15 +6,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
-import numpy as np
-
 from vllm_structured_plugin.decoding.cursor import Cursor
 from vllm_structured_plugin.errors import MatchError
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.program import Program
 from vllm_structured_plugin.table.bits import Row
-from vllm_structured_plugin.table.ids import DEAD, NO_MASK, NO_STATE, StateId
-from vllm_structured_plugin.table.kernels import calls
+from vllm_structured_plugin.table.ids import DEAD, NO_STATE, StateId
 from vllm_structured_plugin.table.kernels.arena import (
     FINISHED,
     INCOMPLETE,
@@ -81,16 +78,7 @@ class TableCursor(Cursor):
         return self.ask(count, if_failed=0)
 
     def fill(self, row: Row) -> None:
-        def write(state: StateId) -> None:
-            plan = np.zeros((1, calls.DRAFTS), np.int64)
-            plan[0, calls.STATE] = state
-            plan[0, calls.TOKENS_LEFT] = self._tokens_left
-            rows = np.empty((1, len(row)), np.int32)
-            held = np.full(1, NO_MASK, np.int32)
-            self.table.fill(plan, rows, held, self.table.anything)
-            row[:] = rows[0]
-
-        self.ask(write, if_failed=None)
+        self.ask(lambda state: self.table.write_mask(state, self._tokens_left, row), if_failed=None)
 
     @property
     def is_finished(self) -> bool:

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 Row: TypeAlias = NDArray[np.int32]  # a bit for each token: bit `t % 32` of word `t // 32`
 Rows: TypeAlias = NDArray[np.int32]  # two-dimensional
 
+ALL_ALLOWED = -1  # as a word of a row: every bit is set
+
 
 def allows(row: Row, token: int) -> bool:
     """Python calls this in every step, so it calls no other function."""

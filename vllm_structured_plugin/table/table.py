@@ -36,13 +36,14 @@ from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.instructions import Address
 from vllm_structured_plugin.program.program import Program
 from vllm_structured_plugin.table import indexing, saving
-from vllm_structured_plugin.table.bits import Rows
-from vllm_structured_plugin.table.ids import NO_MASK, NO_SET, NO_STATE, MaskId, SetId, StateId
+from vllm_structured_plugin.table.bits import Row
+from vllm_structured_plugin.table.ids import DEAD, NO_MASK, NO_SET, NO_STATE, MaskId, SetId, StateId
 from vllm_structured_plugin.table.kernels import arena as at
-from vllm_structured_plugin.table.kernels import calls, threads
+from vllm_structured_plugin.table.kernels import calls, outbox, threads
 from vllm_structured_plugin.table.kernels.arena import ArenaFullError, Memory, TooComplexError
 from vllm_structured_plugin.table.kernels.intrinsics import Callback, pointer_to
 from vllm_structured_plugin.table.kernels.jit import compiled
+from vllm_structured_plugin.table.kernels.outbox import Outbox
 from vllm_structured_plugin.table.kernels.scratch import THREAD_WORDS
 from vllm_structured_plugin.table.kernels.tokens import Tokens
 from vllm_structured_plugin.table.limits import (
@@ -58,9 +59,7 @@ from vllm_structured_plugin.vocabulary import Vocabulary
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 # See `calls.fill`.
-Fill: TypeAlias = Callable[
-    [NDArray[np.int64], Rows, NDArray[np.int32], MaskId], tuple[int, int, int]
-]
+Fill: TypeAlias = Callable[[NDArray[np.int64], Outbox, int], tuple[int, int, int]]
 
 _LONGEST_WORK_LIMIT_MS = 1e9  # as good as none, and its fuel still fits in 64 bits
 _USUAL_SET_COUNT = 64  # more than most states reach
@@ -102,6 +101,7 @@ class Table:
         self.holders: WeakSet[Holder] = WeakSet()  # each is told once, of the next clearing
 
         self._tokens, rows = indexing.index(vocabulary)
+        self.row_count = len(rows)  # that masks are stored as differences from
         # With the slots' share of them, so that the rows take nothing from `size_bytes`.
         self._memory = at.create(size_bytes + rows.nbytes * 9 // 8)
         self._rows_end = at.RESERVED + rows.size
@@ -116,8 +116,14 @@ class Table:
         self._starts: dict[tuple[bytes, SetId], StateId] = {}
         self._end_sets: dict[bytes, SetId] = {}
         self._free_masks: dict[tuple[int, ...], MaskId] = {}
-        self.anything = NO_MASK  # the mask that allows every token
 
+        # With no room for records, its one mask is written as a whole row.
+        self._for_one_row = Outbox(
+            words=np.zeros(0, np.int32),
+            marks=np.array([0, 0, outbox.NO_EPOCH], np.int64),
+            ids=np.zeros(1, np.int32),
+            own_rows=np.zeros((1, vocabulary.words), np.int32),
+        )
         self._bind_import = Callback(self._loader.bind_import)  # kernels hold only its address
         self._memory.scratch["bind_import"] = pointer_to(self._bind_import)
         self._bind_kernels()
@@ -136,7 +142,6 @@ class Table:
         self._starts.clear()
         self._end_sets.clear()
         self._free_masks.clear()
-        self.anything = self.all_but(())
 
     def attempt(self, work: Callable[[], Result]) -> Result:
         """Do some work for one request, and once more in a cleared table if it did not fit.
@@ -161,7 +166,17 @@ class Table:
             self._starts[key] = self._start(entry, end_set)
         return self._starts[key]
 
+    def write_mask(self, state: StateId, tokens_left: int, row: Row) -> None:
+        assert state != DEAD, "no output is in that state"
+        plan = np.zeros((1, calls.DRAFTS), np.int64)
+        plan[0, calls.STATE] = state
+        plan[0, calls.TOKENS_LEFT] = tokens_left
+        self.fill(plan, self._for_one_row, 0)
+        row[:] = self._for_one_row.own_rows[0]
+
     def all_but(self, forbidden: tuple[int, ...]) -> MaskId:
+        if not forbidden:
+            return NO_MASK
         if forbidden not in self._free_masks:
             known = [token for token in forbidden if self._is_token(token)]
             self._free_masks[forbidden] = self._all_but(np.array(known, np.int64))
@@ -228,14 +243,12 @@ class Table:
         """Compile them, or load them from disk. The arguments here are examples of their types."""
         words = np.zeros(0, np.int64)
         plan = np.zeros((0, calls.DRAFTS), np.int64)
-        out = np.zeros((0, self.vocabulary.words), np.int32)
-        held = np.zeros(0, np.int32)
         self.advance = self._bind_with_tokens(calls.advance, NO_STATE, 0)
         self.step = self._bind(calls.step, NO_STATE, 0)
         self.is_steered = self._bind_with_tokens(calls.is_steered, NO_STATE, 0)
         self.syntax_bytes = self._bind_with_tokens(calls.syntax_bytes, NO_STATE, 0)
         self.tokens_needed = self._bind_with_tokens(calls.tokens_needed, NO_STATE)
-        self.fill = self._bind_with_tokens(calls.fill, plan, out, held, NO_MASK)
+        self.fill = self._bind_with_tokens(calls.fill, plan, self._for_one_row, 0)
         self._all_but = self._bind_with_tokens(calls.all_but, words)
         self._start = self._bind(calls.start, op.NO_ADDRESS, NO_SET)
         self._intern = self._bind(calls.intern, words)

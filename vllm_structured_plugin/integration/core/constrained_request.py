@@ -18,9 +18,9 @@ from typing import TYPE_CHECKING
 
 from vllm.v1.request import Request, RequestStatus
 
-from vllm_structured_plugin.decoding.buffers import RequestRows
 from vllm_structured_plugin.decoding.cursor import Cursor
 from vllm_structured_plugin.decoding.fill import ReasoningPlan
+from vllm_structured_plugin.decoding.mirror import RequestRows
 from vllm_structured_plugin.decoding.stop_strings import Hit, StopStrings
 from vllm_structured_plugin.integration.core import sampler_bans
 from vllm_structured_plugin.integration.core.reasoning import ReasoningPhase, is_early_end

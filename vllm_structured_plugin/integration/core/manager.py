@@ -18,9 +18,11 @@ from vllm.v1.structured_output.utils import strip_speculative_padding
 
 from vllm_structured_plugin.compile.parcel import Parcel
 from vllm_structured_plugin.config import BACKEND
+from vllm_structured_plugin.decoding.buffers import Buffers
 from vllm_structured_plugin.decoding.cursor import Cursor, Unconstrained
 from vllm_structured_plugin.decoding.fill import Filler, Step
 from vllm_structured_plugin.decoding.table_cursor import TableCursor
+from vllm_structured_plugin.device.step import MaskStep
 from vllm_structured_plugin.errors import OptionError, RefusalError
 from vllm_structured_plugin.integration.core import reasoning
 from vllm_structured_plugin.integration.core.backend import PluginBackend
@@ -56,6 +58,7 @@ class PluginManager(StructuredOutputManager):
         self.service.compiler.loads_templates = True
         self._between_turns = Unconstrained(self.service.vocabulary)
         self._reported_generation = self.service.table.generation
+        self._reported_device_clears = 0
         # Then each rank runs a scheduler. They must agree, which their clocks would not.
         if not self._use_async_grammar_compilation:
             self.service.compiler.library_limit = None
@@ -63,9 +66,24 @@ class PluginManager(StructuredOutputManager):
             self.service.table,
             vllm_config.scheduler_config.max_num_seqs,
             vllm_config.num_speculative_tokens,
+            self.service.options.device_table_bytes,
         )
+        self.is_handover_settled = False  # see `handover.py`
+        self._buffers: Buffers | None = None  # if the workers are sent whole rows
+        if self.service.options.send_masks_as == "rows":
+            self.send_whole_rows()
         versions = ", ".join(f"{name} {version(name)}" for name in _PACKAGES)
         logger.info("Structured output backend %s is active (%s).", BACKEND, versions)
+
+    def send_whole_rows(self) -> None:
+        """From now on. The workers then need no table."""
+        if self._buffers is None:
+            most_rows = self.vllm_config.scheduler_config.max_num_seqs * self._filler.stride
+            self._buffers = Buffers(most_rows, self.service.vocabulary.words)
+
+    def resend_masks(self) -> None:
+        """A step may not have reached the workers."""
+        self._filler.mirror.clear()
 
     def grammar_init(self, request: Request) -> None:
         """vLLM calls this on the thread that receives requests."""
@@ -98,12 +116,12 @@ class PluginManager(StructuredOutputManager):
             return []
         return ours.trim_drafts(request, strip_speculative_padding(spec_tokens))
 
-    def grammar_bitmask(
+    def grammar_bitmask(  # type: ignore[override]  # the scheduler only passes the result on
         self,
         requests: dict[str, Request],
         structured_output_request_ids: list[str],
         scheduled_spec_decode_tokens: dict[str, list[int]],
-    ) -> Rows | None:
+    ) -> MaskStep | Rows | None:
         if not structured_output_request_ids:
             return None
         started = time.perf_counter()
@@ -124,14 +142,15 @@ class PluginManager(StructuredOutputManager):
                 if plan := ours.plan_reasoning(request, drafts):
                     step.reasoning[index] = plan
 
-        buffer = self._filler.fill(step)
+        self._filler.fill(step)
         for index, request, ours in to_adjust:
-            rows = self._filler.rows_of(step, index, buffer)
+            rows = self._filler.rows_of(step, index)
             ours.adjust_rows(request, rows, step.reasoning.get(index))
 
-        row_count = len(step.cursors) * self._filler.stride
-        self._report_step(time.perf_counter() - started, row_count)
-        return buffer.lend(row_count)
+        filled = self._filler.mirror.end_step()
+        masks = filled if self._buffers is None else self._buffers.rows_of(filled)
+        self._report_step(time.perf_counter() - started, len(masks), masks.nbytes)
+        return masks
 
     def accept_tokens(self, request: Request, new_token_ids: list[int]) -> bool:
         if request.structured_output_request is None:
@@ -209,13 +228,17 @@ class PluginManager(StructuredOutputManager):
             logger.error("A grammar could not be set up.", exc_info=error)
         ready.set_exception(error)
 
-    def _report_step(self, seconds: float, rows: int) -> None:
+    def _report_step(self, seconds: float, rows: int, sent_bytes: int) -> None:
         stats = self.service.stats
-        stats.step(seconds, rows, self._filler.misses, self._filler.table_bytes)
+        stats.step(seconds, rows, self._filler.misses, self._filler.table_bytes, sent_bytes)
         clears = self.service.table.generation - self._reported_generation
         if clears:
             stats.count("mask_table_clears", clears)
             self._reported_generation += clears
+        device_clears = self._filler.mirror.clears - self._reported_device_clears
+        if device_clears:
+            stats.count("device_table_clears", device_clears)
+            self._reported_device_clears += device_clears
 
 
 def _drafting(

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING
 from vllm.v1.structured_output import ConstraintBounds, StructuredOutputManager
 from vllm.v1.structured_output.utils import strip_speculative_padding
 
-from vllm_structured_plugin.decoding.buffers import RequestRows
 from vllm_structured_plugin.decoding.cursor import Cursor
 from vllm_structured_plugin.decoding.fill import ReasoningPlan
+from vllm_structured_plugin.decoding.mirror import RequestRows
 from vllm_structured_plugin.errors import MatchError
 from vllm_structured_plugin.integration.shared.markers import (
     EndsByText,

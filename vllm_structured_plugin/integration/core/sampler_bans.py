@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from vllm_structured_plugin.decoding.bans import Bans
-from vllm_structured_plugin.decoding.cursor import ALL_ALLOWED, Cursor
-from vllm_structured_plugin.table.bits import allow_only, set_bit
+from vllm_structured_plugin.decoding.cursor import Cursor
+from vllm_structured_plugin.table.bits import ALL_ALLOWED, allow_only, set_bit
 
 if TYPE_CHECKING:
     from vllm.sampling_params import SamplingParams

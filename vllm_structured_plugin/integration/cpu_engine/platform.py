@@ -22,6 +22,10 @@ KV_CACHE_BYTES = 512 * 2**20
 class InterpretedPlatform(CpuPlatform):
     """Runs the model in plain torch and Triton kernels in Triton's interpreter."""
 
+    # What a Ray cluster must offer for each worker. It takes only the names of accelerators, and
+    # "GPU" would clash with our empty CUDA_VISIBLE_DEVICES.
+    ray_device_key = "neuron_cores"
+
     def __init__(self) -> None:
         if any(os.environ.get(name) != value for name, value in REQUIRED.items()):
             raise RuntimeError(

@@ -5,7 +5,7 @@
 
 USED = {
     "vllm.config.model:ModelConfig": (
-        "get_vocab_size is_diffusion max_model_len skip_tokenizer_init"
+        "get_vocab_size head_dtype is_diffusion max_model_len skip_tokenizer_init"
     ),
     "vllm.config.parallel:ParallelConfig": (
         "data_parallel_index data_parallel_rank_local data_parallel_size data_parallel_size_local "
@@ -20,8 +20,8 @@ USED = {
         "reasoning_parser reasoning_parser_plugin"
     ),
     "vllm.config.vllm:VllmConfig": (
-        "additional_config model_config num_speculative_tokens parallel_config scheduler_config "
-        "speculative_config structured_outputs_config"
+        "additional_config max_concurrent_batches model_config num_speculative_tokens "
+        "parallel_config scheduler_config speculative_config structured_outputs_config"
     ),
     "vllm.engine.protocol:EngineClient": "generate input_processor vllm_config",
     "vllm.engine.protocol:StreamingInput": "sampling_params",
@@ -99,8 +99,10 @@ USED = {
     "vllm.tool_parsers.hy_v4_tool_parser:HYV4ToolParser": "_extractor",
     "vllm.tool_parsers.k2_horizon_tool_parser:K2HorizonToolParser": "_request_tool_format",
     "vllm.tool_parsers.tool_strict_level:ToolStrictLevel": "AUTO FUNCTION PARAMETER",
+    "vllm.v1.core.sched.output:GrammarOutput": "grammar_bitmask structured_output_request_ids",
     "vllm.v1.core.sched.output:NewRequestData": "prompt_token_ids req_id sampling_params",
     "vllm.v1.core.sched.scheduler:Scheduler": "parallel_config structured_output_manager",
+    "vllm.v1.engine.core:EngineCore": "collective_rpc structured_output_manager vllm_config",
     "vllm.v1.engine.detokenizer:BaseIncrementalDetokenizer": (
         "get_next_output_text include_stop_str_in_output num_output_tokens output_text stop update"
     ),
@@ -118,6 +120,7 @@ USED = {
     ),
     "vllm.v1.engine:EngineCoreRequest": "prompt_embeds prompt_token_ids resumable sampling_params",
     "vllm.v1.engine:FinishReason": "ERROR STOP",
+    "vllm.v1.fault_tolerance.engine_core_sentinel:EngineCoreSentinel": "engine",
     "vllm.v1.metrics.stats:SchedulerStats": "ec_connector_stats",
     "vllm.v1.request:Request": (
         "all_token_ids is_finished max_tokens num_output_tokens num_prompt_tokens num_tokens "
@@ -142,10 +145,18 @@ USED = {
     ),
     "vllm.v1.worker.gpu.buffer_utils:StagedWriteTensor": "gpu",
     "vllm.v1.worker.gpu.buffer_utils:UvaBackedTensor": "np",
-    "vllm.v1.worker.gpu.input_batch:InputBatch": "idx_mapping req_ids",
+    "vllm.v1.worker.gpu.input_batch:InputBatch": "cu_num_logits idx_mapping req_ids",
+    "vllm.v1.worker.gpu.model_runner:GPUModelRunner": (
+        "device dtype max_num_reqs sample structured_outputs_worker vllm_config vocab_size"
+    ),
     "vllm.v1.worker.gpu.spec_decode.ngram.config:NgramSpeculatorConfig": "configure",
     "vllm.v1.worker.gpu.spec_decode.ngram.speculator:NgramGPUSpeculator": (
         "num_speculative_steps propose req_states vllm_config"
     ),
     "vllm.v1.worker.gpu.states:RequestState": "all_token_ids prompt_len total_len",
+    "vllm.v1.worker.gpu.structured_outputs:StructuredOutputsWorker": (
+        "apply_grammar_bitmask grammar_bitmask mask_stride"
+    ),
+    "vllm.v1.worker.worker_base:WorkerBase": "model_runner",
+    "vllm.v1.worker.worker_base:WorkerWrapperBase": "vllm_config",
 }

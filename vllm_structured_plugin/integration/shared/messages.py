@@ -6,6 +6,7 @@
 | the stop string that hit | engine core     | front end        | an output's `stop_reason` |
 | the core's metrics       | engine core     | front end        | `SchedulerStats`          |
 | what to draft from       | engine core     | worker           | `extra_args`              |
+| a step's masks           | engine core     | worker           | `GrammarOutput`           |
 | how to show an output    | input processor | output processor | `extra_args`              |
 | a request's own objects  | front end       | front end        | an `Attachment`           |
 """

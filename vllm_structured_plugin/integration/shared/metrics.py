@@ -83,6 +83,12 @@ _COUNTERS = (
     _Metric(
         "mask_table_clears", _Source.CORE, "Times that the mask table was full, and was emptied."
     ),
+    _Metric("mask_bytes_sent", _Source.CORE, "Bytes of masks and ids that went to the workers."),
+    _Metric(
+        "device_table_clears",
+        _Source.CORE,
+        "Times that the workers' table of masks was full, and was emptied.",
+    ),
     _Metric(
         "requests_failed",
         _Source.CORE,

@@ -18,6 +18,7 @@ _ENTRYPOINTS = "vllm.entrypoints"
 _BEAM_SEARCH = f"{_ENTRYPOINTS}.generate.beam_search"
 _OPENAI = f"{_ENTRYPOINTS}.openai"
 _OUTPUTS = "vllm.v1.engine.output_processor"
+_RUNNER = "vllm.v1.worker.gpu.model_runner:GPUModelRunner"
 _SCHEDULER = "vllm.v1.core.sched.scheduler"
 _TEMPLATE_GRAMMAR = "vllm.parser.response_template_grammar"
 _HY_V3 = "vllm.tool_parsers.hy_v3_tool_parser:HYV3ToolParser"
@@ -57,6 +58,11 @@ class Startup:
         "vllm.v1.structured_output:StructuredOutputManager.__init__",
         "self, vllm_config",
         "the class gets a `__new__`, which makes our manager instead",
+    )
+    WORKER = PatchPoint(
+        "vllm.v1.worker.worker_base:WorkerWrapperBase.init_device",
+        "self",
+        "notices a worker",
     )
 
 
@@ -257,6 +263,31 @@ class Core:
         "ec_connector_stats",
         "puts our metrics into vLLM's statistics",
     )
+    ASK_WORKERS = PatchPoint(
+        "vllm.v1.engine.core:EngineCore._set_kv_connector_handshake_metadata",
+        "self",
+        "asks the workers whether they can take masks as ids, which the manager cannot do",
+    )
+    FAULT = PatchPoint(
+        "vllm.v1.fault_tolerance.engine_core_sentinel:EngineCoreSentinel.on_fault",
+        "self, exc",
+        "under fault tolerance a step is dropped, and its new masks with it",
+    )
 
 
-GROUPS = (Startup, FrontEnd, ToolCalls, Core)
+class Worker:
+    """In each worker that has vLLM's GPU model runner, unless whole rows are asked for."""
+
+    LOAD_MODEL = PatchPoint(
+        f"{_RUNNER}.load_model",
+        "self, load_dummy_weights, *args, model, **kwargs",
+        "makes the table of masks on the device, and checks its kernel",
+    )
+    SAMPLE = PatchPoint(
+        f"{_RUNNER}.sample",
+        "self, hidden_states, input_batch, grammar_output",
+        "installs a step's new masks, on every sampling rank",
+    )
+
+
+GROUPS = (Startup, FrontEnd, ToolCalls, Core, Worker)

@@ -23,6 +23,7 @@ _PARSER = "vllm.parser.abstract_parser"
 _STATE = "vllm.v1.engine.output_processor:RequestState"
 _SPECULATION = "vllm.v1.worker.gpu.spec_decode"
 _SPECULATOR = f"{_SPECULATION}.ngram.speculator:NgramGPUSpeculator"
+_MASK_WORKER = "vllm.v1.worker.gpu.structured_outputs:StructuredOutputsWorker"
 _DETOKENIZER = "vllm.v1.engine.detokenizer:BaseIncrementalDetokenizer"
 _BACKEND_TYPES = "vllm.v1.structured_output.backend_types"
 _GRAMMAR = f"{_BACKEND_TYPES}:StructuredOutputGrammar"
@@ -106,7 +107,15 @@ CORE = (
 
 DRAFT_METHOD = (Method(f"{_SPECULATION}.speculator_config:SpeculatorConfig.configure", "spec"),)
 
-WORKER = (
+SAMPLER = (
+    Method(f"{_MASK_WORKER}.__init__", "self, max_num_logits, vocab_size, device, mask_stride"),
+    Method(
+        f"{_MASK_WORKER}.apply_grammar_bitmask",
+        "self, logits, input_batch, grammar_req_ids, grammar_bitmask",
+    ),
+)
+
+DRAFTER = (
     Method(f"{_SPECULATOR}.__init__", "self, vllm_config, device, req_states"),
     Method(f"{_SPECULATOR}.add_request", "self, req_index, new_req_data"),
     Method(f"{_SPECULATOR}.on_requests_finished", "self, finished_req_ids"),

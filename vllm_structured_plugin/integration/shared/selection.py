@@ -39,11 +39,22 @@ def drafts_from_grammar(vllm_config: VllmConfig) -> bool:
     return speculation is not None and speculation.custom_method == DRAFT_METHOD
 
 
+def sends_ids(vllm_config: VllmConfig) -> bool:
+    """Whether its workers need a table of masks."""
+    if not is_selected(vllm_config) or vllm_config.model_config.skip_tokenizer_init:
+        return False
+    return options_of(vllm_config).send_masks_as == "ids"
+
+
+def options_of(vllm_config: VllmConfig) -> Options:
+    """Raises OptionError."""
+    additional = vllm_config.additional_config
+    return Options.parse(additional.get(BACKEND, {}) if isinstance(additional, dict) else {})
+
+
 def register_engine(vllm_config: VllmConfig) -> Options:
     """Read an engine's options, and keep them for its service. Raises OptionError."""
-    additional = vllm_config.additional_config
-    given = additional.get(BACKEND, {}) if isinstance(additional, dict) else {}
-    options = Options.parse(given)
+    options = options_of(vllm_config)
     if os.environ.get("VLLM_USE_RUST_FRONTEND", "0") != "0":
         raise OptionError(f'"{BACKEND}" needs the Python front end. Unset VLLM_USE_RUST_FRONTEND.')
     key = id(vllm_config.structured_outputs_config)

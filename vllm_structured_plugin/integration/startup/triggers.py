@@ -5,6 +5,7 @@ Every user of vLLM loads this file, so the rest of the plugin is imported only o
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING, Concatenate, ParamSpec
@@ -20,6 +21,9 @@ if TYPE_CHECKING:
     from vllm.tokenizers import TokenizerLike
     from vllm.v1.engine.input_processor import InputProcessor
     from vllm.v1.structured_output import StructuredOutputManager
+    from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+_GPU_RUNNER = "vllm.v1.worker.gpu.model_runner"
 
 _Rest = ParamSpec("_Rest")
 
@@ -30,6 +34,7 @@ def install() -> None:
     patching.wrap(Startup.CONFIG, _configure)
     patching.wrap(Startup.RENDERER, _start_renderer)
     patching.wrap(Startup.INPUT_PROCESSOR, _start_front_end)
+    patching.wrap(Startup.WORKER, _start_worker)
     patching.check(Startup.MANAGER)
 
     from vllm.v1.structured_output import StructuredOutputManager
@@ -88,6 +93,15 @@ def _start_front_end(
     inputs.install()  # first, since the constructor binds `process_inputs` for raw prompts
     stock(processor, vllm_config, *args, **kwargs)
     inputs.start(processor)
+
+
+def _start_worker(stock: Callable[[WorkerWrapperBase], None], wrapper: WorkerWrapperBase) -> None:
+    stock(wrapper)
+    # The worker has made its model runner. On another platform the GPU's might not even load.
+    if _GPU_RUNNER in sys.modules and selection.sends_ids(wrapper.vllm_config):
+        from vllm_structured_plugin.integration.worker import masks
+
+        masks.install()
 
 
 def _new_manager(

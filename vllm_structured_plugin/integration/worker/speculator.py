@@ -45,7 +45,7 @@ class GrammarSpeculator(NgramGPUSpeculator):
     def __init__(
         self, vllm_config: VllmConfig, device: torch.device, req_states: RequestState
     ) -> None:
-        requirements.check(requirements.WORKER)
+        requirements.check(requirements.DRAFTER)
         requirements.check_loaded_classes()
         super().__init__(vllm_config, device, req_states)
         options = selection.register_engine(vllm_config)

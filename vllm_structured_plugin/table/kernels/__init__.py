@@ -15,8 +15,10 @@ The kernels, each of which builds only on those above it:
     states.py       states and their transitions
     slices.py       the proof that a state allows a whole class of words
     trie_walk.py    the tokens that a state allows
-    masks.py        masks: built, stored and written into rows
+    records.py      reads a stored mask, or writes it into a row
+    masks.py        builds and stores masks
     completions.py  the shortest way to a valid end, in bytes and in tokens
     steering.py     masks for outputs that are running out of tokens
+    outbox.py       copies masks for the workers, and gives each row its id
     calls.py        the entry points, which Python calls
 """

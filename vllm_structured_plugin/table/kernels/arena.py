@@ -69,14 +69,11 @@ LINK_MASK = 1
 LINK_OLDER = 2
 LINK_SIZE = 3
 
-# A mask, in `pool`: a whole row, and the words that differ from it. `masks.finish` writes it.
-BASE = 0  # where the row lies in the pool: one of the vocabulary's, or its own at PATCHES
-PATCH_COUNT = 1
-PATCHES = 2  # and onwards
-# A patch.
-PATCH_INDEX = 0  # in the row
-PATCH_WORD = 1
-PATCH_SIZE = 2
+# A mask, in `pool`. `masks.finish` writes it, and `outbox.py` rewrites the first two fields.
+SENT_IN = 0  # the epoch in which it was last sent to the workers, or 0
+SENT_AS = 1  # its id there
+# And onwards: a record, as in `device/records.py`. Its row is one of the vocabulary's, or follows.
+RECORD = 2
 
 # The table is full when the pool is, or half of the slots are.
 _BYTES_PER_SLOT = 64  # so the slots take at most a sixteenth of the memory

@@ -10,15 +10,23 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
+from vllm_structured_plugin.device.records import UNMASKED
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.instructions import Address
-from vllm_structured_plugin.table import bits
-from vllm_structured_plugin.table.bits import Rows
-from vllm_structured_plugin.table.ids import DEAD, NO_SET, NO_STATE, MaskId, SetId, StateId
+from vllm_structured_plugin.table.ids import DEAD, NO_MASK, NO_SET, NO_STATE, MaskId, SetId, StateId
 from vllm_structured_plugin.table.kernels import arena as at
-from vllm_structured_plugin.table.kernels import completions, masks, states, steering, threads
+from vllm_structured_plugin.table.kernels import (
+    completions,
+    masks,
+    outbox,
+    records,
+    states,
+    steering,
+    threads,
+)
 from vllm_structured_plugin.table.kernels.arena import Arena, Memory
 from vllm_structured_plugin.table.kernels.jit import entry_point, inlined, kernel, view
+from vllm_structured_plugin.table.kernels.outbox import Outbox
 from vllm_structured_plugin.table.kernels.scratch import THREAD_WORDS
 from vllm_structured_plugin.table.kernels.threads import Thread
 from vllm_structured_plugin.table.kernels.tokens import START, Tokens, row_words, token_count
@@ -29,7 +37,7 @@ STATE = 0  # NO_STATE if its rows are filled elsewhere
 TOKENS_LEFT = 1  # how many tokens it may still produce
 FIRST_FED = 2  # drafts before this one are reasoning, which the constraint does not see
 FIRST_MASKED = 3  # rows before this one get FREE_MASK
-FREE_MASK = 4
+FREE_MASK = 4  # NO_MASK allows everything
 SPENT = 5  # the fuel that its rows took
 DRAFTS = 6  # and onwards, padded with -1
 
@@ -42,22 +50,22 @@ def fill(
     tokens: Tokens,
     fuel: int,
     plan: NDArray[np.int64],
-    out: Rows,
-    held: NDArray[np.int32],
-    anything: MaskId,
+    out: Outbox,
+    first_row: int,
 ) -> tuple[int, int, int]:
-    """Write each request's rows. Those after a forbidden draft get the mask `anything`.
+    """Put each request's masks into the outbox. Those after a forbidden draft allow everything.
 
-    `held` has the mask that each row of `out` holds, or NO_MASK, and is kept up to date.
     Returns how many masks were new, the most fuel that a request took, and the bytes in use.
     """
     arena = _open(memory, fuel)
     scratch = arena.scratch
     rows_per_request = plan.shape[1] - DRAFTS + 1
-    row_count = len(plan) * rows_per_request
+    end_row = first_row + len(plan) * rows_per_request
     assert rows_per_request >= 1, "the plan lacks columns"
-    assert row_count <= len(out) and row_count <= len(held), "the plan has more rows than fit"
-    assert out.shape[1] == row_words(tokens), "the rows are not as wide as the vocabulary"
+    assert end_row <= len(out.ids) and end_row <= len(out.own_rows), (
+        "the plan has more rows than fit"
+    )
+    assert out.own_rows.shape[1] == row_words(tokens), "the rows are not as wide as the vocabulary"
 
     new_masks = 0
     most_spent = 0
@@ -66,8 +74,8 @@ def fill(
         line = plan[request]
         scratch.fuel = fuel - line[SPENT]
         if line[STATE] != NO_STATE:
-            first_row = request * rows_per_request
-            new_masks += _fill_request(arena, tokens, line, out, held, first_row, anything)
+            row = first_row + request * rows_per_request
+            new_masks += _fill_request(arena, tokens, line, out, row)
         line[SPENT] = fuel - scratch.fuel
         most_spent = max(most_spent, line[SPENT])
     return new_masks, most_spent, arena.pool.itemsize * scratch.pool_used
@@ -78,10 +86,8 @@ def _fill_request(
     arena: Arena,
     tokens: Tokens,
     line: NDArray[np.int64],
-    out: Rows,
-    held: NDArray[np.int32],
+    out: Outbox,
     first_row: int,
-    anything: MaskId,
 ) -> int:
     """Returns how many masks were new."""
     state = StateId(line[STATE])
@@ -90,7 +96,7 @@ def _fill_request(
     new_masks = 0
     for position in range(draft_count + 1):
         if state == DEAD:
-            mask = anything
+            mask = NO_MASK
         elif position < line[FIRST_MASKED]:
             mask = MaskId(line[FREE_MASK])
         else:
@@ -99,19 +105,22 @@ def _fill_request(
             if mask >= first_new_id:
                 new_masks += 1
 
-        row = first_row + position
-        if held[row] != mask:
-            assert at.RESERVED <= mask < arena.scratch.pool_used, "the mask is not in the table"
-            masks.write(arena.pool, mask, MaskId(held[row]), out[row])
-            held[row] = mask
+        assert 0 <= mask < arena.scratch.pool_used, "the mask is not in the table"
+        outbox.put(arena, tokens, out, first_row + position, mask)
 
         if state != DEAD and position < draft_count:
             draft = int(line[DRAFTS + position])
-            if not bits.allows(out[row], draft):
+            if not _allows(arena, tokens, mask, draft):
                 state = DEAD
             elif position >= line[FIRST_FED]:
                 state = states.advance(arena, tokens, state, draft)
     return new_masks
+
+
+@inlined
+def _allows(arena: Arena, tokens: Tokens, mask: MaskId, token: int) -> bool:
+    record = UNMASKED if mask == NO_MASK else mask + at.RECORD
+    return records.allows(arena.pool, record, row_words(tokens), token)
 
 
 @entry_point

@@ -23,6 +23,7 @@ from typing import ParamSpec, TypeVar
 import numba
 from numba.core.typing.templates import infer_global
 
+from vllm_structured_plugin.device import records
 from vllm_structured_plugin.program import instructions
 from vllm_structured_plugin.table import bits, ids
 from vllm_structured_plugin.table.kernels.cache import KeyedCache, cache_key
@@ -32,7 +33,7 @@ Result = TypeVar("Result")
 
 CHECKED = bool(numba.config.BOUNDSCHECK)
 # The modules outside this folder that kernels use. The cache's key covers them.
-OUTSIDE_MODULES = (instructions, bits, ids)
+OUTSIDE_MODULES = (instructions, bits, ids, records)
 
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _dispatchers: list[object] = []  # numba itself holds them only weakly

@@ -1,4 +1,4 @@
-"""Builds masks, stores them compactly, and writes them into rows.
+"""Builds masks, and stores them compactly.
 
 A mask is built as its differences from a base row, one of the vocabulary's: call `begin`, then
 `set_allowed` or `allow_node` for the tokens that may differ, then `finish`.
@@ -9,13 +9,22 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
+from vllm_structured_plugin.device.records import (
+    BASE,
+    MOST_PATCHES,
+    PATCH_COUNT,
+    PATCH_INDEX,
+    PATCH_SIZE,
+    PATCH_WORD,
+    PATCHES,
+)
 from vllm_structured_plugin.table import bits
-from vllm_structured_plugin.table.bits import Row
 from vllm_structured_plugin.table.ids import DEAD, NO_MASK, MaskId, StateId
 from vllm_structured_plugin.table.kernels import arena as at
-from vllm_structured_plugin.table.kernels import states, threads, trie_walk
+from vllm_structured_plugin.table.kernels import records, states, threads, trie_walk
 from vllm_structured_plugin.table.kernels.arena import Arena, allocate
 from vllm_structured_plugin.table.kernels.jit import inlined, kernel
+from vllm_structured_plugin.table.kernels.scratch import GROUP_WORDS
 from vllm_structured_plugin.table.kernels.tokens import (
     FULL_ROW,
     NO_TOKEN,
@@ -25,19 +34,22 @@ from vllm_structured_plugin.table.kernels.tokens import (
     row_words,
 )
 
-# Beyond this, a mask gets a row of its own, which is faster to copy. So many patches take as much
-# memory as a row of 32,768 tokens.
-_MOST_PATCHES = 512
-
 
 @kernel
 def begin(arena: Arena, tokens: Tokens, row: int) -> int:
     """Start a mask from one of the vocabulary's rows. Returns its base: where that row lies."""
     scratch = arena.scratch
-    for index in range(scratch.flipped_count):
-        scratch.flipped[scratch.flipped_words[index]] = 0
-    scratch.flipped_count = 0
+    for group in range(_group_count(tokens)):
+        if scratch.is_group_flipped[group]:
+            scratch.is_group_flipped[group] = False
+            for word in range(group * GROUP_WORDS, (group + 1) * GROUP_WORDS):
+                scratch.flipped[word] = 0
     return at.RESERVED + row * row_words(tokens)
+
+
+@inlined
+def _group_count(tokens: Tokens) -> int:
+    return (row_words(tokens) + GROUP_WORDS - 1) // GROUP_WORDS
 
 
 @inlined
@@ -48,9 +60,7 @@ def set_allowed(arena: Arena, base: int, token: int, allowed: bool) -> None:
     if bits.allows(scratch.flipped, token) == should_differ:
         return
     word = bits.word_of(token)
-    if scratch.flipped[word] == 0:
-        scratch.flipped_words[scratch.flipped_count] = word
-        scratch.flipped_count += 1
+    scratch.is_group_flipped[word // GROUP_WORDS] = True
     scratch.flipped[word] ^= bits.bit_of(token)
 
 
@@ -65,32 +75,55 @@ def allow_node(arena: Arena, tokens: Tokens, base: int, node: int) -> None:
 
 @kernel
 def finish(arena: Arena, tokens: Tokens, base: int) -> MaskId:
-    pool = arena.pool
     scratch = arena.scratch
-    patch_count = int(scratch.flipped_count)
-    if patch_count > _MOST_PATCHES:
-        mask = MaskId(allocate(arena, at.PATCHES + row_words(tokens)))
-        own_row = mask + at.PATCHES
-        pool[mask + at.BASE] = own_row
-        pool[mask + at.PATCH_COUNT] = 0
-        for word in range(row_words(tokens)):
-            pool[own_row + word] = pool[base + word] ^ scratch.flipped[word]
-        return mask
+    patch_count = 0
+    for group in range(_group_count(tokens)):
+        if scratch.is_group_flipped[group]:
+            for word in range(group * GROUP_WORDS, (group + 1) * GROUP_WORDS):
+                patch_count += scratch.flipped[word] != 0
+    if patch_count > MOST_PATCHES:
+        return _store_as_row(arena, tokens, base)
+    return _store_as_patches(arena, tokens, base, patch_count)
 
-    mask = MaskId(allocate(arena, at.PATCHES + at.PATCH_SIZE * patch_count))
-    pool[mask + at.BASE] = base
-    pool[mask + at.PATCH_COUNT] = patch_count
-    for index in range(patch_count):
-        patch = _patch(mask, index)
-        word = scratch.flipped_words[index]
-        pool[patch + at.PATCH_INDEX] = word
-        pool[patch + at.PATCH_WORD] = pool[base + word] ^ scratch.flipped[word]
+
+@inlined
+def _store_as_row(arena: Arena, tokens: Tokens, base: int) -> MaskId:
+    pool = arena.pool
+    mask = _allocate(arena, row_words(tokens))
+    record = mask + at.RECORD
+    own_row = record + PATCHES
+    pool[record + BASE] = own_row
+    pool[record + PATCH_COUNT] = 0
+    for word in range(row_words(tokens)):
+        pool[own_row + word] = pool[base + word] ^ arena.scratch.flipped[word]
     return mask
 
 
 @inlined
-def _patch(mask: MaskId, index: int) -> int:
-    return mask + at.PATCHES + at.PATCH_SIZE * index
+def _store_as_patches(arena: Arena, tokens: Tokens, base: int, patch_count: int) -> MaskId:
+    pool = arena.pool
+    scratch = arena.scratch
+    mask = _allocate(arena, PATCH_SIZE * patch_count)
+    record = mask + at.RECORD
+    pool[record + BASE] = base
+    pool[record + PATCH_COUNT] = patch_count
+    patch = records.patch_at(record, 0)
+    for group in range(_group_count(tokens)):
+        if not scratch.is_group_flipped[group]:
+            continue
+        for word in range(group * GROUP_WORDS, (group + 1) * GROUP_WORDS):
+            if scratch.flipped[word] != 0:
+                pool[patch + PATCH_INDEX] = word
+                pool[patch + PATCH_WORD] = pool[base + word] ^ scratch.flipped[word]
+                patch += PATCH_SIZE
+    return mask
+
+
+@inlined
+def _allocate(arena: Arena, words_after_head: int) -> MaskId:
+    mask = MaskId(allocate(arena, at.RECORD + PATCHES + words_after_head))
+    arena.pool[mask + at.SENT_IN] = 0
+    return mask
 
 
 @kernel
@@ -123,20 +156,3 @@ def all_but(arena: Arena, tokens: Tokens, forbidden: NDArray[np.int64]) -> MaskI
     for token in forbidden:
         set_allowed(arena, base, int(token), False)
     return finish(arena, tokens, base)
-
-
-@kernel
-def write(pool: NDArray[np.int32], mask: MaskId, held: MaskId, row: Row) -> None:
-    """Make the row hold the mask. If `held`, which it holds, has the same base, little changes."""
-    base = pool[mask + at.BASE]
-    base_row = pool[base : base + len(row)]
-    if held != NO_MASK and pool[held + at.BASE] == base:
-        for index in range(pool[held + at.PATCH_COUNT]):
-            word = pool[_patch(held, index) + at.PATCH_INDEX]
-            row[word] = base_row[word]
-    else:
-        for word in range(len(row)):
-            row[word] = base_row[word]
-    for index in range(pool[mask + at.PATCH_COUNT]):
-        patch = _patch(mask, index)
-        row[pool[patch + at.PATCH_INDEX]] = pool[patch + at.PATCH_WORD]

@@ -18,6 +18,7 @@ MOST_COVER_PAIRS = 32  # in the proof that one thread covers another; past it, b
 MOST_TRIE_NODES = 2**22  # in the walks for one mask. SmolLM2's 49,152 tokens need 200,761.
 MOST_WORDS = 2**16  # in a row: 2,097,152 tokens
 
+GROUP_WORDS = 16  # of `flipped`: a cache line
 THREAD_WORDS = 2  # see `threads.py`
 _USUAL_LENGTH = 2**18  # of an array; most of the longer ones is never used
 VISITED_SLOTS = 2 * MOST_THREADS  # a power of two, and never more than half full
@@ -65,8 +66,7 @@ class Scratch(Protocol):
 
     # `masks.py` holds these from `begin` to `finish`. Masks do not nest.
     flipped: NDArray[np.int32]  # a row of the bits that differ from the base row
-    flipped_words: NDArray[np.int32]  # where `flipped` is not zero, and maybe a few more places
-    flipped_count: int  # of `flipped_words`
+    is_group_flipped: NDArray[np.int8]  # false if that group of `flipped` is all zeros
 
     # `completions.tokens_needed` holds this: the states along a shortest completion.
     completion: NDArray[np.int32]
@@ -84,7 +84,6 @@ SCRATCH = np.dtype(
         ("requests_filled", np.int64),
         ("closure_number", np.int64),
         ("visited_count", np.int64),
-        ("flipped_count", np.int64),
         ("visited", np.int64, THREAD_WORDS * MOST_THREADS),
         ("visited_slots", np.int64, VISITED_SLOTS),
         ("waiting", np.int64, THREAD_WORDS * MOST_THREADS),
@@ -98,8 +97,7 @@ SCRATCH = np.dtype(
         ("walk_nodes", np.int32, MOST_TRIE_NODES),
         ("walk_states", np.int32, MOST_TRIE_NODES),
         ("flipped", np.int32, MOST_WORDS),
-        # A word is listed twice if one end token flips it back to zero and the next flips it again.
-        ("flipped_words", np.int32, 2 * MOST_WORDS),
+        ("is_group_flipped", np.int8, MOST_WORDS // GROUP_WORDS),
         ("completion", np.int32, MOST_COMPLETION_BYTES),
         ("plain_states", np.int32, MOST_PLAIN_STATES),
     ],

@@ -1,0 +1,183 @@
+"""The engine core's copy of the workers' table of masks, and the step that is being put together.
+
+The core alone decides what that table holds, so the workers need acknowledge nothing.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from weakref import WeakSet
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from vllm_structured_plugin.decoding.cursor import PADDING
+from vllm_structured_plugin.device.records import FIRST_ADDRESS, UNMASKED, most_new_words
+from vllm_structured_plugin.device.step import MaskStep
+from vllm_structured_plugin.table import bits
+from vllm_structured_plugin.table.bits import Row, Rows
+from vllm_structured_plugin.table.kernels import outbox as box
+from vllm_structured_plugin.table.kernels import records
+from vllm_structured_plugin.table.kernels.jit import compiled
+from vllm_structured_plugin.table.kernels.outbox import OWN_ROW, Outbox
+from vllm_structured_plugin.table.table import Table
+
+# It is cleared between steps, and early, since a mask that does not fit travels as a whole row.
+_FULL_SHARE = 7 / 8
+
+_epochs = itertools.count(1)
+
+
+@dataclass(eq=False)
+class FilledStep(MaskStep):
+    """A step that has not left the core's process. `np.asarray` gives its whole rows."""
+
+    table: NDArray[np.int32]
+    epoch: int
+
+    def write_rows(self, held: NDArray[np.int32], out: Rows) -> None:
+        """See `records.expand`."""
+        records.expand(self.table, self.ids, self.own_rows, held, out)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Rows:
+        rows = np.empty((len(self), self.own_rows.shape[1]), np.int32)
+        self.write_rows(np.full(len(self), records.UNKNOWN, np.int32), rows)
+        return rows
+
+    def __reduce__(self) -> tuple[type[MaskStep], tuple[object, ...]]:
+        return MaskStep, (self.number, self.start, self.new_words, self.own_rows, self.ids)
+
+
+class Mirror:
+    """Call `begin_step`, have the rows filled and edited, and then call `end_step`."""
+
+    def __init__(self, table: Table, size_bytes: int, most_rows: int) -> None:
+        self.clears = 0  # because it was full
+        self._row_words = table.vocabulary.words
+        # Unlike `zeros`, `full` touches the pages, so no step waits for the system to map them.
+        self.outbox = Outbox(
+            words=np.full(size_bytes // 4, 0, np.int32),
+            marks=np.zeros(box.ROW_ADDRESSES + table.row_count, np.int64),
+            ids=np.full(most_rows, UNMASKED, np.int32),
+            own_rows=np.zeros((most_rows, self._row_words), np.int32),
+        )
+        self._no_rows = np.zeros((0, self._row_words), np.int32)
+        self._spare_row = np.zeros((1, self._row_words), np.int32)
+        self._steps: WeakSet[FilledStep] = WeakSet()  # those that refer to `outbox.words`
+        self._step_numbers = itertools.count()
+        self._start = FIRST_ADDRESS
+        self._row_count = 0
+
+        words, _, ids, own_rows = self.outbox
+        self._mask_allows = compiled(records.mask_allows, words, UNMASKED, 0, 0)
+        self._expand = compiled(records.expand, words, ids, own_rows, ids, own_rows)
+        self.clear()
+
+    def clear(self) -> None:
+        """The next step assumes nothing of what the workers have."""
+        if self._steps:
+            self.outbox = self.outbox._replace(words=np.zeros_like(self.outbox.words))
+            self._steps.clear()
+        marks = self.outbox.marks
+        marks.fill(box.NOT_SENT)
+        marks[box.USED] = FIRST_ADDRESS
+        marks[box.EPOCH] = next(_epochs)
+
+    def begin_step(self, row_count: int) -> None:
+        """Every row starts unmasked."""
+        if self.outbox.marks[box.USED] > _FULL_SHARE * len(self.outbox.words):
+            self.clear()
+            self.clears += 1
+        if row_count > len(self.outbox.ids):
+            self.outbox = self.outbox._replace(
+                ids=np.zeros(row_count, np.int32),
+                own_rows=np.zeros((row_count, self._row_words), np.int32),
+            )
+        self.outbox.ids[:row_count] = UNMASKED
+        self._row_count = row_count
+        self._start = self.outbox.marks.item(box.USED)
+        limit = self._start + most_new_words(row_count, self._row_words)
+        self.outbox.marks[box.LIMIT] = min(limit, len(self.outbox.words))
+
+    def end_step(self) -> FilledStep:
+        """The step has arrays of its own, since vLLM may still be sending it during the next."""
+        words, marks, all_ids, all_own_rows = self.outbox
+        ids = all_ids[: self._row_count].copy()
+        (places,) = (ids == OWN_ROW).nonzero()
+        own_rows = self._no_rows
+        if len(places):
+            own_rows = all_own_rows[places]
+            ids[places] = ~np.arange(len(places))
+        new_words = words[self._start : marks.item(box.USED)].copy()
+        number = next(self._step_numbers)
+        step = FilledStep(
+            number, self._start, new_words, own_rows, ids, words, marks.item(box.EPOCH)
+        )
+        self._steps.add(step)
+        return step
+
+    def allows(self, row: int, token: int) -> bool:
+        mask = self.outbox.ids.item(row)
+        if mask == OWN_ROW:
+            return bits.allows(self.outbox.own_rows[row], token)
+        return self._mask_allows(self.outbox.words, mask, self._row_words, token)
+
+    def read(self, row: int) -> Row:
+        """Valid until the next `read`."""
+        if self.outbox.ids[row] == OWN_ROW:
+            return self.edit(row)
+        self._write(row, self._spare_row)
+        spare: Row = self._spare_row[0]
+        return spare
+
+    def edit(self, row: int) -> Row:
+        """Makes the row its request's own, so that it travels whole."""
+        if self.outbox.ids[row] != OWN_ROW:
+            self._write(row, self.outbox.own_rows[row : row + 1])
+            self.outbox.ids[row] = OWN_ROW
+        own: Row = self.outbox.own_rows[row]
+        return own
+
+    def _write(self, row: int, out: Rows) -> None:
+        held = np.full(1, records.UNKNOWN, np.int32)
+        self._expand(self.outbox.words, self.outbox.ids[row : row + 1], self._no_rows, held, out)
+
+
+class RequestRows:
+    """One request's rows in the step. The row at position n is for the token after n drafts."""
+
+    def __init__(self, mirror: Mirror, index: int, stride: int, drafts: Sequence[int]) -> None:
+        self.drafts = drafts
+        self._mirror = mirror
+        self._first = index * stride
+        self._count = stride
+
+    def walk(self) -> Iterator[tuple[int, int]]:
+        """Each position that sampling can reach, with the draft that its row judges.
+
+        The caller may edit the row first. The walk ends at one that forbids its draft.
+        """
+        drafts = (*self.drafts, PADDING)[: self._count]
+        for position, draft in enumerate(drafts):
+            yield position, draft
+            if draft == PADDING or not self.allows(position, draft):
+                return
+
+    def allows(self, position: int, token: int) -> bool:
+        return self._mirror.allows(self._first + position, token)
+
+    def read(self, position: int) -> Row:
+        """Valid until the next `read`."""
+        return self._mirror.read(self._first + position)
+
+    def edit(self, position: int) -> Row:
+        """A row, for a change that the table does not know of."""
+        return self._mirror.edit(self._first + position)
+
+    def allow_all_from(self, position: int) -> None:
+        self._mirror.outbox.ids[self._first + position : self._first + self._count] = UNMASKED

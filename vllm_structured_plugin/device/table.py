@@ -1,0 +1,127 @@
+"""One sampling rank's table of masks, on its device."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from vllm_structured_plugin.device import kernel, records
+from vllm_structured_plugin.device.staging import Staging
+from vllm_structured_plugin.device.step import MaskStep
+
+
+class MissingMaskError(RuntimeError):
+    """The table lacks a mask that the engine core takes it to have. Sampling must not go on."""
+
+
+class Sizes(NamedTuple):
+    table_bytes: int
+    tokens: int  # in the model's vocabulary
+    requests: int  # in a step, at most
+    rows_per_request: int
+    steps_in_flight: int
+
+    @property
+    def row_words(self) -> int:
+        return (self.tokens + 31) // 32
+
+    @property
+    def rows(self) -> int:
+        return self.requests * self.rows_per_request
+
+
+class DeviceTable:
+    """All its memory is taken when it is made. A step only queues work on the current stream."""
+
+    def __init__(self, sizes: Sizes, device: torch.device, own_rows: torch.Tensor | None) -> None:
+        """`own_rows` may be a buffer that is there already, with room for a step's whole rows."""
+        self.sizes = sizes
+        self.device = device
+        own_words = sizes.rows * sizes.row_words
+        self._table = self._allocate(sizes.table_bytes // 4)
+        self._own_rows = self._allocate(own_words) if own_rows is None else own_rows.view(-1)
+        assert len(self._own_rows) >= own_words, "a step's rows do not fit"
+        self._host_lines = np.zeros((sizes.requests, 1 + sizes.rows_per_request), np.int32)
+        self._lines = self._allocate(self._host_lines.size)
+
+        new_words = min(len(self._table), records.most_new_words(sizes.rows, sizes.row_words))
+        words_per_step = new_words + own_words + len(self._lines)
+        self._staging = Staging(words_per_step, sizes.steps_in_flight, device)
+
+        self._step_number: int | None = None
+        self._end = records.FIRST_ADDRESS
+        self._own_row_count = 0
+
+    def install(self, step: MaskStep) -> None:
+        """Take a step's new masks. Call it for every step, even if none of its rows is ours."""
+        self._check_follows(step)
+        self._step_number = step.number
+        self._end = step.end
+        self._own_row_count = len(step.own_rows)
+        self._staging.begin_step()
+        self._staging.upload(step.new_words, self._table[step.start :])
+        self._staging.upload(step.own_rows, self._own_rows)
+
+    def apply(
+        self,
+        logits: torch.Tensor,
+        ids: NDArray[np.int32],
+        batch_indices: list[int],
+        logit_starts: torch.Tensor,
+    ) -> None:
+        """Mask the logits in place, at most once a step.
+
+        `ids` are those of the latest step, for the requests at `batch_indices`. Request n of the
+        batch has the rows of logits from `logit_starts[n]` to before `logit_starts[n + 1]`.
+        """
+        self.stage(ids, batch_indices)
+        self.launch(logits, len(batch_indices), logit_starts)
+
+    def stage(self, ids: NDArray[np.int32], batch_indices: list[int]) -> None:
+        """The first half of `apply`: all that the host has to copy."""
+        if ids.max() >= self._end or ~ids.min() >= self._own_row_count:
+            raise MissingMaskError(f"Step {self._step_number} names a mask that was never sent.")
+        lines = self._host_lines[: len(batch_indices)]
+        lines[:, 0] = batch_indices
+        lines[:, 1:] = ids.reshape(len(lines), self.sizes.rows_per_request)
+        self._staging.upload(lines, self._lines)
+
+    def launch(self, logits: torch.Tensor, requests: int, logit_starts: torch.Tensor) -> None:
+        """The second half."""
+        assert logits.stride(1) == 1, "a row of logits is not contiguous"
+        rows_per_request = self.sizes.rows_per_request
+        token_count = logits.shape[1]
+        blocks = -(-token_count // (32 * kernel.BLOCK_WORDS))
+        kernel.apply_masks[requests * rows_per_request, blocks](
+            logits,
+            logits.stride(0),
+            token_count,
+            logit_starts,
+            self._lines,
+            self._table,
+            self._own_rows,
+            self.sizes.row_words,
+            ROWS_PER_REQUEST=rows_per_request,
+            BLOCK_WORDS=kernel.BLOCK_WORDS,
+            PATCHES_AT_ONCE=kernel.PATCHES_AT_ONCE,
+        )
+
+    def forget(self) -> None:
+        """From now on, take only a step that clears the table."""
+        self._step_number = None
+
+    def _check_follows(self, step: MaskStep) -> None:
+        if step.end > len(self._table):
+            raise MissingMaskError(f"Step {step.number} is for a larger table than this one.")
+        is_next = self._step_number == step.number - 1 and step.start == self._end
+        if not (is_next or step.clears_table):
+            raise MissingMaskError(
+                f"Step {step.number} builds on masks that never arrived: the latest step here was "
+                f"{self._step_number}."
+            )
+
+    def _allocate(self, words: int) -> torch.Tensor:
+        return torch.zeros(words, dtype=torch.int32, device=self.device)
