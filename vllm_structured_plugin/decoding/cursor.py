@@ -26,6 +26,9 @@ class Cursor(ABC):
     def __init__(self, vocabulary: Vocabulary, ends: frozenset[int]) -> None:
         self.vocabulary = vocabulary
         self.ends = ends  # the tokens that may end a complete output
+        # Plain attributes, since each step reads them for every request.
+        self.state = NO_STATE  # in the mask table, if it is there now and has not failed
+        self.tokens_left = UNLIMITED  # of the budget of `finish_within_budget`
         self._tokens: list[int] = []
         self._failure: str | None = None
         self._overruns = 0.0
@@ -67,11 +70,6 @@ class Cursor(ABC):
     def failure(self) -> str | None:
         """Why the cursor cannot go on, in words for the client."""
         return self._failure
-
-    @property
-    def tokens_left(self) -> int:
-        """Of the budget of `finish_within_budget`."""
-        return UNLIMITED
 
     @property
     def was_steered(self) -> bool:

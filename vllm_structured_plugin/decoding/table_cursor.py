@@ -24,6 +24,9 @@ from vllm_structured_plugin.table.table import Table
 
 Result = TypeVar("Result")
 
+# The last comes from a token past 64 bits.
+_LEFT_TO_CAREFUL = (ArenaFullError, TooComplexError, OverflowError)
+
 
 class TableCursor(Cursor):
     """Any thread may create one. Only the table's thread may use it.
@@ -38,16 +41,35 @@ class TableCursor(Cursor):
         super().__init__(table.vocabulary, ends)
         self.table = table
         self.program = program
-        self._state = NO_STATE
         self._saved: SavedState | None = None
         self._trail: list[StateId] = []  # the state before each token since the latest clear
         self._has_budget = budget is not None
-        self._tokens_left = op.UNLIMITED if budget is None else budget
+        self.tokens_left = op.UNLIMITED if budget is None else budget
         self._steered_at: int | None = None  # the first token whose mask the budget narrowed
 
     def accept(self, tokens: Sequence[int]) -> bool:
-        if self._state and not self._failure and self._accept_quickly(tokens):
-            return True
+        """The loop is for the usual case: valid text that is not steered."""
+        state = self.state
+        if not state or (self._has_budget and self._may_be_steered(tokens)):
+            return self._accept_carefully(tokens)
+        advance = self.table.advance
+        trail = self._trail
+        trail_length = len(trail)
+        try:
+            for token in tokens:
+                trail.append(state)
+                state = advance(state, token)
+                if state == DEAD or token in self.ends:
+                    break
+            else:
+                self.state = state
+                self._tokens += tokens
+                if self._has_budget:
+                    self.tokens_left -= len(tokens)
+                return True
+        except _LEFT_TO_CAREFUL:
+            pass
+        del trail[trail_length:]
         return self._accept_carefully(tokens)
 
     def rollback(self, count: int) -> None:
@@ -56,29 +78,33 @@ class TableCursor(Cursor):
             return
         del self._tokens[-count:]
         if self._has_budget:
-            self._tokens_left += count
+            self.tokens_left += count
         if self._steered_at is not None and self._steered_at >= len(self._tokens):
             self._steered_at = None
         if count <= len(self._trail):
-            self._state = self._trail[-count]
+            self.state = self._trail[-count]
             del self._trail[-count:]
         else:
             self._replay()
 
     def valid_prefix(self, tokens: Sequence[int]) -> int:
         def count(state: StateId) -> int:
+            if self.table.status(state) == FINISHED:
+                return 0
+            advance = self.table.advance
+            known = len(self.vocabulary.pieces)
             for index, token in enumerate(tokens):
-                if self.table.status(state) == FINISHED:
-                    return index
-                state = self._after(token, state)
+                state = advance(state, token) if 0 <= token < known else DEAD
                 if state == DEAD:
                     return index
+                if token in self.ends and self.table.status(state) == FINISHED:
+                    return index + 1
             return len(tokens)
 
         return self.ask(count, if_failed=0)
 
     def fill(self, row: Row) -> None:
-        self.ask(lambda state: self.table.write_mask(state, self._tokens_left, row), if_failed=None)
+        self.ask(lambda state: self.table.write_mask(state, self.tokens_left, row), if_failed=None)
 
     @property
     def is_finished(self) -> bool:
@@ -96,10 +122,6 @@ class TableCursor(Cursor):
         return self.ask(reads_text, if_failed=False)
 
     @property
-    def tokens_left(self) -> int:
-        return self._tokens_left
-
-    @property
     def was_steered(self) -> bool:
         return self._steered_at is not None
 
@@ -111,33 +133,38 @@ class TableCursor(Cursor):
     @property
     def is_in_table(self) -> bool:
         """If so, the table has not been cleared since the cursor's last use."""
-        return self._state != NO_STATE
+        return self.state != NO_STATE
 
     def table_state(self) -> StateId:
         if self._failure:
             return NO_STATE
         try:
-            return self._state or self._enter()
+            return self.state or self._enter()
         except TooComplexError:
             self.fail(TOO_COMPLEX)
             return NO_STATE
 
     def spend_token(self) -> None:
         if self._has_budget:
-            self._tokens_left -= 1
+            self.tokens_left -= 1
+
+    def fail(self, cause: str) -> None:
+        super().fail(cause)
+        self.state = NO_STATE
+        self._trail = []
 
     def is_twin_of(self, other: TableCursor) -> bool:
         """Whether the two are sure to get the same mask, as one request's samples may be."""
         return (
             self.program is other.program
-            and self._tokens_left == other._tokens_left
+            and self.tokens_left == other.tokens_left
             and self._tokens == other._tokens
         )
 
     def jump_to(self, state: StateId) -> None:
         """In place of `accept`, for a caller that walks the table itself and never rolls back."""
         assert not self._tokens, "a rollback would replay these tokens, and miss the jump"
-        self._state = state
+        self.state = state
 
     def ask(self, question: Callable[[StateId], Result], *, if_failed: Result) -> Result:
         """Do some work on the cursor's state. If the table fills, it is asked again."""
@@ -151,53 +178,38 @@ class TableCursor(Cursor):
 
     def save(self) -> None:
         """The table calls this before it is cleared."""
-        if self._state:
-            self._saved = self.table.save(self._state)
-        self._state = NO_STATE
+        if self.state:
+            self._saved = self.table.save(self.state)
+        self.state = NO_STATE
         self._trail = []
         self.start_afresh()
 
     def _enter(self) -> StateId:
         """The cursor's state, put into the table if it is not there. The table may prove full."""
-        if not self._state:
+        if not self.state:
             if self._saved:
-                self._state = self.table.restore(self._saved)
+                self.state = self.table.restore(self._saved)
             else:
-                self._state = self.table.start(self.program, self.ends)
+                self.state = self.table.start(self.program, self.ends)
             self._saved = None
             self.table.holders.add(self)
-        return self._state
+        return self.state
 
     def _status(self) -> int:
-        if self._state:
-            return self.table.status(self._state)
+        if self.state:
+            return self.table.status(self.state)
         return self.ask(self.table.status, if_failed=INCOMPLETE)
 
-    def _accept_quickly(self, tokens: Sequence[int]) -> bool:
-        """The usual case: valid text that is not steered. Otherwise it changes nothing."""
-        table = self.table
-        state = self._state
-        tokens_left = self._tokens_left
-        trail = []
+    def _may_be_steered(self, tokens: Sequence[int]) -> bool:
+        state = self.state
         try:
-            for token in tokens:
-                if token in self.ends:
-                    return False
-                if self._has_budget:
-                    if table.is_steered(state, tokens_left):
-                        return False
-                    tokens_left -= 1
-                trail.append(state)
-                state = table.advance(state, token)
-                if state == DEAD:
-                    return False
-        except (ArenaFullError, TooComplexError, OverflowError):  # the last: a token past 64 bits
-            return False
-        self._state = state
-        self._tokens_left = tokens_left
-        self._trail += trail
-        self._tokens += tokens
-        return True
+            for count, token in enumerate(tokens):
+                if self.table.is_steered(state, self.tokens_left - count):
+                    return True
+                state = self.table.advance(state, token)
+        except _LEFT_TO_CAREFUL:
+            return True
+        return False
 
     def _accept_carefully(self, tokens: Sequence[int]) -> bool:
         length = len(self._tokens)
@@ -217,13 +229,13 @@ class TableCursor(Cursor):
         """The state after the next token. Notes it, if it is the first to be steered."""
         target = self._after(token, state)
         may_be_first = self._has_budget and self._steered_at is None and target != DEAD
-        if may_be_first and self.table.is_steered(state, self._tokens_left):
+        if may_be_first and self.table.is_steered(state, self.tokens_left):
             self._steered_at = len(self._tokens)
         return target
 
     def _replay(self) -> None:
         """Find the way from the start again, as a clear has taken the trail."""
-        self._state = NO_STATE
+        self.state = NO_STATE
         self._saved = None
         self._trail = []
         for token in self._tokens:
@@ -236,5 +248,5 @@ class TableCursor(Cursor):
 
     def _move_to(self, state: StateId) -> None:
         if not self._failure:
-            self._trail.append(self._state)
-            self._state = state
+            self._trail.append(self.state)
+            self.state = state

@@ -40,12 +40,12 @@ from vllm_structured_plugin.table.bits import Row
 from vllm_structured_plugin.table.ids import DEAD, NO_MASK, NO_SET, NO_STATE, MaskId, SetId, StateId
 from vllm_structured_plugin.table.kernels import arena as at
 from vllm_structured_plugin.table.kernels import calls, outbox, threads
-from vllm_structured_plugin.table.kernels.arena import ArenaFullError, Memory, TooComplexError
+from vllm_structured_plugin.table.kernels.arena import ArenaFullError, TooComplexError
+from vllm_structured_plugin.table.kernels.handle import HANDLE_WORDS, Contents
 from vllm_structured_plugin.table.kernels.intrinsics import Callback, pointer_to
 from vllm_structured_plugin.table.kernels.jit import compiled
 from vllm_structured_plugin.table.kernels.outbox import Outbox
 from vllm_structured_plugin.table.kernels.scratch import THREAD_WORDS
-from vllm_structured_plugin.table.kernels.tokens import Tokens
 from vllm_structured_plugin.table.limits import (
     FORGIVEN_OVERRUNS,
     FUEL_PER_MS,
@@ -86,6 +86,7 @@ class Table:
     """
 
     # These are the kernels of `calls.py` themselves, since a method would add to every call.
+    # They do not keep the table alive, so whoever keeps one must keep the table too.
     advance: Callable[[StateId, int], StateId]
     step: Callable[[StateId, int], StateId]
     is_steered: Callable[[StateId, int], bool]
@@ -126,6 +127,9 @@ class Table:
         )
         self._bind_import = Callback(self._loader.bind_import)  # kernels hold only its address
         self._memory.scratch["bind_import"] = pointer_to(self._bind_import)
+        self._behind_handle = np.zeros(HANDLE_WORDS, np.int64)
+        contents = Contents(self._memory, self._tokens, self.fuel)
+        calls.set_handle(self._behind_handle.ctypes.data, contents)
         self._bind_kernels()
         self.clear()
 
@@ -243,13 +247,13 @@ class Table:
         """Compile them, or load them from disk. The arguments here are examples of their types."""
         words = np.zeros(0, np.int64)
         plan = np.zeros((0, calls.DRAFTS), np.int64)
-        self.advance = self._bind_with_tokens(calls.advance, NO_STATE, 0)
+        self.advance = self._bind(calls.advance, NO_STATE, 0)
         self.step = self._bind(calls.step, NO_STATE, 0)
-        self.is_steered = self._bind_with_tokens(calls.is_steered, NO_STATE, 0)
-        self.syntax_bytes = self._bind_with_tokens(calls.syntax_bytes, NO_STATE, 0)
-        self.tokens_needed = self._bind_with_tokens(calls.tokens_needed, NO_STATE)
-        self.fill = self._bind_with_tokens(calls.fill, plan, self._for_one_row, 0)
-        self._all_but = self._bind_with_tokens(calls.all_but, words)
+        self.is_steered = self._bind(calls.is_steered, NO_STATE, 0)
+        self.syntax_bytes = self._bind(calls.syntax_bytes, NO_STATE, 0)
+        self.tokens_needed = self._bind(calls.tokens_needed, NO_STATE)
+        self.fill = self._bind(calls.fill, plan, self._for_one_row, 0)
+        self._all_but = self._bind(calls.all_but, words)
         self._start = self._bind(calls.start, op.NO_ADDRESS, NO_SET)
         self._intern = self._bind(calls.intern, words)
         self._reachable_sets = self._bind(calls.reachable_sets, NO_STATE, words)
@@ -258,18 +262,9 @@ class Table:
 
     def _bind(
         self,
-        function: Callable[Concatenate[Memory, int, Parameters], Result],
+        function: Callable[Concatenate[int, Parameters], Result],
         *examples: Parameters.args,
         **keywords: Parameters.kwargs,
     ) -> Callable[Parameters, Result]:
-        first = self._memory, self.fuel
-        return partial(compiled(function, *first, *examples, **keywords), *first)
-
-    def _bind_with_tokens(
-        self,
-        function: Callable[Concatenate[Memory, Tokens, int, Parameters], Result],
-        *examples: Parameters.args,
-        **keywords: Parameters.kwargs,
-    ) -> Callable[Parameters, Result]:
-        first = self._memory, self._tokens, self.fuel
-        return partial(compiled(function, *first, *examples, **keywords), *first)
+        handle = self._behind_handle.ctypes.data
+        return partial(compiled(function, handle, *examples, **keywords), handle)

@@ -125,27 +125,26 @@ class PluginManager(StructuredOutputManager):
         if not structured_output_request_ids:
             return None
         started = time.perf_counter()
-        step = Step([], [], {})
-        to_adjust = []
-        for index, request_id in enumerate(structured_output_request_ids):
-            request = requests[request_id]
-            drafts = scheduled_spec_decode_tokens.get(request_id, ())
-            step.drafts.append(drafts)
-            ours = constrained(request)
-            if ours is None:
-                # The step was scheduled before its turn ended, and what it samples is dropped.
-                step.cursors.append(self._between_turns)
-                continue
-            step.cursors.append(ours.cursor)
-            if ours.adjusts_rows:
-                to_adjust.append((index, request, ours))
-                if plan := ours.plan_reasoning(request, drafts):
-                    step.reasoning[index] = plan
+        request_ids = structured_output_request_ids
+        batch = [constrained(requests[request_id]) for request_id in request_ids]
+        step = Step(
+            # With none, the step was scheduled before its turn ended, and its token is dropped.
+            cursors=[self._between_turns if ours is None else ours.cursor for ours in batch],
+            drafts=[scheduled_spec_decode_tokens.get(request_id, ()) for request_id in request_ids],
+            reasoning={},
+        )
+        to_adjust = [
+            (index, requests[request_ids[index]], ours)
+            for index, ours in enumerate(batch)
+            if ours is not None and ours.adjusts_rows
+        ]
+        for index, request, ours in to_adjust:
+            if plan := ours.plan_reasoning(request, step.drafts[index]):
+                step.reasoning[index] = plan
 
         self._filler.fill(step)
         for index, request, ours in to_adjust:
-            rows = self._filler.rows_of(step, index)
-            ours.adjust_rows(request, rows, step.reasoning.get(index))
+            ours.adjust_rows(request, self._filler.rows_of(step, index), step.reasoning.get(index))
 
         filled = self._filler.mirror.end_step()
         masks = filled if self._buffers is None else self._buffers.rows_of(filled)

@@ -5,6 +5,7 @@ The data:
     arena.py        the records of sets, states and masks
     scratch.py      the working memory, and its limits
     tokens.py       the vocabulary's tries
+    handle.py       all three, behind one integer
 
 The kernels, each of which builds only on those above it:
 

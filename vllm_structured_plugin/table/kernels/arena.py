@@ -88,7 +88,7 @@ class Arena(NamedTuple):
 
 
 class Memory(NamedTuple):
-    """An arena as Python passes it to a kernel. Passing a bare record takes 3 microseconds."""
+    """An arena as Python holds it."""
 
     pool: NDArray[np.int32]
     wide: NDArray[np.int64]

@@ -1,8 +1,8 @@
 """The entry points: the kernels that Python calls, through `Table`.
 
 Each call gets its own fuel, and may raise ArenaFullError or TooComplexError. A state that it is
-given must be in the table, or else DEAD, from which nothing leads on. `tokens` is passed only where
-it is needed, since each array adds to the cost of a call.
+given must be in the table, or else DEAD, from which nothing leads on. `handle.py` says what the
+first argument is.
 """
 
 from __future__ import annotations
@@ -24,7 +24,8 @@ from vllm_structured_plugin.table.kernels import (
     steering,
     threads,
 )
-from vllm_structured_plugin.table.kernels.arena import Arena, Memory
+from vllm_structured_plugin.table.kernels.arena import Arena
+from vllm_structured_plugin.table.kernels.handle import Contents, load, store
 from vllm_structured_plugin.table.kernels.jit import entry_point, inlined, kernel, view
 from vllm_structured_plugin.table.kernels.outbox import Outbox
 from vllm_structured_plugin.table.kernels.scratch import THREAD_WORDS
@@ -45,10 +46,13 @@ _MOST_SYNTAX_BYTES = 62  # a bit for each must fit in a signed 64-bit integer
 
 
 @entry_point
+def set_handle(handle: int, contents: Contents) -> None:
+    store(handle, contents)
+
+
+@entry_point
 def fill(
-    memory: Memory,
-    tokens: Tokens,
-    fuel: int,
+    handle: int,
     plan: NDArray[np.int64],
     out: Outbox,
     first_row: int,
@@ -57,8 +61,9 @@ def fill(
 
     Returns how many masks were new, the most fuel that a request took, and the bytes in use.
     """
-    arena = _open(memory, fuel)
+    arena, tokens = _open(handle)
     scratch = arena.scratch
+    fuel = scratch.fuel
     rows_per_request = plan.shape[1] - DRAFTS + 1
     end_row = first_row + len(plan) * rows_per_request
     assert rows_per_request >= 1, "the plan lacks columns"
@@ -124,9 +129,9 @@ def _allows(arena: Arena, tokens: Tokens, mask: MaskId, token: int) -> bool:
 
 
 @entry_point
-def advance(memory: Memory, tokens: Tokens, fuel: int, state: StateId, token: int) -> StateId:
+def advance(handle: int, state: StateId, token: int) -> StateId:
     """The state after a token, or DEAD."""
-    arena = _open(memory, fuel)
+    arena, tokens = _open(handle)
     _check(arena, state)
     if state == DEAD:
         return DEAD
@@ -134,9 +139,9 @@ def advance(memory: Memory, tokens: Tokens, fuel: int, state: StateId, token: in
 
 
 @entry_point
-def step(memory: Memory, fuel: int, state: StateId, byte: int) -> StateId:
+def step(handle: int, state: StateId, byte: int) -> StateId:
     """The state after a byte, or DEAD."""
-    arena = _open(memory, fuel)
+    arena, _ = _open(handle)
     _check(arena, state)
     assert 0 <= byte <= 255, "not a byte"
     if state == DEAD:
@@ -145,15 +150,15 @@ def step(memory: Memory, fuel: int, state: StateId, byte: int) -> StateId:
 
 
 @entry_point
-def is_steered(memory: Memory, tokens: Tokens, fuel: int, state: StateId, tokens_left: int) -> bool:
-    arena = _open(memory, fuel)
+def is_steered(handle: int, state: StateId, tokens_left: int) -> bool:
+    arena, tokens = _open(handle)
     _check(arena, state)
     return state != DEAD and steering.is_steered(arena, tokens, state, tokens_left)
 
 
 @entry_point
-def tokens_needed(memory: Memory, tokens: Tokens, fuel: int, state: StateId) -> int:
-    arena = _open(memory, fuel)
+def tokens_needed(handle: int, state: StateId) -> int:
+    arena, tokens = _open(handle)
     _check(arena, state)
     if state == DEAD:  # as for any other state that has no completion
         raise at.TooComplexError
@@ -161,9 +166,9 @@ def tokens_needed(memory: Memory, tokens: Tokens, fuel: int, state: StateId) -> 
 
 
 @entry_point
-def syntax_bytes(memory: Memory, tokens: Tokens, fuel: int, state: StateId, token: int) -> int:
+def syntax_bytes(handle: int, state: StateId, token: int) -> int:
     """A bit for each byte of a valid token, set if it is JSON's syntax there rather than data."""
-    arena = _open(memory, fuel)
+    arena, tokens = _open(handle)
     _check(arena, state)
     assert 0 <= token < token_count(tokens), "not a token"
     spelling = tokens.symbols[tokens.spans[token, START] : tokens.spans[token + 1, START]]
@@ -194,24 +199,27 @@ def _is_syntax(arena: Arena, state: StateId, byte: int) -> bool:
 
 
 @entry_point
-def all_but(memory: Memory, tokens: Tokens, fuel: int, forbidden: NDArray[np.int64]) -> MaskId:
-    return masks.all_but(_open(memory, fuel), tokens, forbidden)
+def all_but(handle: int, forbidden: NDArray[np.int64]) -> MaskId:
+    arena, tokens = _open(handle)
+    return masks.all_but(arena, tokens, forbidden)
 
 
 @entry_point
-def start(memory: Memory, fuel: int, entry: Address, ends: SetId) -> StateId:
-    return states.start(_open(memory, fuel), entry, ends)
+def start(handle: int, entry: Address, ends: SetId) -> StateId:
+    arena, _ = _open(handle)
+    return states.start(arena, entry, ends)
 
 
 @entry_point
-def intern(memory: Memory, fuel: int, words: NDArray[np.int64]) -> SetId:
-    return threads.intern(_open(memory, fuel), words, len(words) // THREAD_WORDS)
+def intern(handle: int, words: NDArray[np.int64]) -> SetId:
+    arena, _ = _open(handle)
+    return threads.intern(arena, words, len(words) // THREAD_WORDS)
 
 
 @entry_point
-def reachable_sets(memory: Memory, fuel: int, state: StateId, found: NDArray[np.int64]) -> int:
+def reachable_sets(handle: int, state: StateId, found: NDArray[np.int64]) -> int:
     """List the state's set and all that it returns to. Returns how many; it stops once full."""
-    arena = _open(memory, fuel)
+    arena, _ = _open(handle)
     _check(arena, state)
     if state == DEAD:
         return 0
@@ -234,14 +242,13 @@ def reachable_sets(memory: Memory, fuel: int, state: StateId, found: NDArray[np.
 
 @entry_point
 def restore(
-    memory: Memory,
-    fuel: int,
+    handle: int,
     sizes: NDArray[np.int64],
     words: NDArray[np.int64],
     new_ids: NDArray[np.int64],
 ) -> StateId:
     """The arguments are those of a `SavedState`. `new_ids` has room for each set's number."""
-    arena = _open(memory, fuel)
+    arena, _ = _open(handle)
     new_ids[0] = NO_SET
     first = 0
     for number in range(1, len(new_ids)):
@@ -256,8 +263,8 @@ def restore(
 
 
 @entry_point
-def expanded(memory: Memory, fuel: int, state: StateId) -> SetId:
-    arena = _open(memory, fuel)
+def expanded(handle: int, state: StateId) -> SetId:
+    arena, _ = _open(handle)
     _check(arena, state)
     if state == DEAD:
         return NO_SET
@@ -265,10 +272,11 @@ def expanded(memory: Memory, fuel: int, state: StateId) -> SetId:
 
 
 @view
-def _open(memory: Memory, fuel: int) -> Arena:
+def _open(handle: int) -> tuple[Arena, Tokens]:
+    memory, tokens, fuel = load(handle)
     arena = Arena(memory.pool, memory.wide, memory.slots, memory.scratch[0])
     arena.scratch.fuel = fuel
-    return arena
+    return arena, tokens
 
 
 @inlined
