@@ -2,12 +2,10 @@
 
 import argparse
 import json
-import multiprocessing
 import os
 import platform
 import random
 import statistics
-from concurrent.futures import ProcessPoolExecutor
 from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +13,8 @@ from typing import NamedTuple
 import psutil
 from tqdm import tqdm
 
-from benchmarks import growth, plots, workloads
+from benchmarks import growth, handover, plots, workloads
+from benchmarks.processes import isolated
 from benchmarks.replay import replay
 from benchmarks.tables import print_table
 
@@ -127,12 +126,6 @@ def _summary(backend, case, width, all_waves):
     }
 
 
-def _isolated(function, *arguments):
-    """Call it in a new process."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
-
-
 def _parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
     source = parser.add_mutually_exclusive_group()
@@ -140,7 +133,10 @@ def _parse_arguments():
         "--data", type=Path, help='your own JSONL of {"schema": ..., "output": ...}'
     )
     source.add_argument(
-        "--only", nargs="+", choices=GENERATED, help="these workloads, and no figures of growth"
+        "--only",
+        nargs="+",
+        choices=GENERATED,
+        help="only these, on the scheduler thread",
     )
     parser.add_argument("--model", help="whose tokenizer to use; Tekken's 131,072 tokens if none")
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 16, 64, 256, 1024])
@@ -149,7 +145,7 @@ def _parse_arguments():
     return parser.parse_args()
 
 
-def _report(rows, memory, growth_figures, folder):
+def _report(rows, memory, growth_figures, handover_rows, folder):
     in_order = sorted(rows, key=itemgetter("workload", "drafts", "batch"))
     print_table(list(rows[0]), [row.values() for row in in_order])
     sizes = ", ".join(f"{backend} {mib:.0f}" for backend, mib in memory.items())
@@ -159,10 +155,19 @@ def _report(rows, memory, growth_figures, folder):
 
     folder.mkdir(parents=True, exist_ok=True)
     machine = f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}"
-    everything = {"machine": machine, "steps": rows, "memory_mib": memory, "plugin": growth_figures}
+    everything = {
+        "machine": machine,
+        "steps": rows,
+        "memory_mib": memory,
+        "plugin": growth_figures,
+        "handover": handover_rows,
+    }
     (folder / "masks.json").write_text(json.dumps(everything, indent=1))
     plots.draw(rows, memory, folder)
-    print(f"\nThis is time on the scheduler thread, not throughput. Plots are in {folder}.")
+    if handover_rows:
+        handover.report(handover_rows)
+        plots.draw_handover(handover_rows, folder)
+    print(f"\nThis is time on the host, not throughput. Plots are in {folder}.")
 
 
 def main():
@@ -178,19 +183,21 @@ def main():
         model = arguments.model or tekken
         own_jobs = []
         if arguments.data:
-            own_jobs = _isolated(usable, model, arguments.data)
+            own_jobs = isolated(usable, model, arguments.data)
             if not own_jobs:
                 raise SystemExit("Nothing is left to compare.")
         measured = {
-            backend: _isolated(measure, backend, model, planned, arguments.drafts, own_jobs)
+            backend: isolated(measure, backend, model, planned, arguments.drafts, own_jobs)
             for backend in BACKENDS
         }
         growth_figures = {}
+        handover_rows = []
         if not (arguments.data or arguments.only):
-            growth_figures = _isolated(growth.measure, model)
+            growth_figures = isolated(growth.measure, model)
+            handover_rows = handover.measure(model)
     rows = [row for measurement in measured.values() for row in measurement.rows]
     memory = {backend: measurement.memory_mib for backend, measurement in measured.items()}
-    _report(rows, memory, growth_figures, arguments.out)
+    _report(rows, memory, growth_figures, handover_rows, arguments.out)
 
 
 if __name__ == "__main__":

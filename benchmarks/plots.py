@@ -8,8 +8,13 @@ _BAR_BATCH = 256  # a workload's bars show its batch size that is nearest to thi
 
 
 def draw(rows, memory, folder):
-    _steps(rows).savefig(folder / "steps.png", dpi=110)
+    first_workload = _where(rows, workload=rows[0]["workload"])
+    _steps(first_workload, "on the scheduler thread").savefig(folder / "steps.png", dpi=110)
     _workloads(rows, memory).savefig(folder / "workloads.png", dpi=110)
+
+
+def draw_handover(rows, folder):
+    _steps(rows, "from fill to worker").savefig(folder / "handover.png", dpi=110)
 
 
 def _distinct(rows, column):
@@ -20,9 +25,8 @@ def _where(rows, **wanted):
     return [row for row in rows if all(row[column] == wanted[column] for column in wanted)]
 
 
-def _steps(rows):
-    """Time a step against batch size, for the first workload: a panel for each number of drafts."""
-    rows = _where(rows, workload=rows[0]["workload"])
+def _steps(rows, what):
+    """Time a step against batch size: a panel for each number of drafts."""
     widths = _distinct(rows, "drafts")
     batches = _distinct(rows, "batch")
     figure = Figure((4.5 * len(widths), 3.6), layout="constrained")
@@ -41,7 +45,7 @@ def _steps(rows):
         )
         axes.yaxis.set_major_formatter("{x:g}")
         axes.grid(alpha=0.3)
-    panels[0].set_ylabel("ms a step on the scheduler thread")
+    panels[0].set_ylabel(f"ms a step, {what}")
     panels[0].legend(frameon=False)
     return figure
 

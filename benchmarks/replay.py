@@ -4,11 +4,14 @@ import gc
 import time
 from typing import NamedTuple
 
+import numpy as np
+
 from vllm_structured_plugin.table.bits import allows
 
 ACCEPTANCE = 0.7  # the chance that a draft is right, if those before it are
 # llguidance narrows some masks to one way of splitting the text, which may not be the tokenizer's.
 _MOST_WRONG_ROWS = 0.02
+_CHECK_EVERY = 8  # steps. Writing out whole rows empties the CPU's caches, as no engine does.
 
 
 class Timing(NamedTuple):
@@ -43,8 +46,11 @@ def script(output, width, rng):
     return steps
 
 
-def replay(core, jobs, rng, **sampling):
-    """Admit the jobs one after another, and then decode them as one batch."""
+def replay(core, jobs, rng, deliver=None, **sampling):
+    """Admit the jobs one after another, and then decode them as one batch.
+
+    `deliver` takes each step's masks on to a worker, and returns the time when they were there.
+    """
     manager = core.manager
     width = core.config.num_speculative_tokens
     scripts = [script([*core.encode(job.text), core.eos], width, rng) for job in jobs]
@@ -59,6 +65,7 @@ def replay(core, jobs, rng, **sampling):
     step_seconds = []
     full_step_seconds = []
     rows = 0
+    checked_rows = 0
     wrong_rows = 0
     for number in range(max(map(len, scripts))):
         running = {
@@ -73,16 +80,21 @@ def replay(core, jobs, rng, **sampling):
 
         started = time.perf_counter()
         masks = manager.grammar_bitmask(requests, request_ids, drafts)
+        seconds = (deliver(request_ids, masks) if deliver else time.perf_counter()) - started
+        started = time.perf_counter()
         accepted = [manager.accept_tokens(request, tokens) for request, tokens in commits]
-        seconds = time.perf_counter() - started
+        seconds += time.perf_counter() - started
 
         assert all(accepted), "a valid output was rejected"
         step_seconds.append(seconds)
         if len(running) == len(jobs):
             full_step_seconds.append(seconds)
         rows += len(masks)
-        for index, step in enumerate(running.values()):
-            if not allows(masks[index * (width + 1)], step.committed[0]):
-                wrong_rows += 1
-    assert wrong_rows <= _MOST_WRONG_ROWS * rows, f"{wrong_rows} of {rows} rows forbid their token"
+        if number % _CHECK_EVERY == 0:
+            checked_rows += len(masks)
+            first_rows = np.asarray(masks)[:: width + 1]
+            for row, step in zip(first_rows, running.values(), strict=True):
+                wrong_rows += not allows(row, step.committed[0])
+        del masks  # or the next step could not use their buffer
+    assert wrong_rows <= _MOST_WRONG_ROWS * checked_rows, f"{wrong_rows} rows forbid their token"
     return Timing(step_seconds, full_step_seconds, rows, admission)

@@ -17,9 +17,9 @@ FOR_A_REQUEST = {
     "max_whitespace": 0,
     "strict_key_order": False,
 }
-FOR_THE_SERVER = """align_all_streams cache_bytes compile_timeout_s compile_memory_bytes
-    mask_budget_ms max_constraint_bytes max_nesting max_reference_depth max_choices
-    max_expanded_size""".split()
+FOR_THE_SERVER = """align_all_streams cache_bytes send_masks_as device_table_bytes
+    compile_timeout_s compile_memory_bytes mask_budget_ms max_constraint_bytes max_nesting
+    max_reference_depth max_choices max_expanded_size""".split()
 FLAGS = """--regex --kind --text --json --options --structured-outputs-config --additional-config
     --tool-strict-level""".split()
 

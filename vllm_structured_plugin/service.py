@@ -29,6 +29,7 @@ class Service:
         self.compiler = Compiler(vocabulary, options, self.stats)
         self.compiler.library_limit = time_limit(options.mask_budget_ms)
         self.side_lock = RLock()
+        self._usual_ends: frozenset[int] = frozenset()
         self.close = weakref.finalize(self, self.compiler.close)
 
     @cached_property
@@ -47,6 +48,9 @@ class Service:
         """`budget` is that of `finish_within_budget`, which only a program is compiled for."""
         known_ends = frozenset(end for end in ends if 0 <= end < len(self.vocabulary.pieces))
         ends = known_ends or frozenset({self.vocabulary.eos})
+        if ends == self._usual_ends:  # one set for most requests, which stays in the CPU's cache
+            ends = self._usual_ends
+        self._usual_ends = ends
         if isinstance(compiled.target, Program):
             return TableCursor(table, compiled.target, ends, budget)
         return LibraryCursor(self.compiler.template(compiled).matcher(), self.vocabulary, ends)

@@ -23,6 +23,9 @@ class Cursor(ABC):
     and from then on accepts nothing.
     """
 
+    # Each step meets every cursor with a cold cache, where an instance dictionary costs a miss.
+    __slots__ = ("__dict__", "__weakref__", "_failure", "_tokens", "ends", "state", "tokens_left")
+
     def __init__(self, vocabulary: Vocabulary, ends: frozenset[int]) -> None:
         self.vocabulary = vocabulary
         self.ends = ends  # the tokens that may end a complete output

@@ -17,7 +17,7 @@ from vllm_structured_plugin.decoding.cursor import PADDING, Cursor
 from vllm_structured_plugin.decoding.mirror import Mirror, RequestRows
 from vllm_structured_plugin.decoding.table_cursor import TableCursor
 from vllm_structured_plugin.table.bits import set_bit
-from vllm_structured_plugin.table.ids import NO_STATE
+from vllm_structured_plugin.table.ids import NO_MASK
 from vllm_structured_plugin.table.kernels import calls
 from vllm_structured_plugin.table.kernels.arena import ArenaFullError, TooComplexError
 from vllm_structured_plugin.table.limits import TOO_COMPLEX, TOO_LARGE
@@ -92,7 +92,6 @@ class Filler:
         done = len(plan)
         is_full = done < len(span)
         first_row = span.start * self.stride
-        plan[:1, calls.SPENT] = self._spent_before_clear
         self._spent_before_clear = 0
         most_spent = table.fuel  # for all we know, if the kernel raises
         try:
@@ -124,46 +123,37 @@ class Filler:
 
         A request has one line, whose columns `calls` names.
         """
-        cursors = step.cursors[span.start : span.stop]
-        states = [cursor.state for cursor in cursors]
+        cursors, all_drafts, reasoning = step
+        width = self.stride - 1
+        lines: list[int] = []
         outside_table = []
-        free_masks = {}
-        if NO_STATE in states or step.reasoning:
-            for line, cursor in enumerate(cursors):
-                if states[line] and span[line] not in step.reasoning:
-                    continue
-                try:
-                    states[line] = cursor.table_state()
-                    if not states[line]:
-                        outside_table.append(span[line])
-                    elif reasoning := step.reasoning.get(span[line]):
-                        free_masks[line] = self._table.all_but(reasoning.forbidden)
-                except ArenaFullError:  # the plan ends before this request
-                    del cursors[line:], states[line:]
-                    break
-
-        plan = np.zeros((len(states), calls.DRAFTS + len(self._padding)), np.int64)
-        plan[:, calls.STATE] = _as_array(states)
-        plan[:, calls.TOKENS_LEFT] = _as_array([cursor.tokens_left for cursor in cursors])
-        if self._padding:
-            plan[:, calls.DRAFTS :] = self._padded(step.drafts[span.start :][: len(plan)])
-        for line, free_mask in free_masks.items():
-            reasoning = step.reasoning[span[line]]
-            plan[line, calls.FIRST_FED] = reasoning.first_fed
-            plan[line, calls.FIRST_MASKED] = reasoning.first_masked
-            plan[line, calls.FREE_MASK] = free_mask
+        try:
+            for index in span:
+                cursor = cursors[index]
+                state = cursor.state or cursor.table_state()
+                if not state:
+                    outside_table.append(index)
+                if reasoning and state and index in reasoning:
+                    first_fed, first_masked, forbidden = reasoning[index]
+                    free_mask = self._table.all_but(forbidden)
+                    lines += (state, cursor.tokens_left, first_fed, first_masked, free_mask, 0)
+                else:
+                    lines += (state, cursor.tokens_left, 0, 0, NO_MASK, 0)
+                if width:
+                    drafts = all_drafts[index]
+                    lines += drafts if len(drafts) == width else (*drafts, *self._padding)[:width]
+        except ArenaFullError:
+            pass  # the plan ends before this request
+        if lines:
+            lines[calls.SPENT] = self._spent_before_clear
+        columns = calls.DRAFTS + width
+        plan = np.empty((len(lines) // columns, columns), np.int64)
+        struct.pack_into(f"{len(lines)}q", plan.data, 0, *lines)  # several times faster than numpy
         return plan, outside_table
-
-    def _padded(self, all_drafts: list[Sequence[int]]) -> NDArray[np.int64]:
-        width = len(self._padding)
-        tokens: list[int] = []
-        for drafts in all_drafts:
-            tokens += drafts if len(drafts) == width else (*drafts, *self._padding)[:width]
-        return _as_array(tokens).reshape(-1, width)
 
     def _fill_one(self, cursor: Cursor, reasoning: ReasoningPlan, rows: RequestRows) -> None:
         length = len(cursor.tokens)
-        rows.allow_all_from(0)  # the kernel may have begun on them
+        rows.allow_all_from(0)
         filled = 0
         for position, draft in rows.walk():
             filled += 1
@@ -178,11 +168,6 @@ class Filler:
                 break
         cursor.rollback_to(length)
         rows.allow_all_from(0 if cursor.failure else filled)
-
-
-def _as_array(numbers: Sequence[int]) -> NDArray[np.int64]:
-    """`np.array` takes several times as long."""
-    return np.frombuffer(struct.pack(f"{len(numbers)}q", *numbers), np.int64)
 
 
 def _fail_with_twins(step: Step, index: int, cause: str) -> None:

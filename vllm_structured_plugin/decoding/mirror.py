@@ -6,9 +6,9 @@ The core alone decides what that table holds, so the workers need acknowledge no
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from weakref import WeakSet
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -68,7 +68,8 @@ class Mirror:
         )
         self._no_rows = np.zeros((0, self._row_words), np.int32)
         self._spare_row = np.zeros((1, self._row_words), np.int32)
-        self._steps: WeakSet[FilledStep] = WeakSet()  # those that refer to `outbox.words`
+        self._marks = self.outbox.marks.data  # Python indexes this view faster than the array
+        self._lent_words = self.outbox.words[:]  # the view that this epoch's steps hold
         self._step_numbers = itertools.count()
         self._start = FIRST_ADDRESS
         self._row_count = 0
@@ -80,17 +81,20 @@ class Mirror:
 
     def clear(self) -> None:
         """The next step assumes nothing of what the workers have."""
-        if self._steps:
+        lent = weakref.ref(self._lent_words)
+        del self._lent_words
+        if lent() is not None:  # a step is still held, and must go on giving its rows
             self.outbox = self.outbox._replace(words=np.zeros_like(self.outbox.words))
-            self._steps.clear()
-        marks = self.outbox.marks
-        marks.fill(box.NOT_SENT)
-        marks[box.USED] = FIRST_ADDRESS
-        marks[box.EPOCH] = next(_epochs)
+        self._lent_words = self.outbox.words[:]
+        self.outbox.marks.fill(box.NOT_SENT)
+        self._marks[box.USED] = FIRST_ADDRESS
+        self._marks[box.EPOCH] = next(_epochs)
 
     def begin_step(self, row_count: int) -> None:
-        """Every row starts unmasked."""
-        if self.outbox.marks[box.USED] > _FULL_SHARE * len(self.outbox.words):
+        """The rows hold nothing valid until they are filled."""
+        marks = self._marks
+        capacity = len(self.outbox.words)
+        if marks[box.USED] > _FULL_SHARE * capacity:
             self.clear()
             self.clears += 1
         if row_count > len(self.outbox.ids):
@@ -98,28 +102,25 @@ class Mirror:
                 ids=np.zeros(row_count, np.int32),
                 own_rows=np.zeros((row_count, self._row_words), np.int32),
             )
-        self.outbox.ids[:row_count] = UNMASKED
         self._row_count = row_count
-        self._start = self.outbox.marks.item(box.USED)
-        limit = self._start + most_new_words(row_count, self._row_words)
-        self.outbox.marks[box.LIMIT] = min(limit, len(self.outbox.words))
+        self._start = marks[box.USED]
+        marks[box.LIMIT] = min(self._start + most_new_words(row_count, self._row_words), capacity)
+        marks[box.HAS_OWN_ROWS] = False
 
     def end_step(self) -> FilledStep:
         """The step has arrays of its own, since vLLM may still be sending it during the next."""
-        words, marks, all_ids, all_own_rows = self.outbox
-        ids = all_ids[: self._row_count].copy()
-        (places,) = (ids == OWN_ROW).nonzero()
+        marks = self._marks
+        ids = self.outbox.ids[: self._row_count].copy()
         own_rows = self._no_rows
-        if len(places):
-            own_rows = all_own_rows[places]
+        if marks[box.HAS_OWN_ROWS]:
+            (places,) = (ids == OWN_ROW).nonzero()
+            own_rows = self.outbox.own_rows[places]
             ids[places] = ~np.arange(len(places))
-        new_words = words[self._start : marks.item(box.USED)].copy()
+        new_words = self._lent_words[self._start : marks[box.USED]].copy()
         number = next(self._step_numbers)
-        step = FilledStep(
-            number, self._start, new_words, own_rows, ids, words, marks.item(box.EPOCH)
+        return FilledStep(
+            number, self._start, new_words, own_rows, ids, self._lent_words, marks[box.EPOCH]
         )
-        self._steps.add(step)
-        return step
 
     def allows(self, row: int, token: int) -> bool:
         mask = self.outbox.ids.item(row)
@@ -140,6 +141,7 @@ class Mirror:
         if self.outbox.ids[row] != OWN_ROW:
             self._write(row, self.outbox.own_rows[row : row + 1])
             self.outbox.ids[row] = OWN_ROW
+            self._marks[box.HAS_OWN_ROWS] = True
         own: Row = self.outbox.own_rows[row]
         return own
 

@@ -35,6 +35,8 @@ class TableCursor(Cursor):
     `_saved` stands in for it. `_enter` puts it back.
     """
 
+    __slots__ = ("_has_budget", "_trail", "table")
+
     def __init__(
         self, table: Table, program: Program, ends: frozenset[int], budget: int | None = None
     ) -> None:

@@ -49,7 +49,7 @@ class VocabularyTooLargeError(ValueError):
 
 class Index(NamedTuple):
     tokens: Tokens
-    rows: Rows  # EMPTY_ROW, FULL_ROW, and then those of each promise
+    rows: Rows  # EMPTY_ROW, FULL_ROW, TWINS_ROW, and then those of each promise
 
 
 class _Spellings(NamedTuple):
@@ -89,7 +89,8 @@ def _build(vocabulary: Vocabulary) -> Index:
         is_member = slice_automata.members(automaton, spellings.symbols, starts)
         characters_by_promise[promise] = np.where(is_member, 1, _OPEN)
 
-    rows = [np.zeros(words, np.int32), np.full(words, -1, np.int32)]
+    has_twin = spellings.spans[:-1, TWIN] != NO_TOKEN
+    rows = [np.zeros(words, np.int32), np.full(words, -1, np.int32), bits.pack(has_twin, words)]
     tries: list[NDArray[np.int32]] = []
     promises = np.zeros((len(characters_by_promise), 3), np.int32)
     for promise, characters in characters_by_promise.items():

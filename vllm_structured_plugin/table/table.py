@@ -121,7 +121,7 @@ class Table:
         # With no room for records, its one mask is written as a whole row.
         self._for_one_row = Outbox(
             words=np.zeros(0, np.int32),
-            marks=np.array([0, 0, outbox.NO_EPOCH], np.int64),
+            marks=np.array([0, 0, 0, outbox.NO_EPOCH], np.int64),
             ids=np.zeros(1, np.int32),
             own_rows=np.zeros((1, vocabulary.words), np.int32),
         )

@@ -50,6 +50,8 @@ def constrained(request: Request) -> ConstrainedRequest | None:
 class ConstrainedRequest(PluginGrammar):
     """vLLM's request holds it as its grammar, and is passed to each method to avoid a cycle."""
 
+    __slots__ = ("adjusts_rows", "checks_stops", "cursor", "is_plain")  # as in `Cursor`
+
     def __init__(
         self,
         cursor: Cursor,

@@ -99,25 +99,32 @@ def _fill_request(
     _check(arena, state)
     draft_count = len(line) - DRAFTS
     new_masks = 0
+    has_budget = steering.has_budget(int(line[TOKENS_LEFT]))
     for position in range(draft_count + 1):
+        is_free = position < line[FIRST_MASKED]
         if state == DEAD:
             mask = NO_MASK
-        elif position < line[FIRST_MASKED]:
+        elif is_free:
             mask = MaskId(line[FREE_MASK])
         else:
-            first_new_id = arena.scratch.pool_used
-            mask = steering.mask_within(arena, tokens, state, int(line[TOKENS_LEFT]) - position)
-            if mask >= first_new_id:
-                new_masks += 1
+            mask = MaskId(arena.pool[state + at.MASK])
+            if mask == NO_MASK or has_budget:
+                first_new_id = arena.scratch.pool_used
+                tokens_left = int(line[TOKENS_LEFT]) - position
+                mask = steering.mask_within(arena, tokens, state, tokens_left)
+                new_masks += mask >= first_new_id
 
         assert 0 <= mask < arena.scratch.pool_used, "the mask is not in the table"
         outbox.put(arena, tokens, out, first_row + position, mask)
 
         if state != DEAD and position < draft_count:
             draft = int(line[DRAFTS + position])
-            if not _allows(arena, tokens, mask, draft):
+            is_fed = position >= line[FIRST_FED]
+            # A state's own mask allows just the tokens that it can advance by.
+            has_own_mask = not (is_free or has_budget)
+            if not (is_fed and has_own_mask) and not _allows(arena, tokens, mask, draft):
                 state = DEAD
-            elif position >= line[FIRST_FED]:
+            elif is_fed:
                 state = states.advance(arena, tokens, state, draft)
     return new_masks
 

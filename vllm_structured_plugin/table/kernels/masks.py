@@ -23,13 +23,14 @@ from vllm_structured_plugin.table.ids import DEAD, NO_MASK, MaskId, StateId
 from vllm_structured_plugin.table.kernels import arena as at
 from vllm_structured_plugin.table.kernels import records, states, threads, trie_walk
 from vllm_structured_plugin.table.kernels.arena import Arena, allocate
+from vllm_structured_plugin.table.kernels.intrinsics import bit_count
 from vllm_structured_plugin.table.kernels.jit import inlined, kernel
-from vllm_structured_plugin.table.kernels.scratch import GROUP_WORDS
 from vllm_structured_plugin.table.kernels.tokens import (
     FULL_ROW,
     NO_TOKEN,
     TOKEN,
     TWIN,
+    TWINS_ROW,
     Tokens,
     row_words,
 )
@@ -40,36 +41,50 @@ def begin(arena: Arena, tokens: Tokens, row: int) -> int:
     """Start a mask from one of the vocabulary's rows. Returns its base: where that row lies."""
     scratch = arena.scratch
     for group in range(_group_count(tokens)):
-        if scratch.is_group_flipped[group]:
-            scratch.is_group_flipped[group] = False
-            for word in range(group * GROUP_WORDS, (group + 1) * GROUP_WORDS):
-                scratch.flipped[word] = 0
+        words = int(scratch.flipped_words[group])
+        scratch.flipped_words[group] = 0
+        while words:
+            scratch.flipped[_first_of(group, words)] = 0
+            words &= words - 1
+    return _row_at(tokens, row)
+
+
+@inlined
+def _row_at(tokens: Tokens, row: int) -> int:
     return at.RESERVED + row * row_words(tokens)
 
 
 @inlined
 def _group_count(tokens: Tokens) -> int:
-    return (row_words(tokens) + GROUP_WORDS - 1) // GROUP_WORDS
+    return (row_words(tokens) + 31) // 32
+
+
+@inlined
+def _first_of(group: int, words: int) -> int:
+    """The index in a row of the lowest of these bits of a group in `flipped_words`."""
+    return 32 * group + bit_count((words & -words) - 1)
 
 
 @inlined
 def set_allowed(arena: Arena, base: int, token: int, allowed: bool) -> None:
+    """The token must be in the vocabulary."""
     scratch = arena.scratch
-    is_in_base = bits.allows(arena.pool[base:], token)
-    should_differ = allowed != is_in_base
-    if bits.allows(scratch.flipped, token) == should_differ:
-        return
     word = bits.word_of(token)
-    scratch.is_group_flipped[word // GROUP_WORDS] = True
-    scratch.flipped[word] ^= bits.bit_of(token)
+    bit = bits.bit_of(token)
+    differences = ~arena.pool[base + word] if allowed else arena.pool[base + word]
+    scratch.flipped[word] = scratch.flipped[word] & ~bit | differences & bit
+    scratch.flipped_words[word >> 5] |= int(scratch.flipped[word] != 0) << (word & 31)
 
 
 @inlined
 def allow_node(arena: Arena, tokens: Tokens, base: int, node: int) -> None:
     """Allow the tokens that end at a node of a trie, if there are any."""
+    twins = _row_at(tokens, TWINS_ROW)
     token = int(tokens.trie[node, TOKEN])
     while token != NO_TOKEN:
         set_allowed(arena, base, token, True)
+        if not arena.pool[twins + bits.word_of(token)] & bits.bit_of(token):
+            break
         token = int(tokens.spans[token, TWIN])
 
 
@@ -78,9 +93,7 @@ def finish(arena: Arena, tokens: Tokens, base: int) -> MaskId:
     scratch = arena.scratch
     patch_count = 0
     for group in range(_group_count(tokens)):
-        if scratch.is_group_flipped[group]:
-            for word in range(group * GROUP_WORDS, (group + 1) * GROUP_WORDS):
-                patch_count += scratch.flipped[word] != 0
+        patch_count += bit_count(int(scratch.flipped_words[group]))
     if patch_count > MOST_PATCHES:
         return _store_as_row(arena, tokens, base)
     return _store_as_patches(arena, tokens, base, patch_count)
@@ -94,8 +107,10 @@ def _store_as_row(arena: Arena, tokens: Tokens, base: int) -> MaskId:
     own_row = record + PATCHES
     pool[record + BASE] = own_row
     pool[record + PATCH_COUNT] = 0
+    target = pool[own_row:]
+    source = pool[base:]
     for word in range(row_words(tokens)):
-        pool[own_row + word] = pool[base + word] ^ arena.scratch.flipped[word]
+        target[word] = source[word] ^ arena.scratch.flipped[word]
     return mask
 
 
@@ -109,13 +124,13 @@ def _store_as_patches(arena: Arena, tokens: Tokens, base: int, patch_count: int)
     pool[record + PATCH_COUNT] = patch_count
     patch = records.patch_at(record, 0)
     for group in range(_group_count(tokens)):
-        if not scratch.is_group_flipped[group]:
-            continue
-        for word in range(group * GROUP_WORDS, (group + 1) * GROUP_WORDS):
-            if scratch.flipped[word] != 0:
-                pool[patch + PATCH_INDEX] = word
-                pool[patch + PATCH_WORD] = pool[base + word] ^ scratch.flipped[word]
-                patch += PATCH_SIZE
+        words = int(scratch.flipped_words[group])
+        while words:
+            word = _first_of(group, words)
+            words &= words - 1
+            pool[patch + PATCH_INDEX] = word
+            pool[patch + PATCH_WORD] = pool[base + word] ^ scratch.flipped[word]
+            patch += PATCH_SIZE
     return mask
 
 

@@ -25,8 +25,9 @@ OWN_ROW = -1  # in `ids`: the mask is in `own_rows`, at the same index
 # The fields of `marks`.
 USED = 0  # of `words`
 LIMIT = 1  # on USED, in this step
-EPOCH = 2  # new after each clear, and never that of another outbox
-ROW_ADDRESSES = 3  # and onwards: where each of the vocabulary's rows lies in `words`, or NOT_SENT
+HAS_OWN_ROWS = 2  # may this step have any?
+EPOCH = 3  # new after each clear, and never that of another outbox
+ROW_ADDRESSES = 4  # and onwards: where each of the vocabulary's rows lies in `words`, or NOT_SENT
 
 NOT_SENT = 0
 NO_EPOCH = -1  # of an outbox with no `words`
@@ -59,6 +60,7 @@ def _put_new(arena: Arena, tokens: Tokens, outbox: Outbox, row: int, mask: MaskI
     if outbox.marks[USED] + width + size > outbox.marks[LIMIT]:
         records.write(pool, record, records.UNKNOWN, outbox.own_rows[row])
         outbox.ids[row] = OWN_ROW
+        outbox.marks[HAS_OWN_ROWS] = True
         return
 
     base = int(pool[record + BASE])

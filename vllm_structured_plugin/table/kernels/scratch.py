@@ -18,7 +18,6 @@ MOST_COVER_PAIRS = 32  # in the proof that one thread covers another; past it, b
 MOST_TRIE_NODES = 2**22  # in the walks for one mask. SmolLM2's 49,152 tokens need 200,761.
 MOST_WORDS = 2**16  # in a row: 2,097,152 tokens
 
-GROUP_WORDS = 16  # of `flipped`: a cache line
 THREAD_WORDS = 2  # see `threads.py`
 _USUAL_LENGTH = 2**18  # of an array; most of the longer ones is never used
 VISITED_SLOTS = 2 * MOST_THREADS  # a power of two, and never more than half full
@@ -66,7 +65,8 @@ class Scratch(Protocol):
 
     # `masks.py` holds these from `begin` to `finish`. Masks do not nest.
     flipped: NDArray[np.int32]  # a row of the bits that differ from the base row
-    is_group_flipped: NDArray[np.int8]  # false if that group of `flipped` is all zeros
+    # For each group of 32 words of `flipped`, a bit for each that is not zero, or has not been.
+    flipped_words: NDArray[np.int64]
 
     # `completions.tokens_needed` holds this: the states along a shortest completion.
     completion: NDArray[np.int32]
@@ -97,7 +97,7 @@ SCRATCH = np.dtype(
         ("walk_nodes", np.int32, MOST_TRIE_NODES),
         ("walk_states", np.int32, MOST_TRIE_NODES),
         ("flipped", np.int32, MOST_WORDS),
-        ("is_group_flipped", np.int8, MOST_WORDS // GROUP_WORDS),
+        ("flipped_words", np.int64, MOST_WORDS // 32),
         ("completion", np.int32, MOST_COMPLETION_BYTES),
         ("plain_states", np.int32, MOST_PLAIN_STATES),
     ],

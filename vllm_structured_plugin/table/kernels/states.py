@@ -164,7 +164,7 @@ def _compute_transition(arena: Arena, state: StateId, symbol: int) -> StateId:
     return state_of(arena, closure.finish(arena))
 
 
-@kernel
+@inlined
 def advance(arena: Arena, tokens: Tokens, state: StateId, token: int) -> StateId:
     """The state after a token, or DEAD."""
     if not 0 <= token < token_count(tokens):

@@ -38,6 +38,11 @@ _BACKSLASH = ord("\\")
 _NO_LINK = 0
 
 
+@inlined
+def has_budget(tokens_left: int) -> bool:
+    return tokens_left < _NO_BUDGET
+
+
 @kernel
 def _longest_completion(arena: Arena, tokens: Tokens, state: StateId) -> int:
     """A bound on the distance after any one token. It uses the promises, so it is quick."""
@@ -137,7 +142,7 @@ def _is_among(listed: NDArray[np.int32], count: int, state: StateId) -> bool:
 @kernel
 def is_steered(arena: Arena, tokens: Tokens, state: StateId, tokens_left: int) -> bool:
     """Whether having so few tokens left rules out a token that the constraint allows."""
-    if tokens_left >= _NO_BUDGET or states.status(arena, state) == at.FINISHED:
+    if not has_budget(tokens_left) or states.status(arena, state) == at.FINISHED:
         return False
     representative = trie_walk.representative(arena, tokens, state)
     left_after_a_token = tokens_left - 1

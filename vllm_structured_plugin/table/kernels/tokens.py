@@ -41,6 +41,7 @@ FIRST_SLICE = op.KINDS
 # The vocabulary's rows, which lie at the start of the pool. Those of the promises follow these.
 EMPTY_ROW = 0
 FULL_ROW = 1
+TWINS_ROW = 2  # the tokens that have a TWIN. Unlike `spans`, it stays in the CPU's cache.
 
 # Two states of every slice's automaton.
 SLICE_REJECTED = 0

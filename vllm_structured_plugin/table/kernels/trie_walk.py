@@ -162,6 +162,8 @@ def _part(arena: Arena, tokens: Tokens, state: StateId, promise: int, takes_it: 
             count += 1
     if count == 0:
         return DEAD
+    if count == threads.size(arena, set_id):
+        return state
     return states.state_of(arena, threads.intern(arena, arena.scratch.new_set, count))
 
 
@@ -174,6 +176,7 @@ def representative(arena: Arena, tokens: Tokens, state: StateId) -> StateId:
     set_id = states.set_of(arena, state)
     count = threads.size(arena, set_id)
     longest_token = tokens.promises[NO_PROMISE, LONGEST]
+    has_forgotten = False
     for index in range(count):
         thread = threads.member(arena, set_id, index)
         if threads.is_at_shortcut(arena, thread):
@@ -181,5 +184,8 @@ def representative(arena: Arena, tokens: Tokens, state: StateId) -> StateId:
             margin = op.shortcut_margin(arena.pool, thread.address)
             if thread.register + longest_token < limit - margin:
                 thread = Thread(thread.address, thread.callers, threads.FORGOTTEN)
+                has_forgotten = True
         threads.write(arena.scratch.new_set, index, thread)
+    if not has_forgotten:
+        return state
     return states.state_of(arena, threads.intern(arena, arena.scratch.new_set, count))
