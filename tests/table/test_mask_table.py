@@ -94,6 +94,8 @@ CALL = {"type": "tag", "begin": "<f>", "content": {"type": "any_text"}, "end": "
         ("structural_tag", tag({"type": "triggered_tags", "triggers": ["<f"], "tags": [CALL]})),
         ("regex", r"(\w+ ?){1,30}"),
         ("regex", r"[\w,]{1,90}"),
+        ("regex", "([0-9A-Za-z]{8}-[a-z]{3,5}[.,] ?)+"),  # a slice, up to a length
+        ("regex", r"( ?[a-z]{4}[A-Z0-9]\w{2})+"),
         ("grammar", 'root ::= ([^.]{2,120} "."){1,3}'),
         ("regex", "[a-z]*a[a-z]{10}"),  # more states than the proof of a slice can hold
         ("grammar", 'root ::= [^"]{3,40} "\\"" [a-zA-Z_]*'),

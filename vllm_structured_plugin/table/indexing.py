@@ -87,7 +87,7 @@ def _build(vocabulary: Vocabulary) -> Index:
     automata = slice_automata.build()
     for promise, automaton in enumerate(automata, FIRST_SLICE):
         is_member = slice_automata.members(automaton, spellings.symbols, starts)
-        characters_by_promise[promise] = np.where(is_member, 1, _OPEN)
+        characters_by_promise[promise] = np.where(is_member, np.diff(starts), _OPEN)
 
     has_twin = spellings.spans[:-1, TWIN] != NO_TOKEN
     rows = [np.zeros(words, np.int32), np.full(words, -1, np.int32), bits.pack(has_twin, words)]

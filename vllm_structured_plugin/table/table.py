@@ -116,6 +116,8 @@ class Table:
         self._loader = Loader(self._memory)
         self._starts: dict[tuple[bytes, SetId], StateId] = {}
         self._end_sets: dict[bytes, SetId] = {}
+        self._latest_ends: frozenset[int] | None = None
+        self._latest_end_set = NO_SET
         self._free_masks: dict[tuple[int, ...], MaskId] = {}
 
         # With no room for records, its one mask is written as a whole row.
@@ -145,6 +147,7 @@ class Table:
         self._loader.clear()
         self._starts.clear()
         self._end_sets.clear()
+        self._latest_ends = None
         self._free_masks.clear()
 
     def attempt(self, work: Callable[[], Result]) -> Result:
@@ -233,6 +236,12 @@ class Table:
         return self._sets[start : start + THREAD_WORDS * self._sets[set_id + at.SIZE]].tolist()
 
     def _end_set(self, ends: frozenset[int]) -> SetId:
+        if ends is not self._latest_ends:  # most requests share one object
+            self._latest_end_set = self._intern_ends(ends)
+            self._latest_ends = ends
+        return self._latest_end_set
+
+    def _intern_ends(self, ends: frozenset[int]) -> SetId:
         # Kernels set the bit of each end token, so it has to lie within a row.
         tokens = sorted(filter(self._is_token, ends))
         key = np.array(tokens, np.int32).tobytes()  # a client's set would outweigh its words here

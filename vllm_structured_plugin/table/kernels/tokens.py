@@ -6,7 +6,7 @@ A *promise* is a class of tokens that a state is known to allow, so that they ne
 Each has rows of the tokens that it promises, and a trie of those that it leaves open. A token that
 is in neither is forbidden. The first `KINDS` promises are those of the shortcuts (see
 `instructions.py`), and the rest those of the slices (see `slice_automata.py`). To a slice, each
-of its tokens is one character.
+byte is a character.
 """
 
 from __future__ import annotations

@@ -51,7 +51,7 @@ def find_allowed(arena: Arena, tokens: Tokens, state: StateId) -> Allowed:
         proof = slices.largest_allowed(arena, tokens, state)
         row = EMPTY_ROW
         if proof.promise != NO_PROMISE:
-            row = promised_row(tokens, proof.promise, int(tokens.promises[proof.promise, LONGEST]))
+            row = promised_row(tokens, proof.promise, proof.longest_token)
         node_count = _walk(arena, tokens, state, proof.promise, 0)
         return Allowed(row, node_count, proof.longest_completion)
 
