@@ -18,6 +18,7 @@ from weakref import WeakValueDictionary
 from vllm_structured_plugin.program import instructions as op
 
 _INSTRUCTION_BYTES = op.WIDTH * array("i").itemsize
+_RAW = -zlib.MAX_WBITS  # with no checksum, which would take as long as decompressing does
 _OVERHEAD_BYTES = 512  # an allowance for the objects around one program's code
 
 _alive: WeakValueDictionary[bytes, Program] = WeakValueDictionary()
@@ -36,13 +37,13 @@ class Program:
 
     @staticmethod
     def of(code: bytes, entry: int, imports: tuple[Program, ...] = ()) -> Program:
-        compressed = zlib.compress(code, zlib.Z_BEST_SPEED)
+        compressed = zlib.compress(code, zlib.Z_BEST_SPEED, _RAW)
         return from_compressed(compressed, len(code) // _INSTRUCTION_BYTES, entry, imports)
 
     @property
     def code(self) -> bytes:
         """32-bit integers. Each use decompresses them."""
-        return zlib.decompress(self.compressed, bufsize=self.length * _INSTRUCTION_BYTES)
+        return zlib.decompress(self.compressed, _RAW, self.length * _INSTRUCTION_BYTES)
 
     @property
     def own_bytes(self) -> int:

@@ -20,6 +20,8 @@ from vllm_structured_plugin.table.kernels.scratch import MOST_THREADS, VISITED_S
 from vllm_structured_plugin.table.kernels.threads import Thread
 
 _CALLS_PER_FUEL = 4  # sorting a pending call is less work than running a thread
+# A closure's first threads are searched in turn, since each slot would miss the CPU's cache.
+_FEW_THREADS = 12
 
 
 # A slot of `visited_slots` packs a closure's number with an index into `visited`. A slot with the
@@ -49,20 +51,31 @@ def begin(scratch: Scratch) -> None:
 def visit(scratch: Scratch, address: Address, callers: SetId, register: int) -> None:
     """Add a thread to the closure, unless it is there."""
     thread = Thread(address, callers, register)
-    slot = threads.mix(threads.mix(threads.frame(address, callers)) + register)
+    count = scratch.visited_count
+    for index in range(min(count, _FEW_THREADS)):
+        if threads.read(scratch.visited, index) == thread:
+            return
+    if count >= _FEW_THREADS and not _claim_slot(scratch, thread):
+        return
+    threads.write(scratch.visited, count, thread)
+    scratch.visited_count = count + 1
+
+
+@inlined
+def _claim_slot(scratch: Scratch, thread: Thread) -> bool:
+    """For the thread that is about to be added. False if it has one already."""
+    slot = threads.mix(threads.mix(threads.frame(thread.address, thread.callers)) + thread.register)
     while True:
         slot = (slot + 1) % VISITED_SLOTS
         slot_value = scratch.visited_slots[slot]
         if _closure_number_in(slot_value) != scratch.closure_number:
             break
         if threads.read(scratch.visited, _index_in(slot_value)) == thread:
-            return
-    count = scratch.visited_count
-    if count == MOST_THREADS:
+            return False
+    if scratch.visited_count == MOST_THREADS:
         raise TooComplexError
-    scratch.visited_slots[slot] = _slot_value(scratch.closure_number, count)
-    threads.write(scratch.visited, count, thread)
-    scratch.visited_count = count + 1
+    scratch.visited_slots[slot] = _slot_value(scratch.closure_number, scratch.visited_count)
+    return True
 
 
 @kernel

@@ -41,7 +41,7 @@ class Scratch(Protocol):
     closure_number: int  # never reused, so that `visited_slots` need not be emptied
     visited_count: int
     visited: NDArray[np.int64]  # threads, in the order in which they were reached
-    visited_slots: NDArray[np.int64]  # a hash table of `visited`
+    visited_slots: NDArray[np.int64]  # a hash table of `visited`, but for its first few
     waiting: NDArray[np.int64]  # the visited threads that make up the result
     pending_calls: NDArray[np.int64]  # the visited threads at a CALL that is not yet made
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import numpy as np
+from numpy.typing import NDArray
+
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.instructions import Address
 from vllm_structured_plugin.table.ids import DEAD, NO_SET, NO_STATE, SetId, StateId
@@ -145,6 +148,8 @@ def _compute_transition(arena: Arena, state: StateId, symbol: int) -> StateId:
     pool = arena.pool
     scratch = arena.scratch
     readers = expanded(arena, state)
+    if symbol < at.AS_MARKUP and _is_within_literal(arena, readers):
+        return _along_literal(arena, threads.member(arena, readers, 0))
     range_count = 0
     closure.begin(scratch)
     for index in range(threads.size(arena, readers)):
@@ -162,6 +167,37 @@ def _compute_transition(arena: Arena, state: StateId, symbol: int) -> StateId:
             address = op.next_range(pool, address)
     burn(scratch, 1 + range_count // _RANGES_PER_FUEL)
     return state_of(arena, closure.finish(arena))
+
+
+@inlined
+def _is_within_literal(arena: Arena, readers: SetId) -> bool:
+    """Whether its one thread can read only one byte, and then only one byte further on."""
+    if threads.size(arena, readers) != 1:
+        return False
+    pool = arena.pool
+    address = threads.member(arena, readers, 0).address
+    if not _reads_one_byte(pool, address):
+        return False
+    following = op.next_address(pool, address)
+    return following > address and _reads_one_byte(pool, following)
+
+
+@inlined
+def _reads_one_byte(pool: NDArray[np.int32], address: Address) -> bool:
+    if not op.reads_a_byte(pool[address + op.OP]) or pool[address + op.A] != pool[address + op.B]:
+        return False
+    return op.next_range(pool, address) == op.NO_ADDRESS
+
+
+@inlined
+def _along_literal(arena: Arena, reader: Thread) -> StateId:
+    """Most states of a new schema are these, so they skip the closure and the search for an equal.
+
+    One that is stored twice does not multiply: it has one way on, and any loop goes backwards.
+    """
+    following = Thread(op.next_address(arena.pool, reader.address), reader.callers, reader.register)
+    threads.write(arena.scratch.new_set, 0, following)
+    return state_of(arena, threads.append(arena, arena.scratch.new_set, 1))
 
 
 @inlined

@@ -23,8 +23,6 @@ from vllm_structured_plugin.table.kernels.scratch import THREAD_WORDS
 CALLERS_BITS = 32  # the low ones of a frame
 FAR = 2**30  # a distance or a number of tokens that stands for "never", and fits in the pool
 _GOLDEN_RATIO = 0x9E3779B1  # the prime next to 2**32 / 1.618..., as in Knuth's multiplicative hash
-_NEARBY_ADDRESSES = 64  # a dozen instructions
-_ADDRESSES_PER_SLOT = 2  # under half of an instruction, so that they leave gaps for other sets
 
 # The register of a count that no token can bring to its limit. It stays so, which spares states.
 FORGOTTEN = -1
@@ -100,7 +98,9 @@ def mix(value: int) -> int:
 @kernel
 def intern(arena: Arena, words: NDArray[np.int64], count: int) -> SetId:
     """The id of the first `count` threads. In another order, they would be another set."""
-    slot = _hash(words, count)
+    slot = 0
+    for index in range(THREAD_WORDS * count):
+        slot = mix(slot + int(words[index]))
     while True:
         slot = (slot + 1) & (len(arena.slots) - 1)
         set_id = SetId(arena.slots[slot])
@@ -108,24 +108,12 @@ def intern(arena: Arena, words: NDArray[np.int64], count: int) -> SetId:
             break
         if _equals(arena, set_id, words, count):
             return set_id
-    set_id = _append(arena, words, count)
+    if 2 * arena.scratch.set_count > len(arena.slots):
+        raise ArenaFullError
+    set_id = append(arena, words, count)
+    arena.scratch.set_count += 1
     arena.slots[slot] = set_id
     return set_id
-
-
-@inlined
-def _hash(words: NDArray[np.int64], count: int) -> int:
-    """The states along a literal differ only in nearby addresses, and get nearby slots.
-
-    The slots are too many for the CPU's cache, so that spares most new states a miss.
-    """
-    if count == 0:
-        return 0
-    offset = address_of(int(words[0])) & (_NEARBY_ADDRESSES - 1)
-    value = mix(int(words[0]) - frame(Address(offset), NO_SET))
-    for index in range(1, THREAD_WORDS * count):
-        value = mix(value + int(words[index]))
-    return value + offset // _ADDRESSES_PER_SLOT
 
 
 @inlined
@@ -139,13 +127,10 @@ def _equals(arena: Arena, set_id: SetId, words: NDArray[np.int64], count: int) -
 
 
 @inlined
-def _append(arena: Arena, words: NDArray[np.int64], count: int) -> SetId:
+def append(arena: Arena, words: NDArray[np.int64], count: int) -> SetId:
+    """A new set, even if an equal one is there. That is no error, but the two share nothing."""
     sets = arena.wide
-    if 2 * arena.scratch.set_count > len(arena.slots):
-        raise ArenaFullError
     set_id = SetId(allocate_wide(arena, at.THREADS + THREAD_WORDS * count))
-    arena.scratch.set_count += 1
-
     for index in range(THREAD_WORDS * count):
         sets[set_id + at.THREADS + index] = words[index]
     nearest = FAR
