@@ -11,7 +11,7 @@ demo: install
 	$(BIN)/vllm-structured demo
 
 test: install
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # The kernels check no index unless they are compiled for it, which makes them slower.
 test-bounds: install

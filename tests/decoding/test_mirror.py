@@ -61,6 +61,8 @@ def test_the_rows_are_exact_through_clears_and_overflows(core, table_bytes, mirr
     ends = frozenset({core.eos})
 
     def start(kind, constraint, text):
+        if kind == "regex":  # a new program, which has masks of its own
+            constraint += f"(!{rng.random()})?"
         program = Language(kind, constraint).program
         cursors = TableCursor(table, program, ends), TableCursor(judge_table, program, ends)
         return *cursors, core.encode(text)

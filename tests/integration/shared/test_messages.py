@@ -35,8 +35,8 @@ def test_vllms_own_stop_reasons_are_not_unpacked(stop_reason):
 def test_a_report_arrives_and_leaves_vllms_statistics_as_they_were(connectors):
     stats = Stats()
     stats.count("refusals/invalid")
-    stats.step(0.5, 4, 1, 1000)
-    stats.step(0.25, 2, 0, 2000)
+    stats.step(0.5, 4, 1, 1000, sent_bytes=64)
+    stats.step(0.25, 2, 0, 2000, sent_bytes=64)
     scheduler_stats = SchedulerStats(ec_connector_stats=connectors)
     messages.put_report(scheduler_stats, messages.EngineReport(stats.drain(), engine_index=3))
 
@@ -44,7 +44,12 @@ def test_a_report_arrives_and_leaves_vllms_statistics_as_they_were(connectors):
     received = messages.take_report(arrived)
     assert received.engine_index == 3
     assert received.report == {
-        "counts": {"refusals/invalid": 1, "mask_rows": 6, "mask_table_misses": 1},
+        "counts": {
+            "refusals/invalid": 1,
+            "mask_rows": 6,
+            "mask_table_misses": 1,
+            "mask_bytes_sent": 128,
+        },
         "timings": {"fill_seconds": [0.5, 0.25]},
         "levels": {"mask_table_bytes": 2000},
     }
