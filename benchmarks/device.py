@@ -2,7 +2,8 @@
 
     python -m benchmarks.device
 
-Both ways use the same kernel, which for a whole row does what vLLM's does. The masks are made up.
+Both ways use the same kernel, which for a whole row does what vLLM's does. vLLM may hide its copy
+of whole rows behind the forward pass, and there is none here. The masks are made up.
 Without a GPU it runs in Triton's interpreter, whose times mean nothing.
 """
 

@@ -131,6 +131,19 @@ def test_the_start_up_check_passes_and_leaves_no_masks(device, rows_per_request)
         table.install(step_of(5, 13, [], ids=[5]))
 
 
+@pytest.mark.parametrize("row", range(5))
+def test_the_check_finds_a_fault_at_any_position(device, row):
+    class Forgetful(DeviceTable):
+        def stage(self, ids, batch_indices):
+            ids = ids.copy()
+            ids[row] = records.UNMASKED
+            super().stage(ids, batch_indices)
+
+    assert "differ" in check.fault(
+        Forgetful(Sizes(2**20, 100, 2, 3, 2), device, None), torch.float32
+    )
+
+
 def test_the_check_finds_a_kernel_that_is_wrong_or_does_not_run(device, monkeypatch):
     table = DeviceTable(Sizes(2**20, 20_000, 1, 1, 2), device, None)
     monkeypatch.setattr(records, "PATCH_WORD", records.PATCH_INDEX)  # on the host only
@@ -158,6 +171,23 @@ def test_a_step_neither_waits_for_the_device_nor_allocates_on_it(device):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert torch.cuda.memory_stats()["allocation.all.allocated"] == allocations
+
+
+@pytest.mark.gpu
+def test_steps_that_queue_up_behind_a_busy_device_keep_their_masks(device):
+    if device.type == "cpu":
+        pytest.skip("needs CUDA")
+    table = DeviceTable(SMALL, device, None)
+    assert check.fault(table, torch.float32) is None
+    count = 3 * SMALL.steps_in_flight
+    logits = torch.zeros(count, 1, SMALL.tokens, device=device)
+    starts = torch.arange(2, dtype=torch.int32, device=device)
+    torch.cuda._sleep(10**9)
+    for number in range(count):
+        step = step_of(number, 1, [], ids=[~0], own_rows=[1 << number, 0, 0, 0])
+        table.install(step)
+        table.apply(logits[number], step.ids, [0], starts)
+    assert logits.isfinite().nonzero()[:, -1].tolist() == list(range(count))
 
 
 def test_the_benchmark_runs_without_vllm():

@@ -69,6 +69,24 @@ def generate(llm):
     return [reply.outputs[0].text for reply in llm.generate(prompts, params, use_tqdm=False)]
 
 
+def lose_a_step(llm, manager):
+    """On the rank whose errors vLLM does not pass on. Returns what the engine then raises."""
+
+    def forget(worker):
+        if worker.rank == 1:
+            worker.model_runner.structured_outputs_worker.table.forget()
+
+    manager._buffers = None  # ids again
+    manager.resend_masks()
+    generate(llm)
+    llm.collective_rpc(forget)
+    try:
+        generate(llm)
+    except Exception as error:
+        return type(error).__name__
+    return None
+
+
 def main(output, case):
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that the manager is within reach
     # Ray reads these when vLLM imports it. On Linux too, the first keeps it to one machine.
@@ -102,8 +120,11 @@ def main(output, case):
     if case != "broken kernel":
         manager.resend_masks()
         found["after a clear"] = generate(llm)
+        found["bytes after a clear"] = manager.service.stats.drain()["counts"]["mask_bytes_sent"]
         manager.send_whole_rows()
         found["with whole rows"] = generate(llm)
+    if case == "ray":
+        found["lost step"] = lose_a_step(llm, manager)
     Path(output).write_text(json.dumps(found))
     llm.llm_engine.engine_core.shutdown()
 

@@ -158,7 +158,7 @@ class Filler:
         for position, draft in rows.walk():
             filled += 1
             if position >= reasoning.first_masked:
-                cursor.fill(rows.edit(position))
+                cursor.fill(rows.overwrite(position))
                 self.misses += 1
             else:
                 for token in reasoning.forbidden:

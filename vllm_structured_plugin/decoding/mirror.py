@@ -140,8 +140,12 @@ class Mirror:
         """Makes the row its request's own, so that it travels whole."""
         if self.outbox.ids[row] != OWN_ROW:
             self._write(row, self.outbox.own_rows[row : row + 1])
-            self.outbox.ids[row] = OWN_ROW
-            self._marks[box.HAS_OWN_ROWS] = True
+        return self.overwrite(row)
+
+    def overwrite(self, row: int) -> Row:
+        """`edit` for a caller that writes all of the row."""
+        self.outbox.ids[row] = OWN_ROW
+        self._marks[box.HAS_OWN_ROWS] = True
         own: Row = self.outbox.own_rows[row]
         return own
 
@@ -180,6 +184,10 @@ class RequestRows:
     def edit(self, position: int) -> Row:
         """A row, for a change that the table does not know of."""
         return self._mirror.edit(self._first + position)
+
+    def overwrite(self, position: int) -> Row:
+        """`edit` for a caller that writes all of the row."""
+        return self._mirror.overwrite(self._first + position)
 
     def allow_all_from(self, position: int) -> None:
         self._mirror.outbox.ids[self._first + position : self._first + self._count] = UNMASKED

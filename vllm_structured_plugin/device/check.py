@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
@@ -12,8 +12,8 @@ from vllm_structured_plugin.device import plain, records
 from vllm_structured_plugin.device.step import MaskStep
 from vllm_structured_plugin.device.table import DeviceTable
 
-# A step each: the patches of its new mask, and whether an own row comes before that.
-_CASES = ((records.MOST_PATCHES, False), (37, False), (0, False), (1, True))
+_PATCH_COUNTS = (records.MOST_PATCHES, 37, 0, 1)  # of the mask that each step adds
+_PADDING = 3  # after each row of logits
 
 
 def fault(table: DeviceTable, dtype: torch.dtype) -> str | None:
@@ -50,27 +50,39 @@ def random_words(count: int, rng: np.random.Generator) -> NDArray[np.int32]:
 
 
 def _agrees(table: DeviceTable, dtype: torch.dtype) -> bool:
-    """One constrained request, between two that are not, meets each kind of mask."""
+    """In a batch of four, the requests at 2 and 1 are constrained, in that order."""
     sizes = table.sizes
     width = sizes.rows_per_request
-    rng = np.random.default_rng(0)
-    host_table = np.zeros(sizes.table_bytes // 4, np.int32)
-    logit_starts = [0, 1, 1 + width, 2 + width]
+    batch_indices = [2, 1][: sizes.requests]
+    # The second of them has its last draft trimmed.
+    logit_starts = np.cumsum([0, 1, max(width - 1, 1), width, 1]).tolist()
     starts_on_device = torch.tensor(logit_starts, dtype=torch.int32, device=table.device)
+    host_table = np.zeros(sizes.table_bytes // 4, np.int32)
 
-    start = records.FIRST_ADDRESS
-    for number, (patch_count, has_own_row) in enumerate(_CASES):
-        new_words, masks = random_masks(sizes.row_words, [patch_count], start, rng)
-        if has_own_row:
-            masks.insert(0, ~0)
-        ids = np.array([*masks, *[records.UNMASKED] * width][:width], np.int32)
-        step = MaskStep(number, start, new_words, random_words(sizes.row_words, rng)[None], ids)
-        start = step.end
-
-        logits = torch.ones(logit_starts[-1], sizes.tokens, dtype=dtype, device=table.device)
-        expected = plain.masked(logits, plain.rows_of(step, host_table), [1], logit_starts)
+    for step in _steps(sizes.row_words, len(batch_indices) * width):
+        shape = logit_starts[-1], sizes.tokens + _PADDING
+        padded = torch.ones(shape, dtype=dtype, device=table.device)
+        logits = padded[:, : sizes.tokens]
+        expected = torch.ones(shape, dtype=dtype, device="cpu")
+        rows = plain.rows_of(step, host_table)
+        expected[:, : sizes.tokens] = plain.masked(logits, rows, batch_indices, logit_starts)
         table.install(step)
-        table.apply(logits, ids, [1], starts_on_device)
-        if not torch.equal(logits.cpu(), expected):
+        table.apply(logits, step.ids, batch_indices, starts_on_device)
+        if not torch.equal(padded.cpu(), expected):
             return False
     return True
+
+
+def _steps(row_words: int, rows: int) -> Iterator[MaskStep]:
+    """Each position has a mask in some step, and each kind of mask is used even with one row."""
+    rng = np.random.default_rng(0)
+    start = records.FIRST_ADDRESS
+    for number, patch_count in enumerate(_PATCH_COUNTS):
+        new_words, (mask,) = random_masks(row_words, [patch_count], start, rng)
+        own_rows = random_words(min(rows, 2) * row_words, rng).reshape(-1, row_words)
+        ids = np.full(rows, records.UNMASKED, np.int32)
+        ids[number % rows :: len(_PATCH_COUNTS)] = mask
+        if number == len(_PATCH_COUNTS) - 1:
+            ids[0] = ~(len(own_rows) - 1)
+        yield MaskStep(number, start, new_words, own_rows, ids)
+        start += len(new_words)

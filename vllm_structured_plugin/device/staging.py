@@ -8,19 +8,21 @@ from numpy.typing import NDArray
 
 
 class _Buffer:
-    def __init__(self, words: int, device: torch.device) -> None:
-        is_remote = device.type != "cpu"
-        # Unlike `empty`, `zeros` touches the pages, so no step waits for the system to map them.
-        self.tensor = torch.zeros(words, dtype=torch.int32, device="cpu", pin_memory=is_remote)
-        self.array = self.tensor.numpy()
-        self.copied = torch.Event(device) if is_remote else None
+    def __init__(self, tensor: torch.Tensor, device: torch.device) -> None:
+        self.tensor = tensor
+        self.array = tensor.numpy()
+        self.copied = None if device.type == "cpu" else torch.Event(device)
 
 
 class Staging:
     """A copy runs once the forward pass is done. So each step in flight has a buffer of its own."""
 
     def __init__(self, words_per_step: int, steps_in_flight: int, device: torch.device) -> None:
-        self._buffers = [_Buffer(words_per_step, device) for _ in range(steps_in_flight)]
+        # One block, since torch rounds each up to a power of two. Unlike `empty`, `zeros` touches
+        # the pages, so no step waits for the system to map them.
+        shape = steps_in_flight, words_per_step
+        block = torch.zeros(shape, dtype=torch.int32, device="cpu", pin_memory=device.type != "cpu")
+        self._buffers = [_Buffer(tensor, device) for tensor in block]
         self._turn = 0
         self._used = 0
 

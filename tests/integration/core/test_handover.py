@@ -3,12 +3,13 @@
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 from vllm.v1.engine.core import EngineCore
+from vllm.v1.fault_tolerance.engine_core_sentinel import EngineCoreSentinel
 from vllm.v1.worker.worker_base import WorkerBase
 
 from harness.core import Core
 from tests.support.logs import plugin_log
-from vllm_structured_plugin.integration.core import handover
 
 
 class ForeignRunner:
@@ -46,7 +47,8 @@ def test_after_a_fault_every_mask_is_sent_again(core):
     next_step(core)
     assert not next_step(core).clears_table
     sentinel = SimpleNamespace(engine=engine_around(core, None))
-    handover._on_fault(lambda *_: None, sentinel, RuntimeError())
+    with pytest.raises(AttributeError, match="resumed"):  # vLLM's own part needs a whole engine
+        EngineCoreSentinel.on_fault(sentinel, RuntimeError())
     step = next_step(core)
     assert step.clears_table
     assert len(step.new_words) > 0

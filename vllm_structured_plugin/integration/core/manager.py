@@ -235,7 +235,7 @@ class PluginManager(StructuredOutputManager):
             stats.count("mask_table_clears", clears)
             self._reported_generation += clears
         device_clears = self._filler.mirror.clears - self._reported_device_clears
-        if device_clears:
+        if device_clears and self._buffers is None:
             stats.count("device_table_clears", device_clears)
             self._reported_device_clears += device_clears
 

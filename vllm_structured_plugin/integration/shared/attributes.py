@@ -9,7 +9,7 @@ USED = {
     ),
     "vllm.config.parallel:ParallelConfig": (
         "data_parallel_index data_parallel_rank_local data_parallel_size data_parallel_size_local "
-        "local_engines_only"
+        "local_engines_only world_size"
     ),
     "vllm.config.scheduler:SchedulerConfig": "max_num_seqs",
     "vllm.config.speculative:SpeculativeConfig": (

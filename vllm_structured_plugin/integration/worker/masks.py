@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Concatenate, ParamSpec, cast
 
@@ -14,7 +15,7 @@ from vllm.v1.worker.gpu.structured_outputs import StructuredOutputsWorker
 
 from vllm_structured_plugin.device import check
 from vllm_structured_plugin.device.step import MaskStep
-from vllm_structured_plugin.device.table import DeviceTable, Sizes
+from vllm_structured_plugin.device.table import DeviceTable, MissingMaskError, Sizes
 from vllm_structured_plugin.integration.shared import patching, readiness, requirements, selection
 from vllm_structured_plugin.integration.shared.patch_points import Worker
 
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
     _Sampled = tuple[SamplerOutput, torch.Tensor, torch.Tensor]
+
+logger = logging.getLogger("vllm.structured_plugin")
 
 _Rest = ParamSpec("_Rest")
 
@@ -96,8 +99,12 @@ def _add_table(runner: GPUModelRunner) -> str | None:
         rows_per_request=stock.mask_stride,
         steps_in_flight=config.max_concurrent_batches + 1,
     )
-    worker = TableWorker(sizes, runner.device)
-    for dtype in {cast(torch.dtype, runner.dtype), config.model_config.head_dtype}:
+    try:
+        worker = TableWorker(sizes, runner.device)
+    except RuntimeError as error:
+        return f"the table could not be allocated: {error}"
+    # Some models give their logits in float32, whatever the other two are.
+    for dtype in {cast(torch.dtype, runner.dtype), config.model_config.head_dtype, torch.float32}:
         if fault := check.fault(worker.table, dtype):
             return f"the kernel failed its check on {runner.device}: {fault}"
     runner.structured_outputs_worker = worker
@@ -113,8 +120,16 @@ def _sample(
 ) -> _Sampled:
     """Ahead of the batch sharder, which gives nothing to a rank with no constrained request."""
     masks: object = grammar_output and grammar_output.grammar_bitmask
-    if grammar_output is not None and isinstance(masks, MaskStep):
-        worker = runner.structured_outputs_worker
-        assert isinstance(worker, TableWorker), "ids are sent only if every rank has a table"
-        grammar_output = worker.receive(grammar_output.structured_output_request_ids, masks)
-    return stock(runner, hidden_states, input_batch, grammar_output)
+    if grammar_output is None or not isinstance(masks, MaskStep):
+        return stock(runner, hidden_states, input_batch, grammar_output)
+    worker = runner.structured_outputs_worker
+    assert isinstance(worker, TableWorker), "ids are sent only if every rank has a table"
+    try:
+        with_ids = worker.receive(grammar_output.structured_output_request_ids, masks)
+        return stock(runner, hidden_states, input_batch, with_ids)
+    except MissingMaskError:
+        if runner.vllm_config.parallel_config.world_size == 1:
+            raise
+        # vLLM passes on the errors of one rank only, and would wait minutes for any other.
+        logger.exception("This worker lacks a mask, and exits.")
+        raise SystemExit(1) from None
