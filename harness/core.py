@@ -100,7 +100,7 @@ class Core:
     def encode(self, text):
         return self.tokenizer.encode(text, add_special_tokens=False)
 
-    def submit(self, constraint, *, prompt="Hi", validate=True, **sampling):
+    def submit(self, constraint, *, prompt="Hi", validate=True, request_id=None, **sampling):
         """Have the front end validate a request, and the engine begin to set up its grammar."""
         sampling.setdefault("max_tokens", 900)
         params = SamplingParams(
@@ -114,7 +114,7 @@ class Core:
             self._attach_compiled(params)
         params.update_from_generation_config({}, self.eos)
         params.update_from_tokenizer(self.tokenizer)
-        request = Request(next(self._request_ids), self.encode(prompt), params, None)
+        request = Request(request_id or next(self._request_ids), self.encode(prompt), params, None)
         self.manager.grammar_init(request)
         return request
 

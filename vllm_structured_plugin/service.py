@@ -10,6 +10,7 @@ from vllm_structured_plugin.compile.compiled import Compiled
 from vllm_structured_plugin.compile.compiler import Compiler
 from vllm_structured_plugin.config import Options
 from vllm_structured_plugin.decoding.cursor import Cursor
+from vllm_structured_plugin.decoding.families import Family
 from vllm_structured_plugin.decoding.library_cursor import LibraryCursor, time_limit
 from vllm_structured_plugin.decoding.table_cursor import TableCursor
 from vllm_structured_plugin.errors import refusal
@@ -43,7 +44,12 @@ class Service:
         return Table(self.vocabulary, self.options.side_table_bytes, self.options.mask_budget_ms)
 
     def cursor(
-        self, compiled: Compiled, table: Table, ends: frozenset[int], budget: int | None = None
+        self,
+        compiled: Compiled,
+        table: Table,
+        ends: frozenset[int],
+        budget: int | None = None,
+        family: Family | None = None,
     ) -> Cursor:
         """`budget` is that of `finish_within_budget`, which only a program is compiled for."""
         known_ends = frozenset(end for end in ends if 0 <= end < len(self.vocabulary.pieces))
@@ -51,9 +57,15 @@ class Service:
         if ends == self._usual_ends:  # one set for most requests, which stays in the CPU's cache
             ends = self._usual_ends
         self._usual_ends = ends
+        cursor: Cursor
         if isinstance(compiled.target, Program):
-            return TableCursor(table, compiled.target, ends, budget)
-        return LibraryCursor(self.compiler.template(compiled).matcher(), self.vocabulary, ends)
+            cursor = TableCursor(table, compiled.target, ends, budget)
+        else:
+            matcher = self.compiler.template(compiled).matcher(family.credit if family else None)
+            cursor = LibraryCursor(matcher, self.vocabulary, ends)
+        if family:
+            cursor.join(family)
+        return cursor
 
     def tokens_needed(self, compiled: Compiled) -> int:
         """By the shortest output of a steerable constraint, with its end token."""

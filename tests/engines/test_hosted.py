@@ -4,6 +4,7 @@ import gc
 import random
 import time
 
+import numpy as np
 import psutil
 import pytest
 
@@ -38,6 +39,27 @@ def test_a_mask_that_would_stall_ends_only_its_own_request(core, grammar):
     assert core.commit(bystander, core.encode(" two"))
     assert core.allowed(bystander) == [core.eos]
     assert core.allowed(core.start(constraint, "one")) == before
+
+
+def cursor_of(request):
+    return request.structured_output_request.grammar.cursor
+
+
+def test_the_samples_of_a_request_are_cut_off_once(core):
+    constraint = {"grammar": STALLS["llguidance"]}
+    bystander = core.start(constraint, "one", request_id="0_other")
+    samples = [core.start(constraint, "!1", request_id=f"{n}_parent") for n in range(4)]
+    template = cursor_of(bystander)._matcher._template
+    generation = template.generation
+    core.batch_rows({request.request_id: request for request in [*samples, bystander]}, {})
+    assert [cursor_of(sample).failure for sample in samples] == [TOO_COMPLEX] * 4
+    assert template.generation == generation + 1
+    assert cursor_of(bystander).failure is None
+
+
+def test_a_long_list_of_names_is_served(core):
+    names = " | ".join(f'"n{number}x"' for number in range(3000))
+    assert core.takes({"grammar": f'start: "city: " name\nname: {names}'}, "city: n2999x")
 
 
 @pytest.fixture(scope="module")
@@ -104,3 +126,18 @@ def test_a_grammar_whose_process_is_killed_is_loaded_again(local, hosted):
             return
         time.sleep(0.01)
     pytest.fail("it was not loaded again")
+
+
+def test_a_bystander_may_take_longer_than_the_limit_to_read_its_output_again(local):
+    library = HostedLibrary("llguidance", BYTES, time_limit(2), cache_bytes=0)
+    grammar = STALLS["llguidance"].replace('"one two"', "digit*") + '\ndigit: "0" | "1"'
+    template = library.load(local.prepare(grammar, "lark"))
+    bystander, culprit = new_cursor(template), new_cursor(template)
+    for _ in range(15_000):
+        assert bystander.accept(b"0")
+    assert culprit.accept(b"!1")
+    while not culprit.failure:
+        culprit.fill(np.zeros(BYTES.words, np.int32))
+        culprit.accept(b"a")
+    assert culprit.failure == TOO_COMPLEX
+    assert allowed(mask(bystander)) == [*b"01", END]

@@ -148,3 +148,11 @@ def test_a_host_name_keeps_to_both_its_format_and_its_pattern():
     schema = string(rf"^(?=.{{1,253}}\.?$){LABEL}(?:\.{LABEL})*\.?$", format="hostname")
     language = Language("json", schema, limits=SMALL)
     assert [json.dumps(host) in language for host in HOSTS] == [1, 0, 0, 1, 0, 1, 0]
+
+
+def test_a_high_lower_bound_is_narrowed_under_a_wide_upper_one_too():
+    cursor = Language("regex", r"(\S+\s*){400,1400}").cursor()
+    assert cursor.accept(b"word " * 399)
+    assert not cursor.is_complete
+    assert cursor.accept(b"last")
+    assert cursor.is_complete

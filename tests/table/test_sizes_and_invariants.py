@@ -122,7 +122,7 @@ def test_rows_that_are_too_few_or_too_narrow_are_caught(table, shape, message):
     plan = plan_for(table.start(ONLY_A, ENDS))
     outbox = Mirror(table, 2**16, 1).outbox._replace(own_rows=np.zeros(shape, np.int32))
     with pytest.raises(AssertionError, match=message):
-        table.fill(plan, outbox, 0)
+        table.fill(plan, outbox, 0, table.fuel)
 
 
 def test_the_scratch_record_has_the_fields_that_its_protocol_describes():

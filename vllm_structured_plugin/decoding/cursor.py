@@ -5,9 +5,10 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+from vllm_structured_plugin.decoding.families import Family
 from vllm_structured_plugin.program.instructions import UNLIMITED
 from vllm_structured_plugin.table.bits import ALL_ALLOWED, Row
-from vllm_structured_plugin.table.ids import NO_STATE, StateId
+from vllm_structured_plugin.table.ids import NO_FAMILY, NO_STATE, StateId
 from vllm_structured_plugin.table.limits import FORGIVEN_OVERRUNS
 from vllm_structured_plugin.vocabulary import Vocabulary
 
@@ -24,7 +25,16 @@ class Cursor(ABC):
     """
 
     # Each step meets every cursor with a cold cache, where an instance dictionary costs a miss.
-    __slots__ = ("__dict__", "__weakref__", "_failure", "_tokens", "ends", "state", "tokens_left")
+    __slots__ = (
+        "__dict__",
+        "__weakref__",
+        "_failure",
+        "_tokens",
+        "ends",
+        "family_number",
+        "state",
+        "tokens_left",
+    )
 
     def __init__(self, vocabulary: Vocabulary, ends: frozenset[int]) -> None:
         self.vocabulary = vocabulary
@@ -32,6 +42,8 @@ class Cursor(ABC):
         # Plain attributes, since each step reads them for every request.
         self.state = NO_STATE  # in the mask table, if it is there now and has not failed
         self.tokens_left = UNLIMITED  # of the budget of `finish_within_budget`
+        self.family_number = NO_FAMILY
+        self._family: Family | None = None
         self._tokens: list[int] = []
         self._failure: str | None = None
         self._overruns = 0.0
@@ -85,6 +97,10 @@ class Cursor(ABC):
 
     def spend_token(self) -> None:  # noqa: B027 - most cursors have no budget
         """Charge the budget for a token that the constraint does not see, such as reasoning."""
+
+    def join(self, family: Family) -> None:
+        self._family = family  # which lives as long as its cursors do
+        self.family_number = family.number
 
     def fail(self, cause: str) -> None:
         """The first cause is the one that the client is told."""

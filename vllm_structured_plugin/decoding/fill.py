@@ -17,7 +17,7 @@ from vllm_structured_plugin.decoding.cursor import PADDING, Cursor
 from vllm_structured_plugin.decoding.mirror import Mirror, RequestRows
 from vllm_structured_plugin.decoding.table_cursor import TableCursor
 from vllm_structured_plugin.table.bits import set_bit
-from vllm_structured_plugin.table.ids import NO_MASK
+from vllm_structured_plugin.table.ids import NO_FAMILY, NO_MASK
 from vllm_structured_plugin.table.kernels import calls
 from vllm_structured_plugin.table.kernels.arena import ArenaFullError, TooComplexError
 from vllm_structured_plugin.table.limits import TOO_COMPLEX, TOO_LARGE
@@ -93,9 +93,12 @@ class Filler:
         is_full = done < len(span)
         first_row = span.start * self.stride
         self._spent_before_clear = 0
+        work_limit = table.fuel_per_mask * self.stride
         most_spent = table.fuel  # for all we know, if the kernel raises
         try:
-            misses, most_spent, self.table_bytes = table.fill(plan, self.mirror.outbox, first_row)
+            misses, most_spent, self.table_bytes = table.fill(
+                plan, self.mirror.outbox, first_row, work_limit
+            )
             self.misses += misses
         except ArenaFullError:
             done = table.requests_filled
@@ -106,7 +109,6 @@ class Filler:
             is_full = False
             _fail_with_twins(step, span.start + done, TOO_COMPLEX)
 
-        work_limit = table.fuel_per_mask * self.stride
         if most_spent > work_limit:
             spent = plan[:done, calls.SPENT]
             for line in np.flatnonzero(spent > work_limit).tolist():
@@ -137,8 +139,9 @@ class Filler:
                     first_fed, first_masked, forbidden = reasoning[index]
                     free_mask = self._table.all_but(forbidden)
                     lines += (state, cursor.tokens_left, first_fed, first_masked, free_mask, 0)
+                    lines.append(cursor.family_number)
                 else:
-                    lines += (state, cursor.tokens_left, 0, 0, NO_MASK, 0)
+                    lines += (state, cursor.tokens_left, 0, 0, NO_MASK, 0, cursor.family_number)
                 if width:
                     drafts = all_drafts[index]
                     lines += drafts if len(drafts) == width else (*drafts, *self._padding)[:width]
@@ -171,9 +174,10 @@ class Filler:
 
 
 def _fail_with_twins(step: Step, index: int, cause: str) -> None:
-    """The twins would only repeat the work."""
+    """The twins would only repeat the work, and its family has no more work left to do."""
     culprit = step.cursors[index]
     assert isinstance(culprit, TableCursor), "no other cursor does work in the table"
     for cursor in step.cursors[index:]:
-        if isinstance(cursor, TableCursor) and cursor.is_twin_of(culprit):
+        is_sibling = cursor.family_number == culprit.family_number != NO_FAMILY
+        if is_sibling or (isinstance(cursor, TableCursor) and cursor.is_twin_of(culprit)):
             cursor.fail(cause)

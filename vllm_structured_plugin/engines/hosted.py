@@ -21,13 +21,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vllm_structured_plugin.engines.host_protocol import INTERRUPTED, Call, Reply
-from vllm_structured_plugin.engines.matcher import LibraryName, TimeLimit, TooSlowError
+from vllm_structured_plugin.engines.matcher import Credit, LibraryName, TimeLimit, TooSlowError
 from vllm_structured_plugin.errors import MatchError, RefusalError, host_fault
 from vllm_structured_plugin.vocabulary import Vocabulary
 
 _PROCESSES_BYTES = 6 * 2**20  # what a grammar's keeper and runner add to the grammar's own size
 _MOST_UNCACHED = 256  # grammars that only requests hold. Each has processes, so any more must wait.
-_LONGEST_WAIT_S = 60.0
+_LONGEST_WAIT_S = 600.0  # for one of those to end
+_REPLAY_SLACK = 4  # reading an output again may take this many times what it first took
 _LOST = "The process that ran this grammar has died. Try again."
 
 
@@ -115,9 +116,9 @@ class _Template:
         self._numbers = itertools.count()
         self._dropped: deque[int] = deque()  # a finalizer adds to it, on any thread
 
-    def matcher(self) -> _Matcher:
+    def matcher(self, credit: Credit | None = None) -> _Matcher:
         number = next(self._numbers)
-        created = _Matcher(self, number, self._library.limit)
+        created = _Matcher(self, number, self._library.limit, credit or Credit())
         weakref.finalize(created, self._dropped.append, number)
         return created
 
@@ -156,11 +157,12 @@ class _Template:
 
 
 class _Matcher:
-    def __init__(self, template: _Template, number: int, limit: TimeLimit) -> None:
+    def __init__(self, template: _Template, number: int, limit: TimeLimit, credit: Credit) -> None:
         self._template = template
         self._number = number
         self._limit = limit
-        self._credit_s = limit.forgiven_s
+        self._credit = credit
+        self._cpu_s = 0.0  # of all its calls
         self._tokens: list[int] = []
         self._known: Reply | None = None  # about the position after all of the tokens
         # The runner has consumed so many of the tokens, and then so many that were rolled back.
@@ -177,7 +179,7 @@ class _Matcher:
             self._ask([token], wants_mask=False)
             if len(self._tokens) == length:
                 return False
-        self._credit_s = min(self._credit_s + self._limit.earned_s, self._limit.forgiven_s)
+        self._credit.used_s = max(self._credit.used_s - self._limit.earned_s, 0.0)
         return True
 
     def rollback(self, count: int) -> None:
@@ -198,16 +200,24 @@ class _Matcher:
 
     def _ask(self, tried: list[int], *, wants_mask: bool) -> Reply:
         """Bring the runner up to date, and keep those of the tried tokens that it takes."""
+        if self._credit.is_spent:
+            raise TooSlowError
         if self._generation != self._template.generation:
             # Another request has killed the runner, so this one is not charged for starting over.
             self._generation = self._template.generation
             self._sent = 0
             self._undone = 0
-            self._send([], wants_mask=False, deadline_s=self._limit.forgiven_s)
-        deadline_s = max(self._credit_s, self._limit.usual_s)
-        reply = self._send(tried, wants_mask=wants_mask, deadline_s=deadline_s)
+            deadline_s = self._limit.forgiven_s + _REPLAY_SLACK * self._cpu_s
+            self._send([], wants_mask=False, deadline_s=deadline_s)
+        deadline_s = max(self._limit.forgiven_s - self._credit.used_s, self._limit.usual_s)
+        try:
+            reply = self._send(tried, wants_mask=wants_mask, deadline_s=deadline_s)
+        except TooSlowError:
+            self._credit.is_spent = True
+            raise
+        self._cpu_s += reply.cpu_s
         if reply.cpu_s > self._limit.usual_s:
-            self._credit_s -= reply.cpu_s
+            self._credit.used_s += reply.cpu_s
         return reply
 
     def _send(self, tried: list[int], *, wants_mask: bool, deadline_s: float) -> Reply:

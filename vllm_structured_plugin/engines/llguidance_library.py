@@ -9,14 +9,15 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from vllm_structured_plugin.engines import lark_tokens
-from vllm_structured_plugin.engines.matcher import LONGEST_FAILURE, LONGEST_REFUSAL
+from vllm_structured_plugin.engines.matcher import LONGEST_FAILURE, LONGEST_REFUSAL, Credit
 from vllm_structured_plugin.errors import MatchError, refusal
 from vllm_structured_plugin.vocabulary import Vocabulary
 
 # Forcing narrows a mask to one way of splitting the text, so rows would depend on token boundaries.
 _NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
 _NO_FORCING_QUOTED = re.compile(r"\n.*no_forcing.*")  # in a message, whose reader never wrote it
-_LIMITS = LLParserLimits(verbose_errors=False)
+# Its own limit of 2,000 items would end a plain list of names. Our deadline bounds the time.
+_LIMITS = LLParserLimits(max_items_in_row=200_000, step_max_items=1_000_000, verbose_errors=False)
 # An estimate of a compiled grammar's size, which llguidance does not tell.
 _BASE_BYTES = 2**20
 _BYTES_PER_CHARACTER = 256
@@ -77,7 +78,7 @@ class _Template:
         self._grammar = grammar
         self._original = library.compile(grammar)
 
-    def matcher(self) -> _Matcher:
+    def matcher(self, credit: Credit | None = None) -> _Matcher:
         return _Matcher(self, self._original.deep_copy())
 
     def renew(self) -> LLMatcher:

@@ -30,6 +30,14 @@ class TimeLimit(NamedTuple):
     earned_s: float  # what each token adds to the credit, up to `forgiven_s`
 
 
+class Credit:
+    """What is left of a `TimeLimit`. The samples of one request share it."""
+
+    def __init__(self) -> None:
+        self.used_s = 0.0
+        self.is_spent = False
+
+
 class TooSlowError(MatchError):
     """A call has used up the matcher's credit, and was cut off."""
 
@@ -58,7 +66,8 @@ class Template(Protocol):
 
     size_bytes: int
 
-    def matcher(self) -> Matcher: ...
+    def matcher(self, credit: Credit | None = None) -> Matcher:
+        """The credit counts only where there is a time limit. With none, it gets its own."""
 
 
 class Loader(Protocol):

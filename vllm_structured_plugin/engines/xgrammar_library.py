@@ -13,7 +13,7 @@ import numpy as np
 import xgrammar
 from numpy.typing import NDArray
 
-from vllm_structured_plugin.engines.matcher import LONGEST_FAILURE, LONGEST_REFUSAL
+from vllm_structured_plugin.engines.matcher import LONGEST_FAILURE, LONGEST_REFUSAL, Credit
 from vllm_structured_plugin.errors import MatchError, refusal
 from vllm_structured_plugin.vocabulary import Vocabulary
 
@@ -73,7 +73,7 @@ class _Template:
         self._compiled = compiled
         self._allowed = allowed
 
-    def matcher(self) -> _Matcher:
+    def matcher(self, credit: Credit | None = None) -> _Matcher:
         return _Matcher(xgrammar.GrammarMatcher(self._compiled), self._allowed)
 
 

@@ -98,6 +98,41 @@ def longest(expression: Expression) -> float:
     return float(expression.most) * longest(expression.body)
 
 
+def counts_ambiguously(expression: Expression, least: int) -> bool:
+    """Whether a repeat with a lower bound that high may split one text in many ways.
+
+    Each count short of the bound would then need a thread of its own.
+    """
+    match expression:
+        case Character():
+            return False
+        case Sequence(parts) | Choice(parts):
+            return any(counts_ambiguously(part, least) for part in parts)
+    body = expression.body
+    if expression.least >= least and shortest(body) < longest(body):
+        first = _at_edge(body, side=1)
+        if charset.intersect(first, _at_edge(body, side=-1)):
+            return True
+    return counts_ambiguously(body, least)
+
+
+def _at_edge(expression: Expression, side: int) -> CharSet:
+    """The characters that a text may begin with, for side 1, or end with, for -1."""
+    match expression:
+        case Character(chars):
+            return chars
+        case Repeat(body, _, _):
+            return _at_edge(body, side)
+        case Choice(options):
+            return charset.union(*(_at_edge(option, side) for option in options))
+    found: CharSet = ()
+    for part in expression.parts[::side]:
+        found = charset.union(found, _at_edge(part, side))
+        if shortest(part) > 0:
+            break
+    return found
+
+
 def _sequence(items: tree.Items, flags: int, dialect: Dialect, but: CharSet) -> Expression | None:
     spend(1 + len(items))
     parts = []

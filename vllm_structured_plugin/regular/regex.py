@@ -10,6 +10,7 @@ import sys
 from contextlib import suppress
 from typing import NamedTuple
 
+from vllm_structured_plugin.errors import RefusalError
 from vllm_structured_plugin.meter import cached
 from vllm_structured_plugin.regular import automata, expressions, lengths, nfa, sizes, syntax
 from vllm_structured_plugin.regular.automata import Automaton, Dfa
@@ -25,6 +26,9 @@ _STATES_FOR_LOWER_BOUNDS = 25_000  # at most; enough for a limit of 100 to 200 w
 _MOST_WRITTEN_OUT = 4000  # characters and classes; an automaton for so many takes a quarter second
 # In a DFA each character of a run has a mask of its own. In a loop, those far from its end share.
 _WIDE_RUN = 200
+# In loops, an ambiguous repeat has a thread for each count short of its lower bound.
+_SLOW_LOWER_BOUND = 25
+_HOPELESS_LOWER_BOUND = 150
 
 
 class Language(NamedTuple):
@@ -85,7 +89,16 @@ def expression(
         and _small_dfa(pattern, dialect, whole=whole, within=None) is not None
     ):
         return None
-    return expressions.of_regex(syntax.parse(pattern), dialect, whole=whole, but=but)
+    found = expressions.of_regex(syntax.parse(pattern), dialect, whole=whole, but=but)
+    if found is None or is_small or not expressions.counts_ambiguously(found, _SLOW_LOWER_BOUND):
+        return found
+    try:
+        has_dfa = _small_dfa(pattern, dialect, whole=whole, within=None) is not None
+    except RefusalError:
+        if expressions.counts_ambiguously(found, _HOPELESS_LOWER_BOUND):
+            raise  # which is better than to admit it, and end it at the work limit
+        return found
+    return None if has_dfa else found
 
 
 @cached(automata.CACHE_BYTES)

@@ -67,6 +67,10 @@ def language(shape: Number) -> Language:
     if shape.longest is not None:  # share the cached automaton of the shape without it
         texts = language(replace(shape, longest=None))
         return texts._replace(longest=tighter(texts.longest, shape.longest))
+    if shape.low and shape.high:  # many ranges start at the same bound, which is then cached
+        texts = language(replace(shape, high=None))
+        high = shape.high if shape.whole else _inclusive(shape.high, _BELOW)
+        return texts._replace(automaton=automata.intersect(texts.automaton, _beyond(high, _BELOW)))
     if shape == Number():
         return Language(regex.automaton(_ANY_NUMBER, Dialect.PYTHON, whole=True))
 

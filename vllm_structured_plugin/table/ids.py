@@ -13,3 +13,5 @@ NO_STATE = StateId(0)  # not computed yet, or not in the table
 DEAD = StateId(-1)  # after a byte or a token that the constraint forbids
 NO_SET = SetId(0)  # no thread is left
 NO_MASK = MaskId(0)
+
+NO_FAMILY = 0  # in place of the number that the samples of one request share

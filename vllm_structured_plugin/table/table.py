@@ -59,7 +59,7 @@ from vllm_structured_plugin.vocabulary import Vocabulary
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 # See `calls.fill`.
-Fill: TypeAlias = Callable[[NDArray[np.int64], Outbox, int], tuple[int, int, int]]
+Fill: TypeAlias = Callable[[NDArray[np.int64], Outbox, int, int], tuple[int, int, int]]
 
 _LONGEST_WORK_LIMIT_MS = 1e9  # as good as none, and its fuel still fits in 64 bits
 _USUAL_SET_COUNT = 64  # more than most states reach
@@ -178,7 +178,7 @@ class Table:
         plan = np.zeros((1, calls.DRAFTS), np.int64)
         plan[0, calls.STATE] = state
         plan[0, calls.TOKENS_LEFT] = tokens_left
-        self.fill(plan, self._for_one_row, 0)
+        self.fill(plan, self._for_one_row, 0, self.fuel)
         row[:] = self._for_one_row.own_rows[0]
 
     def all_but(self, forbidden: tuple[int, ...]) -> MaskId:
@@ -261,7 +261,7 @@ class Table:
         self.is_steered = self._bind(calls.is_steered, NO_STATE, 0)
         self.syntax_bytes = self._bind(calls.syntax_bytes, NO_STATE, 0)
         self.tokens_needed = self._bind(calls.tokens_needed, NO_STATE)
-        self.fill = self._bind(calls.fill, plan, self._for_one_row, 0)
+        self.fill = self._bind(calls.fill, plan, self._for_one_row, 0, 0)
         self._all_but = self._bind(calls.all_but, words)
         self._start = self._bind(calls.start, op.NO_ADDRESS, NO_SET)
         self._intern = self._bind(calls.intern, words)

@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from importlib.metadata import version
 from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
 
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
@@ -20,6 +21,7 @@ from vllm_structured_plugin.compile.parcel import Parcel
 from vllm_structured_plugin.config import BACKEND
 from vllm_structured_plugin.decoding.buffers import Buffers
 from vllm_structured_plugin.decoding.cursor import Cursor, Unconstrained
+from vllm_structured_plugin.decoding.families import Family
 from vllm_structured_plugin.decoding.fill import Filler, Step
 from vllm_structured_plugin.decoding.table_cursor import TableCursor
 from vllm_structured_plugin.device.step import MaskStep
@@ -59,6 +61,7 @@ class PluginManager(StructuredOutputManager):
         self._between_turns = Unconstrained(self.service.vocabulary)
         self._reported_generation = self.service.table.generation
         self._reported_device_clears = 0
+        self._families: WeakValueDictionary[str, Family] = WeakValueDictionary()
         # Then each rank runs a scheduler. They must agree, which their clocks would not.
         if not self._use_async_grammar_compilation:
             self.service.compiler.library_limit = None
@@ -204,7 +207,7 @@ class PluginManager(StructuredOutputManager):
             budget = token_budget(request.max_tokens, request.num_prompt_tokens, max_model_len)
             answer_tokens = service.tokens_needed(compiled)
         ends = frozenset({*params.all_stop_token_ids, *params.stop_token_ids_set})
-        cursor = service.cursor(compiled, service.table, ends, budget)
+        cursor = service.cursor(compiled, service.table, ends, budget, self._family_of(request))
         phase = reasoning.begin(self, request, cursor, answer_tokens)
         if budget is not None:
             to_end_reasoning = phase.marker_tokens.shortest_reasoning() if phase else 0
@@ -214,6 +217,13 @@ class PluginManager(StructuredOutputManager):
         return ConstrainedRequest(
             cursor, params, service.stats, phase, has_budget=budget is not None
         )
+
+    def _family_of(self, request: Request) -> Family | None:
+        """vLLM names a request's samples `0_ID`, `1_ID` and so on, and gives no other sign."""
+        index, separator, parent = request.request_id.partition("_")
+        if not (separator and index.isdecimal()):
+            return None
+        return self._families.setdefault(parent, Family())
 
     def _refuse(
         self, request: Request, ready: Future[StructuredOutputGrammar], error: Exception

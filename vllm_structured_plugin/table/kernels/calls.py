@@ -13,7 +13,16 @@ from numpy.typing import NDArray
 from vllm_structured_plugin.device.records import UNMASKED
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.instructions import Address
-from vllm_structured_plugin.table.ids import DEAD, NO_MASK, NO_SET, NO_STATE, MaskId, SetId, StateId
+from vllm_structured_plugin.table.ids import (
+    DEAD,
+    NO_FAMILY,
+    NO_MASK,
+    NO_SET,
+    NO_STATE,
+    MaskId,
+    SetId,
+    StateId,
+)
 from vllm_structured_plugin.table.kernels import arena as at
 from vllm_structured_plugin.table.kernels import (
     completions,
@@ -39,8 +48,9 @@ TOKENS_LEFT = 1  # how many tokens it may still produce
 FIRST_FED = 2  # drafts before this one are reasoning, which the constraint does not see
 FIRST_MASKED = 3  # rows before this one get FREE_MASK
 FREE_MASK = 4  # NO_MASK allows everything
-SPENT = 5  # the fuel that its rows took
-DRAFTS = 6  # and onwards, padded with -1
+SPENT = 5  # the fuel that its rows took, and the slow ones of its family before it
+FAMILY = 6
+DRAFTS = 7  # and onwards, padded with -1
 
 _MOST_SYNTAX_BYTES = 62  # a bit for each must fit in a signed 64-bit integer
 
@@ -56,6 +66,7 @@ def fill(
     plan: NDArray[np.int64],
     out: Outbox,
     first_row: int,
+    work_limit: int,
 ) -> tuple[int, int, int]:
     """Put each request's masks into the outbox. Those after a forbidden draft allow everything.
 
@@ -81,7 +92,12 @@ def fill(
         if line[STATE] != NO_STATE:
             row = first_row + request * rows_per_request
             new_masks += _fill_request(arena, tokens, line, out, row)
-        line[SPENT] = fuel - scratch.fuel
+        spent = fuel - scratch.fuel - line[SPENT]
+        if spent > work_limit and line[FAMILY] != NO_FAMILY:
+            for later in range(request + 1, len(plan)):
+                if plan[later, FAMILY] == line[FAMILY]:
+                    plan[later, SPENT] += spent
+        line[SPENT] += spent
         most_spent = max(most_spent, line[SPENT])
     return new_masks, most_spent, arena.pool.itemsize * scratch.pool_used
 
