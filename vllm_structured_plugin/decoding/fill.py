@@ -174,7 +174,7 @@ class Filler:
 
 
 def _fail_with_twins(step: Step, index: int, cause: str) -> None:
-    """The twins would only repeat the work, and its family has no more work left to do."""
+    """The twins would only repeat the work, and its family has used up its fuel."""
     culprit = step.cursors[index]
     assert isinstance(culprit, TableCursor), "no other cursor does work in the table"
     for cursor in step.cursors[index:]:

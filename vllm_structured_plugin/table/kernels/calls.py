@@ -48,8 +48,8 @@ TOKENS_LEFT = 1  # how many tokens it may still produce
 FIRST_FED = 2  # drafts before this one are reasoning, which the constraint does not see
 FIRST_MASKED = 3  # rows before this one get FREE_MASK
 FREE_MASK = 4  # NO_MASK allows everything
-SPENT = 5  # the fuel that its rows took, and the slow ones of its family before it
-FAMILY = 6
+SPENT = 5  # the fuel that its rows took
+FAMILY = 6  # the samples of one request share the fuel for their slow masks
 DRAFTS = 7  # and onwards, padded with -1
 
 _MOST_SYNTAX_BYTES = 62  # a bit for each must fit in a signed 64-bit integer
@@ -93,13 +93,21 @@ def fill(
             row = first_row + request * rows_per_request
             new_masks += _fill_request(arena, tokens, line, out, row)
         spent = fuel - scratch.fuel - line[SPENT]
-        if spent > work_limit and line[FAMILY] != NO_FAMILY:
-            for later in range(request + 1, len(plan)):
-                if plan[later, FAMILY] == line[FAMILY]:
-                    plan[later, SPENT] += spent
-        line[SPENT] += spent
+        if line[FAMILY] == NO_FAMILY:
+            line[SPENT] += spent
+        else:
+            line[SPENT] = spent  # its family's work left it less fuel, but is not held against it
+            if spent > work_limit:
+                _take_from_family(plan[request + 1 :], int(line[FAMILY]), int(spent))
         most_spent = max(most_spent, line[SPENT])
     return new_masks, most_spent, arena.pool.itemsize * scratch.pool_used
+
+
+@inlined
+def _take_from_family(plan: NDArray[np.int64], family: int, fuel: int) -> None:
+    for request in range(len(plan)):
+        if plan[request, FAMILY] == family:
+            plan[request, SPENT] += fuel
 
 
 @inlined
