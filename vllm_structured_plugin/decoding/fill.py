@@ -57,6 +57,7 @@ class Filler:
         # What the request at which the table filled up had spent. A clear buys it no new fuel.
         self._spent_before_clear = 0
         self._padding = (PADDING,) * drafts
+        self._make_room(most_requests)
 
     def fill(self, step: Step) -> None:
         """Begins the mirror's step. Never raises for a constraint's sake.
@@ -149,10 +150,15 @@ class Filler:
             pass  # the plan ends before this request
         if lines:
             lines[calls.SPENT] = self._spent_before_clear
-        columns = calls.DRAFTS + width
-        plan = np.empty((len(lines) // columns, columns), np.int64)
-        struct.pack_into(f"{len(lines)}q", plan.data, 0, *lines)  # several times faster than numpy
-        return plan, outside_table
+        count = len(lines) // (calls.DRAFTS + width)
+        if count > len(self._lines):
+            self._make_room(count)
+        struct.pack_into(f"{len(lines)}q", self._lines_view, 0, *lines)  # faster than numpy
+        return self._lines[:count], outside_table
+
+    def _make_room(self, requests: int) -> None:
+        self._lines = np.zeros((requests, calls.DRAFTS + self.stride - 1), np.int64)
+        self._lines_view = self._lines.data
 
     def _fill_one(self, cursor: Cursor, reasoning: ReasoningPlan, rows: RequestRows) -> None:
         length = len(cursor.tokens)

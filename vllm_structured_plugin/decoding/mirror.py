@@ -66,6 +66,7 @@ class Mirror:
             ids=np.full(most_rows, UNMASKED, np.int32),
             own_rows=np.zeros((most_rows, self._row_words), np.int32),
         )
+        self._no_words = np.zeros(0, np.int32)
         self._no_rows = np.zeros((0, self._row_words), np.int32)
         self._spare_row = np.zeros((1, self._row_words), np.int32)
         self._marks = self.outbox.marks.data  # Python indexes this view faster than the array
@@ -116,7 +117,9 @@ class Mirror:
             (places,) = (ids == OWN_ROW).nonzero()
             own_rows = self.outbox.own_rows[places]
             ids[places] = ~np.arange(len(places))
-        new_words = self._lent_words[self._start : marks[box.USED]].copy()
+        new_words = self._no_words
+        if marks[box.USED] > self._start:
+            new_words = self._lent_words[self._start : marks[box.USED]].copy()
         number = next(self._step_numbers)
         return FilledStep(
             number, self._start, new_words, own_rows, ids, self._lent_words, marks[box.EPOCH]

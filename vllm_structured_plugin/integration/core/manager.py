@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import logging
 import time
+from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from importlib.metadata import version
@@ -128,22 +129,24 @@ class PluginManager(StructuredOutputManager):
         if not structured_output_request_ids:
             return None
         started = time.perf_counter()
-        request_ids = structured_output_request_ids
-        batch = [constrained(requests[request_id]) for request_id in request_ids]
-        step = Step(
-            # With none, the step was scheduled before its turn ended, and its token is dropped.
-            cursors=[self._between_turns if ours is None else ours.cursor for ours in batch],
-            drafts=[scheduled_spec_decode_tokens.get(request_id, ()) for request_id in request_ids],
-            reasoning={},
-        )
-        to_adjust = [
-            (index, requests[request_ids[index]], ours)
-            for index, ours in enumerate(batch)
-            if ours is not None and ours.adjusts_rows
-        ]
-        for index, request, ours in to_adjust:
-            if plan := ours.plan_reasoning(request, step.drafts[index]):
-                step.reasoning[index] = plan
+        cursors: list[Cursor] = []
+        all_drafts: list[Sequence[int]] = []
+        step = Step(cursors, all_drafts, {})
+        to_adjust = []
+        for request_id in structured_output_request_ids:
+            request = requests[request_id]
+            drafts = scheduled_spec_decode_tokens.get(request_id, ())
+            all_drafts.append(drafts)
+            ours = constrained(request)
+            if ours is None:
+                # The step was scheduled before its turn ended, and what it samples is dropped.
+                cursors.append(self._between_turns)
+                continue
+            if ours.adjusts_rows:
+                to_adjust.append((len(cursors), request, ours))
+                if plan := ours.plan_reasoning(request, drafts):
+                    step.reasoning[len(cursors)] = plan
+            cursors.append(ours.cursor)
 
         self._filler.fill(step)
         for index, request, ours in to_adjust:
@@ -151,7 +154,7 @@ class PluginManager(StructuredOutputManager):
 
         filled = self._filler.mirror.end_step()
         masks = filled if self._buffers is None else self._buffers.rows_of(filled)
-        self._report_step(time.perf_counter() - started, len(masks), masks.nbytes)
+        self._report_step(time.perf_counter() - started, len(filled.ids), masks.nbytes)
         return masks
 
     def accept_tokens(self, request: Request, new_token_ids: list[int]) -> bool:
