@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-import os
 import pickle
 import signal
 import socket
-import subprocess
-import sys
 import time
 from typing import Generic, TypeVar, cast
 
 import psutil
 
+from vllm_structured_plugin import children
 from vllm_structured_plugin.compile import protocol
 from vllm_structured_plugin.compile.affinity import History
 from vllm_structured_plugin.compile.protocol import Reply, Setup
@@ -41,20 +39,10 @@ class ProcessHandle(asyncio.Protocol, Generic[Result]):
     def __init__(self, setup: Setup) -> None:
         """Starts the process, and does not wait for it. Raises OSError."""
         self._socket, theirs = socket.socketpair()
-        environment = os.environ | {
-            "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
-            "PYTHONHASHSEED": "0",  # every rank must compile the same program
-            "CUDA_VISIBLE_DEVICES": "",
-            "OMP_NUM_THREADS": "1",
-        }
-        # Not `multiprocessing`: the engine core is a daemon, and those may not use it.
         with theirs:
-            self._child = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}.process", str(theirs.fileno())],
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-            )
+            # With one seed, every rank compiles the same program.
+            module = f"{__package__}.process"
+            self._child = children.start(module, theirs.fileno(), PYTHONHASHSEED="0")
         self.history = History()
         self._setup = setup
         self._transport: asyncio.Transport | None = None

@@ -7,9 +7,7 @@ and tells the runner only when it must ask something, so that a step is usually 
 from __future__ import annotations
 
 import itertools
-import os
 import subprocess
-import sys
 import weakref
 from collections import deque
 from contextlib import suppress
@@ -20,6 +18,7 @@ from threading import Lock, Semaphore, Thread
 import numpy as np
 from numpy.typing import NDArray
 
+from vllm_structured_plugin import children
 from vllm_structured_plugin.engines.host_protocol import INTERRUPTED, Call, Reply
 from vllm_structured_plugin.engines.matcher import Credit, LibraryName, TimeLimit, TooSlowError
 from vllm_structured_plugin.errors import MatchError, RefusalError, host_fault
@@ -71,19 +70,8 @@ class HostedLibrary:
 class _Host:
     def __init__(self, name: LibraryName, vocabulary: Vocabulary) -> None:
         self._connection, theirs = Pipe()
-        environment = os.environ | {
-            "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
-            "CUDA_VISIBLE_DEVICES": "",
-            "OMP_NUM_THREADS": "1",  # a process with threads cannot safely fork
-        }
-        # Not `multiprocessing`: the engine core is a daemon, and those may not use it.
         with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}.host", str(theirs.fileno())],
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-            )
+            self._process = children.start(f"{__package__}.host", theirs.fileno())
         weakref.finalize(self, _end, self._process)
         self._connection.send((name, vocabulary))
 
