@@ -154,39 +154,41 @@ def test_the_check_finds_a_kernel_that_is_wrong_or_does_not_run(device, monkeypa
     assert "power of 2" in check.fault(table, torch.float32)
 
 
-@pytest.mark.gpu
-def test_a_step_neither_waits_for_the_device_nor_allocates_on_it(device):
+@pytest.fixture
+def cuda_table(device):
+    """Checked, so its kernel is compiled."""
     if device.type == "cpu":
         pytest.skip("needs CUDA")
     table = DeviceTable(SMALL, device, None)
     assert check.fault(table, torch.float32) is None
+    return table
+
+
+@pytest.mark.gpu
+def test_a_step_neither_waits_for_the_device_nor_allocates_on_it(device, cuda_table):
     logits = torch.zeros(2, SMALL.tokens, device=device)
     starts = torch.arange(3, dtype=torch.int32, device=device)
     allocations = torch.cuda.memory_stats()["allocation.all.allocated"]
     torch.cuda.set_sync_debug_mode("error")
     try:
         step = step_of(0, 1, ROW_AND_RECORDS, ids=[7, ~0], own_rows=[1, 0, 0, 0])
-        table.install(step)
-        table.apply(logits, step.ids, [0, 1], starts)
+        cuda_table.install(step)
+        cuda_table.apply(logits, step.ids, [0, 1], starts)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert torch.cuda.memory_stats()["allocation.all.allocated"] == allocations
 
 
 @pytest.mark.gpu
-def test_steps_that_queue_up_behind_a_busy_device_keep_their_masks(device):
-    if device.type == "cpu":
-        pytest.skip("needs CUDA")
-    table = DeviceTable(SMALL, device, None)
-    assert check.fault(table, torch.float32) is None
+def test_steps_that_queue_up_behind_a_busy_device_keep_their_masks(device, cuda_table):
     count = 3 * SMALL.steps_in_flight
     logits = torch.zeros(count, 1, SMALL.tokens, device=device)
     starts = torch.arange(2, dtype=torch.int32, device=device)
     torch.cuda._sleep(10**9)
     for number in range(count):
         step = step_of(number, 1, [], ids=[~0], own_rows=[1 << number, 0, 0, 0])
-        table.install(step)
-        table.apply(logits[number], step.ids, [0], starts)
+        cuda_table.install(step)
+        cuda_table.apply(logits[number], step.ids, [0], starts)
     assert logits.isfinite().nonzero()[:, -1].tolist() == list(range(count))
 
 
