@@ -21,6 +21,7 @@ PER_REQUEST = (
     "finish_within_budget",
     "max_whitespace",
     "strict_key_order",
+    "any_key_order",
 )
 
 _MIB = 2**20
@@ -40,6 +41,7 @@ class Options(BaseModel):
     max_whitespace: int = Field(default=DEFAULT_MAX_WHITESPACE, ge=0, le=2**20)
     # Unset, it follows `schema_reading`.
     strict_key_order: bool | None = None
+    any_key_order: bool = False
 
     align_all_streams: bool = False
     cache_bytes: int = Field(default=256 * _MIB, ge=32 * _MIB, le=8192 * _MIB)
@@ -101,6 +103,8 @@ class Options(BaseModel):
             if name in _FLAGS and value in (0, 1):
                 value = bool(value)  # over HTTP, `true` arrives as 1
             given[name] = value
+        if "strict_key_order" in given:  # the request's own choice outranks the server's
+            given.setdefault("any_key_order", False)
         return self._with(given) if given else self
 
     def _with(self, given: Mapping[str, object]) -> Options:

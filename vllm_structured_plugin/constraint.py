@@ -32,6 +32,7 @@ class KeyOrder(Enum):
     DECLARED = auto()  # as in `properties`
     OPTIONAL_FREE = auto()  # the required keys as in `properties`, and the others anywhere
     FREE = auto()  # the required keys may also come as in `required`
+    ANY = auto()
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class JsonStyle:
     closed_objects: bool = False  # vLLM's `disable_additional_properties`
     relax: bool = False  # keywords that cannot be enforced are dropped, not refused
     strict_key_order: bool | None = None
+    any_key_order: bool = False
     intended: bool = False  # the intended reading, not the literal one
     forgives_tools: bool = False  # a tool that is not strict is never refused
 
@@ -54,9 +56,12 @@ class JsonStyle:
     # Set for one schema within a constraint.
     is_arguments: bool = False  # it describes a tool's arguments
     is_forgiven: bool = False  # that tool is not strict, and `forgives_tools` is set
+    excludes: tuple[str, ...] = ()  # no string or key may hold one of these
 
     @property
     def key_order(self) -> KeyOrder:
+        if self.any_key_order:
+            return KeyOrder.ANY
         if self.strict_key_order is not None:
             return KeyOrder.DECLARED if self.strict_key_order else KeyOrder.FREE
         if not self.intended:

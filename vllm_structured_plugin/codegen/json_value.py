@@ -1,19 +1,23 @@
 """Turns a schema's plan into the program for its instances, written as JSON.
 
 Each term of the plan becomes a rule, which forks to the term's forms. Objects are left to
-`members`, and strings and numbers to `regular`.
+`members`, arrays to `items`, and strings and numbers to `regular`.
 """
 
 from __future__ import annotations
 
 import json
+from collections.abc import Callable, Hashable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
-from vllm_structured_plugin.codegen import members, patterns, regular
+from vllm_structured_plugin.codegen import items, members, patterns, regular
+from vllm_structured_plugin.codegen.notation import ObjectNotation
 from vllm_structured_plugin.constraint import Change, JsonStyle
 from vllm_structured_plugin.errors import Problem, RefusalError
 from vllm_structured_plugin.meter import cached
+from vllm_structured_plugin.program import entries
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.assembler import Assembler
 from vllm_structured_plugin.program.instructions import Address
@@ -83,49 +87,63 @@ def _scalar(shape: String | Number) -> Program:
 class Writer:
     """Writes one plan. A method that takes no `then` returns a rule."""
 
+    item_notation = entries.JSON
+    key_notation = entries.JSON
+
     def __init__(self, plan: Plan, style: JsonStyle, markers: tuple[str, ...] = ()) -> None:
-        """No string that it writes will hold one of the `markers`."""
+        """No string that it writes will hold one of the `markers`, or of the style's `excludes`."""
         self.asm = Assembler()
+        self.avoided = (*markers, *style.excludes)
         self._plan = plan
         self._style = style
         self._markers = markers
         self._changes = set(plan.changes)
         # Terms may refer to each other, so a rule is a label until `finish` writes it.
-        self._rules: dict[Term, Address] = {}
-        self._unwritten: list[Term] = []
+        self._rules: dict[Hashable, Address] = {}
+        self._unwritten: list[tuple[Address, Callable[[], Address]]] = []
         gap = gap_rule(style)
         self._gap_rule = None if gap is None else self.asm.link(gap)
 
     def finish(self, entry: Address) -> Written:
         while self._unwritten:
-            term = self._unwritten.pop()
-            options = [self.form(form) for form in self._plan.forms[term]]
-            self.asm.bind(self._rules[term], self.asm.fork(options))
+            label, write = self._unwritten.pop()
+            self.asm.bind(label, write())
         return Written(self.asm.finish(entry), frozenset(self._changes))
 
+    def rule(self, name: Hashable, write: Callable[[], Address]) -> Address:
+        """It is written once for each name, and later."""
+        if name not in self._rules:
+            self._rules[name] = self.asm.label()
+            self._unwritten.append((self._rules[name], write))
+        return self._rules[name]
+
     def value(self, term: Term, then: Address) -> Address:
-        if term not in self._rules:
-            self._rules[term] = self._new_rule(term)
-        return self.asm.call(self._rules[term], then)
+        return self.asm.call(self.value_rule(term), then)
+
+    def value_rule(self, term: Term) -> Address:
+        if term is ANYTHING and self._plan.root is not ANYTHING and term not in self._rules:
+            self._rules[term] = self._free_value()
+        return self.rule(term, partial(self._any_form, term))
 
     def form(self, form: Form) -> Address:
         if isinstance(form, Literals):
-            return self._literals(form.texts, self.asm.done)
-        if isinstance(form, ListForm):
-            return self._list(form)
-        if isinstance(form, SetForm):
-            return self._set(form)
+            return self.literals(self.writable_literals(form.texts), self.asm.done)
+        if isinstance(form, ListForm | SetForm):
+            return items.write(self.asm, self.writable_items(form), _Brackets(self))
         if isinstance(form, ObjectForm):
             return self.members(form, _Braces(self))
         with blamed(form.origin):
             if isinstance(form, String):
-                return self.asm.link(_scalar(self.writable_strings(form)))
+                return self.string(form)
             return self.asm.link(_scalar(self._writable_numbers(form)))
 
-    def members(self, form: ObjectForm, notation: members.Notation) -> Address:
+    def members(self, form: ObjectForm, notation: ObjectNotation) -> Address:
         order = self._style.key_order
         if self._style.strict_key_order is None and members.is_reordered(form, order):
             self._changes.add(Change.KEY_ORDER)
+        if self._style.excludes:
+            for member in form.members:
+                self.writable_literals((json.dumps(member.name),))
         return members.write(self.asm, form, notation, order)
 
     def gap(self, then: Address) -> Address:
@@ -136,42 +154,69 @@ class Writer:
     def syntax(self, text: bytes, then: Address) -> Address:
         return self.asm.literal(op.SYNTAX, text, then)
 
-    def comma(self, then: Address) -> Address:
-        return self.syntax(b",", self.gap(then))
+    # How strings are spelled, which a subclass may change.
+
+    def string(self, shape: String) -> Address:
+        return self.asm.link(_scalar(self.writable_strings(shape)))
+
+    def unnamed_key(self, shape: String) -> Address:
+        return self.form(shape)
+
+    def named_key(self, name: str, then: Address) -> Address:
+        return self.syntax(encode(f'"{escaped(name)}"'), then)
+
+    def quote(self, then: Address) -> Address:
+        return self.syntax(b'"', then)
+
+    def contents(self, literal: str) -> bytes:
+        """What stands between the quotes, from the JSON of a string."""
+        return encode(literal[1:-1])
+
+    def literals(self, texts: tuple[str, ...], then: Address) -> Address:
+        """Strings are kept apart from the rest, since their quotes are syntax."""
+        asm = self.asm
+        contents = [self.contents(text) for text in texts if is_string(text)]
+        others = [encode(text) for text in texts if not is_string(text)]
+        inside_quotes = asm.fail
+        if contents:
+            inside_quotes = asm.one_of(op.VALUE, contents, self.quote(then))
+        return asm.fork((asm.one_of(op.VALUE, others, then), self.quote(inside_quotes)))
+
+    # What can be written.
 
     def writable_strings(self, shape: String) -> String:
-        """The shape, less the strings with an endless run of digits or with a marker."""
+        """The shape, less the strings with an endless run of digits or with what is avoided."""
         if self._style.intended:
             bounded = digits.bounded_string(shape)
             if bounded is not shape:
                 self._changes.add(Change.DIGITS)
                 shape = bounded
-        if self._markers:
-            shape = strings.without(shape, self._markers)
+        if self.avoided:
+            shape = strings.without(shape, self.avoided)
             if strings.is_empty(shape):
-                raise self._marker_refusal()
+                raise self._avoidance_refusal()
         return shape
 
-    def check_literals(self, texts: tuple[str, ...]) -> None:
-        """Raises RefusalError if one holds a marker."""
-        for marker in map(escaped, self._markers):
-            if any(marker in text for text in texts):
-                raise self._marker_refusal()
+    def writable_keys(self, shape: String) -> String:
+        """For a bare key, whose own pattern keeps the markers out."""
+        return self.writable_strings(shape) if self._style.excludes else shape
 
-    def _new_rule(self, term: Term) -> Address:
-        if term is ANYTHING and self._plan.root is not ANYTHING:
-            # Free JSON comes out the same for every schema, so as a program it is stored once.
-            writer = Writer(replace(self._plan, root=ANYTHING), self._style, self._markers)
-            written = writer.finish(writer.value(ANYTHING, writer.asm.done))
-            self._changes |= written.changes
-            return self.asm.link(written.program)
-        self._unwritten.append(term)
-        return self.asm.label()
+    def writable_literals(self, texts: tuple[str, ...]) -> tuple[str, ...]:
+        """Less those that are excluded. Raises RefusalError if one holds a marker, or none is left."""
+        if not self.avoided:
+            return texts
+        kept = tuple(text for text in texts if not _holds_any(text, self._style.excludes))
+        if (texts and not kept) or any(_holds_any(text, self._markers) for text in kept):
+            raise self._avoidance_refusal()
+        return kept
 
-    def _marker_refusal(self) -> RefusalError:
-        markers = " or ".join(self._markers)
-        reason = f"asks for a string with {markers} in it, which would break the tag."
-        return RefusalError(Problem("unsupported", reason, ""))
+    def writable_items(self, form: ListForm | SetForm) -> ListForm | SetForm:
+        if isinstance(form, ListForm):
+            return form
+        texts = self.writable_literals(form.texts)
+        if len(texts) < form.shortest:
+            raise self._avoidance_refusal()
+        return SetForm(texts, form.shortest, min(form.longest, len(texts)))
 
     def _writable_numbers(self, shape: Number) -> Number:
         if not self._style.intended:
@@ -180,85 +225,80 @@ class Writer:
             self._changes.add(Change.DIGITS)
         return digits.bounded_number(shape)
 
-    def _literals(self, texts: tuple[str, ...], then: Address) -> Address:
-        """Strings are kept apart from the rest, since their quotes are syntax."""
-        self.check_literals(texts)
-        asm = self.asm
-        contents = [encode(text[1:-1]) for text in texts if is_string(text)]
-        others = [encode(text) for text in texts if not is_string(text)]
-        inside_quotes = asm.fail
-        if contents:
-            inside_quotes = asm.one_of(op.VALUE, contents, self.syntax(b'"', then))
-        return asm.fork((asm.one_of(op.VALUE, others, then), self.syntax(b'"', inside_quotes)))
+    def _avoidance_refusal(self) -> RefusalError:
+        avoided = " or ".join(self.avoided)
+        reason = f"asks for a string with {avoided} in it, which the tag rules out."
+        return RefusalError(Problem("unsupported", reason, ""))
 
-    def _list(self, form: ListForm) -> Address:
-        """The address says which node of the items' graph is reached; the register counts items."""
-        asm = self.asm
-        graph = form.items
-        longest = form.shape.longest
-        close = self.syntax(b"]", asm.done)
-        labels = [asm.label() for _ in graph.edges]
-        for node, edges in enumerate(graph.edges):
-            options = [close] if graph.accepting[node] else []
-            for item, target in edges:
-                entry = self.value(item, labels[target])
-                if node != 0:  # the start, where no item has come
-                    entry = self.comma(entry)
-                # The items that must still come count against the limit.
-                limit = None if longest is None else longest - graph.distances[target]
-                options.append(asm.count(limit, entry))
-            asm.bind(labels[node], self.gap(asm.fork(options)))
-        return self.syntax(b"[", labels[0])
+    def _any_form(self, term: Term) -> Address:
+        return self.asm.fork([self.form(form) for form in self._plan.forms[term]])
 
-    def _set(self, form: SetForm) -> Address:
-        """The register has a bit for each literal. The count up to `shortest` is in the address."""
-        asm = self.asm
-        close = self.syntax(b"]", asm.done)
-        widest = max((len(encode(text)) for text in form.texts), default=0)
-
-        def item(then: Address, *, is_first: bool) -> Address:
-            options = []
-            for bit, text in enumerate(form.texts):
-                literal = self._literals((text,), then)
-                # The short ones may be used up, so steering reckons with the widest.
-                options.append(asm.claim(bit, literal, extra_distance=widest - len(encode(text))))
-            entry = asm.fork(options)
-            if not is_first:
-                entry = self.comma(entry)
-            return asm.if_fewer_claimed(form.longest, entry)
-
-        long_enough = asm.label()
-        asm.bind(long_enough, self.gap(asm.fork((close, item(long_enough, is_first=False)))))
-        after_first = long_enough
-        for _ in range(form.shortest - 1):
-            after_first = self.gap(item(after_first, is_first=False))
-        first = item(after_first, is_first=True)
-        empty = close if form.shortest == 0 else asm.fail
-        return self.syntax(b"[", self.gap(asm.fork((first, empty))))
+    def _free_value(self) -> Address:
+        """Free JSON comes out the same for every schema, so as a program it is stored once."""
+        writer = type(self)(replace(self._plan, root=ANYTHING), self._style, self._markers)
+        written = writer.finish(writer.value(ANYTHING, writer.asm.done))
+        self._changes |= written.changes
+        return self.asm.link(written.program)
 
 
-class _Braces:
-    """JSON's own `members.Notation`."""
+def _holds_any(literal: str, parts: tuple[str, ...]) -> bool:
+    return is_string(literal) and any(part in json.loads(literal) for part in parts)
 
-    def __init__(self, writer: Writer) -> None:
+
+class _Container:
+    def __init__(self, writer: Writer, opener: bytes, closer: bytes) -> None:
         self._writer = writer
+        self._opener = opener
+        self._closer = closer
 
     def open(self, then: Address) -> Address:
-        return self._writer.syntax(b"{", then)
+        return self._writer.syntax(self._opener, then)
 
     def close(self) -> Address:
-        return self._writer.syntax(b"}", self._writer.asm.done)
+        return self._writer.syntax(self._closer, self._writer.asm.done)
 
     def gap(self, then: Address) -> Address:
         return self._writer.gap(then)
 
     def separator(self, then: Address) -> Address:
-        return self._writer.comma(then)
+        return self._writer.syntax(b",", self._writer.gap(then))
 
-    def member(self, key: str | String, value: Term, then: Address) -> Address:
+
+class _Brackets(_Container):
+    """JSON's own `ArrayNotation`."""
+
+    def __init__(self, writer: Writer) -> None:
+        super().__init__(writer, b"[", b"]")
+
+    def item(self, value: Term, then: Address, reserve: int | None = None) -> Address:
+        writer = self._writer
+        if reserve is None:
+            return writer.value(value, then)
+        return writer.asm.entry(writer.item_notation, writer.value_rule(value), then, reserve)
+
+    def literal_item(self, text: str, then: Address) -> Address:
+        return self._writer.literals((text,), then)
+
+
+class _Braces(_Container):
+    """JSON's own `ObjectNotation`."""
+
+    starts_with_key = True
+
+    def __init__(self, writer: Writer) -> None:
+        super().__init__(writer, b"{", b"}")
+
+    def member(
+        self, key: str | String, value: Term, then: Address, reserve: int | None = None
+    ) -> Address:
         writer = self._writer
         after_colon = writer.gap(writer.value(value, then))
         after_key = writer.gap(writer.syntax(b":", after_colon))
+        if reserve is None:
+            assert isinstance(key, str), "an unnamed key is always an entry"
+            return writer.named_key(key, after_key)
         if isinstance(key, str):
-            return writer.syntax(encode(f'"{escaped(key)}"'), after_key)
-        return writer.asm.call(writer.form(key), after_key)
+            rule = writer.named_key(key, writer.asm.done)
+        else:
+            rule = writer.unnamed_key(key)
+        return writer.asm.entry(writer.key_notation, rule, after_key, reserve)

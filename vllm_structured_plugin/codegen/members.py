@@ -1,52 +1,41 @@
 """Turns an object's form into a rule for its members, in the orders that they may come in.
 
-How one member is spelled is up to a `Notation`: JSON's braces, or a style of XML arguments.
+How one member is spelled is up to a notation: JSON's braces, or a style of a tool's arguments.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Protocol
 
+from vllm_structured_plugin.codegen import any_order
+from vllm_structured_plugin.codegen.notation import ObjectNotation
 from vllm_structured_plugin.constraint import KeyOrder
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.assembler import Assembler
 from vllm_structured_plugin.program.instructions import Address
 from vllm_structured_plugin.schema.forms import Extra, Member, ObjectForm
-from vllm_structured_plugin.schema.terms import String, Term
 
 
-class Notation(Protocol):
-    """Writes the parts of an object."""
-
-    def open(self, then: Address) -> Address: ...
-
-    def close(self) -> Address:
-        """The end of the object, and so of its rule."""
-
-    def gap(self, then: Address) -> Address:
-        """Any white space."""
-
-    def separator(self, then: Address) -> Address:
-        """What stands between two members."""
-
-    def member(self, key: str | String, value: Term, then: Address) -> Address:
-        """`key` is a name, or the shape of the keys that the schema does not name."""
-
-
-def write(asm: Assembler, form: ObjectForm, notation: Notation, order: KeyOrder) -> Address:
+def write(asm: Assembler, form: ObjectForm, notation: ObjectNotation, order: KeyOrder) -> Address:
     """A member that was declared earlier gets a higher address, which drafting relies on."""
-    if order is KeyOrder.DECLARED or not _may_be_reordered(form):
-        return _AsDeclared(asm, form, notation).write()
-    required_orders = [_required_as_declared(form)]
-    if order is KeyOrder.FREE and form.required not in required_orders:
-        required_orders.append(form.required)
-    return _optional_anywhere(asm, form, notation, required_orders)
+    is_any_order = order is KeyOrder.ANY and any_order.is_possible(form, notation)
+    is_scope = form.extras or form.last or (is_any_order and any_order.lacks_bits(form))
+    close = asm.done if is_scope else notation.close()
+    if is_any_order:
+        body = any_order.write(asm, form, notation, close)
+    elif order is KeyOrder.DECLARED or not _may_be_reordered(form):
+        body = _AsDeclared(asm, form, notation, close).write()
+    else:
+        required_orders = [_required_as_declared(form)]
+        if order is not KeyOrder.OPTIONAL_FREE and form.required not in required_orders:
+            required_orders.append(form.required)
+        body = _optional_anywhere(asm, form, notation, close, required_orders)
+    return notation.open(asm.scope(body, notation.close()) if is_scope else body)
 
 
 def is_reordered(form: ObjectForm, order: KeyOrder) -> bool:
     """Whether the order rules out one that `KeyOrder.FREE` would allow."""
-    if order is KeyOrder.FREE:
+    if order in (KeyOrder.FREE, KeyOrder.ANY):
         return False
     can_move_optional = len(form.members) > max(len(form.required), 1)
     if order is KeyOrder.DECLARED and can_move_optional:
@@ -65,15 +54,21 @@ def _required_as_declared(form: ObjectForm) -> tuple[str, ...]:
     return tuple(member.name for member in form.members if member.required)
 
 
-def _unnamed(asm: Assembler, extras: Sequence[Extra], notation: Notation, then: Address) -> Address:
-    return asm.fork([notation.member(extra.key, extra.value, then) for extra in extras])
+def _unnamed(
+    asm: Assembler, extras: Sequence[Extra], notation: ObjectNotation, then: Address, reserve: int
+) -> Address:
+    return asm.fork([notation.member(extra.key, extra.value, then, reserve) for extra in extras])
 
 
 def _optional_anywhere(
-    asm: Assembler, form: ObjectForm, notation: Notation, required_orders: list[tuple[str, ...]]
+    asm: Assembler,
+    form: ObjectForm,
+    notation: ObjectNotation,
+    close: Address,
+    required_orders: list[tuple[str, ...]],
 ) -> Address:
     """The address says which required member is next; the register, which others have come."""
-    extras_rule = _unnamed(asm, form.extras, notation, asm.done)
+    extras_rule = _unnamed(asm, form.extras, notation, asm.done, reserve=0)
     rules = {
         member.name: notation.member(member.name, member.value, asm.done)
         for member in reversed(form.members)
@@ -89,7 +84,6 @@ def _optional_anywhere(
         return asm.fork([entry, *claims])
 
     # Once every required member has come, the object may close, or have unnamed members.
-    close = notation.close()
     satisfied = asm.label()
     extra = asm.call(extras_rule, satisfied) if form.extras else asm.fail
     any_other = or_optional(extra, satisfied)
@@ -110,7 +104,7 @@ def _optional_anywhere(
             asm.bind(before, notation.gap(notation.separator(next_member)))
             after = before
         starts.append(next_member)
-    return notation.open(notation.gap(asm.fork(starts)))
+    return notation.gap(asm.fork(starts))
 
 
 class _AsDeclared:
@@ -120,40 +114,49 @@ class _AsDeclared:
     copy of the code for each count.
     """
 
-    def __init__(self, asm: Assembler, form: ObjectForm, notation: Notation) -> None:
+    def __init__(
+        self, asm: Assembler, form: ObjectForm, notation: ObjectNotation, close: Address
+    ) -> None:
         self._asm = asm
         self._form = form
         self._notation = notation
-        self._close = notation.close()
+        self._close = close
         self._owed = 1 if form.last else 0  # the members that must come after those being written
 
     def write(self) -> Address:
-        asm = self._asm
-        fewest = self._form.fewest
-        unnamed = self._unnamed_members()
         # by_count[n] reads the next member when n have come; the last entry also serves for more.
-        # Unnamed keys may repeat, so all of them together count as one.
-        counts = range(max(fewest, 1) + 1)
-        by_count = [unnamed if count + 1 >= fewest else asm.fail for count in counts]
+        by_count = self._unnamed_members()
         for member in reversed(self._form.members):
             by_count = self._prepend(member, by_count)
             if member.required:
                 self._owed += 1
-        may_be_empty = self._owed == 0 and fewest == 0
-        return self._notation.open(self._close_or(by_count[0], may_close=may_be_empty))
+        may_be_empty = self._owed == 0 and self._form.fewest == 0
+        return self._close_or(by_count[0], may_close=may_be_empty)
 
-    def _unnamed_members(self) -> Address:
-        """Any number of extras, and then one of `last` if there are such."""
+    def _unnamed_members(self) -> list[Address]:
+        """By count: any number of extras, and then one of `last` if there are such."""
         asm = self._asm
+        form = self._form
         notation = self._notation
-        last = _unnamed(asm, self._form.last, notation, notation.gap(self._close))
-        if not self._form.extras:
-            return last
+        highest = max(form.fewest, 1)
+        last = asm.fail
+        if form.last:
+            last = _unnamed(asm, form.last, notation, notation.gap(self._close), form.reserve)
+        if not form.extras:
+            return [last if count + 1 >= form.fewest else asm.fail for count in range(highest + 1)]
+
         after_extra = asm.label()
-        extra = self._counted(_unnamed(asm, self._form.extras, notation, after_extra))
-        entry = asm.fork((last, extra))
-        asm.bind(after_extra, self._after_member(entry, may_close=self._owed == 0))
-        return entry
+        extra = self._counted(_unnamed(asm, form.extras, notation, after_extra, reserve=0))
+        by_count = [asm.fork((last, extra))]
+        asm.bind(after_extra, self._after_member(by_count[0], may_close=self._owed == 0))
+        for count in reversed(range(highest)):
+            if count >= form.fewest:
+                by_count.append(by_count[-1])
+                continue
+            extra = self._counted(_unnamed(asm, form.extras, notation, after_extra, form.reserve))
+            by_count.append(asm.fork((last, extra)) if count + 1 == form.fewest else extra)
+            after_extra = self._after_member(by_count[-1], may_close=False)
+        return by_count[::-1]
 
     def _prepend(self, member: Member, by_count: list[Address]) -> list[Address]:
         """From the entries of what follows the member, those that begin with the member."""

@@ -1,6 +1,6 @@
 """Turns the JSON Schemas of one constraint into rules of one program.
 
-`schema.planner` makes a plan of each, and `json_value` or `xml_arguments` writes that. The result
+`schema.planner` makes a plan of each, and one of `styles` writes that. The result
 is cached, since the same tool appears in many different lists of tools.
 
 A tool that is not strict may be "forgiven": what cannot be enforced of its schema is dropped, and
@@ -16,7 +16,7 @@ from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from vllm_structured_plugin import marks
-from vllm_structured_plugin.codegen import json_value, xml_arguments
+from vllm_structured_plugin.codegen import json_value, styles
 from vllm_structured_plugin.compile_limits import Limits
 from vllm_structured_plugin.constraint import Change, JsonStyle
 from vllm_structured_plugin.errors import Problem, RefusalError
@@ -75,7 +75,7 @@ class Linker:
         notation: str = "json",
         locate: Callable[[Problem], Problem] = lambda problem: problem,
     ) -> Address:
-        """`notation` is "json" or one of `xml_styles`. `locate` places a problem in the request."""
+        """`notation` is one of `styles`. `locate` places a problem in the request."""
         try:
             compiled = _compile(schema, style, self._limits, notation)
         except RefusalError as error:  # go on, so that one refusal names every tool at fault
@@ -157,10 +157,7 @@ def _compile_anew(schema: Json, style: JsonStyle, limits: Limits, notation: str)
 
     def write(plan: Plan) -> _Compiled:
         with metered(limits.max_expanded_size):
-            if notation == "json":
-                written = json_value.for_plan(plan, style)
-            else:
-                written = xml_arguments.for_plan(plan, style, notation)
+            written = styles.for_plan(plan, style, notation)
         return _Compiled(
             written.program,
             written.changes,

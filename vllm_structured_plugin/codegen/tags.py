@@ -6,15 +6,16 @@ or a grammar. One that this file cannot write goes to xgrammar instead.
 
 from __future__ import annotations
 
+import json
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from vllm_structured_plugin import marks
-from vllm_structured_plugin.codegen import free_text, gbnf, patterns, regular, schemas, xml_styles
+from vllm_structured_plugin.codegen import free_text, gbnf, patterns, regular, schemas, styles
 from vllm_structured_plugin.codegen.tag_syntax import Format
 from vllm_structured_plugin.compile_limits import Limits
 from vllm_structured_plugin.constraint import JsonStyle
@@ -56,8 +57,7 @@ def _is_supported_part(part: Format) -> bool:
         case "tag":  # an object in one of these is a token format
             return not isinstance(fields["begin"], dict) and not isinstance(fields["end"], dict)
         case "json_schema":
-            style = fields.get("style", "json")
-            return (style == "json" or style in xml_styles.STYLES) and not fields.get("excludes")
+            return fields.get("style", "json") in styles.NAMES
         case "grammar":
             return fields.get("syntax") != "lark" and gbnf.is_supported(fields["grammar"])
     return "token" not in part.kind
@@ -73,11 +73,22 @@ def for_tag(root: Format, style: JsonStyle, limits: Limits) -> schemas.Linked:
 def style_of(part: Format, style: JsonStyle) -> JsonStyle:
     """For a schema in a tag, which is a tool's arguments unless it is marked as the answer."""
     own_whitespace = part.fields.get("max_whitespace_cnt", op.UNLIMITED)
+    may_reorder = part.fields.get("any_order", False) and not style.strict_key_order
     return replace(
         style,
+        any_key_order=style.any_key_order or may_reorder,
+        excludes=tuple(dict.fromkeys(_as_characters(part.fields.get("excludes", ())))),
         max_whitespace=min(style.max_whitespace, own_whitespace),
         is_arguments=not marks.is_answer(part.fields["json_schema"]),
     )
+
+
+def _as_characters(excludes: Iterable[str]) -> Iterator[str]:
+    """They are given as the output would hold them, which in JSON may be as escapes."""
+    for text in excludes:
+        yield text
+        with suppress(ValueError):
+            yield json.loads(f'"{text}"')
 
 
 def within(part: Format, field: str, problem: Problem) -> Problem:

@@ -2,29 +2,35 @@
 
 In the style `qwen_xml`, {"city": "Oslo", "days": [1]} is written as
 `<parameter=city>Oslo</parameter><parameter=days>[1]</parameter>`. Strings are bare, and every other
-value is JSON. `xml_styles` lists the styles.
+value is JSON. `xml_styles` lists the styles, and `xml_trees` adds what those need that nest.
 """
 
 from __future__ import annotations
 
 import json
+from dataclasses import replace
 
-from vllm_structured_plugin.codegen import free_text, json_value, loops, regular
+from vllm_structured_plugin.codegen import bare_text, json_value, regular
 from vllm_structured_plugin.codegen.json_value import Writer, Written
-from vllm_structured_plugin.codegen.xml_styles import STYLES, XmlStyle
+from vllm_structured_plugin.codegen.xml_styles import XmlStyle
 from vllm_structured_plugin.constraint import JsonStyle
 from vllm_structured_plugin.errors import Problem, RefusalError
-from vllm_structured_plugin.meter import cached
+from vllm_structured_plugin.program import entries
 from vllm_structured_plugin.program import instructions as op
-from vllm_structured_plugin.program.assembler import Assembler
 from vllm_structured_plugin.program.instructions import Address
-from vllm_structured_plugin.program.program import Program
-from vllm_structured_plugin.regular import automata, charset, regex
-from vllm_structured_plugin.regular.dialect import Dialect
-from vllm_structured_plugin.regular.regex import Language
-from vllm_structured_plugin.schema import strings
+from vllm_structured_plugin.schema import examples
 from vllm_structured_plugin.schema.blame import blamed
-from vllm_structured_plugin.schema.forms import Form, ListForm, Literals, ObjectForm, Plan, SetForm
+from vllm_structured_plugin.schema.forms import (
+    Extra,
+    Form,
+    ListForm,
+    Literals,
+    Member,
+    ObjectForm,
+    Plan,
+    SetForm,
+)
+from vllm_structured_plugin.schema.object_layout import FEW_KEYS
 from vllm_structured_plugin.schema.terms import Number, String, Term
 
 _LEAST_GAP = 8  # these formats need line ends even where JSON may have no white space
@@ -32,40 +38,8 @@ _JSON_TYPES = {Number: "number", ListForm: "array", SetForm: "array", ObjectForm
 
 # Patterns for the texts that a parser reads back unchanged.
 _KEY = r'[^\s<>"]+'
-_ANY_TEXT = "(?s).*"
 _NO_BLANK_AT_EITHER_END = r"(?s)(?!\s).*(?<!\s)"
 _NO_LINE_END_AT_EITHER_END = r"(?s)(?!\n).*(?<!\n)"
-
-
-def for_plan(plan: Plan, style: JsonStyle, style_name: str) -> Written:
-    xml_style = STYLES[style_name]
-    writer = Writer(plan, style, xml_style.markers)
-    notation = _Elements(writer, plan, xml_style, max(style.max_whitespace, _LEAST_GAP))
-    objects = json_value.root_objects(plan)
-    if not objects:
-        reason = f"must allow an object, to be written as {style_name}."
-        raise RefusalError(Problem("invalid", reason, ""))
-    return writer.finish(writer.asm.fork([writer.members(form, notation) for form in objects]))
-
-
-@cached(regular.CACHE_BYTES)
-def _bare_text(shape: String, pattern: str) -> Program:
-    """The strings of the shape that match the pattern, with no quotes or escapes."""
-    texts = strings.language(shape)
-    matching = automata.intersect(
-        texts.automaton, regex.automaton(pattern, Dialect.PYTHON, whole=True)
-    )
-    if not matching.has_path(texts.longest):
-        reason = "asks for a key or a string that cannot be written in this style of tag."
-        raise RefusalError(Problem("unsupported", reason, ""))
-    return regular.for_language(Language(matching, longest=texts.longest))
-
-
-@cached(regular.CACHE_BYTES)
-def _free_text(markers: tuple[str, ...]) -> Program:
-    asm = Assembler()
-    excludes = [marker.encode() for marker in markers]
-    return asm.finish(free_text.write(asm, op.PROSE, {}, excludes, asm.done))
 
 
 def _has_strings(form: Form) -> bool:
@@ -83,19 +57,43 @@ def _json_type(literal: str) -> str:
     return "null" if literal == "null" else "number"
 
 
-class _Elements:
-    """The `members.Notation` of an XML style.
+def _with_few_keys_named(form: ObjectForm) -> ObjectForm:
+    """The markup before a key would be a dead end once all such keys are used up."""
+    members = list(form.members)
+    extras: list[Extra] = []
+    for extra in form.extras:
+        names = examples.texts(extra.key, FEW_KEYS + form.fewest)
+        if len(names) < FEW_KEYS + form.fewest:
+            members += (Member(name, extra.value, required=False) for name in names)
+        else:
+            extras.append(extra)
+    once_each = {member.name: member for member in members}
+    return replace(form, members=tuple(once_each.values()), extras=tuple(extras))
+
+
+class Elements:
+    """The `ObjectNotation` of an XML style.
 
     The methods for values return addresses that stand right after the key, since the markup
     between a key and its value may name the value's type.
     """
 
-    def __init__(self, writer: Writer, plan: Plan, style: XmlStyle, longest_gap: int) -> None:
-        self._writer = writer
-        self._asm = writer.asm
+    starts_with_key = False
+
+    def __init__(self, plan: Plan, json_style: JsonStyle, style: XmlStyle) -> None:
+        self._writer = Writer(plan, json_style, style.markers)
+        self._asm = self._writer.asm
         self._plan = plan
         self._style = style
-        self._gap_rule = writer.asm.link(regular.for_gap(None, longest_gap))
+        longest_gap = max(json_style.max_whitespace, _LEAST_GAP)
+        self._gap_rule = self._asm.link(regular.for_gap(None, longest_gap))
+
+    def write(self, style_name: str) -> Written:
+        objects = json_value.root_objects(self._plan)
+        if not objects:
+            reason = f"must allow an object, to be written as {style_name}."
+            raise RefusalError(Problem("invalid", reason, ""))
+        return self._writer.finish(self._asm.fork([self._object(form) for form in objects]))
 
     def open(self, then: Address) -> Address:
         return then
@@ -109,11 +107,20 @@ class _Elements:
     def separator(self, then: Address) -> Address:
         return then
 
-    def member(self, key: str | String, value: Term, then: Address) -> Address:
+    def member(
+        self, key: str | String, value: Term, then: Address, reserve: int | None = None
+    ) -> Address:
         after_key = self._value(value, self._markup(self._style.closing, then))
+        return self._key(key, after_key, reserve)
+
+    def _object(self, form: ObjectForm) -> Address:
+        return self._writer.members(_with_few_keys_named(form), self)
+
+    def _key(self, key: str | String, then: Address, reserve: int | None) -> Address:
         if isinstance(key, str):
-            return self._markup(self._style.before_key + key, after_key)
-        any_key = self._asm.call(self._text_rule(key, _KEY), after_key)
+            return self._markup(self._style.before_key + key, then)
+        rule = self._text_rule(self._writer.writable_keys(key), _KEY)
+        any_key = self._asm.entry(entries.BARE_KEY, rule, then, reserve or 0)
         return self._markup(self._style.before_key, any_key)
 
     def _value(self, term: Term, closing: Address) -> Address:
@@ -129,12 +136,12 @@ class _Elements:
                 options += self._literals(form, closing, may_be_string=may_be_string)
             else:
                 json_type = _JSON_TYPES[type(form)]
-                options.append(self._json(json_type, form, closing, may_be_string=may_be_string))
+                options.append(self._other(json_type, form, closing, may_be_string=may_be_string))
         return self._asm.fork(options)
 
     def _strings(self, shape: String, closing: Address) -> list[Address]:
         if shape == String():
-            rule = self._asm.link(_free_text(self._style.markers))
+            rule = self._asm.link(bare_text.without(self._writer.avoided))
             return [self._after_key("string", self._asm.call(rule, closing))]
         if (large := self._large_pattern(shape)) is not None:
             if self._style.pads_text:
@@ -143,19 +150,17 @@ class _Elements:
         shape = self._writer.writable_strings(shape)
         if self._style.strips_text:
             return [self._string(self._text_rule(shape, _NO_BLANK_AT_EITHER_END), closing)]
-        any_text = self._text_rule(shape, _ANY_TEXT)
+        any_text = self._text_rule(shape, bare_text.ANY_TEXT)
         if not self._style.pads_text:
             return [self._string(any_text, closing)]
         needs_no_padding = self._text_rule(shape, _NO_LINE_END_AT_EITHER_END)
         return [self._string(needs_no_padding, closing), self._padded_string(any_text, closing)]
 
     def _large_pattern(self, shape: String) -> Address | None:
-        """Loops cannot look for a marker, so they leave out the character that starts one."""
         if self._style.strips_text:
             return None
-        openers = charset.of("".join(marker[0] for marker in self._style.markers))
-        texts = strings.expression(shape, but=openers)
-        return None if texts is None else self._asm.link(loops.for_text(texts))
+        text = bare_text.of_large_pattern(shape, self._writer.avoided)
+        return None if text is None else self._asm.link(text)
 
     def _padded_string(self, rule: Address, closing: Address) -> Address:
         """The parser takes one line end off each side, so a string's own need padding."""
@@ -163,13 +168,12 @@ class _Elements:
         return self._after_key("string", padded)
 
     def _literals(self, form: Literals, closing: Address, *, may_be_string: bool) -> list[Address]:
-        self._writer.check_literals(form.texts)
         by_type: dict[str, list[str]] = {}
-        for literal in form.texts:
+        for literal in self._writer.writable_literals(form.texts):
             by_type.setdefault(_json_type(literal), []).append(literal)
         texts = [json.loads(literal).encode() for literal in by_type.pop("string", ())]
         options = [
-            self._json(json_type, Literals(tuple(literals)), closing, may_be_string=may_be_string)
+            self._other(json_type, Literals(tuple(literals)), closing, may_be_string=may_be_string)
             for json_type, literals in by_type.items()
         ]
         if texts:
@@ -177,9 +181,10 @@ class _Elements:
             options.append(self._string(rule, closing))
         return options
 
-    def _json(
+    def _other(
         self, json_type: str, form: Form, closing: Address, *, may_be_string: bool
     ) -> Address:
+        """A value that is no string."""
         blanks = self._padding if may_be_string else self.gap
         value = self._asm.call(self._writer.form(form), blanks(closing))
         return self._after_key(json_type, blanks(value))
@@ -205,7 +210,7 @@ class _Elements:
         return self._markup(before_gap, self.gap(self._markup(after_gap, value)))
 
     def _text_rule(self, shape: String, pattern: str) -> Address:
-        return self._asm.link(_bare_text(shape, pattern))
+        return self._asm.link(bare_text.matching(shape, pattern))
 
     def _markup(self, text: str, then: Address) -> Address:
         return self._asm.literal(op.MARKUP, text.encode(), then)

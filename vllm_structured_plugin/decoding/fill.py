@@ -1,7 +1,8 @@
 """Fills the masks of one step.
 
 One call of the table's kernel finds the masks of all requests that are in the table, and writes
-only their ids. The others, on a grammar library or failed, get whole rows, one at a time.
+only their ids. A request that is in a set or a map then takes the repeats out of its rows.
+The others, on a grammar library or failed, get whole rows, one at a time.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vllm_structured_plugin.decoding.cursor import PADDING, Cursor
+from vllm_structured_plugin.decoding.distinct import branches
 from vllm_structured_plugin.decoding.mirror import Mirror, RequestRows
 from vllm_structured_plugin.decoding.table_cursor import TableCursor
 from vllm_structured_plugin.table.bits import set_bit
@@ -58,6 +60,7 @@ class Filler:
         self._spent_before_clear = 0
         self._padding = (PADDING,) * drafts
         self._make_room(most_requests)
+        branches.of(table.vocabulary)
 
     def fill(self, step: Step) -> None:
         """Begins the mirror's step. Never raises for a constraint's sake.
@@ -96,8 +99,9 @@ class Filler:
         self._spent_before_clear = 0
         work_limit = table.fuel_per_mask * self.stride
         most_spent = table.fuel  # for all we know, if the kernel raises
+        watched = done  # likewise
         try:
-            misses, most_spent, self.table_bytes = table.fill(
+            misses, most_spent, watched, self.table_bytes = table.fill(
                 plan, self.mirror.outbox, first_row, work_limit
             )
             self.misses += misses
@@ -115,11 +119,20 @@ class Filler:
             for line in np.flatnonzero(spent > work_limit).tolist():
                 step.cursors[span.start + line].overran(spent[line] / work_limit, TOO_COMPLEX)
 
+        if watched:
+            for line in plan[:done, calls.WATCHED].nonzero()[0].tolist():
+                self._narrow(step, span.start + line)
         for index in outside_table:
             if index < span.start + done:
                 reasoning = step.reasoning.get(index, NOT_REASONING)
                 self._fill_one(step.cursors[index], reasoning, self.rows_of(step, index))
         return done, is_full
+
+    def _narrow(self, step: Step, index: int) -> None:
+        cursor = step.cursors[index]
+        assert isinstance(cursor, TableCursor), "no other cursor has a state"
+        first_fed, first_masked, _ = step.reasoning.get(index, NOT_REASONING)
+        cursor.narrow(self.rows_of(step, index), first_fed, first_masked)
 
     def _plan(self, step: Step, span: range) -> tuple[NDArray[np.int64], list[int]]:
         """The kernel's input for as many requests as fit the table, and those it will leave out.
@@ -140,9 +153,9 @@ class Filler:
                     first_fed, first_masked, forbidden = reasoning[index]
                     free_mask = self._table.all_but(forbidden)
                     lines += (state, cursor.tokens_left, first_fed, first_masked, free_mask, 0)
-                    lines.append(cursor.family_number)
+                    lines += (cursor.family_number, 0)
                 else:
-                    lines += (state, cursor.tokens_left, 0, 0, NO_MASK, 0, cursor.family_number)
+                    lines += (state, cursor.tokens_left, 0, 0, NO_MASK, 0, cursor.family_number, 0)
                 if width:
                     drafts = all_drafts[index]
                     lines += drafts if len(drafts) == width else (*drafts, *self._padding)[:width]

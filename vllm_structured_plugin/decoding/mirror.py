@@ -164,14 +164,14 @@ class RequestRows:
         self.drafts = drafts
         self._mirror = mirror
         self._first = index * stride
-        self._count = stride
+        self.count = stride
 
     def walk(self) -> Iterator[tuple[int, int]]:
         """Each position that sampling can reach, with the draft that its row judges.
 
         The caller may edit the row first. The walk ends at one that forbids its draft.
         """
-        drafts = (*self.drafts, PADDING)[: self._count]
+        drafts = (*self.drafts, PADDING)[: self.count]
         for position, draft in enumerate(drafts):
             yield position, draft
             if draft == PADDING or not self.allows(position, draft):
@@ -193,4 +193,4 @@ class RequestRows:
         return self._mirror.overwrite(self._first + position)
 
     def allow_all_from(self, position: int) -> None:
-        self._mirror.outbox.ids[self._first + position : self._first + self._count] = UNMASKED
+        self._mirror.outbox.ids[self._first + position : self._first + self.count] = UNMASKED

@@ -7,6 +7,10 @@ from functools import partial
 from typing import TypeVar
 
 from vllm_structured_plugin.decoding.cursor import Cursor
+from vllm_structured_plugin.decoding.distinct.ledger import Ledger
+from vllm_structured_plugin.decoding.distinct.places import Place
+from vllm_structured_plugin.decoding.distinct.watcher import Watcher
+from vllm_structured_plugin.decoding.mirror import RequestRows
 from vllm_structured_plugin.errors import MatchError
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.program import Program
@@ -33,9 +37,11 @@ class TableCursor(Cursor):
 
     Its state is NO_STATE until its first use, and again after each clear of the table, when
     `_saved` stands in for it. `_enter` puts it back.
+
+    Within a set or a map it also keeps a ledger of what it has written: see `distinct/`.
     """
 
-    __slots__ = ("_has_budget", "_trail", "table")
+    __slots__ = ("_has_budget", "_ledger", "_trail", "table")
 
     def __init__(
         self, table: Table, program: Program, ends: frozenset[int], budget: int | None = None
@@ -45,6 +51,7 @@ class TableCursor(Cursor):
         self.program = program
         self._saved: SavedState | None = None
         self._trail: list[StateId] = []  # the state before each token since the latest clear
+        self._ledger: Ledger | None = None  # until the output comes to a scope
         self._has_budget = budget is not None
         self.tokens_left = op.UNLIMITED if budget is None else budget
         self._steered_at: int | None = None  # the first token whose mask the budget narrowed
@@ -54,15 +61,20 @@ class TableCursor(Cursor):
         state = self.state
         if not state or (self._has_budget and self._may_be_steered(tokens)):
             return self._accept_carefully(tokens)
-        advance = self.table.advance
+        advance = self.table.advance_outside_scopes
         trail = self._trail
         trail_length = len(trail)
         try:
             for token in tokens:
                 trail.append(state)
-                state = advance(state, token)
-                if state == DEAD or token in self.ends:
+                if token in self.ends:
                     break
+                state = advance(state, token)
+                if state == DEAD:
+                    index = len(self._tokens) + len(trail) - trail_length - 1
+                    state = self._follow(token, index, trail[-1])
+                    if state == DEAD:
+                        break
             else:
                 self.state = state
                 self._tokens += tokens
@@ -72,6 +84,8 @@ class TableCursor(Cursor):
         except _LEFT_TO_CAREFUL:
             pass
         del trail[trail_length:]
+        if self._ledger and not self._ledger.rollback_to(len(self._tokens)):
+            self._replay()
         return self._accept_carefully(tokens)
 
     def rollback(self, count: int) -> None:
@@ -83,7 +97,8 @@ class TableCursor(Cursor):
             self.tokens_left += count
         if self._steered_at is not None and self._steered_at >= len(self._tokens):
             self._steered_at = None
-        if count <= len(self._trail):
+        has_ledger_followed = not self._ledger or self._ledger.rollback_to(len(self._tokens))
+        if has_ledger_followed and count <= len(self._trail):
             self.state = self._trail[-count]
             del self._trail[-count:]
         else:
@@ -93,12 +108,20 @@ class TableCursor(Cursor):
         def count(state: StateId) -> int:
             if self.table.status(state) == FINISHED:
                 return 0
-            advance = self.table.advance
+            advance = self.table.advance_outside_scopes
             known = len(self.vocabulary.pieces)
+            place = None  # from the first token on that is in a scope
             for index, token in enumerate(tokens):
-                state = advance(state, token) if 0 <= token < known else DEAD
-                if state == DEAD:
+                if not 0 <= token < known:
                     return index
+                target = DEAD if place else advance(state, token)
+                if target == DEAD:
+                    follower = Watcher.of(self.table).follower
+                    place = follower.after_token(place or self._place(state), token)
+                    if place is None:
+                        return index
+                    target = place[0]
+                state = target
                 if token in self.ends and self.table.status(state) == FINISHED:
                     return index + 1
             return len(tokens)
@@ -106,7 +129,30 @@ class TableCursor(Cursor):
         return self.ask(count, if_failed=0)
 
     def fill(self, row: Row) -> None:
-        self.ask(lambda state: self.table.write_mask(state, self.tokens_left, row), if_failed=None)
+        def write(state: StateId) -> None:
+            watcher = Watcher.of(self.table)
+            watcher.refuel()
+            place = self._place(state)
+            narrowing = watcher.narrowing(place, self.tokens_left)
+            self.table.write_mask(state, (narrowing or self).tokens_left, row)
+            if narrowing:
+                watcher.apply(narrowing, place, row)
+
+        self.ask(write, if_failed=None)
+
+    def narrow(self, rows: RequestRows, first_fed: int, first_masked: int) -> None:
+        """Take the repeats out of the rows that the table has filled for it."""
+
+        def narrow_from(state: StateId) -> None:
+            watcher = Watcher.of(self.table)
+            watcher.narrow(self._place(state), self.tokens_left, rows, first_fed, first_masked)
+            if watcher.fuel_spent > self.table.fuel_per_mask * rows.count:
+                work_limits = watcher.fuel_spent / (self.table.fuel_per_mask * rows.count)
+                self.overran(work_limits, TOO_COMPLEX)
+
+        self.ask(narrow_from, if_failed=None)
+        if self._failure:
+            rows.allow_all_from(0)
 
     @property
     def is_finished(self) -> bool:
@@ -208,7 +254,9 @@ class TableCursor(Cursor):
             for count, token in enumerate(tokens):
                 if self.table.is_steered(state, self.tokens_left - count):
                     return True
-                state = self.table.advance(state, token)
+                state = self.table.advance_outside_scopes(state, token)
+                if state == DEAD:
+                    return True
         except _LEFT_TO_CAREFUL:
             return True
         return False
@@ -229,24 +277,49 @@ class TableCursor(Cursor):
 
     def _take(self, token: int, state: StateId) -> StateId:
         """The state after the next token. Notes it, if it is the first to be steered."""
-        target = self._after(token, state)
-        may_be_first = self._has_budget and self._steered_at is None and target != DEAD
-        if may_be_first and self.table.is_steered(state, self.tokens_left):
+        is_first = self._has_budget and self._steered_at is None and self._is_steered(state)
+        target = self._after(token, len(self._tokens), state)
+        if is_first and target != DEAD:
             self._steered_at = len(self._tokens)
         return target
+
+    def _is_steered(self, state: StateId) -> bool:
+        if self.table.is_steered(state, self.tokens_left):
+            return True
+        watcher = Watcher.of(self.table)
+        watcher.refuel()
+        narrowing = watcher.narrowing(self._place(state), self.tokens_left)
+        return narrowing is not None and narrowing.is_steered
 
     def _replay(self) -> None:
         """Find the way from the start again, as a clear has taken the trail."""
         self.state = NO_STATE
         self._saved = None
         self._trail = []
-        for token in self._tokens:
-            self._move_to(self.ask(partial(self._after, token), if_failed=DEAD))
+        self._ledger = None
+        for index, token in enumerate(self._tokens):
+            self._move_to(self.ask(partial(self._after, token, index), if_failed=DEAD))
 
-    def _after(self, token: int, state: StateId) -> StateId:
+    def _after(self, token: int, index: int, state: StateId) -> StateId:
+        """The state after the token with that index in the output."""
         if not 0 <= token < len(self.vocabulary.pieces):
             return DEAD
-        return self.table.advance(state, token)
+        target = self.table.advance_outside_scopes(state, token)
+        return self._follow(token, index, state) if target == DEAD else target
+
+    def _follow(self, token: int, index: int, state: StateId) -> StateId:
+        """The same for a token that may be in a scope, which the ledger must know of."""
+        follower = Watcher.of(self.table).follower
+        ledger = self._ledger = self._ledger or Ledger()
+        place = follower.after_token(ledger.place(follower, state), token)
+        if place is None:
+            return DEAD
+        ledger.move_to(place, index)
+        return place[0]
+
+    def _place(self, state: StateId) -> Place:
+        follower = Watcher.of(self.table).follower
+        return self._ledger.place(follower, state) if self._ledger else follower.start(state)
 
     def _move_to(self, state: StateId) -> None:
         if not self._failure:

@@ -73,14 +73,14 @@ class Assembler:
     def call(self, rule: Address, then: Address) -> Address:
         return self.emit(op.CALL, rule - len(self._code), 0, then)
 
-    def fork(self, options: Iterable[Address]) -> Address:
-        """Any one of the options."""
+    def fork(self, options: Iterable[Address], *, may_run_out: bool = False) -> Address:
+        """Any one of the options. If the short ones `may_run_out`, steering expects the longest."""
         entry = self.fail
         for option in tuple(options):  # a generator may write code, which comes before the forks
             if entry == self.fail:
                 entry = option
             elif option != self.fail:
-                entry = self.emit(op.FORK, option - len(self._code), 0, entry)
+                entry = self.emit(op.FORK, option - len(self._code), int(may_run_out), entry)
         return entry
 
     def repeat(
@@ -111,7 +111,7 @@ class Assembler:
         """A promise about the text that may follow. `instructions` explains the kinds."""
         return self.emit(op.SHORTCUT, op.shortcut_operand(kind, margin, horizon), longest, then)
 
-    # The register, as a counter or as a set of bits
+    # The register, as a counter, a set of bits or a remainder
 
     def count(self, limit: int | None, then: Address, add: int = 1) -> Address:
         """Go on if the count is below the limit, and add to it. With no limit, count nothing."""
@@ -121,12 +121,26 @@ class Assembler:
             return self.fail
         return self.emit(op.COUNT, limit, add, then)
 
-    def claim(self, bit: int, then: Address, *, extra_distance: int = 0) -> Address:
+    def claim(self, bit: int, then: Address) -> Address:
         """Go on if the bit is clear, and set it."""
-        return self.emit(op.CLAIM, bit, extra_distance, then)
+        return self.emit(op.CLAIM, bit, 0, then)
 
     def if_fewer_claimed(self, limit: int, then: Address) -> Address:
         return self.emit(op.FEWER, limit, 0, then)
+
+    def add_modulo(self, addend: int, modulus: int, then: Address) -> Address:
+        return self.emit(op.REMAINDER, modulus, addend % modulus, then)
+
+    # Values that must differ
+
+    def scope(self, rule: Address, then: Address) -> Address:
+        """Call a rule within which no two entries are equal."""
+        return self.call(rule, self.emit(op.END_SCOPE, 0, 0, then))
+
+    def entry(self, notation: int, rule: Address, then: Address, reserve: int) -> Address:
+        """Call a rule that reads an entry of the nearest scope."""
+        end = self.emit(op.END_ENTRY, notation, reserve, then)
+        return self.emit(op.BEGIN_ENTRY, notation, 0, self.call(rule, end))
 
     # Reading
 

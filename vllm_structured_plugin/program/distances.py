@@ -78,8 +78,11 @@ def _distance_of(code: array[int], address: Address, onward: int) -> int:
     opcode = code[address + op.OP]
     if op.reads_a_byte(opcode):
         return onward + 1
-    if opcode == op.CLAIM:
-        return onward + code[address + op.B]
+    if opcode == op.END_ENTRY:
+        return onward + op.entry_reserve(code, address)
+    if opcode == op.FORK and code[address + op.B]:
+        ways = op.target_address(code, address), op.next_address(code, address)
+        return max(code[way + op.DISTANCE] for way in ways)
     if opcode == op.CALL:
         # Both parts count, so this is at least _FAR until the search has reached both.
         rule = op.target_address(code, address)

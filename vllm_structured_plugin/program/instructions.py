@@ -13,7 +13,8 @@ Whoever writes a program sees to it that:
 - every thread can be completed, or else a mask would lead into a dead end;
 - an ALSO stands right after a reading instruction or another ALSO, and nothing jumps to it;
 - from a SHORTCUT, every path reads a byte before it comes to another SHORTCUT or leaves the rule;
-- a rule uses its register either as a count or as a set of at most `REGISTER_BITS` bits.
+- a rule uses its register as a count, as a remainder, or as a set of at most `REGISTER_BITS` bits;
+- an entry is never empty, the byte after it is no part of it, and punctuation comes before the next.
 
 Two things run programs, and a new opcode must be added to both: `interpreter.py`, and
 `table/kernels/closure.py`. `distances.py` and `printer.py` must know of it too. An opcode may not
@@ -50,16 +51,24 @@ TEXT = 5  # free text outside all tags
 ALSO = 6  # one more range, with a NEXT of its own, for the reading instruction above
 
 # The others read nothing.
-FORK = 7  # go on at both A and NEXT
+FORK = 7  # go on at both A and NEXT. With a B of 1, its DISTANCE is that of the longer way.
 JUMP = 8
 CALL = 9  # run the rule at A with a register of 0, then go on at NEXT
 RETURN = 10
 COUNT = 11  # go on if the register is below A, and add B to it
 FEWER = 12  # go on if fewer than A bits of the register are set
-CLAIM = 13  # go on if bit A of the register is clear, and set it. B is added to DISTANCE.
+CLAIM = 13  # go on if bit A of the register is clear, and set it
 FAIL = 14
 SHORTCUT = 15
 IMPORT = 16  # go on at the entry of the program's import number A; linking makes it a JUMP
+REMAINDER = 17  # add B to the register, modulo A
+
+# A *scope* is a set or a map, and its *entries* are the items or the keys, which must all differ.
+# What they are depends on one request's output, so a state knows only where they begin and end.
+# `decoding/distinct/` does the rest. To the mask table, each of these is a jump.
+END_SCOPE = 18  # a CALL that comes back here runs a scope
+BEGIN_ENTRY = 19  # the CALL of an entry follows. A is the notation, as in `entries.py`.
+END_ENTRY = 20  # that CALL comes back here. A is the same, and B is what `entry_reserve` says.
 
 # A shortcut is a jump that says what the code after it accepts. Inside a JSON string, for example,
 # nearly every token is allowed. The shortcut promises so, and the mask table then takes those
@@ -81,7 +90,7 @@ MARGINS = 2**31 // (KINDS * HORIZONS)  # and a margin below this
 REGISTER_BITS = 62  # the table keeps a register, and a flag, in a signed 64-bit integer
 UNLIMITED = 2**31 - 1  # the most that a field can hold
 WHITESPACE = " \t\n\r"  # JSON's
-OPENERS = b"<[{"
+OPENERS = b"<[]{"  # the first bytes of most markers
 # Line separators are among these because a regex's dot does not match them in JavaScript, and
 # U+0085 and U+FEFF because Python and JavaScript disagree on whether they are white space.
 NOT_PLAIN = '"\\\u2028\u2029\x85\ufeff' + "".join(map(chr, range(32)))
@@ -100,6 +109,15 @@ def reads_a_byte(opcode: int) -> bool:
 
 def is_free_text(role: int) -> bool:
     return PROSE <= role <= TEXT
+
+
+def bounds_an_entry(opcode: int) -> bool:
+    return opcode >= BEGIN_ENTRY
+
+
+def entry_reserve(code: Code, address: Address) -> int:
+    """Of an entry that must come: how many more tokens it may take if the shortest is used up."""
+    return code[address + B]
 
 
 def next_address(code: Code, address: Address) -> Address:
@@ -144,6 +162,8 @@ def shortcut_limit(code: Code, address: Address) -> int:
 KERNEL_FUNCTIONS = (
     reads_a_byte,
     is_free_text,
+    bounds_an_entry,
+    entry_reserve,
     next_address,
     target_address,
     is_tail_call,

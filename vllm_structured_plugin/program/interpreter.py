@@ -1,21 +1,32 @@
 """Runs a program the plain way: slowly, with no table and nothing to load.
 
-`check` traces texts with it, and the tests hold the mask table to it.
+`check` traces texts with it, and the tests hold the mask table to it. It forbids a repeated entry
+only at its last byte, where a mask also forbids what can lead to nothing else.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple, TypeAlias
 
+from vllm_structured_plugin.program import entries
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.instructions import Address
 from vllm_structured_plugin.program.program import Program, flattened
+
+
+class _Scope(NamedTuple):
+    values: frozenset[bytes] = frozenset()  # of the entries that have ended
+    text: bytes | None = None  # of the one that is open
+
+    def after(self, byte: int) -> _Scope:
+        return self if self.text is None else _Scope(self.values, self.text + bytes([byte]))
 
 
 class _Thread(NamedTuple):
     address: Address
     register: int
     caller: _Thread | None  # what it becomes when its rule returns
+    scopes: tuple[_Scope, ...] = ()  # outermost first; a caller has none of its own
 
 
 # The threads that wait for a byte. None is among them if one has returned from the program.
@@ -31,7 +42,12 @@ class Interpreter:
         """Empty if the byte is forbidden."""
         code = self._code
         moved: list[_Thread | None] = [
-            _Thread(op.next_address(code, address), thread.register, thread.caller)
+            _Thread(
+                op.next_address(code, address),
+                thread.register,
+                thread.caller,
+                tuple(scope.after(byte) for scope in thread.scopes),
+            )
             for thread in filter(None, state)
             for address in op.range_addresses(code, thread.address)
             if code[address + op.A] <= byte <= code[address + op.B]
@@ -68,26 +84,39 @@ class Interpreter:
     def _successors(self, thread: _Thread) -> list[_Thread | None]:
         """What the thread becomes by an instruction that reads nothing."""
         code = self._code
-        address, register, caller = thread
+        address, register, caller, scopes = thread
         operand = code[address + op.A]
         then = op.next_address(code, address)
+        onward = _Thread(then, register, caller, scopes)
         match code[address + op.OP]:
             case op.RETURN:
-                return [caller]
+                return [caller and caller._replace(scopes=scopes)]
             case op.CALL if op.is_tail_call(code, address):
-                return [_Thread(op.target_address(code, address), 0, caller)]
+                return [_Thread(op.target_address(code, address), 0, caller, scopes)]
             case op.CALL:
+                if code[then + op.OP] == op.END_SCOPE:
+                    scopes = (*scopes, _Scope())
                 after_call = _Thread(then, register, caller)
-                return [_Thread(op.target_address(code, address), 0, after_call)]
+                return [_Thread(op.target_address(code, address), 0, after_call, scopes)]
             case op.FORK:
-                other = op.target_address(code, address)
-                return [_Thread(then, register, caller), _Thread(other, register, caller)]
+                return [onward, onward._replace(address=op.target_address(code, address))]
             case op.JUMP | op.SHORTCUT:
-                return [_Thread(then, register, caller)]
+                return [onward]
             case op.COUNT if register < operand:
-                return [_Thread(then, register + code[address + op.B], caller)]
+                return [onward._replace(register=register + code[address + op.B])]
             case op.FEWER if register.bit_count() < operand:
-                return [_Thread(then, register, caller)]
+                return [onward]
             case op.CLAIM if not register & (1 << operand):
-                return [_Thread(then, register | (1 << operand), caller)]
+                return [onward._replace(register=register | (1 << operand))]
+            case op.REMAINDER:
+                return [onward._replace(register=(register + code[address + op.B]) % operand)]
+            case op.END_SCOPE:
+                return [onward._replace(scopes=scopes[:-1])]
+            case op.BEGIN_ENTRY:
+                return [onward._replace(scopes=(*scopes[:-1], _Scope(scopes[-1].values, b"")))]
+            case op.END_ENTRY:
+                values, text = scopes[-1]
+                value = entries.value_of(entries.whole_lexemes(operand, text or b""))
+                if value not in values:
+                    return [onward._replace(scopes=(*scopes[:-1], _Scope(values | {value})))]
         return []

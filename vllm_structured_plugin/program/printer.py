@@ -38,6 +38,10 @@ _MNEMONICS = {
     op.CLAIM: "claim",
     op.FAIL: "fail",
     op.SHORTCUT: "shortcut",
+    op.REMAINDER: "remainder",
+    op.END_SCOPE: "end scope",
+    op.BEGIN_ENTRY: "entry",
+    op.END_ENTRY: "end entry",
 }
 _SHORTCUT_KINDS = {
     op.COUNTED: "counted",
@@ -119,7 +123,11 @@ def _operands(code: Code, address: Address) -> str:
         case op.FEWER:
             return f"than {first} bits set"
         case op.CLAIM:
-            return f"bit {first}, distance +{second}" if second else f"bit {first}"
+            return f"bit {first}"
+        case op.REMAINDER:
+            return f"add {second}, modulo {first}"
+        case op.END_ENTRY if second:
+            return f"reserve {second}"
         case op.SHORTCUT:
             return _shortcut(code, address)
     return ""

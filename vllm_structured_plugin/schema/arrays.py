@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from vllm_structured_plugin.errors import refusal
 from vllm_structured_plugin.regular.graph import Graph, explore
-from vllm_structured_plugin.schema.blame import blamed
+from vllm_structured_plugin.schema.blame import Origin, blamed
 from vllm_structured_plugin.schema.logic import all_of, both, negate
 from vllm_structured_plugin.schema.terms import ANYTHING, Array, Contains, Term, tighter
 
@@ -39,12 +39,16 @@ def intersect(left: Array, right: Array) -> Array:
     )
 
 
-def complement(shape: Array, within: Array) -> Iterator[Array]:
-    """One shape for each way to fail. No shape can say "has two equal items", so that way is
-    refused, unless no array `within` could fail in it."""
-    if shape.unique and not within.unique and within.may_have_two_items:
+def complement(shape: Array, within: Array, origin: Origin | None) -> Iterator[Array]:
+    """One shape for each way to fail. `origin` is the keyword that negates.
+
+    No shape can say "has two equal items". A `oneOf` does without the arrays that only a repeat
+    keeps out of a branch. Any other keyword is refused, if an array `within` could have one.
+    """
+    may_repeat = not within.unique and within.may_have_two_items
+    if shape.unique and may_repeat and not (origin and origin.keyword == "oneOf"):
         with blamed(shape.unique):
-            reason = 'cannot be negated by "not", "oneOf" or "if". Move it outside of them.'
+            reason = 'cannot be negated by "not" or "if". Move it outside of them.'
             raise refusal("unsupported", reason)
     if shape.shortest:
         yield Array(longest=shape.shortest - 1)

@@ -87,6 +87,8 @@ class _Writer:
 
     def _form(self, form: Form) -> JsonObject:
         spend(8)
+        if isinstance(form, ListForm) and form.is_set:
+            self._leave_out('"uniqueItems"')
         if isinstance(form, Literals):
             return _literals(form.texts)
         if isinstance(form, String):
@@ -153,7 +155,7 @@ class _LlguidanceWriter(_Writer):
         return bool(self._plan.forms.get(term))
 
     def _is_plain_tuple(self, form: ListForm) -> bool:
-        if not form.shape.prefix or form.shape.contains:
+        if not form.shape.prefix or form.shape.contains or form.is_set:
             return False
         return all(map(self._is_writable, form.shape.prefix))
 

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 
 from vllm_structured_plugin.constraint import Change
 from vllm_structured_plugin.errors import Problem
-from vllm_structured_plugin.regular.graph import Graph
+from vllm_structured_plugin.regular.graph import START, Graph
 from vllm_structured_plugin.schema.terms import Array, Number, String, Term
 
 
@@ -29,11 +29,20 @@ class ListForm:
 
     items: Graph[Term]
     shape: Array
+    reserve: int = 0  # of a set: see `supply`
+
+    @property
+    def is_set(self) -> bool:
+        return self.shape.unique is not None and self.shape.may_have_two_items
+
+    def is_owed(self, node: int, target: int) -> bool:
+        """Whether an edge is for an item, other than the first, that may have to come."""
+        return node != START and self.items.distances[target] < self.items.distances[node]
 
 
 @dataclass(frozen=True)
 class SetForm:
-    """An array of different literals."""
+    """An array of different literals, so few that the mask table itself can keep them apart."""
 
     texts: tuple[str, ...]
     shortest: int
@@ -62,9 +71,10 @@ class ObjectForm:
     members: tuple[Member, ...]
     required: tuple[str, ...]  # in the order in which the schema requires them
     extras: tuple[Extra, ...]
-    last: tuple[Extra, ...]  # the ways to write a witness; last, so that no later key replaces it
+    last: tuple[Extra, ...]  # the ways to write a witness
     fewest: int
     most: int | None
+    reserve: int = 0  # see `supply`
 
 
 Form: TypeAlias = Literals | String | Number | ListForm | SetForm | ObjectForm

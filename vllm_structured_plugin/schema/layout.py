@@ -1,8 +1,4 @@
-"""The *layout*: turns shapes into forms, which say in what order their parts are written.
-
-A shape can ask for more than an automaton can check as it reads, such as that no two items are
-equal. This is where that is refused.
-"""
+"""The *layout*: turns shapes into forms, which say in what order their parts are written."""
 
 from __future__ import annotations
 
@@ -11,62 +7,48 @@ import math
 from collections.abc import Iterable
 from fractions import Fraction
 
-from vllm_structured_plugin.errors import Problem, refusal
+from vllm_structured_plugin.errors import refusal
 from vllm_structured_plugin.program.instructions import REGISTER_BITS
 from vllm_structured_plugin.schema import arrays, numbers, numerals, object_layout, strings
 from vllm_structured_plugin.schema.algebra import Algebra
-from vllm_structured_plugin.schema.blame import Problems, blamed
+from vllm_structured_plugin.schema.blame import blamed
 from vllm_structured_plugin.schema.forms import Form, ListForm, Literals, SetForm
 from vllm_structured_plugin.schema.terms import Array, Boolean, Null, Number, Object, Shape, String
 
 _MOST_UNIQUE_ITEMS = REGISTER_BITS  # a thread's register has one bit for each
-_CANNOT_KEEP_UNIQUE = Problem(
-    "unsupported",
-    f"is enforced only where all items come from one set of up to {_MOST_UNIQUE_ITEMS} plain "
-    'values (enum, const, boolean, a small integer range) and there is no "contains". Remove it, '
-    "or list the allowed items.",
-)
 # To recognise multiples takes a state for each remainder, so those of a large step are listed.
 _LARGE_STEP = 100
 _MOST_LISTED_MULTIPLES = 4096
 _as_json = json.JSONEncoder(ensure_ascii=False).encode  # `dumps` would make one for each value
 
 
-class Layout:
-    def __init__(self, algebra: Algebra, problems: Problems) -> None:
-        self._algebra = algebra
-        self._problems = problems
+def forms(shapes: Iterable[Shape], algebra: Algebra) -> list[Form]:
+    """The literals of all the shapes share one form."""
+    found: list[Form] = []
+    literals: list[str] = []
+    for shape in shapes:
+        if isinstance(shape, Array):
+            found.append(_array(shape, algebra))
+        elif isinstance(shape, Object):
+            found.extend(object_layout.forms(shape, algebra))
+        elif (texts := _literals(shape)) is not None:
+            literals.extend(texts)
+        else:
+            assert isinstance(shape, String | Number)
+            _check_automaton(shape)
+            found.append(shape)
+    if literals:
+        found.append(Literals(tuple(dict.fromkeys(literals))))
+    return found
 
-    def forms(self, shapes: Iterable[Shape]) -> list[Form]:
-        """The literals of all the shapes share one form."""
-        forms: list[Form] = []
-        literals: list[str] = []
-        for shape in shapes:
-            if isinstance(shape, Array):
-                forms.append(self._array(shape))
-            elif isinstance(shape, Object):
-                forms.extend(object_layout.forms(shape, self._algebra))
-            elif (texts := _literals(shape)) is not None:
-                literals.extend(texts)
-            else:
-                assert isinstance(shape, String | Number)
-                _check_automaton(shape)
-                forms.append(shape)
-        if literals:
-            forms.append(Literals(tuple(dict.fromkeys(literals))))
-        return forms
 
-    def _array(self, shape: Array) -> Form:
-        if shape.unique and shape.may_have_two_items:
-            items = self._algebra.expand(shape.rest)
-            texts = _small_set(items)
-            if texts is not None and not shape.prefix and not shape.contains:
-                longest = len(texts) if shape.longest is None else min(shape.longest, len(texts))
-                return SetForm(texts, shape.shortest, longest)
-            if items or len(shape.prefix) > 1:  # otherwise there is never a second item
-                # A list is the form without `uniqueItems`, so no other attempt is needed.
-                self._problems[shape.unique] = _CANNOT_KEEP_UNIQUE
-        return ListForm(arrays.sequences(shape), shape)
+def _array(shape: Array, algebra: Algebra) -> Form:
+    if shape.unique and shape.may_have_two_items and not shape.prefix and not shape.contains:
+        texts = _small_set(algebra.as_meant(shape.rest).shapes)
+        if texts is not None:
+            longest = len(texts) if shape.longest is None else min(shape.longest, len(texts))
+            return SetForm(texts, shape.shortest, longest)
+    return ListForm(arrays.sequences(shape), shape)
 
 
 def _small_set(shapes: Iterable[Shape]) -> tuple[str, ...] | None:

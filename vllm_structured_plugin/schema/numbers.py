@@ -79,5 +79,10 @@ def members(shape: Number, at_most: int) -> list[Fraction] | None:
     return found
 
 
+def holds(shape: Number, value: Fraction) -> bool:
+    point = Bound(value)
+    return not is_empty(intersect(shape, Number(low=point, high=point)))
+
+
 def _is_avoided(shape: Number, value: Fraction) -> bool:
     return any(value % step == 0 for step in shape.avoided_steps)

@@ -1,9 +1,4 @@
-"""Lays an object shape out as forms.
-
-A program remembers which named keys it has written, but not what an unnamed key was. So unnamed
-keys may repeat, and a parser keeps the last. An object can therefore rely on only one of them: to
-reach its `minProperties`, or to be a witness.
-"""
+"""Lays an object shape out as forms."""
 
 from __future__ import annotations
 
@@ -13,7 +8,7 @@ from typing import NamedTuple
 
 from vllm_structured_plugin.errors import refusal
 from vllm_structured_plugin.meter import spend
-from vllm_structured_plugin.schema import objects, strings
+from vllm_structured_plugin.schema import examples, objects, strings
 from vllm_structured_plugin.schema.algebra import Algebra
 from vllm_structured_plugin.schema.blame import blamed
 from vllm_structured_plugin.schema.forms import Extra, Member, ObjectForm
@@ -30,10 +25,7 @@ from vllm_structured_plugin.schema.terms import (
 
 _ANY_MEMBER = Rule(keys=ANYTHING, value=ANYTHING)
 _NO_MEMBER = Rule(keys=ANYTHING, value=NOTHING)  # as in every closed object
-_NEEDS_TWO_UNNAMED_KEYS = (
-    "needs two or more keys that the schema does not name, and those cannot be kept distinct. "
-    'List the keys under "required", or set "additionalProperties" to false.'
-)
+FEW_KEYS = 64  # an output could use up so many
 _NEEDS_TWO_UNNAMED_WITNESSES = (
     "has branches that differ only in properties that they do not name. "
     'Use "anyOf", or give each branch a required property of its own.'
@@ -48,10 +40,7 @@ class _Case(NamedTuple):
 
 
 def forms(shape: Object, algebra: Algebra) -> Iterator[ObjectForm]:
-    # Keys from a finite set are as good as named, and named keys cannot repeat.
-    classes = _key_classes(shape.rules, _ANY_MEMBER, algebra)
-    listed = (name for extra in classes for name in extra.key.values or ())
-    names = dict.fromkeys((*shape.names, *listed))
+    names = dict.fromkeys((*shape.names, *_keys_to_name(shape, algebra)))
     if len(names) > len(shape.fields):
         shape = replace(shape, fields=objects.fields_for(shape, names, algebra))
 
@@ -64,10 +53,26 @@ def forms(shape: Object, algebra: Algebra) -> Iterator[ObjectForm]:
             last = _extras(case, unnamed_witness, algebra)
             if not last:
                 continue
-        if extras and case.fewest > len(required) + 1:
-            with blamed(case.origin):
-                raise refusal("unsupported", _NEEDS_TWO_UNNAMED_KEYS)
         yield ObjectForm(members, case.required, extras, last, case.fewest, case.most)
+
+
+def _keys_to_name(shape: Object, algebra: Algebra) -> Iterator[str]:
+    """Those that the schema lists, and those of a kind that could run out before the object ends."""
+    for keys, _ in _key_classes(shape.rules, _ANY_MEMBER, algebra):
+        if keys.values is not None:
+            yield from keys.values
+        elif shape.fewest > 1:
+            with blamed(shape.origin):
+                yield from _all_if_fewer(keys, shape.fewest + len(shape.names))
+    for witness in shape.witnesses:
+        for keys, _ in _key_classes(shape.rules, Rule(witness.keys, witness.value), algebra):
+            with blamed(witness.origin):
+                yield from keys.values or _all_if_fewer(keys, FEW_KEYS)
+
+
+def _all_if_fewer(keys: String, count: int) -> list[str]:
+    texts = examples.texts(keys, count)
+    return texts if len(texts) < count else []
 
 
 def _witness_cases(shape: Object, algebra: Algebra) -> list[_Case]:

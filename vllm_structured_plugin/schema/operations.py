@@ -83,7 +83,7 @@ def _complement(shape: Shape, within: Shape, origin: Origin | None) -> Iterable[
         return strings.complement(shape)
     if isinstance(shape, Array):
         assert isinstance(within, Array)
-        return arrays.complement(shape, within)
+        return arrays.complement(shape, within, origin)
     if isinstance(shape, Object):
         return objects.complement(shape, origin)
     return []  # there is only one null

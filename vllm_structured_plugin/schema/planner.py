@@ -17,13 +17,12 @@ from vllm_structured_plugin.constraint import Change, JsonStyle
 from vllm_structured_plugin.errors import Problem, RefusalError
 from vllm_structured_plugin.json_types import Json
 from vllm_structured_plugin.meter import metered, spend
-from vllm_structured_plugin.schema import cautions, contradictions, pruning
+from vllm_structured_plugin.schema import cautions, contradictions, layout, pruning, supply
 from vllm_structured_plugin.schema.algebra import Algebra, Expansion
 from vllm_structured_plugin.schema.blame import KeywordError, Origin, Problems
 from vllm_structured_plugin.schema.document import Document
 from vllm_structured_plugin.schema.forms import Form, Plan
 from vllm_structured_plugin.schema.keywords import is_schema
-from vllm_structured_plugin.schema.layout import Layout
 from vllm_structured_plugin.schema.reader import Reader
 from vllm_structured_plugin.schema.terms import Term
 
@@ -117,7 +116,6 @@ class _Attempt:
         self._limits = limits
         self._reader = Reader(document, problems, style, limits.max_choices)
         self._algebra = Algebra(limits.max_reference_depth, must_close=style.closed_objects)
-        self._layout = Layout(self._algebra, problems)
         self._forms: dict[Term, list[Form]] = {}
         self._changes: dict[Term, frozenset[Change]] = {}
         self._overlaps: set[Origin] = set()
@@ -149,6 +147,10 @@ class _Attempt:
             return None
 
         forms = {term: pruning.prune(options, writable) for term, options in self._forms.items()}
+        for options in forms.values():
+            options[:] = [supply.with_reserve(form, forms, self._algebra) for form in options]
+        if self.passed_over:
+            return None
         changes = frozenset(self._reader.changes).union(*self._changes.values())
         every_form = (form for options in forms.values() for form in options)
         found = cautions.find(self._document, every_form, self._overlaps)
@@ -167,7 +169,7 @@ class _Attempt:
         """Returns the children that had not been met before."""
         self._changes[term] = expansion.changes
         self._overlaps |= expansion.overlaps
-        forms = self._layout.forms(expansion.shapes)
+        forms = layout.forms(expansion.shapes, self._algebra)
         self._forms[term] = forms
         new_children = []
         for child in dict.fromkeys(child for form in forms for child in pruning.children(form)):

@@ -76,10 +76,9 @@ def _pruned_object(form: ObjectForm, writable: Container[Term]) -> ObjectForm | 
         return None
 
     needed = max(form.fewest, len(required) + 1 if last else len(required))
-    available = len(members)
-    if extras or last:
-        available += 1  # unnamed keys may repeat, so together they count as one
-    if needed > available or (form.most is not None and needed > form.most):
+    if not extras and needed > len(members) + bool(last):
+        return None
+    if form.most is not None and needed > form.most:
         return None
     if (members, extras, last) == (form.members, form.extras, form.last):
         return form

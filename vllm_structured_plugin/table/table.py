@@ -23,7 +23,7 @@ request and leaves the table valid. `kernels/__init__.py` says where each step i
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Concatenate, NamedTuple, ParamSpec, Protocol, TypeAlias, TypeVar
 from weakref import WeakSet
@@ -39,13 +39,14 @@ from vllm_structured_plugin.table import indexing, saving
 from vllm_structured_plugin.table.bits import Row
 from vllm_structured_plugin.table.ids import DEAD, NO_MASK, NO_SET, NO_STATE, MaskId, SetId, StateId
 from vllm_structured_plugin.table.kernels import arena as at
-from vllm_structured_plugin.table.kernels import calls, outbox, threads
+from vllm_structured_plugin.table.kernels import calls, crossings, outbox, threads
 from vllm_structured_plugin.table.kernels.arena import ArenaFullError, TooComplexError
 from vllm_structured_plugin.table.kernels.handle import HANDLE_WORDS, Contents
 from vllm_structured_plugin.table.kernels.intrinsics import Callback, pointer_to
 from vllm_structured_plugin.table.kernels.jit import compiled
 from vllm_structured_plugin.table.kernels.outbox import Outbox
 from vllm_structured_plugin.table.kernels.scratch import THREAD_WORDS
+from vllm_structured_plugin.table.kernels.threads import Thread
 from vllm_structured_plugin.table.limits import (
     FORGIVEN_OVERRUNS,
     FUEL_PER_MS,
@@ -59,7 +60,7 @@ from vllm_structured_plugin.vocabulary import Vocabulary
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 # See `calls.fill`.
-Fill: TypeAlias = Callable[[NDArray[np.int64], Outbox, int, int], tuple[int, int, int]]
+Fill: TypeAlias = Callable[[NDArray[np.int64], Outbox, int, int], tuple[int, int, int, int]]
 
 _LONGEST_WORK_LIMIT_MS = 1e9  # as good as none, and its fuel still fits in 64 bits
 _USUAL_SET_COUNT = 64  # more than most states reach
@@ -88,7 +89,9 @@ class Table:
     # These are the kernels of `calls.py` themselves, since a method would add to every call.
     # They do not keep the table alive, so whoever keeps one must keep the table too.
     advance: Callable[[StateId, int], StateId]
+    advance_outside_scopes: Callable[[StateId, int], StateId]
     step: Callable[[StateId, int], StateId]
+    free_characters: Callable[[StateId], int]
     is_steered: Callable[[StateId, int], bool]
     syntax_bytes: Callable[[StateId, int], int]
     tokens_needed: Callable[[StateId], int]
@@ -100,6 +103,7 @@ class Table:
         self.fuel = self.fuel_per_mask * FORGIVEN_OVERRUNS  # for one call, or one request of `fill`
         self.generation = 0  # an id is valid while this stays the same
         self.holders: WeakSet[Holder] = WeakSet()  # each is told once, of the next clearing
+        self.companion: object = None  # what its users know of its ids; a clear drops it
 
         self._tokens, rows = indexing.index(vocabulary)
         self.row_count = len(rows)  # that masks are stored as differences from
@@ -108,7 +112,7 @@ class Table:
         self._rows_end = at.RESERVED + rows.size
         self._memory.pool[at.RESERVED : self._rows_end] = rows.ravel()
         # Python indexes these views faster than the arrays or the record.
-        self._pool = self._memory.pool.data
+        self.pool = self._memory.pool.data  # others only read it
         self._sets = self._memory.wide.data
         self._requests_filled = self._memory.scratch["requests_filled"]
 
@@ -139,6 +143,7 @@ class Table:
         for holder in list(self.holders):
             holder.save()
         self.holders.clear()
+        self.companion = None
         scratch = self._memory.scratch
         scratch["pool_used"] = self._rows_end
         scratch["set_count"] = 0
@@ -191,7 +196,7 @@ class Table:
 
     def status(self, state: StateId) -> int:
         """INCOMPLETE, COMPLETE or FINISHED. DEAD has none."""
-        return self._pool[state + at.STATUS]
+        return self.pool[state + at.STATUS]
 
     @property
     def requests_filled(self) -> int:
@@ -204,7 +209,7 @@ class Table:
         return self.fuel - int(self._memory.scratch["fuel"][0])
 
     def byte_ranges(self, state: StateId) -> Iterator[ByteRange]:
-        pool = self._pool
+        pool = self.pool
         for frame in self._words(self._expanded(state))[::THREAD_WORDS]:
             address = threads.address_of(frame)
             if at.is_marker(address):
@@ -213,6 +218,38 @@ class Table:
             while address != op.NO_ADDRESS:
                 yield ByteRange(address, role, pool[address + op.A], pool[address + op.B])
                 address = op.next_range(pool, address)
+
+    def crossing_tokens(self, state: StateId) -> list[int]:
+        """See `crossings.py`."""
+        listed = self._crossing_list(state)
+        if listed == crossings.NO_LIST:
+            return []
+        first = listed + at.LIST_TOKENS
+        return self.pool[first : first + self.pool[listed + at.LIST_LENGTH]].tolist()
+
+    def set_of(self, state: StateId) -> SetId:
+        return SetId(self.pool[state + at.SET])
+
+    def distance(self, state: StateId) -> int:
+        """The bytes in its shortest completion, if the program has its distances."""
+        return self._sets[self.set_of(state) + at.DISTANCE]
+
+    def is_in_scope(self, set_id: SetId) -> bool:
+        return bool(self._sets[set_id + at.WITHIN] & at.IN_SCOPE)
+
+    def threads_of(self, set_id: SetId) -> list[Thread]:
+        words = self._words(set_id)
+        return [
+            Thread(threads.address_of(frame), threads.callers_of(frame), register)
+            for frame, register in zip(words[::THREAD_WORDS], words[1::THREAD_WORDS], strict=True)
+        ]
+
+    def state_of(self, members: Iterable[Thread]) -> StateId:
+        """Of some of a state's threads."""
+        words = []
+        for address, callers, register in members:
+            words += [threads.frame(address, callers), register]
+        return self._state_of(self._intern(np.array(words, np.int64))) if words else DEAD
 
     def save(self, state: StateId) -> SavedState:
         room = _USUAL_SET_COUNT
@@ -257,6 +294,8 @@ class Table:
         words = np.zeros(0, np.int64)
         plan = np.zeros((0, calls.DRAFTS), np.int64)
         self.advance = self._bind(calls.advance, NO_STATE, 0)
+        self.advance_outside_scopes = self._bind(calls.advance_outside_scopes, NO_STATE, 0)
+        self.free_characters = self._bind(calls.free_characters, NO_STATE)
         self.step = self._bind(calls.step, NO_STATE, 0)
         self.is_steered = self._bind(calls.is_steered, NO_STATE, 0)
         self.syntax_bytes = self._bind(calls.syntax_bytes, NO_STATE, 0)
@@ -265,6 +304,8 @@ class Table:
         self._all_but = self._bind(calls.all_but, words)
         self._start = self._bind(calls.start, op.NO_ADDRESS, NO_SET)
         self._intern = self._bind(calls.intern, words)
+        self._state_of = self._bind(calls.state_of, NO_SET)
+        self._crossing_list = self._bind(calls.crossing_list, NO_STATE)
         self._reachable_sets = self._bind(calls.reachable_sets, NO_STATE, words)
         self._restore = self._bind(calls.restore, words, words, words)
         self._expanded = self._bind(calls.expanded, NO_STATE)

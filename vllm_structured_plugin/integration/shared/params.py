@@ -8,7 +8,6 @@ from __future__ import annotations
 import json
 from typing import TYPE_CHECKING
 
-from vllm_structured_plugin import marks
 from vllm_structured_plugin.config import Options
 from vllm_structured_plugin.constraint import Constraint, JsonStyle, Kind
 from vllm_structured_plugin.errors import Problem, RefusalError, over_limit
@@ -71,7 +70,7 @@ def build(
 
 def _has_schemas(kind: Kind, text: str) -> bool:
     if kind == "grammar":
-        return marks.has_mark(text)
+        return "%json" in text
     return kind in ("json", "structural_tag")
 
 
@@ -89,6 +88,7 @@ def _json_style(structured: _Request | None, config: _Server, options: Options) 
         closed_objects=is_set("disable_additional_properties"),
         relax=options.on_unsupported == "relax",
         strict_key_order=options.strict_key_order,
+        any_key_order=options.any_key_order,
         intended=options.schema_reading == "intended",
         forgives_tools=options.on_unsupported != "refuse",
     )

@@ -16,6 +16,7 @@ The kernels, each of which builds only on those above it:
     states.py       states and their transitions
     slices.py       the proof that a state allows a whole class of words
     trie_walk.py    the tokens that a state allows
+    crossings.py    the tokens that run on into an item of a set, or a key of a map
     records.py      reads a stored mask, or writes it into a row
     masks.py        builds and stores masks
     completions.py  the shortest way to a valid end, in bytes and in tokens

@@ -36,7 +36,8 @@ STATE = 1  # `states.state_of`: the set's state. Sets of callers usually have no
 DISTANCE = 2  # the fewest bytes that complete the output
 END_TOKENS = 3  # the set of AT_END_TOKEN threads, which lies below AT_BOTTOM in every stack
 REACHED_IN = 4  # the latest call of `calls.reachable_sets` that came to it; rewritten by each
-THREADS = 5  # and onwards
+WITHIN = 5  # IN_SCOPE and IN_ENTRY, if any thread or any of its callers is
+THREADS = 6  # and onwards
 
 # The symbols that a state reads are the 256 bytes and these two, one of which precedes each byte
 # of a special token.
@@ -46,22 +47,34 @@ AS_END_MARKUP = 257  # for a token that ends the output: only threads in markup 
 # A state, in `pool`.
 CLASS_MAP = 0  # `states.class_map_of`: in `wide`; it leads to the transitions (see `classes.py`)
 SET = 1  # `states.state_of`: its threads
-EXPANDED = 2  # `states.expanded`: its threads once they have gone past their shortcuts
+EXPANDED = 2  # `states.expanded`: its threads once they have gone on to what they read
 STATUS = 3  # `states.state_of`
 MASK = 4  # `masks.mask_of`
+CROSSINGS = 5  # `masks.mask_of`: its list of crossing tokens (see `crossings.py`), if it has any
+PLACE = 6  # `states.state_of`: its set's WITHIN, and AT_ENTRY_START and AT_ENTRY_END
 # `completions.py` and `steering.py` write the rest. Where 0 is a possible value, 1 is added to it.
-NEXT_BYTE = 5  # 1 + the next byte of the shortest completion
-TOKENS_NEEDED = 6  # by the shortest completion, with its end token
-LONGEST_COMPLETION = 7  # 1 + a bound on the DISTANCE after any one token
-NEED_BOUND = 8  # 1 + a bound on the TOKENS_NEEDED after any one token
-MOST_TOKENS_NEEDED = 9  # 1 + the highest TOKENS_NEEDED after any one token
-STEERED_MASKS = 10  # the newest link in its list of steered masks; rewritten for each new link
-STATE_SIZE = 11
+NEXT_BYTE = 7  # 1 + the next byte of the shortest completion
+TOKENS_NEEDED = 8  # by the shortest completion, with its end token
+LONGEST_COMPLETION = 9  # 1 + a bound on the DISTANCE after any one token
+NEED_BOUND = 10  # 1 + a bound on the TOKENS_NEEDED after any one token
+MOST_TOKENS_NEEDED = 11  # 1 + the highest TOKENS_NEEDED after any one token
+STEERED_MASKS = 12  # the newest link in its list of steered masks; rewritten for each new link
+STATE_SIZE = 13
 
 # The values of STATUS.
 INCOMPLETE = 0
 COMPLETE = 1  # an end token may come
 FINISHED = 2  # an end token has come
+
+# The bits of WITHIN and PLACE. `instructions.py` says what scopes and entries are.
+IN_SCOPE = 1
+IN_ENTRY = 2
+AT_ENTRY_START = 4
+AT_ENTRY_END = 8
+
+# A list of tokens, in `pool`.
+LIST_LENGTH = 0
+LIST_TOKENS = 1  # and onwards
 
 # A link in a list of steered masks, in `pool`. `steering.mask_within` writes it.
 LINK_TOKENS_LEFT = 0

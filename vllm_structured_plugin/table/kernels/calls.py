@@ -26,6 +26,7 @@ from vllm_structured_plugin.table.ids import (
 from vllm_structured_plugin.table.kernels import arena as at
 from vllm_structured_plugin.table.kernels import (
     completions,
+    crossings,
     masks,
     outbox,
     records,
@@ -39,10 +40,10 @@ from vllm_structured_plugin.table.kernels.jit import entry_point, inlined, kerne
 from vllm_structured_plugin.table.kernels.outbox import Outbox
 from vllm_structured_plugin.table.kernels.scratch import THREAD_WORDS
 from vllm_structured_plugin.table.kernels.threads import Thread
-from vllm_structured_plugin.table.kernels.tokens import START, Tokens, row_words, token_count
+from vllm_structured_plugin.table.kernels.tokens import Tokens, row_words, spelling_of, token_count
 
 # The plan of a step has a line for each request, with these columns. A request has a row for each
-# of its drafts, and one more. Its caller writes them, and `fill` adds to SPENT.
+# of its drafts, and one more. Its caller writes them, but `fill` adds to SPENT and sets WATCHED.
 STATE = 0  # NO_STATE if its rows are filled elsewhere
 TOKENS_LEFT = 1  # how many tokens it may still produce
 FIRST_FED = 2  # drafts before this one are reasoning, which the constraint does not see
@@ -50,7 +51,8 @@ FIRST_MASKED = 3  # rows before this one get FREE_MASK
 FREE_MASK = 4  # NO_MASK allows everything
 SPENT = 5  # the fuel that its rows took
 FAMILY = 6  # the samples of one request share the fuel for their slow masks
-DRAFTS = 7  # and onwards, padded with -1
+WATCHED = 7  # whether its rows may allow a repeated entry, which its cursor must see to
+DRAFTS = 8  # and onwards, padded with -1
 
 _MOST_SYNTAX_BYTES = 62  # a bit for each must fit in a signed 64-bit integer
 
@@ -67,10 +69,11 @@ def fill(
     out: Outbox,
     first_row: int,
     work_limit: int,
-) -> tuple[int, int, int]:
+) -> tuple[int, int, int, int]:
     """Put each request's masks into the outbox. Those after a forbidden draft allow everything.
 
-    Returns how many masks were new, the most fuel that a request took, and the bytes in use.
+    Returns how many masks were new, the most fuel that a request took, how many requests are
+    WATCHED, and the bytes in use.
     """
     arena, tokens = _open(handle)
     scratch = arena.scratch
@@ -85,6 +88,7 @@ def fill(
 
     new_masks = 0
     most_spent = 0
+    watched = 0
     for request in range(len(plan)):
         scratch.requests_filled = request
         line = plan[request]
@@ -100,7 +104,8 @@ def fill(
             if spent > work_limit:
                 _take_from_family(plan[request + 1 :], int(line[FAMILY]), int(spent))
         most_spent = max(most_spent, line[SPENT])
-    return new_masks, most_spent, arena.pool.itemsize * scratch.pool_used
+        watched += line[WATCHED]
+    return new_masks, most_spent, watched, arena.pool.itemsize * scratch.pool_used
 
 
 @inlined
@@ -137,6 +142,8 @@ def _fill_request(
                 tokens_left = int(line[TOKENS_LEFT]) - position
                 mask = steering.mask_within(arena, tokens, state, tokens_left)
                 new_masks += mask >= first_new_id
+            if _is_watched(arena, tokens, state, has_budget):
+                line[WATCHED] = 1
 
         assert 0 <= mask < arena.scratch.pool_used, "the mask is not in the table"
         outbox.put(arena, tokens, out, first_row + position, mask)
@@ -151,6 +158,16 @@ def _fill_request(
             elif is_fed:
                 state = states.advance(arena, tokens, state, draft)
     return new_masks
+
+
+@inlined
+def _is_watched(arena: Arena, tokens: Tokens, state: StateId, has_budget: bool) -> bool:
+    place = states.place(arena, state)
+    if has_budget:
+        if place & at.IN_SCOPE:  # then it must keep tokens in hand
+            return True
+        masks.mask_of(arena, tokens, state)  # a steered mask comes without CROSSINGS
+    return bool(place & at.IN_ENTRY or arena.pool[state + at.CROSSINGS] != crossings.NO_LIST)
 
 
 @inlined
@@ -170,14 +187,39 @@ def advance(handle: int, state: StateId, token: int) -> StateId:
 
 
 @entry_point
-def step(handle: int, state: StateId, byte: int) -> StateId:
-    """The state after a byte, or DEAD."""
-    arena, _ = _open(handle)
+def advance_outside_scopes(handle: int, state: StateId, token: int) -> StateId:
+    """Like `advance`, but DEAD also if any part of the token is in a scope."""
+    arena, tokens = _open(handle)
     _check(arena, state)
-    assert 0 <= byte <= 255, "not a byte"
     if state == DEAD:
         return DEAD
-    return states.step(arena, state, byte)
+    return states.advance_avoiding(arena, tokens, state, token, at.IN_SCOPE)
+
+
+@entry_point
+def step(handle: int, state: StateId, symbol: int) -> StateId:
+    """The state after a byte or AS_MARKUP, or DEAD."""
+    arena, _ = _open(handle)
+    _check(arena, state)
+    assert 0 <= symbol <= at.AS_MARKUP, "not a symbol"
+    if state == DEAD:
+        return DEAD
+    return states.step(arena, state, symbol)
+
+
+@entry_point
+def crossing_list(handle: int, state: StateId) -> int:
+    arena, tokens = _open(handle)
+    assert states.is_in_table(arena, state), "the state is not in the table"
+    masks.mask_of(arena, tokens, state)
+    return int(arena.pool[state + at.CROSSINGS])
+
+
+@entry_point
+def free_characters(handle: int, state: StateId) -> int:
+    arena, _ = _open(handle)
+    assert states.is_in_table(arena, state), "the state is not in the table"
+    return crossings.free_characters(arena, state)
 
 
 @entry_point
@@ -202,7 +244,7 @@ def syntax_bytes(handle: int, state: StateId, token: int) -> int:
     arena, tokens = _open(handle)
     _check(arena, state)
     assert 0 <= token < token_count(tokens), "not a token"
-    spelling = tokens.symbols[tokens.spans[token, START] : tokens.spans[token + 1, START]]
+    spelling = spelling_of(tokens, token)
     syntax = 0
     for index in range(min(len(spelling), _MOST_SYNTAX_BYTES)):
         symbol = int(spelling[index])
@@ -245,6 +287,12 @@ def start(handle: int, entry: Address, ends: SetId) -> StateId:
 def intern(handle: int, words: NDArray[np.int64]) -> SetId:
     arena, _ = _open(handle)
     return threads.intern(arena, words, len(words) // THREAD_WORDS)
+
+
+@entry_point
+def state_of(handle: int, set_id: SetId) -> StateId:
+    arena, _ = _open(handle)
+    return states.state_of(arena, set_id)
 
 
 @entry_point

@@ -2,7 +2,8 @@
 
 Call `begin`, then `visit` for each thread to start from, then `finish`.
 
-Unlike the interpreter's, this closure stops at shortcuts, so that a state shows which apply to it.
+Unlike the interpreter's, this closure stops at shortcuts and at the bounds of entries, so that a
+state shows them.
 """
 
 from __future__ import annotations
@@ -89,7 +90,7 @@ def finish(arena: Arena) -> SetId:
         thread = threads.read(scratch.visited, done)
         done += 1
         opcode = arena.pool[thread.address + op.OP]
-        if op.reads_a_byte(opcode) or opcode == op.SHORTCUT or opcode == at.MARKER:
+        if op.reads_a_byte(opcode) or opcode == at.MARKER or threads.waits_to_expand(arena, thread):
             threads.write(scratch.waiting, waiting, thread)
             waiting += 1
         elif opcode == op.CALL and not op.is_tail_call(arena.pool, thread.address):
@@ -121,7 +122,7 @@ def _visit_successors(arena: Arena, thread: Thread) -> None:
             visit(scratch, caller.address, caller.callers, caller.register)
     elif opcode == op.CALL:  # a tail call
         visit(scratch, op.target_address(pool, address), callers, 0)
-    elif opcode == op.JUMP:
+    elif opcode in (op.JUMP, op.END_SCOPE):
         visit(scratch, then, callers, register)
     elif opcode == op.FORK:
         visit(scratch, then, callers, register)
@@ -137,6 +138,8 @@ def _visit_successors(arena: Arena, thread: Thread) -> None:
     elif opcode == op.CLAIM:
         if not register & (1 << operand):
             visit(scratch, then, callers, register | (1 << operand) | IS_SET)
+    elif opcode == op.REMAINDER:
+        visit(scratch, then, callers, (register + int(pool[address + op.B])) % operand)
     elif opcode == op.IMPORT:
         call_back(scratch.bind_import, address)
         if pool[address + op.OP] != op.JUMP:

@@ -1,16 +1,18 @@
 """A state's shortest completion, and the tokens that it needs.
 
 The completion is found by always taking the byte that leaves the least distance, and it needs the
-fewest tokens that spell it. So some token always lowers the need.
+fewest tokens that spell it. So some token always lowers the need. Where the completion would repeat
+an entry, the program names a reserve, and that is added.
 
 The program must have its distances.
 """
 
 from __future__ import annotations
 
+from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.table.ids import DEAD, StateId
 from vllm_structured_plugin.table.kernels import arena as at
-from vllm_structured_plugin.table.kernels import classes, states
+from vllm_structured_plugin.table.kernels import classes, states, threads
 from vllm_structured_plugin.table.kernels.arena import Arena, TooComplexError
 from vllm_structured_plugin.table.kernels.jit import inlined, kernel
 from vllm_structured_plugin.table.kernels.scratch import MOST_COMPLETION_BYTES
@@ -82,15 +84,29 @@ def _fewest_after_a_token(arena: Arena, tokens: Tokens, state: StateId) -> int:
     """
     node = int(tokens.promises[NO_PROMISE, ROOT])
     fewest = FAR
+    reserve = 0
     while states.status(arena, state) == at.INCOMPLETE:
         byte = _next_byte(arena, state)
         node = _child(tokens, node, byte)
         if node == _NO_NODE:
             break
+        reserve += _reserve_at(arena, state)
         state = states.step(arena, state, byte)
         if tokens.trie[node, TOKEN] != NO_TOKEN:
-            fewest = min(fewest, int(arena.pool[state + at.TOKENS_NEEDED]))
+            fewest = min(fewest, reserve + int(arena.pool[state + at.TOKENS_NEEDED]))
     return fewest
+
+
+@inlined
+def _reserve_at(arena: Arena, state: StateId) -> int:
+    reserve = 0
+    if states.place(arena, state) & at.AT_ENTRY_END:
+        set_id = states.set_of(arena, state)
+        for index in range(threads.size(arena, set_id)):
+            address = threads.member(arena, set_id, index).address
+            if arena.pool[address + op.OP] == op.END_ENTRY:
+                reserve = max(reserve, op.entry_reserve(arena.pool, address))
+    return reserve
 
 
 @inlined

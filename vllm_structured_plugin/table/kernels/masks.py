@@ -21,7 +21,7 @@ from vllm_structured_plugin.device.records import (
 from vllm_structured_plugin.table import bits
 from vllm_structured_plugin.table.ids import DEAD, NO_MASK, MaskId, StateId
 from vllm_structured_plugin.table.kernels import arena as at
-from vllm_structured_plugin.table.kernels import records, states, threads, trie_walk
+from vllm_structured_plugin.table.kernels import crossings, records, states, threads, trie_walk
 from vllm_structured_plugin.table.kernels.arena import Arena, allocate
 from vllm_structured_plugin.table.kernels.intrinsics import bit_count
 from vllm_structured_plugin.table.kernels.jit import inlined, kernel
@@ -147,13 +147,14 @@ def mask_of(arena: Arena, tokens: Tokens, state: StateId) -> MaskId:
     if pool[state + at.MASK] == NO_MASK:
         representative = trie_walk.representative(arena, tokens, state)
         if pool[representative + at.MASK] == NO_MASK:
-            pool[representative + at.MASK] = _compute_mask(arena, tokens, representative)
+            _compute_mask(arena, tokens, representative)
+        pool[state + at.CROSSINGS] = pool[representative + at.CROSSINGS]
         pool[state + at.MASK] = pool[representative + at.MASK]
     return MaskId(pool[state + at.MASK])
 
 
 @kernel
-def _compute_mask(arena: Arena, tokens: Tokens, state: StateId) -> MaskId:
+def _compute_mask(arena: Arena, tokens: Tokens, state: StateId) -> None:
     allowed = trie_walk.find_allowed(arena, tokens, state)
     base = begin(arena, tokens, allowed.row)
     for index in range(allowed.node_count):
@@ -162,7 +163,9 @@ def _compute_mask(arena: Arena, tokens: Tokens, state: StateId) -> MaskId:
     for index in range(threads.size(arena, ends)):
         end = threads.member(arena, ends, index).register
         set_allowed(arena, base, end, states.advance(arena, tokens, state, end) != DEAD)
-    return finish(arena, tokens, base)
+    mask = finish(arena, tokens, base)
+    arena.pool[state + at.CROSSINGS] = crossings.find(arena, tokens, state, allowed.node_count)
+    arena.pool[state + at.MASK] = mask
 
 
 @kernel

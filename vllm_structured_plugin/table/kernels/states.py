@@ -13,7 +13,7 @@ from vllm_structured_plugin.table.kernels import classes, closure, threads
 from vllm_structured_plugin.table.kernels.arena import Arena, allocate, burn
 from vllm_structured_plugin.table.kernels.jit import inlined, kernel
 from vllm_structured_plugin.table.kernels.threads import Thread
-from vllm_structured_plugin.table.kernels.tokens import START, Tokens, token_count
+from vllm_structured_plugin.table.kernels.tokens import Tokens, spelling_of, token_count
 
 _FUEL_PER_STATE = 80  # measured: about 1.3 µs, mostly in cache misses, with its set and class map
 _RANGES_PER_FUEL = 4  # comparing a byte with a range is less work than running a thread
@@ -27,6 +27,11 @@ def set_of(arena: Arena, state: StateId) -> SetId:
 @inlined
 def status(arena: Arena, state: StateId) -> int:
     return int(arena.pool[state + at.STATUS])
+
+
+@inlined
+def place(arena: Arena, state: StateId) -> int:
+    return int(arena.pool[state + at.PLACE])
 
 
 @inlined
@@ -60,12 +65,17 @@ def state_of(arena: Arena, set_id: SetId) -> StateId:
         for field in range(at.STATE_SIZE):
             record[field] = 0
         record[at.SET] = set_id
+        record[at.PLACE] = arena.wide[set_id + at.WITHIN]
         for index in range(threads.size(arena, set_id)):
             address = threads.member(arena, set_id, index).address
             if address == at.AT_BOTTOM:
                 record[at.STATUS] = at.COMPLETE
             elif address == at.AT_FINISH:
                 record[at.STATUS] = at.FINISHED
+            elif arena.pool[address + op.OP] == op.BEGIN_ENTRY:
+                record[at.PLACE] |= at.AT_ENTRY_START
+            elif arena.pool[address + op.OP] == op.END_ENTRY:
+                record[at.PLACE] |= at.AT_ENTRY_END
         arena.wide[set_id + at.STATE] = state
         burn(arena.scratch, _FUEL_PER_STATE)
     return StateId(arena.wide[set_id + at.STATE])
@@ -87,30 +97,30 @@ def _marker_set(arena: Arena, marker: Address, ends: SetId) -> SetId:
 
 @kernel
 def expanded(arena: Arena, state: StateId) -> SetId:
-    """The state's threads, once each that waits at a shortcut has gone on to what it reads."""
+    """The state's threads, once each has gone on to what it reads."""
     if arena.pool[state + at.EXPANDED] == NO_SET:
         set_id = set_of(arena, state)
-        if _has_shortcut(arena, set_id):
-            set_id = _past_shortcuts(arena, set_id)
+        while _has_waiting(arena, set_id):  # a shortcut may follow an entry
+            set_id = _past_waiting(arena, set_id)
         arena.pool[state + at.EXPANDED] = set_id
     return SetId(arena.pool[state + at.EXPANDED])
 
 
 @inlined
-def _has_shortcut(arena: Arena, set_id: SetId) -> bool:
+def _has_waiting(arena: Arena, set_id: SetId) -> bool:
     for index in range(threads.size(arena, set_id)):
-        if threads.is_at_shortcut(arena, threads.member(arena, set_id, index)):
+        if threads.waits_to_expand(arena, threads.member(arena, set_id, index)):
             return True
     return False
 
 
 @inlined
-def _past_shortcuts(arena: Arena, set_id: SetId) -> SetId:
+def _past_waiting(arena: Arena, set_id: SetId) -> SetId:
     closure.begin(arena.scratch)
     for index in range(threads.size(arena, set_id)):
         thread = threads.member(arena, set_id, index)
         address = thread.address
-        if threads.is_at_shortcut(arena, thread):
+        if threads.waits_to_expand(arena, thread):
             address = op.next_address(arena.pool, address)
         closure.visit(arena.scratch, address, thread.callers, thread.register)
     readers = closure.finish(arena)
@@ -203,14 +213,22 @@ def _along_literal(arena: Arena, reader: Thread) -> StateId:
 @inlined
 def advance(arena: Arena, tokens: Tokens, state: StateId, token: int) -> StateId:
     """The state after a token, or DEAD."""
-    if not 0 <= token < token_count(tokens):
+    return advance_avoiding(arena, tokens, state, token, 0)
+
+
+@inlined
+def advance_avoiding(
+    arena: Arena, tokens: Tokens, state: StateId, token: int, avoided: int
+) -> StateId:
+    """DEAD also if a state on the way has one of these bits of PLACE."""
+    if not 0 <= token < token_count(tokens) or place(arena, state) & avoided:
         return DEAD
     ends = end_tokens(arena, state)
     is_end = _is_end_token(arena, ends, token)
     if is_end and status(arena, state) != at.INCOMPLETE:
         return _finished(arena, ends)
 
-    spelling = tokens.symbols[tokens.spans[token, START] : tokens.spans[token + 1, START]]
+    spelling = spelling_of(tokens, token)
     if len(spelling) == 0:
         return DEAD
     for symbol in spelling:
@@ -218,7 +236,7 @@ def advance(arena: Arena, tokens: Tokens, state: StateId, token: int) -> StateId
             state = step(arena, state, at.AS_END_MARKUP)
         else:
             state = step(arena, state, int(symbol))
-        if state == DEAD:
+        if state == DEAD or place(arena, state) & avoided:
             return DEAD
     # Within the value an ordinary end token is just text. A special one may only be the last of
     # a tag's markup, as some chat formats have it.

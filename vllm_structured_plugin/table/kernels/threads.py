@@ -89,6 +89,24 @@ def distance(arena: Arena, thread: Thread) -> int:
 
 
 @inlined
+def _within(arena: Arena, thread: Thread) -> int:
+    within = int(arena.wide[thread.callers + at.WITHIN])
+    opcode = arena.pool[thread.address + op.OP]
+    if opcode == op.END_SCOPE:
+        within |= at.IN_SCOPE
+    elif op.bounds_an_entry(opcode):
+        within |= at.IN_ENTRY
+    return within
+
+
+@inlined
+def waits_to_expand(arena: Arena, thread: Thread) -> bool:
+    """Whether it stands at an instruction that a state shows, though it reads nothing."""
+    opcode = arena.pool[thread.address + op.OP]
+    return bool(opcode == op.SHORTCUT or op.bounds_an_entry(opcode))
+
+
+@inlined
 def mix(value: int) -> int:
     """One round of the hash of a thread or a set."""
     folded = (value ^ (value >> 31)) & 0x7FFFFFFF
@@ -134,11 +152,13 @@ def append(arena: Arena, words: NDArray[np.int64], count: int) -> SetId:
     for index in range(THREAD_WORDS * count):
         sets[set_id + at.THREADS + index] = words[index]
     nearest = FAR
+    within = 0
     end_tokens = set_id  # if its threads have no callers, it is the set of end tokens itself
     for index in range(count):
         thread = read(words, index)
         assert thread.callers < set_id, "a thread returns to a set that is not in the table"
         nearest = min(nearest, distance(arena, thread))
+        within |= _within(arena, thread)
         if index == 0 and thread.callers != NO_SET:  # all its threads have the same end tokens
             end_tokens = SetId(sets[thread.callers + at.END_TOKENS])
     sets[set_id + at.SIZE] = count
@@ -146,4 +166,5 @@ def append(arena: Arena, words: NDArray[np.int64], count: int) -> SetId:
     sets[set_id + at.DISTANCE] = nearest
     sets[set_id + at.REACHED_IN] = 0
     sets[set_id + at.END_TOKENS] = end_tokens
+    sets[set_id + at.WITHIN] = within
     return set_id

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vllm_structured_plugin.program import instructions as op
-from vllm_structured_plugin.table.kernels.jit import CHECKED, inlined
+from vllm_structured_plugin.table.kernels.jit import CHECKED, inlined, view
 
 NO_TOKEN = -1
 
@@ -60,6 +60,11 @@ class Tokens(NamedTuple):
 @inlined
 def token_count(tokens: Tokens) -> int:
     return len(tokens.spans) - 1
+
+
+@view
+def spelling_of(tokens: Tokens, token: int) -> NDArray[np.int16]:
+    return tokens.symbols[tokens.spans[token, START] : tokens.spans[token + 1, START]]
 
 
 @inlined

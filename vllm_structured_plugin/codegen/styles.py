@@ -1,0 +1,23 @@
+"""The values of a `json_schema` format's "style", and what writes each."""
+
+from __future__ import annotations
+
+from vllm_structured_plugin.codegen import gemma_arguments, json_value, xml_styles, xml_trees
+from vllm_structured_plugin.codegen.json_value import Written
+from vllm_structured_plugin.codegen.xml_arguments import Elements
+from vllm_structured_plugin.constraint import JsonStyle
+from vllm_structured_plugin.schema.forms import Plan
+
+_TREES = {"cohere_xml": xml_trees.Cohere, "minimax_m3_xml": xml_trees.MiniMax}
+
+NAMES = ("json", "gemma", *_TREES, *xml_styles.STYLES)
+
+
+def for_plan(plan: Plan, style: JsonStyle, name: str) -> Written:
+    if name == "json":
+        return json_value.for_plan(plan, style)
+    if name == "gemma":
+        return gemma_arguments.for_plan(plan, style)
+    if name in _TREES:
+        return _TREES[name](plan, style).write(name)
+    return Elements(plan, style, xml_styles.STYLES[name]).write(name)

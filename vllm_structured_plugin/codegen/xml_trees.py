@@ -1,0 +1,124 @@
+"""The XML styles in which objects and arrays are elements too, to any depth.
+
+{"days": [1]} is written, without the line ends, as
+
+    cohere_xml                                minimax_m3_xml
+    <cofl:value name="days" type="list">      ]<]minimax[>[<days>
+    <cofl:value type="json">1</cofl:value>    ]<]minimax[>[<item>1]<]minimax[>[</item>
+    </cofl:value>                             ]<]minimax[>[</days>
+"""
+
+from __future__ import annotations
+
+import html
+from dataclasses import replace
+from functools import partial
+
+from vllm_structured_plugin.codegen import items
+from vllm_structured_plugin.codegen.xml_arguments import Elements
+from vllm_structured_plugin.codegen.xml_styles import XmlStyle
+from vllm_structured_plugin.constraint import JsonStyle
+from vllm_structured_plugin.errors import Problem, RefusalError
+from vllm_structured_plugin.program import entries
+from vllm_structured_plugin.program.instructions import Address
+from vllm_structured_plugin.schema.examples import Examples
+from vllm_structured_plugin.schema.forms import Form, ListForm, Literals, ObjectForm, Plan, SetForm
+from vllm_structured_plugin.schema.terms import String, Term, tighter
+
+_FEW_ITEMS = 256  # an output could use up so many values
+_MINIMAX = "]<]minimax[>["
+_COHERE_TYPES = {"string": "raw", "object": "dict", "array": "list"}
+
+
+class _Tree(Elements):
+    """It is the `ArrayNotation` too. An element's contents are a rule, since they may recur."""
+
+    _before_item: str
+    _after_item: str
+    _item_notation: int
+
+    def item(self, value: Term, then: Address, reserve: int | None = None) -> Address:
+        asm = self._asm
+        contents = self._contents(value)
+        if reserve is None:
+            return self._item(asm.call(contents, self._markup(self._after_item, then)))
+        closed = asm.call(contents, self._markup(self._after_item, asm.done))
+        return self._item(asm.entry(self._item_notation, closed, then, reserve))
+
+    def literal_item(self, text: str, then: Address) -> Address:
+        closing = self._markup(self._after_item, then)
+        options = self._literals(Literals((text,)), closing, may_be_string=False)
+        return self._item(self._asm.fork(options))
+
+    def _item(self, contents: Address) -> Address:
+        return self._markup(self._before_item, contents)
+
+    def _contents(self, value: Term) -> Address:
+        return self._writer.rule(("contents", value), partial(self._value, value, self._asm.done))
+
+    def _other(
+        self, json_type: str, form: Form, closing: Address, *, may_be_string: bool
+    ) -> Address:
+        if isinstance(form, ObjectForm):
+            rule = self._object(form)
+        elif isinstance(form, ListForm | SetForm):
+            rule = items.write(self._asm, self._bounded(form), self)
+        else:
+            return super()._other(json_type, form, closing, may_be_string=may_be_string)
+        return self._after_key(json_type, self._asm.call(rule, closing))
+
+    def _bounded(self, form: ListForm | SetForm) -> ListForm | SetForm:
+        """The markup before an item would be a dead end once all values are used up."""
+        if isinstance(form, SetForm) or not form.is_set:
+            return self._writer.writable_items(form)
+        examples = Examples(self._plan.forms, _FEW_ITEMS)
+        shape = form.shape
+        for item in {item: None for edges in form.items.edges[-1:] for item, _ in edges}:
+            count = len(examples.of(item))
+            if count < _FEW_ITEMS:
+                longest = max(count, len(shape.prefix), form.items.distances[0])
+                shape = replace(shape, longest=tighter(shape.longest, longest))
+        return replace(form, shape=shape)
+
+
+class Cohere(_Tree):
+    _before_item = "<cofl:value "
+    _after_item = "</cofl:value>"
+    _item_notation = entries.COHERE
+
+    def __init__(self, plan: Plan, json_style: JsonStyle) -> None:
+        style = XmlStyle('<cofl:value name="', 'type="{type}">', "</cofl:value>")
+        super().__init__(plan, json_style, style)
+
+    def member(
+        self, key: str | String, value: Term, then: Address, reserve: int | None = None
+    ) -> Address:
+        if isinstance(key, str):
+            key = html.escape(key, quote=False).replace('"', "&quot;")
+        contents = self._asm.call(self._contents(value), self._markup(self._style.closing, then))
+        return self._key(key, self._markup('" ', contents), reserve)
+
+    def _after_key(self, json_type: str, value: Address) -> Address:
+        return super()._after_key(_COHERE_TYPES.get(json_type, "json"), value)
+
+
+class MiniMax(_Tree):
+    _before_item = f"{_MINIMAX}<item>"
+    _after_item = f"{_MINIMAX}</item>"
+    _item_notation = entries.MINIMAX
+
+    def __init__(self, plan: Plan, json_style: JsonStyle) -> None:
+        super().__init__(plan, json_style, XmlStyle(_MINIMAX, "", _MINIMAX))
+
+    def member(
+        self, key: str | String, value: Term, then: Address, reserve: int | None = None
+    ) -> Address:
+        closing = self._markup(f"{_MINIMAX}</{key}>", then)
+        return self._markup(f"{_MINIMAX}<{key}>", self._asm.call(self._contents(value), closing))
+
+    def _object(self, form: ObjectForm) -> Address:
+        """An element's closing tag repeats its key, so only named keys can be written."""
+        if form.last or form.fewest > len(form.members):
+            reason = "needs a key that it does not name, which minimax_m3_xml cannot write."
+            raise RefusalError(Problem("unsupported", reason, ""))
+        return self._writer.members(replace(form, extras=()), self)

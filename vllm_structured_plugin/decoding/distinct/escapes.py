@@ -1,0 +1,157 @@
+"""The search for an *escape*: a text after which no open entry is bound to be a repeat.
+
+A place that has none is a dead end, though the mask table sees a way on. After `[1, 2,` that is so
+if the items are integers from 1 to 2. The search stays among the texts that are at risk, so it ends.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from vllm_structured_plugin.decoding.distinct.branches import BLANKS
+from vllm_structured_plugin.decoding.distinct.places import Follower, Place, Risk
+from vllm_structured_plugin.decoding.distinct.seen import Entry
+from vllm_structured_plugin.program import entries
+from vllm_structured_plugin.program import instructions as op
+from vllm_structured_plugin.table.ids import StateId
+from vllm_structured_plugin.table.kernels.arena import TooComplexError
+from vllm_structured_plugin.table.table import Table
+
+_FUEL_PER_STEP = 240  # one byte and the risks after it take about 4 µs
+_MOST_STATES = 2**15  # whose bytes are remembered
+# Closers come first, so that the search tries short values before long ones.
+_PREFERRED = b'"]}<:>,1234567890abcdefghijklmnopqrstuvwxyz'
+_RANKS = [_PREFERRED.index(byte) if byte in _PREFERRED else 256 + byte for byte in range(256)]
+_RANKS[: ord("!")] = range(512, 512 + ord("!"))  # blanks and control characters come last
+# After these, different texts may mean the same: 1.0 and 1.00, or members in another order.
+_MAY_CONVERGE = b"0123456789,"
+
+
+class Escape(NamedTuple):
+    text: bytes
+    state: StateId  # after it
+
+
+class NextBytes(NamedTuple):
+    """What a state can read."""
+
+    all: frozenset[int]
+    gap: frozenset[int]  # the white space that could as well be left out
+    in_order: bytes  # the others, as the search tries them
+
+
+class _Node(NamedTuple):
+    place: Place
+    text: bytes
+    untried: bytes
+
+
+class Search:
+    def __init__(self, table: Table, follower: Follower) -> None:
+        self.fuel = 0  # left for this call
+        self._table = table
+        self._follower = follower
+        self._next_bytes: dict[StateId, NextBytes] = {}
+
+    def step(self, place: Place, byte: int) -> Place | None:
+        self.fuel -= _FUEL_PER_STEP
+        if self.fuel < 0:
+            raise TooComplexError
+        return self._follower.after_symbol(place, byte)
+
+    def next_bytes(self, state: StateId) -> NextBytes:
+        if state not in self._next_bytes:
+            if len(self._next_bytes) > _MOST_STATES:
+                self._next_bytes.clear()
+            self._next_bytes[state] = self._find_next_bytes(state)
+        return self._next_bytes[state]
+
+    def escape(self, start: Place, risks: list[Risk], *, shortest: bool) -> Escape | None:
+        """`risks` are those of the place. For the `shortest`, the program needs its distances."""
+        if self._is_safe(start, risks):
+            return Escape(b"", start[0])
+        visited: set[Hashable] = set()
+        newest_first = itertools.count(step=-1)
+        queue: list[tuple[int, int, _Node]] = []
+
+        def push(node: _Node) -> None:
+            if node.untried:
+                length = self._least_length(node) if shortest else 0
+                heapq.heappush(queue, (length, next(newest_first), node))
+
+        push(_Node(start, b"", self._bytes_to_try(start, risks, shortest=shortest)))
+        while queue:
+            *_, (source, text, untried) = heapq.heappop(queue)
+            push(_Node(source, text, untried[1:]))
+            place = self.step(source, untried[0])
+            if place is None:
+                continue
+            text += untried[:1]
+            risks = list(self._follower.risks(place))
+            if self._is_safe(place, risks):
+                return Escape(text, place[0])
+            if untried[0] in _MAY_CONVERGE:
+                meaning = _meaning(place, risks)
+                if meaning in visited:
+                    continue
+                visited.add(meaning)
+            push(_Node(place, text, self._bytes_to_try(place, risks, shortest=shortest)))
+        return None
+
+    def _is_safe(self, place: Place, risks: list[Risk]) -> bool:
+        """An entry that may end here is no repeat, or its threads would have been dropped."""
+        if not risks:
+            return True
+        ending = [index for index, _, _ in self._follower.views[place[0]].ending]
+        return all(risk.scope in ending for risk in risks)
+
+    def _bytes_to_try(self, place: Place, risks: list[Risk], *, shortest: bool) -> bytes:
+        table = self._table
+        state = place[0]
+        in_order = self.next_bytes(state).in_order
+        if shortest:
+            return bytes(sorted(in_order, key=lambda byte: table.distance(table.step(state, byte))))
+        _, notation, seen, (spelling, known) = risks[0]
+        if known == entries.GROWING:  # mostly one new character is all that it takes
+            for byte in in_order:
+                longer = spelling + bytes([byte])
+                is_new = not (seen.first_from(longer) or b"").startswith(longer)
+                if is_new and byte not in entries.SPECIAL[notation]:
+                    return bytes([byte]) + in_order.replace(bytes([byte]), b"")
+        return in_order
+
+    def _least_length(self, node: _Node) -> int:
+        """Of the rest of the output, by way of the node's next byte."""
+        target = self._table.step(node.place[0], node.untried[0])
+        return len(node.text) + 1 + self._table.distance(target)
+
+    def _find_next_bytes(self, state: StateId) -> NextBytes:
+        readable, not_syntax = self._readable(state)
+        gap = set()
+        for blank in readable.intersection(BLANKS) - not_syntax:
+            after_blank, _ = self._readable(self._table.step(state, blank))
+            if after_blank.difference(BLANKS) <= readable:  # unlike after the blank within a key
+                gap.add(blank)
+        in_order = bytes(sorted(readable - gap, key=_RANKS.__getitem__))
+        return NextBytes(frozenset(readable), frozenset(gap), in_order)
+
+    def _readable(self, state: StateId) -> tuple[set[int], set[int]]:
+        """All its next bytes, and those that some thread takes for other than syntax."""
+        readable: set[int] = set()
+        not_syntax: set[int] = set()
+        for _, role, low, high in self._table.byte_ranges(state):
+            readable.update(range(low, high + 1))
+            if role != op.SYNTAX:
+                not_syntax.update(range(low, high + 1))
+        return readable, not_syntax
+
+
+def _meaning(place: Place, risks: list[Risk]) -> Hashable:
+    """Equal for the places that have the same escapes."""
+    state, text, scopes = place
+    so_far = [Entry.of(risk.notation, text[scopes[risk.scope][1] :]).value for risk in risks]
+    recent = [frozenset(entry.value for entry in seen.recent) for seen, _ in scopes]
+    return state, *so_far, *recent

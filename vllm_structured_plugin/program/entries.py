@@ -1,0 +1,254 @@
+"""Reads the text of an entry, so that equal values are known however they are spelled.
+
+A text is split into *lexemes*, which are the same in every notation: `"é"`, `"\\u00e9"` and Gemma's
+`<|"|>é<|"|>` all give one, and so do `1`, `1.0` and `10e-1`. An entry's *value* is its lexemes, with
+each object's members sorted.
+
+A program has checked the syntax already. No text raises an error here.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Callable, Iterator
+from decimal import Decimal
+from itertools import chain, zip_longest
+from operator import itemgetter
+from typing import TypeAlias
+
+# The notations, as the A of a BEGIN_ENTRY.
+JSON = 0
+BARE_KEY = 1  # a key with no quotes or escapes
+GEMMA = 2
+COHERE = 3  # an element, from its attributes on
+MINIMAX = 4  # an element, from its contents on
+
+# How much is known of a lexeme. Only the last of a text may be less than whole.
+WHOLE = 0
+GROWING = 1  # the start of a string, to which any byte but one of `SPECIAL` is added as it is
+UNSETTLED = 2  # the start of a lexeme, and no more can be said
+
+# A plain tuple, since one is made for most tokens of a map.
+Lexeme: TypeAlias = tuple[bytes, int]
+
+STRING = b'"'  # and then its characters, in UTF-8
+SPECIAL = {  # in each notation, the bytes that may end a string or begin an escape
+    JSON: frozenset(b'"\\'),
+    BARE_KEY: frozenset(b'"<>: \t\n\r'),
+    GEMMA: frozenset(b"<"),
+    COHERE: frozenset(b"<"),
+    MINIMAX: frozenset(b"]"),
+}
+
+_NUMBER = b"#"  # and then its significant digits, its exponent and its sign
+_OPEN_LIST = b"["
+_OPEN_OBJECT = b"{"
+_CLOSE = b"]"
+_PUNCTUATION = {b"[": _OPEN_LIST, b"{": _OPEN_OBJECT, b"]": _CLOSE, b"}": _CLOSE}
+_NOT_UTF8 = b"\xff"  # after `true`, `false` and `null`, so that no string equals them
+_ENDING = b"\n,"  # after which no lexeme can go on
+_GEMMA_QUOTE = b'<|"|>'
+_MINIMAX_MARKER = b"]<]minimax[>["
+_UNKNOWN: Lexeme = (b"", UNSETTLED)
+# Beyond these, one more token could round a fraction onto a double with other digits.
+_SAFE_DIGITS = 9
+
+_NUMERAL = re.compile(rb"-?[0-9]+(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
+_NUMERAL_START = re.compile(rb"\s*(?:-|-?[0-9][0-9.eE+-]*\s*)?")
+_JSON = re.compile(
+    rb"""[\s,:]*+
+    (?: "(?P<string>(?:[^"\\]++
+          | \\[^u]
+          | \\u[dD][89abAB]..\\u....
+          | \\u(?![dD][89abAB])[0-9a-fA-F]{4})*+)(?P<end>"?)
+      | (?P<bare>[][{}]|[^][{}\s,:"]+))""",
+    re.VERBOSE,
+)
+_GEMMA = re.compile(
+    rb"""[\s,]*+
+    (?: <\|"\|>(?P<string>.*?)(?:(?P<end><\|"\|>)|\Z)
+      | (?P<key>[^][{},:<]++):
+      | (?P<bare>[][{}]|[^][{},:]+))""",
+    re.VERBOSE | re.DOTALL,
+)
+_COHERE = re.compile(
+    rb"""\s*+
+    (?: (?:<cofl:value\ )?(?:name="(?P<key>[^"]*)"\ )?type="
+        (?: (?P<opens>list|dict)">
+          | (?P<type>raw|json)">(?P<text>.*?)(?:(?P<end></cofl:value>)|\Z))
+      | </cofl:value>)""",
+    re.VERBOSE | re.DOTALL,
+)
+_MINIMAX = re.compile(rb"(.*?)\]<\]minimax\[>\[<(/?)([^>]*)>", re.DOTALL)
+
+
+def lexemes(notation: int, text: bytes) -> Iterator[Lexeme]:
+    """Of an entry that may go on."""
+    return _SPLITTERS[notation](text)
+
+
+def whole_lexemes(notation: int, text: bytes) -> list[bytes]:
+    """Of an entry that ends here."""
+    if notation != BARE_KEY:
+        text += _ENDING
+    return [spelling for spelling, _ in _SPLITTERS[notation](text) if spelling]
+
+
+def value_of(spellings: list[bytes]) -> bytes:
+    """From an entry's lexemes. Without recursion, since a model may nest values without end."""
+    if len(spellings) == 1:
+        return spellings[0]
+    stack: list[list[bytes]] = [[_OPEN_LIST]]  # each has its opening bracket, and then its parts
+    for spelling in spellings:
+        if spelling in (_OPEN_LIST, _OPEN_OBJECT):
+            stack.append([spelling])
+        elif spelling != _CLOSE:
+            stack[-1].append(spelling)
+        elif len(stack) > 1:
+            closed = stack.pop()
+            stack[-1].append(_joined(closed))
+    return b"".join(map(_joined, stack))
+
+
+def _joined(container: list[bytes]) -> bytes:
+    bracket, *parts = container
+    if bracket == _OPEN_OBJECT:
+        members = zip_longest(parts[::2], parts[1::2], fillvalue=b"")
+        # By the key alone: MiniMax writes a list as members that are all named "item".
+        parts = list(chain.from_iterable(sorted(members, key=itemgetter(0))))
+    return bracket + b"".join(b"%d:%s" % (len(part), part) for part in parts)
+
+
+def _json(text: bytes) -> Iterator[Lexeme]:
+    for found in _JSON.finditer(text):
+        string, end, bare = found.groups()
+        is_last = found.end() == len(text)
+        if bare:
+            yield _bare(bare, may_go_on=is_last)
+        elif end:
+            yield STRING + _unescaped(string), WHOLE
+        else:  # the rest, if there is any, is the start of an escape
+            yield STRING + _unescaped(string), GROWING if is_last else UNSETTLED
+            return
+
+
+def _unescaped(string: bytes) -> bytes:
+    """The bytes of a character that is not complete yet come through as they are."""
+    if b"\\" not in string:
+        return string
+    try:
+        text: str = json.loads(f'"{string.decode(errors="surrogateescape")}"')
+        return text.encode(errors="surrogateescape")
+    except ValueError:
+        return string
+
+
+def _bare_key(text: bytes) -> Iterator[Lexeme]:
+    yield STRING + text, GROWING
+
+
+def _gemma(text: bytes) -> Iterator[Lexeme]:
+    for found in _GEMMA.finditer(text):
+        string, end, key, bare = found.groups()
+        if key:
+            yield STRING + key.strip(), WHOLE
+        elif string is not None:
+            yield (STRING + string, WHOLE) if end else _open_string(string, _GEMMA_QUOTE)
+        elif _GEMMA_QUOTE.startswith(bare):
+            return
+        elif found.end() < len(text) or bare in _PUNCTUATION or _NUMERAL_START.fullmatch(bare):
+            yield _bare(bare.strip(), may_go_on=found.end() == len(text))
+        else:  # a key, or a word
+            yield STRING + bare.strip(), UNSETTLED
+
+
+def _cohere(text: bytes) -> Iterator[Lexeme]:
+    position = 0
+    while found := _COHERE.match(text, position):
+        position = found.end()
+        if found["key"] is not None:
+            yield STRING + found["key"], WHOLE
+        if found["opens"]:
+            yield _OPEN_LIST if found["opens"] == b"list" else _OPEN_OBJECT, WHOLE
+        elif not found["type"]:
+            yield _CLOSE, WHOLE
+        elif found["type"] == b"json":
+            scalar, marker, _ = found["text"].partition(b"<")
+            yield _bare(scalar.strip(), may_go_on=not marker) if scalar.strip() else _UNKNOWN
+        elif found["end"]:
+            yield STRING + found["text"], WHOLE
+        else:
+            yield _open_string(found["text"], b"</cofl:value>")
+    _, has_key, rest = text[position:].partition(b'name="')
+    if has_key:
+        yield STRING + rest.partition(b'"')[0], UNSETTLED
+
+
+def _minimax(text: bytes) -> Iterator[Lexeme]:
+    """An element is an object: of its children, or of its text under no key."""
+    yield _OPEN_OBJECT, WHOLE
+    position = 0
+    while found := _MINIMAX.match(text, position):
+        position = found.end()
+        contents, is_closing, name = found.groups()
+        if contents.strip():
+            is_number = _NUMERAL.fullmatch(contents)
+            yield STRING, WHOLE
+            yield _number(contents) if is_number else STRING + contents, WHOLE
+        if is_closing:
+            yield _CLOSE, WHOLE
+        else:
+            yield STRING + name, WHOLE
+            yield _OPEN_OBJECT, WHOLE
+    rest, has_marker, _ = text[position:].partition(_MINIMAX_MARKER)
+    spelling, known = _open_string(rest, _MINIMAX_MARKER)
+    if rest != _ENDING and not _NUMERAL_START.fullmatch(spelling.removeprefix(STRING)):
+        yield spelling, UNSETTLED if has_marker else known
+
+
+def _open_string(string: bytes, marker: bytes) -> Lexeme:
+    """Its last bytes may be the start of the marker that ends it."""
+    for length in range(len(marker) - 1, 0, -1):
+        if string.endswith(marker[:length]):
+            return STRING + string[:-length], UNSETTLED
+    return STRING + string, GROWING
+
+
+def _bare(text: bytes, *, may_go_on: bool) -> Lexeme:
+    """A bracket, a number, or a word such as `true`."""
+    if text in _PUNCTUATION:
+        return _PUNCTUATION[text], WHOLE
+    if text.isalpha():  # like a string, since at its start it may yet be one of Gemma's keys
+        return (STRING + text, UNSETTLED) if may_go_on else (STRING + text + _NOT_UTF8, WHOLE)
+    if not may_go_on:
+        return _number(text) if _NUMERAL.fullmatch(text) else text, WHOLE
+    digits = text.lstrip(b"-").replace(b".", b"").strip(b"0")
+    if not digits.isdigit() or (b"." in text and len(digits) > _SAFE_DIGITS):
+        digits = b""
+    return _NUMBER + digits, UNSETTLED
+
+
+def _number(numeral: bytes) -> bytes:
+    """As a client reads it: an integer exactly, and any other as the nearest double."""
+    text = numeral.decode()
+    if not text.lstrip("-").isdigit():
+        double = float(text)
+        if math.isinf(double):
+            return _NUMBER + repr(double).encode()
+        text = repr(double)
+    number = Decimal(text)
+    if not number:
+        return _NUMBER
+    digits = bytes(ord("0") + digit for digit in number.as_tuple().digits).rstrip(b"0")
+    return b"%s%s,%d,%d" % (_NUMBER, digits, number.adjusted(), number.is_signed())
+
+
+_SPLITTERS: dict[int, Callable[[bytes], Iterator[Lexeme]]] = {
+    JSON: _json,
+    BARE_KEY: _bare_key,
+    GEMMA: _gemma,
+    COHERE: _cohere,
+    MINIMAX: _minimax,
+}
