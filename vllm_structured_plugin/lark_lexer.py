@@ -1,7 +1,7 @@
 """Splits a Lark grammar, in llguidance's dialect, into lexemes.
 
-It judges nothing: llguidance says what is wrong with a grammar. Any text is split, and the
-lexemes' texts add up to it again, so a caller may change some and join them all.
+It judges nothing. Any text is split, and the lexemes' texts add up to it again, so a caller may
+change some and join them all.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ class Head(NamedTuple):
 
 _NAME = r"[A-Za-z_][\w-]*"
 _HEAD = re.compile(
-    rf"^[ \t]*[?!]?(?P<name>{_NAME})(?P<priority>\.\d+)?"
+    rf"^[ \t]*[?!]?(?P<name>{_NAME})(?P<priority>\.-?\d+)?"
     r"[ \t]*(?P<attributes>\[[^\n]*?\])?[ \t]*:"
 )
 # The first that matches wins.
@@ -65,7 +65,7 @@ _PATTERNS = {
     Kind.NAME: _NAME,
     Kind.RANGE: r"\.\.",
     Kind.TILDE_REPEAT: r"~[ \t]*\d+(?:[ \t]*\.\.[ \t]*\d+)?",
-    Kind.OPERATOR: r"[][()|*+?]|\{\d+(?:,\d*)?\}",
+    Kind.OPERATOR: r"[][()|*+?]|\{ *(?:\d+ *(?:, *\d* *)?|, *\d+ *)\}",
     Kind.UNKNOWN: r".",
 }
 _LEXEME = re.compile(

@@ -14,6 +14,7 @@ from vllm_structured_plugin.codegen import (
 )
 from vllm_structured_plugin.codegen.gbnf_tree import (
     Characters,
+    Embedded,
     Expression,
     Items,
     Reference,
@@ -36,10 +37,16 @@ def is_supported(grammar: str) -> bool:
 
 
 def for_grammar(grammar: str) -> Program:
-    rules = gbnf_rules.pruned(gbnf_syntax.parse(grammar))
+    asm = Assembler()
+    return asm.finish(write(asm, gbnf_syntax.parse(grammar)))
+
+
+def write(asm: Assembler, rules: Rules) -> Address:
+    """Returns the rule for "root"."""
+    rules = gbnf_rules.pruned(rules)
     rules = gbnf_operators.as_loops(rules)
     rules = gbnf_recursion.without_left_recursion(rules)
-    return _Writer(rules).program()
+    return _Writer(asm, rules).root()
 
 
 def _role(literal: bytes) -> int:
@@ -48,16 +55,16 @@ def _role(literal: bytes) -> int:
 
 
 class _Writer:
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, asm: Assembler, rules: Rules) -> None:
         self._rules = rules
-        self._asm = Assembler()
+        self._asm = asm
         self._labels = {name: self._asm.label() for name in rules}
 
-    def program(self) -> Program:
+    def root(self) -> Address:
         asm = self._asm
         for name, body in self._rules.items():
             asm.bind(self._labels[name], self._write(body, asm.done))
-        return asm.finish(self._labels["root"])
+        return self._labels["root"]
 
     def _write(self, expression: Expression, then: Address) -> Address:
         asm = self._asm
@@ -66,6 +73,8 @@ class _Writer:
                 return asm.literal(_role(expression), expression, then)
             case Characters(chars):
                 return regular.characters(asm, [(chars, then)], op.VALUE, in_json=False)
+            case Embedded(rule):
+                return asm.call(rule, then)
             case Reference(name):
                 return asm.call(self._labels[name], then)
             case Repeat(Characters(chars), least, int(most)) if most > _LONG_RUN:

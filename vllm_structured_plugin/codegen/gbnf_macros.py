@@ -14,7 +14,7 @@ from vllm_structured_plugin.codegen.gbnf_tree import (
     Reference,
     add_rule,
 )
-from vllm_structured_plugin.regular import automata, charset, regex
+from vllm_structured_plugin.regular import automata, charset, regex, wide_escapes
 from vllm_structured_plugin.regular.dialect import Dialect
 
 Value: TypeAlias = "str | bool | Reference | tuple[Value, ...]"
@@ -51,7 +51,7 @@ def _regex(macro: Macro, rules: dict[str, Expression]) -> Expression | None:
             not others and set(flags) <= set("isu")
         ):
             # To xgrammar \w and \s are ASCII, with "u" too.
-            with_flags = f"(?a{flags.replace('u', '')}){pattern}"
+            with_flags = f"(?a{flags.replace('u', '')}){wide_escapes.mended(pattern)}"
         case _:
             return None
     graph = regex.automaton(with_flags, Dialect.PYTHON, whole=True)

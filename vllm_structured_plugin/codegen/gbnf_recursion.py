@@ -27,6 +27,7 @@ from typing import NamedTuple
 from vllm_structured_plugin.codegen import gbnf_rules
 from vllm_structured_plugin.codegen.gbnf_tree import (
     Characters,
+    Embedded,
     Expression,
     Group,
     Items,
@@ -193,7 +194,7 @@ class _Transform:
         match expression:
             case b"":
                 split.is_nullable = True
-            case bytes() | Characters():
+            case bytes() | Characters() | Embedded():
                 split.heads.append((expression,))
             case Reference(name):
                 split.is_nullable = name in self._nullable

@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from vllm_structured_plugin.codegen.gbnf_tree import (
     Characters,
+    Embedded,
     Expression,
     Group,
     Reference,
@@ -17,7 +18,7 @@ from vllm_structured_plugin.codegen.gbnf_tree import (
 from vllm_structured_plugin.errors import refusal
 from vllm_structured_plugin.meter import spend
 
-_Terminal: TypeAlias = bytes | Characters
+_Terminal: TypeAlias = bytes | Characters | Embedded
 
 
 @dataclass(slots=True)
@@ -51,7 +52,7 @@ def nullable(rules: Rules) -> set[str]:
 
 def _is_readable(terminal: _Terminal) -> bool:
     """Any but an empty set of characters."""
-    return isinstance(terminal, bytes) or bool(terminal.chars)
+    return not isinstance(terminal, Characters) or bool(terminal.chars)
 
 
 def _rules_that_end(rules: Rules, may_use: Callable[[_Terminal], bool]) -> set[str]:

@@ -18,19 +18,20 @@ from vllm_structured_plugin.codegen.gbnf_tree import (
     Rules,
 )
 from vllm_structured_plugin.errors import RefusalError, refusal
-from vllm_structured_plugin.regular import charset
+from vllm_structured_plugin.regular import charset, wide_escapes
 from vllm_structured_plugin.regular.charset import CharSet
 
 _Lexeme: TypeAlias = re.Match[str]  # of _LEXEME, whose groups are the kinds
 
 _LEXEME = re.compile(
     r"""(?P<skip>\s+|\#[^\n]*)
-      | (?P<rule>\w[\w-]*)\s*::=
-      | (?P<attributes>\w[\w-]*\[[^\[\]\n]*\]\s*::=)
+      | (?P<rule>\w[\w-]*(?:\.\w[\w-]*)*)\s*::=
+      | (?P<attributes>\w[\w.-]*\[[^\[\]\n]*\]\s*::=)
       | (?P<tokens>(?:TokenTagDispatch|Token|ExcludeToken)\()
       | (?P<macro>TagDispatch|Regex|Substring)\(
       | (?P<hint>\(=)
-      | (?P<name>\w[\w-]*)
+      | (?P<name>\w[\w-]*(?:\.\w[\w-]*)*)
+      | (?P<token>!?<(?:\[\d{1,9}\]|[^<>\s]+)>)
       | (?P<text>"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')
       | (?P<set>\[(?:\\.|[^\]\\])*\])
       | (?P<repeat>[*+?]|\{\s*\d{1,9}\s*(?:,\s*\d{0,9}\s*)?\})
@@ -59,8 +60,25 @@ def is_gbnf(grammar: str) -> bool:
 
 
 def needs_xgrammar(grammar: str) -> bool:
-    """Whether it has macros for tokens, or a rule with attributes such as `[max_tokens=5]`."""
-    return any(lexeme.lastgroup in ("tokens", "attributes") for lexeme in _LEXEME.finditer(grammar))
+    """Whether it is about tokens rather than text, or has a rule such as `a[max_tokens=5]`."""
+    for lexeme in _LEXEME.finditer(grammar):
+        is_no_text = (lexeme["token"] or "").startswith(("!", "<["))
+        if is_no_text or lexeme.lastgroup in ("tokens", "attributes"):
+            return True
+    return False
+
+
+def with_token_macros(grammar: str) -> str:
+    """`<[7]>` as `Token(7)` and `!<s>` as `ExcludeToken(<s>)`, where the library puts in the id."""
+
+    def respelled(lexeme: _Lexeme) -> str:
+        if not lexeme["token"]:
+            return lexeme[0]
+        token = lexeme["token"].removeprefix("!")
+        macro = "Token" if token == lexeme["token"] else "ExcludeToken"
+        return f"{macro}({token[2:-2] if token.startswith('<[') else token})"
+
+    return _LEXEME.sub(respelled, grammar)
 
 
 def parse(grammar: str) -> Rules:
@@ -75,6 +93,7 @@ def _lexemes(grammar: str) -> Iterator[_Lexeme]:
 class _Parser:
     def __init__(self, grammar: str) -> None:
         self._ahead = deque(_lexemes(grammar))
+        self._names = {lexeme["rule"] for lexeme in self._ahead}
         self._references: list[_Lexeme] = []
         self._rules: dict[str, Expression] = {}  # macros add some of their own
 
@@ -112,9 +131,11 @@ class _Parser:
 
     def _item(self, lexeme: _Lexeme, depth: int) -> Expression:
         if lexeme["name"]:
-            return self._reference(lexeme)
+            return self._named(lexeme)
         if lexeme["text"]:
             return _text(lexeme).encode()
+        if lexeme["token"]:  # like any literal, it may be written as its token or as text
+            return lexeme["token"].encode()
         if lexeme["macro"]:
             return self._macro(lexeme)
         if lexeme["set"]:
@@ -130,6 +151,14 @@ class _Parser:
             raise _error(lexeme, "this bracket is never closed")
         # `(= ...)` tells xgrammar what follows a rule, to speed it up. It matches nothing itself.
         return b"" if lexeme["hint"] else group
+
+    def _named(self, lexeme: _Lexeme) -> Expression:
+        """Where no rule is named `a.b`, that is `a`, any character, and `b`."""
+        first, *others = lexeme["name"].split(".")
+        if lexeme["name"] in self._names or not self._names.issuperset((first, *others)):
+            return self._reference(lexeme)
+        self._ahead.extendleft(reversed(list(_lexemes(" . ".join(("", *others))))))
+        return Reference(first)
 
     def _reference(self, lexeme: _Lexeme) -> Reference:
         self._references.append(lexeme)
@@ -201,7 +230,7 @@ def _text(lexeme: _Lexeme) -> str:
 
 
 def _character_set(lexeme: _Lexeme) -> CharSet:
-    body = lexeme["set"][1:-1]
+    body = wide_escapes.mended(lexeme["set"][1:-1])
     spellings = deque(_CHARACTER.findall(body.removeprefix("^")))
     ranges = []
     while spellings:

@@ -1,4 +1,4 @@
-"""A parsed GBNF grammar: a tree for each rule."""
+"""A parsed grammar, in GBNF or in Lark: a tree for each rule."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from vllm_structured_plugin.meter import spend
+from vllm_structured_plugin.program.instructions import Address
 from vllm_structured_plugin.regular.charset import CharSet
 
 
@@ -18,6 +19,13 @@ class Characters:
 @dataclass(frozen=True)
 class Reference:
     name: str
+
+
+@dataclass(frozen=True)
+class Embedded:
+    """A rule that is written already, and never matches the empty text."""
+
+    rule: Address
 
 
 @dataclass(frozen=True)
@@ -34,7 +42,8 @@ class Group:
     options: tuple[Items, ...]
 
 
-Expression: TypeAlias = bytes | Characters | Reference | Repeat | Group  # bytes are a literal
+# Bytes are a literal.
+Expression: TypeAlias = bytes | Characters | Embedded | Reference | Repeat | Group
 Items: TypeAlias = tuple[Expression, ...]  # one after the other
 Rules: TypeAlias = Mapping[str, Expression]
 

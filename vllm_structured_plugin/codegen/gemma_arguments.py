@@ -1,6 +1,6 @@
 """Turns a schema's plan into the program for a value as Gemma writes it.
 
-That is JSON with bare keys, and with strings that have no escapes: `{city:<|"|>Oslo<|"|>,days:[1]}`.
+That is JSON with bare keys, and strings that have no escapes: `{city:<|"|>Oslo<|"|>,days:[1]}`.
 """
 
 from __future__ import annotations

@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from vllm_structured_plugin.codegen import items, members, patterns, regular
+from vllm_structured_plugin.codegen import items, members, patterns, regular, remainders
 from vllm_structured_plugin.codegen.notation import ObjectNotation
 from vllm_structured_plugin.constraint import Change, JsonStyle
 from vllm_structured_plugin.errors import Problem, RefusalError
@@ -22,7 +22,7 @@ from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.assembler import Assembler
 from vllm_structured_plugin.program.instructions import Address
 from vllm_structured_plugin.program.program import Program
-from vllm_structured_plugin.schema import digits, numerals, strings
+from vllm_structured_plugin.schema import digits, multiples, numerals, strings
 from vllm_structured_plugin.schema.blame import blamed
 from vllm_structured_plugin.schema.forms import (
     Form,
@@ -79,6 +79,8 @@ def is_string(literal: str) -> bool:
 
 @cached(regular.CACHE_BYTES)
 def _scalar(shape: String | Number) -> Program:
+    if isinstance(shape, Number) and multiples.is_large(shape):
+        return remainders.for_number(shape)
     if isinstance(shape, Number):
         return regular.for_language(numerals.language(shape))
     return patterns.for_json_string(shape)
@@ -202,7 +204,7 @@ class Writer:
         return self.writable_strings(shape) if self._style.excludes else shape
 
     def writable_literals(self, texts: tuple[str, ...]) -> tuple[str, ...]:
-        """Less those that are excluded. Raises RefusalError if one holds a marker, or none is left."""
+        """Less the excluded ones. Raises RefusalError if one holds a marker, or none is left."""
         if not self.avoided:
             return texts
         kept = tuple(text for text in texts if not _holds_any(text, self._style.excludes))

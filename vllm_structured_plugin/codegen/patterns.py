@@ -9,7 +9,7 @@ from __future__ import annotations
 from vllm_structured_plugin.codegen import loops, regular
 from vllm_structured_plugin.errors import refusal
 from vllm_structured_plugin.program.program import Program
-from vllm_structured_plugin.regular import regex
+from vllm_structured_plugin.regular import regex, wide_escapes
 from vllm_structured_plugin.regular.dialect import Dialect
 from vllm_structured_plugin.regular.regex import Language
 from vllm_structured_plugin.schema import strings
@@ -17,6 +17,7 @@ from vllm_structured_plugin.schema.terms import String
 
 
 def for_regex(pattern: str) -> Program:
+    pattern = wide_escapes.mended(pattern)
     if expression := regex.expression(pattern, Dialect.PYTHON, whole=True):
         return loops.for_text(expression)
     texts = regex.language(pattern, Dialect.PYTHON, whole=True)

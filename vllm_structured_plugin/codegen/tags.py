@@ -15,7 +15,15 @@ from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from vllm_structured_plugin import marks
-from vllm_structured_plugin.codegen import free_text, gbnf, patterns, regular, schemas, styles
+from vllm_structured_plugin.codegen import (
+    free_text,
+    gbnf,
+    lark_syntax,
+    patterns,
+    regular,
+    schemas,
+    styles,
+)
 from vllm_structured_plugin.codegen.tag_syntax import Format
 from vllm_structured_plugin.compile_limits import Limits
 from vllm_structured_plugin.constraint import JsonStyle
@@ -58,8 +66,10 @@ def _is_supported_part(part: Format) -> bool:
             return not isinstance(fields["begin"], dict) and not isinstance(fields["end"], dict)
         case "json_schema":
             return fields.get("style", "json") in styles.NAMES
+        case "grammar" if fields.get("syntax") == "lark":
+            return not lark_syntax.needs_llguidance(fields["grammar"])
         case "grammar":
-            return fields.get("syntax") != "lark" and gbnf.is_supported(fields["grammar"])
+            return gbnf.is_supported(fields["grammar"])
     return "token" not in part.kind
 
 
@@ -151,6 +161,8 @@ class _Writer:
                 return self._schema(part, then)
             case "regex":
                 return asm.call(self._rule(part, "pattern", patterns.for_regex), then)
+            case "grammar" if part.fields.get("syntax") == "lark":
+                return asm.call(self._lark(part), then)
             case "grammar":
                 return asm.call(self._rule(part, "grammar", gbnf.for_grammar), then)
             case "any_text" if "max_chars" in part.fields:
@@ -205,6 +217,12 @@ class _Writer:
             with located(part, field):
                 self._rules[key] = self._asm.link(translate(part.fields[field]))
         return self._rules[key]
+
+    def _lark(self, part: Format) -> Address:
+        locate = partial(within, part, "grammar")
+        write_schema = partial(self._linker.rule, style=self._style, locate=locate)
+        with located(part, "grammar"):
+            return gbnf.write(self._asm, lark_syntax.parse(part.fields["grammar"], write_schema))
 
     def _schema(self, part: Format, then: Address) -> Address:
         rule = self._linker.rule(

@@ -116,6 +116,12 @@ class MiniMax(_Tree):
         closing = self._markup(f"{_MINIMAX}</{key}>", then)
         return self._markup(f"{_MINIMAX}<{key}>", self._asm.call(self._contents(value), closing))
 
+    def _other(
+        self, json_type: str, form: Form, closing: Address, *, may_be_string: bool
+    ) -> Address:
+        """Its parser keeps white space around a scalar, as if that were a string."""
+        return super()._other(json_type, form, closing, may_be_string=True)
+
     def _object(self, form: ObjectForm) -> Address:
         """An element's closing tag repeats its key, so only named keys can be written."""
         if form.last or form.fewest > len(form.members):

@@ -10,6 +10,7 @@ from vllm_structured_plugin.codegen import (
     gbnf,
     gbnf_syntax,
     lark_ends,
+    lark_syntax,
     lark_tools,
     patterns,
     schemas,
@@ -33,8 +34,8 @@ from vllm_structured_plugin.schema import export
 _JSON_STRING = re.compile(r'"(?:[^"\\]+|\\.)*+"?', re.DOTALL)
 _BRACKET = re.compile(r"[][{}]")
 _NOT_STEERABLE = (
-    '"finish_within_budget" does not work with Lark grammars, nor with the GBNF grammars and '
-    "structural tags that only xgrammar reads. Set it to false for this request."
+    '"finish_within_budget" does not work with the grammars and structural tags that only '
+    "llguidance or xgrammar reads. Set it to false for this request."
 )
 
 
@@ -108,10 +109,24 @@ def _grammar(text: str, style: JsonStyle, limits: Limits) -> Translation:
         return _lark(text, style, limits)
     if gbnf.is_supported(text):
         return Translation(gbnf.for_grammar(text))
-    return Translation(Source("xgrammar", "gbnf", text))
+    return Translation(Source("xgrammar", "gbnf", gbnf_syntax.with_token_macros(text)))
 
 
 def _lark(text: str, style: JsonStyle, limits: Limits) -> Translation:
+    if lark_syntax.needs_llguidance(text):
+        return _lark_for_llguidance(text, style, limits)
+    linker = schemas.Linker(limits)
+    try:
+        rules = lark_syntax.parse(text, lambda schema: linker.rule(schema, style))
+    except RefusalError as error:
+        if error.problems[0].category != "invalid":
+            raise
+        # It may have a regex in Rust's syntax. If llguidance refuses it too, our reason is given.
+        return Translation(Source("llguidance", "lark", text), fallback=error)
+    return _of_linked(linker.finish(gbnf.write(linker.asm, rules)))
+
+
+def _lark_for_llguidance(text: str, style: JsonStyle, limits: Limits) -> Translation:
     """Chains the grammar's versions, so that each falls back on the next."""
     lark_ends.check(text)
     versions, problems_if_all_fail = lark_tools.versions(text, style, limits)

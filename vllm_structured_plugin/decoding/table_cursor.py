@@ -134,7 +134,8 @@ class TableCursor(Cursor):
             watcher.refuel()
             place = self._place(state)
             narrowing = watcher.narrowing(place, self.tokens_left)
-            self.table.write_mask(state, (narrowing or self).tokens_left, row)
+            tokens_left = narrowing.tokens_left if narrowing else self.tokens_left
+            self.table.write_mask(state, tokens_left, row)
             if narrowing:
                 watcher.apply(narrowing, place, row)
 

@@ -14,11 +14,15 @@ import xgrammar
 from numpy.typing import NDArray
 
 from vllm_structured_plugin.engines.matcher import LONGEST_FAILURE, LONGEST_REFUSAL, Credit
-from vllm_structured_plugin.errors import MatchError, refusal
+from vllm_structured_plugin.errors import MatchError, RefusalError, excerpt, refusal
 from vllm_structured_plugin.vocabulary import Vocabulary
 
 _WORD_BITS = 32
 _LOG_PREFIX = re.compile(r"^\[[\d:]+\] \S+:\d+: ")  # the time, and a place in xgrammar's source
+# Strings, sets and comments are matched too, so that nothing within them is.
+_TOKEN_BY_NAME = re.compile(
+    r""""(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]|#.*|(?<=Token\()(?P<name><[^<>\s]+>)"""
+)
 # These two are looked for in a grammar as xgrammar prints it.
 _ESCAPE = re.compile(r"\\(?:(?P<point>u[0-9a-f]{4}|U[0-9a-f]{8}|x[0-9a-f]{2})|(?P<character>.))")
 _NAMES_TOKENS = re.compile(r"\b(?:Token|ExcludeToken|TokenTagDispatch)\(")
@@ -36,9 +40,11 @@ class Xgrammar:
         compiler = xgrammar.GrammarCompiler(self._tokenizer, max_threads=1, cache_enabled=False)
         try:
             if syntax == "gbnf":
-                compiled = compiler.compile_grammar(source)
+                compiled = compiler.compile_grammar(_TOKEN_BY_NAME.sub(self._with_id, source))
             else:
                 compiled = compiler.compile_structural_tag(source)
+        except RefusalError:
+            raise
         except (RuntimeError, ValueError) as error:
             cause = _LOG_PREFIX.sub("", str(error)).strip()[:LONGEST_REFUSAL]
             raise refusal("invalid", f"cannot be compiled by xgrammar: {cause}") from None
@@ -51,6 +57,15 @@ class Xgrammar:
         is_allowed[json.loads(banned)] = False
         compiled = xgrammar.CompiledGrammar.deserialize_json(serialized, self._tokenizer)
         return _Template(compiled, np.packbits(is_allowed, bitorder="little").view(np.int32))
+
+    def _with_id(self, found: re.Match[str]) -> str:
+        if not found["name"]:
+            return found[0]
+        piece = found["name"].encode()
+        if piece not in self._vocabulary.pieces:
+            name = excerpt(found["name"])
+            raise refusal("invalid", f"refers to {name}, which is no token of this model.")
+        return str(self._vocabulary.pieces.index(piece))
 
     def _banned_tokens(self, grammar: str) -> list[int]:
         """The end token, and the special tokens that the grammar does not spell."""

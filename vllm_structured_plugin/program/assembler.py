@@ -196,7 +196,7 @@ class Assembler:
         write_branch: Callable[[Mapping[bytes, Address]], Address],
     ) -> Address:
         """A trie's first node. `write_branch` gets what is left of the texts after each byte."""
-        prefix = _common_prefix(min(targets), max(targets))  # and so of all between them
+        prefix = common_prefix(min(targets), max(targets))  # and so of all between them
         branches: dict[int, dict[bytes, Address]] = {}
         for text, then in targets.items():
             if text != prefix:
@@ -214,7 +214,7 @@ class Assembler:
         self._metered = len(self._code)
 
 
-def _common_prefix(first: bytes, second: bytes) -> bytes:
+def common_prefix(first: bytes, second: bytes) -> bytes:
     for index, (left, right) in enumerate(zip(first, second, strict=False)):
         if left != right:
             return first[:index]

@@ -1,8 +1,8 @@
 """Reads the text of an entry, so that equal values are known however they are spelled.
 
 A text is split into *lexemes*, which are the same in every notation: `"é"`, `"\\u00e9"` and Gemma's
-`<|"|>é<|"|>` all give one, and so do `1`, `1.0` and `10e-1`. An entry's *value* is its lexemes, with
-each object's members sorted.
+`<|"|>é<|"|>` all give one, and so do `1`, `1.0` and `10e-1`. An entry's *value* is its lexemes,
+with each object's members sorted.
 
 A program has checked the syntax already. No text raises an error here.
 """

@@ -14,7 +14,7 @@ Whoever writes a program sees to it that:
 - an ALSO stands right after a reading instruction or another ALSO, and nothing jumps to it;
 - from a SHORTCUT, every path reads a byte before it comes to another SHORTCUT or leaves the rule;
 - a rule uses its register as a count, as a remainder, or as a set of at most `REGISTER_BITS` bits;
-- an entry is never empty, the byte after it is no part of it, and punctuation comes before the next.
+- an entry is never empty, and punctuation that is no part of either stands between two.
 
 Two things run programs, and a new opcode must be added to both: `interpreter.py`, and
 `table/kernels/closure.py`. `distances.py` and `printer.py` must know of it too. An opcode may not

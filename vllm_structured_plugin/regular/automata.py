@@ -86,6 +86,24 @@ def intersect(left: Automaton, right: Automaton) -> Automaton:
     return explore((START, START), successors, accepts).trimmed()
 
 
+def union(parts: list[Automaton]) -> Automaton:
+    """Its start has the edges of all their starts. So it is seldom deterministic."""
+    if len(parts) == 1:
+        return parts[0]
+
+    def successors(state: tuple[int, int] | None) -> Iterator[tuple[CharSet, tuple[int, int]]]:
+        for index, node in [state] if state else ((index, START) for index in range(len(parts))):
+            yield from ((chars, (index, target)) for chars, target in parts[index].edges[node])
+
+    def accepts(state: tuple[int, int] | None) -> bool:
+        if state is None:
+            return any(part.accepting[START] for part in parts)
+        index, node = state
+        return parts[index].accepting[node]
+
+    return explore(None, successors, accepts).trimmed()
+
+
 def complement(automaton: Dfa) -> Dfa:
     """Every other text. A character that had no edge leads to a new node that takes any rest."""
     sink = len(automaton.edges)

@@ -44,7 +44,6 @@ class Repeat:
 Expression: TypeAlias = Character | Sequence | Choice | Repeat
 
 _EMPTY = Sequence(())
-_ANY_TEXT = tree.Repeat((tree.CharacterClass(charset.ANY),), 0, None, is_greedy=True)
 
 
 class _NotPlainError(Exception):
@@ -59,7 +58,7 @@ def of_regex(
     if items and isinstance(items[0], tree.Start) and (whole or nfa.is_anchored(regex)):
         items = items[1:]
     elif not whole:
-        items = (_ANY_TEXT, *items)
+        items = (tree.ANY_TEXT, *items)
     if (
         items
         and isinstance(items[-1], tree.End)
@@ -67,7 +66,7 @@ def of_regex(
     ):
         items = items[:-1]
     elif not whole:
-        items = (*items, _ANY_TEXT)
+        items = (*items, tree.ANY_TEXT)
     try:
         return _sequence(items, regex.flags, dialect, but)
     except _NotPlainError:

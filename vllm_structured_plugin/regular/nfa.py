@@ -67,11 +67,20 @@ class Behind:
     then: Node
 
 
+@dataclass(eq=False)
+class FarBehind:
+    """Go on only if the text so far is (or is not) matched by the NFA's history with this index."""
+
+    history: int
+    wanted: bool
+    then: Node
+
+
 class Accept:
     """A match. There are only the two below."""
 
 
-Node: TypeAlias = Read | Fork | Loop | Enter | Ahead | Behind | Accept
+Node: TypeAlias = Read | Fork | Loop | Enter | Ahead | Behind | FarBehind | Accept
 
 AT_END = Accept()  # the text must end here
 WITH_ANY_REST = Accept()  # anything may follow
@@ -84,7 +93,8 @@ _NOT_NEWLINE = charset.invert(_NEWLINE)
 class Nfa(NamedTuple):
     start: Node
     reads: list[Read]
-    sets_behind: list[CharSet]  # those of its look-behinds
+    sets_behind: list[CharSet]  # those of its look-behinds of one character
+    histories: list[Nfa]  # for each longer one, the texts that end in a match of it
 
 
 def build(regex: tree.Regex, dialect: Dialect, *, whole: bool, counts_low: bool = False) -> Nfa:
@@ -100,7 +110,7 @@ def build(regex: tree.Regex, dialect: Dialect, *, whole: bool, counts_low: bool 
         skip = Fork([start])
         skip.options.append(builder.read(charset.ANY, skip))
         start = skip
-    return Nfa(start, builder.reads, builder.sets_behind)
+    return Nfa(start, builder.reads, builder.sets_behind, builder.histories)
 
 
 def is_anchored(regex: tree.Regex) -> bool:
@@ -131,6 +141,7 @@ class _Builder:
         self._counts_low = counts_low
         self.reads: list[Read] = []
         self.sets_behind: list[CharSet] = []
+        self.histories: list[Nfa] = []
         self._repeats: tuple[Bounds, ...] = ()  # of the loops around what is being built
 
     def read(self, chars: CharSet, then: Node) -> Node:
@@ -196,9 +207,13 @@ class _Builder:
             self._counts_low = counts_low
             return Ahead(test, look.wanted, then)
         chars = single_character(look.body[0], flags, dialect) if len(look.body) == 1 else None
-        if chars is None:
-            raise _unsupported("a look-behind of more than one character")
-        return self._behind(chars, look.wanted, then)
+        if chars is not None:
+            return self._behind(chars, look.wanted, then)
+        if _may_look_past_end(look.body):
+            raise _unsupported("a look-behind that also looks ahead")
+        ending_in_match = tree.Regex((tree.ANY_TEXT, *look.body), flags)
+        self.histories.append(build(ending_in_match, dialect, whole=True))
+        return FarBehind(len(self.histories) - 1, look.wanted, then)
 
     def _end(self, anchor: tree.End, then: Node, flags: int, dialect: Dialect) -> Node:
         chars = _not_at_anchor(anchor, flags)
@@ -216,6 +231,10 @@ class _Builder:
         self, boundary: tree.WordBoundary, then: Node, flags: int, dialect: Dialect
     ) -> Node:
         meanings = word_characters(flags, dialect)
+        if not boundary.wanted and dialect is not Dialect.EITHER:
+            # To Python, \B does not match an empty text.
+            has_more = Ahead(self._test(charset.ANY, WITH_ANY_REST), wanted=True, then=then)
+            then = Fork([self._behind(charset.ANY, True, then), has_more])
         if dialect is Dialect.EITHER:
             return Fork([self._boundary_of(word, boundary.wanted, then) for word in meanings])
         for word in meanings:
@@ -247,6 +266,24 @@ class _Builder:
         self._repeats = repeats
         yield
         self._repeats = outer
+
+
+def _may_look_past_end(items: tree.Items, *, is_followed: bool = False) -> bool:
+    """Of a look-behind's body. `is_followed` says that a character of it comes after the items."""
+    for index, item in enumerate(items):
+        has_more = is_followed or sizes.shortest(items[index + 1 :]) > 0
+        match item:
+            case tree.LookAround(is_ahead=True):
+                return True
+            case tree.End() | tree.WordBoundary() if not has_more:
+                return True
+            case tree.Alternatives(options):
+                if any(_may_look_past_end(option, is_followed=has_more) for option in options):
+                    return True
+            case tree.Group(body) | tree.Repeat(body) | tree.LookAround(body):
+                if _may_look_past_end(body, is_followed=has_more):
+                    return True
+    return False
 
 
 def _not_at_anchor(anchor: tree.Start | tree.End, flags: int) -> CharSet:

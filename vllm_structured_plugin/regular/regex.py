@@ -64,7 +64,7 @@ def language(pattern: str, dialect: Dialect, *, whole: bool, within: int | None 
     `^[a-z]{1,500}$` is one node and a length, not 500 nodes. And where a DFA would explode, as
     that of `[ab]*a[ab]{30}` does, the automaton is left non-deterministic.
     """
-    regex, shortest, longest = _lifted(pattern, whole=whole, within=within)
+    regex, shortest, longest = _lifted(pattern, dialect, whole=whole, within=within)
     graph: Automaton | None = _small_dfa(pattern, dialect, whole=whole, within=within)
     if graph is None:
         graph = Subsets(nfa.build(regex, dialect, whole=whole)).non_deterministic()
@@ -79,7 +79,7 @@ def expression(
 
     None if an automaton serves better, since it is small, or if only an automaton will do.
     """
-    regex = _lifted(pattern, whole=whole, within=None).rest
+    regex = _lifted(pattern, dialect, whole=whole, within=None).rest
     is_small = sizes.written_out(regex.items) <= _MOST_WRITTEN_OUT
     # Cheaper masks are no reason to leave characters out.
     prefers_loops = not but and sizes.widest_run(regex.items) >= _WIDE_RUN
@@ -102,20 +102,24 @@ def expression(
 
 
 @cached(automata.CACHE_BYTES)
-def _lifted(pattern: str, *, whole: bool, within: int | None) -> lengths.Lifted:
-    return lengths.lifted(syntax.parse(pattern), whole=whole, within=within)
+def _lifted(pattern: str, dialect: Dialect, *, whole: bool, within: int | None) -> lengths.Lifted:
+    lifted = lengths.lifted(syntax.parse(pattern), whole=whole, within=within)
+    if dialect is Dialect.EITHER and lifted.longest is not None:
+        # Lifting may lose a last optional character, and the line end that Python's $ lets follow.
+        return lifted._replace(longest=lifted.longest + 2)
+    return lifted
 
 
 @cached(automata.CACHE_BYTES)
 def _small_dfa(pattern: str, dialect: Dialect, *, whole: bool, within: int | None) -> Dfa | None:
-    regex = _lifted(pattern, whole=whole, within=within).rest
+    regex = _lifted(pattern, dialect, whole=whole, within=within).rest
     size = min(sizes.written_out(regex.items), sys.maxsize)  # nested counts can overflow a float
     most_states = _STATES_FOR_ANY_REGEX + _STATES_PER_SET * size
     for_lower_bounds = sizes.ranges_of_counts(regex.items)
     with suppress(TooManyStatesError):
         exact = Subsets(nfa.build(regex, dialect, whole=whole))
         return exact.deterministic(most_states + min(for_lower_bounds, _STATES_FOR_LOWER_BOUNDS))
-    if for_lower_bounds <= _STATES_FOR_LOWER_BOUNDS:
+    if for_lower_bounds <= _STATES_FOR_LOWER_BOUNDS or dialect is Dialect.EITHER:
         return None
     # No other way would do either: the mask table would have a thread for each count.
     with suppress(TooManyStatesError):

@@ -2,7 +2,8 @@
 
 A *thread* is one way through the nodes: where it stands, its counts, and the look-aheads that it
 has passed and that are still undecided. Such a look-ahead is itself a set of threads, which reads
-the same characters alongside until it has matched or died. A state of the automaton is a set of
+the same characters alongside until it has matched or died. With long look-behinds, a thread also
+carries the text's history. A state of the automaton is a set of
 threads, less those that `counts` finds needless.
 
 Threads are numbered as they are met, and sets hold only those numbers. So nothing is ordered by an
@@ -23,6 +24,7 @@ from vllm_structured_plugin.regular.automata import Automaton, Dfa
 from vllm_structured_plugin.regular.charset import CharSet
 from vllm_structured_plugin.regular.counts import Counts
 from vllm_structured_plugin.regular.graph import explore
+from vllm_structured_plugin.regular.histories import Histories, History
 
 # Plain tuples, since the innermost loops build them and a NamedTuple is slower to build.
 _State: TypeAlias = frozenset[int]  # the numbers of its threads
@@ -43,19 +45,25 @@ class TooManyStatesError(Exception):
 
 class Subsets:
     def __init__(self, nodes: nfa.Nfa) -> None:
-        self._alphabet = Alphabet((*(read.chars for read in nodes.reads), *nodes.sets_behind))
+        histories = [Subsets(history).deterministic() for history in nodes.histories]
+        sets = [*(read.chars for read in nodes.reads), *nodes.sets_behind]
+        sets += (chars for history in histories for edges in history.edges for chars, _ in edges)
+        self._alphabet = Alphabet(sets)
+        self._histories = Histories(histories, self._alphabet)
         behind = map(self._alphabet.classes, nodes.sets_behind)
         # No look-behind tells apart the characters of one of these.
         self._contexts = [part for part, _ in disjoint_parts((self._alphabet.everything, *behind))]
         self._classes_read = {read: self._alphabet.classes(read.chars) for read in nodes.reads}
         self._threads = [_MATCHING]
-        self._numbers = {_MATCHING: 0}
+        self._history_of: list[History] = [()]  # each thread
+        self._numbers: dict[tuple[_Thread, History], int] = {(_MATCHING, ()): 0}
         self._counted: set[int] = set()  # the threads that have counts
         self._known_moves: dict[int, _Edges] = {}
         self._known_tests: dict[_State, _Edges] = {}
-        self._known_closures: dict[tuple[_Thread, Classes], _State] = {}
+        self._known_closures: dict[tuple[_Thread, Classes, History], _State] = {}
         self._known_parts: dict[tuple[Classes, ...], list[Part]] = {}
-        self._start = self._closure((nodes.start, (), _NONE_PENDING), _NO_CHARACTER)
+        first: _Thread = (nodes.start, (), _NONE_PENDING)
+        self._start = self._closure(first, _NO_CHARACTER, self._histories.start)
 
     def deterministic(self, most_states: float = math.inf) -> Dfa:
         explored = 0
@@ -102,10 +110,11 @@ class Subsets:
     def _moves(self, thread: int) -> _Edges:
         """Where one thread goes by reading a character."""
         if thread not in self._known_moves:
-            self._known_moves[thread] = self._find_moves(*self._threads[thread])
+            self._known_moves[thread] = self._find_moves(thread)
         return self._known_moves[thread]
 
-    def _find_moves(self, node: nfa.Node, counts: Counts, pending: _Pending) -> _Edges:
+    def _find_moves(self, thread: int) -> _Edges:
+        node, counts, pending = self._threads[thread]
         if isinstance(node, nfa.Read):
             readable = self._classes_read[node]
             node = node.then
@@ -125,10 +134,11 @@ class Subsets:
             ]
         return _merged(
             [
-                (classes & context, self._closure((node, counts, undecided), context))
+                (read, self._closure((node, counts, undecided), context, history))
                 for classes, undecided in cases
                 for context in self._contexts
-                if classes & context
+                for of_history, history in self._histories.moves(self._history_of[thread])
+                if (read := classes & context & of_history)
             ]
         )
 
@@ -142,15 +152,15 @@ class Subsets:
             self._known_tests[test] = [*edges, (fatal, _DEAD)]
         return self._known_tests[test]
 
-    def _closure(self, thread: _Thread, previous: Classes) -> _State:
+    def _closure(self, thread: _Thread, previous: Classes, history: History) -> _State:
         """Follow every edge that reads nothing. The last character was one of `previous`."""
-        key = (thread, previous)
+        key = (thread, previous, history)
         state = self._known_closures.get(key)
         if state is None:
-            state = self._known_closures[key] = self._find_closure(thread, previous)
+            state = self._known_closures[key] = self._find_closure(*key)
         return state
 
-    def _find_closure(self, first: _Thread, previous: Classes) -> _State:
+    def _find_closure(self, first: _Thread, previous: Classes, history: History) -> _State:
         stack = [first]
         seen: set[_Thread] = set()
         waiting = []
@@ -162,7 +172,7 @@ class Subsets:
             seen.add(thread)
             node, counts, pending = thread
             if isinstance(node, (nfa.Read, nfa.Accept)):
-                waiting.append(self._number(thread))
+                waiting.append(self._number(thread, history))
             elif isinstance(node, nfa.Fork):
                 stack += [(option, counts, pending) for option in node.options]
             elif isinstance(node, nfa.Enter):
@@ -172,19 +182,25 @@ class Subsets:
             elif isinstance(node, nfa.Behind):
                 if bool(self._alphabet.classes(node.chars) & previous) == node.wanted:
                     stack.append((node.then, counts, pending))
+            elif isinstance(node, nfa.FarBehind):
+                if self._histories.has_match(history, node.history) == node.wanted:
+                    stack.append((node.then, counts, pending))
             else:
-                test = self._closure((node.test, (), _NONE_PENDING), previous)
+                test = self._closure((node.test, (), _NONE_PENDING), previous, history)
                 undecided = _with_look_ahead(pending, test, node.wanted)
                 if undecided is not None:
                     stack.append((node.then, counts, undecided))
         spend(1 + len(seen) // 4)
         return self._pruned(frozenset(waiting))
 
-    def _number(self, thread: _Thread) -> int:
-        number = self._numbers.setdefault(thread, len(self._threads))
+    def _number(self, thread: _Thread, history: History) -> int:
+        node, counts, _ = thread
+        if isinstance(node, nfa.Accept):  # no look-behind follows
+            history = ()
+        number = self._numbers.setdefault((thread, history), len(self._threads))
         if number == len(self._threads):
             self._threads.append(thread)
-            _, counts, _ = thread
+            self._history_of.append(history)
             if counts:
                 self._counted.add(number)
         return number

@@ -9,7 +9,7 @@ from re import _parser  # type: ignore[attr-defined]  # private, so it has no st
 
 from vllm_structured_plugin.errors import refusal
 from vllm_structured_plugin.meter import cached
-from vllm_structured_plugin.regular import charset, tree
+from vllm_structured_plugin.regular import charset, tree, wide_escapes
 from vllm_structured_plugin.regular.charset import CharSet
 
 _CACHE_BYTES = 2**19  # for Unicode properties, the largest of which take 8 KB
@@ -73,6 +73,9 @@ _UNSUPPORTED = {
 
 
 def parse(pattern: str) -> tree.Regex:
+    if wide_escapes.mended(pattern) != pattern:
+        reason = r"has a range such as \x4e00-\x9fff, but \x takes two digits. Write \u4e00-\u9fff."
+        raise refusal("invalid", reason)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # "possible nested set", about a future Python

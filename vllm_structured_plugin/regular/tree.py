@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
+from vllm_structured_plugin.regular import charset
+
 
 @dataclass(frozen=True)
 class Dot:
@@ -90,6 +92,8 @@ Item: TypeAlias = (
     | Unsupported
 )
 Items: TypeAlias = tuple[Item, ...]  # one after the other
+
+ANY_TEXT = Repeat((CharacterClass(charset.ANY),), 0, None, is_greedy=True)
 
 
 class Regex(NamedTuple):

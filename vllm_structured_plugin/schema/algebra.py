@@ -8,6 +8,10 @@ It works one level deep: the children of the shapes stay terms. There are two st
    branches of a `oneOf` with a discriminator are. `overlaps` spares even a look at those.
 
 The intended reading narrows each candidate between the two steps.
+
+Some terms are known only between two bounds: see `Leaning`. So an algebra leans one way. The one
+that makes a plan finds the values that are *surely* in a term, and whatever it subtracts, it asks
+its opposite for all that is *possibly* in that. Under a second negation they swap back.
 """
 
 from __future__ import annotations
@@ -35,6 +39,7 @@ from vllm_structured_plugin.schema.terms import (
     Array,
     Branches,
     Deferred,
+    Leaning,
     Not,
     Object,
     Shape,
@@ -88,7 +93,9 @@ class Expansion(NamedTuple):
 class Algebra:
     """Remembers its results, so it lives as long as one reader does."""
 
-    def __init__(self, max_reference_depth: int, *, must_close: bool = False) -> None:
+    def __init__(
+        self, max_reference_depth: int, *, must_close: bool = False, opposite: Algebra | None = None
+    ) -> None:
         """With `must_close`, an object is closed even if that leaves it no instance."""
         self._must_close = must_close
         self._guard = RecursionGuard(max_reference_depth)
@@ -98,6 +105,9 @@ class Algebra:
         self._known_overlaps: dict[Branches, Overlaps] = {}
         self._failures: dict[Work, KeywordError] = {}
         self.passed_over: Problems = {}  # if there are any, no result holds
+        self._is_wide = opposite is not None
+        self._opposite: Algebra = opposite or Algebra(max_reference_depth, opposite=self)
+        self._opposite.passed_over = self.passed_over
 
     def pass_over(self, error: KeywordError) -> None:
         """Note the problem and go on, so that one attempt finds many. A limit stops all work."""
@@ -201,6 +211,8 @@ class Algebra:
                 _Candidate(shape, exclusions, term.on(shape).join(intent))
                 for shape, exclusions, intent in self._candidates(term.term)
             ]
+        if isinstance(term, Leaning):
+            return self._candidates(self._side_of(term))
         if isinstance(term, Shapes):
             return [
                 _Candidate(shape) for shape in term.shapes if not operations.is_empty(shape, self)
@@ -218,6 +230,9 @@ class Algebra:
             return self._candidates(AnyOf(terms[: term.own] + terms[term.own + 1 :]))
         assert term is UNKNOWN
         return _EVERY_CANDIDATE
+
+    def _side_of(self, term: Leaning) -> Term:
+        return term.wide if self._is_wide else term.narrow
 
     def _of_deferred(self, term: Deferred) -> list[_Candidate]:
         if term.origin is None:
@@ -335,12 +350,13 @@ class Algebra:
             return list(self._resolve(product))
         if isinstance(term, Intended):
             return self._subtract(shape, term.term, origin)
+        if isinstance(term, Leaning):
+            return self._subtract(shape, self._opposite._side_of(term), origin)
         if term is UNKNOWN:
             return [shape]
         if isinstance(term, AnyOther):
             return self._subtract_others(shape, term, origin)
-        others = self._candidates(term)
-        if not any(operations.intersect(shape, other.shape, self) for other in others):
+        if not any(self._may_overlap(shape, other.shape) for other in self._subtracted(term)):
             return [shape]
         if isinstance(term, Deferred):
             self._guard.begin(("subtract", term))
@@ -358,15 +374,24 @@ class Algebra:
             return pieces
         assert isinstance(term, Shapes)
         for other in term.shapes:
-            pieces = [
-                piece for kept in pieces for piece in operations.subtract(kept, other, origin, self)
-            ]
+            pieces = [piece for kept in pieces for piece in self._less(kept, other, origin)]
         return pieces
+
+    def _less(self, shape: Shape, other: Shape, origin: Origin | None) -> list[Shape]:
+        if not self._may_overlap(shape, other):
+            return [shape]
+        return operations.subtract(shape, other, origin, self)
+
+    def _subtracted(self, term: Term) -> list[_Candidate]:
+        return self._opposite._candidates(term)
+
+    def _may_overlap(self, shape: Shape, subtracted: Shape) -> bool:
+        return operations.intersect(shape, subtracted, self._opposite) is not None
 
     def _subtract_others(self, shape: Shape, term: AnyOther, origin: Origin | None) -> list[Shape]:
         branches = term.branches
         if branches not in self._known_overlaps:
-            each = self._candidates_of_each(branches.terms)
+            each = self._opposite._candidates_of_each(branches.terms)
             shapes = [[candidate.shape for candidate in candidates] for candidates in each]
             self._known_overlaps[branches] = Overlaps(shapes)
         pieces = [shape]

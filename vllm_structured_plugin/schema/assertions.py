@@ -109,9 +109,9 @@ def _array(schema: Subschema) -> Array:
 def _string(schema: Subschema) -> String:
     tests = []
     if "pattern" in schema.keywords:
-        tests.append(TextTest("pattern", schema.keywords["pattern"]))
+        tests.append(TextTest("pattern", schema.keywords["pattern"], is_wide=schema.is_wide))
     if schema.keywords.get("format") in FORMATS:  # any other format is an annotation
-        tests.append(TextTest("format", schema.keywords["format"]))
+        tests.append(TextTest("format", schema.keywords["format"], is_wide=schema.is_wide))
     return String(
         shortest=schema.count("minLength") or 0,
         longest=schema.count("maxLength"),

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from vllm_structured_plugin.schema import numerals, strings
+from vllm_structured_plugin.schema import multiples, numerals, strings
 from vllm_structured_plugin.schema.terms import Number, String, TextTest
 
 _LONGEST_NUMBER = 40  # characters: a signed 128-bit integer fits
@@ -17,6 +17,8 @@ _NO_LONG_RUN = String(tests=(TextTest("pattern", "[0-9]{19}", wanted=False),))  
 
 
 def bounded_number(shape: Number) -> Number:
+    if multiples.is_large(shape):  # those have a bound of their own
+        return shape
     named = [bound.value for bound in (shape.low, shape.high) if bound]
     if shape.step:
         named.append(shape.step)

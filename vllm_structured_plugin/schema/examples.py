@@ -35,6 +35,11 @@ def texts(shape: String, count: int) -> list[str]:
     return _different(map("".join, paths), count)
 
 
+def numerals_of(shape: Number, count: int) -> list[str]:
+    """Those next to zero first."""
+    return _different(map(numerals.spell, _numbers(shape, count)), count)
+
+
 class Examples:
     def __init__(self, forms: Mapping[Term, list[Form]], count: int) -> None:
         self._forms = forms
@@ -55,7 +60,7 @@ class Examples:
         if isinstance(form, String):
             return map(_as_json, texts(form, self._count))
         if isinstance(form, Number):
-            return map(numerals.spell, _numbers(form, self._count))
+            return numerals_of(form, self._count)
         if isinstance(form, SetForm):
             sizes = range(form.shortest, form.longest + 1)
             picks = (pick for size in sizes for pick in itertools.permutations(form.texts, size))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 class Format(NamedTuple):
     pattern: str
     longest: int | None = None  # in characters
-    is_complete: bool = True  # False if it has only the usual strings, and so cannot be negated
+    widest: str | None = None  # if some validator takes more: a pattern for at least all that
 
 
 # RFC 3339. Leap seconds and the year 0 are left out: few parsers take them.
@@ -23,6 +23,8 @@ _DATE = (
 )
 _CLOCK = "(?:[01][0-9]|2[0-3]):[0-5][0-9]"
 _TIME = rf"{_CLOCK}:[0-5][0-9](?:\.[0-9]+)?(?:[Zz]|[+-]{_CLOCK})"
+_ANY_DATE = f"(?:{_DATE}|0000-[0-9]{{2}}-[0-9]{{2}})"
+_ANY_TIME = rf"{_CLOCK}:(?:[0-5][0-9]|60)(?:\.[0-9]+)?(?:[Zz]|[+-][0-9]{{2}}(?::?[0-9]{{2}})?)\n?"
 _DURATION_TIME = "T(?:[0-9]+H(?:[0-9]+M(?:[0-9]+S)?)?|[0-9]+M(?:[0-9]+S)?|[0-9]+S)"
 _DURATION_DATE = "(?:[0-9]+Y(?:[0-9]+M(?:[0-9]+D)?)?|[0-9]+M(?:[0-9]+D)?|[0-9]+D)"
 
@@ -47,13 +49,13 @@ def _ipv6() -> str:
     return f"(?:(?:{_GROUP}:){{6}}{last_two}|{'|'.join(shortened)})"
 
 
-def _uri(letters: str, *, relative: bool) -> str:
+def _uri(letters: str, *, relative: bool, address: str = _ipv6()) -> str:
     """`letters` are allowed beside those of ASCII. With `relative`, the scheme is optional."""
 
     def char(extra: str) -> str:
         return f"(?:[A-Za-z0-9._~!$&'()*+,;={letters}{extra}-]|{_ESCAPE})"
 
-    authority = rf"//(?:{char(':')}*@)?(?:\[{_ipv6()}\]|{char('')}*)(?::[0-9]*)?"
+    authority = rf"//(?:{char(':')}*@)?(?:\[{address}\]|{char('')}*)(?::[0-9]*)?"
     segments = f"(?:/{char(':@/')}*)?"
     scheme = "[A-Za-z][A-Za-z0-9+.-]*:"
     rooted = f"{authority}{segments}|/(?:{char(':@')}{char(':@/')}*)?|"
@@ -62,6 +64,13 @@ def _uri(letters: str, *, relative: bool) -> str:
     if relative:  # a colon in the first segment would make it a scheme
         path += f"|{char('@')}+{segments}"
     return rf"(?:{path})(?:\?{char(':@/?')}*)?(?:#{char(':@/?')}*)?"
+
+
+def _uri_format(letters: str, *, relative: bool) -> Format:
+    """Validators also take future kinds of address, and private characters in an IRI."""
+    any_letters = r"\x80-\U0010ffff" if letters else ""
+    widest = _uri(any_letters, relative=relative, address=r"[^\]]+")
+    return Format(_uri(letters, relative=relative), widest=rf"{widest}\n?")
 
 
 def _host(letters: str, quantifier: str) -> str:
@@ -96,32 +105,46 @@ _IDN = (
 # No "--" as the third and fourth characters, and at most 15 in all: a label grows in Punycode.
 _IDN_LABEL = rf"(?![^.]{{2}}--)(?![^.]{{16}})[a-z0-9{_IDN}]+(?:-+[a-z0-9{_IDN}]+)*"
 
+# "xn--" starts a label in Punycode, which no regex can check.
+_NO_PUNYCODE = r"(?!(?:.*\.)?[Xx][Nn]--)"
+_ANY_HOST = r"(?:[A-Za-z0-9_.-]|[^\x00-\x7f])+\n?"
+_ANY_EMAIL = "(?s).*@.*"
+
 # RFC 6901 and 6570.
 _POINTER = "(?:/(?:[^/~]|~[01])*)*"
 _WORD = f"(?:[A-Za-z0-9_]|{_ESCAPE})+"
 _VARIABLE = rf"{_WORD}(?:\.{_WORD})*(?::[1-9][0-9]{{0,3}}|\*)?"
 
 FORMATS = {
-    "date": Format(_DATE),
-    "time": Format(_TIME),
-    "date-time": Format(f"{_DATE}[Tt]{_TIME}"),
-    "duration": Format(f"P(?:{_DURATION_DATE}(?:{_DURATION_TIME})?|{_DURATION_TIME}|[0-9]+W)"),
-    "email": Format(_email("", _host("A-Za-z0-9", "*"))),
-    "idn-email": Format(_email(_UNICODE, _host(f"A-Za-z0-9{_IDN}", "*")), is_complete=False),
-    "hostname": Format(_host("A-Za-z0-9", "{0,61}"), longest=253),
-    "idn-hostname": Format(rf"{_IDN_LABEL}(?:\.{_IDN_LABEL})*", longest=48, is_complete=False),
+    "date": Format(_DATE, widest=_ANY_DATE),
+    "time": Format(_TIME, widest=_ANY_TIME),
+    "date-time": Format(f"{_DATE}[Tt]{_TIME}", widest=rf"{_ANY_DATE}[Tt\s]{_ANY_TIME}"),
+    "duration": Format(
+        f"P(?:{_DURATION_DATE}(?:{_DURATION_TIME})?|{_DURATION_TIME}|[0-9]+W)",
+        widest="[+-]?P[0-9YMWDTHS.,:eE+-]+",
+    ),
+    "email": Format(_email("", _host("A-Za-z0-9", "*")), widest=_ANY_EMAIL),
+    "idn-email": Format(_email(_UNICODE, _host(f"A-Za-z0-9{_IDN}", "*")), widest=_ANY_EMAIL),
+    "hostname": Format(_NO_PUNYCODE + _host("A-Za-z0-9", "{0,61}"), longest=253, widest=_ANY_HOST),
+    "idn-hostname": Format(rf"{_IDN_LABEL}(?:\.{_IDN_LABEL})*", longest=48, widest=_ANY_HOST),
     "ipv4": Format(_IPV4),
     "ipv6": Format(_ipv6()),
-    "uri": Format(_uri("", relative=False)),
-    "uri-reference": Format(_uri("", relative=True)),
-    "iri": Format(_uri(_UNICODE, relative=False)),
-    "iri-reference": Format(_uri(_UNICODE, relative=True)),
+    "uri": _uri_format("", relative=False),
+    "uri-reference": _uri_format("", relative=True),
+    "iri": _uri_format(_UNICODE, relative=False),
+    "iri-reference": _uri_format(_UNICODE, relative=True),
     "uri-template": Format(
         rf"(?:[!#$&(-;=?-\[\]_a-z~{_UNICODE}]|{_ESCAPE}"
-        rf"|\{{[+#./;?&]?{_VARIABLE}(?:,{_VARIABLE})*\}})*"
+        rf"|\{{[+#./;?&]?{_VARIABLE}(?:,{_VARIABLE})*\}})*",
+        widest=r"(?:[^{}]|\{[^{}]*\})*",
     ),
-    "uuid": Format(f"{_HEX}{{8}}(?:-{_HEX}{{4}}){{3}}-{_HEX}{{12}}"),
+    "uuid": Format(
+        f"{_HEX}{{8}}(?:-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
+        widest=f"(?i:urn:uuid:)?{_HEX}{{8}}(?:-{_HEX}{{4}}){{3}}-(?:-*{_HEX}){{12}}[-}}]*",
+    ),
     "json-pointer": Format(_POINTER),
-    "relative-json-pointer": Format(f"(?:0|[1-9][0-9]*)(?:#|{_POINTER})"),
-    "regex": Format(_regex(depth=3), is_complete=False),
+    "relative-json-pointer": Format(
+        f"(?:0|[1-9][0-9]*)(?:#|{_POINTER})", widest=f"[0-9]+(?:[+-][0-9]+)?(?:#|{_POINTER})"
+    ),
+    "regex": Format(_regex(depth=3), widest="(?s).*"),
 }

@@ -9,7 +9,15 @@ from fractions import Fraction
 
 from vllm_structured_plugin.errors import refusal
 from vllm_structured_plugin.program.instructions import REGISTER_BITS
-from vllm_structured_plugin.schema import arrays, numbers, numerals, object_layout, strings
+from vllm_structured_plugin.schema import (
+    arrays,
+    examples,
+    multiples,
+    numbers,
+    numerals,
+    object_layout,
+    strings,
+)
 from vllm_structured_plugin.schema.algebra import Algebra
 from vllm_structured_plugin.schema.blame import blamed
 from vllm_structured_plugin.schema.forms import Form, ListForm, Literals, SetForm
@@ -64,6 +72,12 @@ def _small_set(shapes: Iterable[Shape]) -> tuple[str, ...] | None:
 
 def _literals(shape: Shape) -> list[str] | None:
     """The texts of a shape that is better listed than recognised by an automaton."""
+    if (
+        isinstance(shape, Number)
+        and multiples.is_large(shape)
+        and not multiples.fits_register(shape)
+    ):
+        return examples.numerals_of(shape, _MOST_LISTED_MULTIPLES)
     if isinstance(shape, Number) and shape.whole:
         has_large_step = shape.step is not None and shape.step > _LARGE_STEP
         return _spellings(shape, _MOST_LISTED_MULTIPLES if has_large_step else 1)
@@ -97,6 +111,12 @@ def _check_automaton(shape: String | Number) -> None:
         if isinstance(shape, String):
             if strings.expression(shape) is None:
                 strings.language(shape)
-        elif numerals.language(shape).is_empty():
+        elif not _has_numerals(shape):
             reason = "allows only numbers that a double cannot hold. Widen the range."
             raise refusal("unsupported", reason)
+
+
+def _has_numerals(shape: Number) -> bool:
+    if multiples.is_large(shape):
+        return any(multiples.patterns(numerals.for_integers(shape)))
+    return not numerals.language(shape).is_empty()

@@ -2,6 +2,7 @@
 
 The automaton is the intersection of one for the syntax, one for each bound and one for each step.
 Only that for the syntax checks it; the others may do anything with a malformed numeral.
+The numerals with an exponent are added by `scientific`, and those of a large step are `multiples`.
 """
 
 from __future__ import annotations
@@ -21,16 +22,19 @@ from vllm_structured_plugin.regular.charset import CharSet
 from vllm_structured_plugin.regular.dialect import Dialect
 from vllm_structured_plugin.regular.graph import State, explore
 from vllm_structured_plugin.regular.regex import Language
+from vllm_structured_plugin.schema import scientific
 from vllm_structured_plugin.schema.numbers import exact
 from vllm_structured_plugin.schema.terms import Bound, Number, tighter
 
 _ANY_NUMBER = r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?"
-# These two have no exponent and no -0, so that numerals can be compared digit by digit.
+# These have no exponent and no -0, so that numerals can be compared digit by digit.
 _INTEGER = "0|-?[1-9][0-9]*"
 _DECIMAL = r"(?!-[0.]*$)-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?"
+_FRACTION = r"(?!-[0.]*$)-?(?:0|[1-9][0-9]*)\.[0-9]+"
 _ALPHABET = {character: charset.of(character) for character in "-.0123456789"}
 # Any longer, and a parser that reads doubles could round a numeral onto a multiple, or off it.
-_LONGEST_EXACT = 16
+LONGEST_EXACT = 16
+_EXACT_INTEGERS = 2**53  # a double holds every integer up to here
 _NEAREST_TO_ZERO = Fraction(1, 10**30)  # the double next to zero has over 300 decimal places
 
 # How a numeral compares with a bound. Times -1, an order is reversed.
@@ -56,7 +60,7 @@ class _Division(NamedTuple):
 
 def spell(value: Fraction) -> str:
     """Without an exponent. The value must have a finite decimal expansion."""
-    places = _decimal_places(value)
+    places = decimal_places(value)
     digits = str(abs(int(value * 10**places))).rjust(places + 1, "0")
     unsigned = f"{digits[:-places]}.{digits[-places:]}" if places else digits
     return f"-{unsigned}" if value < 0 else unsigned
@@ -67,33 +71,87 @@ def language(shape: Number) -> Language:
     if shape.longest is not None:  # share the cached automaton of the shape without it
         texts = language(replace(shape, longest=None))
         return texts._replace(longest=tighter(texts.longest, shape.longest))
-    if shape.low and shape.high:  # many ranges start at the same bound, which is then cached
-        texts = language(replace(shape, high=None))
-        high = shape.high if shape.whole else _inclusive(shape.high, _BELOW)
-        return texts._replace(automaton=automata.intersect(texts.automaton, _beyond(high, _BELOW)))
     if shape == Number():
         return Language(regex.automaton(_ANY_NUMBER, Dialect.PYTHON, whole=True))
+    if shape == Number(low=Bound(Fraction(0))):  # any numeral will do, if it has no sign
+        return Language(regex.automaton(_ANY_NUMBER.removeprefix("-?"), Dialect.PYTHON, whole=True))
+    if shape.whole:
+        return Language(_without_exponent(for_integers(shape), _INTEGER))
 
-    syntax = _INTEGER if shape.whole else _DECIMAL
+    fractions = for_fractions(shape)
+    if any(bound and abs(bound.value) > _EXACT_INTEGERS for bound in (shape.low, shape.high)):
+        parts = [
+            _without_exponent(for_integers(shape), _INTEGER),
+            _without_exponent(fractions, _FRACTION),
+        ]
+    else:
+        parts = [_without_exponent(fractions, _DECIMAL)]
+    if shape.step or shape.avoided_steps:
+        return Language(automata.union(parts), longest=LONGEST_EXACT)
+    return Language(automata.union([*parts, scientific.within(*_signed(shape, fractions))]))
+
+
+def for_integers(shape: Number) -> Number:
+    """With the bounds for a numeral that a parser may read exactly."""
+    low = shape.low and _as_either_type(shape.low, _ABOVE)
+    high = shape.high and _as_either_type(shape.high, _BELOW)
+    return replace(shape, low=low, high=high)
+
+
+def for_fractions(shape: Number) -> Number:
+    """With the bounds for a numeral that a parser rounds to a double. They are inclusive."""
+    low = shape.low and _at_a_double(shape.low, _ABOVE)
+    high = shape.high and _at_a_double(shape.high, _BELOW)
+    return replace(shape, low=low, high=high)
+
+
+def _signed(shape: Number, fractions: Number) -> tuple[Bound | None, Bound | None]:
+    """The bounds of the fractions. But with an exponent, a numeral can come as near zero as any."""
+    low = shape.low if shape.low and shape.low.value == 0 else fractions.low
+    high = shape.high if shape.high and shape.high.value == 0 else fractions.high
+    return low, high
+
+
+def _as_either_type(bound: Bound, side: int) -> Bound:
+    """The schema's 1e23 may itself have been read as a double, which is a little less."""
+    if not _EXACT_INTEGERS < abs(bound.value) < sys.float_info.max:
+        return bound
+    double = float(bound.value)
+    is_tighter = side * (Fraction(double) - bound.value) > 0
+    if is_tighter and exact(double) == bound.value:
+        return Bound(Fraction(double), bound.exclusive)
+    return bound
+
+
+def _at_a_double(bound: Bound, side: int) -> Bound:
+    """2.999999999999999999 is below 3 but parses as 3, so stop at the neighbouring double.
+
+    Likewise 9223372036854775806.5 is below 2**63 - 1, but parses as 2**63.
+    """
+    if abs(bound.value) >= sys.float_info.max:
+        return Bound(bound.value + side) if bound.exclusive else bound
+    if bound.value == 0:
+        return Bound(side * _NEAREST_TO_ZERO) if bound.exclusive else bound
+    double = float(bound.value)
+    rounds_outwards = abs(double) > _EXACT_INTEGERS and side * (bound.value - Fraction(double)) > 0
+    if bound.exclusive or rounds_outwards:
+        return Bound(exact(math.nextafter(double, side * math.inf)))
+    return bound
+
+
+@cached(automata.CACHE_BYTES)
+def _without_exponent(shape: Number, syntax: str) -> Automaton:
+    if shape.low and shape.high:  # many ranges start at the same bound, which is then cached
+        above = _without_exponent(replace(shape, high=None), syntax)
+        return automata.intersect(above, _beyond(shape.high, _BELOW))
     parts: list[Automaton] = [regex.automaton(syntax, Dialect.PYTHON, whole=True)]
     for bound, side in ((shape.low, _ABOVE), (shape.high, _BELOW)):
         if bound:
-            parts.append(_beyond(bound if shape.whole else _inclusive(bound, side), side))
+            parts.append(_beyond(bound, side))
     if shape.step and not (shape.whole and shape.step == 1):
         parts.append(_multiples(shape.step))
     parts.extend(automata.complement(_multiples(step)) for step in shape.avoided_steps)
-    rounding_matters = not shape.whole and (shape.step or shape.avoided_steps)
-    longest = _LONGEST_EXACT if rounding_matters else None
-    return Language(reduce(automata.intersect, parts), longest=longest)
-
-
-def _inclusive(bound: Bound, side: int) -> Bound:
-    """2.999999999999999999 is below 3 but parses as 3, so stop at the neighbouring double."""
-    if not bound.exclusive or abs(bound.value) >= sys.float_info.max:
-        return bound
-    if bound.value == 0:
-        return Bound(side * _NEAREST_TO_ZERO)
-    return Bound(exact(math.nextafter(float(bound.value), side * math.inf)))
+    return reduce(automata.intersect, parts)
 
 
 def _beyond(bound: Bound, side: int) -> Dfa:
@@ -134,7 +192,7 @@ def _beyond(bound: Bound, side: int) -> Dfa:
 
 def _multiples(step: Fraction) -> Dfa:
     """Long division, with step and numeral both scaled to integers."""
-    places = _decimal_places(step)
+    places = decimal_places(step)
     scaled = str(int(step * 10**places))
     # Counting the trailing zeros apart keeps a multiple of 1,000,000 to a few states.
     significant = scaled.rstrip("0")
@@ -181,7 +239,7 @@ def _machine(
     return Dfa(explore(start, successors, accepts))
 
 
-def _decimal_places(value: Fraction) -> int:
+def decimal_places(value: Fraction) -> int:
     places = 0
     while 10**places % value.denominator != 0:
         places += 1

@@ -57,7 +57,7 @@ def forms(shape: Object, algebra: Algebra) -> Iterator[ObjectForm]:
 
 
 def _keys_to_name(shape: Object, algebra: Algebra) -> Iterator[str]:
-    """Those that the schema lists, and those of a kind that could run out before the object ends."""
+    """Those that the schema lists, and those of a kind that could run out too soon."""
     for keys, _ in _key_classes(shape.rules, _ANY_MEMBER, algebra):
         if keys.values is not None:
             yield from keys.values

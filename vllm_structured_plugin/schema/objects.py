@@ -26,7 +26,7 @@ class Judge(Protocol):
         """Whether the term is proven to have no instance."""
 
     def allows_text(self, term: Term, text: str) -> bool:
-        """Whether that string is an instance of the term."""
+        """Whether that string is an instance of the term, on the side that the judge leans to."""
 
     def refuses_text(self, term: Term, text: str) -> bool:
         """Not quite the opposite of `allows_text`: where regex dialects disagree, neither holds."""

@@ -49,8 +49,6 @@ def intersect(left: Shape, right: Shape, judge: Judge) -> Shape | None:
 
 def subtract(shape: Shape, other: Shape, origin: Origin | None, judge: Judge) -> list[Shape]:
     """The values of `shape` that are not in `other`. `origin` is the keyword that negates."""
-    if intersect(shape, other, judge) is None:
-        return [shape]
     pieces = (intersect(shape, piece, judge) for piece in _complement(other, shape, origin))
     return [piece for piece in pieces if piece is not None]
 

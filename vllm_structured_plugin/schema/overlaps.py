@@ -20,6 +20,7 @@ from vllm_structured_plugin.schema.terms import (
     AnyOf,
     Boolean,
     Deferred,
+    Leaning,
     Null,
     Number,
     Object,
@@ -114,6 +115,8 @@ class Overlaps:
             return _joined(map(_of_scalar, term.shapes))
         if isinstance(term, Intended):
             return self._constants(term.term, depth)
+        if isinstance(term, Leaning):
+            return self._constants(term.wide, depth)
         if isinstance(term, Deferred):
             with blamed(term.origin):
                 return self._constants(term.term, depth)

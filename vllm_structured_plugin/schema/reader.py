@@ -7,13 +7,14 @@ needs it, and each place has one such term. So a `$ref` that leads back is a cyc
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
+from dataclasses import replace
 from functools import partial
 
 from vllm_structured_plugin.constraint import Change, JsonStyle
 from vllm_structured_plugin.errors import over_limit, refusal
 from vllm_structured_plugin.json_types import Json, JsonObject
 from vllm_structured_plugin.meter import spend
-from vllm_structured_plugin.schema import assertions, intent, screening, slips, unevaluated
+from vllm_structured_plugin.schema import assertions, doubts, intent, screening, slips, unevaluated
 from vllm_structured_plugin.schema.blame import Origin, Problems
 from vllm_structured_plugin.schema.choices import Branch, Choice
 from vllm_structured_plugin.schema.document import Document, Place
@@ -28,6 +29,7 @@ from vllm_structured_plugin.schema.terms import (
     Branches,
     Deferred,
     Field,
+    Leaning,
     Not,
     Null,
     Object,
@@ -129,8 +131,10 @@ class Reader:
 
     def _read(self, place: Place) -> Term:
         schema = self.subschema(place)
-        parts = self._parts(schema)
-        term = parts[0] if len(parts) == 1 else all_of(parts)
+        term = self._all_keywords(schema)
+        foreign = doubts.of_other_drafts(place, schema.keywords, intended=self._style.intended)
+        if foreign or doubts.tests_text(schema.keywords):
+            term = Leaning(term, Deferred(partial(self._at_widest, schema, foreign)))
         if self._style.intended and place.schema.get("nullable") is True:
             self.changes.add(Change.NULLABLE)
             null = one_of_shapes(Null())
@@ -140,8 +144,16 @@ class Reader:
         is_root = place.node == self._document.root.node
         return intent.attach(term, schema, self._style, is_root=is_root)
 
-    def _parts(self, schema: Subschema) -> list[Term]:
-        """The terms that must all hold. Their order decides that of an object's keys."""
+    def _at_widest(self, schema: Subschema, foreign: set[str]) -> Term:
+        """As read by a validator that knows the foreign keywords, or by one that does not."""
+        knowing = self._all_keywords(replace(schema, is_wide=True))
+        if not foreign:
+            return knowing
+        own = {name: value for name, value in schema.keywords.items() if name not in foreign}
+        return any_of((knowing, self._all_keywords(replace(schema, keywords=own, is_wide=True))))
+
+    def _all_keywords(self, schema: Subschema) -> Term:
+        """The order of its parts decides that of an object's keys."""
         node = schema.place.node
         shapes = ANYTHING
         if not _WITH_OWN_TERM.issuperset(schema.keywords):
@@ -156,7 +168,7 @@ class Reader:
         written = schema.place.schema
         if self._problems and any(Origin(node, keyword) in self._problems for keyword in written):
             parts.append(UNKNOWN)
-        return parts
+        return parts[0] if len(parts) == 1 else all_of(parts)
 
     def _read_keyword(self, schema: Subschema, keyword: str) -> Term:
         value = schema.keywords[keyword]

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from vllm_structured_plugin.errors import Problem, RefusalError
 from vllm_structured_plugin.json_types import JsonObject
+from vllm_structured_plugin.schema import doubts
 from vllm_structured_plugin.schema.blame import Origin, Problems
 from vllm_structured_plugin.schema.document import Document, Place
 from vllm_structured_plugin.schema.keywords import (
@@ -75,7 +76,7 @@ def _mistake(place: Place, schema: JsonObject, keyword: str) -> Problem | None:
     syntax = KEYWORDS[keyword]
     if not syntax.is_well_formed(schema[keyword]):
         return Problem("invalid", f"must be {syntax.description}.")
-    if _loosens_old_drafts(keyword, schema) and place.is_old_draft:
+    if _loosens_old_drafts(keyword, schema) and doubts.is_foreign(place, keyword):
         return _FROM_A_LATER_DRAFT
     return None
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from vllm_structured_plugin.errors import RefusalError
 from vllm_structured_plugin.json_types import Json, JsonObject
+from vllm_structured_plugin.regular import wide_escapes
 from vllm_structured_plugin.schema import strings
 from vllm_structured_plugin.schema.keywords import KEYWORDS, TYPES
 from vllm_structured_plugin.schema.terms import String, TextTest
@@ -45,6 +46,8 @@ def mended(schema: JsonObject, is_property: Callable[[], bool]) -> JsonObject:
     flagged = _flagged_as_required(keywords.get("properties"))
     if flagged and isinstance(listed, list):
         keywords["required"] = [*listed, *flagged]
+    if isinstance(keywords.get("pattern"), str):
+        keywords["pattern"] = wide_escapes.mended(keywords["pattern"])
     if "pattern" in keywords and _is_time_of_its_own(keywords):
         del keywords["format"]
     return keywords

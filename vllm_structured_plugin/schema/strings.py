@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 
-from vllm_structured_plugin.errors import refusal
 from vllm_structured_plugin.meter import cached
 from vllm_structured_plugin.regular import automata, charset, expressions, regex
 from vllm_structured_plugin.regular.automata import Automaton
@@ -97,8 +96,8 @@ def filter_allowed(shape: String, texts: tuple[str, ...]) -> tuple[str, ...]:
 def expression(shape: String, but: CharSet = ()) -> Expression | None:
     """The texts with no character of `but`, if the shape is one pattern too large to write out."""
     match shape.tests:
-        case (TextTest("pattern", pattern, wanted=True),):
-            found = regex.expression(pattern, Dialect.BOTH, whole=False, but=but)
+        case (TextTest("pattern", pattern, wanted=True) as test,):
+            found = regex.expression(pattern, _dialect(test), whole=False, but=but)
         case _:
             return None
     if found is None or expressions.shortest(found) < shape.shortest:
@@ -126,7 +125,7 @@ def _passing(test: TextTest | Among, longest: int | None) -> Language:
     """The texts that pass the test, at least those up to that length."""
     match test:
         case TextTest("pattern", pattern, wanted=True):
-            return regex.language(pattern, Dialect.BOTH, whole=False, within=longest)
+            return regex.language(pattern, _dialect(test), whole=False, within=longest)
     return _passing_at_any_length(test)
 
 
@@ -136,13 +135,18 @@ def _passing_at_any_length(test: TextTest | Among) -> Language:
         listed = automata.of_texts(test.texts)
         return Language(listed if test.wanted else automata.complement(listed))
     if test.kind == "pattern":
-        matching = regex.automaton(test.argument, Dialect.EITHER, whole=False)
+        matching = regex.automaton(test.argument, _dialect(test), whole=False)
         return Language(automata.complement(matching))
     known = FORMATS[test.argument]
+    if test.is_wide:
+        matching = regex.automaton(known.widest or known.pattern, Dialect.PYTHON, whole=True)
+        return Language(matching if test.wanted else automata.complement(matching))
     matching = regex.automaton(known.pattern, Dialect.PYTHON, whole=True)
     if test.wanted:
         return Language(matching, longest=known.longest)
-    if not known.is_complete:
-        reason = f'cannot rule out strings of format "{test.argument}". Use a pattern instead.'
-        raise refusal("unsupported", reason)
-    return Language(automata.complement(matching))
+    # Only a wide algebra comes here, so it may well count all the texts that are too long.
+    return Language(automata.EVERYTHING if known.longest else automata.complement(matching))
+
+
+def _dialect(test: TextTest) -> Dialect:
+    return Dialect.EITHER if test.is_wide else Dialect.BOTH

@@ -10,7 +10,7 @@ from vllm_structured_plugin.json_types import Json, JsonObject
 from vllm_structured_plugin.schema.blame import Origin
 from vllm_structured_plugin.schema.document import Place
 from vllm_structured_plugin.schema.logic import one_of_shapes
-from vllm_structured_plugin.schema.terms import String, Term, TextTest
+from vllm_structured_plugin.schema.terms import Leaning, String, Term, TextTest
 
 
 class ItemSchemas(NamedTuple):
@@ -25,6 +25,7 @@ class Subschema:
     targets: dict[str, Place]  # where each reference among them leads
     is_partial: bool  # whether a keyword that could name keys or items was dropped
     read: Callable[[Json], Term]  # gives the term for a schema under one of the keywords
+    is_wide: bool = False  # whether it is read for the wide side of a `Leaning`
 
     def has_any(self, keywords: Iterable[str]) -> bool:
         return not self.keywords.keys().isdisjoint(keywords)
@@ -51,7 +52,12 @@ class Subschema:
         origin = self.origin("patternProperties")
         if origin is None:
             return []
+
+        def matching(pattern: str, *, is_wide: bool) -> Term:
+            test = TextTest("pattern", pattern, is_wide=is_wide)
+            return one_of_shapes(String(tests=(test,), origin=origin))
+
         return [
-            one_of_shapes(String(tests=(TextTest("pattern", pattern),), origin=origin))
+            Leaning(matching(pattern, is_wide=False), matching(pattern, is_wide=True))
             for pattern in self.keywords["patternProperties"]
         ]

@@ -9,9 +9,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from os.path import commonprefix
 
 from vllm_structured_plugin.errors import refusal
+from vllm_structured_plugin.program.assembler import common_prefix
 from vllm_structured_plugin.regular.graph import START
 from vllm_structured_plugin.schema import examples
 from vllm_structured_plugin.schema.blame import blamed
@@ -82,7 +82,7 @@ def _reserve(texts: list[str]) -> int:
     most = 0
     first = texts[0].encode() if texts else b""
     for text in map(str.encode, texts[1:]):
-        head = len(commonprefix((first, text)))
-        tail = len(commonprefix((first[head:][::-1], text[head:][::-1])))
+        head = len(common_prefix(first, text))
+        tail = len(common_prefix(first[head:][::-1], text[head:][::-1]))
         most = max(most, len(text) - head - tail + _SPLIT_TOKENS)
     return most

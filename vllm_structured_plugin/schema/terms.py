@@ -58,6 +58,17 @@ class Not(Term):
 
 
 @dataclass(eq=False)
+class Leaning(Term):
+    """Values on which validators disagree, or of which we can spell only some.
+
+    Where an output must be one of them, `narrow` counts. Where it must not be, `wide` does.
+    """
+
+    narrow: Term  # what every validator takes
+    wide: Term  # what any validator may take
+
+
+@dataclass(eq=False)
 class Deferred(Term):
     """A part of the document, read when it is first needed."""
 
@@ -109,6 +120,7 @@ class TextTest(NamedTuple):
     kind: Literal["pattern", "format"]
     argument: str  # the regex, or the format's name
     wanted: bool = True
+    is_wide: bool = False  # as on the wide side of a `Leaning`
 
 
 class Among(NamedTuple):

@@ -1,7 +1,7 @@
 """The search for an *escape*: a text after which no open entry is bound to be a repeat.
 
 A place that has none is a dead end, though the mask table sees a way on. After `[1, 2,` that is so
-if the items are integers from 1 to 2. The search stays among the texts that are at risk, so it ends.
+if the items are integers from 1 to 2. The search stays among texts that are at risk, so it ends.
 """
 
 from __future__ import annotations

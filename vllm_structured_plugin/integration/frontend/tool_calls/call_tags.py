@@ -31,7 +31,7 @@ class CallFormat(NamedTuple):
     call: str  # with NAME and ARGUMENTS in their places
     closing: str
     separator: str | None = None  # between the calls of a block; None if it has only one
-    style: str = "json"  # of the arguments: this, or a name in `codegen.xml_styles`
+    style: str = "json"  # of the arguments: one of `codegen.styles`
     is_last: bool = False  # whether the parser reads nothing after the first block
 
 

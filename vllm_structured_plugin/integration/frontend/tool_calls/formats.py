@@ -60,6 +60,13 @@ BY_PARSER = {
         style="dots_xml",
     ),
     "ernie45": _JSON_IN_TOOL_CALL,
+    "gemma4": CallFormat(
+        triggers=("<|tool_call>",),
+        opening="",
+        call="call:NAMEARGUMENTS",
+        closing="<tool_call|>",
+        style="gemma",
+    ),
     "gigachat3": CallFormat(
         triggers=("<|function_call|>", "function call<|role_sep|>\n"),
         opening="",
