@@ -17,7 +17,7 @@ from vllm_structured_plugin.schema.forms import Plan
 from vllm_structured_plugin.schema.terms import String
 
 _QUOTE = '<|"|>'
-_KEY = r'[^][{}\s,:<>"]+'  # what the parser reads back unchanged
+_KEY = r'[^\[\]{}\s,:<>"]+'  # what the parser reads back unchanged
 
 
 def for_plan(plan: Plan, style: JsonStyle) -> Written:

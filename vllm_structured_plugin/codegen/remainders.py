@@ -50,9 +50,8 @@ class _Writer:
         if key not in self._known and left == 0:
             entry = asm.done
             for later in range(pattern.zeros):
-                entry = self._point_if(
-                    later + 1 == pattern.places, asm.literal(op.VALUE, b"0", entry)
-                )
+                zero = asm.literal(op.VALUE, b"0", entry)
+                entry = self._point_if(later + 1 == pattern.places, zero)
             self._known[key] = entry
         elif key not in self._known:
             weight = 10 ** (left - 1)

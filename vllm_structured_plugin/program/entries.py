@@ -117,7 +117,8 @@ def _joined(container: list[bytes]) -> bytes:
     if bracket == _OPEN_OBJECT:
         members = zip_longest(parts[::2], parts[1::2], fillvalue=b"")
         # By the key alone: MiniMax writes a list as members that are all named "item".
-        parts = list(chain.from_iterable(sorted(members, key=itemgetter(0))))
+        in_order = sorted(members, key=itemgetter(0))
+        parts = list(chain.from_iterable(in_order))
     return bracket + b"".join(b"%d:%s" % (len(part), part) for part in parts)
 
 
@@ -176,7 +177,8 @@ def _cohere(text: bytes) -> Iterator[Lexeme]:
             yield _CLOSE, WHOLE
         elif found["type"] == b"json":
             scalar, marker, _ = found["text"].partition(b"<")
-            yield _bare(scalar.strip(), may_go_on=not marker) if scalar.strip() else _UNKNOWN
+            may_go_on = not (marker or found["end"])
+            yield _bare(scalar.strip(), may_go_on=may_go_on) if scalar.strip() else _UNKNOWN
         elif found["end"]:
             yield STRING + found["text"], WHOLE
         else:

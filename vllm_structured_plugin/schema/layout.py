@@ -72,11 +72,7 @@ def _small_set(shapes: Iterable[Shape]) -> tuple[str, ...] | None:
 
 def _literals(shape: Shape) -> list[str] | None:
     """The texts of a shape that is better listed than recognised by an automaton."""
-    if (
-        isinstance(shape, Number)
-        and multiples.is_large(shape)
-        and not multiples.fits_register(shape)
-    ):
+    if isinstance(shape, Number) and multiples.is_beyond_register(shape):
         return examples.numerals_of(shape, _MOST_LISTED_MULTIPLES)
     if isinstance(shape, Number) and shape.whole:
         has_large_step = shape.step is not None and shape.step > _LARGE_STEP

@@ -17,10 +17,11 @@ from vllm_structured_plugin.decoding.distinct.seen import Entry
 from vllm_structured_plugin.program import entries
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.table.ids import StateId
-from vllm_structured_plugin.table.kernels.arena import TooComplexError
+from vllm_structured_plugin.table.kernels.arena import INCOMPLETE, TooComplexError
 from vllm_structured_plugin.table.table import Table
 
 _FUEL_PER_STEP = 240  # one byte and the risks after it take about 4 µs
+_LONGEST_TOKEN = 24  # in bytes, of those that are worth looking for
 _MOST_STATES = 2**15  # whose bytes are remembered
 # Closers come first, so that the search tries short values before long ones.
 _PREFERRED = b'"]}<:>,1234567890abcdefghijklmnopqrstuvwxyz'
@@ -100,6 +101,21 @@ class Search:
                 visited.add(meaning)
             push(_Node(place, text, self._bytes_to_try(place, risks, shortest=shortest)))
         return None
+
+    def way_out(self, place: Place) -> bytes:
+        """The start of the shortest way to the end of the output, as far as any token reaches."""
+        text = b""
+        while len(text) < _LONGEST_TOKEN and self._table.status(place[0]) == INCOMPLETE:
+            escape = self.escape(place, list(self._follower.risks(place)), shortest=True)
+            if escape is None:
+                break
+            for byte in escape.text or self._bytes_to_try(place, [], shortest=True)[:1]:
+                onward = self.step(place, byte)
+                if onward is None:
+                    return text
+                place = onward
+                text += bytes([byte])
+        return text
 
     def _is_safe(self, place: Place, risks: list[Risk]) -> bool:
         """An entry that may end here is no repeat, or its threads would have been dropped."""

@@ -111,18 +111,20 @@ class Watcher:
             ban.apply(row)
         if has_budget(narrowing.tokens_left) and not row.any():
             # The table's shortest way was a repeat, so take ours.
-            escape = self._search.escape(place, list(self.follower.risks(place)), shortest=True)
-            for token in self._branches.spell(escape.text if escape else b"")[:1]:
+            for token in self._branches.spell(self._search.way_out(place))[:1]:
                 set_bit(row, token, True)
 
     def _try(self, root: Branch, start: Place, risks: list[Risk] | None, found: Narrowing) -> None:
         """Ban the tokens of the trie that are stuck. With `risks`, look only where those last."""
         is_limited = has_budget(found.tokens_left)
         is_exhaustive = risks is None
-        pending = [(root, start, risks)]
+        # Each has the table's own state too, which keeps the threads that a repeat has ended.
+        pending = [(root, start, start[0], risks)]
         while pending:
-            parent, source, risks = pending.pop()
-            readable, gap, _ = self._search.next_bytes(source[0])
+            parent, source, unaware, risks = pending.pop()
+            if not parent.children:
+                continue
+            readable, gap, _ = self._search.next_bytes(unaware)
             for byte in _worth_trying(readable.intersection(parent.children), risks):
                 branch = parent.children[byte]
                 place = self._search.step(source, byte)
@@ -131,14 +133,16 @@ class Watcher:
                 if not place or not escape:
                     found.bans.append(branch.ban_of_all)
                     continue
+                target = self._table.step(unaware, byte)
                 if byte in gap:  # hundreds of tokens differ only in their white space
-                    branch = branch.past_blanks
-                    place = source
+                    branch, place, target = branch.past_blanks, source, unaware
                 if is_limited and branch.own_tokens and not self._fits(escape, found.tokens_left):
                     found.bans.append(branch.ban_of_own)
                     found.is_steered = True
-                if branch.children and (is_exhaustive or left):
-                    pending.append((branch, place, None if is_exhaustive else left))
+                if is_exhaustive or target != place[0]:
+                    pending.append((branch, place, target, None))
+                elif left:
+                    pending.append((branch, place, target, left))
 
     def _fits(self, escape: Escape, tokens_left: int) -> bool:
         """After one more token."""
