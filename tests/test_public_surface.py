@@ -16,6 +16,7 @@ FOR_A_REQUEST = {
     "finish_within_budget": True,
     "max_whitespace": 0,
     "strict_key_order": False,
+    "any_key_order": True,
 }
 FOR_THE_SERVER = """align_all_streams cache_bytes send_masks_as device_table_bytes
     compile_timeout_s compile_memory_bytes mask_budget_ms max_constraint_bytes max_nesting

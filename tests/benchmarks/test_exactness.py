@@ -5,6 +5,7 @@ import json
 import pytest
 
 from benchmarks import exactness
+from tests.support.constraints import DOUBLED
 
 OPEN = {"type": "object", "properties": {"a": {"type": "string"}}}
 
@@ -33,7 +34,7 @@ def run(tmp_path, capsys):
 def test_each_schema_with_tests_gets_a_grade(add, run):
     add("open", OPEN, valid=[{"a": "größer", "b": 1}], invalid=[{"a": 1}])
     add("constant", {"const": {"a": 1}}, valid=[{"a": 1}], invalid=[{}])
-    add("set", {"type": "array", "uniqueItems": True}, valid=[[1]])
+    add("doubled", DOUBLED, valid=["aa"])
     add("untested", OPEN)
     assert run() == (0, {"exact": 2, "refused": 1})
     assert run("--intended") == (0, {"exact": 1, "narrower": 1, "refused": 1})

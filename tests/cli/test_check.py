@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from harness.text import record
+from tests.support.constraints import DOUBLED, for_llguidance
 from vllm_structured_plugin.cli.main import main
 
 GOOD = record(size={"enum": ["small", "no", "größer"]}, count={"type": "integer"})
@@ -21,7 +22,7 @@ properties:
 required: [size, count]
 additionalProperties: false
 """
-BAD = record(tags={"type": "array", "uniqueItems": True})
+BAD = record(tags=DOUBLED)
 
 
 @pytest.fixture
@@ -56,7 +57,7 @@ def test_a_schema_is_found_in_whatever_holds_it(check, wrap):
     status, (result,) = check(wrap(BAD), "--json")
     assert status == 1
     assert [(p["pointer"], p["keyword"]) for p in result["problems"]] == [
-        ("/properties/tags", "uniqueItems")
+        ("/properties/tags", "pattern")
     ]
 
 
@@ -103,6 +104,8 @@ def test_a_broken_file_gets_line_and_column(check, content, place):
         (r"\d{2}-x", "1a", 2, ["one of 0-9"]),
         ('root ::= "yes" | "no"', "nope", 3, ["the end"]),
         ('start: "on" ("ce" | "ly")', "one", 3, ["`ce`", "`ly`"]),
+        (for_llguidance('start: "on" ("ce" | "ly")'), "one", 3, ["`ce`", "`ly`"]),
+        ({"items": {"pattern": "^ab?$"}, "uniqueItems": True}, '["a","a"]', 8, ['`b"`']),
     ],
 )
 def test_a_text_is_traced_to_its_first_forbidden_character(check, content, text, column, expected):
@@ -112,12 +115,16 @@ def test_a_text_is_traced_to_its_first_forbidden_character(check, content, text,
 
 
 def test_a_pydantic_model(tmp_path, monkeypatch, capsys):
-    source = "import pydantic\nclass Basket(pydantic.BaseModel):\n    fruit: set[str]\n"
+    source = (
+        "import pydantic\n"
+        "class Basket(pydantic.BaseModel):\n"
+        "    fruit: str = pydantic.Field(json_schema_extra={'pattern': '(?>a)'})\n"
+    )
     (tmp_path / "shop_models.py").write_text(source)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     assert main(["check", "shop_models:Basket"]) == 1
-    assert '/properties/fruit: "uniqueItems"' in capsys.readouterr().out
+    assert '/properties/fruit: "pattern"' in capsys.readouterr().out
 
 
 def test_standard_input(monkeypatch, capsys):

@@ -6,11 +6,12 @@ import json
 import pytest
 
 from harness.text import record
+from tests.support.constraints import DOUBLED, for_llguidance
 from vllm_structured_plugin.cli.main import main
 
 TEXT = {"type": "string"}
 OPEN = {"type": "object", "properties": {"a": TEXT}, "required": ["a"]}
-SET = record(tags={"type": "array", "uniqueItems": True})
+SET = record(tags=DOUBLED)
 CHAT = {"model": "m", "messages": [{"role": "user", "content": "Grüße\u2028"}]}
 
 
@@ -32,7 +33,7 @@ REQUESTS = [
     calling(SET, "required"),
     calling(SET, "auto"),
     calling(SET, "auto", strict=True),
-    {"prompt": "x", "structured_outputs": {"grammar": 'start: "a"'}},
+    {"prompt": "x", "structured_outputs": {"grammar": for_llguidance('start: "a"')}},
     {**CHAT, "output_config": {"format": {"type": "json_schema", "schema": OPEN}}},
 ]
 SUMMARY = {
@@ -46,8 +47,8 @@ SUMMARY = {
     "unreadable": 0,
     "cautioned": 0,
     "reasons": [
-        {"status": "refused", "category": "unsupported", "keyword": "uniqueItems", "count": 2},
-        {"status": "relaxed", "category": "unsupported", "keyword": "uniqueItems", "count": 1},
+        {"status": "refused", "category": "unsupported", "keyword": "pattern", "count": 2},
+        {"status": "relaxed", "category": "unsupported", "keyword": "pattern", "count": 1},
     ],
     "changes": {"closed": 1, "digits": 1},
     "runs_on": {"table": 2, "llguidance": 1},
@@ -195,4 +196,4 @@ def test_the_text_report_shows_only_what_needs_attention(tmp_path, capsys):
     printed = capsys.readouterr().out
     assert "log.jsonl:1" not in printed
     assert "log.jsonl:5 [tools f] and 1 more (schema): enforced without" in printed
-    assert '2 "uniqueItems" unsupported' in printed
+    assert '2 "pattern" unsupported' in printed

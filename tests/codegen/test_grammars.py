@@ -11,6 +11,7 @@ from vllm.exceptions import VLLMValidationError
 from xgrammar.testing import _is_grammar_accept_string
 
 from harness.text import Language
+from tests.support.constraints import for_llguidance
 from vllm_structured_plugin import lark_lexer
 from vllm_structured_plugin.table.bits import allows
 
@@ -29,6 +30,12 @@ IN_TOKENS = "root ::= Token(83) (Token(82) Token(81))*"  # "c", "b" and "a"
         ('root ::= "x" | loop\nloop ::= "y" loop', ["x"], ["y"]),
         ('root ::= "<repo_name>" [a-z]+', ["<repo_name>ab"], ["ab"]),
         ('root ::= TagDispatch(("<repo_name>", n))\nn ::= "1"', ["a<repo_name>1"], ["<repo_name>"]),
+        ("root ::= <repo_name> [a-z]+", ["<repo_name>ab"], ["ab"]),
+        ('root ::= <[3]> "a" | !<repo_name> "b"', ["<repo_name>a", "!b"], ["<repo_name>b", "!a"]),
+        ('root ::= a.b a.a\na.b ::= "x"\na ::= "y"', ["xy-y"], ["xyy"]),
+        ("root ::= [\\x4e00-\\x9fff]+", ["中文"], ["a"]),
+        (for_llguidance("start: 'it\\'s' \"a\"~2..3"), ["it'saa"], ["it'sa"]),
+        (for_llguidance('start: "<repo_name>x" /[a-z]+/'), ["<repo_name>xab"], ["ab"]),
         ('start: NUMBER ("," NUMBER)*\n%import common.NUMBER', ["1.5,2"], ["1,"]),
         ('start: "a"~2..3', ["aa", "aaa"], ["a", "aaaa"]),
         ("start: 'it\\'s' | 'a\"b'", ["it's", 'a"b'], ["its"]),
@@ -51,10 +58,14 @@ def test_grammars_as_people_write_them(core, grammar, good, bad):
         ('root ::= Regex("a", "b")', "column 10: write it as Regex"),
         ('root ::= TagDispatch(("a", missing))', "'missing' is not defined"),
         ("start: start", "never end"),
-        ('start: "x" | "a" more\nmore: "b" more', "never end: more"),
-        ('%import common.INT -> N\n?start: [N] start -> again // "x" | "y"', "never end: start"),
+        ('start: <repo_name> | "a" more\nmore: "b" more', "never end: more"),
+        ('%import common.INT -> N\n?start: [N] start -> again // "x" | "y"', "never end"),
         ("start: missing", "missing"),
         ("", "Lark"),
+        ('start: "a"\n  | ("b"', "line 2: this bracket is never closed"),
+        ("start: A\n%import other.A", 'line 2: only terminals of "common"'),
+        ("start: /a(?!b)/", "line 1: a regex must match some text, and cannot look around"),
+        ("root ::= !<no_such_token>", "<no_such_token>, which is no token"),
     ],
 )
 def test_a_grammar_is_refused_with_the_cause(core, grammar, cause):
@@ -109,7 +120,7 @@ def test_a_long_expression_over_many_operators_is_served(core, way):
     assert core.allowed(request) == [core.eos]
 
 
-@pytest.mark.parametrize("grammar", ['start: "a" ("b" | "cd")+ "."', IN_TOKENS])
+@pytest.mark.parametrize("grammar", [for_llguidance('start: "a" ("b" | "cd")+ "."'), IN_TOKENS])
 def test_outputs_of_a_grammar_library_end_and_match(core, grammar):
     rng = random.Random(0)
     for _ in range(10):

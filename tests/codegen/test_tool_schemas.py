@@ -10,6 +10,7 @@ from jsonschema import Draft202012Validator
 
 from harness.core import Core
 from harness.text import Language, record, refused, tag
+from tests.support.constraints import DOUBLED
 from tests.support.strategies import MODELS, SCHEMAS, VALUES
 from vllm_structured_plugin import marks
 from vllm_structured_plugin.config import Options
@@ -18,7 +19,6 @@ from vllm_structured_plugin.schema.keywords import KEYWORDS
 
 TEXT, INTEGER = {"type": "string"}, {"type": "integer"}
 DEFAULTS = {"intended": True, "forgives_tools": True}
-TAGS = {"type": "array", "items": TEXT, "uniqueItems": True}
 
 
 def marked(name, schema, strict=False):
@@ -56,7 +56,12 @@ def in_list(*schemas, **more):
 
 # name: a faulty property, the keyword to drop, a value to allow, a value still to forbid
 FAULTS = {
-    "a set": (TAGS, "uniqueItems", ["a", "a"], [1]),
+    "a set": (
+        {"items": {"pattern": "^a$", **TEXT}, "uniqueItems": True, "minItems": 2},
+        "uniqueItems",
+        ["a", "a"],
+        ["a"],
+    ),
     "a dangling reference": ({**INTEGER, "$ref": "#/gone"}, "$ref", 1, "1"),
     "a back-reference": ({**TEXT, "pattern": r"(a)\1", "maxLength": 1}, "pattern", "b", "bb"),
     "a oneOf of dictionaries": (
@@ -145,19 +150,19 @@ def test_a_tool_whose_base_is_missing_stays_open(more):
 
 @pytest.mark.parametrize("embed", [in_tag, in_list])
 def test_a_strict_tool_is_named_once_with_places_in_its_own_schema(embed):
-    faulty = record(tags=TAGS, when={"type": "date"})
+    faulty = record(tags=DOUBLED, when={"type": "date"})
     error = refused(*embed(marked("lax", faulty), marked("exact", faulty, True)), **DEFAULTS)
     assert {(p.tool, p.pointer) for p in error.problems} == {
         ("exact", "/properties/tags"),
         ("exact", "/properties/when"),
     }
-    assert str(error).count('"exact"') == str(error).count("uniqueItems") == 1
+    assert str(error).count('"exact"') == str(error).count("back-reference") == 1
 
 
 def test_on_unsupported_set_to_refuse_holds_for_every_tool(core):
-    constraint = {"json": marked("f", record(tags=TAGS))}
-    assert core.takes(constraint, '{"tags": ["a"]}')
-    with pytest.raises(Exception, match=r'tool "f".*uniqueItems'):
+    constraint = {"json": marked("f", record(tags=DOUBLED))}
+    assert core.takes(constraint, '{"tags": "a"}')
+    with pytest.raises(Exception, match=r'tool "f".*pattern'):
         core.start(constraint, extra_args={"on_unsupported": "refuse"})
 
 

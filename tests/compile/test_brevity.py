@@ -7,6 +7,7 @@ import pytest
 
 from harness.text import record
 from tests.support.compiles import compiler
+from tests.support.constraints import DOUBLED
 from vllm_structured_plugin import marks
 from vllm_structured_plugin.compile.compiler import Compiler
 from vllm_structured_plugin.config import Options
@@ -36,7 +37,6 @@ def test_the_check_command_is_told_every_problem():
 
 
 def test_every_relaxed_tool_is_still_known_and_every_problem_counted():
-    unique = {"type": "array", "uniqueItems": True}
     calls = [
         {
             "type": "tag",
@@ -44,7 +44,7 @@ def test_every_relaxed_tool_is_still_known_and_every_problem_counted():
             "content": {
                 "type": "json_schema",
                 "json_schema": marks.as_tool(
-                    record(a=unique, b=unique), marks.Tool(str(number), strict=False)
+                    record(a={**DOUBLED}, b={**DOUBLED}), marks.Tool(str(number), strict=False)
                 ),
             },
             "end": "</>",

@@ -14,6 +14,7 @@ from vllm.exceptions import VLLMValidationError
 from harness.core import Core
 from harness.text import allowed, record
 from tests.support.compiles import SMALL, UNBOUNDED, children, compiler, endless
+from tests.support.constraints import for_llguidance
 from vllm_structured_plugin.constraint import Constraint
 from vllm_structured_plugin.errors import RefusalError
 from vllm_structured_plugin.stats import Stats
@@ -94,10 +95,10 @@ def test_slow_compiles_do_not_hold_up_a_small_one_and_closing_leaves_nothing():
 
 
 def test_a_crash_in_a_grammar_library_is_survived(core):
-    grammar = f"start: %json {json.dumps(chain(20_000))}"
+    grammar = for_llguidance(f"start: %json {json.dumps(chain(20_000))}")
     with pytest.raises(VLLMValidationError):
         core.start({"grammar": grammar})
-    assert core.takes({"grammar": 'start: "a"'}, "a")
+    assert core.takes({"grammar": for_llguidance('start: "a"')}, "a")
 
 
 def test_a_refusal_in_the_engine_core_fails_that_request_alone(core):
@@ -111,7 +112,7 @@ def test_a_refusal_in_the_engine_core_fails_that_request_alone(core):
     "grammar",
     [
         "root ::= part+\npart ::= [a-z ] | [a-z ] root root",
-        'start: " the" part+\npart: /[a-z ]/ | /[a-z ]/ part+ part+',
+        for_llguidance('start: " the" part+\npart: /[a-z ]/ | /[a-z ]/ part+ part+'),
     ],
 )
 def test_an_ambiguous_grammar_ends_alone_with_an_error(grammar):

@@ -10,6 +10,7 @@ import torch
 
 from harness.core import Core
 from harness.text import Language, mask, record
+from tests.support.constraints import for_llguidance
 from vllm_structured_plugin.decoding.buffers import Buffers
 from vllm_structured_plugin.decoding.fill import Filler, Step
 from vllm_structured_plugin.decoding.table_cursor import TableCursor
@@ -113,7 +114,7 @@ def test_a_new_mask_travels_as_its_differences(core):
 
 def test_only_a_librarys_rows_and_edited_ones_travel_whole(core):
     on_table = core.start({"json": PERSON})
-    in_lark = core.start({"grammar": "start: /[a-z]+/"})
+    in_lark = core.start({"grammar": for_llguidance("start: /[a-z]+/")})
     (stop,) = core.encode("a")
     banned = core.start({"regex": "[a-z]*"}, min_tokens=3, stop_token_ids=[stop])
     step = step_for(core, on_table, in_lark, banned)
@@ -135,7 +136,10 @@ def test_the_kernel_applies_a_managers_steps_and_recovers_from_a_lost_one():
             table.apply(logits, step.ids, [2, 0], torch.tensor(starts, device=device).int())
             assert torch.equal(logits.cpu(), expected)
 
-        person, lark = core.start({"json": PERSON}), core.start({"grammar": "start: /[a-z]+/"})
+        person, lark = (
+            core.start({"json": PERSON}),
+            core.start({"grammar": for_llguidance("start: /[a-z]+/")}),
+        )
         for token in core.encode('{"name": "Ada'):
             check(person, lark)
             assert core.commit(person, [token])

@@ -10,6 +10,7 @@ from vllm.v1.structured_output.backend_types import StructuredOutputOptions
 
 from harness.core import Core
 from harness.text import allowed, record
+from tests.support.constraints import for_llguidance
 
 TEXT = {"type": "string"}
 UNION = {"anyOf": [record(a=TEXT), record(b=TEXT, c=TEXT)]}
@@ -17,7 +18,7 @@ OUTPUT, DETOUR = '{"b":"x y","c":"z"}', '{"a":"x"}'
 WORDS = '"{\\"a\\":\\"" [a-z ]* "\\"}" | "{\\"b\\":\\"" [a-z ]* "\\",\\"c\\":\\"z\\"}"'
 CONSTRAINTS = {
     "automaton": {"json": UNION},
-    "llguidance": {"grammar": f"start: %json {json.dumps(UNION)}"},
+    "llguidance": {"grammar": for_llguidance(f"start: %json {json.dumps(UNION)}")},
     "xgrammar": {"grammar": f'root ::= more Token(17) | {WORDS}\nmore ::= root "?"'},
 }
 each_engine = pytest.mark.parametrize("constraint", CONSTRAINTS.values(), ids=CONSTRAINTS)

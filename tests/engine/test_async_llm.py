@@ -18,6 +18,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from harness.core import MODEL
 from harness.text import record
+from tests.support.constraints import DOUBLED
 from tests.support.logs import plugin_log
 from tests.support.people import PERSON
 
@@ -28,7 +29,7 @@ WITHIN = {"finish_within_budget": True}
 READING = record(unit={"enum": ["c", "f"]}, degrees={"type": "integer", "minimum": 2, "maximum": 9})
 NO_WHITESPACE = {"max_whitespace": 0}
 LONG_NUMBER = {"regex": "[0-9]{110}"}
-UNENFORCEABLE = record(tags={"uniqueItems": True})
+UNENFORCEABLE = record(tags=DOUBLED)
 
 
 def sampling(constraint, max_tokens, options=None):
@@ -133,7 +134,7 @@ def test_an_output_obeys_its_schema(outcomes):
 
 
 def test_a_refusal_is_vllms_validation_error_with_the_place(outcomes):
-    assert re.search("/properties/tags.*uniqueItems", outcomes["refused"]["refusal"])
+    assert re.search("/properties/tags.*pattern", outcomes["refused"]["refusal"])
     (line,) = outcomes["refused"]["logged"]
     assert line.startswith("Request refused: ")
 

@@ -20,6 +20,7 @@ from harness.server import running, serve
 from harness.text import record, tag
 from tests.support import thinking
 from tests.support.compiles import endless_schema
+from tests.support.constraints import DOUBLED
 from tests.support.people import PERSON, PROMPTS, is_person
 
 pytestmark = pytest.mark.engine
@@ -27,7 +28,7 @@ pytestmark = pytest.mark.engine
 PROMPT = PROMPTS[0]
 JSON = {"structured_outputs": {"json": PERSON}}
 WITHIN = {"vllm_xargs": {"finish_within_budget": True}}
-UNENFORCEABLE = record(tags={"type": "array", "uniqueItems": True})
+UNENFORCEABLE = record(tags=DOUBLED)
 TOOL = {"type": "function", "function": {"name": "save", "parameters": PERSON}}
 CALL = {
     "type": "tag",
@@ -144,7 +145,7 @@ def test_beam_search_finds_each_choice_that_the_model_dislikes(server):
 
 
 def test_a_refusal_is_a_400_with_the_place(server):
-    with pytest.raises(openai.BadRequestError, match=r"/properties/tags.*uniqueItems"):
+    with pytest.raises(openai.BadRequestError, match=r"/properties/tags.*pattern"):
         server.chat(PROMPT, structured_outputs={"json": UNENFORCEABLE})
 
 
@@ -413,7 +414,7 @@ def test_a_messages_strict_tool_is_refused_by_name(server, stream):
     assert reply.status_code == 400
     error = reply.json()["error"]
     assert error["type"] == "invalid_request_error"
-    assert re.search(r'tool "label".*/properties/tags.*uniqueItems', error["message"])
+    assert re.search(r'tool "label".*/properties/tags.*pattern', error["message"])
 
 
 def test_every_metric_is_there_at_zero_before_the_first_request(server):
@@ -517,7 +518,7 @@ def new_log(log):
 @pytest.mark.parametrize(
     ("tags", "options", "reason"),
     [
-        ({"type": "array", "uniqueItems": True}, {}, r"/properties/tags.*uniqueItems"),
+        (DOUBLED, {}, r"/properties/tags.*pattern"),
         ({"const": "a b c d"}, {"finish_within_budget": 1}, "finish_within_budget"),
         ({"const": 1}, {"on_unsupported": "private words"}, 'must be "refuse" or "relax"'),
     ],
@@ -579,23 +580,23 @@ def test_a_refused_stream_is_a_400_on_coheres_route(server):
     reply = server.post(
         "/cohere/v2/chat",
         messages=[{"role": "user", "content": PROMPT}],
-        response_format={"type": "json_object", "json_schema": record(tags={"uniqueItems": True})},
+        response_format={"type": "json_object", "json_schema": record(tags=DOUBLED)},
         stream=True,
     )
     assert reply.status_code == 400
-    assert "uniqueItems" in reply.json()["message"]
+    assert "pattern" in reply.json()["message"]
 
 
 @pytest.mark.parametrize("route", [name for name in ROUTES if name != "background"])
 def test_a_relaxed_request_is_served_and_logged_once_on_every_route(server, new_log, route):
     path, body, extra = ROUTES[route]
-    schema = new_schema(tags={"type": "array", "uniqueItems": True})
+    schema = new_schema(tags=DOUBLED)
     relaxed = server.metric("structured_plugin_relaxed_constraints_total")
     reply = server.post(path, **{**body(schema, 1, {"on_unsupported": "relax"}), **extra})
     assert reply.status_code == 200
     assert '"error":{' not in reply.text.replace(" ", "")
     assert server.metric("structured_plugin_relaxed_constraints_total") == relaxed + 1
-    assert new_log().count("is relaxed. Dropped: /properties/tags uniqueItems") == 1
+    assert new_log().count("is relaxed. Dropped: /properties/tags pattern") == 1
 
 
 def test_a_refusal_is_logged_with_the_id_that_the_client_gave(server, new_log):

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from harness.text import END, allowed, mask
+from tests.support.constraints import for_llguidance
 from vllm_structured_plugin.decoding.library_cursor import LibraryCursor, time_limit
 from vllm_structured_plugin.engines import matcher
 from vllm_structured_plugin.engines.hosted import HostedLibrary
@@ -59,7 +60,9 @@ def test_the_samples_of_a_request_are_cut_off_once(core):
 
 def test_a_long_list_of_names_is_served(core):
     names = " | ".join(f'"n{number}x"' for number in range(3000))
-    assert core.takes({"grammar": f'start: "city: " name\nname: {names}'}, "city: n2999x")
+    assert core.takes(
+        {"grammar": for_llguidance(f'start: "city: " name\nname: {names}')}, "city: n2999x"
+    )
 
 
 @pytest.fixture(scope="module")

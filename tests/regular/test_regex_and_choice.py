@@ -48,6 +48,9 @@ def test_the_non_deterministic_automaton_matches_the_same(pattern):
         ("[ab]*a[ab]{30}", ["ba" + "b" * 30], ["ab" + "b" * 30]),
         (r"a[^]b", ["a\nb"], ["ab"]),
         (r"[]a]\]", ["]]", "a]"], ["a"]),
+        (r"[\x4e00-\x9fff]+", ["中文"], ["a", "N"]),
+        (r"[\x00-\x1fa-f]", ["\n", "a"], ["g"]),
+        (r"[\w.]+(?<!\.tmp|~|\bold)", ["a.md", "tmp", "gold"], ["a.tmp", "a.old"]),
         (r"(?s).{2,5000}", ["a\n", "x" * 5000], ["a", "x" * 5001]),
     ],
 )
@@ -61,7 +64,7 @@ def test_regexes_as_people_write_them(pattern, good, bad):
     [
         ("(a", "not a valid"),
         (r"(a)\1", "back-reference"),
-        ("(?<=ab)c", "look-behind"),
+        (r"ab(?<=ab\b)", "also looks ahead"),
         ("a^b", "no text"),
     ],
 )

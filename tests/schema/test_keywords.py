@@ -12,6 +12,7 @@ from jsonschema import Draft202012Validator
 from jsonschema.validators import validator_for
 
 from harness.text import Language, record, refused
+from tests.support.constraints import DOUBLED
 from vllm_structured_plugin.config import Options
 
 TEXT, INTEGER = {"type": "string"}, {"type": "integer"}
@@ -74,7 +75,7 @@ CASES = {
     "a range across zero": (
         {"type": "number", "minimum": -1.5, "exclusiveMaximum": 12},
         ["-1.5", "-0.01", "0", "11.999"],
-        ["-1.51", "12", "12.0", "11.99999999999999999999", "1e1", "-0"],
+        ["-1.51", "12", "12.0", "11.99999999999999999999", "1.2e1", "-0"],
     ),
     "draft 4's exclusive bounds": (
         {**DRAFT4, **INTEGER, "minimum": 1, "exclusiveMinimum": True},
@@ -154,6 +155,16 @@ CASES = {
         [r'{"a\u0001\"":1}'],
         ['{"a\x01\\"":1}'],
     ),
+    "unnamed keys count, each once": (
+        {**ABC, "required": ["a"], "minProperties": 3},
+        ['{"a":1,"y":1,"z":1}', '{"a":1,"b":1,"z":1}'],
+        ['{"a":1,"z":1}', '{"a":1,"z":1,"z":2}'],
+    ),
+    "a oneOf of a set and a list": (
+        {"oneOf": [{"items": TEXT, "uniqueItems": True}, {"items": INTEGER}], "type": "array"},
+        ['["a","b"]', "[1,1]"],
+        ["[]", '["a","a"]'],
+    ),
     "unique items": (
         {"type": "array", "items": {"enum": ["x", "y", 1]}, "uniqueItems": True, "minItems": 2},
         ['[1,"x"]', '["y","x",1]'],
@@ -204,7 +215,7 @@ CASES = {
         ['"éa"'],
         ['"éx"', '"é1"'],
     ),
-    "as many unique items as can be told apart": (
+    "as many unique items as the register has bits": (
         {"items": {**INTEGER, "minimum": 1, "maximum": 62}, "uniqueItems": True},
         ["[62,1]"],
         ["[62,1,62]"],
@@ -237,7 +248,8 @@ DEPARTURES = {
         '{"a":1,"b":2}',
         '{"b":2,"a":1}',
     ),
-    "a bounded number has no exponent": ({**NUMBER, "minimum": 0}, "100", "1e2"),
+    "a bounded number has one digit before an exponent": ({**NUMBER, "minimum": 1}, "1e2", "10e1"),
+    "a vast step has its first multiples": ({"multipleOf": 2**40}, str(2**50), str(2**60)),
     "a bounded number has no negative zero": ({**NUMBER, "maximum": 1}, "0", "-0"),
     "an exclusive bound stops at the next double": (
         {**NUMBER, "exclusiveMaximum": 3},
@@ -417,7 +429,7 @@ FORMATS = {
     "duration": (["P1Y2M3DT4H", "P2W"], ["P", "PT", "P1H"]),
     "email": (["a.b+c@x.org"], ["a..b@x.org", "a@", "é@x.org"]),
     "idn-email": (["é@例え.jp"], ["é"]),
-    "hostname": (["a-1.b"], ["-a", "a" * 64]),
+    "hostname": (["a-1.b"], ["-a", "a" * 64, "xn--X.org", "a.XN--b"]),
     "idn-hostname": (["bücher.de"], ["-ü", "a b"]),
     "ipv4": (["10.0.0.255"], ["256.0.0.1", "01.0.0.1"]),
     "ipv6": (["::1", "fe80::1:1.2.3.4"], ["1::2::3", "12345::"]),
@@ -487,7 +499,7 @@ DICTIONARIES = [{"additionalProperties": {"multipleOf": step}} for step in (2, 3
 @pytest.mark.parametrize(
     ("schema", "pointer", "keyword", "advice"),
     [
-        (record(**{"a/b": TAGS}), "/properties/a~1b", "uniqueItems", "list the allowed items"),
+        (record(**{"a/b": DOUBLED}), "/properties/a~1b", "pattern", "Rewrite it"),
         ({"items": {"type": "text"}}, "/items", "type", "one of object"),
         ({"pattern": r"(a)\1"}, "", "pattern", "back-reference"),
         ({"patternProperties": {"(": {"type": "null"}}}, "", "patternProperties", "not a valid"),
@@ -498,23 +510,18 @@ DICTIONARIES = [{"additionalProperties": {"multipleOf": step}} for step in (2, 3
         ({"$dynamicRef": "https://example.invalid/s#a"}, "", "$dynamicRef", "never fetched"),
         ({"$dynamicAnchor": "a", "$dynamicRef": "#a"}, "", "$dynamicRef", "back to itself"),
         ({**DRAFT2019, "$recursiveRef": "#"}, "", "$recursiveRef", "back to itself"),
-        ({"pattern": "(?<=ab)c"}, "", "pattern", "look-behind"),
+        ({"pattern": "(?<=a(?=b))"}, "", "pattern", "look-behind"),
+        ({"pattern": r"[\x4e00-\x9fff]"}, "", "pattern", r"Write \u4e00"),
         ({"pattern": "(?>a)"}, "", "pattern", "atomic group"),
         ({"pattern": "a*+"}, "", "pattern", "possessive"),
         ({"pattern": "(a)?(?(1)b)"}, "", "pattern", "conditional group"),
-        ({"not": {"format": "regex"}}, "/not", "format", "Use a pattern"),
-        ({"not": {"format": "idn-email"}}, "/not", "format", "Use a pattern"),
-        ({"not": {"format": "idn-hostname"}}, "/not", "format", "Use a pattern"),
-        ({**TAGS, "items": {"enum": list(range(63))}}, "", "uniqueItems", "up to 62"),
-        ({**FLAGS, "contains": {"const": True}}, "", "uniqueItems", '"contains"'),
-        ({**FLAGS, "prefixItems": [{"const": True}]}, "", "uniqueItems", "one set"),
+        ({**DRAFT2019, "prefixItems": [TEXT], "items": INTEGER}, "", "prefixItems", "later draft"),
         ({"not": FLAGS}, "/not", "uniqueItems", "cannot be negated"),
         ({"oneOf": DICTIONARIES}, "", "oneOf", "properties that they do not name"),
         ({"extends": TEXT}, "", "extends", "draft 4"),
         ({"disallow": "string"}, "", "disallow", "draft 4"),
         ({"divisibleBy": 2}, "", "divisibleBy", "draft 4"),
         ({**DRAFT7, "prefixItems": [TEXT], "items": INTEGER}, "", "prefixItems", "later draft"),
-        ({"minProperties": 2}, "", "minProperties", "required"),
         (record(a={"required": True}), "/properties/a", "required", "list of property names"),
         (record(next={"$ref": "#"}), "", None, "no JSON value"),
         (record(a=record(b={"enum": []})), "/properties/a/properties/b", None, '("enum")'),
@@ -530,15 +537,15 @@ def test_a_refusal_says_where_and_what_to_do(schema, pointer, keyword, advice):
 
 
 def test_a_refusal_lists_every_problem():
-    problems = refused("json", record(a=TAGS, b={"pattern": r"(a)\1"})).problems
+    problems = refused("json", record(a={"not": TAGS}, b=DOUBLED)).problems
     assert {problem.keyword for problem in problems} == {"uniqueItems", "pattern"}
 
 
 def test_relax_drops_only_what_cannot_be_enforced():
-    language = Language("json", {**TAGS, "maxItems": 2}, relax=True)
-    assert [problem.keyword for problem in language.dropped] == ["uniqueItems"]
-    assert '["a","a"]' in language
-    assert '["a","b","c"]' not in language
+    language = Language("json", {**DOUBLED, "maxLength": 2}, relax=True)
+    assert [problem.keyword for problem in language.dropped] == ["pattern"]
+    assert '"ab"' in language
+    assert '"aab"' not in language
 
 
 def test_a_dropped_one_of_becomes_any_of():
@@ -561,7 +568,7 @@ def test_a_schema_that_explodes_is_refused_by_its_size():
 @pytest.mark.parametrize(
     ("small", "large", "keyword"),
     [
-        ({"multipleOf": 101}, {"multipleOf": 100_003}, "multipleOf"),
+        ({"multipleOf": 100_003}, {"not": {"multipleOf": 100_003}}, "multipleOf"),
         ({"pattern": "a[ab]{20}$"}, {"not": {"pattern": "a[ab]{20}$"}}, "pattern"),
     ],
 )
@@ -577,14 +584,6 @@ def test_too_many_alternatives_are_refused():
     problem = refused("json", {"allOf": choices}).problems[0]
     assert problem.keyword == "allOf"
     assert "more than 2,048 alternatives" in problem.reason
-
-
-def test_unnamed_keys_may_repeat_so_they_count_as_one():
-    schema = {**ABC, "required": ["a"], "minProperties": 2}
-    language = Language("json", schema)
-    assert '{"a":1,"z":1,"z":2}' in language
-    assert '{"a":1}' not in language
-    assert refused("json", {**schema, "minProperties": 3}).problems[0].keyword == "minProperties"
 
 
 @pytest.mark.parametrize(

@@ -61,6 +61,11 @@ ONLY_LLGUIDANCE_ALLOWS = [
         "the first half of a surrogate pair, without the second",
         IN_A_STRING + FIRST_HALF + rb"(?:[^\\]|\\[^u]|\\u[^dD]|\\u[dD][^c-fC-F])",
     ),
+    Difference("Punycode", IN_A_STRING + rb"[xX][nN]--", needs="hostname"),
+    Difference(
+        "a key that repeats",
+        BETWEEN_STRINGS + rb'[{,]\s*("[^"]*")' + BETWEEN_STRINGS + rb",\s*\1",
+    ),
     Difference("the year 0", BETWEEN_STRINGS + rb'"0000', needs='"date'),
     Difference("a leap second", IN_A_STRING + rb"\d\d:\d\d:6", needs='time"'),
     Difference(
@@ -77,6 +82,11 @@ ONLY_WE_ALLOW = [
     Difference(
         r"\u for anything but a control character",
         IN_A_STRING + rb"\\u(?:0?[1-9a-fA-F]|00[2-689a-fA-F]|007[0-9a-eA-E])",
+    ),
+    Difference(
+        "an exponent within bounds, or a mantissa that needs one",
+        BETWEEN_STRINGS + rb"(?:[0-9][eE]|-[2-9]|-1\.5[0-9]*[1-9]|-1\.[6-9])",
+        needs='"number", "minimum',
     ),
     Difference(
         "a fraction that ends in 0, within bounds",

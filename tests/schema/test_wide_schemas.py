@@ -1,5 +1,6 @@
 """Schemas with thousands of branches or mistakes. The meter stands in for a clock."""
 
+import copy
 import json
 
 import jsonschema
@@ -64,14 +65,20 @@ def test_objects_with_a_discriminator_take_linear_work(keywords):
 
 @pytest.mark.parametrize(
     "mistake",
-    [{"$ref": "other.json"}, {"$ref": "#gone"}, {"pattern": "("}, {"minProperties": 2}],
+    [{"$ref": "other.json"}, {"$ref": "#gone"}, {"pattern": "("}, {"not": {"uniqueItems": True}}],
 )
 def test_every_problem_is_found_in_a_few_attempts(mistake):
     """A tool that is compiled in a hurry has only a few, and then loses its whole schema."""
     names = NAMES[:200]
-    schema = {"properties": {name: dict(mistake) for name in names}, "required": names[:100]}
+    schema = {
+        "properties": {name: copy.deepcopy(mistake) for name in names},
+        "required": names[:100],
+    }
     language = Language("json", schema, is_hurried=True, is_forgiven=True)
-    assert {problem.pointer for problem in language.dropped} == {f"/properties/{n}" for n in names}
+    inner = "/not" if "not" in mistake else ""
+    assert {problem.pointer for problem in language.dropped} == {
+        f"/properties/{n}{inner}" for n in names
+    }
     assert "{}" not in language
 
 

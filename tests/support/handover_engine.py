@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 from harness.text import record
+from tests.support.constraints import for_llguidance
 
 # In a shape that divides by two, both ways.
 SHAPE = {
@@ -23,7 +24,7 @@ CONSTRAINTS = [
     {"json": SCHEMA},
     None,
     {"regex": PATTERNS[0]},
-    {"grammar": f"start: /{PATTERNS[1]}/"},  # its rows travel whole
+    {"grammar": for_llguidance(f"start: /{PATTERNS[1]}/")},  # its rows travel whole
 ]
 NGRAM = {"method": "ngram", "num_speculative_tokens": 2}
 CASES = {

@@ -54,16 +54,18 @@ def _applying(inner):
 
 SCHEMAS = st.recursive(_objects(_ASSERTIONS) | st.booleans(), _applying, max_leaves=8)
 
+_BEHIND = st.sampled_from(["[a1]", "ab", r"\w |b.", "^a", r"\b[ab]", "(?<!a)b", ".{3}"])
 REGEXES = st.recursive(
     st.sampled_from(
-        ["a", "b", "é", "1", " ", ".", "[ab]", "[^a]", r"\d", r"\w", r"\S", "^", "$", r"\b"]
+        ["a", "b", "é", "1", " ", ".", "[ab]", "[^a]", r"\d", r"\w", r"\S", "^", "$", r"\b", r"\B"]
     ),
     lambda inner: st.one_of(
         st.builds("{}{}".format, inner, inner),
         st.builds("(?:{}|{})".format, inner, inner),
         st.builds("(?:{}){}".format, inner, st.sampled_from(["*", "+", "?", "{2}", "{1,3}", "*?"])),
         st.builds("(?{}{})".format, st.sampled_from("=!"), inner),
-        st.builds("(?<{}[a1]){}".format, st.sampled_from("=!"), inner),
+        st.builds("(?<{}{}){}".format, st.sampled_from("=!"), _BEHIND, inner),
+        st.builds("{}(?<{}{})".format, inner, st.sampled_from("=!"), _BEHIND),
     ),
     max_leaves=7,
 )
@@ -103,5 +105,6 @@ STYLES = st.fixed_dictionaries(
         "strict_key_order": st.sampled_from([None, True, False]),
         "relax": st.booleans(),
         "is_arguments": st.booleans(),
+        "any_key_order": st.booleans(),
     }
 )

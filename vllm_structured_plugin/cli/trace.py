@@ -116,7 +116,7 @@ def _mismatch(allowed_text: str, found: str | None, expected: list[str]) -> Mism
 
 def _expected(machine: Machine[State], state: State) -> list[str]:
     """What may come next, in words."""
-    allowed = machine.next_bytes(state)
+    allowed = {byte for byte in machine.next_bytes(state) if machine.step(state, byte)}
     whitespace = allowed & set(WHITESPACE.encode())
     others = allowed - whitespace
     if len(others) > _MOST_CONTINUATIONS or others.issuperset(_DIGITS):

@@ -6,6 +6,7 @@ That is JSON with bare keys, and strings that have no escapes: `{city:<|"|>Oslo<
 from __future__ import annotations
 
 import json
+from dataclasses import replace
 
 from vllm_structured_plugin.codegen import bare_text
 from vllm_structured_plugin.codegen.json_value import Writer, Written
@@ -17,10 +18,12 @@ from vllm_structured_plugin.schema.forms import Plan
 from vllm_structured_plugin.schema.terms import String
 
 _QUOTE = '<|"|>'
+_GAP = r"[ \t\n]*"  # the parser takes a carriage return for the start of a value
 _KEY = r'[^\[\]{}\s,:<>"]+'  # what the parser reads back unchanged
 
 
 def for_plan(plan: Plan, style: JsonStyle) -> Written:
+    style = replace(style, whitespace_pattern=style.whitespace_pattern or _GAP)
     writer = _GemmaWriter(plan, style, (_QUOTE,))
     return writer.finish(writer.value(plan.root, writer.asm.done))
 

@@ -3,8 +3,8 @@
 A parser turns an argument's text into a value by the `type` that it finds, so a type that stands
 behind a `$ref` or an `anyOf` is written out where the parser looks.
 
-This is not the compiler's `reader`, and cannot be: it runs on the event loop, so it looks at each
-subschema once, compiles nothing, and takes any JSON without raising. The two share the tables in
+This is not the compiler's `reader`, and cannot be: it runs on the event loop, so it takes little
+more than linear time, compiles nothing, and takes any JSON without raising. The two share the tables in
 `keywords` and `slips`.
 """
 
@@ -23,6 +23,9 @@ _Types: TypeAlias = frozenset[str]
 
 _EVERY_TYPE: _Types = frozenset(TYPES)
 _MAX_DEPTH = 32  # what lies deeper counts as having any type
+# What a reference leads to is copied to where it stands, which a recursive schema does without end.
+_MOST_COPIES = 1000
+_DEEPEST_COPY = 6
 _LONGEST_INDEX = 8  # digits in a pointer; int() raises on a very long numeral
 _UNIONS = ("anyOf", "oneOf")
 # Parsers differ in how they combine these with `type`, so they go when `type` says it all.
@@ -47,44 +50,46 @@ class _Part(NamedTuple):
 def spelled_out(parameters: JsonObject) -> JsonObject:
     """A copy that lists every argument in `properties`, with a plain `type` where one is known."""
     reader = _TypeReader(parameters)
-    # For each argument, the schemas that always describe it, and those that do in some branch.
-    certain: dict[str, list[Json]] = {}
-    possible: dict[str, list[Json]] = {}
-    for part in reader.parts(parameters):
-        by_name = certain if part.always_applies else possible
-        for name, schema in _properties(part.schema).items():
-            by_name.setdefault(name, []).append(schema)
-
-    properties = {}
-    for name in certain | possible:
-        always = certain.get(name, [])
-        sometimes = possible.get(name, [])
-        types = _EVERY_TYPE.intersection(*map(reader.types, always))
-        if types == _EVERY_TYPE:
-            types = reader.union(sometimes)
-        schemas = [*always, *sometimes]
-        properties[name] = reader.with_types(schemas[0] if len(schemas) == 1 else {}, types)
-    return {**parameters, "properties": properties}
+    parts = list(reader.parts(parameters, seen=set()))
+    return {**parameters, "properties": reader.properties(parts, depth=0)}
 
 
 class _TypeReader:
     def __init__(self, root: JsonObject) -> None:
         self._root = root
         self._known_types: dict[int, _Types] = {}  # by the id() of a schema
-        self._seen_parts: set[int] = set()
+        self._copies_left = _MOST_COPIES
 
-    def parts(self, schema: Json, depth: int = 0, always_applies: bool = True) -> Iterator[_Part]:
-        if not isinstance(schema, dict) or depth > _MAX_DEPTH or id(schema) in self._seen_parts:
+    def parts(
+        self, schema: Json, seen: set[int], depth: int = 0, always_applies: bool = True
+    ) -> Iterator[_Part]:
+        if not isinstance(schema, dict) or depth > _MAX_DEPTH or id(schema) in seen:
             return
-        self._seen_parts.add(id(schema))
+        seen.add(id(schema))
         yield _Part(schema, always_applies)
         for conjunct in self._conjuncts(schema):
-            yield from self.parts(conjunct, depth + 1, always_applies)
+            yield from self.parts(conjunct, seen, depth + 1, always_applies)
         for keyword in _UNIONS:
             for branch in _listed(schema, keyword):
-                yield from self.parts(branch, depth + 1, always_applies=False)
+                yield from self.parts(branch, seen, depth + 1, always_applies=False)
 
-    def with_types(self, schema: Json, types: _Types, depth: int = 0) -> JsonObject:
+    def properties(self, parts: list[_Part], depth: int) -> JsonObject:
+        """Of all the parts, with their types."""
+        children: dict[str, list[tuple[Json, bool]]] = {}
+        for part in sorted(parts, key=lambda part: not part.always_applies):
+            for name, schema in _properties(part.schema).items():
+                children.setdefault(name, []).append((schema, part.always_applies))
+        return {name: self._merged(schemas, depth) for name, schemas in children.items()}
+
+    def _merged(self, schemas: list[tuple[Json, bool]], depth: int) -> JsonObject:
+        """One child, from those of several parts. Each comes with whether it always applies."""
+        always = [schema for schema, always_applies in schemas if always_applies]
+        types = _EVERY_TYPE.intersection(*map(self.types, always))
+        if types == _EVERY_TYPE:
+            types = self.union([schema for schema, always_applies in schemas if not always_applies])
+        return self._with_types(schemas[0][0] if len(schemas) == 1 else {}, types, depth)
+
+    def _with_types(self, schema: Json, types: _Types, depth: int) -> JsonObject:
         """A copy that names the types. So do its children, since some parsers convert those too."""
         if not isinstance(schema, dict) or depth > _MAX_DEPTH:
             schema = {}
@@ -95,14 +100,20 @@ class _TypeReader:
             if "number" in names:
                 names.remove("integer")
             written["type"] = names[0] if len(names) == 1 else names
-        if "properties" in schema:
-            written["properties"] = {
-                name: self.with_types(child, self.types(child), depth + 1)
-                for name, child in _properties(schema).items()
-            }
-        items = schema.get("items")
-        if isinstance(items, dict):
-            written["items"] = self.with_types(items, self.types(items), depth + 1)
+
+        parts = [_Part(schema, always_applies=True)]
+        if self._copies_left > 0 and depth < _DEEPEST_COPY:
+            parts = list(self.parts(schema, seen=set()))
+            self._copies_left -= sum(1 + len(_properties(part.schema)) for part in parts[1:])
+        if any("properties" in part.schema for part in parts):
+            written["properties"] = self.properties(parts, depth + 1)
+        items: list[tuple[Json, bool]] = [
+            (part.schema["items"], part.always_applies)
+            for part in parts
+            if isinstance(part.schema.get("items"), dict)
+        ]
+        if items:
+            written["items"] = self._merged(items, depth + 1)
         return written
 
     def types(self, schema: Json, depth: int = 0) -> _Types:

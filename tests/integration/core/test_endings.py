@@ -12,6 +12,7 @@ from vllm.v1.request import RequestStatus
 
 from harness.text import allowed, record, tag
 from tests.support import thinking
+from tests.support.constraints import for_llguidance
 from tests.support.logs import plugin_log
 from vllm_structured_plugin.errors import RefusalError
 from vllm_structured_plugin.integration.shared import messages
@@ -33,7 +34,7 @@ TOOLS = {
 
 
 @pytest.mark.parametrize(
-    "constraint", [NOTE, {"grammar": f"start: %json {json.dumps(NOTE['json'])}"}]
+    "constraint", [NOTE, {"grammar": for_llguidance(f"start: %json {json.dumps(NOTE['json'])}")}]
 )
 def test_an_end_token_ends_a_whole_value_and_cuts_none(core, constraint):
     (special,), (word,) = core.encode("<|endoftext|>"), core.encode(" the")
@@ -76,7 +77,7 @@ def test_a_stop_string_is_found_however_it_is_split(core, pieces):
 
 
 @pytest.mark.parametrize(
-    "constraint", [{"regex": r"a\.\.?\.?"}, {"grammar": 'start: "a." "."? "."?'}]
+    "constraint", [{"regex": r"a\.\.?\.?"}, {"grammar": for_llguidance('start: "a." "."? "."?')}]
 )
 def test_within_one_token_the_first_match_after_a_whole_text_counts(core, constraint):
     request = core.start(constraint, "a", stop=["."])
@@ -205,8 +206,8 @@ def test_the_prefill_leg_of_a_disaggregated_request_has_no_budget(core):
 
 
 def test_a_budget_is_refused_where_it_cannot_work(core):
-    with pytest.raises(Exception, match="does not work with Lark"):
-        core.start({"grammar": 'start: "a"'}, extra_args=WITHIN)
+    with pytest.raises(Exception, match="only llguidance or xgrammar reads"):
+        core.start({"grammar": for_llguidance('start: "a"')}, extra_args=WITHIN)
 
 
 def test_min_tokens_bans_an_ordinary_stop_token_only_where_it_would_end(core):

@@ -9,6 +9,7 @@ from vllm.v1.request import Request, RequestStatus
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from tests.support.compiles import endless_schema, is_forgotten
+from tests.support.constraints import for_llguidance
 from tests.support.scripted import text_of
 from vllm_structured_plugin.compile import parcel
 from vllm_structured_plugin.constraint import Constraint
@@ -33,7 +34,9 @@ def received(core, regex, sent):
     return core.wait(request)
 
 
-@pytest.mark.parametrize("source", [Constraint("regex", "7"), Constraint("grammar", 'start: "7"')])
+@pytest.mark.parametrize(
+    "source", [Constraint("regex", "7"), Constraint("grammar", for_llguidance('start: "7"'))]
+)
 def test_the_front_ends_verdict_overrules_the_engines_own(core, source):
     with pytest.raises(RefusalError):
         core.start({"regex": REFUSED.text}, validate=False)

@@ -5,12 +5,13 @@ import threading
 import pytest
 
 from tests.support import thinking
+from tests.support.constraints import for_llguidance
 from tests.support.scripted import text_of
 from vllm_structured_plugin.integration.shared import submission
 
 WITHIN = {"extra_args": {"finish_within_budget": True}}
 WISH = "free text"
-YES, NO = {"choice": ["yes"]}, {"grammar": 'start: "no"'}
+YES, NO = {"choice": ["yes"]}, {"grammar": for_llguidance('start: "no"')}
 
 
 @pytest.fixture

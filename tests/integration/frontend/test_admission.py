@@ -39,12 +39,13 @@ from vllm.v1.outputs import LogprobsLists
 from harness.core import MODEL, engine_config
 from harness.text import record, tag
 from tests.support.compiles import endless_schema, is_forgotten
+from tests.support.constraints import DOUBLED
 from tests.support.logs import plugin_log
 from tests.support.people import PERSON
 from vllm_structured_plugin.config import Options
 from vllm_structured_plugin.integration.shared import messages, selection
 
-UNSUPPORTED = record(tags={"uniqueItems": True})
+UNSUPPORTED = record(tags=DOUBLED)
 RELAX = {"on_unsupported": "relax"}
 WITHIN = {"finish_within_budget": True}
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_completion_tokens": 2}
@@ -234,7 +235,7 @@ def test_a_route_admits_each_prompt_once_and_logs_once(front, run, route, body, 
 def test_a_refused_request_is_submitted_once_and_logged_once(front, run, stream):
     with counting() as counts, plugin_log() as logged:
         answer = run(front.chat(**CHAT, stream=stream, structured_outputs={"json": UNSUPPORTED}))
-    assert "uniqueItems" in answer.error.message
+    assert "pattern" in answer.error.message
     assert front.core.requests == []
     assert counts == times(1)
     assert ["is refused" in line for line in logged] == [True]
@@ -286,7 +287,7 @@ def test_offline_beam_search_admits_once_for_all_its_beams(front):
 
 
 def spoil_schema(params):
-    params.structured_outputs.json["properties"]["tags"] = {"uniqueItems": True}
+    params.structured_outputs.json["properties"]["tags"] = DOUBLED
 
 
 def spoil_options(params):
@@ -297,7 +298,7 @@ def spoil_budget(params):
     params.max_tokens = 1
 
 
-CHANGES = [(spoil_schema, "uniqueItems"), (spoil_options, "max_whitespace")]
+CHANGES = [(spoil_schema, "pattern"), (spoil_options, "max_whitespace")]
 
 
 def fresh_params():
@@ -366,7 +367,7 @@ def test_verify_alone_compiles_even_what_was_admitted_before(front):
     params = fresh_params()
     front.process(params)
     spoil_schema(params)
-    with pytest.raises(VLLMValidationError, match="uniqueItems"):
+    with pytest.raises(VLLMValidationError, match="pattern"):
         front.verify(params)
 
 

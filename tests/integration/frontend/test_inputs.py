@@ -12,6 +12,7 @@ from vllm.v1.engine.input_processor import InputProcessor
 
 from harness.core import engine_config
 from harness.text import record
+from tests.support.constraints import DOUBLED
 from tests.support.logs import plugin_log
 from tests.support.people import PERSON
 from vllm_structured_plugin.constraint import Constraint
@@ -23,7 +24,7 @@ from vllm_structured_plugin.stats import Stats
 PREFILL = {"kv_transfer_params": {"do_remote_decode": True}}
 DECODE = {"kv_transfer_params": {"do_remote_decode": False, "do_remote_prefill": True}}
 WITHIN = {"finish_within_budget": True}
-TAGS = json.dumps(record(tags={"uniqueItems": True, "description": "private words"}))
+TAGS = json.dumps(record(tags={**DOUBLED, "description": "private words"}))
 TAGS_HASH = hashlib.sha256(TAGS.encode()).hexdigest()[:12]
 
 
@@ -65,7 +66,7 @@ def test_each_refusal_is_logged_and_counted_though_it_is_cached(processor, logge
             process(processor, TAGS, request_id)
     assert logged == [
         f"Request {request_id}: constraint {TAGS_HASH} is refused: "
-        "/properties/tags uniqueItems (unsupported)"
+        "/properties/tags pattern (unsupported)"
         for request_id in ("first", "second")
     ]
     assert counted("refusals", reason="unsupported") == before + 2
@@ -78,7 +79,7 @@ def test_each_relaxed_request_is_logged_and_counted_though_it_is_cached(processo
     process(processor, PERSON, extra_args={"on_unsupported": "relax"})
     assert logged == [
         f"Request {request_id}: constraint {TAGS_HASH} is relaxed. "
-        "Dropped: /properties/tags uniqueItems (unsupported)"
+        "Dropped: /properties/tags pattern (unsupported)"
         for request_id in ("first", "second")
     ]
     assert counted("relaxed_constraints") == before + 2
@@ -87,7 +88,7 @@ def test_each_relaxed_request_is_logged_and_counted_though_it_is_cached(processo
 def test_a_clients_text_cannot_forge_or_flood_a_line(processor, logged):
     key = "a\nERROR\u2028\x1b" + "b" * 5000
     with pytest.raises(VLLMValidationError):
-        process(processor, record(**{key: {"uniqueItems": True}}), "id\r\n" + "c" * 5000)
+        process(processor, record(**{key: DOUBLED}), "id\r\n" + "c" * 5000)
     (line,) = logged
     assert line.isprintable()
     assert len(line) < 400
@@ -97,7 +98,7 @@ def test_a_hundred_relaxed_tools_make_one_short_line(logged):
     dropped = [
         Problem("unsupported", "private words", "/properties/tags", keyword, f"tool_{number}")
         for number in range(100)
-        for keyword in ("uniqueItems", "contains")
+        for keyword in ("pattern", "contains")
     ]
     log, stats = RequestLog("first"), Stats()
     for _ in range(2):

@@ -230,10 +230,10 @@ def test_no_parser_runs_xgrammar_on_the_event_loop(models, name, monkeypatch):
 
 
 def test_what_is_not_enforced_is_logged_once(models, warnings):
-    front = models.front_end("gemma4")
+    front = models.front_end("inkling")
     for choice in ("required", "required", named("f"), "auto", "none"):
         front.constraint(chat([tool("f", DIGIT)], choice))
-    assert ['"gemma4"' in text for text in warnings] == [True, True]
+    assert ['"inkling"' in text for text in warnings] == [True, True]
     assert '"required"' in warnings[0]
     assert "named" in warnings[1]
 
@@ -420,26 +420,27 @@ def test_types_are_found_beside_cycles_doubling_references_and_mistakes():
         ({"properties": {"a": TEXT}}, {}, "bare"),
         (record(a={"type": "integer", "nullable": True}), {"a": None}, {"a": ""}),
         ({"type": "array", "items": TEXT}, [""], {}),
-        ({"patternProperties": {"^x": TEXT}, "type": "object"}, {"y": 1}, {"x": 1}),  # as sent
+        ({"patternProperties": {"^x": TEXT}, "type": "object"}, {"x": ""}, {"x": 1}),
     ],
 )
 @pytest.mark.parametrize("field", ["response_format", "structured_outputs"])
-def test_mistrals_answer_is_read_as_intended(models, field, schema, valid, invalid):
+@pytest.mark.parametrize("tools", [None, [tool("f", DIGIT)]], ids=["on the table", "on llguidance"])
+def test_mistrals_answer_is_read_as_intended(models, tools, field, schema, valid, invalid):
     front = models.front_end("mistral")
     asked = {
         "response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}},
         "structured_outputs": {"json": json.dumps(schema)},
     }
-    constraint = front.constraint(chat(None, "none", **{field: asked[field]}))
+    constraint = front.constraint(chat(tools, "auto" if tools else "none", **{field: asked[field]}))
     assert list(constraint) == ["grammar"]
     assert front.core.takes(constraint, json.dumps(valid))
     assert not front.core.takes(constraint, json.dumps(invalid))
 
 
-def test_mistrals_answer_is_relaxed_only_on_request(models):
+def test_mistrals_answer_beside_tools_is_relaxed_only_on_request(models):
     front = models.front_end("mistral")
     asked = {"json": {"type": "array", "items": TEXT, "uniqueItems": True}}
-    constraint = front.constraint(chat(None, "none", structured_outputs=asked))
+    constraint = front.constraint(chat([tool("f", DIGIT)], "auto", structured_outputs=asked))
     with pytest.raises(VLLMValidationError, match="uniqueItems"):
         front.core.start(constraint)
     request = front.core.start(constraint, extra_args={"on_unsupported": "relax"})
@@ -452,7 +453,7 @@ def test_an_answer_that_mistrals_parser_leaves_alone_has_no_mark(models):
 
 
 @pytest.mark.parametrize("name", ["dots", "granite4", "mimo"])
-@pytest.mark.parametrize("grammar", ['start: "yes" | "no"', 'root ::= "yes" | Token(17)'])
+@pytest.mark.parametrize("grammar", ['start: "yes" | <[17]>', 'root ::= "yes" | Token(17)'])
 def test_an_answer_that_the_table_cannot_run_is_served_as_in_vllm(models, warnings, name, grammar):
     front = models.front_end(name)
     has_own_tag = name == "mimo"

@@ -8,6 +8,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 
 from harness.core import Core, engine_config
 from harness.text import record
+from tests.support.constraints import DOUBLED
 from tests.support.logs import plugin_log
 
 OPEN = {"json": {"properties": {"a": {}}}}
@@ -53,9 +54,9 @@ def test_vllms_own_options_hold_for_a_server_and_for_a_request(core, setting, te
 
 
 def test_relax_is_per_request(core):
-    tags = {"json": record(tags={"uniqueItems": True})}
+    tags = {"json": record(tags=DOUBLED)}
     assert core.takes(tags, '{"tags": [1, 1]}', extra_args={"on_unsupported": "relax"})
-    with pytest.raises(VLLMValidationError, match="uniqueItems"):
+    with pytest.raises(VLLMValidationError, match="pattern"):
         core.start(tags)
 
 
