@@ -132,7 +132,8 @@ class Filler:
         cursor = step.cursors[index]
         assert isinstance(cursor, TableCursor), "no other cursor has a state"
         first_fed, first_masked, _ = step.reasoning.get(index, NOT_REASONING)
-        cursor.narrow(self.rows_of(step, index), first_fed, first_masked)
+        if first_fed or not cursor.is_clear(step.drafts[index]):
+            cursor.narrow(self.rows_of(step, index), first_fed, first_masked)
 
     def _plan(self, step: Step, span: range) -> tuple[NDArray[np.int64], list[int]]:
         """The kernel's input for as many requests as fit the table, and those it will leave out.

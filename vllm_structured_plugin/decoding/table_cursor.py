@@ -141,6 +141,17 @@ class TableCursor(Cursor):
 
         self.ask(write, if_failed=None)
 
+    def is_clear(self, drafts: Sequence[int]) -> bool:
+        """Whether a glance shows that `narrow` would leave the rows for these drafts alone."""
+        if not self.state:
+            return False
+        try:
+            return Watcher.of(self.table).is_clear(
+                self._place(self.state), self.tokens_left, drafts
+            )
+        except _LEFT_TO_CAREFUL:
+            return False
+
     def narrow(self, rows: RequestRows, first_fed: int, first_masked: int) -> None:
         """Take the repeats out of the rows that the table has filled for it."""
 

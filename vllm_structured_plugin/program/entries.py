@@ -57,6 +57,7 @@ _SAFE_DIGITS = 9
 
 _NUMERAL = re.compile(rb"-?[0-9]+(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
 _NUMERAL_START = re.compile(rb"\s*(?:-|-?[0-9][0-9.eE+-]*\s*)?")
+_PLAIN_STRING = re.compile(rb'\s*+("[^"\\]*+)"')
 _JSON = re.compile(
     rb"""[\s,:]*+
     (?: "(?P<string>(?:[^"\\]++
@@ -91,6 +92,8 @@ def lexemes(notation: int, text: bytes) -> Iterator[Lexeme]:
 
 def whole_lexemes(notation: int, text: bytes) -> list[bytes]:
     """Of an entry that ends here."""
+    if notation == JSON and (plain := _PLAIN_STRING.fullmatch(text)):
+        return [plain[1]]  # as most are
     if notation != BARE_KEY:
         text += _ENDING
     return [spelling for spelling, _ in _SPLITTERS[notation](text) if spelling]
@@ -234,17 +237,19 @@ def _bare(text: bytes, *, may_go_on: bool) -> Lexeme:
 
 def _number(numeral: bytes) -> bytes:
     """As a client reads it: an integer exactly, and any other as the nearest double."""
-    text = numeral.decode()
-    if not text.lstrip("-").isdigit():
-        double = float(text)
+    digits = numeral.lstrip(b"-")
+    if digits.isdigit():
+        exponent = len(digits.lstrip(b"0")) - 1
+    else:
+        double = float(numeral)
         if math.isinf(double):
             return _NUMBER + repr(double).encode()
-        text = repr(double)
-    number = Decimal(text)
-    if not number:
+        digits, _, power = format(Decimal(repr(abs(double))), "e").encode().partition(b"e")
+        exponent = int(power)
+    digits = digits.replace(b".", b"").strip(b"0")
+    if not digits:
         return _NUMBER
-    digits = bytes(ord("0") + digit for digit in number.as_tuple().digits).rstrip(b"0")
-    return b"%s%s,%d,%d" % (_NUMBER, digits, number.adjusted(), number.is_signed())
+    return b"%s%s,%d,%d" % (_NUMBER, digits, exponent, numeral.startswith(b"-"))
 
 
 _SPLITTERS: dict[int, Callable[[bytes], Iterator[Lexeme]]] = {

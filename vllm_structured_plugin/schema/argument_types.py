@@ -4,8 +4,8 @@ A parser turns an argument's text into a value by the `type` that it finds, so a
 behind a `$ref` or an `anyOf` is written out where the parser looks.
 
 This is not the compiler's `reader`, and cannot be: it runs on the event loop, so it takes little
-more than linear time, compiles nothing, and takes any JSON without raising. The two share the tables in
-`keywords` and `slips`.
+more than linear time, compiles nothing, and takes any JSON without raising. The two share the
+tables in `keywords` and `slips`.
 """
 
 from __future__ import annotations

@@ -15,5 +15,6 @@ those that run on into the next.
     branches.py   the vocabulary, as tries that Python can walk
     escapes.py    the search for a way out of every risk
     suspects.py   which tokens are worth trying
+    glance.py     the quick proof that none is
     watcher.py    tries them, and so narrows a row
 """

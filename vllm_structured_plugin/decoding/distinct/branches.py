@@ -102,14 +102,21 @@ class Branches:
             _ = space.past_blanks  # half of the vocabulary, which no step should wait for
 
         by_tail: dict[bytes, list[tuple[bytes, int]]] = {}
+        strings = set()
         for token, piece in enumerate(pieces):
             if b'"' in piece:
                 spelling, known = next(entries.lexemes(entries.JSON, b'"' + piece))
                 if known == entries.WHOLE:
                     tail = spelling.removeprefix(entries.STRING)
                     by_tail.setdefault(tail, []).append((piece, token))
+            if piece.lstrip(BLANKS).startswith(b'"'):
+                spelling, known = next(entries.lexemes(entries.JSON, piece))
+                if known == entries.WHOLE:
+                    strings.add(spelling)
+        self.strings = sorted(strings)  # that a token both opens and closes
         # The tokens that close a JSON string, by the *tail* that they first add to it.
         self.tails = sorted(by_tail)
+        self.tail_bytes = bytes(set(b"".join(self.tails)))
         self.closers = [Branch.of(by_tail[tail]) for tail in self.tails]
 
     def first_tail_from(self, lowest: bytes, first: int) -> int:

@@ -16,13 +16,14 @@ from vllm_structured_plugin.decoding.distinct.places import Follower, Place, Ris
 from vllm_structured_plugin.decoding.distinct.seen import Entry
 from vllm_structured_plugin.program import entries
 from vllm_structured_plugin.program import instructions as op
-from vllm_structured_plugin.table.ids import StateId
+from vllm_structured_plugin.table.ids import DEAD, StateId
 from vllm_structured_plugin.table.kernels.arena import INCOMPLETE, TooComplexError
 from vllm_structured_plugin.table.table import Table
 
 _FUEL_PER_STEP = 240  # one byte and the risks after it take about 4 µs
 _LONGEST_TOKEN = 24  # in bytes, of those that are worth looking for
-_MOST_STATES = 2**15  # whose bytes are remembered
+_MOST_STATES = 2**15  # about which anything is remembered
+_FURTHEST_FREE_STRING = 64  # states, in the search for one
 # Closers come first, so that the search tries short values before long ones.
 _PREFERRED = b'"]}<:>,1234567890abcdefghijklmnopqrstuvwxyz'
 _RANKS = [_PREFERRED.index(byte) if byte in _PREFERRED else 256 + byte for byte in range(256)]
@@ -56,6 +57,7 @@ class Search:
         self._table = table
         self._follower = follower
         self._next_bytes: dict[StateId, NextBytes] = {}
+        self._before_free_string: dict[StateId, bool] = {}
 
     def step(self, place: Place, byte: int) -> Place | None:
         self.fuel -= _FUEL_PER_STEP
@@ -72,7 +74,7 @@ class Search:
 
     def escape(self, start: Place, risks: list[Risk], *, shortest: bool) -> Escape | None:
         """`risks` are those of the place. For the `shortest`, the program needs its distances."""
-        if self._is_safe(start, risks):
+        if self._is_safe(start, risks, shortest=shortest):
             return Escape(b"", start[0])
         visited: set[Hashable] = set()
         newest_first = itertools.count(step=-1)
@@ -92,7 +94,7 @@ class Search:
                 continue
             text += untried[:1]
             risks = list(self._follower.risks(place))
-            if self._is_safe(place, risks):
+            if self._is_safe(place, risks, shortest=shortest):
                 return Escape(text, place[0])
             if untried[0] in _MAY_CONVERGE:
                 meaning = _meaning(place, risks)
@@ -117,9 +119,27 @@ class Search:
                 text += bytes([byte])
         return text
 
-    def _is_safe(self, place: Place, risks: list[Risk]) -> bool:
+    def is_before_free_string(self, start: StateId) -> bool:
+        """Whether a free string can come before any entry ends, and so make them all new."""
+        if start not in self._before_free_string:
+            if len(self._before_free_string) > _MOST_STATES:
+                self._before_free_string.clear()
+            queue = [start]
+            is_found = False
+            for state in queue:  # breadth first: the queue grows as it is read
+                is_found = self._table.free_characters(state) > 0
+                if is_found:
+                    break
+                if len(queue) < _FURTHEST_FREE_STRING and not self._follower.views[state].ending:
+                    readable = self.next_bytes(state).in_order
+                    targets = dict.fromkeys(self._table.step(state, byte) for byte in readable)
+                    queue += (target for target in targets if target not in (DEAD, *queue))
+            self._before_free_string[start] = is_found
+        return self._before_free_string[start]
+
+    def _is_safe(self, place: Place, risks: list[Risk], *, shortest: bool) -> bool:
         """An entry that may end here is no repeat, or its threads would have been dropped."""
-        if not risks:
+        if not risks or (not shortest and self.is_before_free_string(place[0])):
             return True
         ending = [index for index, _, _ in self._follower.views[place[0]].ending]
         return all(risk.scope in ending for risk in risks)

@@ -1,7 +1,4 @@
-"""The *suspects* of a place: the tokens that may lead from it into a dead end.
-
-Most places have none, and that must be quick to find out.
-"""
+"""The *suspects* of a place: the tokens that may lead from it into a dead end."""
 
 from __future__ import annotations
 
@@ -18,13 +15,12 @@ from vllm_structured_plugin.table.ids import DEAD, StateId
 from vllm_structured_plugin.table.table import Table
 
 _MOST_STATES = 2**14  # about which anything is remembered
-_MOST_ENDLESS_STATES = 16  # in the proof that a string can always go on
-_FURTHEST_FREE_STRING = 64  # states, in the search for one
+MOST_ENDLESS_STATES = 48  # in the proof that a string can always go on
 _QUOTE = ord('"')
 _BACKSLASH = ord("\\")
 
 
-class _Crossings(NamedTuple):
+class Crossings(NamedTuple):
     """A state's crossing tokens, by when they need to be tried."""
 
     always: Branch | None
@@ -41,13 +37,15 @@ class Suspects:
         self._views = follower.views
         self._search = search
         self._branches = branches.of(table.vocabulary)
-        self._crossings: dict[StateId, _Crossings] = {}
+        self._crossings: dict[StateId, Crossings] = {}
         self._endless: dict[StateId, bool] = {}
-        self._before_free_string: dict[StateId, bool] = {}
+
+    def crossings_of(self, state: StateId) -> Crossings:
+        return self._crossings.get(state) or self._sort_crossings(state)
 
     def crossing(self, place: Place, *, has_budget: bool) -> list[Branch]:
         """Those that may be stuck in a later entry than the open one."""
-        crossings = self._crossings.get(place[0]) or self._sort_crossings(place[0])
+        crossings = self.crossings_of(place[0])
         found = []
         if crossings.always:
             found.append(crossings.always)
@@ -68,7 +66,7 @@ class Suspects:
         free = self._table.free_characters(state)
         if free > risk.seen.longest - len(spelling):
             return list(self._closers(risk.seen, spelling))
-        if not free and not has_budget and self._is_endless(state):
+        if not free and not has_budget and self.is_endless(state):
             return list(self._closers(risk.seen, spelling))
         return None
 
@@ -86,7 +84,7 @@ class Suspects:
                 yield self._branches.closers[index]
                 index += 1
 
-    def _may_repeat(self, place: Place, crossings: _Crossings) -> bool:
+    def _may_repeat(self, place: Place, crossings: Crossings) -> bool:
         """Whether one of the whole entries may equal an earlier one, or the open one."""
         state, text, scopes = place
         for seen, _ in scopes:
@@ -98,22 +96,21 @@ class Suspects:
                 return True
         return False
 
-    def _sort_crossings(self, state: StateId) -> _Crossings:
-        if len(self._crossings) + len(self._endless) + len(self._before_free_string) > _MOST_STATES:
+    def _sort_crossings(self, state: StateId) -> Crossings:
+        if len(self._crossings) + len(self._endless) > _MOST_STATES:
             self._crossings.clear()
             self._endless.clear()
-            self._before_free_string.clear()
         always = []
         within_budget = []
         whole = []
         whole_entries: dict[bytes, Entry] = {}
         for token in self._table.crossing_tokens(state):
             piece = self._table.vocabulary.pieces[token]
-            ended, is_open, target = self._new_entries(state, piece)
-            if len(ended) > 1 or (is_open and not self._is_before_free_string(target)):
+            ended, opened, target = self._new_entries(state, piece)
+            if len(ended) > 1 or not all(self._can_be_new(target, *entry) for entry in opened):
                 always.append((piece, token))
                 continue
-            if is_open:
+            if opened:
                 within_budget.append((piece, token))
             for entry in ended:
                 whole.append((piece, token))
@@ -121,7 +118,7 @@ class Suspects:
         seen = NOTHING_SEEN
         for entry in whole_entries.values():
             seen = seen.adding(entry)
-        crossings = _Crossings(
+        crossings = Crossings(
             always=Branch.of(always) if always else None,
             within_budget=Branch.of(within_budget) if within_budget else None,
             whole=Branch.of(whole) if whole else None,
@@ -131,8 +128,22 @@ class Suspects:
         self._crossings[state] = crossings
         return crossings
 
-    def _new_entries(self, state: StateId, piece: bytes) -> tuple[list[Entry], bool, StateId]:
-        """The entries that lie wholly in a token, whether it leaves one open, and its state."""
+    def _can_be_new(self, state: StateId, notation: int, text: bytes) -> bool:
+        """Whether an entry that starts so can differ from any others."""
+        if self._search.is_before_free_string(state):
+            return True
+        if notation != entries.JSON or text not in (b"", b'"'):
+            return False
+        in_quotes = state if text else self._table.step(state, _QUOTE)
+        return in_quotes != DEAD and self.is_endless(in_quotes)
+
+    def _new_entries(
+        self, state: StateId, piece: bytes
+    ) -> tuple[list[Entry], list[tuple[int, bytes]], StateId]:
+        """The entries that lie wholly in a token, those that it leaves open, and its state.
+
+        An open one is given as its notation and its text.
+        """
         starts: dict[int, int] = {}  # by scope
         ended: dict[tuple[int, int], Entry] = {}  # by scope and start
         for length, byte in enumerate(piece, 1):
@@ -146,28 +157,14 @@ class Suspects:
                 starts[view.scopes[index]] = length
         view = self._views[state]
         ending = [index for index, _, _ in view.ending]
-        is_open = any(
-            view.scopes[index] in starts and index not in ending for index, _ in view.open
-        )
-        return list(ended.values()), is_open, state
+        opened = [
+            (notation, piece[starts[view.scopes[index]] :])
+            for index, notation in view.open
+            if view.scopes[index] in starts and index not in ending
+        ]
+        return list(ended.values()), opened, state
 
-    def _is_before_free_string(self, start: StateId) -> bool:
-        """Whether a free string can come before any entry ends, and so make them all new."""
-        if start not in self._before_free_string:
-            queue = [start]
-            is_found = False
-            for state in queue:  # breadth first: the queue grows as it is read
-                is_found = self._table.free_characters(state) > 0
-                if is_found:
-                    break
-                if len(queue) < _FURTHEST_FREE_STRING and not self._views[state].ending:
-                    readable = self._search.next_bytes(state).in_order
-                    targets = dict.fromkeys(self._table.step(state, byte) for byte in readable)
-                    queue += (target for target in targets if target not in (DEAD, *queue))
-            self._before_free_string[start] = is_found
-        return self._before_free_string[start]
-
-    def _is_endless(self, start: StateId) -> bool:
+    def is_endless(self, start: StateId) -> bool:
         if start not in self._endless:
             self._endless[start] = self._can_always_go_on(start)
         return self._endless[start]
@@ -182,6 +179,6 @@ class Suspects:
                 if byte != _QUOTE or is_escaped
             }
             queue += sorted(onward.difference(queue))
-            if not onward or len(queue) > _MOST_ENDLESS_STATES:
+            if not onward or len(queue) > MOST_ENDLESS_STATES:
                 return False
         return True

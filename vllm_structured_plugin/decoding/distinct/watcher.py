@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from vllm_structured_plugin.decoding.cursor import PADDING
 from vllm_structured_plugin.decoding.distinct import branches
 from vllm_structured_plugin.decoding.distinct.branches import Ban, Branch
 from vllm_structured_plugin.decoding.distinct.escapes import Escape, Search
+from vllm_structured_plugin.decoding.distinct.glance import Glance
 from vllm_structured_plugin.decoding.distinct.places import Follower, Place, Risk
 from vllm_structured_plugin.decoding.distinct.suspects import Suspects
 from vllm_structured_plugin.decoding.mirror import RequestRows
 from vllm_structured_plugin.program import entries
 from vllm_structured_plugin.table.bits import Row, set_bit
+from vllm_structured_plugin.table.ids import DEAD
 from vllm_structured_plugin.table.kernels.steering import has_budget
 from vllm_structured_plugin.table.table import Table
 
@@ -39,6 +42,7 @@ class Watcher:
         self._branches = branches.of(table.vocabulary)
         self._search = Search(table, self.follower)
         self._suspects = Suspects(table, self.follower, self._search)
+        self._glance = Glance(table, self.follower, self._search, self._suspects)
 
     @staticmethod
     def of(table: Table) -> Watcher:
@@ -53,6 +57,23 @@ class Watcher:
     @property
     def fuel_spent(self) -> int:
         return self._table.fuel - self._search.fuel
+
+    def is_clear(self, place: Place, tokens_left: int, drafts: Sequence[int]) -> bool:
+        """Whether a glance is enough, here and after each draft."""
+        if not self._glance.is_clear(place, tokens_left):
+            return False
+        for draft in drafts:
+            target = self._table.advance(place[0], draft)
+            if target == DEAD:
+                break
+            onward = self.follower.after_token(place, draft)
+            if onward is None or onward[0] != target:
+                return False
+            place = onward
+            tokens_left -= 1
+            if not self._glance.is_clear(place, tokens_left):
+                return False
+        return True
 
     def narrow(
         self, place: Place, tokens_left: int, rows: RequestRows, first_fed: int, first_masked: int
@@ -83,6 +104,8 @@ class Watcher:
         """None if the table's row is right as it is."""
         state, _, scopes = place
         is_limited = has_budget(tokens_left)
+        if self._glance.is_clear(place, tokens_left):
+            return None
         suspects = self._suspects.crossing(place, has_budget=is_limited)
         risks = []  # those under which any token may be a suspect
         for risk in self.follower.risks(place):
@@ -119,9 +142,9 @@ class Watcher:
         is_limited = has_budget(found.tokens_left)
         is_exhaustive = risks is None
         # Each has the table's own state too, which keeps the threads that a repeat has ended.
-        pending = [(root, start, start[0], risks)]
+        pending = [(root, start, start[0], risks, Escape(b"", start[0]))]
         while pending:
-            parent, source, unaware, risks = pending.pop()
+            parent, source, unaware, risks, known = pending.pop()
             if not parent.children:
                 continue
             readable, gap, _ = self._search.next_bytes(unaware)
@@ -129,7 +152,11 @@ class Watcher:
                 branch = parent.children[byte]
                 place = self._search.step(source, byte)
                 left = [] if place is None else list(self.follower.risks(place))
-                escape = place and self._search.escape(place, left, shortest=is_limited)
+                escape: Escape | None
+                if left and known.text and known.text[0] == byte:
+                    escape = Escape(known.text[1:], known.state)
+                else:
+                    escape = place and self._search.escape(place, left, shortest=is_limited)
                 if not place or not escape:
                     found.bans.append(branch.ban_of_all)
                     continue
@@ -140,9 +167,9 @@ class Watcher:
                     found.bans.append(branch.ban_of_own)
                     found.is_steered = True
                 if is_exhaustive or target != place[0]:
-                    pending.append((branch, place, target, None))
+                    pending.append((branch, place, target, None, escape))
                 elif left:
-                    pending.append((branch, place, target, left))
+                    pending.append((branch, place, target, left, escape))
 
     def _fits(self, escape: Escape, tokens_left: int) -> bool:
         """After one more token."""
