@@ -45,11 +45,11 @@ class Grade(NamedTuple):
 
 
 class Grader:
-    """Compiles and runs schemas as a server with the default options does."""
+    """Compiles and runs schemas as a server does. The literal reading takes keys in any order."""
 
     def __init__(self, *, intended):
         options = Options()
-        self._style = JsonStyle(intended=intended)
+        self._style = JsonStyle(intended=intended, any_key_order=not intended)
         self._vocabulary = Vocabulary.of_bytes()
         self._table = Table(self._vocabulary, options.table_bytes, options.mask_budget_ms)
         self._compiler = Compiler(self._vocabulary, options, Stats())

@@ -17,7 +17,8 @@ binary ::= expr " " ("+" | "*" | "=" | "<" | "AND" | "OR") " " expr
 negation ::= "NOT " expr
 name ::= [a-z_]+
 """
-LIST_IN_LARK = 'start: ITEM (", " ITEM)~0..{most}\nITEM: /[a-z]+/'
+# Its first line sends it to llguidance.
+LIST_IN_LARK = '%llguidance {{}}\nstart: ITEM (", " ITEM)~0..{most}\nITEM: /[a-z]+/'
 
 
 class Heavy(NamedTuple):

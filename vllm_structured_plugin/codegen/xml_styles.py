@@ -1,4 +1,4 @@
-"""The styles in which models write a tool's arguments as XML-like elements.
+"""The styles in which models write a tool's arguments as a flat list of XML-like elements.
 
 To add one, add a row to `STYLES`. Its name is then a `style` of a tag's `json_schema` format, and
 `xml_arguments` writes it.

@@ -1,4 +1,4 @@
-"""llguidance, for Lark grammars. `matcher` documents the methods."""
+"""llguidance, for Lark grammars with its extensions. `matcher` documents the methods."""
 
 from __future__ import annotations
 
