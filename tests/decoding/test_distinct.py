@@ -9,6 +9,8 @@ import pytest
 
 from harness.text import END, Language, allowed, mask, record, refused
 from tests.support.sets import FLAG, TEXT, between, is_valid, map_of, set_of
+from vllm_structured_plugin.decoding.distinct.places import Follower
+from vllm_structured_plugin.decoding.distinct.watcher import Watcher
 from vllm_structured_plugin.decoding.table_cursor import TableCursor
 from vllm_structured_plugin.program.interpreter import Interpreter
 from vllm_structured_plugin.table.table import Table
@@ -276,3 +278,13 @@ def test_what_was_written_is_known_after_a_clear_and_after_a_long_rollback():
     cursor.rollback(len(more))
     assert not cursor.accept(list(b'"a"'))
     assert cursor.accept([*more, *b"]}", END])
+
+
+def test_new_strings_are_written_without_a_look_from_the_ledger(core, monkeypatch):
+    keys = {"type": "object", "patternProperties": {"^[a-z_]{1,255}$": set_of(TEXT)}}
+    request = core.start({"json": keys}, "{")
+    monkeypatch.delattr(Follower, "after_token")
+    monkeypatch.delattr(Watcher, "narrow")
+    for token in core.encode('"first_name": ["Ada", "Adam"], "last_name": ["Byron"]}'):
+        assert token in core.allowed(request)
+        assert core.commit(request, [token])

@@ -9,6 +9,7 @@ from vllm_structured_plugin.decoding.families import Family
 from vllm_structured_plugin.program.instructions import UNLIMITED
 from vllm_structured_plugin.table.bits import ALL_ALLOWED, Row
 from vllm_structured_plugin.table.ids import NO_FAMILY, NO_STATE, StateId
+from vllm_structured_plugin.table.kernels.tally import NO_TALLY
 from vllm_structured_plugin.table.limits import FORGIVEN_OVERRUNS
 from vllm_structured_plugin.vocabulary import Vocabulary
 
@@ -33,6 +34,7 @@ class Cursor(ABC):
         "ends",
         "family_number",
         "state",
+        "tally",
         "tokens_left",
     )
 
@@ -42,6 +44,7 @@ class Cursor(ABC):
         # Plain attributes, since each step reads them for every request.
         self.state = NO_STATE  # in the mask table, if it is there now and has not failed
         self.tokens_left = UNLIMITED  # of the budget of `finish_within_budget`
+        self.tally = NO_TALLY  # its address, once the output has come to a set or a map
         self.family_number = NO_FAMILY
         self._family: Family | None = None
         self._tokens: list[int] = []

@@ -1,7 +1,7 @@
 """Fills the masks of one step.
 
 One call of the table's kernel finds the masks of all requests that are in the table, and writes
-only their ids. A request that is in a set or a map then takes the repeats out of its rows.
+only their ids. One whose set or map might repeat an entry then takes those tokens out of its rows.
 The others, on a grammar library or failed, get whole rows, one at a time.
 """
 
@@ -132,8 +132,7 @@ class Filler:
         cursor = step.cursors[index]
         assert isinstance(cursor, TableCursor), "no other cursor has a state"
         first_fed, first_masked, _ = step.reasoning.get(index, NOT_REASONING)
-        if first_fed or not cursor.is_clear(step.drafts[index]):
-            cursor.narrow(self.rows_of(step, index), first_fed, first_masked)
+        cursor.narrow(self.rows_of(step, index), first_fed, first_masked)
 
     def _plan(self, step: Step, span: range) -> tuple[NDArray[np.int64], list[int]]:
         """The kernel's input for as many requests as fit the table, and those it will leave out.
@@ -154,9 +153,10 @@ class Filler:
                     first_fed, first_masked, forbidden = reasoning[index]
                     free_mask = self._table.all_but(forbidden)
                     lines += (state, cursor.tokens_left, first_fed, first_masked, free_mask, 0)
-                    lines += (cursor.family_number, 0)
+                    lines += (cursor.family_number, 0, cursor.tally)
                 else:
-                    lines += (state, cursor.tokens_left, 0, 0, NO_MASK, 0, cursor.family_number, 0)
+                    left = cursor.tokens_left
+                    lines += (state, left, 0, 0, NO_MASK, 0, cursor.family_number, 0, cursor.tally)
                 if width:
                     drafts = all_drafts[index]
                     lines += drafts if len(drafts) == width else (*drafts, *self._padding)[:width]

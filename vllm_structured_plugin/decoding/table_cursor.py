@@ -22,6 +22,7 @@ from vllm_structured_plugin.table.kernels.arena import (
     ArenaFullError,
     TooComplexError,
 )
+from vllm_structured_plugin.table.kernels.tally import NO_TALLY
 from vllm_structured_plugin.table.limits import TOO_COMPLEX
 from vllm_structured_plugin.table.saving import SavedState
 from vllm_structured_plugin.table.table import Table
@@ -61,32 +62,39 @@ class TableCursor(Cursor):
         state = self.state
         if not state or (self._has_budget and self._may_be_steered(tokens)):
             return self._accept_carefully(tokens)
-        advance = self.table.advance_outside_scopes
+        advance = self.table.advance_unwatched
         trail = self._trail
         trail_length = len(trail)
+        self._tokens += tokens
         try:
             for token in tokens:
                 trail.append(state)
                 if token in self.ends:
                     break
-                state = advance(state, token)
+                state = advance(state, token, self.tally)
                 if state == DEAD:
-                    index = len(self._tokens) + len(trail) - trail_length - 1
-                    state = self._follow(token, index, trail[-1])
+                    left = trail_length + len(tokens) - len(trail)  # after this token
+                    state = self._follow(token, len(self._tokens) - left - 1, trail[-1])
                     if state == DEAD:
                         break
             else:
                 self.state = state
-                self._tokens += tokens
                 if self._has_budget:
                     self.tokens_left -= len(tokens)
                 return True
         except _LEFT_TO_CAREFUL:
             pass
-        del trail[trail_length:]
-        if self._ledger and not self._ledger.rollback_to(len(self._tokens)):
-            self._replay()
-        return self._accept_carefully(tokens)
+
+        self.state = trail.pop()
+        taken = len(trail) - trail_length
+        length = len(self._tokens) - len(tokens)
+        del self._tokens[length + taken :]
+        if self._has_budget:
+            self.tokens_left -= taken
+        is_accepted = self._accept_carefully(tokens[taken:])
+        if not is_accepted:
+            self.rollback_to(length)
+        return is_accepted
 
     def rollback(self, count: int) -> None:
         count = min(count, len(self._tokens))
@@ -97,11 +105,13 @@ class TableCursor(Cursor):
             self.tokens_left += count
         if self._steered_at is not None and self._steered_at >= len(self._tokens):
             self._steered_at = None
-        has_ledger_followed = not self._ledger or self._ledger.rollback_to(len(self._tokens))
-        if has_ledger_followed and count <= len(self._trail):
-            self.state = self._trail[-count]
-            del self._trail[-count:]
-        else:
+        if count > len(self._trail):
+            self._replay()
+            return
+        self.state = self._trail[-count]
+        del self._trail[-count:]
+        has_ledger_followed = not self._ledger or self._ledger.rollback(count, len(self._tokens))
+        if not has_ledger_followed and self.table.is_in_scope(self.table.set_of(self.state)):
             self._replay()
 
     def valid_prefix(self, tokens: Sequence[int]) -> int:
@@ -140,17 +150,6 @@ class TableCursor(Cursor):
                 watcher.apply(narrowing, place, row)
 
         self.ask(write, if_failed=None)
-
-    def is_clear(self, drafts: Sequence[int]) -> bool:
-        """Whether a glance shows that `narrow` would leave the rows for these drafts alone."""
-        if not self.state:
-            return False
-        try:
-            return Watcher.of(self.table).is_clear(
-                self._place(self.state), self.tokens_left, drafts
-            )
-        except _LEFT_TO_CAREFUL:
-            return False
 
     def narrow(self, rows: RequestRows, first_fed: int, first_masked: int) -> None:
         """Take the repeats out of the rows that the table has filled for it."""
@@ -240,6 +239,8 @@ class TableCursor(Cursor):
         """The table calls this before it is cleared."""
         if self.state:
             self._saved = self.table.save(self.state)
+        if self._ledger:
+            self._ledger.save()
         self.state = NO_STATE
         self._trail = []
         self.start_afresh()
@@ -309,6 +310,7 @@ class TableCursor(Cursor):
         self._saved = None
         self._trail = []
         self._ledger = None
+        self.tally = NO_TALLY
         for index, token in enumerate(self._tokens):
             self._move_to(self.ask(partial(self._after, token, index), if_failed=DEAD))
 
@@ -317,21 +319,33 @@ class TableCursor(Cursor):
         if not 0 <= token < len(self.vocabulary.pieces):
             return DEAD
         target = self.table.advance_outside_scopes(state, token)
-        return self._follow(token, index, state) if target == DEAD else target
+        if target == DEAD:
+            ledger = self._ledger or self._open_ledger()
+            ledger.doubt()
+            return ledger.follow(state, token, self._tokens, index)
+        if self._ledger:
+            self._ledger.skip()
+        return target
 
     def _follow(self, token: int, index: int, state: StateId) -> StateId:
-        """The same for a token that may be in a scope, which the ledger must know of."""
-        follower = Watcher.of(self.table).follower
-        ledger = self._ledger = self._ledger or Ledger()
-        place = follower.after_token(ledger.place(follower, state), token)
-        if place is None:
-            return DEAD
-        ledger.move_to(place, index)
-        return place[0]
+        """The same for a token that no tally has vouched for."""
+        ledger = self._ledger
+        if ledger is None:
+            ledger = self._open_ledger()
+            target = self.table.advance_unwatched(state, token, self.tally)
+            if target != DEAD:
+                return target
+        return ledger.follow(state, token, self._tokens, index)
+
+    def _open_ledger(self) -> Ledger:
+        self._ledger = Ledger(self.table)
+        self.tally = self._ledger.tally_address
+        return self._ledger
 
     def _place(self, state: StateId) -> Place:
-        follower = Watcher.of(self.table).follower
-        return self._ledger.place(follower, state) if self._ledger else follower.start(state)
+        if self._ledger:
+            return self._ledger.place(state, self._tokens, len(self._tokens))
+        return Watcher.of(self.table).follower.start(state)
 
     def _move_to(self, state: StateId) -> None:
         if not self._failure:

@@ -90,8 +90,10 @@ class Table:
     # They do not keep the table alive, so whoever keeps one must keep the table too.
     advance: Callable[[StateId, int], StateId]
     advance_outside_scopes: Callable[[StateId, int], StateId]
+    advance_unwatched: Callable[[StateId, int, int], StateId]
     step: Callable[[StateId, int], StateId]
     free_characters: Callable[[StateId], int]
+    room: Callable[[StateId], int]
     is_steered: Callable[[StateId, int], bool]
     syntax_bytes: Callable[[StateId, int], int]
     tokens_needed: Callable[[StateId], int]
@@ -296,6 +298,8 @@ class Table:
         self.advance = self._bind(calls.advance, NO_STATE, 0)
         self.advance_outside_scopes = self._bind(calls.advance_outside_scopes, NO_STATE, 0)
         self.free_characters = self._bind(calls.free_characters, NO_STATE)
+        self.advance_unwatched = self._bind(calls.advance_unwatched, NO_STATE, 0, 0)
+        self.room = self._bind(calls.room_of, NO_STATE)
         self.step = self._bind(calls.step, NO_STATE, 0)
         self.is_steered = self._bind(calls.is_steered, NO_STATE, 0)
         self.syntax_bytes = self._bind(calls.syntax_bytes, NO_STATE, 0)

@@ -102,7 +102,7 @@ class Branches:
             _ = space.past_blanks  # half of the vocabulary, which no step should wait for
 
         by_tail: dict[bytes, list[tuple[bytes, int]]] = {}
-        strings = set()
+        by_string: dict[bytes, list[tuple[bytes, int]]] = {}
         for token, piece in enumerate(pieces):
             if b'"' in piece:
                 spelling, known = next(entries.lexemes(entries.JSON, b'"' + piece))
@@ -112,12 +112,16 @@ class Branches:
             if piece.lstrip(BLANKS).startswith(b'"'):
                 spelling, known = next(entries.lexemes(entries.JSON, piece))
                 if known == entries.WHOLE:
-                    strings.add(spelling)
-        self.strings = sorted(strings)  # that a token both opens and closes
+                    by_string.setdefault(spelling, []).append((piece, token))
         # The tokens that close a JSON string, by the *tail* that they first add to it.
         self.tails = sorted(by_tail)
-        self.tail_bytes = bytes(set(b"".join(self.tails)))
         self.closers = [Branch.of(by_tail[tail]) for tail in self.tails]
+        # The tokens that both open and close one, by its value.
+        self.strings = {value: Branch.of(spelled) for value, spelled in by_string.items()}
+
+        is_in_tail = np.zeros(256, bool)
+        is_in_tail[list(b"".join([*by_tail, *by_string]))] = True
+        self.tail_bytes = np.packbits(is_in_tail, bitorder="little").view("<u4")  # as in a tally
 
     def first_tail_from(self, lowest: bytes, first: int) -> int:
         return bisect_left(self.tails, lowest, first)

@@ -1,34 +1,124 @@
-"""What one request has written in its scopes, and had written before its latest tokens."""
+"""What one request has written in its scopes, and had written before its latest tokens.
+
+The ledger is exact, but it lags: it follows the output only when its tally cannot vouch for a token
+or a row. See `table/kernels/tally.py`.
+"""
 
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Sequence
 
-from vllm_structured_plugin.decoding.distinct import places
-from vllm_structured_plugin.decoding.distinct.places import Follower, Place, Scope
-from vllm_structured_plugin.table.ids import StateId
+import numpy as np
+
+from vllm_structured_plugin.decoding.distinct import branches, places
+from vllm_structured_plugin.decoding.distinct.places import Place, Scope
+from vllm_structured_plugin.decoding.distinct.watcher import Watcher
+from vllm_structured_plugin.table.ids import DEAD, NO_STATE, StateId
+from vllm_structured_plugin.table.kernels import tally
+from vllm_structured_plugin.table.saving import SavedState
+from vllm_structured_plugin.table.table import Table
 
 _MOST_UNDONE = 64  # changes; each holds a copy of the open entry. More than any step's drafts.
 
 
 class Ledger:
-    """It holds no ids, so it outlasts a clear of the table."""
+    """Where a method takes `tokens` and `length`, the output so far is that many of them."""
 
-    __slots__ = ("_earlier", "_forgotten", "_scopes", "_text")
-
-    def __init__(self) -> None:
+    def __init__(self, table: Table) -> None:
+        words = np.zeros(tally.SIZE, np.int64)
+        tail_bytes = branches.of(table.vocabulary).tail_bytes
+        words[tally.TAIL_BYTES : tally.TAIL_BYTES + len(tail_bytes)] = tail_bytes
+        self.tally_address: int = words.ctypes.data
+        self._tally = words.data
+        self._table = table
+        self._saved_behind: SavedState | None = None
         self._text = b""
         self._scopes: tuple[Scope, ...] = ()
         # For each token that changed those two: its index in the output, and what they were.
         self._earlier: deque[tuple[int, bytes, tuple[Scope, ...]]] = deque()
         self._forgotten = -1  # the index of the last token that cannot be undone
+        self.doubt()
 
-    def place(self, follower: Follower, state: StateId) -> Place:
+    def doubt(self) -> None:
+        """The tally has missed a token, or has read one that is not in the output."""
+        self._tally[tally.MODE] = tally.UNSURE
+        self._tally[tally.LONGEST] += 1
+
+    def place(self, state: StateId, tokens: Sequence[int], length: int) -> Place:
+        if not self._table.is_in_scope(self._table.set_of(state)):
+            return state, b"", ()
+        if self._tally[tally.LAG]:
+            self._catch_up(tokens, length)
+        return self._place(state)
+
+    def follow(self, state: StateId, token: int, tokens: Sequence[int], length: int) -> StateId:
+        """The state after the output's next token, or DEAD."""
+        source = self.place(state, tokens, length)
+        place = Watcher.of(self._table).follower.after_token(source, token)
+        if place is None:
+            return DEAD
+        if not source[2]:
+            self._tally[tally.LAG] = 0
+            self._start_again(length)
+        self._move_to(place, length)
+        return place[0]
+
+    def skip(self) -> None:
+        """A token outside all scopes, which the tally has not counted."""
+        self._tally[tally.LAG] += 1
+
+    def rollback(self, count: int, length: int) -> bool:
+        """By that many tokens, to that many. False if it no longer knows what was written there."""
+        self.doubt()
+        lag = self._tally[tally.LAG]
+        self._tally[tally.LAG] = max(lag - count, 0)
+        if count <= lag:
+            return True
+        if self._tally[tally.IS_FRESH] or self._forgotten >= length:
+            self._start_again(length)
+            return False
+        while self._earlier and self._earlier[-1][0] >= length:
+            _, self._text, self._scopes = self._earlier.pop()
+        return True
+
+    def save(self) -> None:
+        """Before the table is cleared."""
+        if behind := StateId(self._tally[tally.BEHIND]):
+            self._saved_behind = self._table.save(behind)
+            self._tally[tally.BEHIND] = NO_STATE
+
+    def _catch_up(self, tokens: Sequence[int], length: int) -> None:
+        """The table may prove full at any token, so the lag is kept up to date."""
+        follower = Watcher.of(self._table).follower
+        state = StateId(self._tally[tally.BEHIND])
+        if not state:
+            assert self._saved_behind is not None, "only a clear takes the state"
+            state = self._table.restore(self._saved_behind)
+        first = length - self._tally[tally.LAG]
+        if self._tally[tally.IS_FRESH]:
+            self._start_again(first)
+        for index in range(first, length):
+            place = follower.after_token(self._place(state), tokens[index])
+            assert place is not None, "the tally has vouched for a repeat"
+            self._move_to(place, index)
+            state = place[0]
+            self._tally[tally.BEHIND] = state
+            self._tally[tally.LAG] -= 1
+
+    def _place(self, state: StateId) -> Place:
         if not self._scopes:
-            return follower.start(state)
+            return Watcher.of(self._table).follower.start(state)
         return state, self._text, self._scopes
 
-    def move_to(self, place: Place, token_index: int) -> None:
+    def _start_again(self, length: int) -> None:
+        self._tally[tally.IS_FRESH] = False
+        self._text = b""
+        self._scopes = ()
+        self._earlier.clear()
+        self._forgotten = length - 1
+
+    def _move_to(self, place: Place, token_index: int) -> None:
         _, text, scopes = place
         if scopes is self._scopes and text is self._text:
             return
@@ -38,9 +128,3 @@ class Ledger:
         self._text = text
         if scopes is not self._scopes:
             self._scopes = places.settled(scopes)
-
-    def rollback_to(self, length: int) -> bool:
-        """To that many tokens. False if it is too far back."""
-        while self._earlier and self._earlier[-1][0] >= length:
-            _, self._text, self._scopes = self._earlier.pop()
-        return self._forgotten < length

@@ -39,10 +39,9 @@ class Follower:
         self.views = Views(table)
         self._table = table
         self._has_punctuation = branches.of(table.vocabulary).has_punctuation
-        self._tail_bytes = branches.of(table.vocabulary).tail_bytes
         # An entry is read when it may end, and again when it does.
         self._latest_read = (-1, b"")
-        self._latest_entry = Entry(b"", [], b"")
+        self._latest_entry = Entry(b"", [])
 
     def start(self, state: StateId) -> Place:
         """For a state at which no entry has been written."""
@@ -115,7 +114,7 @@ class Follower:
 
     def _entry(self, notation: int, text: bytes) -> Entry:
         if self._latest_read != (notation, text):
-            self._latest_entry = Entry.of(notation, text, self._tail_bytes)
+            self._latest_entry = Entry.of(notation, text)
             self._latest_read = (notation, text)
         return self._latest_entry
 

@@ -15,13 +15,11 @@ _BETWEEN_LEXEMES: Lexeme = (b"", WHOLE)
 class Entry(NamedTuple):
     value: bytes
     lexemes: list[bytes]
-    stem: bytes  # its value, less the last bytes that a token might add as it closes a string
 
     @staticmethod
-    def of(notation: int, text: bytes, tail_bytes: bytes = b"") -> Entry:
+    def of(notation: int, text: bytes) -> Entry:
         lexemes = entries.whole_lexemes(notation, text)
-        value = entries.value_of(lexemes)
-        return Entry(value, lexemes, value.rstrip(tail_bytes))
+        return Entry(entries.value_of(lexemes), lexemes)
 
 
 class Seen:
@@ -29,15 +27,14 @@ class Seen:
 
     To copy it for each entry would take quadratic time. So all versions share the entries that
     `settled` has stored, and each knows how many of those are its own. A rollback leaves lexemes
-    and stems behind, which only makes an entry seem at risk for longer.
+    behind, which only makes an entry seem at risk for longer.
     """
 
-    __slots__ = ("_count", "_lexemes", "_ordinals", "_stems", "longest", "most_lexemes", "recent")
+    __slots__ = ("_count", "_lexemes", "_ordinals", "longest", "most_lexemes", "recent")
 
     def __init__(self) -> None:
         self._ordinals: dict[bytes, int] = {}  # of the stored values
         self._lexemes: list[bytes] = []  # of those, sorted, each once
-        self._stems: set[bytes] = set()
         self._count = 0
         self.recent: tuple[Entry, ...] = ()  # not stored yet
         self.most_lexemes = 0  # in one entry; 0 if there is none
@@ -47,14 +44,6 @@ class Seen:
         if self._ordinals.get(value, self._count) < self._count:
             return True
         return bool(self.recent) and any(entry.value == value for entry in self.recent)
-
-    def may_hold(self, values: list[bytes], stem: bytes | None) -> bool:
-        """One of the values, or an entry with that stem."""
-        if stem in self._stems or not self._ordinals.keys().isdisjoint(values):
-            return True
-        return bool(self.recent) and any(
-            entry.stem == stem or entry.value in values for entry in self.recent
-        )
 
     def adding(self, entry: Entry) -> Seen:
         grown = self._copy()
@@ -69,14 +58,12 @@ class Seen:
         if self._count == 0:  # every new scope starts from one object
             stored._ordinals = {}
             stored._lexemes = []
-            stored._stems = set()
         ordinals = stored._ordinals
         known = stored._lexemes
         while len(ordinals) > self._count:
             ordinals.popitem()
-        for value, lexemes, stem in self.recent:
+        for value, lexemes in self.recent:
             ordinals.setdefault(value, len(ordinals))
-            stored._stems.add(stem)
             for lexeme in lexemes:
                 index = bisect_left(known, lexeme)
                 if index == len(known) or known[index] != lexeme:
@@ -122,9 +109,7 @@ class Seen:
 
     def _copy(self) -> Seen:
         """Without the recent entries."""
-        copy = Seen.__new__(Seen)
-        copy.recent = ()
-        copy._stems = self._stems
+        copy = Seen()
         copy._ordinals = self._ordinals
         copy._lexemes = self._lexemes
         copy._count = self._count

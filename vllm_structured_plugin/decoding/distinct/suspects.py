@@ -12,15 +12,14 @@ from vllm_structured_plugin.decoding.distinct.places import Follower, Place, Ris
 from vllm_structured_plugin.decoding.distinct.seen import NOTHING_SEEN, Entry, Seen
 from vllm_structured_plugin.program import entries
 from vllm_structured_plugin.table.ids import DEAD, StateId
+from vllm_structured_plugin.table.kernels.room import ENDLESS
 from vllm_structured_plugin.table.table import Table
 
 _MOST_STATES = 2**14  # about which anything is remembered
-MOST_ENDLESS_STATES = 48  # in the proof that a string can always go on
 _QUOTE = ord('"')
-_BACKSLASH = ord("\\")
 
 
-class Crossings(NamedTuple):
+class _Crossings(NamedTuple):
     """A state's crossing tokens, by when they need to be tried."""
 
     always: Branch | None
@@ -37,15 +36,11 @@ class Suspects:
         self._views = follower.views
         self._search = search
         self._branches = branches.of(table.vocabulary)
-        self._crossings: dict[StateId, Crossings] = {}
-        self._endless: dict[StateId, bool] = {}
-
-    def crossings_of(self, state: StateId) -> Crossings:
-        return self._crossings.get(state) or self._sort_crossings(state)
+        self._crossings: dict[StateId, _Crossings] = {}
 
     def crossing(self, place: Place, *, has_budget: bool) -> list[Branch]:
         """Those that may be stuck in a later entry than the open one."""
-        crossings = self.crossings_of(place[0])
+        crossings = self._crossings.get(place[0]) or self._sort_crossings(place[0])
         found = []
         if crossings.always:
             found.append(crossings.always)
@@ -56,19 +51,33 @@ class Suspects:
         return found
 
     def closing(self, state: StateId, risk: Risk, *, has_budget: bool) -> list[Branch] | None:
-        """In a JSON string that can always go on, the tokens that end it as an earlier one.
+        """For a JSON string with room to grow, the tokens that end it as an earlier one.
 
         Anywhere else it is None, and each token that keeps the entry at risk is a suspect.
         """
-        spelling, known = risk.lexeme
-        if risk.notation != entries.JSON or known != entries.GROWING:
+        _, notation, seen, (spelling, known) = risk
+        if notation != entries.JSON:
             return None
-        free = self._table.free_characters(state)
-        if free > risk.seen.longest - len(spelling):
-            return list(self._closers(risk.seen, spelling))
-        if not free and not has_budget and self.is_endless(state):
-            return list(self._closers(risk.seen, spelling))
+        if known == entries.GROWING:
+            if self._has_room(state, seen.longest - len(spelling), has_budget=has_budget):
+                return list(self._closers(seen, spelling))
+        elif self._is_before_string(state, risk.scope):
+            in_quotes = self._table.step(state, _QUOTE)
+            if self._has_room(in_quotes, seen.longest, has_budget=has_budget):
+                strings = self._branches.strings
+                return [strings[value] for value in strings if seen.holds(value)]
         return None
+
+    def _has_room(self, state: StateId, longest: int, *, has_budget: bool) -> bool:
+        """Under a pattern, the way to a new string may be longer than a budget keeps in hand."""
+        room = self._table.free_characters if has_budget else self._table.room
+        return room(state) > longest
+
+    def _is_before_string(self, state: StateId, scope: int) -> bool:
+        """Whether the scope's entry has no byte yet, and can only be a string."""
+        if scope not in self._views[state].starting:
+            return False
+        return self._search.next_bytes(state).in_order.translate(None, b"]}") == b'"'
 
     def _closers(self, seen: Seen, start: bytes) -> Iterator[Branch]:
         """Tails and lexemes are both sorted, so each can skip ahead to the other."""
@@ -84,7 +93,7 @@ class Suspects:
                 yield self._branches.closers[index]
                 index += 1
 
-    def _may_repeat(self, place: Place, crossings: Crossings) -> bool:
+    def _may_repeat(self, place: Place, crossings: _Crossings) -> bool:
         """Whether one of the whole entries may equal an earlier one, or the open one."""
         state, text, scopes = place
         for seen, _ in scopes:
@@ -96,10 +105,9 @@ class Suspects:
                 return True
         return False
 
-    def _sort_crossings(self, state: StateId) -> Crossings:
-        if len(self._crossings) + len(self._endless) > _MOST_STATES:
+    def _sort_crossings(self, state: StateId) -> _Crossings:
+        if len(self._crossings) > _MOST_STATES:
             self._crossings.clear()
-            self._endless.clear()
         always = []
         within_budget = []
         whole = []
@@ -118,7 +126,7 @@ class Suspects:
         seen = NOTHING_SEEN
         for entry in whole_entries.values():
             seen = seen.adding(entry)
-        crossings = Crossings(
+        crossings = _Crossings(
             always=Branch.of(always) if always else None,
             within_budget=Branch.of(within_budget) if within_budget else None,
             whole=Branch.of(whole) if whole else None,
@@ -135,7 +143,7 @@ class Suspects:
         if notation != entries.JSON or text not in (b"", b'"'):
             return False
         in_quotes = state if text else self._table.step(state, _QUOTE)
-        return in_quotes != DEAD and self.is_endless(in_quotes)
+        return in_quotes != DEAD and self._table.room(in_quotes) == ENDLESS
 
     def _new_entries(
         self, state: StateId, piece: bytes
@@ -163,22 +171,3 @@ class Suspects:
             if view.scopes[index] in starts and index not in ending
         ]
         return list(ended.values()), opened, state
-
-    def is_endless(self, start: StateId) -> bool:
-        if start not in self._endless:
-            self._endless[start] = self._can_always_go_on(start)
-        return self._endless[start]
-
-    def _can_always_go_on(self, start: StateId) -> bool:
-        """Whether each state that the string can come to has a next byte that does not end it."""
-        queue = [(start, False)]  # each with whether a backslash has come
-        for state, is_escaped in queue:
-            onward = {
-                (self._table.step(state, byte), byte == _BACKSLASH and not is_escaped)
-                for byte in self._search.next_bytes(state).in_order
-                if byte != _QUOTE or is_escaped
-            }
-            queue += sorted(onward.difference(queue))
-            if not onward or len(queue) > MOST_ENDLESS_STATES:
-                return False
-        return True

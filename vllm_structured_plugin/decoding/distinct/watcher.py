@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from vllm_structured_plugin.decoding.cursor import PADDING
 from vllm_structured_plugin.decoding.distinct import branches
 from vllm_structured_plugin.decoding.distinct.branches import Ban, Branch
 from vllm_structured_plugin.decoding.distinct.escapes import Escape, Search
-from vllm_structured_plugin.decoding.distinct.glance import Glance
 from vllm_structured_plugin.decoding.distinct.places import Follower, Place, Risk
 from vllm_structured_plugin.decoding.distinct.suspects import Suspects
 from vllm_structured_plugin.decoding.mirror import RequestRows
 from vllm_structured_plugin.program import entries
 from vllm_structured_plugin.table.bits import Row, set_bit
-from vllm_structured_plugin.table.ids import DEAD
 from vllm_structured_plugin.table.kernels.steering import has_budget
 from vllm_structured_plugin.table.table import Table
 
@@ -42,7 +39,6 @@ class Watcher:
         self._branches = branches.of(table.vocabulary)
         self._search = Search(table, self.follower)
         self._suspects = Suspects(table, self.follower, self._search)
-        self._glance = Glance(table, self.follower, self._search, self._suspects)
 
     @staticmethod
     def of(table: Table) -> Watcher:
@@ -57,23 +53,6 @@ class Watcher:
     @property
     def fuel_spent(self) -> int:
         return self._table.fuel - self._search.fuel
-
-    def is_clear(self, place: Place, tokens_left: int, drafts: Sequence[int]) -> bool:
-        """Whether a glance is enough, here and after each draft."""
-        if not self._glance.is_clear(place, tokens_left):
-            return False
-        for draft in drafts:
-            target = self._table.advance(place[0], draft)
-            if target == DEAD:
-                break
-            onward = self.follower.after_token(place, draft)
-            if onward is None or onward[0] != target:
-                return False
-            place = onward
-            tokens_left -= 1
-            if not self._glance.is_clear(place, tokens_left):
-                return False
-        return True
 
     def narrow(
         self, place: Place, tokens_left: int, rows: RequestRows, first_fed: int, first_masked: int
@@ -104,8 +83,6 @@ class Watcher:
         """None if the table's row is right as it is."""
         state, _, scopes = place
         is_limited = has_budget(tokens_left)
-        if self._glance.is_clear(place, tokens_left):
-            return None
         suspects = self._suspects.crossing(place, has_budget=is_limited)
         risks = []  # those under which any token may be a suspect
         for risk in self.follower.risks(place):

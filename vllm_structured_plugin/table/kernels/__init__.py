@@ -17,6 +17,8 @@ The kernels, each of which builds only on those above it:
     slices.py       the proof that a state allows a whole class of words
     trie_walk.py    the tokens that a state allows
     crossings.py    the tokens that run on into an item of a set, or a key of a map
+    room.py         how much longer such an item or key can grow
+    tally.py        what a request has written of them, roughly; and which rows that is enough for
     records.py      reads a stored mask, or writes it into a row
     masks.py        builds and stores masks
     completions.py  the shortest way to a valid end, in bytes and in tokens

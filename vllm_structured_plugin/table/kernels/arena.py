@@ -52,14 +52,17 @@ STATUS = 3  # `states.state_of`
 MASK = 4  # `masks.mask_of`
 CROSSINGS = 5  # `masks.mask_of`: its list of crossing tokens (see `crossings.py`), if it has any
 PLACE = 6  # `states.state_of`: its set's WITHIN, and AT_ENTRY_START and AT_ENTRY_END
-# `completions.py` and `steering.py` write the rest. Where 0 is a possible value, 1 is added to it.
-NEXT_BYTE = 7  # 1 + the next byte of the shortest completion
-TOKENS_NEEDED = 8  # by the shortest completion, with its end token
-LONGEST_COMPLETION = 9  # 1 + a bound on the DISTANCE after any one token
-NEED_BOUND = 10  # 1 + a bound on the TOKENS_NEEDED after any one token
-MOST_TOKENS_NEEDED = 11  # 1 + the highest TOKENS_NEEDED after any one token
-STEERED_MASKS = 12  # the newest link in its list of steered masks; rewritten for each new link
-STATE_SIZE = 13
+# Where 0 is a possible value, 1 is added to it. `room.py` writes these two,
+ROOM = 7  # 1 + the bytes that its JSON string is sure to have room for
+CROSSING_ROOM = 8  # 1 + the least such room after a crossing token
+# and `completions.py` and `steering.py` the rest.
+NEXT_BYTE = 9  # 1 + the next byte of the shortest completion
+TOKENS_NEEDED = 10  # by the shortest completion, with its end token
+LONGEST_COMPLETION = 11  # 1 + a bound on the DISTANCE after any one token
+NEED_BOUND = 12  # 1 + a bound on the TOKENS_NEEDED after any one token
+MOST_TOKENS_NEEDED = 13  # 1 + the highest TOKENS_NEEDED after any one token
+STEERED_MASKS = 14  # the newest link in its list of steered masks; rewritten for each new link
+STATE_SIZE = 15
 
 # The values of STATUS.
 INCOMPLETE = 0

@@ -30,8 +30,10 @@ from vllm_structured_plugin.table.kernels import (
     masks,
     outbox,
     records,
+    room,
     states,
     steering,
+    tally,
     threads,
 )
 from vllm_structured_plugin.table.kernels.arena import Arena
@@ -52,7 +54,8 @@ FREE_MASK = 4  # NO_MASK allows everything
 SPENT = 5  # the fuel that its rows took
 FAMILY = 6  # the samples of one request share the fuel for their slow masks
 WATCHED = 7  # whether its rows may allow a repeated entry, which its cursor must see to
-DRAFTS = 8  # and onwards, padded with -1
+TALLY = 8  # its address, if the request has one
+DRAFTS = 9  # and onwards, padded with -1
 
 _MOST_SYNTAX_BYTES = 62  # a bit for each must fit in a signed 64-bit integer
 
@@ -129,6 +132,9 @@ def _fill_request(
     draft_count = len(line) - DRAFTS
     new_masks = 0
     has_budget = steering.has_budget(int(line[TOKENS_LEFT]))
+    # Outside all scopes, it is about those that the output has left.
+    own_tally = int(line[TALLY]) if states.place(arena, state) & at.IN_SCOPE else tally.NO_TALLY
+    pen = tally.pen_at(arena, state, own_tally)
     for position in range(draft_count + 1):
         is_free = position < line[FIRST_MASKED]
         if state == DEAD:
@@ -142,7 +148,9 @@ def _fill_request(
                 tokens_left = int(line[TOKENS_LEFT]) - position
                 mask = steering.mask_within(arena, tokens, state, tokens_left)
                 new_masks += mask >= first_new_id
-            if _is_watched(arena, tokens, state, has_budget):
+            if _may_need_watching(arena, tokens, state, has_budget) and (
+                has_budget or tally.may_be_stuck(arena, tokens, state, pen, own_tally)
+            ):
                 line[WATCHED] = 1
 
         assert 0 <= mask < arena.scratch.pool_used, "the mask is not in the table"
@@ -156,12 +164,20 @@ def _fill_request(
             if not (is_fed and has_own_mask) and not _allows(arena, tokens, mask, draft):
                 state = DEAD
             elif is_fed:
-                state = states.advance(arena, tokens, state, draft)
+                target = states.advance_avoiding(arena, tokens, state, draft, at.IN_SCOPE)
+                if target == DEAD:
+                    target = states.advance(arena, tokens, state, draft)
+                    if target != DEAD:
+                        pen, may_repeat = tally.read(
+                            arena, tokens, state, draft, pen, own_tally, True
+                        )
+                        line[WATCHED] |= may_repeat
+                state = target
     return new_masks
 
 
 @inlined
-def _is_watched(arena: Arena, tokens: Tokens, state: StateId, has_budget: bool) -> bool:
+def _may_need_watching(arena: Arena, tokens: Tokens, state: StateId, has_budget: bool) -> bool:
     place = states.place(arena, state)
     if has_budget:
         if place & at.IN_SCOPE:  # then it must keep tokens in hand
@@ -197,6 +213,20 @@ def advance_outside_scopes(handle: int, state: StateId, token: int) -> StateId:
 
 
 @entry_point
+def advance_unwatched(handle: int, state: StateId, token: int, own_tally: int) -> StateId:
+    """Like `advance`, for a request's output, but DEAD also if its ledger has to follow."""
+    arena, tokens = _open(handle)
+    assert states.is_in_table(arena, state), "the state is not in the table"
+    target = states.advance_avoiding(arena, tokens, state, token, at.IN_SCOPE)
+    if own_tally == tally.NO_TALLY:
+        return target
+    if target == DEAD:
+        return tally.advance(arena, tokens, state, token, own_tally)
+    tally.fall_behind(own_tally, state)
+    return target
+
+
+@entry_point
 def step(handle: int, state: StateId, symbol: int) -> StateId:
     """The state after a byte or AS_MARKUP, or DEAD."""
     arena, _ = _open(handle)
@@ -220,6 +250,13 @@ def free_characters(handle: int, state: StateId) -> int:
     arena, _ = _open(handle)
     assert states.is_in_table(arena, state), "the state is not in the table"
     return crossings.free_characters(arena, state)
+
+
+@entry_point
+def room_of(handle: int, state: StateId) -> int:
+    arena, _ = _open(handle)
+    assert states.is_in_table(arena, state), "the state is not in the table"
+    return room.of(arena, state)
 
 
 @entry_point
