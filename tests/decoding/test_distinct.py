@@ -282,9 +282,9 @@ def test_what_was_written_is_known_after_a_clear_and_after_a_long_rollback():
 
 def test_new_strings_are_written_without_a_look_from_the_ledger(core, monkeypatch):
     keys = {"type": "object", "patternProperties": {"^[a-z_]{1,255}$": set_of(TEXT)}}
-    request = core.start({"json": keys}, "{")
+    request = core.start({"json": keys})
     monkeypatch.delattr(Follower, "after_token")
     monkeypatch.delattr(Watcher, "narrow")
-    for token in core.encode('"first_name": ["Ada", "Adam"], "last_name": ["Byron"]}'):
+    for token in core.encode('{"first_name": ["Ada", "Adam"], "last_name": ["Byron"]}'):
         assert token in core.allowed(request)
         assert core.commit(request, [token])

@@ -6,8 +6,8 @@ takes from one request's row the tokens after which only a repeat could follow.
 
 That is rare. An entry is *at risk* only while all of it so far is found in earlier entries, and
 most are not after their first token. Only the tokens that keep an entry at risk are tried, and
-those that run on into the next. For plain strings, a kernel shows that most rows have no such token,
-and this folder is not asked at all: see `table/kernels/tally.py`.
+those that run on into the next. For plain strings, a kernel shows that most rows have no such
+token, and this folder is not asked at all: see `table/kernels/tally.py`.
 
     seen.py       the entries that a scope has had
     views.py      the scopes and entries that a state is in

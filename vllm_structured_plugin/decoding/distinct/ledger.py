@@ -6,6 +6,7 @@ or a row. See `table/kernels/tally.py`.
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from collections.abc import Sequence
 
@@ -20,6 +21,9 @@ from vllm_structured_plugin.table.saving import SavedState
 from vllm_structured_plugin.table.table import Table
 
 _MOST_UNDONE = 64  # changes; each holds a copy of the open entry. More than any step's drafts.
+# In tokens, so that catching up takes a few milliseconds at most. Requests that start together get
+# different ones, or they would all catch up in the same step.
+_most_lags = itertools.cycle(range(256, 768, 2))
 
 
 class Ledger:
@@ -29,6 +33,7 @@ class Ledger:
         words = np.zeros(tally.SIZE, np.int64)
         tail_bytes = branches.of(table.vocabulary).tail_bytes
         words[tally.TAIL_BYTES : tally.TAIL_BYTES + len(tail_bytes)] = tail_bytes
+        words[tally.MOST_LAG] = next(_most_lags)
         self.tally_address: int = words.ctypes.data
         self._tally = words.data
         self._table = table

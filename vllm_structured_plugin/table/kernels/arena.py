@@ -75,9 +75,10 @@ IN_ENTRY = 2
 AT_ENTRY_START = 4
 AT_ENTRY_END = 8
 
-# A list of tokens, in `pool`.
+# A list of crossing tokens, in `pool`.
 LIST_LENGTH = 0
-LIST_TOKENS = 1  # and onwards
+LIST_ENDS_AN_ENTRY = 1  # whether any of them does
+LIST_TOKENS = 2  # and onwards
 
 # A link in a list of steered masks, in `pool`. `steering.mask_within` writes it.
 LINK_TOKENS_LEFT = 0

@@ -37,8 +37,11 @@ def find(arena: Arena, tokens: Tokens, state: StateId, node_count: int) -> int:
         return NO_LIST
 
     listed = allocate(arena, at.LIST_TOKENS)
+    arena.pool[listed + at.LIST_ENDS_AN_ENTRY] = False
     for index in range(count):
         token = int(nodes[index])
+        if _ends_an_entry(arena, tokens, state, token):
+            arena.pool[listed + at.LIST_ENDS_AN_ENTRY] = True
         while token != NO_TOKEN:
             arena.pool[allocate(arena, 1)] = token
             token = int(tokens.spans[token, TWIN])
@@ -50,6 +53,15 @@ def find(arena: Arena, tokens: Tokens, state: StateId, node_count: int) -> int:
 def _meets_an_entry(arena: Arena, node_count: int) -> bool:
     for index in range(node_count):
         if states.place(arena, StateId(arena.scratch.walk_states[index])) & at.AT_ENTRY_START:
+            return True
+    return False
+
+
+@kernel
+def _ends_an_entry(arena: Arena, tokens: Tokens, state: StateId, token: int) -> bool:
+    for symbol in spelling_of(tokens, token):
+        state = states.step(arena, state, int(symbol))
+        if states.place(arena, state) & at.AT_ENTRY_END:
             return True
     return False
 
@@ -69,7 +81,9 @@ def _crosses(arena: Arena, tokens: Tokens, state: StateId, token: int) -> bool:
             is_in_first_gap = False
         elif not is_in_first_gap:
             has_begun = True
-    if not has_begun or free_characters(arena, state) > 0:
+    if not has_begun or not states.place(arena, state) & at.IN_ENTRY:  # as after `{}`
+        return False
+    if free_characters(arena, state) > 0:
         return False
     in_quotes = states.step(arena, state, _QUOTE)
     return in_quotes == DEAD or free_characters(arena, in_quotes) == 0

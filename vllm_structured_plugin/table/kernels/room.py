@@ -115,7 +115,7 @@ def _search(arena: Arena, start: StateId) -> int:
 
 @inlined
 def _is_queued(arena: Arena, count: int, queued: int) -> bool:
-    for index in range(count):
+    for index in range(count):  # noqa: SIM110 - a kernel has no generators
         if arena.scratch.walk_states[index] == queued:
             return True
     return False

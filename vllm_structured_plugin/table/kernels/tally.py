@@ -34,8 +34,9 @@ LONGEST = 4
 LAG = 5  # how many of the latest tokens the ledger has not followed
 BEHIND = 6  # the state before those
 IS_FRESH = 7  # whether that state is outside all scopes, so that the ledger must start again
-TAIL_BYTES = 8  # a bit for each byte that a token may have before a closing quote, 32 in a word
-_FILTER = 16
+MOST_LAG = 8
+TAIL_BYTES = 9  # a bit for each byte that a token may have before a closing quote, 32 in a word
+_FILTER = 17
 _FILTER_WORDS = 512  # after 1,000 entries, about one new stem in 200 seems known
 SIZE = _FILTER + _FILTER_WORDS
 
@@ -44,7 +45,6 @@ _BETWEEN = 0
 _IN_STRING = 1
 UNSURE = 2
 
-_MOST_LAG = 256  # so that catching up takes about a millisecond
 _EMPTY = 1  # the hash of no bytes
 _MULTIPLIER = 1_103_515_245
 _MODULUS = 2**31 - 1
@@ -79,7 +79,7 @@ def advance(arena: Arena, tokens: Tokens, state: StateId, token: int, tally: int
     set_word_at(tally, _STEM, pen.stem)
     set_word_at(tally, _LENGTH, pen.length)
     set_word_at(tally, LONGEST, pen.longest)
-    if may_repeat or word_at(tally, LAG) >= _MOST_LAG:
+    if may_repeat or word_at(tally, LAG) >= word_at(tally, MOST_LAG):
         return DEAD
     fall_behind(tally, state)
     return target
@@ -166,7 +166,8 @@ def read(
 @kernel
 def may_be_stuck(arena: Arena, tokens: Tokens, state: StateId, pen: Pen, tally: int) -> bool:
     """Whether the state's mask may allow a token after which only a repeat could follow."""
-    if arena.pool[state + at.CROSSINGS] != crossings.NO_LIST:
+    listed = arena.pool[state + at.CROSSINGS]
+    if listed != crossings.NO_LIST and (pen.longest or arena.pool[listed + at.LIST_ENDS_AN_ENTRY]):
         if pen.mode == UNSURE:
             return True
         if room.after_crossing(arena, tokens, state) <= max(pen.longest, pen.length):
