@@ -39,7 +39,7 @@ SCHEMAS = {
 }
 PIECES = [
     *(bytes([byte]) for byte in b'ab12.:,"[]{} n\\'),
-    *b'aa ab ", "," "] ": ":1 ":1," [" {" ." .", "" "." ],[ ],[" ":[" "],"'.split(),
+    *b'aa ab ", "," "] ": ":1 ":1," [" {" ." .", "" "." ],[ ],[" [], {}, ":[" "],"'.split(),
 ]
 # With these, letters are tail bytes, and a token may hold whole entries.
 RARE_PIECES = b'a" b", ","" "a" "a","a" ,"b"'.split()

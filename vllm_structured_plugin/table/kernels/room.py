@@ -62,7 +62,8 @@ def _after_token(arena: Arena, tokens: Tokens, state: StateId, token: int) -> in
             break
         state = states.step(arena, state, symbol)
         is_at_start = bool(states.place(arena, state) & at.AT_ENTRY_START)
-        if has_begun and not (is_at_start and symbol <= ord(" ")):
+        is_in_gap = is_at_start and symbol <= ord(" ")
+        if has_begun and _is_in_entry(arena, state) and not is_in_gap:
             return 0
         has_begun = is_at_start
     return max(after_quote(arena, state) - len(spelling), 0) if has_begun else 0
