@@ -288,3 +288,27 @@ def test_new_strings_are_written_without_a_look_from_the_ledger(core, monkeypatc
     for token in core.encode('{"first_name": ["Ada", "Adam"], "last_name": ["Byron"]}'):
         assert token in core.allowed(request)
         assert core.commit(request, [token])
+
+
+@pytest.mark.parametrize("options", [{}, {"any_key_order": True}, {"finish_within_budget": True}])
+def test_wide_records_that_differ_late_stay_within_the_work_limit(core, options):
+    flags = {f"flag_{n}": False for n in range(30)}
+    schema = set_of(record(**dict.fromkeys(flags, FLAG)))
+    text = json.dumps([flags, {**flags, "flag_29": True}, {**flags, "flag_28": True}])
+    request = core.start({"json": schema}, max_tokens=2000, extra_args=options)
+    for token in core.encode(text):
+        assert token in core.allowed(request)
+        assert core.commit(request, [token])
+
+
+def test_entries_that_were_rolled_back_leave_no_trace_under_a_budget(core):
+    schema = set_of({**TEXT, "format": "date"}, minItems=3)
+    start = '["1111-11-11","1111-11-1'
+    options = {"finish_within_budget": True}
+    request = core.start({"json": schema}, start, max_tokens=43, extra_args=options)
+    cursor = request.structured_output_request.grammar.cursor
+    before = allowed(mask(cursor))
+    tokens = core.encode('0","')
+    assert cursor.accept(tokens)
+    cursor.rollback(len(tokens))
+    assert allowed(mask(cursor)) == before

@@ -516,6 +516,7 @@ DICTIONARIES = [{"additionalProperties": {"multipleOf": step}} for step in (2, 3
         ({"pattern": "a*+"}, "", "pattern", "possessive"),
         ({"pattern": "(a)?(?(1)b)"}, "", "pattern", "conditional group"),
         ({**DRAFT2019, "prefixItems": [TEXT], "items": INTEGER}, "", "prefixItems", "later draft"),
+        ({"type": "object", "not": {"dependencies": {"a": ["b"]}}}, "", None, "name a draft"),
         ({"not": FLAGS}, "/not", "uniqueItems", "cannot be negated"),
         ({"oneOf": DICTIONARIES}, "", "oneOf", "properties that they do not name"),
         ({"extends": TEXT}, "", "extends", "draft 4"),

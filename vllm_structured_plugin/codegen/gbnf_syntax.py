@@ -230,7 +230,7 @@ def _text(lexeme: _Lexeme) -> str:
 
 
 def _character_set(lexeme: _Lexeme) -> CharSet:
-    body = wide_escapes.mended(lexeme["set"][1:-1])
+    body = wide_escapes.mended(lexeme["set"])[1:-1]
     spellings = deque(_CHARACTER.findall(body.removeprefix("^")))
     ranges = []
     while spellings:

@@ -81,7 +81,7 @@ def of_regex(pattern: str, flags: str = "") -> Expression:
     regex = syntax.parse(wide_escapes.mended(pattern))
     expression = expressions.of_regex(regex, Dialect.PYTHON, whole=True, but=())
     if expression is None:
-        raise refusal("invalid", "a regex must match some text, and cannot look around or back")
+        raise refusal("invalid", "a regex must match some text, and have no look-around and no \\b")
     return _in_tree(expression)
 
 

@@ -33,6 +33,12 @@ UNSETTLED = 2  # the start of a lexeme, and no more can be said
 # A plain tuple, since one is made for most tokens of a map.
 Lexeme: TypeAlias = tuple[bytes, int]
 
+# Where the next lexeme stands: the depth; the index in a list, the key in an object, or None if
+# that is still to come; and the same for what is around that. None outside all of them.
+Position: TypeAlias = "tuple[int, int | bytes | None, Position] | None"
+# A lexeme within a list or an object, after its depth and its index or key.
+Label: TypeAlias = tuple[int, int | bytes | None, bytes]
+
 STRING = b'"'  # and then its characters, in UTF-8
 SPECIAL = {  # in each notation, the bytes that may end a string or begin an escape
     JSON: frozenset(b'"\\'),
@@ -67,6 +73,10 @@ _JSON = re.compile(
       | (?P<bare>[][{}]|[^][{}\s,:"]+))""",
     re.VERBOSE,
 )
+_UP_TO_A_COMMA = {
+    JSON: re.compile(rb'(?:(?:"(?:[^"\\]++|\\.)*+"|[^",]++)*+,)*+'),
+    GEMMA: re.compile(rb'(?:(?:<\|"\|>.*?<\|"\|>|[^<,]++)*+,)*+', re.DOTALL),
+}
 _GEMMA = re.compile(
     rb"""[\s,]*+
     (?: <\|"\|>(?P<string>.*?)(?:(?P<end><\|"\|>)|\Z)
@@ -97,6 +107,29 @@ def whole_lexemes(notation: int, text: bytes) -> list[bytes]:
     if notation != BARE_KEY:
         text += _ENDING
     return [spelling for spelling, _ in _SPLITTERS[notation](text) if spelling]
+
+
+def last_break(notation: int, text: bytes, start: int) -> int:
+    """How far on from `start` the text can be cut, so that both parts give the same lexemes."""
+    found = notation in _UP_TO_A_COMMA and _UP_TO_A_COMMA[notation].match(text, start)
+    return found.end() if found else start
+
+
+def label_of(spelling: bytes, position: Position) -> tuple[Label | None, Position]:
+    """Of a whole lexeme, with the position after it. Equal values have the same labels."""
+    label = None
+    depth = 0
+    if position is not None:
+        depth, slot, outer = position
+        if spelling == _CLOSE:
+            return None, outer
+        label = depth, slot, spelling
+        if slot is None:
+            return label, (depth, spelling, outer)
+        position = depth, slot + 1 if isinstance(slot, int) else None, outer
+    if spelling in (_OPEN_LIST, _OPEN_OBJECT):
+        position = depth + 1, 0 if spelling == _OPEN_LIST else None, position
+    return label, position
 
 
 def value_of(spellings: list[bytes]) -> bytes:

@@ -8,20 +8,31 @@ from __future__ import annotations
 
 import re
 
-_ESCAPE = re.compile(r"\\x([0-9a-fA-F]{3,5})-\\x([0-9a-fA-F]{3,5})|\\.", re.DOTALL)
+_CLASS = re.compile(r"\[(?:[^]\\]|\\.)*+\]?|\\.", re.DOTALL)
+_ESCAPE = re.compile(r"\\x([0-9a-fA-F]{3,6})|\\.", re.DOTALL)
+_RANGE = re.compile(r"\\x([0-9a-fA-F]{2,6})-\\x([0-9a-fA-F]{3,6})|\\.", re.DOTALL)
 
 
 def mended(text: str) -> str:
-    """With `\\u` or `\\U` at both ends of such a range."""
-    return _ESCAPE.sub(_mended_range, text) if "-\\x" in text else text
+    """With `\\u` or `\\U` for each long escape in a class that has such a range."""
+    return _CLASS.sub(_mended_class, text) if "-\\x" in text else text
 
 
-def _mended_range(escape: re.Match[str]) -> str:
+def _mended_class(found: re.Match[str]) -> str:
+    ranges = [ends.groups() for ends in _RANGE.finditer(found[0]) if ends[1]]
+    if not any(_is_wide(low, high) for low, high in ranges):
+        return found[0]
+    return _ESCAPE.sub(_mended_escape, found[0])
+
+
+def _is_wide(low: str, high: str) -> bool:
+    """`[\\x30-\\x39ab]` is meant as it reads, but `[\\x20-\\xD7FF]` would list "F" twice."""
+    surplus = high[2:]
+    return len(low) > 2 or len(set(surplus)) < len(surplus)
+
+
+def _mended_escape(escape: re.Match[str]) -> str:
     if escape[1] is None:
         return escape[0]
-    low, high = (int(digits, 16) for digits in escape.groups())
-    return f"{_spelled(low)}-{_spelled(high)}"
-
-
-def _spelled(point: int) -> str:
+    point = int(escape[1], 16)
     return rf"\u{point:04x}" if point <= 0xFFFF else rf"\U{point:08x}"

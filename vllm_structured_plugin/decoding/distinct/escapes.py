@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import heapq
 import itertools
+import zlib
 from collections.abc import Hashable
+from enum import Enum, auto
 from typing import NamedTuple
 
 from vllm_structured_plugin.decoding.distinct.branches import BLANKS
@@ -20,7 +22,10 @@ from vllm_structured_plugin.table.ids import DEAD, StateId
 from vllm_structured_plugin.table.kernels.arena import INCOMPLETE, TooComplexError
 from vllm_structured_plugin.table.table import Table
 
-_FUEL_PER_STEP = 240  # one byte and the risks after it take about 4 µs
+_FUEL_PER_STEP = 480  # one byte and the risks after it take about 8 µs
+_FUEL_PER_BYTE = 16  # of an entry, where all of it is read
+_FUEL_PER_STATE = 1200  # to find what a new one can read
+_READ_IN_PARTS = (entries.JSON, entries.GEMMA, entries.BARE_KEY)
 _LONGEST_TOKEN = 24  # in bytes, of those that are worth looking for
 _MOST_STATES = 2**15  # about which anything is remembered
 _FURTHEST_FREE_STRING = 64  # states, in the search for one
@@ -28,8 +33,14 @@ _FURTHEST_FREE_STRING = 64  # states, in the search for one
 _PREFERRED = b'"]}<:>,1234567890abcdefghijklmnopqrstuvwxyz'
 _RANKS = [_PREFERRED.index(byte) if byte in _PREFERRED else 256 + byte for byte in range(256)]
 _RANKS[: ord("!")] = range(512, 512 + ord("!"))  # blanks and control characters come last
-# After these, different texts may mean the same: 1.0 and 1.00, or members in another order.
-_MAY_CONVERGE = b"0123456789,"
+_DIGITS = b"0123456789"
+_COMMA = ord(",")
+
+
+class Wanted(Enum):
+    PROOF = auto()  # only whether there is an escape
+    ANY = auto()
+    SHORTEST = auto()  # the program needs its distances
 
 
 class Escape(NamedTuple):
@@ -60,22 +71,31 @@ class Search:
         self._before_free_string: dict[StateId, bool] = {}
 
     def step(self, place: Place, byte: int) -> Place | None:
+        onward = self._follower.after_symbol(place, byte)
+        view = self._follower.views[(onward or place)[0]]
         self.fuel -= _FUEL_PER_STEP
+        if not onward or view.ending or (view.open and view.open[0][1] not in _READ_IN_PARTS):
+            self.fuel -= _FUEL_PER_BYTE * len(place[1])
         if self.fuel < 0:
             raise TooComplexError
-        return self._follower.after_symbol(place, byte)
+        return onward
 
     def next_bytes(self, state: StateId) -> NextBytes:
         if state not in self._next_bytes:
             if len(self._next_bytes) > _MOST_STATES:
                 self._next_bytes.clear()
+            self.fuel -= _FUEL_PER_STATE
             self._next_bytes[state] = self._find_next_bytes(state)
         return self._next_bytes[state]
 
-    def escape(self, start: Place, risks: list[Risk], *, shortest: bool) -> Escape | None:
-        """`risks` are those of the place. For the `shortest`, the program needs its distances."""
-        if self._is_safe(start, risks, shortest=shortest):
+    def escape(self, start: Place, risks: list[Risk], wanted: Wanted) -> Escape | None:
+        """`risks` are those of the place."""
+        is_proof = wanted is Wanted.PROOF
+        if self._is_safe(start, risks) or (is_proof and self.is_before_free_string(start[0])):
             return Escape(b"", start[0])
+        shortest = wanted is Wanted.SHORTEST
+        has_turned_back = False
+        longest = 0
         visited: set[Hashable] = set()
         newest_first = itertools.count(step=-1)
         queue: list[tuple[int, int, _Node]] = []
@@ -89,14 +109,19 @@ class Search:
         while queue:
             *_, (source, text, untried) = heapq.heappop(queue)
             push(_Node(source, text, untried[1:]))
+            has_turned_back |= len(text) < longest
+            longest = max(longest, len(text))
             place = self.step(source, untried[0])
             if place is None:
                 continue
             text += untried[:1]
             risks = list(self._follower.risks(place))
-            if self._is_safe(place, risks, shortest=shortest):
+            if self._is_safe(place, risks):
                 return Escape(text, place[0])
-            if untried[0] in _MAY_CONVERGE:
+            # Different texts may mean the same: 1.0 and 1.00, or members in another order.
+            is_in_number = untried[0] in _DIGITS and risks[0].lexeme[1] != entries.GROWING
+            if is_in_number or (untried[0] == _COMMA and has_turned_back):
+                self.fuel -= _FUEL_PER_BYTE * len(place[1])
                 meaning = _meaning(place, risks)
                 if meaning in visited:
                     continue
@@ -108,7 +133,7 @@ class Search:
         """The start of the shortest way to the end of the output, as far as any token reaches."""
         text = b""
         while len(text) < _LONGEST_TOKEN and self._table.status(place[0]) == INCOMPLETE:
-            escape = self.escape(place, list(self._follower.risks(place)), shortest=True)
+            escape = self.escape(place, list(self._follower.risks(place)), Wanted.SHORTEST)
             if escape is None:
                 break
             for byte in escape.text or self._bytes_to_try(place, [], shortest=True)[:1]:
@@ -137,9 +162,9 @@ class Search:
             self._before_free_string[start] = is_found
         return self._before_free_string[start]
 
-    def _is_safe(self, place: Place, risks: list[Risk], *, shortest: bool) -> bool:
+    def _is_safe(self, place: Place, risks: list[Risk]) -> bool:
         """An entry that may end here is no repeat, or its threads would have been dropped."""
-        if not risks or (not shortest and self.is_before_free_string(place[0])):
+        if not risks:
             return True
         ending = [index for index, _, _ in self._follower.views[place[0]].ending]
         return all(risk.scope in ending for risk in risks)
@@ -157,6 +182,10 @@ class Search:
                 is_new = not (seen.first_from(longer) or b"").startswith(longer)
                 if is_new and byte not in entries.SPECIAL[notation]:
                     return bytes([byte]) + in_order.replace(bytes([byte]), b"")
+        if len(in_order) > 1 and in_order.isalnum():
+            # With a fixed choice, such as always `false`, it could follow one entry to its end.
+            first = zlib.crc32(place[1]) % len(in_order)
+            return in_order[first:] + in_order[:first]
         return in_order
 
     def _least_length(self, node: _Node) -> int:

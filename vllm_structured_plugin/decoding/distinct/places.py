@@ -41,7 +41,7 @@ class Follower:
         self._has_punctuation = branches.of(table.vocabulary).has_punctuation
         # An entry is read when it may end, and again when it does.
         self._latest_read = (-1, b"")
-        self._latest_entry = Entry(b"", [])
+        self._latest_entry = Entry(b"", [], frozenset())
 
     def start(self, state: StateId) -> Place:
         """For a state at which no entry has been written."""

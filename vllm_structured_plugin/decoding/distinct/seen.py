@@ -2,95 +2,141 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
+from bisect import bisect_left, insort
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from vllm_structured_plugin.program import entries
-from vllm_structured_plugin.program.entries import WHOLE, Lexeme
+from vllm_structured_plugin.program.entries import WHOLE, Label, Lexeme, Position
 
 _BETWEEN_LEXEMES: Lexeme = (b"", WHOLE)
+_ALL = -1
 
 
 class Entry(NamedTuple):
     value: bytes
     lexemes: list[bytes]
+    labels: frozenset[Label]
 
     @staticmethod
     def of(notation: int, text: bytes) -> Entry:
         lexemes = entries.whole_lexemes(notation, text)
-        return Entry(entries.value_of(lexemes), lexemes)
+        labels = []
+        position = None
+        for lexeme in lexemes:
+            label, position = entries.label_of(lexeme, position)
+            if label:
+                labels.append(label)
+        return Entry(entries.value_of(lexemes), lexemes, frozenset(labels))
+
+
+class _Reading(NamedTuple):
+    """Of an open entry, as far as it is at risk."""
+
+    lexeme_count: int
+    position: Position
+    alike: int  # a bit for each earlier entry that has all its labels
+
+
+_UNREAD = _Reading(0, None, _ALL)
+
+
+class _Store:
+    """Entries, each known by its ordinal."""
+
+    def __init__(self) -> None:
+        self.ordinals: dict[bytes, int] = {}  # by value
+        self.lexemes: list[bytes] = []  # sorted, each once
+        self.first_holder: dict[bytes, int] = {}  # of each lexeme
+        self.holders: dict[Label, int] = {}  # a bit for each
+        self._entries: list[Entry] = []
+
+    def append(self, entry: Entry) -> None:
+        ordinal = self.ordinals[entry.value] = len(self._entries)
+        self._entries.append(entry)
+        for lexeme in entry.lexemes:
+            if lexeme not in self.first_holder:
+                self.first_holder[lexeme] = ordinal
+                insort(self.lexemes, lexeme)
+        for label in entry.labels:
+            self.holders[label] = self.holders.get(label, 0) | 1 << ordinal
+
+    def cut_to(self, count: int) -> None:
+        while len(self._entries) > count:
+            entry = self._entries.pop()
+            ordinal = self.ordinals.pop(entry.value)
+            for lexeme in entry.lexemes:
+                if self.first_holder.get(lexeme) == ordinal:
+                    del self.first_holder[lexeme]
+                    del self.lexemes[bisect_left(self.lexemes, lexeme)]
+            for label in entry.labels:
+                self.holders[label] ^= 1 << ordinal
 
 
 class Seen:
     """It never changes, so a draft or a search may take it any way, and a rollback is free.
 
     To copy it for each entry would take quadratic time. So all versions share the entries that
-    `settled` has stored, and each knows how many of those are its own. A rollback leaves lexemes
-    behind, which only makes an entry seem at risk for longer.
+    `settled` has stored, and each knows how many of those are its own.
     """
 
-    __slots__ = ("_count", "_lexemes", "_ordinals", "longest", "most_lexemes", "recent")
+    __slots__ = ("_count", "_readings", "_store", "longest", "most_lexemes", "recent")
 
-    def __init__(self) -> None:
-        self._ordinals: dict[bytes, int] = {}  # of the stored values
-        self._lexemes: list[bytes] = []  # of those, sorted, each once
-        self._count = 0
+    def __init__(self, store: _Store, count: int, most_lexemes: int, longest: int) -> None:
+        self._store = store
+        self._count = count
         self.recent: tuple[Entry, ...] = ()  # not stored yet
-        self.most_lexemes = 0  # in one entry; 0 if there is none
-        self.longest = 0  # of the lexemes
+        self.most_lexemes = most_lexemes  # in one entry; 0 if there is none
+        self.longest = longest  # of the lexemes
+        # Ever longer starts of the latest text, so that a long entry is not read anew at each byte.
+        self._readings: list[tuple[bytes, _Reading]] = []
 
     def holds(self, value: bytes) -> bool:
-        if self._ordinals.get(value, self._count) < self._count:
+        if self._store.ordinals.get(value, self._count) < self._count:
             return True
         return bool(self.recent) and any(entry.value == value for entry in self.recent)
 
     def adding(self, entry: Entry) -> Seen:
-        grown = self._copy()
+        most_lexemes = max(self.most_lexemes, len(entry.lexemes))
+        longest = max(self.longest, *map(len, entry.lexemes), 0)
+        grown = Seen(self._store, self._count, most_lexemes, longest)
         grown.recent = (*self.recent, entry)
-        grown.most_lexemes = max(self.most_lexemes, len(entry.lexemes))
-        grown.longest = max(self.longest, *map(len, entry.lexemes), 0)
         return grown
 
     def settled(self) -> Seen:
         """The same entries, all stored. Versions that went another way must not be used again."""
-        stored = self._copy()
-        if self._count == 0:  # every new scope starts from one object
-            stored._ordinals = {}
-            stored._lexemes = []
-        ordinals = stored._ordinals
-        known = stored._lexemes
-        while len(ordinals) > self._count:
-            ordinals.popitem()
-        for value, lexemes in self.recent:
-            ordinals.setdefault(value, len(ordinals))
-            for lexeme in lexemes:
-                index = bisect_left(known, lexeme)
-                if index == len(known) or known[index] != lexeme:
-                    known.insert(index, lexeme)
-        stored._count = len(ordinals)
-        return stored
+        store = self._store if self._count else _Store()  # every new scope starts from one object
+        store.cut_to(self._count)
+        for entry in self.recent:
+            if entry.value not in store.ordinals:
+                store.append(entry)
+        return Seen(store, len(store.ordinals), self.most_lexemes, self.longest)
 
     def risk(self, notation: int, text: bytes) -> Lexeme | None:
         """The last lexeme of an open entry. None if the entry differs from these, come what may."""
-        left = self.most_lexemes
-        if left == 0:
+        if self.most_lexemes == 0:
             return None
-        last = _BETWEEN_LEXEMES
-        for last in entries.lexemes(notation, text):
-            spelling, known = last
-            nearest = self.first_from(spelling)
-            if left == 0 or nearest is None or not nearest.startswith(spelling):
+        readings = self._readings
+        while readings and not text.startswith(readings[-1][0]):
+            readings.pop()
+        start, reading = readings[-1] if readings else (b"", _UNREAD)
+        length = entries.last_break(notation, text, len(start))
+        if length > len(start):
+            found = self._read_on(reading, notation, text[len(start) : length])
+            if found is None:
                 return None
-            if known == WHOLE and nearest != spelling:
-                return None
-            left -= 1
-        return last
+            reading, _ = found
+            readings.append((text[:length], reading))
+        found = self._read_on(reading, notation, text[length:])
+        return found[1] if found else None
 
     def first_from(self, lowest: bytes) -> bytes | None:
         """The first lexeme, in the order of bytes, that is not below this one."""
-        index = bisect_left(self._lexemes, lowest)
-        first = self._lexemes[index] if index < len(self._lexemes) else None
+        lexemes = self._store.lexemes
+        index = bisect_left(lexemes, lowest)
+        while index < len(lexemes) and self._store.first_holder[lexemes[index]] >= self._count:
+            index += 1
+        first = lexemes[index] if index < len(lexemes) else None
         for entry in self.recent:
             for lexeme in entry.lexemes:
                 if lexeme >= lowest and (first is None or lexeme < first):
@@ -107,15 +153,30 @@ class Seen:
             yield lexeme[len(start)]
             byte = lexeme[len(start)] + 1
 
-    def _copy(self) -> Seen:
-        """Without the recent entries."""
-        copy = Seen()
-        copy._ordinals = self._ordinals
-        copy._lexemes = self._lexemes
-        copy._count = self._count
-        copy.most_lexemes = self.most_lexemes
-        copy.longest = self.longest
-        return copy
+    def _read_on(
+        self, reading: _Reading, notation: int, text: bytes
+    ) -> tuple[_Reading, Lexeme] | None:
+        count, position, alike = reading
+        last = _BETWEEN_LEXEMES
+        for last in entries.lexemes(notation, text):
+            spelling, known = last
+            count += 1
+            nearest = self.first_from(spelling)
+            if count > self.most_lexemes or nearest is None or not nearest.startswith(spelling):
+                return None
+            if known == WHOLE:
+                label, position = entries.label_of(spelling, position)
+                if label:
+                    alike &= self._holders(label)
+                if nearest != spelling or not alike:
+                    return None
+        return _Reading(count, position, alike), last
+
+    def _holders(self, label: Label) -> int:
+        holders = self._store.holders.get(label, 0) & (1 << self._count) - 1
+        for ordinal, entry in enumerate(self.recent, self._count):
+            holders |= (label in entry.labels) << ordinal
+        return holders
 
 
-NOTHING_SEEN = Seen()
+NOTHING_SEEN = Seen(_Store(), count=0, most_lexemes=0, longest=0)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from vllm_structured_plugin.decoding.cursor import PADDING
 from vllm_structured_plugin.decoding.distinct import branches
 from vllm_structured_plugin.decoding.distinct.branches import Ban, Branch
-from vllm_structured_plugin.decoding.distinct.escapes import Escape, Search
+from vllm_structured_plugin.decoding.distinct.escapes import Escape, Search, Wanted
 from vllm_structured_plugin.decoding.distinct.places import Follower, Place, Risk
 from vllm_structured_plugin.decoding.distinct.suspects import Suspects
 from vllm_structured_plugin.decoding.mirror import RequestRows
@@ -117,6 +117,7 @@ class Watcher:
     def _try(self, root: Branch, start: Place, risks: list[Risk] | None, found: Narrowing) -> None:
         """Ban the tokens of the trie that are stuck. With `risks`, look only where those last."""
         is_limited = has_budget(found.tokens_left)
+        wanted = Wanted.ANY if is_limited else Wanted.PROOF
         is_exhaustive = risks is None
         # Each has the table's own state too, which keeps the threads that a repeat has ended.
         pending = [(root, start, start[0], risks, Escape(b"", start[0]))]
@@ -133,25 +134,32 @@ class Watcher:
                 if left and known.text and known.text[0] == byte:
                     escape = Escape(known.text[1:], known.state)
                 else:
-                    escape = place and self._search.escape(place, left, shortest=is_limited)
+                    escape = place and self._search.escape(place, left, wanted)
                 if not place or not escape:
                     found.bans.append(branch.ban_of_all)
                     continue
                 target = self._table.step(unaware, byte)
                 if byte in gap:  # hundreds of tokens differ only in their white space
-                    branch, place, target = branch.past_blanks, source, unaware
-                if is_limited and branch.own_tokens and not self._fits(escape, found.tokens_left):
+                    branch = branch.past_blanks
+                if is_limited and branch.own_tokens and not self._fits(place, escape, found):
                     found.bans.append(branch.ban_of_own)
                     found.is_steered = True
+                if byte in gap:
+                    place, target = source, unaware
                 if is_exhaustive or target != place[0]:
                     pending.append((branch, place, target, None, escape))
                 elif left:
                     pending.append((branch, place, target, left, escape))
 
-    def _fits(self, escape: Escape, tokens_left: int) -> bool:
-        """After one more token."""
-        needed = len(self._branches.spell(escape.text)) + self._table.tokens_needed(escape.state)
-        return needed < tokens_left
+    def _fits(self, place: Place, escape: Escape, found: Narrowing) -> bool:
+        """After one more token. The shortest escape is dear, so it is found only if it matters."""
+        if 2 * self._tokens_needed(escape) + _RESERVE < found.tokens_left:
+            return True
+        shortest = self._search.escape(place, list(self.follower.risks(place)), Wanted.SHORTEST)
+        return self._tokens_needed(shortest or escape) < found.tokens_left
+
+    def _tokens_needed(self, escape: Escape) -> int:
+        return len(self._branches.spell(escape.text)) + self._table.tokens_needed(escape.state)
 
 
 def _worth_trying(candidates: frozenset[int], risks: list[Risk] | None) -> list[int]:
