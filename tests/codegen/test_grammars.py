@@ -64,7 +64,7 @@ def test_grammars_as_people_write_them(core, grammar, good, bad):
         ("", "Lark"),
         ('start: "a"\n  | ("b"', "line 2: this bracket is never closed"),
         ("start: A\n%import other.A", 'line 2: only terminals of "common"'),
-        ("start: /a(?!b)/", "line 1: a regex must match some text, and cannot look around"),
+        ("start: /a(?!b)/", "line 1: a regex must match some text, and have no look-around"),
         ("root ::= !<no_such_token>", "<no_such_token>, which is no token"),
     ],
 )
