@@ -7,6 +7,7 @@ import pytest
 
 from vllm_structured_plugin.cli.main import main
 from vllm_structured_plugin.config import PER_REQUEST, Options
+from vllm_structured_plugin.integration.shared import messages
 
 DOCS = Path(__file__).parent.parent / "docs"
 # Add to these; never take away.
@@ -14,6 +15,8 @@ FOR_A_REQUEST = {
     "schema_reading": "literal",
     "on_unsupported": "refuse",
     "finish_within_budget": True,
+    "answer_share": 0.5,
+    "end_loops": True,
     "max_whitespace": 0,
     "strict_key_order": False,
     "any_key_order": True,
@@ -36,7 +39,12 @@ def test_the_options():
     assert documented("For the server or one request") == list(FOR_A_REQUEST) == list(PER_REQUEST)
     assert documented("For the server only") == FOR_THE_SERVER
     assert list(Options.model_fields) == [*FOR_A_REQUEST, *FOR_THE_SERVER]
-    assert Options.parse(FOR_A_REQUEST) == Options().for_request(FOR_A_REQUEST) != Options()
+    for options in (Options.parse(FOR_A_REQUEST), Options().for_request(FOR_A_REQUEST)):
+        assert options.model_dump() == {**Options().model_dump(), **FOR_A_REQUEST}
+
+
+def test_the_marks():
+    assert messages.MARKS == ("finish_within_budget", "end_loops")
 
 
 def test_the_flags_of_check(capsys):

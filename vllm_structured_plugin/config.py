@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, PrivateAttr, ValidationError
 
 from vllm_structured_plugin.compile_limits import Limits
-from vllm_structured_plugin.constraint import DEFAULT_MAX_WHITESPACE
+from vllm_structured_plugin.constraint import DEFAULT_MAX_WHITESPACE, LoopEnding
 from vllm_structured_plugin.errors import OptionError, excerpt
 
 BACKEND = "structured_plugin"
@@ -19,6 +19,8 @@ PER_REQUEST = (
     "schema_reading",
     "on_unsupported",
     "finish_within_budget",
+    "answer_share",
+    "end_loops",
     "max_whitespace",
     "strict_key_order",
     "any_key_order",
@@ -38,6 +40,8 @@ class Options(BaseModel):
     # Unset, only tools that are not strict are relaxed.
     on_unsupported: Literal["refuse", "relax"] | None = None
     finish_within_budget: bool = False
+    answer_share: float = Field(default=0.25, ge=0, le=1)
+    end_loops: bool = False
     max_whitespace: int = Field(default=DEFAULT_MAX_WHITESPACE, ge=0, le=2**20)
     # Unset, it follows `schema_reading`.
     strict_key_order: bool | None = None
@@ -55,6 +59,15 @@ class Options(BaseModel):
     max_reference_depth: int = Field(default=512, ge=1, le=5000)
     max_choices: int = Field(default=100_000, ge=1, le=_INT32_MAX)
     max_expanded_size: int = Field(default=1_000_000, ge=1, le=_INT32_MAX)
+
+    _set_by_request: frozenset[str] = PrivateAttr(default=frozenset())
+
+    @property
+    def loop_ending(self) -> LoopEnding:
+        if not self.end_loops:
+            return LoopEnding.OFF
+        is_asked_for = "end_loops" in self._set_by_request
+        return LoopEnding.REQUIRED if is_asked_for else LoopEnding.IF_POSSIBLE
 
     @property
     def compile_cache_bytes(self) -> int:
@@ -103,9 +116,13 @@ class Options(BaseModel):
             if name in _FLAGS and value in (0, 1):
                 value = bool(value)  # over HTTP, `true` arrives as 1
             given[name] = value
+        if not given:
+            return self
         if "strict_key_order" in given:  # the request's own choice outranks the server's
             given.setdefault("any_key_order", False)
-        return self._with(given) if given else self
+        options = self._with(given)
+        options._set_by_request = frozenset(given)
+        return options
 
     def _with(self, given: Mapping[str, object]) -> Options:
         for name, value in given.items():
@@ -146,6 +163,8 @@ def _allowed_values(name: str) -> str:
             return " or ".join(f'"{choice}"' for choice in choices)
         case {"type": "integer", "minimum": low, "maximum": high}:
             return f"an integer from {low:,} to {high:,}"
+        case {"type": "number", "minimum": low, "maximum": high}:
+            return f"a number from {low} to {high}"
         case {"type": "number", "exclusiveMinimum": 0}:
             return "a positive number"
     raise NotImplementedError(f'There are no words for the values of "{name}".')

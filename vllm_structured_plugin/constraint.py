@@ -35,6 +35,14 @@ class KeyOrder(Enum):
     ANY = auto()
 
 
+class LoopEnding(Enum):
+    """Whether `end_loops` is applied, and what becomes of a constraint that it cannot serve."""
+
+    OFF = auto()
+    IF_POSSIBLE = auto()  # it is the server's default, so it is skipped
+    REQUIRED = auto()  # the request has asked for it, and is refused
+
+
 @dataclass(frozen=True)
 class JsonStyle:
     """The settings that bear on how a JSON Schema is read and its instances are spelled."""
@@ -76,11 +84,12 @@ class Constraint:
     text: str  # JSON for a schema, a list of choices or a structural tag
     style: JsonStyle = JsonStyle()
     steerable: bool = False  # whether `finish_within_budget` will be applied to it
+    loop_ending: LoopEnding = LoopEnding.OFF
 
     @cached_property
     def key(self) -> bytes:
         """Stands for all the fields, so that a cache need not keep the text."""
-        settings = repr((self.kind, self.style, self.steerable))
+        settings = repr((self.kind, self.style, self.steerable, self.loop_ending))
         return hashlib.sha256(self._text_hash + settings.encode()).digest()
 
     @property

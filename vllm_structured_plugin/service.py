@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import weakref
-from functools import cached_property
+from functools import cached_property, partial
 from threading import RLock
 
 from vllm_structured_plugin.compile.compiled import Compiled
 from vllm_structured_plugin.compile.compiler import Compiler
 from vllm_structured_plugin.config import Options
+from vllm_structured_plugin.decoding import answer_room
 from vllm_structured_plugin.decoding.cursor import Cursor
 from vllm_structured_plugin.decoding.families import Family
 from vllm_structured_plugin.decoding.library_cursor import LibraryCursor, time_limit
 from vllm_structured_plugin.decoding.table_cursor import TableCursor
 from vllm_structured_plugin.errors import refusal
+from vllm_structured_plugin.program.instructions import UNLIMITED
 from vllm_structured_plugin.program.program import Program
 from vllm_structured_plugin.stats import Stats
 from vllm_structured_plugin.table.table import Table
@@ -79,6 +81,17 @@ class Service:
             reason = '"finish_within_budget" cannot plan an output this long. Set it to false.'
             raise refusal("budget", reason)
         return compiled.tokens_needed
+
+    def most_tokens(self, compiled: Compiled) -> int:
+        """That an output of a steerable constraint has use for. UNLIMITED if it is not small."""
+        if compiled.most_tokens is None:
+            assert isinstance(compiled.target, Program)
+            with self.side_lock:
+                table = self.side_table
+                cursor = TableCursor(table, compiled.target, frozenset({self.vocabulary.eos}))
+                measure = partial(answer_room.most_tokens, table)
+                compiled.most_tokens = cursor.ask(measure, if_failed=UNLIMITED)
+        return compiled.most_tokens
 
     def check_budget(self, compiled: Compiled, budget: int, to_end_reasoning: int = 0) -> None:
         needed = self.tokens_needed(compiled) + to_end_reasoning

@@ -19,7 +19,7 @@ from vllm_structured_plugin.codegen import (
     tool_calls,
 )
 from vllm_structured_plugin.compile_limits import Limits
-from vllm_structured_plugin.constraint import Change, Constraint, JsonStyle
+from vllm_structured_plugin.constraint import Change, Constraint, JsonStyle, LoopEnding
 from vllm_structured_plugin.engines.matcher import LibraryName
 from vllm_structured_plugin.errors import Problem, RefusalError, over_limit, refusal
 from vllm_structured_plugin.json_types import Json
@@ -33,10 +33,6 @@ from vllm_structured_plugin.schema import export
 # The closing quote is optional and nothing backtracks, so that broken JSON takes linear time too.
 _JSON_STRING = re.compile(r'"(?:[^"\\]+|\\.)*+"?', re.DOTALL)
 _BRACKET = re.compile(r"[][{}]")
-_NOT_STEERABLE = (
-    '"finish_within_budget" does not work with the grammars and structural tags that only '
-    "llguidance or xgrammar reads. Set it to false for this request."
-)
 
 
 @dataclass(frozen=True)
@@ -73,11 +69,14 @@ def translate(constraint: Constraint, limits: Limits) -> Translation:
         raise with_field_name(constraint, broken) from None
     except RefusalError as error:
         raise with_field_name(constraint, error) from None
-    if not constraint.steerable:
-        return translation
     if isinstance(translation.target, Source):
-        raise refusal("unsupported", _NOT_STEERABLE)
-    return replace(translation, target=distances.measured(translation.target))
+        if constraint.steerable:
+            raise _needs_table("finish_within_budget")
+        if constraint.loop_ending is LoopEnding.REQUIRED:
+            raise _needs_table("end_loops")
+    elif constraint.steerable or constraint.loop_ending is not LoopEnding.OFF:
+        return replace(translation, target=distances.measured(translation.target))
+    return translation
 
 
 def with_field_name(constraint: Constraint, error: RefusalError) -> RefusalError:
@@ -219,6 +218,14 @@ def _parse_json(text: str, limits: Limits) -> Json:
         return json.loads(text)
     except ValueError as error:
         raise refusal("invalid", f"is not valid JSON: {error}.") from None
+
+
+def _needs_table(option: str) -> RefusalError:
+    reason = (
+        f'"{option}" does not work with the grammars and structural tags that only llguidance or '
+        "xgrammar reads. Set it to false for this request."
+    )
+    return refusal("unsupported", reason)
 
 
 def _too_deep(limits: Limits) -> RefusalError:

@@ -220,6 +220,16 @@ class TableCursor(Cursor):
             and self._tokens == other._tokens
         )
 
+    def state_after(self, length: int) -> StateId:
+        """After that many of its tokens. Only for a question that is passed to `ask`."""
+        later = len(self._tokens) - length
+        if later <= len(self._trail):
+            return self._trail[-later] if later else self.state
+        state = self.table.start(self.program, self.ends)  # a clear has taken the trail
+        for token in self._tokens[:length]:
+            state = self.table.advance(state, token)
+        return state
+
     def jump_to(self, state: StateId) -> None:
         """In place of `accept`, for a caller that walks the table itself and never rolls back."""
         assert not self._tokens, "a rollback would replay these tokens, and miss the jump"

@@ -17,10 +17,10 @@ def sent(message):
     return MsgpackDecoder(type(message)).decode(MsgpackEncoder().encode(message))
 
 
-@pytest.mark.parametrize(("steered", "shown"), [(False, '"é\n'), (True, "finish_within_budget")])
-def test_a_stop_string_arrives_with_the_reason_to_show(steered, shown):
+@pytest.mark.parametrize(("mark", "shown"), [(None, '"é\n'), ("end_loops", "end_loops")])
+def test_a_stop_string_arrives_with_the_reason_to_show(mark, shown):
     hit = Hit('"é\n', 2, 97)
-    output = EngineCoreOutput("id", [1], stop_reason=messages.pack(hit, steered=steered))
+    output = EngineCoreOutput("id", [1], stop_reason=messages.pack(hit, mark))
     arrived = messages.unpack(sent(output).stop_reason)
     assert arrived.hit == hit
     assert arrived.stop_reason == shown

@@ -39,6 +39,9 @@ class Ban(NamedTuple):
     def apply(self, row: Row) -> None:
         row[self.words] &= self.kept_bits
 
+    def lift(self, row: Row) -> None:
+        row[self.words] |= ~self.kept_bits
+
 
 class Branch:
     """The tokens that begin with the same `depth` bytes: a span of a sorted list."""

@@ -37,7 +37,7 @@ class PluginBackend(StructuredOutputBackend):
         service = self.service
         if request_type == StructuredOutputOptions.JSON_OBJECT:
             grammar_spec = params.ANY_OBJECT
-        options = service.options.for_request({"finish_within_budget": False})
+        options = service.options.for_request({"finish_within_budget": False, "end_loops": False})
         constraint = params.build(_KINDS[request_type], grammar_spec, self.config, options)
         compiled = service.compiler.submit(constraint).result()
         ends = frozenset(stop_token_ids or ())

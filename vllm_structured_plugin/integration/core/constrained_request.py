@@ -7,8 +7,8 @@ In each step the scheduler reaches these methods, in this order:
 3. `check_stop`, once for each sampled token;
 4. `accept`, once, with those tokens. Only this sets a stop reason of ours.
 
-A *plain* request has no stop strings, ordinary end tokens, bans, reasoning or budget. Most are
-plain, and for speed they skip 2 and 3.
+A *plain* request has no stop strings, ordinary end tokens, bans, reasoning, budget or `end_loops`.
+Most are plain, and for speed they skip 2 and 3.
 """
 
 from __future__ import annotations
@@ -19,7 +19,8 @@ from typing import TYPE_CHECKING
 from vllm.v1.request import Request, RequestStatus
 
 from vllm_structured_plugin.decoding.cursor import Cursor
-from vllm_structured_plugin.decoding.fill import ReasoningPlan
+from vllm_structured_plugin.decoding.fill import NOT_REASONING, ReasoningPlan
+from vllm_structured_plugin.decoding.loops.breaker import Breaker
 from vllm_structured_plugin.decoding.mirror import RequestRows
 from vllm_structured_plugin.decoding.stop_strings import Hit, StopStrings
 from vllm_structured_plugin.integration.core import sampler_bans
@@ -29,6 +30,7 @@ from vllm_structured_plugin.integration.shared.grammar import PluginGrammar
 from vllm_structured_plugin.stats import Stats
 
 if TYPE_CHECKING:
+    import torch
     from vllm.sampling_params import SamplingParams
 
 StopCheck = Callable[[Request, int], bool]  # vLLM's `check_stop`
@@ -50,7 +52,7 @@ def constrained(request: Request) -> ConstrainedRequest | None:
 class ConstrainedRequest(PluginGrammar):
     """vLLM's request holds it as its grammar, and is passed to each method to avoid a cycle."""
 
-    __slots__ = ("adjusts_rows", "checks_stops", "cursor", "is_plain")  # as in `Cursor`
+    __slots__ = ("adjusts_rows", "breaker", "checks_stops", "cursor", "is_plain")  # as in `Cursor`
 
     def __init__(
         self,
@@ -58,6 +60,7 @@ class ConstrainedRequest(PluginGrammar):
         params: SamplingParams,
         stats: Stats,
         reasoning: ReasoningPhase | None,
+        breaker: Breaker | None,
         *,
         has_budget: bool,
     ) -> None:
@@ -65,6 +68,8 @@ class ConstrainedRequest(PluginGrammar):
         self._params = params
         self._stats = stats
         self._reasoning = reasoning  # until the step in which it ends
+        self._was_reasoning_cut = False
+        self.breaker = breaker
         self._has_budget = has_budget
         self._bans = sampler_bans.take_over(params, cursor)
         self._stop_strings = StopStrings(params.stop, cursor) if params.stop else None
@@ -76,6 +81,16 @@ class ConstrainedRequest(PluginGrammar):
         self._hit: Hit | None = None
 
         self._choose_path()
+
+    def rollback(self, num_tokens: int) -> None:
+        super().rollback(num_tokens)
+        if self.breaker:
+            self.breaker.rollback()
+
+    def fill_bitmask(self, bitmask: torch.Tensor, batch_index: int) -> None:
+        super().fill_bitmask(bitmask, batch_index)
+        if self.breaker:
+            self.breaker.narrow_next(bitmask[batch_index].numpy())
 
     def trim_drafts(self, request: Request, drafts: list[int]) -> list[int]:
         """Drop the drafts that follow an invalid one."""
@@ -95,9 +110,12 @@ class ConstrainedRequest(PluginGrammar):
         return self._reasoning.plan(request, drafts) if self._reasoning else None
 
     def adjust_rows(self, request: Request, rows: RequestRows, plan: ReasoningPlan | None) -> None:
-        """Change the filled rows, as reasoning and the sampler's bans require."""
+        """Change the filled rows, as reasoning, loops and the sampler's bans require."""
         if self._reasoning and plan:
             self._reasoning.narrow(request, rows, plan.first_masked)
+        if self.breaker and self.breaker.is_due(len(rows.drafts)):
+            first_fed, first_masked, _ = plan or NOT_REASONING
+            self.breaker.narrow(rows, first_fed, first_masked)
         if self._bans:
             # In reasoning an ordinary end token is only text, unless the answer may be empty.
             free_rows = plan.first_masked if plan and not self.cursor.is_complete else 0
@@ -124,7 +142,9 @@ class ConstrainedRequest(PluginGrammar):
         if stops and request.status == RequestStatus.FINISHED_STOPPED:
             if was_complete or cursor.is_finished:
                 return True
-            stops = _overrule_stop_token(request, status, max_model_len)
+            stops = _overrule_stop(request, status, max_model_len)
+        elif stops and request.status == RequestStatus.FINISHED_REPETITION and self._ends_loops:
+            stops = _overrule_stop(request, status, max_model_len)
         if is_early_end(token, cursor):  # it only ends reasoning, and is not in the text
             return stops
 
@@ -144,19 +164,30 @@ class ConstrainedRequest(PluginGrammar):
         if self._was_rejected or not self._feed(request, unfed):
             return self._fail(request)
         if self._reasoning and self._reasoning.has_ended:
+            self._was_reasoning_cut = self._reasoning.was_cut
             self._reasoning = None
             self._choose_path()
         if request.is_finished():
             self._set_stop_reason(request)
         return True
 
+    @property
+    def _ends_loops(self) -> bool:
+        """Whether a repeat is the breaker's to end. Before and after the answer, vLLM ends it."""
+        is_reasoning = self._reasoning is not None and not self._reasoning.has_ended
+        return self.breaker is not None and not is_reasoning and not self.cursor.is_finished
+
     def _choose_path(self) -> None:
         """Keep the request off the slower paths, unless it needs them."""
         # Special end tokens need no check: the masks see to them.
         has_ordinary_ends = not self.cursor.ends <= self.cursor.vocabulary.special
-        self.checks_stops = bool(self._reasoning or self._stop_strings or has_ordinary_ends)
+        overrules_repeats = self.breaker and self._params.repetition_detection
+        self.checks_stops = bool(
+            self._reasoning or self._stop_strings or has_ordinary_ends or overrules_repeats
+        )
         self.adjusts_rows = bool(self._reasoning or self._bans)
-        self.is_plain = not (self.checks_stops or self.adjusts_rows or self._has_budget)
+        may_be_marked = self._has_budget or self.breaker
+        self.is_plain = not (self.checks_stops or self.adjusts_rows or may_be_marked)
 
     def _feed(self, request: Request, tokens: list[int]) -> bool:
         if tokens and self._reasoning and not self._reasoning.has_ended:
@@ -178,13 +209,22 @@ class ConstrainedRequest(PluginGrammar):
 
     def _set_stop_reason(self, request: Request) -> None:
         is_whole = request.status == RequestStatus.FINISHED_STOPPED or self.cursor.is_finished
-        is_steered = is_whole and self.cursor.was_steered
-        if is_steered:
-            self._stats.count("outputs_steered")
+        mark = self._mark() if is_whole else None
         if self._hit:
-            request.stop_reason = messages.pack(self._hit, steered=is_steered)
-        elif is_steered:
-            request.stop_reason = messages.STEERED
+            request.stop_reason = messages.pack(self._hit, mark)
+        elif mark:
+            request.stop_reason = mark
+
+    def _mark(self) -> str | None:
+        """Counts each way in which the output was shortened. The budget's mark comes first."""
+        mark = None
+        if self.breaker and self.breaker.has_closed_a_loop():
+            self._stats.count("outputs_with_loops_ended")
+            mark = messages.LOOP_ENDED
+        if self.cursor.was_steered or self._was_reasoning_cut:
+            self._stats.count("outputs_steered")
+            mark = messages.STEERED
+        return mark
 
     def _fail(self, request: Request) -> bool:
         if self._bans and self._bans_left_nothing:
@@ -196,8 +236,8 @@ class ConstrainedRequest(PluginGrammar):
         return False
 
 
-def _overrule_stop_token(request: Request, status: RequestStatus, max_model_len: int) -> bool:
-    """Undo vLLM's stop at a token that is only text here. True if a limit stops it anyway."""
+def _overrule_stop(request: Request, status: RequestStatus, max_model_len: int) -> bool:
+    """Undo vLLM's stop, which would cut the output. True if a limit stops it anyway."""
     is_at_limit = (
         request.num_tokens >= max_model_len or request.num_output_tokens >= request.max_tokens
     )

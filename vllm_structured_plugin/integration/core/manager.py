@@ -20,10 +20,13 @@ from vllm.v1.structured_output.utils import strip_speculative_padding
 
 from vllm_structured_plugin.compile.parcel import Parcel
 from vllm_structured_plugin.config import BACKEND
+from vllm_structured_plugin.decoding import answer_room
 from vllm_structured_plugin.decoding.buffers import Buffers
 from vllm_structured_plugin.decoding.cursor import Cursor, Unconstrained
 from vllm_structured_plugin.decoding.families import Family
 from vllm_structured_plugin.decoding.fill import Filler, Step
+from vllm_structured_plugin.decoding.loops.breaker import Breaker
+from vllm_structured_plugin.decoding.loops.repeats import Thresholds
 from vllm_structured_plugin.decoding.table_cursor import TableCursor
 from vllm_structured_plugin.device.step import MaskStep
 from vllm_structured_plugin.errors import OptionError, RefusalError
@@ -146,6 +149,8 @@ class PluginManager(StructuredOutputManager):
                 to_adjust.append((len(cursors), request, ours))
                 if plan := ours.plan_reasoning(request, drafts):
                     step.reasoning[len(cursors)] = plan
+            elif ours.breaker and ours.breaker.is_due(len(drafts)):
+                to_adjust.append((len(cursors), request, ours))
             cursors.append(ours.cursor)
 
         self._filler.fill(step)
@@ -204,21 +209,30 @@ class PluginManager(StructuredOutputManager):
         params = _params(request)
         compiled = submitted.compiling.result()
         budget = None
-        answer_tokens = None
         if submitted.options.finish_within_budget:
             max_model_len = self.vllm_config.model_config.max_model_len
             budget = token_budget(request.max_tokens, request.num_prompt_tokens, max_model_len)
-            answer_tokens = service.tokens_needed(compiled)
         ends = frozenset({*params.all_stop_token_ids, *params.stop_token_ids_set})
         cursor = service.cursor(compiled, service.table, ends, budget, self._family_of(request))
-        phase = reasoning.begin(self, request, cursor, answer_tokens)
+        phase = reasoning.begin(self, request, cursor)
         if budget is not None:
             to_end_reasoning = phase.marker_tokens.shortest_reasoning() if phase else 0
             service.check_budget(compiled, budget, to_end_reasoning)
+            if phase:
+                phase.answer_tokens = answer_room.tokens_to_keep(
+                    submitted.options.answer_share,
+                    budget,
+                    closer=len(phase.marker_tokens.closer),
+                    shortest=service.tokens_needed(compiled),
+                    longest=service.most_tokens(compiled),
+                )
+        breaker = None
+        if submitted.options.end_loops and isinstance(cursor, TableCursor):
+            breaker = Breaker(cursor, _thresholds(params))
         if selection.drafts_from_grammar(self.vllm_config):
             messages.attach_drafting(params, _drafting(request, cursor, phase))
         return ConstrainedRequest(
-            cursor, params, service.stats, phase, has_budget=budget is not None
+            cursor, params, service.stats, phase, breaker, has_budget=budget is not None
         )
 
     def _family_of(self, request: Request) -> Family | None:
@@ -264,6 +278,15 @@ def _drafting(
     return messages.Drafting(
         cursor.program, cursor.ends, is_reasoning, structured.reasoning_parser_kwargs
     )
+
+
+def _thresholds(params: SamplingParams) -> Thresholds:
+    """A `max_pattern_size` of 0 is how vLLM says that there are no settings."""
+    given = params.repetition_detection
+    if given is None or given.max_pattern_size == 0:
+        return Thresholds()
+    shortest_period = max(given.min_pattern_size, 1)
+    return Thresholds(shortest_period, given.max_pattern_size, given.min_count, span=0)
 
 
 def _params(request: Request) -> SamplingParams:

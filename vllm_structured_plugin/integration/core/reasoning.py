@@ -45,7 +45,7 @@ _SKIPPED = ConstraintBounds(grammar_start=0, constraint_start=1)
 
 
 def begin(
-    manager: StructuredOutputManager, request: Request, cursor: Cursor, answer_tokens: int | None
+    manager: StructuredOutputManager, request: Request, cursor: Cursor
 ) -> ReasoningPhase | None:
     """None if the constraint holds from the first token."""
     if manager.reasoner_cls is None or manager.enable_in_reasoning:
@@ -58,7 +58,7 @@ def begin(
     _structured(request).reasoning_ended = markers is None
     if markers is None:
         return None
-    return ReasoningPhase(manager, markers, cursor, answer_tokens)
+    return ReasoningPhase(manager, markers, cursor)
 
 
 def _read_prompt(
@@ -78,19 +78,13 @@ def _read_prompt(
 class ReasoningPhase:
     """A part of a `ConstrainedRequest`. It makes sure that reasoning is followed by an answer."""
 
-    def __init__(
-        self,
-        manager: StructuredOutputManager,
-        markers: Markers,
-        cursor: Cursor,
-        answer_tokens: int | None,
-    ) -> None:
-        """`answer_tokens` are what `finish_within_budget` keeps for the shortest answer."""
+    def __init__(self, manager: StructuredOutputManager, markers: Markers, cursor: Cursor) -> None:
         self.has_ended = False
+        self.answer_tokens: int | None = None  # what `finish_within_budget` keeps for the answer
+        self.was_cut = False  # for their sake
         self._manager = manager
         self._markers = markers
         self._cursor = cursor
-        self._answer_tokens = answer_tokens
         tokens = markers.in_tokens(manager.tokenizer)
         self.marker_tokens = tokens
         self._closer = tokens.closer
@@ -160,6 +154,7 @@ class ReasoningPhase:
         """Follow one token of reasoning, by the same rules that `narrow` masked it by."""
         cursor = self._cursor
         if not self._forced and self._is_out_of_tokens(cursor.tokens_left):
+            self.was_cut = True
             self._close(request)
         cursor.spend_token()
         if self._forced:
@@ -173,9 +168,9 @@ class ReasoningPhase:
         return not cursor.failure
 
     def _is_out_of_tokens(self, tokens_left: int) -> bool:
-        if self._answer_tokens is None:
+        if self.answer_tokens is None:
             return False
-        return tokens_left <= self._answer_tokens + len(self._closer)
+        return tokens_left <= self.answer_tokens + len(self._closer)
 
     def _close(self, request: Request) -> None:
         cursor = self._cursor

@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING
 
 from vllm_structured_plugin.compile import parcel
 from vllm_structured_plugin.compile.compiled import Compiled
+from vllm_structured_plugin.constraint import LoopEnding
 from vllm_structured_plugin.errors import OptionError, RefusalError, refusal
 from vllm_structured_plugin.integration.frontend import overload, reasoning_room, validation
 from vllm_structured_plugin.integration.shared import messages, metrics
@@ -136,9 +137,12 @@ class Admission:
 
     def check_beam_search(self) -> None:
         with self._reporting():
-            if self._submission().options.finish_within_budget:
+            options = self._submission().options
+            if options.finish_within_budget:
                 reason = '"finish_within_budget" does not work with beam search.'
                 raise refusal("unsupported", reason)
+            if options.loop_ending is LoopEnding.REQUIRED:
+                raise refusal("unsupported", '"end_loops" does not work with beam search.')
 
     def accept(self) -> None:
         """The request will run: tell the operator what of its constraint is not enforced."""

@@ -20,6 +20,7 @@ from vllm_structured_plugin.integration.frontend import (
     reasoning_room,
     responses_api,
     routes,
+    stop_reasons,
     streams,
     validation,
 )
@@ -63,6 +64,7 @@ def install() -> None:
     beam_search.install()
     responses_api.install()
     routes.install()
+    stop_reasons.install_routes()
     metrics.install_receiver()
     patching.wrap(FrontEnd.PROCESS_INPUTS, _process_inputs)
     patching.wrap(FrontEnd.ADD_REQUEST, _add_request)

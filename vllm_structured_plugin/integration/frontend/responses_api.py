@@ -3,21 +3,29 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, asynccontextmanager
 from typing import TYPE_CHECKING, Concatenate, ParamSpec
+from weakref import WeakKeyDictionary
 
-from vllm.entrypoints.openai.responses.context import ConversationContext, SimpleContext
-from vllm.entrypoints.openai.responses.protocol import (  # type: ignore[attr-defined]
-    IncompleteDetails,  # OpenAI's, which vLLM does not declare that it exports
-    ResponsesResponse,
+from openai.types.responses import (
+    ResponseFunctionToolCall,
+    ResponseOutputItem,
+    ResponseOutputItemDoneEvent,
+    ResponseOutputMessage,
 )
+from openai.types.responses.response import IncompleteDetails
+from vllm.entrypoints.openai.responses.protocol import ResponsesResponse
 
 from vllm_structured_plugin.integration.shared import messages, patching
-from vllm_structured_plugin.integration.shared.patch_points import FrontEnd
+from vllm_structured_plugin.integration.shared.patch_points import Marks
 
 if TYPE_CHECKING:
-    from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
+    from vllm.entrypoints.openai.responses.context import ConversationContext
+    from vllm.entrypoints.openai.responses.protocol import (
+        ResponsesRequest,
+        StreamingResponsesResponse,
+    )
     from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
     from vllm.entrypoints.serve.engine.protocol import ErrorResponse
     from vllm.outputs import RequestOutput
@@ -25,9 +33,16 @@ if TYPE_CHECKING:
 
 _Rest = ParamSpec("_Rest")
 
+# Of the responses in which any generation was shortened.
+_marks: WeakKeyDictionary[ConversationContext, str] = WeakKeyDictionary()
+
 
 def install() -> None:
-    patching.wrap(FrontEnd.FULL_RESPONSE, _mark_if_steered)
+    patching.wrap(Marks.SIMPLE_CONTEXT, _note_mark)
+    patching.wrap(Marks.PARSABLE_CONTEXT, _note_mark)
+    patching.wrap(Marks.HARMONY_CONTEXT, _note_mark)
+    patching.wrap(Marks.FULL_RESPONSE, _mark_response)
+    patching.wrap(Marks.STREAMED_RESPONSE, _mark_events)
 
 
 @asynccontextmanager
@@ -47,7 +62,7 @@ async def withdrawn_on_error(
         raise
 
 
-async def _mark_if_steered(
+async def _mark_response(
     stock: Callable[
         Concatenate[
             OpenAIServingResponses,
@@ -67,20 +82,60 @@ async def _mark_if_steered(
     *args: _Rest.args,
     **kwargs: _Rest.kwargs,
 ) -> ResponsesResponse | ErrorResponse:
-    """A response has no `stop_reason`, so its status says that the output was steered."""
+    """A response has no `stop_reason`, so its status says that the output was shortened."""
     response = await stock(
         serving, request, sampling_params, result_generator, context, *args, **kwargs
     )
-    if isinstance(response, ResponsesResponse) and _was_steered(context):
+    if isinstance(response, ResponsesResponse) and context in _marks:
         response.status = "incomplete"
-        response.incomplete_details = IncompleteDetails(reason="max_output_tokens")
+        # A typed client would reject a reason of ours.
+        details = {"reason": "max_output_tokens", "stop_reason": _marks[context]}
+        response.incomplete_details = IncompleteDetails.model_validate(details)
+        if response.output:
+            _mark_item(response.output[-1])
     return response
 
 
-def _was_steered(context: ConversationContext) -> bool:
-    if not isinstance(context, SimpleContext):
-        return False  # the others do not keep the engine's output
-    last: RequestOutput | None = context.last_output
-    if last is None:
-        return False
-    return any(output.stop_reason == messages.STEERED for output in last.outputs)
+async def _mark_events(
+    stock: Callable[
+        Concatenate[
+            OpenAIServingResponses,
+            ResponsesRequest,
+            SamplingParams,
+            AsyncIterator[ConversationContext | None],
+            ConversationContext,
+            _Rest,
+        ],
+        AsyncGenerator[StreamingResponsesResponse, None],
+    ],
+    serving: OpenAIServingResponses,
+    request: ResponsesRequest,
+    sampling_params: SamplingParams,
+    result_generator: AsyncIterator[ConversationContext | None],
+    context: ConversationContext,
+    *args: _Rest.args,
+    **kwargs: _Rest.kwargs,
+) -> AsyncGenerator[StreamingResponsesResponse, None]:
+    """An agent may run a call as soon as its item is done."""
+    events = stock(serving, request, sampling_params, result_generator, context, *args, **kwargs)
+    async with aclosing(events):
+        async for event in events:
+            if isinstance(event, ResponseOutputItemDoneEvent) and context in _marks:
+                _mark_item(event.item)
+            yield event
+
+
+def _note_mark(
+    stock: Callable[[ConversationContext, RequestOutput], None],
+    context: ConversationContext,
+    output: RequestOutput,
+) -> None:
+    for completion in output.outputs:
+        if completion.stop_reason in messages.MARKS:
+            _marks[context] = str(completion.stop_reason)
+    stock(context, output)
+
+
+def _mark_item(item: ResponseOutputItem) -> None:
+    if isinstance(item, ResponseOutputMessage | ResponseFunctionToolCall):
+        item.status = "incomplete"

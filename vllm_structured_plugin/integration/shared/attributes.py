@@ -49,13 +49,14 @@ USED = {
         "function model_copy type"
     ),
     "vllm.entrypoints.openai.completion.protocol:CompletionRequest": "stream vllm_xargs",
-    "vllm.entrypoints.openai.responses.context:SimpleContext": "last_output",
     "vllm.entrypoints.openai.responses.protocol:ResponsesRequest": (
         "_parser_structured_outputs background extract_structured_outputs model_copy "
         "parallel_tool_calls request_id stream structured_outputs text tool_choice tools "
         "vllm_xargs"
     ),
-    "vllm.entrypoints.openai.responses.protocol:ResponsesResponse": "incomplete_details status",
+    "vllm.entrypoints.openai.responses.protocol:ResponsesResponse": (
+        "incomplete_details output status"
+    ),
     "vllm.entrypoints.openai.responses.serving:OpenAIServingResponses": (
         "background_tasks event_store msg_store response_store"
     ),
@@ -76,12 +77,15 @@ USED = {
         "get_reasoning_parser import_reasoning_parser"
     ),
     "vllm.sampling_params:BeamSearchParams": "structured_outputs",
+    "vllm.sampling_params:RepetitionDetectionParams": (
+        "max_pattern_size min_count min_pattern_size"
+    ),
     "vllm.sampling_params:RequestOutputKind": "DELTA",
     "vllm.sampling_params:SamplingParams": (
         "_all_stop_token_ids _validate_structured_outputs all_stop_token_ids allowed_token_ids "
         "bad_words_token_ids clone extra_args ignore_eos logit_bias max_tokens min_tokens n "
-        "output_kind skip_clone skip_special_tokens spaces_between_special_tokens stop "
-        "stop_token_ids stop_token_ids_set structured_outputs"
+        "output_kind repetition_detection skip_clone skip_special_tokens "
+        "spaces_between_special_tokens stop stop_token_ids stop_token_ids_set structured_outputs"
     ),
     "vllm.sampling_params:StructuredOutputsParams": (
         "_backend choice disable_additional_properties disable_any_whitespace grammar json "
@@ -128,7 +132,8 @@ USED = {
         "stop_reason structured_output_request use_structured_output"
     ),
     "vllm.v1.request:RequestStatus": (
-        "FINISHED_LENGTH_CAPPED FINISHED_STOPPED WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR"
+        "FINISHED_LENGTH_CAPPED FINISHED_REPETITION FINISHED_STOPPED "
+        "WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR"
     ),
     "vllm.v1.structured_output.backend_types:StructuredOutputBackend": "tokenizer vllm_config",
     "vllm.v1.structured_output.backend_types:StructuredOutputOptions": (

@@ -35,4 +35,4 @@ class PluginGrammar(StructuredOutputGrammar):
         return self.cursor.is_finished
 
     def reset(self) -> None:
-        self.cursor.rollback_to(0)
+        self.rollback(len(self.cursor.tokens))

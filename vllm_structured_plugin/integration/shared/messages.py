@@ -77,7 +77,10 @@ def without_parcel(params: SamplingParams) -> SamplingParams:
 # The stop reason. Only the engine core knows whether the constraint lets a stop string end an
 # output, and only the front end has the text to cut.
 
-STEERED = "finish_within_budget"  # the stop reason that a client sees for a steered output
+# The *marks*: the stop reasons that a client sees for a shortened output.
+STEERED = "finish_within_budget"
+LOOP_ENDED = "end_loops"
+MARKS = (STEERED, LOOP_ENDED)
 _PACKED = "\0stop:"
 
 
@@ -86,16 +89,16 @@ class StopString(NamedTuple):
     stop_reason: str  # the one to show to the client
 
 
-def pack(hit: Hit, *, steered: bool) -> str:
-    return _PACKED + json.dumps([hit.stop, hit.later, hit.filler, steered])
+def pack(hit: Hit, mark: str | None) -> str:
+    return _PACKED + json.dumps([hit.stop, hit.later, hit.filler, mark])
 
 
 def unpack(stop_reason: int | str | None) -> StopString | None:
     """None for any stop reason that `pack` did not make."""
     if not (isinstance(stop_reason, str) and stop_reason.startswith(_PACKED)):
         return None
-    stop, later, filler, steered = json.loads(stop_reason.removeprefix(_PACKED))
-    return StopString(Hit(stop, later, filler), STEERED if steered else stop)
+    stop, later, filler, mark = json.loads(stop_reason.removeprefix(_PACKED))
+    return StopString(Hit(stop, later, filler), mark or stop)
 
 
 # The engine core's metrics. vLLM sends its statistics with every step, and this field of theirs

@@ -62,10 +62,8 @@ def build(
     kind: Kind, text: str, config: _Server, options: Options, structured: _Request | None = None
 ) -> Constraint:
     """Settings that do not bear on the kind are left out, so that they do not split the cache."""
-    if not _has_schemas(kind, text):
-        return Constraint(kind, text, steerable=options.finish_within_budget)
-    style = _json_style(structured, config, options)
-    return Constraint(kind, text, style, steerable=options.finish_within_budget)
+    style = _json_style(structured, config, options) if _has_schemas(kind, text) else JsonStyle()
+    return Constraint(kind, text, style, options.finish_within_budget, options.loop_ending)
 
 
 def _has_schemas(kind: Kind, text: str) -> bool:

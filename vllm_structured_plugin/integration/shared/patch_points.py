@@ -17,6 +17,8 @@ class PatchPoint(NamedTuple):
 _ENTRYPOINTS = "vllm.entrypoints"
 _BEAM_SEARCH = f"{_ENTRYPOINTS}.generate.beam_search"
 _OPENAI = f"{_ENTRYPOINTS}.openai"
+_CONTEXTS = f"{_OPENAI}.responses.context"
+_DERENDERER = "vllm.renderers.online_derenderer:OnlineDerenderer"
 _OUTPUTS = "vllm.v1.engine.output_processor"
 _RUNNER = "vllm.v1.worker.gpu.model_runner:GPUModelRunner"
 _SCHEDULER = "vllm.v1.core.sched.scheduler"
@@ -28,6 +30,9 @@ _ANSWERS_EARLY = "a stream's status 200 is sent before the request is validated"
 _NOTES_GENERATION = "tells us which generations a handler has set up"
 _DROPS_CONSTRAINT = "the server drops a beam search's constraint"
 _MISREADS_NULL = "the parser would read `null` or a union as another type than the mask did"
+_NOTES_MARK = "a response's context does not keep each generation's stop reason"
+_HIDES_MARK = "a shortened tool call would be reported as a whole one"
+_MISREADS_MARK = "the mark would be taken for a stop string"
 _KEEPS_FIRST_TURN = "streaming input would keep its first turn's grammar and stop reason"
 
 
@@ -134,12 +139,6 @@ class FrontEnd:
         "reasoning_ended, max_tool_calls",
         _NOTES_GENERATION,
     )
-    FULL_RESPONSE = PatchPoint(
-        f"{_OPENAI}.responses.serving:OpenAIServingResponses.responses_full_generator",
-        "self, request, sampling_params, result_generator, context, model_name, tokenizer, "
-        "request_metadata, created_time",
-        "the Responses API has no `stop_reason` to mark a steered output in",
-    )
     REQUEST_STATE = PatchPoint(
         f"{_OUTPUTS}:RequestState.from_new_request",
         "tokenizer, request, prompt, parent_req, request_index, queue, collect_stats, "
@@ -181,6 +180,51 @@ class FrontEnd:
         f"{_OPENAI}.completion.protocol:CompletionRequest.to_beam_search_params",
         "self, max_tokens, default_sampling_params",
         _DROPS_CONSTRAINT,
+    )
+
+
+class Marks:
+    """In the front end, for the mark of a shortened output. The render server has the last two."""
+
+    SIMPLE_CONTEXT = PatchPoint(
+        f"{_CONTEXTS}:SimpleContext.append_output", "self, output", _NOTES_MARK
+    )
+    PARSABLE_CONTEXT = PatchPoint(
+        f"{_CONTEXTS}:ParsableContext.append_output", "self, output", _NOTES_MARK
+    )
+    HARMONY_CONTEXT = PatchPoint(
+        f"{_CONTEXTS}:HarmonyContext.append_output", "self, output", _NOTES_MARK
+    )
+    FULL_RESPONSE = PatchPoint(
+        f"{_OPENAI}.responses.serving:OpenAIServingResponses.responses_full_generator",
+        "self, request, sampling_params, result_generator, context, model_name, tokenizer, "
+        "request_metadata, created_time",
+        "the Responses API has no `stop_reason`",
+    )
+    STREAMED_RESPONSE = PatchPoint(
+        f"{_OPENAI}.responses.serving:OpenAIServingResponses.responses_stream_generator",
+        "self, request, sampling_params, result_generator, context, model_name, tokenizer, "
+        "request_metadata, created_time",
+        "a shortened item would be sent as `completed`",
+    )
+    ANTHROPIC = PatchPoint(
+        f"{_ENTRYPOINTS}.anthropic.serving:_to_anthropic_stop_reason",
+        "finish_reason, stop_reason, tool_used, tool_complete",
+        _HIDES_MARK,
+    )
+    COHERE = PatchPoint(
+        f"{_ENTRYPOINTS}.cohere.serving:_map_finish_reason", "reason, stop_reason", _HIDES_MARK
+    )
+    DERENDER_TOKENS = PatchPoint(
+        f"{_DERENDERER}._drop_stop_token",
+        "self, token_ids, finish_reason, stop_reason, request",
+        _MISREADS_MARK,
+    )
+    DERENDER_TEXT = PatchPoint(
+        f"{_DERENDERER}._decode_output",
+        "self, tokenizer, token_ids, finish_reason, stop_reason, request, seed_state, "
+        "skip_special_tokens, spaces_between_special_tokens",
+        _MISREADS_MARK,
     )
 
 
@@ -290,4 +334,4 @@ class Worker:
     )
 
 
-GROUPS = (Startup, FrontEnd, ToolCalls, Core, Worker)
+GROUPS = (Startup, FrontEnd, Marks, ToolCalls, Core, Worker)

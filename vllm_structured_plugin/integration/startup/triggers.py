@@ -67,14 +67,15 @@ def _start_renderer(
 ) -> None:
     """Every front end has a renderer. `vllm launch render` has no engine or input processor."""
     if selection.is_selected(config):
-        _install_tool_calls()
+        _patch_rendering()
     stock(renderer, config, tokenizer)
 
 
 @cache
-def _install_tool_calls() -> None:
-    from vllm_structured_plugin.integration.frontend import tool_calls
+def _patch_rendering() -> None:
+    from vllm_structured_plugin.integration.frontend import stop_reasons, tool_calls
 
+    stop_reasons.install_derenderer()
     tool_calls.install()
 
 
