@@ -1,7 +1,6 @@
 """`vllm serve` through the `openai` client: async scheduling, with drafts from the grammar."""
 
 import hashlib
-import importlib.util
 import json
 import re
 import time
@@ -337,20 +336,6 @@ def test_beams_survive_a_constraint_that_the_model_dislikes(server):
     assert re.fullmatch("[a-z]+", content(reply))
 
 
-def test_the_responses_api_marks_a_steered_output(server):
-    form = {"format": {"type": "json_schema", "name": "person", "schema": PERSON}}
-    reply = server.client.responses.create(
-        model=server.model,
-        input=PROMPT,
-        text=form,
-        max_output_tokens=12,
-        temperature=0,
-        extra_body=WITHIN,
-    )
-    assert is_person(reply.output_text)
-    assert reply.incomplete_details.reason == "max_output_tokens"
-
-
 def post_message(server, stream, **body):
     """To Anthropic's route."""
     messages = [{"role": "user", "content": PROMPT}]
@@ -573,9 +558,6 @@ def test_a_budget_with_no_room_to_end_reasoning_is_a_400(server, stream):
     )
 
 
-@pytest.mark.skipif(
-    not importlib.util.find_spec("cohere"), reason="vLLM's route needs Cohere's SDK"
-)
 def test_a_refused_stream_is_a_400_on_coheres_route(server):
     reply = server.post(
         "/cohere/v2/chat",

@@ -1,0 +1,222 @@
+"""Shortened answers on the real engine, as each route's own client reads them."""
+
+import json
+
+import anthropic
+import cohere
+import jsonschema
+import openai
+import pytest
+from transformers import AutoTokenizer
+
+from harness.core import MODEL
+from harness.server import answer_of, serve
+from harness.text import record
+
+pytestmark = pytest.mark.engine
+
+BUDGET, LOOPS = "finish_within_budget", "end_loops"
+STORY = record(story={"type": "string"}, year={"type": "integer", "minimum": 1000, "maximum": 2999})
+MESSAGES = [{"role": "user", "content": "Tell a long story about a baker, as JSON."}]
+FUNCTION = {"name": "save", "parameters": STORY}
+TOOL = {"type": "function", "function": FUNCTION}
+# Each leaves the story a few tokens.
+FOR_TEXT, FOR_A_CALL = 16, 32
+
+whole_and_streamed = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+text_and_call = pytest.mark.parametrize("is_call", [False, True], ids=["text", "call"])
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """Both options are its defaults, since Cohere's route cannot set any."""
+    with serve(
+        tmp_path_factory.mktemp("server") / "log",
+        *("--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--enable-scale-out"),
+        environment={"VLLM_ENABLE_COHERE_API": "1"},
+        structured_outputs={"backend": "structured_plugin"},
+        speculative={"method": "grammar", "num_speculative_tokens": 8},
+        additional={"structured_plugin": {BUDGET: True, LOOPS: True, "max_whitespace": 1}},
+    ) as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def runaway():
+    """A bias under which the model would never close a string."""
+    (word,) = AutoTokenizer.from_pretrained(MODEL).encode(" very")
+    return {"logit_bias": {str(word): 100}}
+
+
+@pytest.fixture(params=[BUDGET, LOOPS])
+def shortened(request, runaway):
+    """A mark, and the settings of a chat or completion that earns it."""
+    if request.param == BUDGET:
+        return BUDGET, {**runaway, "max_tokens": FOR_A_CALL}
+    soon = {"max_pattern_size": 4, "min_count": 5}
+    return LOOPS, {**runaway, "max_tokens": 200, "repetition_detection": soon}
+
+
+def story_in(text):
+    story = json.loads(text)
+    jsonschema.validate(story, STORY)
+    return story
+
+
+def test_a_runaway_is_brought_back_under_speculation(server, runaway):
+    loops = server.metric("structured_plugin_outputs_with_loops_ended_total")
+    accepted = server.metric("vllm:spec_decode_num_accepted_tokens_total")
+    schema = record(story={"type": "string"}, year={"type": "integer"}, done={"type": "boolean"})
+    reply = server.chat(
+        "A story from the year 1843, as JSON.",
+        structured_outputs={"json": schema},
+        max_tokens=400,
+        vllm_xargs={BUDGET: False},
+        **runaway,
+    )
+    answer = json.loads(answer_of(reply))
+    jsonschema.validate(answer, schema)
+    assert answer["story"] == " very" * 200
+    assert answer["year"] > 0  # the shortest completion would be 0
+    assert (reply.choices[0].finish_reason, reply.choices[0].stop_reason) == ("stop", LOOPS)
+    assert server.metric("structured_plugin_outputs_with_loops_ended_total") == loops + 1
+    assert server.metric("vllm:spec_decode_num_accepted_tokens_total") > accepted + 150
+
+
+def test_beam_search_skips_the_default_and_refuses_a_request(server):
+    search = {"structured_outputs": {"choice": ["1", "2"]}, "use_beam_search": True}
+    reply = server.complete("Age ", vllm_xargs={BUDGET: False}, **search)
+    assert reply.choices[0].text in "12"
+    with pytest.raises(openai.BadRequestError, match=r"end_loops.* beam search"):
+        server.complete("Age ", vllm_xargs={BUDGET: False, LOOPS: True}, **search)
+
+
+@whole_and_streamed
+def test_completions(server, shortened, stream):
+    mark, settings = shortened
+    reply = server.complete("A story:", stream, structured_outputs={"json": STORY}, **settings)
+    choices = [chunk.choices[0] for chunk in (reply if stream else [reply])]
+    story_in("".join(choice.text for choice in choices))
+    assert choices[-1].stop_reason == mark
+
+
+@whole_and_streamed
+def test_a_chats_tool_call(server, shortened, stream):
+    mark, settings = shortened
+    body = {"tools": [TOOL], "tool_choice": "required", "parallel_tool_calls": False, **settings}
+    if stream:
+        choices = [chunk.choices[0] for chunk in server.chat("A story.", stream, **body)]
+        calls = [call for choice in choices for call in choice.delta.tool_calls or ()]
+        story_in("".join(call.function.arguments or "" for call in calls))
+    else:
+        reply = server.chat("A story.", **body)
+        story_in(answer_of(reply))
+        choices = reply.choices
+    assert choices[-1].stop_reason == mark
+
+
+@whole_and_streamed
+@text_and_call
+def test_responses(server, is_call, stream):
+    asked = {"model": MODEL, "input": MESSAGES, "temperature": 0}
+    if is_call:
+        tools = [{"type": "function", **FUNCTION}]
+        asked |= {"tools": tools, "tool_choice": "required", "max_output_tokens": FOR_A_CALL}
+    else:
+        form = {"type": "json_schema", "name": "story", "schema": STORY}
+        asked |= {"text": {"format": form}, "max_output_tokens": FOR_TEXT}
+    if stream:
+        with server.client.responses.stream(**asked) as streaming:
+            events = {event.type: event for event in streaming}
+            with pytest.raises(RuntimeError, match=r"response\.completed"):
+                streaming.get_final_response()
+        assert events["response.output_item.done"].item.status == "incomplete"
+        response = events["response.incomplete"].response
+    else:
+        response = server.client.responses.create(**asked)
+    story_in(response.output[-1].arguments if is_call else response.output_text)
+    assert response.status == response.output[-1].status == "incomplete"
+    details = response.incomplete_details
+    assert (details.reason, details.stop_reason) == ("max_output_tokens", BUDGET)
+
+
+def test_responses_tell_a_loop_from_the_budget(server, runaway):
+    form = {"type": "json_schema", "name": "story", "schema": STORY}
+    response = server.client.responses.create(
+        model=MODEL, input=MESSAGES, text={"format": form}, temperature=0, extra_body=runaway
+    )
+    story_in(response.output_text)
+    assert (response.status, response.incomplete_details.stop_reason) == ("incomplete", LOOPS)
+
+
+def message(server, stream, **asked):
+    client = anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0)
+    asked |= {"model": MODEL, "messages": MESSAGES, "extra_body": {"temperature": 0}}
+    if not stream:
+        return client.messages.create(**asked)
+    with client.messages.stream(**asked) as streaming:
+        return streaming.get_final_message()
+
+
+def forced_call(schema):
+    tools = [{"name": "save", "input_schema": schema}]
+    return {"tools": tools, "tool_choice": {"type": "tool", "name": "save"}}
+
+
+@whole_and_streamed
+@text_and_call
+def test_messages(server, is_call, stream):
+    if is_call:
+        reply = message(server, stream, max_tokens=FOR_A_CALL, **forced_call(STORY))
+        jsonschema.validate(reply.content[-1].input, STORY)
+    else:
+        form = {"format": {"type": "json_schema", "schema": STORY}}
+        reply = message(server, stream, max_tokens=FOR_TEXT, output_config=form)
+        story_in(reply.content[-1].text)
+    assert (reply.stop_reason, reply.stop_sequence) == ("stop_sequence", BUDGET)
+
+
+def test_a_whole_call_is_not_marked(server):
+    reply = message(server, False, max_tokens=300, **forced_call(record(a={"const": 1})))
+    assert (reply.stop_reason, reply.stop_sequence) == ("tool_use", None)
+
+
+@whole_and_streamed
+@text_and_call
+def test_coheres_chat(server, is_call, stream):
+    client = cohere.ClientV2("none", base_url=f"{server.url}/cohere")
+    asked = {"model": MODEL, "messages": MESSAGES, "temperature": 0}
+    if is_call:
+        asked |= {"tools": [TOOL], "tool_choice": "REQUIRED", "max_tokens": FOR_A_CALL}
+    else:
+        form = {"type": "json_object", "json_schema": STORY}
+        asked |= {"response_format": form, "max_tokens": FOR_TEXT}
+    if stream:
+        events = {event.type: event for event in client.chat_stream(**asked)}
+        assert ("tool-call-end" in events) == is_call
+        assert events["message-end"].delta.finish_reason == "STOP_SEQUENCE"
+    else:
+        reply = client.chat(**asked)
+        said = reply.message
+        story_in(said.tool_calls[0].function.arguments if is_call else said.content[0].text)
+        assert reply.finish_reason == "STOP_SEQUENCE"
+
+
+def test_tokens_in_and_out_and_back_to_text(server):
+    schema = record(**{BUDGET: {"type": "string"}})  # the mark is no stop string
+    chat = {
+        "messages": MESSAGES,
+        "structured_outputs": {"json": schema},
+        "temperature": 0,
+        "max_tokens": 12,
+        "skip_special_tokens": False,
+    }
+    rendered = server.post("/v1/chat/completions/render", **chat).json()
+    generated = server.post("/inference/v1/generate", **rendered).json()
+    assert generated["choices"][0]["stop_reason"] == BUDGET
+    reply = server.post(
+        "/v1/chat/completions/derender", generate_response=generated, chat_request=chat
+    )
+    (choice,) = reply.json()["choices"]
+    jsonschema.validate(json.loads(choice["message"]["content"]), schema)
+    assert choice["stop_reason"] == BUDGET
