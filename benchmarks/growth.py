@@ -28,7 +28,7 @@ def measure(model):
 
     drafts_for = {
         _long_outputs: 4,
-        _token_budget: 4,
+        _endings: 4,
         _while_compiling: 4,
         _sizes: 0,
         _drafting: DRAFTER_WIDTH,
@@ -62,13 +62,15 @@ def _long_outputs(core, rng):
         length = max(tokens // tokens_an_item, 1)
         waves = _warm_waves(core, partial(make_jobs, length), rng)
         yield f"us a row, 16 outputs of {tokens:,} tokens", _us_per_row(waves)
+        waves = _warm_waves(core, partial(make_jobs, length), rng, extra_args={"end_loops": True})
+        yield f"us a row, 16 outputs of {tokens:,} tokens, with end_loops", _us_per_row(waves)
 
 
-def _token_budget(core, rng):
-    for is_steered in (False, True):
-        options = {"finish_within_budget": is_steered}
+def _endings(core, rng):
+    for option in (None, "finish_within_budget", "end_loops"):
+        options = {option: True} if option else {}
         waves = _warm_waves(core, partial(workloads.shared, BATCH, rng), rng, extra_args=options)
-        yield f"us a row, finish_within_budget {is_steered}", _us_per_row(waves)
+        yield f"us a row, with {option or 'no option'}", _us_per_row(waves)
 
 
 def _while_compiling(core, rng):

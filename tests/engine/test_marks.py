@@ -1,4 +1,7 @@
-"""Shortened answers on the real engine, as each route's own client reads them."""
+"""Shortened answers on the real engine, as each route's own client reads them.
+
+The model has random weights, so it never ends a value by itself.
+"""
 
 import json
 
@@ -9,19 +12,20 @@ import openai
 import pytest
 from transformers import AutoTokenizer
 
-from harness.core import MODEL
 from harness.server import answer_of, serve
 from harness.text import record
+from tests.support import small_models
 
 pytestmark = pytest.mark.engine
 
 BUDGET, LOOPS = "finish_within_budget", "end_loops"
-STORY = record(story={"type": "string"}, year={"type": "integer", "minimum": 1000, "maximum": 2999})
+SENTENCE = {"type": "string", "pattern": "^[a-z ]*[.]$"}
+STORY = record(story=SENTENCE, year={"type": "integer", "minimum": 0, "maximum": 999})
 MESSAGES = [{"role": "user", "content": "Tell a long story about a baker, as JSON."}]
 FUNCTION = {"name": "save", "parameters": STORY}
 TOOL = {"type": "function", "function": FUNCTION}
 # Each leaves the story a few tokens.
-FOR_TEXT, FOR_A_CALL = 16, 32
+FOR_TEXT, FOR_A_CALL = 24, 60
 
 whole_and_streamed = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 text_and_call = pytest.mark.parametrize("is_call", [False, True], ids=["text", "call"])
@@ -30,22 +34,25 @@ text_and_call = pytest.mark.parametrize("is_call", [False, True], ids=["text", "
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     """Both options are its defaults, since Cohere's route cannot set any."""
+    folder = tmp_path_factory.mktemp("server")
     with serve(
-        tmp_path_factory.mktemp("server") / "log",
+        folder / "log",
         *("--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--enable-scale-out"),
+        "--load-format=dummy",
+        model=small_models.write(folder),
         environment={"VLLM_ENABLE_COHERE_API": "1"},
         structured_outputs={"backend": "structured_plugin"},
-        speculative={"method": "grammar", "num_speculative_tokens": 8},
+        speculative={"method": "ngram", "num_speculative_tokens": 5},
         additional={"structured_plugin": {BUDGET: True, LOOPS: True, "max_whitespace": 1}},
     ) as started:
         yield started
 
 
 @pytest.fixture(scope="module")
-def runaway():
+def runaway(server):
     """A bias under which the model would never close a string."""
-    (word,) = AutoTokenizer.from_pretrained(MODEL).encode(" very")
-    return {"logit_bias": {str(word): 100}}
+    word, digit = AutoTokenizer.from_pretrained(server.model).encode(" very7")
+    return {"logit_bias": {str(word): 100, str(digit): 50}}
 
 
 @pytest.fixture(params=[BUDGET, LOOPS])
@@ -66,18 +73,16 @@ def story_in(text):
 def test_a_runaway_is_brought_back_under_speculation(server, runaway):
     loops = server.metric("structured_plugin_outputs_with_loops_ended_total")
     accepted = server.metric("vllm:spec_decode_num_accepted_tokens_total")
-    schema = record(story={"type": "string"}, year={"type": "integer"}, done={"type": "boolean"})
     reply = server.chat(
-        "A story from the year 1843, as JSON.",
-        structured_outputs={"json": schema},
+        "A story, as JSON.",
+        structured_outputs={"json": STORY},
         max_tokens=400,
         vllm_xargs={BUDGET: False},
         **runaway,
     )
-    answer = json.loads(answer_of(reply))
-    jsonschema.validate(answer, schema)
-    assert answer["story"] == " very" * 200
-    assert answer["year"] > 0  # the shortest completion would be 0
+    answer = story_in(answer_of(reply))
+    assert answer["story"] == " very" * 200 + "."
+    assert answer["year"] == 777  # the shortest completion has one digit
     assert (reply.choices[0].finish_reason, reply.choices[0].stop_reason) == ("stop", LOOPS)
     assert server.metric("structured_plugin_outputs_with_loops_ended_total") == loops + 1
     assert server.metric("vllm:spec_decode_num_accepted_tokens_total") > accepted + 150
@@ -118,7 +123,7 @@ def test_a_chats_tool_call(server, shortened, stream):
 @whole_and_streamed
 @text_and_call
 def test_responses(server, is_call, stream):
-    asked = {"model": MODEL, "input": MESSAGES, "temperature": 0}
+    asked = {"model": server.model, "input": MESSAGES, "temperature": 0}
     if is_call:
         tools = [{"type": "function", **FUNCTION}]
         asked |= {"tools": tools, "tool_choice": "required", "max_output_tokens": FOR_A_CALL}
@@ -143,7 +148,7 @@ def test_responses(server, is_call, stream):
 def test_responses_tell_a_loop_from_the_budget(server, runaway):
     form = {"type": "json_schema", "name": "story", "schema": STORY}
     response = server.client.responses.create(
-        model=MODEL, input=MESSAGES, text={"format": form}, temperature=0, extra_body=runaway
+        model=server.model, input=MESSAGES, text={"format": form}, temperature=0, extra_body=runaway
     )
     story_in(response.output_text)
     assert (response.status, response.incomplete_details.stop_reason) == ("incomplete", LOOPS)
@@ -151,7 +156,7 @@ def test_responses_tell_a_loop_from_the_budget(server, runaway):
 
 def message(server, stream, **asked):
     client = anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0)
-    asked |= {"model": MODEL, "messages": MESSAGES, "extra_body": {"temperature": 0}}
+    asked |= {"model": server.model, "messages": MESSAGES, "extra_body": {"temperature": 0}}
     if not stream:
         return client.messages.create(**asked)
     with client.messages.stream(**asked) as streaming:
@@ -185,7 +190,7 @@ def test_a_whole_call_is_not_marked(server):
 @text_and_call
 def test_coheres_chat(server, is_call, stream):
     client = cohere.ClientV2("none", base_url=f"{server.url}/cohere")
-    asked = {"model": MODEL, "messages": MESSAGES, "temperature": 0}
+    asked = {"model": server.model, "messages": MESSAGES, "temperature": 0}
     if is_call:
         asked |= {"tools": [TOOL], "tool_choice": "REQUIRED", "max_tokens": FOR_A_CALL}
     else:
@@ -203,12 +208,12 @@ def test_coheres_chat(server, is_call, stream):
 
 
 def test_tokens_in_and_out_and_back_to_text(server):
-    schema = record(**{BUDGET: {"type": "string"}})  # the mark is no stop string
+    schema = record(**{BUDGET: SENTENCE})  # the mark is no stop string
     chat = {
         "messages": MESSAGES,
         "structured_outputs": {"json": schema},
         "temperature": 0,
-        "max_tokens": 12,
+        "max_tokens": FOR_TEXT,
         "skip_special_tokens": False,
     }
     rendered = server.post("/v1/chat/completions/render", **chat).json()

@@ -1,10 +1,11 @@
-"""`vllm-structured demo`: typed records from a few texts, on the real engine."""
+"""`vllm-structured demo`: typed records from a few texts, and a runaway, on the real engine."""
 
 from __future__ import annotations
 
 import os
 import shutil
 import subprocess
+import textwrap
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -16,6 +17,12 @@ TEXTS = (
     "Ravi Nair is 29. He drives a bus part time in Leeds.",
     "Hana Novak, a dentist aged 52 from Prague, works full time.",
 )
+# The default model does not get past the lyrics of this one.
+SONG = "Write a long football chant from 1998, as JSON."
+ENDINGS: dict[object, str] = {  # by stop reason
+    "end_loops": "The model only repeated itself. end_loops closed the value, and let it go on.",
+    "finish_within_budget": "The model ran out of tokens. finish_within_budget closed the record.",
+}
 
 
 class Person(BaseModel):
@@ -25,6 +32,13 @@ class Person(BaseModel):
     age: int = Field(ge=0, le=120)
     city: str = Field(max_length=16)
     employment: Literal["full_time", "part_time", "unemployed"]
+
+
+class Song(BaseModel):
+    title: str = Field(max_length=32)
+    lyrics: str
+    genre: str = Field(max_length=16)
+    year: int = Field(ge=1900, le=2100)
 
 
 def run(model: str) -> int:
@@ -37,11 +51,18 @@ def run(model: str) -> int:
     # This imports vLLM, which reads the environment that was set above.
     from vllm_structured_plugin.integration import demo_engine
 
+    engine = demo_engine.Engine(model)
     prompts = [f"Extract the person as JSON. {text}" for text in TEXTS]
-    answers, tokens_per_step = demo_engine.answer(model, prompts, Person.model_json_schema())
+    answers, tokens_per_step = engine.answer(prompts, Person.model_json_schema())
     for text, answer in zip(TEXTS, answers, strict=True):
-        print(f"\n{text}\n  {Person.model_validate_json(answer)!r}")
+        print(f"\n{text}\n  {Person.model_validate_json(answer.text)!r}")
     print(f"\n{len(answers)} valid records, at {tokens_per_step:.1f} tokens a step.")
+
+    print(f"\n{SONG}", flush=True)
+    (answer,), _ = engine.answer([SONG], Song.model_json_schema())
+    song = Song.model_validate_json(answer.text)
+    song.lyrics = textwrap.shorten(song.lyrics, width=220)
+    print(f"  {song!r}\n\n{ENDINGS.get(answer.stop_reason, 'The model ended this by itself.')}")
     return 0
 
 

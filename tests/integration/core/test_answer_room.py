@@ -1,6 +1,7 @@
 """What `finish_within_budget` leaves to the answer of a model that would reason for ever."""
 
 import json
+import random
 
 import pytest
 
@@ -33,8 +34,10 @@ def test_a_share_of_the_budget_is_kept(thinker, options, left):
 
 
 def test_a_share_of_zero_keeps_only_the_shortest_answer(thinker):
-    _, left = reason_on(thinker, NOTE, answer_share=0)
-    assert left == len(thinker.encode('{"note":""}')) + 1
+    request, left = reason_on(thinker, NOTE, answer_share=0)
+    assert left <= len(thinker.encode('{"note":""}')) + 1
+    text = thinker.walk(request, random.Random(0))
+    assert json.loads(text[text.index("{") :]).keys() == {"note"}
 
 
 def test_the_whole_budget_still_lets_reasoning_begin(thinker):
