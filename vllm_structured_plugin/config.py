@@ -51,6 +51,7 @@ class Options(BaseModel):
     cache_bytes: int = Field(default=256 * _MIB, ge=32 * _MIB, le=8192 * _MIB)
     send_masks_as: Literal["ids", "rows"] = "ids"
     device_table_bytes: int = Field(default=32 * _MIB, ge=_MIB, le=1024 * _MIB)
+    guide_drafts: bool = False
     compile_timeout_s: _PositiveNumber = 10.0
     compile_memory_bytes: int = Field(default=2048 * _MIB, ge=64 * _MIB, le=2**40)
     mask_budget_ms: _PositiveNumber = 10.0

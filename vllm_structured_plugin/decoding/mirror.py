@@ -16,8 +16,10 @@ from numpy.typing import DTypeLike, NDArray
 from vllm_structured_plugin.decoding.cursor import PADDING
 from vllm_structured_plugin.device.records import FIRST_ADDRESS, UNMASKED, most_new_words
 from vllm_structured_plugin.device.step import MaskStep
+from vllm_structured_plugin.program.instructions import UNLIMITED
 from vllm_structured_plugin.table import bits
 from vllm_structured_plugin.table.bits import Row, Rows
+from vllm_structured_plugin.table.ids import StateId
 from vllm_structured_plugin.table.kernels import outbox as box
 from vllm_structured_plugin.table.kernels import records
 from vllm_structured_plugin.table.kernels.jit import compiled
@@ -58,6 +60,7 @@ class Mirror:
 
     def __init__(self, table: Table, size_bytes: int, most_rows: int) -> None:
         self.clears = 0  # because it was full
+        self._table = table
         self._row_words = table.vocabulary.words
         # Unlike `zeros`, `full` touches the pages, so no step waits for the system to map them.
         self.outbox = Outbox(
@@ -90,6 +93,11 @@ class Mirror:
         self.outbox.marks.fill(box.NOT_SENT)
         self._marks[box.USED] = FIRST_ADDRESS
         self._marks[box.EPOCH] = next(_epochs)
+
+    @property
+    def epoch(self) -> int:
+        """An id is valid while this stays the same."""
+        return self._marks[box.EPOCH]
 
     def begin_step(self, row_count: int) -> None:
         """The rows hold nothing valid until they are filled."""
@@ -124,6 +132,14 @@ class Mirror:
         return FilledStep(
             number, self._start, new_words, own_rows, ids, self._lent_words, marks[box.EPOCH]
         )
+
+    def id_of(self, state: StateId) -> int:
+        """Send a state's mask in this step, though no row has it. UNMASKED if it has no room."""
+        most_words = most_new_words(len(self.outbox.ids), self._row_words)
+        self._marks[box.LIMIT] = min(self._start + most_words, len(self.outbox.words))
+        one_row = self.outbox._replace(ids=np.zeros(1, np.int32), own_rows=self._spare_row)
+        self._table.put_mask(state, UNLIMITED, one_row)
+        return max(one_row.ids.item(0), UNMASKED)
 
     def allows(self, row: int, token: int) -> bool:
         mask = self.outbox.ids.item(row)

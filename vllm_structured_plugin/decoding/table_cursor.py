@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -230,10 +230,12 @@ class TableCursor(Cursor):
             state = self.table.advance(state, token)
         return state
 
-    def jump_to(self, state: StateId) -> None:
-        """In place of `accept`, for a caller that walks the table itself and never rolls back."""
-        assert not self._tokens, "a rollback would replay these tokens, and miss the jump"
-        self.state = state
+    def moves_since(self, length: int) -> Iterator[tuple[StateId, int]]:
+        """Each token after that many, with the state before it. A clear takes those before it."""
+        count = min(len(self._tokens) - length, len(self._trail))
+        if count <= 0:
+            return iter(())
+        return zip(self._trail[-count:], self._tokens[-count:], strict=True)
 
     def ask(self, question: Callable[[StateId], Result], *, if_failed: Result) -> Result:
         """Do some work on the cursor's state. If the table fills, it is asked again."""

@@ -9,6 +9,7 @@ This folder imports only torch, Triton and numpy, so it runs on a GPU machine th
     staging.py  the pinned memory that a step is copied to the device from
     table.py    one rank's table of masks
     check.py    the check at start-up
+    drafting/   drafts that follow the grammar
 
 The engine core uses only the first two, which need no torch.
 """

@@ -23,6 +23,10 @@ _MOST_PATCHES = tl.constexpr(records.MOST_PATCHES)
 _UNMASKED = tl.constexpr(records.UNMASKED)
 
 
+def blocks_of(token_count: int) -> int:
+    return -(-token_count // (32 * BLOCK_WORDS))
+
+
 # Where the logits lie and how they are padded must not cost a compile in the middle of serving.
 @triton.jit(  # type: ignore[untyped-decorator]
     do_not_specialize=["logits_stride", "token_count"],
@@ -51,33 +55,42 @@ def apply_masks(
         return
 
     first_word = tl.program_id(1) * BLOCK_WORDS
-    indices = first_word + tl.arange(0, BLOCK_WORDS)
     if mask < 0:
+        indices = first_word + tl.arange(0, BLOCK_WORDS)
         row = own_rows + (-1 - mask).to(tl.int64) * row_words
         words = tl.load(row + indices, mask=indices < row_words, other=0)
     else:
-        row = table + tl.load(table + mask + _BASE)
-        words = tl.load(row + indices, mask=indices < row_words, other=0)
-        words = _patched(words, table + mask, first_word, BLOCK_WORDS, PATCHES_AT_ONCE)
+        words = table_words(table, mask, row_words, first_word, BLOCK_WORDS, PATCHES_AT_ONCE)
 
-    is_forbidden = ((words[:, None] >> tl.arange(0, 32)[None, :]) & 1) == 0
     tokens = 32 * first_word + tl.arange(0, 32 * BLOCK_WORDS)
     tl.store(
         logits + logit_row.to(tl.int64) * logits_stride + tokens,
         float("-inf"),
-        mask=tl.reshape(is_forbidden, (32 * BLOCK_WORDS,)) & (tokens < token_count),
+        mask=forbidden_tokens(words, BLOCK_WORDS) & (tokens < token_count),
     )
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _patched(
-    words: tl.tensor,
-    record: tl.tensor,
+def forbidden_tokens(words: tl.tensor, BLOCK_WORDS: tl.constexpr) -> tl.tensor:
+    is_forbidden = ((words[:, None] >> tl.arange(0, 32)[None, :]) & 1) == 0
+    return tl.reshape(is_forbidden, (32 * BLOCK_WORDS,))
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def table_words(
+    table: tl.tensor,
+    mask: tl.tensor,
+    row_words: tl.tensor,
     first_word: tl.tensor,
     BLOCK_WORDS: tl.constexpr,
     PATCHES_AT_ONCE: tl.constexpr,
 ) -> tl.tensor:
-    """A block of the base row, with the record's patches in it."""
+    """A block of the mask's base row, with its patches in it."""
+    record = table + mask
+    indices = first_word + tl.arange(0, BLOCK_WORDS)
+    row = table + tl.load(record + _BASE)
+    words = tl.load(row + indices, mask=indices < row_words, other=0)
+
     patches = record + _PATCHES
     end_word = first_word + BLOCK_WORDS
     # The patches are sorted, so counting finds those of this block.
@@ -87,7 +100,6 @@ def _patched(
     done = tl.sum((places < first_word).to(tl.int32))
     end = tl.sum((places < end_word).to(tl.int32))
 
-    indices = first_word + tl.arange(0, BLOCK_WORDS)
     while done < end:
         chunk = done + tl.arange(0, PATCHES_AT_ONCE)
         patch = patches + chunk * _PATCH_SIZE

@@ -41,13 +41,13 @@ class DeviceTable:
         self.sizes = sizes
         self.device = device
         own_words = sizes.rows * sizes.row_words
-        self._table = self._allocate(sizes.table_bytes // 4)
+        self.words = self._allocate(sizes.table_bytes // 4)
         self._own_rows = self._allocate(own_words) if own_rows is None else own_rows.view(-1)
         assert len(self._own_rows) >= own_words, "a step's rows do not fit"
         self._host_lines = np.zeros((sizes.requests, 1 + sizes.rows_per_request), np.int32)
         self._lines = self._allocate(self._host_lines.size)
 
-        new_words = min(len(self._table), records.most_new_words(sizes.rows, sizes.row_words))
+        new_words = min(len(self.words), records.most_new_words(sizes.rows, sizes.row_words))
         words_per_step = new_words + own_words + len(self._lines)
         self._staging = Staging(words_per_step, sizes.steps_in_flight, device)
 
@@ -62,7 +62,7 @@ class DeviceTable:
         self._end = step.end
         self._own_row_count = len(step.own_rows)
         self._staging.begin_step()
-        self._staging.upload(step.new_words, self._table[step.start :])
+        self._staging.upload(step.new_words, self.words[step.start :])
         self._staging.upload(step.own_rows, self._own_rows)
 
     def apply(
@@ -94,14 +94,13 @@ class DeviceTable:
         assert logits.stride(1) == 1, "a row of logits is not contiguous"
         rows_per_request = self.sizes.rows_per_request
         token_count = logits.shape[1]
-        blocks = -(-token_count // (32 * kernel.BLOCK_WORDS))
-        kernel.apply_masks[requests * rows_per_request, blocks](
+        kernel.apply_masks[requests * rows_per_request, kernel.blocks_of(token_count)](
             logits,
             logits.stride(0),
             token_count,
             logit_starts,
             self._lines,
-            self._table,
+            self.words,
             self._own_rows,
             self.sizes.row_words,
             ROWS_PER_REQUEST=rows_per_request,
@@ -114,7 +113,7 @@ class DeviceTable:
         self._step_number = None
 
     def _check_follows(self, step: MaskStep) -> None:
-        if step.end > len(self._table):
+        if step.end > len(self.words):
             raise MissingMaskError(f"Step {step.number} is for a larger table than this one.")
         is_next = self._step_number == step.number - 1 and step.start == self._end
         if not (is_next or step.clears_table):

@@ -1,99 +1,80 @@
-"""The text that the grammar forces from a state, and then what it makes likely."""
+"""Gives places their first guesses: the text that the grammar forces, and then makes likely."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from vllm_structured_plugin.device.drafting.records import NO_GUESS
+from vllm_structured_plugin.drafts.places import Place, Places
+from vllm_structured_plugin.drafts.splitting import Splitter
+from vllm_structured_plugin.table.kernels.arena import COMPLETE
+from vllm_structured_plugin.table.table import Table
 
-from vllm_structured_plugin.drafts.spacing import BLANKS, Spacing
-from vllm_structured_plugin.program import instructions as op
-from vllm_structured_plugin.table.ids import DEAD, StateId
-from vllm_structured_plugin.table.kernels.arena import INCOMPLETE
-from vllm_structured_plugin.table.table import ByteRange, Table
-
-QUOTE = ord('"')
-_COMMA = ord(",")
-_CLOSING_BRACE = ord("}")
-_LONGEST_TEXT = 96  # in bytes; the place where it is cut gets a forecast of its own
-_MOST_GUESSABLE_BYTES = 16  # data with more first bytes than this is not guessed at
-
-
-class Outlook(NamedTuple):
-    byte: int | None  # the likeliest next one that is not white space
-    is_syntax: bool
-    is_open: bool  # whether the model has data or free text to choose here
+_LONGEST_TEXT = 32  # in bytes; the place where it is cut gets a forecast of its own
+_FUEL_PER_SPLIT = 4000  # a call of the tokenizer
 
 
 class Forecaster:
-    """Valid until the table is cleared."""
-
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: Table, places: Places, splitter: Splitter) -> None:
         self._table = table
-        self._outlooks: dict[StateId, Outlook] = {}
+        self._places = places
+        self._splitter = splitter
 
-    def text(self, state: StateId, spacing: Spacing) -> tuple[bytes, bool]:
-        """The text up to the next free value, and whether it had to be cut short of it."""
-        table = self._table
-        text = bytearray()
+    def forecast(self, start: Place) -> None:
+        """For this place, and for those along its likely text that have no guess."""
+        places = self._places
+        text, path = self._likely_text(start)
+        if not text:
+            is_complete = self._table.status(start.state) == COMPLETE
+            places.set_guess(self._table.vocabulary.eos if is_complete else NO_GUESS, [start])
+            return
+
+        # Offsets are in the text, so those of the lead are below zero.
+        lead = start.lead
+        places.outlooks.fuel_spent += _FUEL_PER_SPLIT
+        tokens = self._splitter.tokens_of(lead + text)
+        if len(text) >= _LONGEST_TEXT and len(tokens) > 1:
+            tokens.pop()  # what follows might have been a part of it
+        first = -len(lead)
+        for token in tokens:
+            piece = self._table.vocabulary.pieces[token]
+            end = first + len(piece)
+            for offset in range(max(first, 0), end):
+                if not path[offset].is_forecast:
+                    self._guess_within(token, piece, offset - first, path[offset : end + 1])
+            first = end
+        if not start.is_forecast:
+            self._guess_start_of(text, path)
+
+    def _guess_within(self, token: int, piece: bytes, done: int, path: list[Place]) -> None:
+        """The model may split the text otherwise, so a place within a token needs a guess too."""
+        path[0].lead = piece[:done]
+        if done:
+            self._guess_start_of(piece[done:], path)
+        else:
+            self._places.set_guess(token, path)
+
+    def _guess_start_of(self, text: bytes, path: list[Place]) -> None:
+        token, length = self._splitter.longest_token(text) or (NO_GUESS, 0)
+        self._places.set_guess(token, path[: length + 1])
+
+    def _likely_text(self, start: Place) -> tuple[bytes, list[Place]]:
+        """Up to the next free value. Also gives the place before each byte, and after the last."""
+        text = b""
+        path = [start]
         while len(text) < _LONGEST_TEXT:
-            byte, is_syntax, is_open = self.outlook(state)
-            closes_empty_string = is_open and byte == QUOTE and text.endswith(b'"')
-            if byte is None or closes_empty_string:
-                return bytes(text), False
-            for blank in spacing.before(byte):
-                spaced = table.step(state, blank)
-                if spaced == DEAD or table.step(spaced, byte) == DEAD:
-                    break
-                state = spaced
-                spacing = spacing.after(blank, is_syntax=True)
-                text.append(blank)
-            state = table.step(state, byte)
-            spacing = spacing.after(byte, is_syntax=is_syntax)
-            text.append(byte)
-        return bytes(text), True
+            place = path[-1]
+            byte = place.outlook.byte
+            if byte is None or (text and enters_value(path[-2], place)):
+                break
+            more = self._places.gap_before(place, byte) + bytes([byte])
+            onward = self._places.path(place, more)
+            if onward is None:
+                break
+            text += more
+            path += onward[1:]
+        return text, path
 
-    def outlook(self, state: StateId) -> Outlook:
-        if state not in self._outlooks:
-            self._outlooks[state] = self._look(state)
-        return self._outlooks[state]
 
-    def _look(self, state: StateId) -> Outlook:
-        if state == DEAD:
-            return Outlook(None, False, False)
-        syntax: list[int] = []
-        markup: list[int] = []
-        data: list[ByteRange] = []
-        # A program is written backwards, so the key that is declared first has the last address.
-        for byte_range in sorted(self._table.byte_ranges(state), reverse=True):
-            if byte_range.role == op.MARKUP:
-                markup.append(byte_range.low)
-            elif byte_range.role != op.SYNTAX:
-                data.append(byte_range)
-            elif byte_range.low not in BLANKS:
-                syntax.append(byte_range.low)
-        data_bytes = sum(byte_range.high - byte_range.low + 1 for byte_range in data)
-        is_open = data_bytes > 1 or len(set(markup)) > 1
-
-        if self._table.status(state) != INCOMPLETE:
-            return Outlook(None, False, is_open)
-        if syntax:
-            return Outlook(self._likeliest_syntax(state, syntax), True, is_open)
-        if markup:
-            return Outlook(markup[0], False, is_open)
-        if 0 < data_bytes <= _MOST_GUESSABLE_BYTES:
-            return Outlook(max(byte_range.low for byte_range in data), False, is_open)
-        return Outlook(None, False, is_open)
-
-    def _likeliest_syntax(self, state: StateId, options: list[int]) -> int:
-        if _COMMA in options:
-            is_done = _CLOSING_BRACE in options and not self._names_another_key(state)
-            return _CLOSING_BRACE if is_done else _COMMA
-        return next((byte for byte in options if byte != QUOTE), QUOTE)
-
-    def _names_another_key(self, state: StateId) -> bool:
-        in_key = self._table.step(self._table.step(state, _COMMA), QUOTE)
-        if in_key == DEAD:
-            return False
-        return any(
-            byte_range.role == op.SYNTAX and byte_range.low != QUOTE
-            for byte_range in self._table.byte_ranges(in_key)
-        )
+def enters_value(before: Place, place: Place) -> bool:
+    """Whether the model's own bytes are likely to come here, and so to end any token so far."""
+    enters_text = place.outlook.options.is_text and not before.outlook.options.is_text
+    return place.is_in_value or (enters_text and not place.outlook.is_syntax)

@@ -1,111 +1,242 @@
-"""What the drafter has learnt: a graph of the places that outputs have been to."""
+"""The map: its places, their records, and what of those the workers have yet to get."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from array import array
+from collections.abc import Callable, Hashable, Sequence
 
-from vllm_structured_plugin.drafts.forecast import QUOTE, Forecaster
+import numpy as np
+from numpy.typing import NDArray
+
+from vllm_structured_plugin.device.drafting import records as at
+from vllm_structured_plugin.device.drafting.records import FORBIDDEN, NO_GUESS, NOWHERE
+from vllm_structured_plugin.device.drafting.step import MOST_CHANGES
+from vllm_structured_plugin.device.records import UNMASKED
+from vllm_structured_plugin.drafts.outlook import Outlook, Outlooks
 from vllm_structured_plugin.drafts.spacing import Spacing
+from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.table.ids import DEAD, StateId
 from vllm_structured_plugin.table.table import Table
 
-# In place of a guess.
-UNKNOWN = -1  # nothing has been learnt or forecast yet
-NO_GUESS = -2  # the forecast had none
+MaskOf = Callable[[StateId], int]  # gives the id of a state's mask in the workers' table
+
+_FUEL_PER_PLACE = 900  # Python's share of making one, and of its guess
+_MOST_KEPT = 100_000  # states whose place is known without a look at them
+_FULL_SHARE = 7 / 8
+_CLOSERS = frozenset(b'",]}')
+# A guess that outputs have taken that often, and with that few exceptions, counts as sure.
+_SURE_COUNT = 4
+_SURE_SHARE = 0.95
 
 
-class Habit:
-    """What comes next from a place.
-
-    Only tokens that are wholly JSON's syntax are counted, so nothing that one client's output held
-    is ever drafted for another.
-    """
-
-    __slots__ = ("_counts", "guess")
-
-    def __init__(self) -> None:
-        self.guess = UNKNOWN
-        self._counts: dict[int, int] = {}
-
-    def count(self, token: int) -> None:
-        """The guess is the commonest token, and of equals the latest."""
-        counts = self._counts
-        counts[token] = counts.get(token, 0) + 1
-        if counts[token] >= counts.get(self.guess, 0):
-            self.guess = token
-
-
-class Edge(NamedTuple):
-    target: Place
-    is_syntax: bool  # whether the token is wholly JSON's syntax
+class MapFullError(Exception):
+    """It is cleared before the next step."""
 
 
 class Place:
-    """A state, reached by an output with this spacing."""
+    """A state, reached by an output with this spacing. It may stand for similar states too."""
 
-    __slots__ = ("edges", "habit", "is_open", "reached_by_data", "spacing", "state", "then_data")
+    __slots__ = (
+        "address",
+        "counts",
+        "is_forecast",
+        "is_guess_forced",
+        "is_searched",
+        "lead",
+        "outlook",
+        "reach",
+        "spacing",
+        "spacing_after",
+        "state",
+        "targets",
+        "ways",
+    )
 
-    def __init__(self, state: StateId, spacing: Spacing, habit: Habit, *, is_open: bool) -> None:
+    def __init__(self, address: int, state: StateId, spacing: Spacing, outlook: Outlook) -> None:
+        self.address = address
         self.state = state
         self.spacing = spacing
-        self.habit = habit
-        self.is_open = is_open  # whether the model has data or free text to choose here
-        self.edges: dict[int, Edge] = {}  # by token
-        # Most tokens are data. There are too many to keep an edge for each, so these are ready.
-        self.then_data = spacing.after(0, is_syntax=False)
-        self.reached_by_data = Edge(self, is_syntax=False)
+        self.outlook = outlook
+        self.targets: dict[int, int] = {}  # the address that each span is known to lead to
+        # For the forecast.
+        self.is_forecast = False
+        self.is_guess_forced = False
+        self.lead = b""  # the bytes since a token likely began
+        # For the explorer.
+        self.ways: list[tuple[int, int]] | None = None  # the cost and address of each next place
+        self.reach = 0  # the cost up to which all ways from here are explored
+        self.is_searched = False
+        # By token, of those that outputs have taken from here.
+        self.counts: dict[int, int] = {}  # if it is wholly syntax
+        self.spacing_after: dict[int, Spacing] = {}  # if it has any syntax
 
-
-class _HabitKey(NamedTuple):
-    state: StateId
-    is_before_quote: bool  # if so, `state` is the one after the quote
-    spacing: Spacing
+    @property
+    def is_in_value(self) -> bool:
+        """Whether the output is within a string or a number that it may close or go on with."""
+        outlook = self.outlook
+        may_close = outlook.is_syntax and outlook.byte in _CLOSERS
+        return outlook.options.is_open and may_close and not self.spacing.is_between_values
 
 
 class Places:
-    """Valid until the table is cleared."""
+    """Valid until the mask table is cleared. Its methods raise what the table's do."""
 
-    def __init__(self, table: Table) -> None:
-        self.generation = table.generation
-        self.forecaster = Forecaster(table)
-        self.count = 0
-        self._table = table
-        self._places: dict[tuple[StateId, Spacing], Place] = {}
-        self._habits: dict[_HabitKey, Habit] = {}
+    def __init__(self, table: Table, mask_of: MaskOf | None) -> None:
+        self.outlooks = Outlooks(table)
+        self.by_address: dict[int, Place] = {}
+        self._mask_of = mask_of
+        self._by_key: dict[Hashable, Place] = {}
+        self._by_state: dict[tuple[StateId, Spacing], Place] = {}
+        self._words = array("i", at.NOWHERE_RECORD)
+        self._sent = 0  # of the words
+        self._changed: set[int] = set()  # addresses among those
+
+    @property
+    def is_nearly_full(self) -> bool:
+        return len(self._words) > _FULL_SHARE * at.MAP_WORDS
+
+    def take_news(self) -> tuple[int, NDArray[np.int32], NDArray[np.int32]]:
+        """A `MapStep`'s `start`, `new_words` and `changes`."""
+        if len(self._changed) > MOST_CHANGES:
+            self.resend()
+        start = self._sent
+        addresses = sorted(self._changed)
+        changes = np.array([addresses, [self._words[address] for address in addresses]], np.int32)
+        self._sent = len(self._words)
+        self._changed.clear()
+        return start, np.frombuffer(self._words[start:], np.int32), changes
+
+    def resend(self) -> None:
+        self._sent = 0
+        self._changed.clear()
 
     def at(self, state: StateId, spacing: Spacing) -> Place:
-        return self._places.get((state, spacing)) or self._add(state, spacing)
+        return self._by_state.get((state, spacing)) or self._find(state, spacing)
 
-    def follow(self, place: Place, token: int) -> Edge | None:
-        """None if the token is forbidden there."""
-        if edge := place.edges.get(token):
-            return edge
-        table = self._table
-        state = table.advance(place.state, token)
-        if state == DEAD:
+    def after(self, place: Place, byte: int) -> Place | None:
+        """Draws the edge. None if the byte is forbidden."""
+        options = place.outlook.options
+        index = options.index_of.get(byte)
+        if index is None:
             return None
-        syntax_bits = table.syntax_bytes(place.state, token)
-        if not syntax_bits and token != place.habit.guess:
-            return self.at(state, place.then_data).reached_by_data
+        span = options.spans[index]
+        if span.is_detail:
+            return place
+        if index in place.targets:
+            return self.by_address[place.targets[index]]
+        state = self.outlooks.step(place.state, byte)
+        if state == DEAD:
+            self.draw_edge(place, index, FORBIDDEN)
+            return None
+        target = self.at(state, place.spacing.after(byte, is_syntax=span.role == op.SYNTAX))
+        place.targets[index] = target.address
+        self.draw_edge(place, index, target.address)
+        return target
 
-        piece = table.vocabulary.pieces[token]
-        spacing = place.spacing
-        for index, byte in enumerate(piece):
-            spacing = spacing.after(byte, is_syntax=bool(syntax_bits >> index & 1))
-        every_byte = (1 << len(piece)) - 1
-        edge = Edge(self.at(state, spacing), is_syntax=syntax_bits == every_byte)
-        place.edges[token] = edge
-        return edge
+    def path(self, place: Place, text: bytes) -> list[Place] | None:
+        """The place before each byte, and after the last. None if the text is forbidden."""
+        path = [place]
+        for byte in text:
+            target = self.after(path[-1], byte)
+            if target is None:
+                return None
+            path.append(target)
+        return path
 
-    def _add(self, state: StateId, spacing: Spacing) -> Place:
-        outlook = self.forecaster.outlook(state)
-        if outlook.is_open and outlook.byte == QUOTE:
-            # However long a string is so far, it closes in the same way.
-            key = _HabitKey(self._table.step(state, QUOTE), True, spacing)
+    def gap_before(self, place: Place, byte: int) -> bytes:
+        """The white space that is likely to come first, if the grammar has room for it."""
+        gap = place.spacing.before(byte)
+        if not gap:
+            return gap
+        options = place.outlook.options
+        index = options.index_of.get(gap[0])
+        if index is None or not options.spans[index].is_blank:
+            return b""
+        state = place.state
+        for onward in (*gap, byte):
+            state = self.outlooks.step(state, onward)
+        return b"" if state == DEAD else gap
+
+    def draw_edge(self, place: Place, index: int, target: int) -> None:
+        """For the span with that index."""
+        self._write(place.address + at.EDGES + index * at.EDGE_SIZE + at.EDGE_TARGET, target)
+
+    def guess_at(self, place: Place) -> int:
+        return self._words[place.address + at.GUESS]
+
+    def after_guess(self, place: Place) -> Place | None:
+        return self.by_address.get(self._words[place.address + at.AFTER_GUESS])
+
+    def set_guess(self, token: int, path: Sequence[Place]) -> None:
+        """`path` is that of the token's bytes. An end token or NO_GUESS has only its place."""
+        place, *onward = path
+        place.is_forecast = True
+        address = place.address
+        self._write(address + at.GUESS, token)
+        self._write(address + at.AFTER_GUESS, onward[-1].address if onward else NOWHERE)
+        place.is_guess_forced = bool(onward) and all(
+            before.outlook.is_forced for before in path[:-1]
+        )
+        self._rate(place)
+
+    def count(self, place: Place, token: int, piece: bytes) -> None:
+        """The guess becomes the commonest token, and of equals the latest."""
+        counts = place.counts
+        counts[token] = counts.get(token, 0) + 1
+        guess = self.guess_at(place)
+        if token != guess and counts[token] >= counts.get(guess, 0):
+            if path := self.path(place, piece):
+                self.set_guess(token, path)
+        elif self._mask_of:  # only a draft model tells a choice from a sure guess
+            self._rate(place)
+
+    def _rate(self, place: Place) -> None:
+        """Write its kind, and its mask if a draft model needs that."""
+        count = place.counts.get(self.guess_at(place), 0)
+        is_habit = count >= _SURE_COUNT and count >= _SURE_SHARE * sum(place.counts.values())
+        if place.outlook.options.is_open:
+            kind = at.OPEN
+        elif place.is_guess_forced or is_habit:
+            kind = at.SURE
         else:
-            key = _HabitKey(state, False, spacing)
-        habit = self._habits.setdefault(key, Habit())
-        place = Place(state, spacing, habit, is_open=outlook.is_open)
-        self._places[state, spacing] = place
-        self.count += 1
-        return place
+            kind = at.CHOICE
+        self._write(place.address + at.KIND, kind)
+        if self._mask_of and kind != at.SURE and self._words[place.address + at.MASK] == UNMASKED:
+            self._write(place.address + at.MASK, self._mask_of(place.state))
+
+    def _find(self, state: StateId, spacing: Spacing) -> Place:
+        place = Place(len(self._words), state, spacing, self.outlooks.of(state))
+        key: Hashable = state, spacing
+        if place.is_in_value and place.outlook.byte is not None:
+            # However long a value is so far, it closes in the same way.
+            closed = self.outlooks.step(state, place.outlook.byte)
+            key = closed, spacing, place.outlook.options.spans
+        if key not in self._by_key:
+            self._append(place)
+            self._by_key[key] = place
+        if len(self._by_state) >= _MOST_KEPT:
+            self._by_state.clear()
+        self._by_state[state, spacing] = self._by_key[key]
+        return self._by_key[key]
+
+    def _append(self, place: Place) -> None:
+        """White space and the details of text are taken to change nothing, until they are seen."""
+        options = place.outlook.options
+        edges = []
+        for span in options.spans:
+            stays = span.is_blank or span.is_detail
+            edges += [at.symbols(span.low, span.high), place.address if stays else NOWHERE]
+        if options.has_markup:
+            edges += [at.symbols(at.SPECIAL, at.SPECIAL), place.address]
+        record = [NO_GUESS, NOWHERE, at.OPEN, UNMASKED, len(edges) // at.EDGE_SIZE, *edges]
+        if len(self._words) + len(record) > at.MAP_WORDS:
+            raise MapFullError
+        self._words.extend(record)
+        self.by_address[place.address] = place
+        self.outlooks.fuel_spent += _FUEL_PER_PLACE
+
+    def _write(self, address: int, word: int) -> None:
+        if self._words[address] != word:
+            self._words[address] = word
+            if address < self._sent:
+                self._changed.add(address)

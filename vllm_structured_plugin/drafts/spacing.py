@@ -7,6 +7,7 @@ from typing import NamedTuple
 from vllm_structured_plugin.program.instructions import WHITESPACE
 
 BLANKS = WHITESPACE.encode()
+_PUNCTUATION = b"{[,:"
 
 
 class Spacing(NamedTuple):
@@ -16,14 +17,33 @@ class Spacing(NamedTuple):
     indent: bytes = b""  # of the current line
     punctuation: bytes = b""  # the bracket, comma or colon just before, if any
     gap: bytes = b""  # the white space since
+    first_gap: bytes | None = None  # what is expected after the first bracket, until that is seen
+
+    def at_start(self) -> Spacing:
+        """For a new output that is likely to be spaced as this one."""
+        first_gap = b"" if self.unit is None else b"\n" + self.unit
+        return Spacing(self.after_colon, first_gap=first_gap)
+
+    @property
+    def is_between_values(self) -> bool:
+        return bool(self.punctuation or self.gap)
 
     def after(self, byte: int, *, is_syntax: bool) -> Spacing:
-        character = bytes([byte])
         if is_syntax and byte in BLANKS:
-            return self._replace(gap=self.gap + character)
-        is_punctuation = is_syntax and byte in b"{[,:"
-        following = self._replace(punctuation=character if is_punctuation else b"", gap=b"")
-        # The gap has ended, and shows how this output is spaced.
+            return self._replace(gap=self.gap + bytes([byte]))
+        ended = self.after_data()
+        if is_syntax and byte in _PUNCTUATION:
+            return ended._replace(punctuation=bytes([byte]))
+        return ended
+
+    def after_data(self) -> Spacing:
+        """The gap has ended, and shows how this output is spaced."""
+        if not self.is_between_values:
+            return self
+        first_gap = None if self.punctuation else self.first_gap
+        following = self._replace(punctuation=b"", gap=b"", first_gap=first_gap)
+        if first_gap is not None:  # nothing has been opened yet
+            return following
         if b"\n" in self.gap:
             indent = self.gap.rpartition(b"\n")[2]
             unit = indent if self.unit is None else self.unit
@@ -36,14 +56,18 @@ class Spacing(NamedTuple):
 
     def before(self, byte: int) -> bytes:
         """The white space that is still to come before this byte."""
-        if self.unit is None and self.gap.endswith(b"\n "):
-            return b" "  # tokenizers leave the last space of an indent to the next token
         whole = self._gap_before(byte)
-        return whole.removeprefix(self.gap) if whole.startswith(self.gap) else b""
+        if whole.startswith(self.gap) and whole != self.gap:
+            return whole.removeprefix(self.gap)
+        if self.unit is None and self.gap.startswith(b"\n ") and len(self.gap) % 2 == 0:
+            return b" "  # indents are even, and tokenizers leave the last space to the next token
+        return b""
 
     def _gap_before(self, byte: int) -> bytes:
         if self.punctuation == b":":
             return self.after_colon
+        if self.first_gap and self.punctuation and byte not in b"}]":
+            return self.first_gap
         if self.unit is None:  # all on one line
             if self.punctuation != b",":
                 return b""

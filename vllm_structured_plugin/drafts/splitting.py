@@ -12,27 +12,40 @@ Encode = Callable[[str], list[int]]
 _LEADS = ("", "0", "\n")
 
 
-def tokens_of(text: bytes, encode: Encode, vocabulary: Vocabulary) -> list[int]:
-    """Tokens that spell the text, or a start of it."""
-    readable = text.decode(errors="ignore")
-    if readable and text.startswith(readable.encode()):
-        for lead in _LEADS:
-            if tokens := _tail_spelling(readable.encode(), encode(lead + readable), vocabulary):
-                return tokens
-    if text and text[0] in vocabulary.byte_tokens:
-        return [vocabulary.byte_tokens[text[0]]]
-    return []
+class Splitter:
+    def __init__(self, encode: Encode, vocabulary: Vocabulary) -> None:
+        self._encode = encode
+        self._pieces = vocabulary.pieces
+        self._ordinary = {
+            piece: token
+            for token, piece in enumerate(vocabulary.pieces)
+            if token not in vocabulary.special
+        }
 
+    def tokens_of(self, text: bytes) -> list[int]:
+        """Tokens that spell the text, or a start of it. There may be none."""
+        readable = text.decode(errors="ignore")
+        if readable and text.startswith(readable.encode()):
+            for lead in _LEADS:
+                if tokens := self._tail_spelling(readable.encode(), self._encode(lead + readable)):
+                    return tokens
+        return []
 
-def _tail_spelling(text: bytes, tokens: list[int], vocabulary: Vocabulary) -> list[int]:
-    """The last of the tokens, if some number of them spell exactly the text."""
-    pieces = vocabulary.pieces
-    for index in reversed(range(len(tokens))):
-        token = tokens[index]
-        piece = pieces[token] if token < len(pieces) else b""
-        if not piece or not text.endswith(piece):
-            break
-        text = text.removesuffix(piece)
-        if not text:
-            return tokens[index:]
-    return []
+    def longest_token(self, text: bytes) -> tuple[int, int] | None:
+        """That the text begins with, and its length."""
+        for length in range(len(text), 0, -1):
+            if text[:length] in self._ordinary:
+                return self._ordinary[text[:length]], length
+        return None
+
+    def _tail_spelling(self, text: bytes, tokens: list[int]) -> list[int]:
+        """The last of the tokens, if some number of them spell exactly the text."""
+        for index in reversed(range(len(tokens))):
+            token = tokens[index]
+            piece = self._pieces[token] if token < len(self._pieces) else b""
+            if not piece or not text.endswith(piece):
+                break
+            text = text.removesuffix(piece)
+            if not text:
+                return tokens[index:]
+        return []

@@ -181,12 +181,16 @@ class Table:
         return self._starts[key]
 
     def write_mask(self, state: StateId, tokens_left: int, row: Row) -> None:
+        self.put_mask(state, tokens_left, self._for_one_row)
+        row[:] = self._for_one_row.own_rows[0]
+
+    def put_mask(self, state: StateId, tokens_left: int, out: Outbox) -> None:
+        """As its first row."""
         assert state != DEAD, "no output is in that state"
         plan = np.zeros((1, calls.DRAFTS), np.int64)
         plan[0, calls.STATE] = state
         plan[0, calls.TOKENS_LEFT] = tokens_left
-        self.fill(plan, self._for_one_row, 0, self.fuel)
-        row[:] = self._for_one_row.own_rows[0]
+        self.fill(plan, out, 0, self.fuel)
 
     def all_but(self, forbidden: tuple[int, ...]) -> MaskId:
         if not forbidden:
@@ -207,7 +211,7 @@ class Table:
 
     @property
     def fuel_spent(self) -> int:
-        """After `fill` has raised: by the request that got no rows."""
+        """By the latest call. After `fill` has raised: by the request that got no rows."""
         return self.fuel - int(self._memory.scratch["fuel"][0])
 
     def byte_ranges(self, state: StateId) -> Iterator[ByteRange]:

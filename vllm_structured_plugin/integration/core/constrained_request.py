@@ -23,6 +23,8 @@ from vllm_structured_plugin.decoding.fill import NOT_REASONING, ReasoningPlan
 from vllm_structured_plugin.decoding.loops.breaker import Breaker
 from vllm_structured_plugin.decoding.mirror import RequestRows
 from vllm_structured_plugin.decoding.stop_strings import Hit, StopStrings
+from vllm_structured_plugin.decoding.table_cursor import TableCursor
+from vllm_structured_plugin.drafts.mapper import Output
 from vllm_structured_plugin.integration.core import sampler_bans
 from vllm_structured_plugin.integration.core.reasoning import ReasoningPhase, is_early_end
 from vllm_structured_plugin.integration.shared import messages
@@ -70,6 +72,7 @@ class ConstrainedRequest(PluginGrammar):
         self._reasoning = reasoning  # until the step in which it ends
         self._was_reasoning_cut = False
         self.breaker = breaker
+        self._output = Output(cursor) if isinstance(cursor, TableCursor) else None
         self._has_budget = has_budget
         self._bans = sampler_bans.take_over(params, cursor)
         self._stop_strings = StopStrings(params.stop, cursor) if params.stop else None
@@ -122,6 +125,10 @@ class ConstrainedRequest(PluginGrammar):
             self._bans_left_nothing = not self._bans.apply(
                 rows, request.output_token_ids, free_rows
             )
+
+    def output_to_map(self) -> Output | None:
+        """None in reasoning and on a grammar library, where the drafts are left as they are."""
+        return None if self._reasoning else self._output
 
     def check_stop(self, request: Request, stock: StopCheck, max_model_len: int) -> bool:
         """Whether the latest token ends the request. A stop counts where the constraint allows.

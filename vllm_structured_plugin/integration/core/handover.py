@@ -1,4 +1,4 @@
-"""Settles whether masks reach the workers as ids or as whole rows, and keeps the two in step."""
+"""Settles what the workers are sent: ids or whole rows, and the map of drafts or none."""
 
 from __future__ import annotations
 
@@ -6,8 +6,10 @@ import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from vllm_structured_plugin.config import DRAFT_METHOD
+from vllm_structured_plugin.errors import OptionError
 from vllm_structured_plugin.integration.core.manager import PluginManager
-from vllm_structured_plugin.integration.shared import patching, readiness
+from vllm_structured_plugin.integration.shared import patching, readiness, selection
 from vllm_structured_plugin.integration.shared.patch_points import Core
 
 if TYPE_CHECKING:
@@ -29,17 +31,35 @@ def _ask_workers(stock: Callable[[EngineCore], None], engine: EngineCore) -> Non
     if manager is None or manager.is_handover_settled:
         return
     manager.is_handover_settled = True
+    config = engine.vllm_config
+    obstacles = readiness.Obstacles()
+    if selection.sends_ids(config) or selection.sends_map(config):
+        obstacles = readiness.first_of(engine.collective_rpc(readiness.obstacles_of))
+    _settle_masks(manager, obstacles.to_ids)
+    if selection.sends_map(config):
+        _settle_map(manager, obstacles.to_map)
+
+
+def _settle_masks(manager: PluginManager, obstacle: str | None) -> None:
     options = manager.service.options
     if options.send_masks_as == "rows":
         logger.info('Masks go to the workers as whole rows, as "send_masks_as" asks.')
-        return
-    obstacles: list[str | None] = engine.collective_rpc(readiness.obstacle_of)
-    if obstacle := next(filter(None, obstacles), None):
+    elif obstacle:
         manager.send_whole_rows()
         logger.warning("Masks go to the workers as whole rows, since %s.", obstacle)
     else:
         size_mib = options.device_table_bytes / 2**20
         logger.info("Masks go to the workers as ids, into a table of %g MiB on each.", size_mib)
+
+
+def _settle_map(manager: PluginManager, obstacle: str | None) -> None:
+    if obstacle is None:
+        manager.send_map()
+        logger.info("Drafts follow the grammar.")
+    elif manager.service.options.guide_drafts:
+        raise OptionError(f'Option "guide_drafts" cannot work here, since {obstacle}. Unset it.')
+    else:
+        logger.warning('The method "%s" drafts only by look-up, since %s.', DRAFT_METHOD, obstacle)
 
 
 def _on_fault(

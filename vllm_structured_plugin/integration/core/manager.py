@@ -10,6 +10,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
@@ -29,6 +30,7 @@ from vllm_structured_plugin.decoding.loops.breaker import Breaker
 from vllm_structured_plugin.decoding.loops.repeats import Thresholds
 from vllm_structured_plugin.decoding.table_cursor import TableCursor
 from vllm_structured_plugin.device.step import MaskStep
+from vllm_structured_plugin.drafts.mapper import Mapper, Output
 from vllm_structured_plugin.errors import OptionError, RefusalError
 from vllm_structured_plugin.integration.core import reasoning
 from vllm_structured_plugin.integration.core.backend import PluginBackend
@@ -36,7 +38,7 @@ from vllm_structured_plugin.integration.core.constrained_request import (
     ConstrainedRequest,
     constrained,
 )
-from vllm_structured_plugin.integration.shared import messages, selection, submission
+from vllm_structured_plugin.integration.shared import messages, submission
 from vllm_structured_plugin.integration.shared.params import constraint_if_readable
 from vllm_structured_plugin.integration.shared.request_log import RequestLog
 from vllm_structured_plugin.integration.shared.submission import Submission, token_budget
@@ -76,6 +78,7 @@ class PluginManager(StructuredOutputManager):
             self.service.options.device_table_bytes,
         )
         self.is_handover_settled = False  # see `handover.py`
+        self._mapper: Mapper | None = None  # if the workers draft by the map
         self._buffers: Buffers | None = None  # if the workers are sent whole rows
         if self.service.options.send_masks_as == "rows":
             self.send_whole_rows()
@@ -88,9 +91,17 @@ class PluginManager(StructuredOutputManager):
             most_rows = self.vllm_config.scheduler_config.max_num_seqs * self._filler.stride
             self._buffers = Buffers(most_rows, self.service.vocabulary.words)
 
+    def send_map(self) -> None:
+        """From now on, beside the masks."""
+        encode = partial(self.tokenizer.encode, add_special_tokens=False)
+        mirror = self._filler.mirror if self.service.options.guide_drafts else None
+        self._mapper = Mapper(self.service.table, encode, self._filler.stride - 1, mirror)
+
     def resend_masks(self) -> None:
         """A step may not have reached the workers."""
         self._filler.mirror.clear()
+        if self._mapper:
+            self._mapper.clear()
 
     def grammar_init(self, request: Request) -> None:
         """vLLM calls this on the thread that receives requests."""
@@ -128,7 +139,7 @@ class PluginManager(StructuredOutputManager):
         requests: dict[str, Request],
         structured_output_request_ids: list[str],
         scheduled_spec_decode_tokens: dict[str, list[int]],
-    ) -> MaskStep | Rows | None:
+    ) -> MaskStep | Rows | messages.MasksAndMap | None:
         if not structured_output_request_ids:
             return None
         started = time.perf_counter()
@@ -157,10 +168,15 @@ class PluginManager(StructuredOutputManager):
         for index, request, ours in to_adjust:
             ours.adjust_rows(request, self._filler.rows_of(step, index), step.reasoning.get(index))
 
+        map_step = None
+        if self._mapper:
+            map_step = self._mapper.step(_outputs(requests, structured_output_request_ids))
+
         filled = self._filler.mirror.end_step()
         masks = filled if self._buffers is None else self._buffers.rows_of(filled)
-        self._report_step(time.perf_counter() - started, len(filled.ids), masks.nbytes)
-        return masks
+        sent_bytes = masks.nbytes + (map_step.nbytes if map_step else 0)
+        self._report_step(time.perf_counter() - started, len(filled.ids), sent_bytes)
+        return messages.MasksAndMap(masks, map_step) if map_step else masks
 
     def accept_tokens(self, request: Request, new_token_ids: list[int]) -> bool:
         if request.structured_output_request is None:
@@ -229,8 +245,6 @@ class PluginManager(StructuredOutputManager):
         breaker = None
         if submitted.options.end_loops and isinstance(cursor, TableCursor):
             breaker = Breaker(cursor, _thresholds(params))
-        if selection.drafts_from_grammar(self.vllm_config):
-            messages.attach_drafting(params, _drafting(request, cursor, phase))
         return ConstrainedRequest(
             cursor, params, service.stats, phase, breaker, has_budget=budget is not None
         )
@@ -267,17 +281,9 @@ class PluginManager(StructuredOutputManager):
             self._reported_device_clears += device_clears
 
 
-def _drafting(
-    request: Request, cursor: Cursor, phase: reasoning.ReasoningPhase | None
-) -> messages.Drafting | None:
-    """A constraint on a grammar library has no program to draft from."""
-    structured = request.structured_output_request
-    if structured is None or not isinstance(cursor, TableCursor):
-        return None
-    is_reasoning = phase is not None
-    return messages.Drafting(
-        cursor.program, cursor.ends, is_reasoning, structured.reasoning_parser_kwargs
-    )
+def _outputs(requests: dict[str, Request], request_ids: list[str]) -> list[Output | None]:
+    in_step = (constrained(requests[request_id]) for request_id in request_ids)
+    return [ours.output_to_map() if ours else None for ours in in_step]
 
 
 def _thresholds(params: SamplingParams) -> Thresholds:

@@ -17,6 +17,7 @@ from vllm_structured_plugin.decoding.cursor import Cursor
 from vllm_structured_plugin.decoding.fill import ReasoningPlan
 from vllm_structured_plugin.decoding.mirror import RequestRows
 from vllm_structured_plugin.errors import MatchError
+from vllm_structured_plugin.integration.core.parser_guard import guarded
 from vllm_structured_plugin.integration.shared.markers import (
     EndsByText,
     Markers,
@@ -24,7 +25,6 @@ from vllm_structured_plugin.integration.shared.markers import (
     markers_of,
     text_of,
 )
-from vllm_structured_plugin.integration.shared.parser_guard import guarded
 from vllm_structured_plugin.table.bits import allow_only, set_bit
 from vllm_structured_plugin.vocabulary import Vocabulary
 

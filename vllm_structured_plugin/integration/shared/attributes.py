@@ -13,7 +13,8 @@ USED = {
     ),
     "vllm.config.scheduler:SchedulerConfig": "max_num_seqs",
     "vllm.config.speculative:SpeculativeConfig": (
-        "custom_method prompt_lookup_max prompt_lookup_min"
+        "custom_method method prompt_lookup_max prompt_lookup_min speculator_config "
+        "use_local_argmax_reduction"
     ),
     "vllm.config.structured_outputs:StructuredOutputsConfig": (
         "backend disable_additional_properties disable_any_whitespace enable_in_reasoning "
@@ -148,17 +149,20 @@ USED = {
         "_use_async_grammar_compilation backends enable_in_reasoning executor reasoner_cls "
         "tokenizer vllm_config"
     ),
-    "vllm.v1.worker.gpu.buffer_utils:StagedWriteTensor": "gpu",
-    "vllm.v1.worker.gpu.buffer_utils:UvaBackedTensor": "np",
-    "vllm.v1.worker.gpu.input_batch:InputBatch": "cu_num_logits idx_mapping req_ids",
+    "vllm.v1.worker.gpu.input_batch:InputBatch": "cu_num_logits req_ids",
     "vllm.v1.worker.gpu.model_runner:GPUModelRunner": (
-        "device dtype max_num_reqs sample structured_outputs_worker vllm_config vocab_size"
+        "device dtype max_num_reqs sample speculator structured_outputs_worker vllm_config vocab_size"
+    ),
+    "vllm.v1.worker.gpu.sample.output:SamplerOutput": "sampled_token_ids",
+    "vllm.v1.worker.gpu.spec_decode.autoregressive.speculator:AutoRegressiveSpeculator": (
+        "compute_draft_logits current_draft_step sample_draft"
+    ),
+    "vllm.v1.worker.gpu.spec_decode.multi_module_mtp.speculator:MultiModuleMTPSpeculator": (
+        "compute_draft_logits current_draft_step sample_draft"
     ),
     "vllm.v1.worker.gpu.spec_decode.ngram.config:NgramSpeculatorConfig": "configure",
-    "vllm.v1.worker.gpu.spec_decode.ngram.speculator:NgramGPUSpeculator": (
-        "num_speculative_steps propose req_states vllm_config"
-    ),
-    "vllm.v1.worker.gpu.states:RequestState": "all_token_ids prompt_len total_len",
+    "vllm.v1.worker.gpu.spec_decode.ngram.speculator:NgramGPUSpeculator": "propose scratch",
+    "vllm.v1.worker.gpu.spec_decode.speculator:DraftModelSpeculator": "draft_tokens idx_mapping",
     "vllm.v1.worker.gpu.structured_outputs:StructuredOutputsWorker": (
         "apply_grammar_bitmask grammar_bitmask mask_stride"
     ),

@@ -5,8 +5,7 @@
 | a compiled constraint    | front end       | engine core      | `extra_args`              |
 | the stop string that hit | engine core     | front end        | an output's `stop_reason` |
 | the core's metrics       | engine core     | front end        | `SchedulerStats`          |
-| what to draft from       | engine core     | worker           | `extra_args`              |
-| a step's masks           | engine core     | worker           | `GrammarOutput`           |
+| a step's masks and map   | engine core     | worker           | `GrammarOutput`           |
 | how to show an output    | input processor | output processor | `extra_args`              |
 | a request's own objects  | front end       | front end        | an `Attachment`           |
 """
@@ -15,14 +14,17 @@ from __future__ import annotations
 
 import copy
 import json
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from vllm_structured_plugin.compile.parcel import Parcel
 from vllm_structured_plugin.config import BACKEND
 from vllm_structured_plugin.decoding.stop_strings import Hit
-from vllm_structured_plugin.json_types import JsonObject
-from vllm_structured_plugin.program import wire
-from vllm_structured_plugin.program.program import Program
+from vllm_structured_plugin.device.drafting.step import MapStep
+from vllm_structured_plugin.device.step import MaskStep
 from vllm_structured_plugin.stats import Report
 
 if TYPE_CHECKING:
@@ -124,35 +126,14 @@ def take_report(stats: SchedulerStats) -> EngineReport | None:
     return received
 
 
-# What the method "grammar" drafts from. The program is sent whole, so that all ranks agree on it.
-
-_DRAFTING = f"{_PRIVATE}drafts"
-
-
-class Drafting(NamedTuple):
-    program: Program
-    ends: frozenset[int]
-    is_reasoning: bool  # whether the output starts in reasoning
-    parser_arguments: JsonObject | None  # for the reasoning parser
+# The map of drafts. It goes where vLLM would send rows, and only to workers that have said that
+# they can take it.
 
 
-def attach_drafting(params: SamplingParams, drafting: Drafting | None) -> None:
-    """Always overwrites: the worker runs the program unchecked, so no client may supply it."""
-    sent = None
-    if drafting:
-        program, ends, is_reasoning, parser_arguments = drafting
-        sent = (wire.pack(program), sorted(ends), is_reasoning, parser_arguments)
-    params.extra_args = {**(params.extra_args or {}), _DRAFTING: sent}
-
-
-def read_drafting(params: SamplingParams | None) -> Drafting | None:
-    if params is None or params.structured_outputs is None:  # the core has not overwritten it
-        return None
-    sent = (params.extra_args or {}).get(_DRAFTING)
-    if not sent:
-        return None
-    packed, ends, is_reasoning, parser_arguments = sent
-    return Drafting(wire.unpack(packed), frozenset(ends), is_reasoning, parser_arguments)
+@dataclass(eq=False)
+class MasksAndMap:
+    masks: MaskStep | NDArray[np.int32]
+    map_step: MapStep
 
 
 # How to show an output. vLLM copies the parameters for each of a request's `n` samples, and

@@ -22,11 +22,13 @@ _DERENDERER = "vllm.renderers.online_derenderer:OnlineDerenderer"
 _OUTPUTS = "vllm.v1.engine.output_processor"
 _RUNNER = "vllm.v1.worker.gpu.model_runner:GPUModelRunner"
 _SCHEDULER = "vllm.v1.core.sched.scheduler"
+_SPECULATION = "vllm.v1.worker.gpu.spec_decode"
 _TEMPLATE_GRAMMAR = "vllm.parser.response_template_grammar"
 _HY_V3 = "vllm.tool_parsers.hy_v3_tool_parser:HYV3ToolParser"
 
 _RUNS_XGRAMMAR = "it would run a client's constraint on xgrammar, unguarded and on the event loop"
 _ANSWERS_EARLY = "a stream's status 200 is sent before the request is validated"
+_GUIDES = "with `guide_drafts` only: keeps a draft model's logits within the grammar"
 _NOTES_GENERATION = "tells us which generations a handler has set up"
 _DROPS_CONSTRAINT = "the server drops a beam search's constraint"
 _MISREADS_NULL = "the parser would read `null` or a union as another type than the mask did"
@@ -310,7 +312,7 @@ class Core:
     ASK_WORKERS = PatchPoint(
         "vllm.v1.engine.core:EngineCore._set_kv_connector_handshake_metadata",
         "self",
-        "asks the workers whether they can take masks as ids, which the manager cannot do",
+        "asks the workers whether they can take ids and the map, which the manager cannot do",
     )
     FAULT = PatchPoint(
         "vllm.v1.fault_tolerance.engine_core_sentinel:EngineCoreSentinel.on_fault",
@@ -320,17 +322,27 @@ class Core:
 
 
 class Worker:
-    """In each worker that has vLLM's GPU model runner, unless whole rows are asked for."""
+    """In each worker that has vLLM's GPU model runner, if it is sent ids or the map of drafts."""
 
     LOAD_MODEL = PatchPoint(
         f"{_RUNNER}.load_model",
         "self, load_dummy_weights, *args, model, **kwargs",
-        "makes the table of masks on the device, and checks its kernel",
+        "makes the table of masks and the map of drafts on the device, and checks their kernels",
     )
     SAMPLE = PatchPoint(
         f"{_RUNNER}.sample",
         "self, hidden_states, input_batch, grammar_output",
-        "installs a step's new masks, on every sampling rank",
+        "installs a step's new masks on every sampling rank, and walks its tokens on the map",
+    )
+    DRAFT_LOGITS = PatchPoint(
+        f"{_SPECULATION}.speculator:DraftModelSpeculator.compute_draft_logits",
+        "self, hidden_states, spec_step_idx",
+        _GUIDES,
+    )
+    MODULE_DRAFT_LOGITS = PatchPoint(
+        f"{_SPECULATION}.multi_module_mtp.speculator:MultiModuleMTPSpeculator.compute_draft_logits",
+        "self, hidden_states, spec_step_idx",
+        _GUIDES,
     )
 
 

@@ -117,15 +117,20 @@ SAMPLER = (
 
 DRAFTER = (
     Method(f"{_SPECULATOR}.__init__", "self, vllm_config, device, req_states"),
-    Method(f"{_SPECULATOR}.add_request", "self, req_index, new_req_data"),
-    Method(f"{_SPECULATOR}.on_requests_finished", "self, finished_req_ids"),
-    Method(f"{_SPECULATOR}.reset_state", "self"),
     Method(
         f"{_SPECULATOR}.propose",
         "self, input_batch, attn_metadata, slot_mappings, last_hidden_states, aux_hidden_states, "
         "num_sampled, num_rejected, last_sampled, next_prefill_tokens, temperature, seeds, "
         "dp_sync_state, dummy_run, skip_attn_for_dummy_run, mm_inputs, is_profile, "
         "num_speculative_tokens",
+    ),
+)
+
+MODEL_DRAFTER = (
+    Method(
+        f"{_SPECULATION}.speculator:DraftModelSpeculator.sample_draft",
+        "self, hidden_states, sample_src_positions, idx_mapping, temperature, seeds, draft_step, "
+        "draft_logits, spec_step_idx, num_steps",
     ),
 )
 

@@ -46,6 +46,13 @@ def sends_ids(vllm_config: VllmConfig) -> bool:
     return options_of(vllm_config).send_masks_as == "ids"
 
 
+def sends_map(vllm_config: VllmConfig) -> bool:
+    """Whether its workers draft by the map."""
+    if not is_selected(vllm_config):
+        return False
+    return drafts_from_grammar(vllm_config) or options_of(vllm_config).guide_drafts
+
+
 def options_of(vllm_config: VllmConfig) -> Options:
     """Raises OptionError."""
     additional = vllm_config.additional_config

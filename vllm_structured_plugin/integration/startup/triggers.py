@@ -51,8 +51,12 @@ def _configure(stock: Callable[[VllmConfig], None], config: VllmConfig) -> None:
     if is_selected:
         from vllm_structured_plugin.integration.frontend import validation
 
-        selection.register_engine(config)
+        options = selection.register_engine(config)
         validation.install()
+        if options.guide_drafts:
+            from vllm_structured_plugin.integration.startup import guided_drafts
+
+            guided_drafts.check(config)
     if selection.drafts_from_grammar(config):
         from vllm_structured_plugin.integration.startup import draft_method
 
@@ -99,10 +103,11 @@ def _start_front_end(
 def _start_worker(stock: Callable[[WorkerWrapperBase], None], wrapper: WorkerWrapperBase) -> None:
     stock(wrapper)
     # The worker has made its model runner. On another platform the GPU's might not even load.
-    if _GPU_RUNNER in sys.modules and selection.sends_ids(wrapper.vllm_config):
-        from vllm_structured_plugin.integration.worker import masks
+    config = wrapper.vllm_config
+    if _GPU_RUNNER in sys.modules and (selection.sends_ids(config) or selection.sends_map(config)):
+        from vllm_structured_plugin.integration.worker import runner
 
-        masks.install()
+        runner.install()
 
 
 def _new_manager(

@@ -1,0 +1,192 @@
+"""The Triton kernels that walk the map. `plain.py` says what each gives.
+
+`places` has a line for each request of the batch, with the place before each of its drafts.
+`spellings` begins with where each token's symbols lie in it, and then where the last one's end.
+"""
+
+import triton
+import triton.language as tl
+
+from vllm_structured_plugin.device import records as mask_records
+from vllm_structured_plugin.device.drafting import records
+from vllm_structured_plugin.device.kernel import forbidden_tokens, table_words
+
+# A kernel may read only the globals that are constexpr.
+_GUESS = tl.constexpr(records.GUESS)
+_AFTER_GUESS = tl.constexpr(records.AFTER_GUESS)
+_KIND = tl.constexpr(records.KIND)
+_MASK = tl.constexpr(records.MASK)
+_EDGE_COUNT = tl.constexpr(records.EDGE_COUNT)
+_EDGES = tl.constexpr(records.EDGES)
+_EDGE_SYMBOLS = tl.constexpr(records.EDGE_SYMBOLS)
+_EDGE_TARGET = tl.constexpr(records.EDGE_TARGET)
+_EDGE_SIZE = tl.constexpr(records.EDGE_SIZE)
+_SYMBOL_BITS = tl.constexpr(records.SYMBOL_BITS)
+_NO_GUESS = tl.constexpr(records.NO_GUESS)
+_FORBIDDEN = tl.constexpr(records.FORBIDDEN)
+_NOWHERE = tl.constexpr(records.NOWHERE)
+_OPEN = tl.constexpr(records.OPEN)
+_SURE = tl.constexpr(records.SURE)
+_FORBIDDEN_LOGIT = tl.constexpr(records.FORBIDDEN_LOGIT)
+_LEAST_GUESS_LOGIT = tl.constexpr(records.LEAST_GUESS_LOGIT)
+_UNMASKED = tl.constexpr(mask_records.UNMASKED)
+_EDGES_AT_ONCE = tl.constexpr(32)  # a warp
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def locate(
+    places: tl.tensor,
+    starts: tl.tensor,  # each request's place before the step
+    sampled: tl.tensor,  # a line for each request
+    sampled_counts: tl.tensor,
+    words: tl.tensor,
+    spellings: tl.tensor,
+    token_count: tl.tensor,
+    DRAFTS: tl.constexpr,
+) -> None:
+    """Walks the tokens that a step has produced, to the place before the first draft."""
+    request = tl.program_id(0)
+    place = tl.load(starts + request)
+    count = tl.load(sampled_counts + request)
+    done = tl.zeros_like(count)
+    while (done < count) & (place != _NOWHERE):
+        token = tl.load(sampled + request * (DRAFTS + 1) + done)
+        place = tl.maximum(_follow(words, spellings, token_count, place, token), _NOWHERE)
+        done += 1
+    tl.store(places + request * DRAFTS, place)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def improve(
+    drafts: tl.tensor,  # a line for each request, with what n-gram look-up has found
+    scores: tl.tensor,  # for each request: 0 if it has found nothing
+    places: tl.tensor,
+    words: tl.tensor,
+    spellings: tl.tensor,
+    token_count: tl.tensor,
+    DRAFTS: tl.constexpr,
+) -> None:
+    request = tl.program_id(0)
+    place = tl.load(places + request * DRAFTS)
+    if place == _NOWHERE:
+        return
+    line = drafts + request * DRAFTS
+    is_looking = tl.load(scores + request) > 0
+    position = tl.zeros_like(place)
+    while (position < DRAFTS) & (place != _NOWHERE):
+        token = tl.load(words + place + _GUESS)
+        target = tl.load(words + place + _AFTER_GUESS)
+        found = tl.load(line + position).to(tl.int32)
+        if is_looking & (found != token):
+            is_looking = (tl.load(words + place + _KIND) == _OPEN) | (token == _NO_GUESS)
+            if is_looking:
+                after_found = _follow(words, spellings, token_count, place, found)
+                is_looking = after_found != _FORBIDDEN
+                token = tl.where(is_looking, found, token)
+                target = tl.where(is_looking, after_found, target)
+        tl.store(line + position, token, mask=token != _NO_GUESS)
+        place = target
+        position += 1
+
+
+@triton.jit(do_not_specialize=["drafts_stride"])  # type: ignore[untyped-decorator]
+def advance(
+    here: tl.tensor,  # gets each request's place before this draft
+    places: tl.tensor,
+    slots: tl.tensor,  # below zero for a row that is only padding
+    draft_step: tl.tensor,
+    drafts: tl.tensor,  # a line for each request, with the draft model's tokens so far
+    drafts_stride: tl.tensor,
+    words: tl.tensor,
+    spellings: tl.tensor,
+    token_count: tl.tensor,
+    DRAFTS: tl.constexpr,
+) -> None:
+    """Walks the previous draft. The step is read here, since a CUDA graph serves them all."""
+    request = tl.program_id(0)
+    step = tl.load(draft_step).to(tl.int32)
+    line = places + request * DRAFTS
+    is_real = (tl.load(slots + request) >= 0) & (step < DRAFTS)
+    place = tl.load(line + tl.maximum(step - 1, 0), mask=is_real, other=_NOWHERE)
+    if (step > 0) & (place != _NOWHERE):
+        token = tl.load(drafts + request * drafts_stride + step - 1).to(tl.int32)
+        place = tl.maximum(_follow(words, spellings, token_count, place, token), _NOWHERE)
+    tl.store(line + step, place, mask=is_real)
+    tl.store(here + request, place)
+
+
+@triton.jit(  # type: ignore[untyped-decorator]
+    do_not_specialize=["logits_stride", "logit_count"], do_not_specialize_on_alignment=["logits"]
+)
+def guide(
+    logits: tl.tensor,
+    logits_stride: tl.tensor,
+    logit_count: tl.tensor,
+    here: tl.tensor,
+    words: tl.tensor,
+    table: tl.tensor,  # of masks
+    row_words: tl.tensor,
+    BLOCK_WORDS: tl.constexpr,
+    PATCHES_AT_ONCE: tl.constexpr,
+) -> None:
+    """One program does one block of one request's logits."""
+    record = words + tl.load(here + tl.program_id(0))
+    is_sure = tl.load(record + _KIND) == _SURE
+    mask = tl.load(record + _MASK)
+    if (mask == _UNMASKED) & ~is_sure:
+        return
+    first_word = tl.program_id(1) * BLOCK_WORDS
+    if is_sure:
+        allowed = tl.zeros((BLOCK_WORDS,), tl.int32)
+    else:
+        allowed = table_words(table, mask, row_words, first_word, BLOCK_WORDS, PATCHES_AT_ONCE)
+
+    row = logits + tl.program_id(0).to(tl.int64) * logits_stride
+    guess = tl.load(record + _GUESS)
+    tokens = 32 * first_word + tl.arange(0, 32 * BLOCK_WORDS)
+    is_lowered = forbidden_tokens(allowed, BLOCK_WORDS) & (tokens < logit_count) & (tokens != guess)
+    tl.store(row + tokens, _FORBIDDEN_LOGIT, mask=is_lowered)
+    if (tl.program_id(1) == 0) & (guess != _NO_GUESS) & (guess < logit_count):
+        is_too_low = tl.load(row + guess).to(tl.float32) < _LEAST_GUESS_LOGIT
+        tl.store(row + guess, _LEAST_GUESS_LOGIT, mask=is_too_low)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _follow(
+    words: tl.tensor,
+    spellings: tl.tensor,
+    token_count: tl.tensor,
+    place: tl.tensor,
+    token: tl.tensor,
+) -> tl.tensor:
+    """The place after a token, or FORBIDDEN."""
+    if token == tl.load(words + place + _GUESS):
+        place = tl.load(words + place + _AFTER_GUESS)
+    elif (token < 0) | (token >= token_count):
+        place = tl.zeros_like(place) + _FORBIDDEN
+    else:
+        done = tl.load(spellings + token)
+        end = tl.load(spellings + token + 1)
+        while (done < end) & (place > _NOWHERE):
+            place = _read(words + place, tl.load(spellings + done))
+            done += 1
+    return place
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _read(record: tl.tensor, symbol: tl.tensor) -> tl.tensor:
+    """The place after a symbol, or FORBIDDEN."""
+    count = tl.load(record + _EDGE_COUNT)
+    done = tl.zeros_like(count)
+    target = done + _FORBIDDEN
+    while done < count:
+        numbers = done + tl.arange(0, _EDGES_AT_ONCE)
+        edges = record + _EDGES + numbers * _EDGE_SIZE
+        exists = numbers < count
+        symbols = tl.load(edges + _EDGE_SYMBOLS, mask=exists, other=0)
+        targets = tl.load(edges + _EDGE_TARGET, mask=exists, other=0)
+        low = symbols & ((1 << _SYMBOL_BITS) - 1)
+        is_hit = exists & (low <= symbol) & (symbol <= symbols >> _SYMBOL_BITS)
+        target = tl.maximum(target, tl.max(tl.where(is_hit, targets, _FORBIDDEN)))
+        done += _EDGES_AT_ONCE
+    return target

@@ -1,0 +1,80 @@
+"""What the walker and its kernels do for one request, written to be read."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from vllm_structured_plugin.device.drafting import records as at
+from vllm_structured_plugin.device.drafting.records import FORBIDDEN, NO_GUESS, NOWHERE
+from vllm_structured_plugin.device.drafting.step import MapStep
+
+
+class PlainWalker:
+    def __init__(self, spellings: Sequence[Sequence[int]]) -> None:
+        self.words: list[int] = []
+        self._spellings = spellings
+
+    def install(self, step: MapStep) -> None:
+        self.words[step.start :] = step.new_words.tolist()
+        for address, word in step.changes.T.tolist():
+            self.words[address] = word
+
+    def after(self, place: int, tokens: Sequence[int]) -> int:
+        """Tokens that the map forbids lead off it."""
+        for token in tokens:
+            place = max(self.follow(place, token), NOWHERE)
+        return place
+
+    def follow(self, place: int, token: int) -> int:
+        """The place after one token, or FORBIDDEN."""
+        if token == self.words[place + at.GUESS]:
+            return self.words[place + at.AFTER_GUESS]
+        if not 0 <= token < len(self._spellings):
+            return FORBIDDEN
+        for symbol in self._spellings[token]:
+            if place != FORBIDDEN:
+                place = self._read(place, symbol)
+        return place
+
+    def improved(self, place: int, looked_up: Sequence[int], has_match: bool) -> list[int]:
+        """Look-up leads where the model has a choice, for as long as the drafts agree with it."""
+        drafts = list(looked_up)
+        is_looking = has_match
+        for position, found in enumerate(looked_up):
+            guess = self.words[place + at.GUESS]
+            if is_looking and found != guess:
+                may_lead = self.words[place + at.KIND] == at.OPEN or guess == NO_GUESS
+                is_looking = may_lead and self.follow(place, found) != FORBIDDEN
+            token = found if is_looking else guess
+            if token == NO_GUESS:
+                break
+            drafts[position] = token
+            place = self.follow(place, token)
+        return drafts
+
+    def guided(self, place: int, logits: torch.Tensor, row: NDArray[np.int32]) -> torch.Tensor:
+        """A copy of one row of logits, on the host. `row` is the place's mask."""
+        result = logits.to("cpu", copy=True)
+        if self.words[place + at.KIND] == at.SURE:
+            result[:] = at.FORBIDDEN_LOGIT
+        elif self.words[place + at.MASK]:
+            allowed = np.unpackbits(row.view(np.uint8), count=len(result), bitorder="little")
+            result[torch.from_numpy(allowed == 0)] = at.FORBIDDEN_LOGIT
+        else:
+            return result
+        guess = self.words[place + at.GUESS]
+        if 0 <= guess < len(result):
+            result[guess] = max(float(logits[guess]), at.LEAST_GUESS_LOGIT)
+        return result
+
+    def _read(self, place: int, symbol: int) -> int:
+        for number in range(self.words[place + at.EDGE_COUNT]):
+            edge = place + at.EDGES + number * at.EDGE_SIZE
+            high, low = divmod(self.words[edge + at.EDGE_SYMBOLS], 1 << at.SYMBOL_BITS)
+            if low <= symbol <= high:
+                return self.words[edge + at.EDGE_TARGET]
+        return FORBIDDEN

@@ -1,0 +1,180 @@
+"""One sampling rank's map, on its device."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import torch
+
+from vllm_structured_plugin.device import kernel
+from vllm_structured_plugin.device.drafting import kernels, records
+from vllm_structured_plugin.device.drafting.step import MOST_CHANGES, MapStep
+from vllm_structured_plugin.device.staging import Staging
+from vllm_structured_plugin.device.table import DeviceTable, MissingMaskError, Sizes
+
+_ONE_WARP = 1  # a walk has nothing to do in parallel but compare a place's edges
+
+
+def spell(pieces: Sequence[bytes], special: Collection[int]) -> list[Sequence[int]]:
+    """Each token's symbols. One that spells nothing counts as special."""
+    return [
+        piece if piece and token not in special else (records.SPECIAL, *piece)
+        for token, piece in enumerate(pieces)
+    ]
+
+
+class Walker:
+    """All its memory is taken when it is made. Its methods only queue work on the current stream.
+
+    In each step call `locate` or `lose`. Then call `improve`, or `guide` for each draft.
+    """
+
+    def __init__(
+        self, sizes: Sizes, spellings: Sequence[Sequence[int]], device: torch.device
+    ) -> None:
+        self.sizes = sizes
+        self.device = device
+        self.draft_count = sizes.rows_per_request - 1
+        self._words = self._allocate(records.MAP_WORDS)
+        self._spellings = _packed(spellings).to(device)
+        self._token_count = len(spellings)
+        self._changed_addresses = self._allocate(MOST_CHANGES)
+        self._changed_words = self._allocate(MOST_CHANGES)
+        words_per_step = records.MAP_WORDS + 2 * MOST_CHANGES + sizes.requests
+        self._staging = Staging(words_per_step, sizes.steps_in_flight, device)
+
+        # These are by a request's index in the batch.
+        self._starts = self._allocate(sizes.requests)
+        self._sampled = self._allocate(sizes.requests, sizes.rows_per_request)
+        self._sampled_counts = self._allocate(sizes.requests)
+        self._places = self._allocate(sizes.requests, self.draft_count)
+        self._here = self._allocate(sizes.requests)
+
+        self._is_lost = True
+        self._step_number: int | None = None
+        nowhere = torch.tensor(records.NOWHERE_RECORD, dtype=torch.int32, device=device)
+        self._words[: len(nowhere)] = nowhere
+
+    def locate(
+        self,
+        step: MapStep,
+        batch_indices: list[int],
+        sampled: torch.Tensor,
+        sampled_counts: torch.Tensor,
+    ) -> None:
+        """Take a step's news of the map, and walk the tokens that it has produced.
+
+        The step's requests are at `batch_indices`. The tensors have a line for all of the batch.
+        """
+        self._install(step)
+        requests, width = sampled.shape
+        starts = np.full(requests, records.NOWHERE, np.int32)
+        starts[batch_indices] = step.places
+        self._staging.upload(starts, self._starts)
+        # Samplers differ in their types and strides, each of which would cost a compile.
+        self._sampled[:requests, :width].copy_(sampled)
+        self._sampled_counts[:requests].copy_(sampled_counts)
+        kernels.locate[(requests,)](
+            self._places,
+            self._starts,
+            self._sampled,
+            self._sampled_counts,
+            self._words,
+            self._spellings,
+            self._token_count,
+            DRAFTS=self.draft_count,
+            num_warps=_ONE_WARP,
+        )
+        self._is_lost = False
+
+    def lose(self) -> None:
+        """For a step with no request on the map."""
+        if not self._is_lost:
+            self._places.fill_(records.NOWHERE)
+            self._is_lost = True
+
+    def improve(self, drafts: torch.Tensor, matches: torch.Tensor) -> None:
+        """Change n-gram look-up's drafts in place. It found nothing where `matches` has only 0."""
+        assert drafts.is_contiguous() and drafts.shape[1] == self.draft_count
+        if self._is_lost:
+            return
+        kernels.improve[(len(drafts),)](
+            drafts,
+            matches.amax(dim=1),
+            self._places,
+            self._words,
+            self._spellings,
+            self._token_count,
+            DRAFTS=self.draft_count,
+            num_warps=_ONE_WARP,
+        )
+
+    def guide(
+        self,
+        logits: torch.Tensor,
+        masks: DeviceTable,
+        slots: torch.Tensor,
+        draft_step: torch.Tensor,
+        drafts: torch.Tensor,
+    ) -> None:
+        """Change a draft model's logits in place. `kernels.advance` describes the last three.
+
+        It may be captured in a CUDA graph: what it launches depends only on the tensors' shapes.
+        """
+        assert logits.stride(1) == 1, "a row of logits is not contiguous"
+        requests, logit_count = logits.shape
+        kernels.advance[(requests,)](
+            self._here,
+            self._places,
+            slots,
+            draft_step,
+            drafts,
+            drafts.stride(0),
+            self._words,
+            self._spellings,
+            self._token_count,
+            DRAFTS=self.draft_count,
+            num_warps=_ONE_WARP,
+        )
+        kernels.guide[requests, kernel.blocks_of(logit_count)](
+            logits,
+            logits.stride(0),
+            logit_count,
+            self._here,
+            self._words,
+            masks.words,
+            masks.sizes.row_words,
+            BLOCK_WORDS=kernel.BLOCK_WORDS,
+            PATCHES_AT_ONCE=kernel.PATCHES_AT_ONCE,
+        )
+
+    def forget(self) -> None:
+        """From now on, take only a step that has the whole map."""
+        self._step_number = None
+        self.lose()
+
+    def _install(self, step: MapStep) -> None:
+        if step.start > 0 and self._step_number != step.number - 1:
+            raise MissingMaskError(
+                f"Step {step.number} builds on a map of drafts that never arrived: the latest "
+                f"step here was {self._step_number}."
+            )
+        self._step_number = step.number
+        self._staging.begin_step()
+        self._staging.upload(step.new_words, self._words[step.start :])
+        addresses, words = step.changes
+        if count := len(addresses):
+            self._staging.upload(addresses, self._changed_addresses)
+            self._staging.upload(words, self._changed_words)
+            targets = self._changed_addresses[:count].long()
+            self._words.index_copy_(0, targets, self._changed_words[:count])
+
+    def _allocate(self, *shape: int) -> torch.Tensor:
+        return torch.zeros(shape, dtype=torch.int32, device=self.device)
+
+
+def _packed(spellings: Sequence[Sequence[int]]) -> torch.Tensor:
+    starts = itertools.accumulate(map(len, spellings), initial=len(spellings) + 1)
+    return torch.from_numpy(np.fromiter(itertools.chain(starts, *spellings), np.int32))
