@@ -1,7 +1,10 @@
-"""Tokens a step on the real engine, with no speculation, with `ngram` and with `grammar`."""
+"""Tokens a step on the real engine, for each way to draft."""
 
 import argparse
+import json
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,13 +15,14 @@ from harness.text import record
 from vllm_structured_plugin.cli.demo import has_gpu
 from vllm_structured_plugin.integration.cpu_engine import environment
 
-METHODS = ("none", "ngram", "grammar")
-ACCEPTED_DRAFTS = "vllm:spec_decode_num_accepted_tokens_total"
+LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+METHODS = ("none", "ngram", "grammar", "draft model", "draft model, guided")
+DRAFTS = 8
 
 
 class Task(NamedTuple):
     body: dict
-    template: str  # of the prompt
+    opening: str  # of each prompt
     inputs: list[str]
 
 
@@ -34,71 +38,103 @@ REVIEW = record(
 )
 WEATHER = record(city=TEXT, temperature_unit={"enum": ["celsius", "fahrenheit"]})
 TOOL = {"type": "function", "function": {"name": "get_weather", "parameters": WEATHER}}
+ORDERS = [
+    "Lena Fischer ordered 3 desk lamps, to be sent to Bremen.",
+    "Send 12 paper notebooks to Omar Haddad in Tunis.",
+    "Priya Shah of Pune wants 2 garden chairs.",
+    "An order from Jon Olsen in Bergen: 5 wool blankets.",
+]
+EXAMPLE = {"customer_name": "Ada Cole", "product": "mugs", "quantity": 4, "delivery_city": "York"}
+ESSAY = record(topic=TEXT, explanation={"type": "string", "minLength": 240, "maxLength": 320})
 TASKS = {
     "extraction": Task(
+        {"structured_outputs": {"json": ORDER}}, "Extract the order as JSON.", ORDERS
+    ),
+    "the prompt shows the schema": Task(
         {"structured_outputs": {"json": ORDER}},
-        "Extract the order as JSON. {}",
-        [
-            "Lena Fischer ordered 3 desk lamps, to be sent to Bremen.",
-            "Send 12 paper notebooks to Omar Haddad in Tunis.",
-            "Priya Shah of Pune wants 2 garden chairs.",
-            "An order from Jon Olsen in Bergen: 5 wool blankets.",
-        ],
+        f"Extract the order as JSON with the schema {json.dumps(ORDER)}. For example:\n"
+        f"{json.dumps(EXAMPLE, indent=2)}\n",
+        ORDERS,
     ),
     "classification": Task(
         {"structured_outputs": {"json": REVIEW}},
-        "Classify this review as JSON. {}",
+        "Classify this review as JSON.",
         ["Lovely, and cheap too.", "It broke in a day.", "It is a kettle.", "Far too expensive."],
     ),
     "tool calls": Task(
         {"tools": [TOOL], "tool_choice": "required", "parallel_tool_calls": False},
-        "What is the weather in {}?",
-        ["Lisbon", "New York", "Nairobi", "Buenos Aires"],
+        "What is the weather in",
+        ["Lisbon?", "New York?", "Nairobi?", "Buenos Aires?"],
+    ),
+    "long prose": Task(
+        {"structured_outputs": {"json": ESSAY}},
+        "Explain in a paragraph, as JSON:",
+        ["why the sea is salty.", "how bread rises."],
     ),
 }
 
 
-def measure(model, method, log):
-    """A Result for each task, by its name."""
+def configs_of(method, draft_model):
     configs = {"structured_outputs": {"backend": "structured_plugin"}}
-    if method != "none":
-        configs["speculative"] = {"method": method, "num_speculative_tokens": 8}
+    if method == "none":
+        return configs
+    speculation = {"method": method}
     if method == "ngram":
-        configs["speculative"] |= {"prompt_lookup_min": 1, "prompt_lookup_max": 5}  # as grammar's
-    flags = ("--enable-auto-tool-choice", "--tool-call-parser", "hermes")
-    with serve(log, *flags, model=model, **configs) as server:
-        return {name: _run(server, task) for name, task in TASKS.items()}
+        speculation |= {"prompt_lookup_min": 1, "prompt_lookup_max": 5}  # as grammar's
+    elif method != "grammar":
+        speculation = {"method": "draft_model", "model": draft_model}
+    configs["speculative"] = {**speculation, "num_speculative_tokens": DRAFTS}
+    configs["additional"] = {"structured_plugin": {"guide_drafts": method.endswith("guided")}}
+    return configs
+
+
+def measure(model, configs):
+    """A Result for each task, by its name. The tasks run side by side."""
+    flags = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
+    if "speculative" in configs:
+        flags.append("--per-request-spec-decode-metrics=summary")
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        serve(Path(folder) / "log", *flags, model=model, **configs) as server,
+        ThreadPoolExecutor(len(TASKS)) as pool,
+    ):
+        return dict(zip(TASKS, pool.map(partial(_run, server), TASKS.values()), strict=True))
 
 
 def _run(server, task):
-    accepted_before = server.metric(ACCEPTED_DRAFTS)
     replies = [
-        server.chat(task.template.format(text), max_tokens=120, **task.body) for text in task.inputs
+        server.chat(f"{task.opening} {text}", max_tokens=120, **task.body) for text in task.inputs
     ]
-    accepted = server.metric(ACCEPTED_DRAFTS) - accepted_before
     tokens = sum(reply.usage.completion_tokens for reply in replies)
-    steps = tokens - accepted  # a step gives its accepted drafts and one token more
-    return Result(tokens / steps, [answer_of(reply) for reply in replies])
+    return Result(tokens / sum(map(_steps, replies)), [answer_of(reply) for reply in replies])
+
+
+def _steps(reply):
+    speculation = (getattr(reply, "metrics", None) or {}).get("speculative_decoding")
+    if speculation is None:
+        return reply.usage.completion_tokens
+    return 1 + speculation["num_spec_steps"]  # the first has no drafts
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=MODEL)
-    model = parser.parse_args().model
+    parser.add_argument("--model", default=LARGER_MODEL)
+    parser.add_argument("--draft-model", default=MODEL)
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
+    arguments = parser.parse_args()
     if not has_gpu():
         environment.prepare()
-    results = {}
-    with tempfile.TemporaryDirectory() as folder:
-        for method in METHODS:
-            print(f"Running with speculation: {method}", flush=True)
-            results[method] = measure(model, method, Path(folder) / "log")
+    results = []
+    for method in arguments.methods:
+        print(f"Running with speculation: {method}", flush=True)
+        results.append(measure(arguments.model, configs_of(method, arguments.draft_model)))
     rows = []
     for name in TASKS:
-        by_method = [results[method][name] for method in METHODS]
+        by_method = [of_method[name] for of_method in results]
         rates = [result.tokens_a_step for result in by_method]
         is_same = all(result.answers == by_method[0].answers for result in by_method)
         rows.append([name, *rates, "yes" if is_same else "no"])
-    print_table(["task", *METHODS, "same text"], rows)
+    print_table(["task", *arguments.methods, "same text"], rows)
 
 
 if __name__ == "__main__":

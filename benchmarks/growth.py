@@ -14,8 +14,6 @@ from benchmarks.replay import replay
 from benchmarks.workloads import Job
 from harness.text import record
 from vllm_structured_plugin.constraint import Constraint
-from vllm_structured_plugin.drafts.drafter import Drafter
-from vllm_structured_plugin.table.table import Table
 
 BATCH = 256
 WAVES = 3  # after one that warms up
@@ -130,55 +128,18 @@ def _sizes(core, rng):
 
 
 def _drafting(core, rng):
-    table = Table(core.manager.service.vocabulary, 2**27, 10)
-    drafter = Drafter(table, core.encode, DRAFTER_WIDTH)
-    first, *later = (_drafting_over_filling(core, drafter, rng) for _ in range(1 + WAVES))
-    yield f"drafting time over fill time, {BATCH} requests, first wave", first
-    yield f"drafting time over fill time, {BATCH} requests", statistics.median(later)
-
-
-def _drafting_over_filling(core, drafter, rng):
-    """For one wave. The steps are the same for both: the drafter's own drafts get the masks."""
-    # These are by request id.
-    requests = {}
-    followed = {}
-    latest = {}  # the tokens of the last step
-    to_come = {}
-    for job in workloads.shared(BATCH, rng):
-        request = core.start(job.constraint)
-        cursor = request.structured_output_request.grammar.cursor
-        key = request.request_id
-        requests[key] = request
-        followed[key] = drafter.follow(cursor.program, cursor.ends)
-        latest[key] = []
-        to_come[key] = [*core.encode(job.text), core.eos]
-
-    drafting_seconds = 0.0
-    filling_seconds = 0.0
-    while to_come:
-        looked_up = {key: rng.choices(tokens, k=DRAFTER_WIDTH) for key, tokens in to_come.items()}
-        started = time.perf_counter()
-        drafts = {key: drafter.draft(followed[key], latest[key], looked_up[key]) for key in to_come}
-        drafted = time.perf_counter()
-        core.manager.grammar_bitmask(requests, list(to_come), drafts)
-        filled = time.perf_counter()
-        drafting_seconds += drafted - started
-        filling_seconds += filled - drafted
-
-        for key, tokens in to_come.items():
-            count = _right_drafts(drafts[key], tokens) + 1
-            latest[key] = tokens[:count]
-            del tokens[:count]
-            assert core.manager.accept_tokens(requests[key], latest[key])
-        to_come = {key: tokens for key, tokens in to_come.items() if tokens}
-    return drafting_seconds / filling_seconds
-
-
-def _right_drafts(drafts, tokens):
-    """How many come before the first wrong one."""
-    count = 0
-    for draft, token in zip(drafts, tokens, strict=False):
-        if draft != token:
-            break
-        count += 1
-    return count
+    """What the map adds on the scheduler's thread. The drafts are scripted, as everywhere here."""
+    batches = {
+        f"{BATCH} requests over 32 schemas": partial(workloads.shared, BATCH, rng),
+        "48 requests, every schema new": partial(workloads.distinct, 48, rng),
+    }
+    for name in ("no map", "the map", "the map with masks"):
+        if name != "no map":
+            core.manager.send_map(with_masks=name.endswith("masks"))
+        for batch, make_jobs in batches.items():
+            core.manager.service.table.clear()
+            first, *later = (replay(core, make_jobs(), rng) for _ in range(1 + WAVES))
+            for when, wave in (("first wave", first), ("last wave", later[-1])):
+                median_ms = 1e3 * statistics.median(wave.full_steps)
+                yield f"ms a step, {batch}, {name}, {when}", median_ms
+            yield f"ms worst step, {batch}, {name}", 1e3 * max(first.steps)

@@ -21,7 +21,7 @@ FOR_A_REQUEST = {
     "strict_key_order": False,
     "any_key_order": True,
 }
-FOR_THE_SERVER = """align_all_streams cache_bytes send_masks_as device_table_bytes
+FOR_THE_SERVER = """align_all_streams cache_bytes send_masks_as device_table_bytes guide_drafts
     compile_timeout_s compile_memory_bytes mask_budget_ms max_constraint_bytes max_nesting
     max_reference_depth max_choices max_expanded_size""".split()
 FLAGS = """--regex --kind --text --json --options --structured-outputs-config --additional-config

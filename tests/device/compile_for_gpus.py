@@ -5,28 +5,39 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from vllm_structured_plugin.device import kernel
+from vllm_structured_plugin.device.drafting import kernels as drafting
 
 ARCHITECTURES = (80, 90, 100)
+# All other arguments point to 32-bit integers.
+TYPES = {
+    "i32": "logits_stride token_count row_words logit_count drafts_stride".split(),
+    "*i64": "drafts scores slots draft_step".split(),
+}
+FOR_LOGITS = [kernel.apply_masks, drafting.guide]
+FOR_WALKS = [drafting.locate, drafting.improve, drafting.advance]
 
 
-def apply_masks(dtype, rows_per_request):
-    signature = {"logits": f"*{dtype}"}
-    signature |= dict.fromkeys(["logits_stride", "token_count", "row_words"], "i32")
-    signature |= dict.fromkeys(["logit_starts", "lines", "table", "own_rows"], "*i32")
+def source_of(function, dtype, drafts):
+    types = {name: of_name for of_name, names in TYPES.items() for name in names}
+    types["logits"] = f"*{dtype}"
     constants = {
-        "ROWS_PER_REQUEST": rows_per_request,
+        "ROWS_PER_REQUEST": drafts + 1,
+        "DRAFTS": max(drafts, 1),
         "BLOCK_WORDS": kernel.BLOCK_WORDS,
         "PATCHES_AT_ONCE": kernel.PATCHES_AT_ONCE,
     }
-    signature |= dict.fromkeys(constants, "constexpr")
-    in_order = {name: signature[name] for name in kernel.apply_masks.arg_names}
-    return ASTSource(kernel.apply_masks, in_order, constants)
+    types |= dict.fromkeys(constants, "constexpr")
+    signature = {name: types.get(name, "*i32") for name in function.arg_names}
+    used = {name: value for name, value in constants.items() if name in signature}
+    return ASTSource(function, signature, used)
 
 
 if __name__ == "__main__":
     for architecture in ARCHITECTURES:
-        for dtype, rows_per_request in (("bf16", 9), ("fp32", 1)):
-            source = apply_masks(dtype, rows_per_request)
-            compiled = triton.compile(source, target=GPUTarget("cuda", architecture, 32))
-            assert compiled.asm["cubin"]
-            print(f"{source.name}/sm_{architecture}/{dtype}")
+        for function in FOR_LOGITS + FOR_WALKS:
+            options = {"num_warps": 1} if function in FOR_WALKS else {}
+            for dtype, drafts in (("bf16", 8), ("fp32", 0)):
+                source = source_of(function, dtype, drafts)
+                target = GPUTarget("cuda", architecture, 32)
+                assert triton.compile(source, target=target, options=options).asm["cubin"]
+                print(f"{source.name}/sm_{architecture}/{dtype}")

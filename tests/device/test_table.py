@@ -202,12 +202,13 @@ def test_the_benchmark_runs_without_vllm():
     assert "| whole rows |" in output
 
 
-def test_the_kernel_compiles_for_real_gpus():
+def test_the_kernels_compile_for_real_gpus():
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.device.compile_for_gpus"]
     output = subprocess.check_output(command, cwd=ROOT, env=environment, text=True)
     assert output.split() == [
-        f"apply_masks/sm_{architecture}/{dtype}"
+        f"{name}/sm_{architecture}/{dtype}"
         for architecture in (80, 90, 100)
+        for name in ("apply_masks", "guide", "locate", "improve", "advance")
         for dtype in ("bf16", "fp32")
     ]

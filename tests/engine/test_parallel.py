@@ -8,38 +8,35 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from harness.core import MODEL
 from harness.server import free_port, serve
 from harness.text import record
+from tests.support import drafting_engines, small_models
 
 pytestmark = pytest.mark.engine
 
-# Random weights will do, in a shape that divides by two.
-SHAPE = {
-    "hidden_size": 128,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 2,
-    "num_hidden_layers": 1,
-}
 SCHEMA = record(a_rather_long_key={"type": "boolean"}, another_long_key={"type": "null"})
 BACKEND = {"backend": "structured_plugin", "disable_any_whitespace": True}
-GRAMMAR = {"method": "grammar", "num_speculative_tokens": 4}
 
-RANK = f"""
-import os, sys
-from vllm import LLM, SamplingParams
-from vllm.sampling_params import StructuredOutputsParams
+# Each rank has its own scheduler, and so draws its own map.
+RANK = """
+import json, os, sys
+from tests.support import drafting_engines as engines
 
-llm = LLM(
-    {MODEL!r}, structured_outputs_config={BACKEND}, speculative_config={GRAMMAR},
-    load_format="dummy", hf_overrides={SHAPE},
-    tensor_parallel_size=2, distributed_executor_backend="external_launcher", seed=0,
-    max_model_len=128, enforce_eager=True, kv_cache_memory_bytes=2**26,
-)
-constraint = StructuredOutputsParams(json={SCHEMA})
-params = SamplingParams(temperature=0, max_tokens=60, structured_outputs=constraint)
-with open(os.path.join(sys.argv[1], os.environ["RANK"] + ".json"), "w") as output:
-    output.write(llm.generate("JSON:", params)[0].outputs[0].text)
+models = json.loads(sys.argv[2])
+ranks = {"tensor_parallel_size": 2, "distributed_executor_backend": "external_launcher"}
+llm = engines.start(models, *engines.CASES["eagle"], seed=0, **ranks)
+speculator = llm.llm_engine.model_executor.driver_worker.model_runner.speculator
+propose, drafts = speculator.propose, []
+
+def recording(*args, **kwargs):
+    proposed = propose(*args, **kwargs)
+    drafts.append(proposed.tolist())
+    return proposed
+
+speculator.propose = recording
+(output,) = engines.generate(llm, [engines.REQUESTS["json"]])
+with open(os.path.join(sys.argv[1], os.environ["RANK"] + ".json"), "w") as file:
+    json.dump({"text": output.text, "tokens": len(output.token_ids), "drafts": drafts}, file)
 """
 
 
@@ -51,20 +48,24 @@ def two_devices():
         pytest.skip("needs two GPUs, or the CPU engine")
 
 
-def test_tensor_ranks_under_an_external_launcher_agree(tmp_path):
+def test_tensor_ranks_under_an_external_launcher_draft_the_same(tmp_path):
     (tmp_path / "rank.py").write_text(RANK)
+    models = json.dumps(drafting_engines.write_models(tmp_path))
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    subprocess.run([*launcher, *address, tmp_path / "rank.py", tmp_path], check=True, timeout=600)
+    command = [*launcher, *address, tmp_path / "rank.py", tmp_path, models]
+    subprocess.run(command, check=True, timeout=600)
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
     assert first == second
-    assert first.keys() == SCHEMA["properties"].keys()
+    assert json.loads(first["text"]).keys() == drafting_engines.SCHEMA["properties"].keys()
+    assert 0 < len(first["drafts"]) < first["tokens"] / 2
 
 
 def test_data_parallel_engines_behind_several_api_servers(tmp_path):
     flags = ("--data-parallel-size", "2", "--api-server-count", "2")
-    flags += ("--load-format", "dummy", "--hf-overrides", json.dumps(SHAPE))
-    with serve(tmp_path / "log", *flags, structured_outputs=BACKEND) as server:
+    flags += ("--load-format", "dummy")
+    model = small_models.write(tmp_path)
+    with serve(tmp_path / "log", *flags, model=model, structured_outputs=BACKEND) as server:
 
         def ask(number):
             reply = server.complete(f"{number}:", structured_outputs={"json": SCHEMA})

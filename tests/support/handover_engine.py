@@ -26,14 +26,14 @@ CONSTRAINTS = [
     {"regex": PATTERNS[0]},
     {"grammar": for_llguidance(f"start: /{PATTERNS[1]}/")},  # its rows travel whole
 ]
-NGRAM = {"method": "ngram", "num_speculative_tokens": 2}
+GRAMMAR = {"method": "grammar", "num_speculative_tokens": 2}
 CASES = {
     "pipeline": {"pipeline_parallel_size": 2, "distributed_executor_backend": "mp"},
     "ray": {
         "tensor_parallel_size": 2,
         "distributed_executor_backend": "ray",
         "enable_batch_sharded_sampling": True,
-        "speculative_config": NGRAM,
+        "speculative_config": GRAMMAR,
     },
     "broken kernel": {},
 }

@@ -22,6 +22,11 @@ CONFIG = {
     "max_position_embeddings": 1024,
     "eos_token_id": 2,
 }
+WITH_MTP = {
+    "architectures": ["MiMoForCausalLM"],
+    "model_type": "qwen2",
+    "num_nextn_predict_layers": 1,
+}
 
 
 def write(folder, **changes):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 
@@ -38,6 +39,11 @@ class Output:
         self.spacing: Spacing | None = None  # after those
         self.is_given_up = False  # since its grammar takes too much work
 
+    @property
+    def has_ended(self) -> bool:
+        cursor = self.cursor
+        return cursor.is_in_table and cursor.is_finished and not self.is_given_up
+
 
 class Mapper:
     """Only the table's thread may use it.
@@ -56,6 +62,7 @@ class Mapper:
         self._mirror = mirror
         self._step_numbers = itertools.count()
         self._latest_spacing = _FIRST_SPACING
+        self._latest_outputs: Sequence[Output | None] = ()
         self.clear()
 
     def clear(self) -> None:
@@ -69,6 +76,12 @@ class Mapper:
         """None stands for a request that is not within a grammar of ours."""
         if self._versions != self._current_versions() or self._places.is_nearly_full:
             self.clear()
+        # An output that has ended is in no further step, but its last tokens count too.
+        for output in self._latest_outputs:
+            if output and output.has_ended:
+                self._learn_from(output)
+        self._latest_outputs = outputs
+
         addresses = []
         due = []
         is_due = self._explorer.is_due
@@ -92,6 +105,10 @@ class Mapper:
         mask = self._mirror.id_of(state)
         self._places.outlooks.fuel_spent += self._table.fuel_spent
         return mask
+
+    def _learn_from(self, output: Output) -> None:
+        with suppress(ArenaFullError, MapFullError, TooComplexError):
+            self._follow(output)
 
     def _locate(self, output: Output) -> Place | None:
         cursor = output.cursor

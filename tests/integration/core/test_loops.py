@@ -150,6 +150,21 @@ def test_three_fields_that_loop_are_each_closed(core):
     assert "note" in json.loads(finish(core, request, NOTE[1:]))
 
 
+@pytest.mark.parametrize(
+    ("schema", "opening", "item", "rest"),
+    [
+        (array(record(text=TEXT, price=INTEGER)), "[", '{"text": "KEY', '", "price": 12},'),
+        ({"type": "object", "additionalProperties": TEXT}, "{", '"KEY": "so', '",'),
+    ],
+    ids=["records", "a map"],
+)
+def test_no_field_is_made_up_or_lost_after_three_loops(core, schema, opening, item, rest):
+    request = core.start({"json": schema}, opening, **ON)
+    for key in "abc":
+        run_away(core, request, item.replace("KEY", key), " very", most=900)
+        assert write(core, request, core.encode(rest), most=900)
+
+
 def test_a_long_gap_is_closed(core):
     options = {"end_loops": True, "max_whitespace": 100_000}
     request = core.start(with_note(TEXT), extra_args=options)
@@ -184,6 +199,24 @@ NOTATIONS = {
         " very\n",
         "<parameter=note>well</parameter></f>",
     ),
+    "a long period in a bounded argument": (
+        call("qwen_xml", record(value={**TEXT, "maxLength": 4000}, note=TEXT)),
+        "<f><parameter=value>\nso",
+        PARAGRAPH + " Thank you very much for your understanding, and for your patience with me.",
+        "<parameter=note>well</parameter></f>",
+    ),
+    "HTML in an argument": (
+        call("qwen_xml", ARGUMENTS),
+        "<f><parameter=value>\nso",
+        "<p>hi</p>\n",
+        "<parameter=note>well</parameter></f>",
+    ),
+    "nested rules": (
+        {"grammar": 'root ::= e ";" [a-z]+\ne ::= t ("+" t)*\nt ::= [0-9] | "(" e ")"'},
+        "1+",
+        "(1+",
+        ";well",
+    ),
     "calls": (call("json", record(a=INTEGER)), "So", ' <f>{"a": 1}</f>', ""),
     "text between calls": (call("json", ARGUMENTS), "So", " very", ""),
 }
@@ -210,6 +243,9 @@ HONEST = {
     "like records": (array(record(n=INTEGER, s=TEXT)), [{"n": n, "s": "same"} for n in range(50)]),
     "a ruled line": (TEXT, "Title\n" + "-" * 120 + "\n" + "═" * 120 + "\n"),
     "a refrain": (TEXT, PARAGRAPH * 2),
+    "a little more than minItems": (array(INTEGER, minItems=110), [0] * 113),
+    "as many as maxItems": (array(INTEGER, maxItems=100), [0] * 100),
+    "a row of squares": (TEXT, "■" * 120),
     "a short run": (array(INTEGER), [0] * 60),
 }
 
@@ -255,6 +291,23 @@ def test_a_closing_that_would_repeat_an_item_waits(core):
         if text(core, request).count('"') == 1:
             assert write(core, request, core.encode('",'))
     assert json.loads(finish(core, request, "]")) == ["a" + " very" * 3, "a" + " very" * 4]
+
+
+def test_it_gives_way_to_a_ban_of_the_close(core):
+    ids = [*core.encode("a very"), *core.encode("FINISH"), core.eos]
+    constraint = {"regex": ".*(OK|FINISH)"}
+    request = core.start(constraint, "a very very very", allowed_token_ids=ids, **early(copies=3))
+    assert write(core, request, [*core.encode("FINISH"), core.eos])
+
+
+def test_a_call_is_marked_though_the_text_after_it_is_cut(core):
+    request = core.start(call("json", record(a=TEXT)), max_tokens=20, **early(copies=3))
+    run_away(core, request, '<f>{"a": "', " very")
+    write(core, request, core.encode('"}</f> That is all that I have to say.'), most=20)
+    assert (request.status, request.stop_reason) == (
+        RequestStatus.FINISHED_LENGTH_CAPPED,
+        "end_loops",
+    )
 
 
 def test_the_budget_outranks_it_and_both_are_counted(core):

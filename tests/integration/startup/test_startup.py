@@ -6,7 +6,7 @@ from vllm import config
 from vllm.exceptions import VLLMValidationError
 from vllm.v1.structured_output import StructuredOutputManager
 
-from harness.core import Core, engine_config
+from harness.core import MODEL, Core, engine_config
 from harness.text import record
 from tests.support.constraints import DOUBLED
 from tests.support.logs import plugin_log
@@ -107,6 +107,33 @@ def test_grammar_drafts_need_the_backend(core):
     speculation = config.SpeculativeConfig(method="grammar", num_speculative_tokens=2)
     with pytest.raises(ValueError, match="structured-outputs-config"):
         config.VllmConfig(model_config=core.config.model_config, speculative_config=speculation)
+
+
+DRAFT_MODEL = {"method": "draft_model", "model": MODEL}
+
+
+@pytest.mark.parametrize(
+    ("speculation", "options", "reason"),
+    [
+        (None, {}, "needs a speculative config"),
+        ({"method": "ngram"}, {}, 'cannot guide the method "ngram'),
+        ({"method": "grammar"}, {}, 'no use with the method "grammar"'),
+        ({**DRAFT_MODEL, "use_local_argmax_reduction": True}, {}, "use_local_argmax_reduction off"),
+        (DRAFT_MODEL, {"send_masks_as": "rows"}, "needs the masks on the GPU"),
+    ],
+)
+def test_drafts_that_cannot_be_guided_stop_start_up(core, speculation, options, reason):
+    model = core.config.model_config
+    target = {"target_model_config": model, "target_parallel_config": config.ParallelConfig()}
+    with pytest.raises(ValueError, match=f'"guide_drafts" .*{reason}'):
+        config.VllmConfig(
+            model_config=model,
+            device_config=config.DeviceConfig("cpu"),
+            structured_outputs_config=core.config.structured_outputs_config,
+            speculative_config=speculation
+            and config.SpeculativeConfig(**speculation, **target, num_speculative_tokens=2),
+            additional_config={"structured_plugin": {"guide_drafts": True, **options}},
+        )
 
 
 def test_importing_the_package_loads_nothing():

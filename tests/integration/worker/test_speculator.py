@@ -1,71 +1,105 @@
-"""The speculator's work on the host. The engine's tests run it behind vLLM's look-up kernel."""
+"""The speculator of the method `grammar`: vLLM's look-up kernels, and then ours."""
 
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
-from vllm.reasoning import ReasoningParserManager
+from torch.overrides import TorchFunctionMode
 
+from harness.core import Core
 from harness.text import record
-from tests.support import thinking
-from vllm_structured_plugin.integration.shared import messages
+from vllm_structured_plugin.cli.demo import has_gpu
+from vllm_structured_plugin.device.drafting.walker import Walker, spell
+from vllm_structured_plugin.device.table import Sizes
 from vllm_structured_plugin.integration.worker.speculator import GrammarSpeculator
 
-SCHEMA = {"json": record(favourite_colour={"type": "string"})}
-LOOKED_UP = [7, 8, 9]
+DEVICE = torch.device("cuda" if has_gpu() else "cpu")
+SCHEMA = {"json": record(name={"type": "string"}, favourite_colour={"type": "string"})}
+WIDTH = 3
 
 
-@pytest.fixture
-def propose(thinker):
-    """Gives the drafts that follow each output, for requests that begin in reasoning or not."""
+class NoReads(TorchFunctionMode):
+    """Fails on whatever would make the host wait for a GPU.
 
-    def run(*requests):
-        tokens = torch.zeros((len(requests), 32), dtype=torch.int32)
-        lengths = torch.zeros(len(requests), dtype=torch.int32)
-        states = SimpleNamespace(
-            all_token_ids=SimpleNamespace(gpu=tokens),
-            total_len=SimpleNamespace(gpu=lengths),
-            prompt_len=SimpleNamespace(np=np.ones(len(requests), np.int32)),
-        )
-        speculator = GrammarSpeculator(thinker.config, torch.device("cpu"), states)
-        for slot, (is_reasoning, output) in enumerate(requests):
-            request = thinker.start(SCHEMA)
-            cursor = request.structured_output_request.grammar.cursor
-            params = request.sampling_params
-            drafting = messages.Drafting(cursor.program, cursor.ends, is_reasoning, None)
-            messages.attach_drafting(params, drafting)
-            sequence = thinker.encode(thinking.START + output)
-            tokens[slot, : len(sequence)] = torch.tensor(sequence)
-            lengths[slot] = len(sequence)
-            added = SimpleNamespace(
-                req_id=str(slot), sampling_params=params, prompt_token_ids=sequence[:1]
-            )
-            speculator.add_request(slot, added)
-        batch = SimpleNamespace(
-            req_ids=[str(slot) for slot in range(len(requests))],
-            idx_mapping=torch.arange(len(requests)),
-        )
-        drafts = torch.tensor([LOOKED_UP] * len(requests))
-        speculator._improve(drafts, batch)
-        return drafts.tolist()
+    On the CPU nothing waits, so this goes by the names of the calls.
+    """
 
-    return run
+    READS = frozenset(
+        "item tolist numpy cpu nonzero unique masked_select equal __bool__ __int__ __index__ "
+        "__float__ __array__ __iter__ __contains__".split()
+    )
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        arguments = [*args, *(kwargs or {}).values()]
+        name = function.__name__
+        to_host = name == "to" and any(str(argument) == "cpu" for argument in arguments[1:])
+        assert name not in self.READS and not to_host, f"{name} reads from the device"
+        return function(*args, **(kwargs or {}))
 
 
-def test_the_grammar_drafts_only_once_reasoning_has_ended(thinker, propose):
-    reasoning, answering = propose((True, 'hm {"'), (True, f'hm{thinking.END}{{"'))
-    assert reasoning == LOOKED_UP
-    assert answering == thinker.encode("favourite_colour")[:3]
+@pytest.fixture(autouse=True)
+def kernels_run_on_the_device(monkeypatch):
+    """Triton's interpreter reads their tensors on the host, which a GPU would not."""
+    from triton.runtime.interpreter import GridExecutor
+
+    launch = GridExecutor.__call__
+
+    def unwatched(*args, **kwargs):
+        with torch._C.DisableTorchFunction():
+            return launch(*args, **kwargs)
+
+    monkeypatch.setattr(GridExecutor, "__call__", unwatched)
 
 
-@pytest.mark.parametrize("method", ["__init__", "find_reasoning_end"])
-def test_a_parser_that_raises_costs_only_its_requests_drafts(thinker, propose, monkeypatch, method):
-    class Broken(thinking.BorrowedTokens):
-        pass
+@pytest.fixture(scope="module")
+def mapping():
+    with Core(drafts=WIDTH, batch=2) as started:
+        started.config.speculative_config.prompt_lookup_min = 1
+        started.manager.send_map()
+        yield started
 
-    setattr(Broken, method, lambda *args, **kwargs: 1 / 0)
-    monkeypatch.setattr(ReasoningParserManager, "get_reasoning_parser", lambda name: Broken)
-    broken, other = propose((True, f'hm{thinking.END}{{"'), (False, '{"'))
-    assert broken == LOOKED_UP
-    assert other == thinker.encode("favourite_colour")[:3]
+
+def propose(core, prompt, head, last):
+    """The drafts of a constrained request and of a free one. Only the device has seen `last`."""
+    vocabulary = core.manager.service.vocabulary
+    request = core.start(SCHEMA, head, prompt=prompt)
+    core.manager.resend_masks()
+    step = core.manager.grammar_bitmask({"a": request}, ["a"], {}).map_step
+
+    new_tokens = core.encode(last)
+    sequence = [*request.all_token_ids, *new_tokens]
+    tokens = torch.zeros((2, 1024), dtype=torch.int32, device=DEVICE)
+    tokens[:, : len(sequence)] = torch.tensor(sequence)
+    lengths = torch.full((2,), len(sequence), dtype=torch.int32, device=DEVICE)
+    states = SimpleNamespace(
+        all_token_ids=SimpleNamespace(gpu=tokens), total_len=SimpleNamespace(gpu=lengths)
+    )
+    speculator = GrammarSpeculator(core.config, DEVICE, states)
+    sizes = Sizes(0, len(vocabulary.pieces), 2, WIDTH + 1, steps_in_flight=2)
+    speculator.walker = Walker(sizes, spell(vocabulary.pieces, vocabulary.special), DEVICE)
+    batch = SimpleNamespace(num_reqs=2, idx_mapping=torch.arange(2, device=DEVICE))
+    sampled = torch.tensor([new_tokens] * 2, device=DEVICE)
+    counts = torch.full((2,), len(new_tokens), dtype=torch.int32, device=DEVICE)
+    latest = sampled[:, -1].contiguous()
+
+    with NoReads():
+        speculator.walker.locate(step, [0], sampled, counts)
+        drafts = speculator.propose(batch, *[None] * 4, counts, None, latest, None, None, None)
+    return [core.tokenizer.decode(line) for line in drafts.tolist()]
+
+
+def test_propose_drafts_from_the_grammar_and_reads_nothing_from_the_device(mapping):
+    constrained, free = propose(mapping, "Ann Lee\nis here", '{"name":', ' "Ann')
+    assert constrained == ' Lee", "'
+    assert free == " Lee\nis"
+
+
+def test_a_token_that_repeats_is_told_from_a_look_up_that_found_nothing(mapping):
+    assert propose(mapping, "Hi", '{"name": "', " so so")[0] == " so so so"
+    assert propose(mapping, "Hi", '{"name": "', " so")[0].startswith('", "')
+
+
+@pytest.mark.parametrize("read", [torch.Tensor.tolist, torch.Tensor.cpu, bool])
+def test_a_read_would_be_noticed(read):
+    with pytest.raises(AssertionError, match="reads from the device"), NoReads():
+        read(torch.ones(1, device=DEVICE))

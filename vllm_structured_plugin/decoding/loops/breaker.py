@@ -17,14 +17,16 @@ from vllm_structured_plugin.decoding.loops.guide import Closing, Guide, Outcome,
 from vllm_structured_plugin.decoding.loops.repeats import Repeat, Thresholds
 from vllm_structured_plugin.decoding.mirror import RequestRows
 from vllm_structured_plugin.decoding.table_cursor import TableCursor
+from vllm_structured_plugin.program.instructions import UNLIMITED
 from vllm_structured_plugin.table.bits import Row
 from vllm_structured_plugin.table.ids import StateId
-from vllm_structured_plugin.table.kernels.arena import FINISHED
-from vllm_structured_plugin.table.limits import TOO_COMPLEX
+from vllm_structured_plugin.table.kernels.arena import FINISHED, TooComplexError
+from vllm_structured_plugin.table.limits import FORGIVEN_OVERRUNS
 
-# Dashes and box drawing. One may take three tokens, so their span is counted in characters.
-_RULED_LINE = re.compile("[\u2010-\u2015\u2500-\u259f]+")
-# If that many values in a row have looped, the next that does closes what holds them all.
+# Dashes, box drawing, shapes, stars and their wide forms. One may take three tokens, so their span
+# is counted in characters.
+_RULED_LINE = re.compile("[\u2010-\u2015\u23af\u2500-\u25ff\u2605\u2606\uff0d\uff1d\uff3f]+")
+# If that many items in a row have looped, the next that does closes their array too.
 _TOLERATED_CATCHES = 2
 
 
@@ -68,11 +70,13 @@ class _Output:
 class Breaker:
     """Only the table's thread may use it. The cursor's program needs its distances."""
 
-    __slots__ = ("_cursor", "_due", "_stages", "_thresholds")
+    __slots__ = ("_cursor", "_due", "_overruns", "_stages", "_thresholds", "permitted")
 
     def __init__(self, cursor: TableCursor, thresholds: Thresholds) -> None:
+        self.permitted: Row | None = None  # by the sampler, if it bans any tokens
         self._cursor = cursor
         self._thresholds = thresholds
+        self._overruns = 0.0  # in work limits
         self._stages = [_Stage(length=0, due=thresholds.span_of(thresholds.shortest_period))]
         self._due = self._stages[0].due  # no row is narrowed before the output is that long
 
@@ -84,16 +88,18 @@ class Breaker:
         """All of the request's rows. The last two arguments are as in the table's plan."""
 
         def narrow_rows(stage: _Stage, output: _Output, guide: Guide) -> None:
+            reached = 0
             for position, draft in rows.walk():
+                reached += 1
                 if position >= first_masked:
                     while stage.due <= output.length:
                         stage = self._next_stage(stage, output, guide)
                     if stage.closing:
                         state = output.state_after(output.length)
-                        _narrow(rows.edit(position), guide.allowed(stage.closing, state))
+                        self._narrow(rows.edit(position), guide.allowed(stage.closing, state))
                 if position >= first_fed and draft != PADDING:
                     output.add_draft(draft)
-            rows.allow_all_from(position + 1)
+            rows.allow_all_from(reached)
 
         self._catch_up(narrow_rows)
         if self._cursor.failure:
@@ -104,7 +110,7 @@ class Breaker:
 
         def narrow_row(stage: _Stage, output: _Output, guide: Guide) -> None:
             if stage.closing:
-                _narrow(row, guide.allowed(stage.closing, output.state_after(output.length)))
+                self._narrow(row, guide.allowed(stage.closing, output.state_after(output.length)))
 
         self._catch_up(narrow_row)
 
@@ -118,6 +124,13 @@ class Breaker:
             self._stages.pop()
         self._note_due()
 
+    def _narrow(self, row: Row, allowed: Row) -> None:
+        """A budget may have no room for the closing, or a set or a ban may rule it out."""
+        allowed &= row
+        left = allowed if self.permitted is None else allowed & self.permitted
+        if left.any():
+            row[:] = allowed
+
     def _catch_up(self, then: Callable[[_Stage, _Output, Guide], None] | None) -> None:
         cursor = self._cursor
         stages = self._stages
@@ -125,20 +138,31 @@ class Breaker:
         def work(_: StateId) -> None:
             output = _Output(cursor)
             guide = Guide(cursor.table, cursor.ends)
-            while stages[-1].due <= output.length:
-                stages.append(self._next_stage(stages[-1], output, guide))
-            if then:
-                then(stages[-1], output, guide)
+            try:
+                while stages[-1].due <= output.length:
+                    stages.append(self._next_stage(stages[-1], output, guide))
+                if then:
+                    then(stages[-1], output, guide)
+            except TooComplexError:
+                self._overruns += FORGIVEN_OVERRUNS
             work_limits = guide.reader.fuel_spent / cursor.table.fuel_per_mask
             if work_limits > 1:
-                cursor.overran(work_limits, TOO_COMPLEX)
+                self._overruns += work_limits
 
-        cursor.ask(work, if_failed=None)
+        if not self._has_given_up:
+            cursor.ask(work, if_failed=None)
         self._note_due()
+
+    @property
+    def _has_given_up(self) -> bool:
+        """If its own work is too much, the request goes on without it."""
+        return self._overruns >= FORGIVEN_OVERRUNS
 
     def _note_due(self) -> None:
         stage = self._stages[-1]
         self._due = stage.length if stage.closing else stage.due
+        if self._has_given_up:
+            self._due = UNLIMITED
 
     def _next_stage(self, stage: _Stage, output: _Output, guide: Guide) -> _Stage:
         """The one at `stage.due`."""
@@ -166,7 +190,8 @@ class Breaker:
                 wait = min(wait, plan.tokens)
             elif plan:
                 if _is_one_too_many(repeat, length, catches):
-                    plan = guide.plan_around(state, output.tokens(catches[-1], length)) or plan
+                    since_last_loop = output.tokens(catches[-1], length)
+                    plan = guide.plan_around(state, plan, since_last_loop) or plan
                 return _Stage(length, length + 1, plan, length, catches)
         return _Stage(length, length + wait, catches=catches)
 
@@ -175,8 +200,10 @@ class Breaker:
         state = output.state_after(length)
         if table.status(state) == FINISHED:
             return True
-        # The constraint has asked for the latest copy, as with `minItems`.
-        if table.distance(state) < table.distance(output.state_after(length - repeat.period)):
+        # The constraint has asked for one of the later copies, as with `minItems`.
+        later_copies = self._thresholds.span_of(repeat.period) // repeat.period // 2
+        earlier = output.state_after(length - later_copies * repeat.period)
+        if table.distance(state) < table.distance(earlier):
             return True
         pieces = (table.vocabulary.pieces[t] for t in output.tokens(length - repeat.span, length))
         text = b"".join(pieces).decode(errors="ignore")
@@ -187,11 +214,5 @@ def _is_one_too_many(repeat: Repeat, length: int, catches: tuple[int, ...]) -> b
     """Whether the latest catches came so close together that little but loops lies between."""
     if len(catches) < _TOLERATED_CATCHES:
         return False
+    # Each item is a loop, and at most as much again.
     return length - catches[0] <= 2 * _TOLERATED_CATCHES * repeat.span
-
-
-def _narrow(row: Row, allowed: Row) -> None:
-    """A budget may have no room for the closing, or a set may already hold the closed value."""
-    allowed &= row
-    if allowed.any():
-        row[:] = allowed

@@ -26,13 +26,16 @@ from vllm_structured_plugin.table.ids import StateId
 from vllm_structured_plugin.table.table import Table
 
 _COPIES_AHEAD = 2  # a value with no room for that many more is about to end anyway
+_MOST_BYTES_AHEAD = 1024
 _LONGEST_DETOUR = 8  # in bytes: an escape, or the rest of a character
+_PROBE_BYTES = 16  # of a period: enough to tell whether it can go on
+_CLOSING_BRACKET = ord("]")
 
 
 class Loop(NamedTuple):
     text: bytes  # of one period, from the turn
     floor: int
-    spans_values: bool  # whether a period holds whole values, and is not a part of one
+    spans_values: bool  # whether a period holds whole values or opens one, and is no part of one
 
 
 class Closing(NamedTuple):
@@ -89,16 +92,33 @@ class Guide:
             self._table.syntax_bytes(path[start], token)
             for start, token in zip(starts, period, strict=True)
         )
-        return Closing(Loop(text[turn:] + text[:turn], floor, has_syntax), text[:turn])
+        # An array whose `maxItems` is near is taken to be meant that long.
+        if has_syntax and not self.reader.path(state, (text * copies)[:_MOST_BYTES_AHEAD]):
+            return None
+        loop = Loop(text[turn:] + text[:turn], floor, spans_values=has_syntax or rise > 0)
+        return Closing(loop, lead=text[:turn])
 
-    def plan_around(self, state: StateId, since_last_loop: Sequence[int]) -> Closing | None:
-        """For what holds one looping value after another. None if they are not its items."""
+    def plan_around(
+        self, state: StateId, closing: Closing, since_last_loop: Sequence[int]
+    ) -> Closing | None:
+        """For an array whose items loop one after another.
+
+        None unless `closing` ends a whole item, since the rest of one would have to be made up.
+        """
+        reader = self.reader
+        distance = self._table.distance
         text = self._spell(since_last_loop)
         path = self._path_without_progress(state, text)
         if path is None:
             return None
-        floor = min(map(self._table.distance, path))
-        return Closing(Loop(text, floor, spans_values=True), lead=b"")
+        floor = min(map(distance, path))
+        for byte in closing.lead:
+            state = reader.step(state, byte)
+        while distance(state) >= closing.loop.floor and not reader.is_complete(state):
+            state = reader.step(state, reader.nearest(state))
+        if distance(state) != floor or _CLOSING_BRACKET not in reader.moves(state).syntax:
+            return None
+        return Closing(Loop(text, floor, spans_values=True), closing.lead)
 
     def allowed(self, closing: Closing, state: StateId) -> Row:
         """The tokens that keep to the closing. The constraint forbids some of them."""
@@ -164,13 +184,13 @@ class Guide:
         if loop.spans_values and not loop.text.strip(BLANKS):  # only a gap is too long
             return byte not in BLANKS
         is_below_floor = self._table.distance(targets[byte]) < loop.floor
-        if loop.spans_values and not is_below_floor:
+        if loop.spans_values and not is_below_floor:  # it closes only an item
             return False
-        if byte in syntax:
+        if byte in syntax:  # a quote, a bracket, or what follows a number
             return True
         if syntax and byte in values:  # in JSON, only syntax closes a value
             return False
-        if byte == loop.text[0] and not is_below_floor:
+        if byte == loop.text[0] and not is_below_floor:  # it begins another copy
             return False
         key = loop, targets[byte]
         if key not in self._returns:
@@ -181,11 +201,14 @@ class Guide:
         """Whether the loop can go on from here, or after a short detour."""
         reader = self.reader
         distance = self._table.distance
+        # The period's first byte may happen to complete a marker, as in `</p>` and `</parameter>`.
+        probes = loop.text[:_PROBE_BYTES], (loop.text[1:] + loop.text[:1])[:_PROBE_BYTES]
         for _ in range(_LONGEST_DETOUR):
             # A later field may take the same text, but it is nearer to the end.
-            path = reader.path(state, loop.text)
-            if path and distance(path[-1]) >= loop.floor:
-                return True
+            for probe in probes:
+                path = reader.path(state, probe)
+                if path and distance(path[-1]) >= loop.floor:
+                    return True
             if distance(state) < loop.floor or reader.is_complete(state):
                 break
             state = reader.moves(state).targets[reader.nearest(state)]

@@ -14,7 +14,7 @@ class Thresholds:
     shortest_period: int = 1
     longest_period: int = 256  # a paragraph
     copies: int = 3
-    span: int = 200  # about a hundred equal items, or far more than any ruled line
+    span: int = 200  # 65 zeros in an array, or far more than any ruled line
 
     def span_of(self, period: int) -> int:
         return max(self.span, self.copies * period)

@@ -22,6 +22,7 @@ _EDGE_SYMBOLS = tl.constexpr(records.EDGE_SYMBOLS)
 _EDGE_TARGET = tl.constexpr(records.EDGE_TARGET)
 _EDGE_SIZE = tl.constexpr(records.EDGE_SIZE)
 _SYMBOL_BITS = tl.constexpr(records.SYMBOL_BITS)
+_LOW_SYMBOL = tl.constexpr((1 << records.SYMBOL_BITS) - 1)
 _NO_GUESS = tl.constexpr(records.NO_GUESS)
 _FORBIDDEN = tl.constexpr(records.FORBIDDEN)
 _NOWHERE = tl.constexpr(records.NOWHERE)
@@ -185,7 +186,7 @@ def _read(record: tl.tensor, symbol: tl.tensor) -> tl.tensor:
         exists = numbers < count
         symbols = tl.load(edges + _EDGE_SYMBOLS, mask=exists, other=0)
         targets = tl.load(edges + _EDGE_TARGET, mask=exists, other=0)
-        low = symbols & ((1 << _SYMBOL_BITS) - 1)
+        low = symbols & _LOW_SYMBOL
         is_hit = exists & (low <= symbol) & (symbol <= symbols >> _SYMBOL_BITS)
         target = tl.maximum(target, tl.max(tl.where(is_hit, targets, _FORBIDDEN)))
         done += _EDGES_AT_ONCE

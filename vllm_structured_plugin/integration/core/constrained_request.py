@@ -75,6 +75,8 @@ class ConstrainedRequest(PluginGrammar):
         self._output = Output(cursor) if isinstance(cursor, TableCursor) else None
         self._has_budget = has_budget
         self._bans = sampler_bans.take_over(params, cursor)
+        if breaker and self._bans:
+            breaker.permitted = self._bans.permitted
         self._stop_strings = StopStrings(params.stop, cursor) if params.stop else None
 
         # What `adjust_rows` and `check_stop` leave for `accept`.
@@ -216,7 +218,9 @@ class ConstrainedRequest(PluginGrammar):
 
     def _set_stop_reason(self, request: Request) -> None:
         is_whole = request.status == RequestStatus.FINISHED_STOPPED or self.cursor.is_finished
-        mark = self._mark() if is_whole else None
+        # An output that is cut may still hold a call that parses.
+        is_cut = request.status == RequestStatus.FINISHED_LENGTH_CAPPED
+        mark = self._mark() if is_whole or is_cut else None
         if self._hit:
             request.stop_reason = messages.pack(self._hit, mark)
         elif mark:

@@ -53,10 +53,11 @@ def _settle_masks(manager: PluginManager, obstacle: str | None) -> None:
 
 
 def _settle_map(manager: PluginManager, obstacle: str | None) -> None:
+    is_guiding = manager.service.options.guide_drafts
     if obstacle is None:
-        manager.send_map()
+        manager.send_map(with_masks=is_guiding)
         logger.info("Drafts follow the grammar.")
-    elif manager.service.options.guide_drafts:
+    elif is_guiding:
         raise OptionError(f'Option "guide_drafts" cannot work here, since {obstacle}. Unset it.')
     else:
         logger.warning('The method "%s" drafts only by look-up, since %s.', DRAFT_METHOD, obstacle)

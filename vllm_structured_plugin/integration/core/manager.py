@@ -91,10 +91,10 @@ class PluginManager(StructuredOutputManager):
             most_rows = self.vllm_config.scheduler_config.max_num_seqs * self._filler.stride
             self._buffers = Buffers(most_rows, self.service.vocabulary.words)
 
-    def send_map(self) -> None:
-        """From now on, beside the masks."""
+    def send_map(self, *, with_masks: bool = False) -> None:
+        """From now on. A draft model needs the masks of its places too."""
         encode = partial(self.tokenizer.encode, add_special_tokens=False)
-        mirror = self._filler.mirror if self.service.options.guide_drafts else None
+        mirror = self._filler.mirror if with_masks else None
         self._mapper = Mapper(self.service.table, encode, self._filler.stride - 1, mirror)
 
     def resend_masks(self) -> None:

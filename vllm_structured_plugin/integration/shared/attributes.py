@@ -151,7 +151,8 @@ USED = {
     ),
     "vllm.v1.worker.gpu.input_batch:InputBatch": "cu_num_logits req_ids",
     "vllm.v1.worker.gpu.model_runner:GPUModelRunner": (
-        "device dtype max_num_reqs sample speculator structured_outputs_worker vllm_config vocab_size"
+        "device dtype max_num_reqs sample speculator structured_outputs_worker vllm_config "
+        "vocab_size"
     ),
     "vllm.v1.worker.gpu.sample.output:SamplerOutput": "sampled_token_ids",
     "vllm.v1.worker.gpu.spec_decode.autoregressive.speculator:AutoRegressiveSpeculator": (
