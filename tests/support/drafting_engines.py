@@ -84,7 +84,8 @@ def start(models, speculation, is_guided, **settings):
     )
 
 
-def generate(llm, requests):
+def generate(llm, requests, preempt_after=0):
+    """`preempt_after` is a number of tokens, of all the requests together."""
     from vllm import SamplingParams
     from vllm.sampling_params import StructuredOutputsParams
 
@@ -96,7 +97,15 @@ def generate(llm, requests):
         for _, constraint, more in requests
     ]
     prompts = [prompt for prompt, _, _ in requests]
-    return [reply.outputs[0] for reply in llm.generate(prompts, params, use_tqdm=False)]
+    llm.enqueue(prompts, params, use_tqdm=False)
+    replies = []
+    if preempt_after:
+        while counts(llm)["vllm:generation_tokens"] < preempt_after:
+            replies += [reply for reply in llm.llm_engine.step() if reply.finished]
+        assert llm.reset_prefix_cache(reset_running_requests=True)
+    replies += llm.wait_for_completion(use_tqdm=False)
+    replies.sort(key=lambda reply: int(reply.request_id))
+    return [reply.outputs[0] for reply in replies]
 
 
 def counts(llm):
@@ -104,10 +113,9 @@ def counts(llm):
 
 
 def run(models, case):
-    # Too few blocks for all of the requests at once.
-    llm = start(models, *CASES[case], max_num_seqs=8, num_gpu_blocks_override=6)
+    llm = start(models, *CASES[case], max_num_seqs=8)
     before = counts(llm)
-    outputs = dict(zip(REQUESTS, generate(llm, REQUESTS.values()), strict=True))
+    outputs = dict(zip(REQUESTS, generate(llm, REQUESTS.values(), preempt_after=30), strict=True))
     after = counts(llm)
     found = {
         "texts": {name: output.text for name, output in outputs.items()},
