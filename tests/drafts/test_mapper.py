@@ -134,6 +134,10 @@ OTHERS = {
         {"regex": r"The customer is (new|known) to us, and is [0-9]{2} years of age\."},
         "The customer is known to us, and is 41 years of age.",
     ),
+    "keys with spaces": (
+        {"json": record(**{"Date of birth": TEXT, "Place of birth, if known": TEXT})},
+        '{"Date of birth": "May", "Place of birth, if known": "Lodz"}',
+    ),
     "a list of records": ({"json": {"type": "array", "items": SCHEMA}}, json.dumps([VALUE] * 3)),
 }
 
@@ -165,6 +169,46 @@ def test_one_clients_values_are_never_drafted_for_another(engine):
     assert histories[0] == histories[1]
 
 
+def drafts_after_a_clear_at(engine, schema, secret, head, last):
+    """Another client's output stands at `secret` when the map begins again."""
+    engine.core.manager.resend_masks()
+    engine.place_of(engine.core.start({"json": schema}, secret))
+    return engine.drafts_after(head, last, constraint={"json": schema})
+
+
+def test_an_enum_value_is_not_drafted_for_another_that_can_end_alike(engine):
+    names = {"enum": ["Alice", "Alice Smithson", "Alice-Jones", "Bob", "Bob Brownlow", "Bob-White"]}
+    assert drafts_after_a_clear_at(engine, names, '"Alice', '"Bob', " ").startswith("Brownlow")
+
+
+LABELS = "travel money health music family cooking garden science".split()
+LABEL_SET = {"type": "array", "uniqueItems": True, "items": {"enum": LABELS}}
+
+
+def test_one_clients_set_changes_no_draft_for_another(engine):
+    drafts = {
+        drafts_after_a_clear_at(engine, LABEL_SET, f'["{secret}", "', '["health", "', "gar")
+        for secret in ("travel", "music")
+    }
+    assert len(drafts) == 1
+    assert drafts.pop().startswith('den", "')
+
+
+def test_a_new_subset_of_a_set_adds_few_places(engine):
+    engine.decode(json.dumps(LABELS[:2]), {"json": LABEL_SET})
+    engine.decode(json.dumps(LABELS[:2]), {"json": LABEL_SET})
+    size = len(engine.walker.words)
+    assert engine.rate(json.dumps(LABELS[:2:-1]), {"json": LABEL_SET}) > 2
+    assert len(engine.walker.words) < 2 * size
+
+
+def test_a_string_near_its_limit_narrows_no_other_strings_mask(engine):
+    schema = {"json": {**TEXT, "maxLength": 40}}
+    engine.place_of(engine.core.start(schema, '"' + "a" * 39))
+    place = engine.place_of(engine.core.start(schema, '"abc'))
+    assert engine.core.encode(" something")[0] in engine.mask_at(place)
+
+
 def test_a_known_schema_adds_nothing_to_a_step(engine):
     for _ in range(3):
         engine.decode(json.dumps(VALUE))
@@ -187,6 +231,7 @@ def test_a_full_map_fails_no_request(engine, monkeypatch, words):
     monkeypatch.setattr(at, "MAP_WORDS", words)
     engine.decode(json.dumps(VALUE))
     assert len(engine.walker.words) <= words
+    assert words == 20 or engine.core.manager.service.stats.drain()["counts"]["draft_map_clears"]
 
 
 def test_many_changes_are_sent_as_a_whole_map(engine, monkeypatch):

@@ -58,14 +58,15 @@ class Explorer:
             place = by_address[address]
             place.reach = max(place.reach, reach - cost)
 
-    def _ways_from(self, place: Place) -> list[tuple[int, int]]:
+    def _ways_from(self, place: Place) -> tuple[tuple[int, int], ...]:
         if not place.is_forecast:
             self._forecaster.forecast(place)
         if place.ways is None:
             spans = enumerate(place.outlook.options.spans)
-            place.ways = [way for index, span in spans for way in self._draw(place, index, span)]
+            drawn = [way for index, span in spans for way in self._draw(place, index, span)]
+            place.ways = tuple(drawn)
         if target := self._places.after_guess(place):  # it may have been learnt
-            return [*place.ways, (_BYTES_PER_TOKEN, target.address)]
+            return (*place.ways, (_BYTES_PER_TOKEN, target.address))
         return place.ways
 
     def _draw(self, place: Place, index: int, span: Span) -> list[tuple[int, int]]:

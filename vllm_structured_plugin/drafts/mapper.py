@@ -48,14 +48,16 @@ class Output:
 class Mapper:
     """Only the table's thread may use it.
 
-    It never fails a request or clears the table. Its work is counted and not timed, so given the
-    same calls it draws the same map, as it must where each rank has a scheduler.
+    It never fails a request, and leaves a full table for the next fill to clear. Its work is
+    counted and not timed, so given the same calls it draws the same map, as it must where each
+    rank has a scheduler.
     """
 
     def __init__(
         self, table: Table, encode: Encode, draft_count: int, mirror: Mirror | None = None
     ) -> None:
         """With a mirror, places get their masks, and `step` belongs within the mirror's step."""
+        self.clears = 0  # because the map was full
         self._table = table
         self._splitter = Splitter(encode, table.vocabulary)
         self._draft_count = draft_count
@@ -74,7 +76,10 @@ class Mapper:
 
     def step(self, outputs: Sequence[Output | None]) -> MapStep:
         """None stands for a request that is not within a grammar of ours."""
-        if self._versions != self._current_versions() or self._places.is_nearly_full:
+        if self._places.is_nearly_full:
+            self.clears += 1
+            self.clear()
+        elif self._versions != self._current_versions():
             self.clear()
         # An output that has ended is in no further step, but its last tokens count too.
         for output in self._latest_outputs:

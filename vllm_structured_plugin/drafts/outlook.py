@@ -20,13 +20,15 @@ _PLAIN_TEXT = ord("0")  # no marker is likely to have it
 _FIRST_NON_ASCII = 0x80
 _MOST_GUESSABLE_BYTES = 16  # data with more first bytes than this is not guessed at
 _LEAST_TEXT_BYTES = 96  # more than printable ASCII has
-_MOST_RANGES = 4096  # of one state. Python takes about 1 µs for each.
+_LEAST_RANGE_BYTES = 10  # the digits
+_LEAST_WIDE_CHOICE = 3
+_MOST_RANGES = 2048  # of one state
 _MOST_KEPT = 50_000  # outlooks: a string with a limit has a state for each length
 
 # What Python's share of the work is worth.
 _FUEL_PER_STEP = 150
 _FUEL_PER_OUTLOOK = 900
-_FUEL_PER_RANGE = 60
+_FUEL_PER_RANGE = 120
 
 
 class Span(NamedTuple):
@@ -35,11 +37,8 @@ class Span(NamedTuple):
     low: int
     high: int
     role: int  # SYNTAX, MARKUP or VALUE
+    is_blank: bool  # whether it is white space between JSON's tokens
     is_detail: bool  # if so, the map takes them to change nothing
-
-    @property
-    def is_blank(self) -> bool:
-        return self.role == op.SYNTAX and self.low in BLANKS
 
 
 class Options(NamedTuple):
@@ -52,6 +51,8 @@ class Options(NamedTuple):
     is_text: bool  # whether that is nearly any character
     has_one_way: bool  # white space aside
     has_markup: bool
+    has_a_range: bool  # of data, as a number or a pattern has, and an enum has not
+    is_wide_choice: bool  # among several single bytes
 
 
 class Outlook(NamedTuple):
@@ -94,7 +95,8 @@ class Outlooks:
         options = _options(frozenset(byte_range[1:] for byte_range in ranges))
         if self._table.status(state) != INCOMPLETE:
             return Outlook(options, None, is_syntax=False, is_forced=False)
-        syntax = [low for _, role, low, _ in ranges if role == op.SYNTAX and low not in BLANKS]
+        blanks = {span.low for span in options.spans if span.is_blank}
+        syntax = [low for _, role, low, _ in ranges if role == op.SYNTAX and low not in blanks]
         markup = [low for _, role, low, _ in ranges if role == op.MARKUP]
         byte = None
         if syntax:
@@ -147,6 +149,8 @@ def _options(ranges: frozenset[tuple[int, int, int]]) -> Options:
         firsts = {first for first in firsts if first < _FIRST_NON_ASCII} | {_FIRST_NON_ASCII, 256}
         roles[_FIRST_NON_ASCII] = {op.VALUE}
 
+    blanks = _blanks_among(roles, is_text=is_text)
+
     spans = []
     for low, end in itertools.pairwise(sorted(firsts)):
         if low in roles:
@@ -154,12 +158,28 @@ def _options(ranges: frozenset[tuple[int, int, int]]) -> Options:
             # Escapes, the bytes of a character and the lengths of a text are many places, which
             # tell nothing new.
             is_minor = has_exit or low == _FIRST_NON_ASCII or low == end - 1 == _BACKSLASH
-            spans.append(Span(low, end - 1, role, is_text and role == op.VALUE and is_minor))
+            is_detail = is_text and role == op.VALUE and is_minor
+            spans.append(Span(low, end - 1, role, low in blanks, is_detail))
     index_of = {
         byte: index for index, span in enumerate(spans) for byte in range(span.low, span.high + 1)
     }
-    ways = sum(span.high - span.low + 1 for span in spans if not span.is_blank)
-    is_open = data_bytes > 1 or markup_bytes > 1
+    widths = [span.high - span.low + 1 for span in spans if not span.is_blank]
     return Options(
-        tuple(spans), index_of, data_bytes, is_open, is_text, ways == 1, markup_bytes > 0
+        tuple(spans),
+        index_of,
+        data_bytes,
+        is_open=data_bytes > 1 or markup_bytes > 1,
+        is_text=is_text,
+        has_one_way=widths == [1],
+        has_markup=markup_bytes > 0,
+        has_a_range=max(widths, default=0) >= _LEAST_RANGE_BYTES,
+        is_wide_choice=widths.count(1) >= _LEAST_WIDE_CHOICE,
     )
+
+
+def _blanks_among(roles: dict[int, set[int]], *, is_text: bool) -> set[int]:
+    """A space within a named key is syntax too, but is no gap."""
+    blanks = {byte for byte in BLANKS if op.SYNTAX in roles.get(byte, ())}
+    others = (byte for byte in roles if byte not in blanks)
+    is_in_key = is_text or all(chr(byte).isalpha() and op.SYNTAX in roles[byte] for byte in others)
+    return set() if blanks == {ord(" ")} and is_in_key else blanks

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from array import array
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
@@ -12,7 +13,8 @@ from vllm_structured_plugin.device.drafting import records as at
 from vllm_structured_plugin.device.drafting.records import FORBIDDEN, NO_GUESS, NOWHERE
 from vllm_structured_plugin.device.drafting.step import MOST_CHANGES
 from vllm_structured_plugin.device.records import UNMASKED
-from vllm_structured_plugin.drafts.outlook import Outlook, Outlooks
+from vllm_structured_plugin.drafts.likeness import Likenesses
+from vllm_structured_plugin.drafts.outlook import Outlook, Outlooks, Span
 from vllm_structured_plugin.drafts.spacing import Spacing
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.table.ids import DEAD, StateId
@@ -21,7 +23,8 @@ from vllm_structured_plugin.table.table import Table
 MaskOf = Callable[[StateId], int]  # gives the id of a state's mask in the workers' table
 
 _FUEL_PER_PLACE = 900  # Python's share of making one, and of its guess
-_MOST_KEPT = 100_000  # states whose place is known without a look at them
+_MOST_ALIASES = 100_000
+_ROOM_STEP = 8  # a string has one place for room under 8 characters, one under 16, and one more
 _FULL_SHARE = 7 / 8
 _CLOSERS = frozenset(b'",]}')
 # A guess that outputs have taken that often, and with that few exceptions, counts as sure.
@@ -63,7 +66,7 @@ class Place:
         self.is_guess_forced = False
         self.lead = b""  # the bytes since a token likely began
         # For the explorer.
-        self.ways: list[tuple[int, int]] | None = None  # the cost and address of each next place
+        self.ways: tuple[tuple[int, int], ...] | None = None  # each next place's cost and address
         self.reach = 0  # the cost up to which all ways from here are explored
         self.is_searched = False
         # By token, of those that outputs have taken from here.
@@ -85,8 +88,13 @@ class Places:
         self.outlooks = Outlooks(table)
         self.by_address: dict[int, Place] = {}
         self._mask_of = mask_of
-        self._by_key: dict[Hashable, Place] = {}
-        self._by_state: dict[tuple[StateId, Spacing], Place] = {}
+        self._table = table
+        self._likenesses = Likenesses(table, self.outlooks)
+        # Keys are plain numbers where they can be, since the garbage collector skips those.
+        self._by_state: dict[Spacing, dict[StateId, Place]] = defaultdict(dict)
+        self._values: dict[Hashable, Place] = {}  # those that stand for any length of a value
+        self._aliases: dict[tuple[StateId, Spacing], Place] = {}  # the states that they stand for
+        self._keys: dict[tuple[int, Spacing], Place] = {}  # by likeness
         self._words = array("i", at.NOWHERE_RECORD)
         self._sent = 0  # of the words
         self._changed: set[int] = set()  # addresses among those
@@ -98,7 +106,8 @@ class Places:
     def take_news(self) -> tuple[int, NDArray[np.int32], NDArray[np.int32]]:
         """A `MapStep`'s `start`, `new_words` and `changes`."""
         if len(self._changed) > MOST_CHANGES:
-            self.resend()
+            self._sent = 0
+            self._changed.clear()
         start = self._sent
         addresses = sorted(self._changed)
         changes = np.array([addresses, [self._words[address] for address in addresses]], np.int32)
@@ -106,12 +115,9 @@ class Places:
         self._changed.clear()
         return start, np.frombuffer(self._words[start:], np.int32), changes
 
-    def resend(self) -> None:
-        self._sent = 0
-        self._changed.clear()
-
     def at(self, state: StateId, spacing: Spacing) -> Place:
-        return self._by_state.get((state, spacing)) or self._find(state, spacing)
+        known = self._by_state[spacing].get(state) or self._aliases.get((state, spacing))
+        return known or self._find(state, spacing)
 
     def after(self, place: Place, byte: int) -> Place | None:
         """Draws the edge. None if the byte is forbidden."""
@@ -128,7 +134,11 @@ class Places:
         if state == DEAD:
             self.draw_edge(place, index, FORBIDDEN)
             return None
-        target = self.at(state, place.spacing.after(byte, is_syntax=span.role == op.SYNTAX))
+        spacing = place.spacing.after(byte, is_syntax=span.role == op.SYNTAX)
+        if options.is_wide_choice and span.low == span.high and not span.is_blank:
+            target = self._stand_in(place, span, state, spacing)
+        else:
+            target = self.at(state, spacing)
         place.targets[index] = target.address
         self.draw_edge(place, index, target.address)
         return target
@@ -204,20 +214,34 @@ class Places:
         if self._mask_of and kind != at.SURE and self._words[place.address + at.MASK] == UNMASKED:
             self._write(place.address + at.MASK, self._mask_of(place.state))
 
+    def _stand_in(self, choice: Place, span: Span, state: StateId, spacing: Spacing) -> Place:
+        """The place for one option of a wide choice: see `likeness.py`."""
+        if span.role != op.SYNTAX:  # what follows an item must not tell what another client took
+            return self.at(self._likenesses.as_if_first(choice.state, state), spacing)
+        # A key leads to where it first did, which is most often in the usual order.
+        key = self._likenesses.of(state), spacing
+        if key not in self._keys:
+            self._keys[key] = self.at(state, spacing)
+        return self._keys[key]
+
     def _find(self, state: StateId, spacing: Spacing) -> Place:
-        place = Place(len(self._words), state, spacing, self.outlooks.of(state))
-        key: Hashable = state, spacing
-        if place.is_in_value and place.outlook.byte is not None:
-            # However long a value is so far, it closes in the same way.
-            closed = self.outlooks.step(state, place.outlook.byte)
-            key = closed, spacing, place.outlook.options.spans
-        if key not in self._by_key:
+        outlook = self.outlooks.of(state)
+        place = Place(len(self._words), state, spacing, outlook)
+        if not (place.is_in_value and outlook.options.has_a_range and outlook.byte):
             self._append(place)
-            self._by_key[key] = place
-        if len(self._by_state) >= _MOST_KEPT:
-            self._by_state.clear()
-        self._by_state[state, spacing] = self._by_key[key]
-        return self._by_key[key]
+            self._by_state[spacing][state] = place
+            return place
+        # However long a value is so far, it closes in the same way. Only near its limit does it
+        # need another mask.
+        room = min(self._table.free_characters(state) // _ROOM_STEP, 2) if self._mask_of else 0
+        key = self.outlooks.step(state, outlook.byte), spacing, outlook.options.spans, room
+        if key not in self._values:
+            self._append(place)
+            self._values[key] = place
+        if len(self._aliases) >= _MOST_ALIASES:
+            self._aliases.clear()
+        self._aliases[state, spacing] = self._values[key]
+        return self._values[key]
 
     def _append(self, place: Place) -> None:
         """White space and the details of text are taken to change nothing, until they are seen."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import NamedTuple
 
 from vllm_structured_plugin.program.instructions import WHITESPACE
@@ -29,30 +30,12 @@ class Spacing(NamedTuple):
         return bool(self.punctuation or self.gap)
 
     def after(self, byte: int, *, is_syntax: bool) -> Spacing:
-        if is_syntax and byte in BLANKS:
-            return self._replace(gap=self.gap + bytes([byte]))
-        ended = self.after_data()
-        if is_syntax and byte in _PUNCTUATION:
-            return ended._replace(punctuation=bytes([byte]))
-        return ended
+        if is_syntax and byte in _PUNCTUATION + BLANKS:
+            return _after_syntax(self, bytes([byte]))
+        return self.after_data()
 
     def after_data(self) -> Spacing:
-        """The gap has ended, and shows how this output is spaced."""
-        if not self.is_between_values:
-            return self
-        first_gap = None if self.punctuation else self.first_gap
-        following = self._replace(punctuation=b"", gap=b"", first_gap=first_gap)
-        if first_gap is not None:  # nothing has been opened yet
-            return following
-        if b"\n" in self.gap:
-            indent = self.gap.rpartition(b"\n")[2]
-            unit = indent if self.unit is None else self.unit
-            return following._replace(indent=indent, unit=unit)
-        if self.punctuation == b":":
-            return following._replace(after_colon=self.gap)
-        if self.punctuation == b",":
-            return following._replace(after_comma=self.gap)
-        return following
+        return _after_gap(self) if self.is_between_values else self
 
     def before(self, byte: int) -> bytes:
         """The white space that is still to come before this byte."""
@@ -80,3 +63,31 @@ class Spacing(NamedTuple):
         if self.punctuation:
             return b"\n" + self.indent + self.unit
         return b""
+
+
+# These are cached, so that the many places with one spacing share one object.
+
+
+@lru_cache(maxsize=4096)
+def _after_syntax(spacing: Spacing, character: bytes) -> Spacing:
+    if character in BLANKS:
+        return spacing._replace(gap=spacing.gap + character)
+    return spacing.after_data()._replace(punctuation=character)
+
+
+@lru_cache(maxsize=4096)
+def _after_gap(spacing: Spacing) -> Spacing:
+    """The gap has ended, and shows how this output is spaced."""
+    first_gap = None if spacing.punctuation else spacing.first_gap
+    following = spacing._replace(punctuation=b"", gap=b"", first_gap=first_gap)
+    if first_gap is not None:  # nothing has been opened yet
+        return following
+    if b"\n" in spacing.gap:
+        indent = spacing.gap.rpartition(b"\n")[2]
+        unit = indent if spacing.unit is None else spacing.unit
+        return following._replace(indent=indent, unit=unit)
+    if spacing.punctuation == b":":
+        return following._replace(after_colon=spacing.gap)
+    if spacing.punctuation == b",":
+        return following._replace(after_comma=spacing.gap)
+    return following

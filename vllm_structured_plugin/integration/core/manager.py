@@ -67,6 +67,7 @@ class PluginManager(StructuredOutputManager):
         self._between_turns = Unconstrained(self.service.vocabulary)
         self._reported_generation = self.service.table.generation
         self._reported_device_clears = 0
+        self._reported_map_clears = 0
         self._families: WeakValueDictionary[str, Family] = WeakValueDictionary()
         # Then each rank runs a scheduler. They must agree, which their clocks would not.
         if not self._use_async_grammar_compilation:
@@ -279,6 +280,9 @@ class PluginManager(StructuredOutputManager):
         if device_clears and self._buffers is None:
             stats.count("device_table_clears", device_clears)
             self._reported_device_clears += device_clears
+        if self._mapper and self._mapper.clears > self._reported_map_clears:
+            stats.count("draft_map_clears", self._mapper.clears - self._reported_map_clears)
+            self._reported_map_clears = self._mapper.clears
 
 
 def _outputs(requests: dict[str, Request], request_ids: list[str]) -> list[Output | None]:

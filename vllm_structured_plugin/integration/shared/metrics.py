@@ -90,6 +90,9 @@ _COUNTERS = (
         "Times that the workers' table of masks was full, and was emptied.",
     ),
     _Metric(
+        "draft_map_clears", _Source.CORE, "Times that the map of drafts was full, and was emptied."
+    ),
+    _Metric(
         "requests_failed",
         _Source.CORE,
         "Requests that ended because they could not be constrained further.",

@@ -91,6 +91,6 @@ def _sample(
         if runner.vllm_config.parallel_config.world_size == 1:
             raise
         # vLLM passes on the errors of one rank only, and would wait minutes for any other.
-        logger.exception("This worker lacks a mask, and exits.")
+        logger.exception("This worker has missed a step, and exits.")
         raise SystemExit(1) from None
     return sampled
