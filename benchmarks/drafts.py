@@ -44,16 +44,14 @@ ORDERS = [
     "Priya Shah of Pune wants 2 garden chairs.",
     "An order from Jon Olsen in Bergen: 5 wool blankets.",
 ]
-EXAMPLE = {"customer_name": "Ada Cole", "product": "mugs", "quantity": 4, "delivery_city": "York"}
 ESSAY = record(topic=TEXT, explanation={"type": "string", "minLength": 240, "maxLength": 320})
 TASKS = {
     "extraction": Task(
         {"structured_outputs": {"json": ORDER}}, "Extract the order as JSON.", ORDERS
     ),
-    "the prompt shows the schema": Task(
+    "extraction, the schema in the prompt": Task(
         {"structured_outputs": {"json": ORDER}},
-        f"Extract the order as JSON with the schema {json.dumps(ORDER)}. For example:\n"
-        f"{json.dumps(EXAMPLE, indent=2)}\n",
+        f"Extract the order as JSON, by the schema {json.dumps(ORDER, indent=2)}\n\nThe order:",
         ORDERS,
     ),
     "classification": Task(
