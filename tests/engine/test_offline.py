@@ -1,6 +1,5 @@
 """The `LLM` class, with speculation off and on. Each engine's results are kept, not the engine."""
 
-from collections import Counter
 from functools import cache
 
 import pytest
@@ -14,19 +13,15 @@ from tests.support.people import PERSON, PROMPTS, is_person
 
 pytestmark = pytest.mark.engine
 
-NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
 GRAMMAR = {"method": "grammar", "num_speculative_tokens": 4}
 # So few blocks that requests have to be preempted.
 CRAMPED = {"num_gpu_blocks_override": 8, "block_size": 16, "enable_prefix_caching": False}
-WHOLE_ROWS = {"structured_plugin": {"send_masks_as": "rows"}}  # the others send ids
+WHOLE_ROWS = {"structured_plugin": {"send_masks_as": "rows"}}
+# The server's tests have async scheduling, with ids.
 ENGINES = {
-    "plain": {"async_scheduling": False, "additional_config": WHOLE_ROWS},
-    "ngram, async": {"speculative_config": NGRAM, "async_scheduling": True, **CRAMPED},
-    "grammar, sync": {"speculative_config": GRAMMAR, "async_scheduling": False, **CRAMPED},
+    "plain": {},
+    "grammar": {"speculative_config": GRAMMAR, "additional_config": WHOLE_ROWS, **CRAMPED},
 }
-SPECULATING = list(ENGINES)[1:]
-SAMPLES = 200
-DRAFTED = "vllm:spec_decode_num_draft_tokens"
 # Each digit is a token of its own, so two beams cannot spell the same choice.
 BEAMS = ["107", "209"]
 TURNS = ["one two", None, "three four"]  # the one choice of each, if it is constrained
@@ -46,6 +41,7 @@ def results(name):
         enforce_eager=True,
         kv_cache_memory_bytes=2**28,
         disable_log_stats=False,
+        async_scheduling=False,
         **ENGINES[name],
     )
     try:
@@ -59,10 +55,6 @@ def _run(llm, name):
     found |= _metrics(llm)
     found["early ends"] = _end_early(llm)
     found["turns"] = _converse(llm)
-    if name != "ngram, async":
-        drafts_before = _metrics(llm).get(DRAFTED, 0)
-        found["sampled"] = _sample(llm)
-        found["drafts in samples"] = _metrics(llm).get(DRAFTED, 0) - drafts_before
     if name == "plain":
         found["beams"] = _search_beams(llm)
         found["refusal"] = _refusal(llm)
@@ -82,14 +74,6 @@ def _greedy(llm):
     prompts = [*(f"{prompt}\n" for prompt in PROMPTS), "Count: 1 2 3 1 2"]
     replies = llm.generate(prompts, [person] * len(PROMPTS) + [free], use_tqdm=False)
     return [reply.outputs[0].text for reply in replies]
-
-
-def _sample(llm):
-    """The second digit is drafted, so the rejection sampler decides it."""
-    digits = constrained(regex="[1][0-3]")
-    params = SamplingParams(n=SAMPLES, seed=0, max_tokens=2, structured_outputs=digits)
-    (reply,) = llm.generate("Age ", params, use_tqdm=False)
-    return Counter(output.text for output in reply.outputs)
 
 
 def _search_beams(llm):
@@ -177,24 +161,8 @@ def test_beam_search_finds_each_choice_that_the_model_would_begin():
     assert sorted(results("plain")["beams"]) == BEAMS
 
 
-@pytest.mark.parametrize("name", SPECULATING)
-def test_greedy_text_survives_speculation_and_preemption(name):
-    assert results(name)["greedy"] == results("plain")["greedy"]
-    assert results(name)["vllm:num_preemptions"] > 0
-
-
-def test_grammar_drafts_are_accepted_more_than_ngrams():
-    ngram, grammar = (results(name)["vllm:spec_decode_num_accepted_tokens"] for name in SPECULATING)
-    assert grammar > ngram + 10
-
-
-def test_sampling_keeps_its_distribution():
-    plain = results("plain")["sampled"]
-    drafted = results("grammar, sync")["sampled"]
-    chi_square = sum(
-        (plain[text] - drafted[text]) ** 2 / (plain[text] + drafted[text])
-        for text in plain | drafted
-    )
-    assert results("grammar, sync")["drafts in samples"] > SAMPLES / 2
-    assert len(plain) == 4
-    assert chi_square < 16.27  # p = 0.001, with 3 degrees of freedom
+def test_greedy_text_survives_speculation_and_preemption():
+    drafted = results("grammar")
+    assert drafted["greedy"] == results("plain")["greedy"]
+    assert drafted["vllm:num_preemptions"] > 0
+    assert drafted["vllm:spec_decode_num_accepted_tokens"] > drafted["vllm:generation_tokens"] / 4

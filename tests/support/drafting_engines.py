@@ -42,7 +42,7 @@ CASES = {
     "mtp": ({"method": "mtp"}, True),
     "draft_model": ({"method": "draft_model", "model": "drafter", **PROBABILISTIC}, True),
 }
-WITH_SAMPLES = ("eagle", "draft_model")
+WITH_SAMPLES = ("grammar", "eagle", "draft_model")
 
 
 def write_models(folder):

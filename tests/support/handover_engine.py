@@ -100,7 +100,7 @@ def main(output, case):
     if case == "ray":
         start_ray()
     if case == "broken kernel":
-        kernel.BLOCK_WORDS = 3
+        kernel.PATCHES_AT_ONCE = 3
     llm = LLM(
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         structured_outputs_config={

@@ -27,7 +27,7 @@ class InterpretedWorker(CPUWorker):
         )
         self.parallel_config.disable_custom_all_reduce = True
         interpreter.tune()
-        wide_blocks.install()
+        wide_blocks.install(vllm_config.model_config.get_vocab_size())
         # Selects vLLM's torch top-k/top-p; the Triton one is slow to interpret.
         topk_topp_sampler.HAS_TRITON = False  # type: ignore[attr-defined]  # its imported copy
 

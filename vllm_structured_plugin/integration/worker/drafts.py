@@ -47,7 +47,7 @@ def walker_of(runner: GPUModelRunner) -> Walker:
 
 
 def lose(runner: GPUModelRunner) -> None:
-    """For a step with no constrained request."""
+    """For a step that has come without a map, as one with no constrained request does."""
     if walker := _walkers.get(runner):
         walker.lose()
 

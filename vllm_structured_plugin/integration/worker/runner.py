@@ -67,20 +67,16 @@ def _sample(
     grammar_output: GrammarOutput | None,
 ) -> _Sampled:
     """Ahead of the batch sharder, which gives nothing to a rank with no constrained request."""
-    if grammar_output is None:
+    sent: object = grammar_output and grammar_output.grammar_bitmask
+    if grammar_output is None or not isinstance(sent, MaskStep | MasksAndMap):
         drafts.lose(runner)
-        return stock(runner, hidden_states, input_batch, None)
+        return stock(runner, hidden_states, input_batch, grammar_output)
     request_ids = grammar_output.structured_output_request_ids
-    sent: object = grammar_output.grammar_bitmask
-    map_step = None
-    if isinstance(sent, MasksAndMap):
-        map_step = sent.map_step
-        sent = sent.masks
+    map_step = sent.map_step if isinstance(sent, MasksAndMap) else None
+    step = sent.masks if isinstance(sent, MasksAndMap) else sent
     try:
-        if isinstance(sent, MaskStep):
-            sent = masks.receive(runner, sent)
-        to_apply = GrammarOutput(request_ids, sent)  # type: ignore[arg-type]  # rows, by now
-        sampled = stock(runner, hidden_states, input_batch, to_apply)
+        rows = masks.receive(runner, step) if isinstance(step, MaskStep) else step
+        sampled = stock(runner, hidden_states, input_batch, GrammarOutput(request_ids, rows))
         if map_step:
             sampler_output, counts, _ = sampled
             indices = masks.batch_indices(input_batch, request_ids)
