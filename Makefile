@@ -2,6 +2,8 @@
 PYTHON ?= python3
 UV := $(or $(shell command -v uv),.bootstrap/bin/uv)
 BIN := .venv/bin
+# It makes every start faster, but takes minutes itself.
+BYTECODE ?= --compile-bytecode
 
 .PHONY: install demo test test-bounds lint bench soak
 
@@ -31,7 +33,7 @@ soak: install
 
 .venv/installed: pyproject.toml | $(UV)
 	test -d .venv || $(UV) venv --python $(PYTHON) .venv
-	$(UV) pip install --python .venv --compile-bytecode --editable '.[test,lint,bench]'
+	$(UV) pip install --python .venv $(BYTECODE) --editable '.[test,lint,bench]'
 	touch $@
 
 .bootstrap/bin/uv:

@@ -12,7 +12,7 @@ import torch
 
 from tests.support.handover_engine import PATTERNS, SCHEMA
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.slow]
 
 ROW_BYTES = 49_152 // 8
 

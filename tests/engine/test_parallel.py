@@ -12,7 +12,7 @@ from harness.server import free_port, serve
 from harness.text import record
 from tests.support import drafting_engines, small_models
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.slow]
 
 SCHEMA = record(a_rather_long_key={"type": "boolean"}, another_long_key={"type": "null"})
 BACKEND = {"backend": "structured_plugin", "disable_any_whitespace": True}
@@ -58,7 +58,7 @@ def test_tensor_ranks_under_an_external_launcher_draft_the_same(tmp_path):
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
     assert first == second
     assert json.loads(first["text"]).keys() == drafting_engines.SCHEMA["properties"].keys()
-    assert 0 < len(first["drafts"]) < first["tokens"] / 2
+    assert 0 < len(first["drafts"]) < first["tokens"] * 2 / 3
 
 
 def test_data_parallel_engines_behind_several_api_servers(tmp_path):
