@@ -78,7 +78,7 @@ def test_what_is_no_option_is_refused_for_the_server(given, message):
 def test_a_request_changes_its_own_options_and_keeps_the_servers():
     server = Options(max_nesting=5, max_whitespace=7)
     own = server.for_request({"max_whitespace": 1, "another_plugins": None})
-    assert own == Options(max_nesting=5, max_whitespace=1)
+    assert own.model_dump() == Options(max_nesting=5, max_whitespace=1).model_dump()
     assert server.max_whitespace == 7
 
 
