@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -18,12 +19,18 @@ _PADDING = 3  # after each row of logits
 
 def fault(table: DeviceTable, dtype: torch.dtype) -> str | None:
     """What went wrong, if anything. It also compiles the kernel, so that no step has to."""
+    agrees = partial(_agrees, table, dtype)
+    return fault_of(agrees, table.forget, "its logits differ from the plain result")
+
+
+def fault_of(agrees: Callable[[], bool], forget: Callable[[], None], mismatch: str) -> str | None:
+    """Runs one comparison on the device, and then has its steps forgotten."""
     try:
-        return None if _agrees(table, dtype) else "its logits differ from the plain result"
+        return None if agrees() else mismatch
     except Exception as error:  # Triton, its compiler and the driver each raise their own
         return f"{type(error).__name__}: {error}"
     finally:
-        table.forget()
+        forget()
 
 
 def random_masks(

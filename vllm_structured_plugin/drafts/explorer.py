@@ -98,6 +98,6 @@ def _cost(place: Place, span: Span) -> int:
     if place.outlook.options.is_text and span.low == QUOTE:  # a key that the schema does not name
         return _DEAREST_DETOUR
     # The more there are, the less likely is each.
-    options = sum(other.role == op.SYNTAX for other in place.outlook.options.spans)
-    blanks = sum(other.is_blank for other in place.outlook.options.spans)
-    return min(_SYNTAX_DETOUR * (options - blanks), _DEAREST_DETOUR)
+    spans = place.outlook.options.spans
+    options = sum(other.role == op.SYNTAX and not other.is_blank for other in spans)
+    return min(_SYNTAX_DETOUR * options, _DEAREST_DETOUR)

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from vllm_structured_plugin.device import plain
-from vllm_structured_plugin.device.check import random_masks
+from vllm_structured_plugin.device.check import fault_of, random_masks
 from vllm_structured_plugin.device.drafting import records as at
 from vllm_structured_plugin.device.drafting.plain import PlainWalker
 from vllm_structured_plugin.device.drafting.step import MapStep
@@ -120,9 +120,4 @@ class Trial:
 
 def fault(walker: Walker, agrees: Callable[[], bool]) -> str | None:
     """What went wrong, if anything. It also compiles the kernels, so that no step has to."""
-    try:
-        return None if agrees() else "its result differs from the plain one"
-    except Exception as error:  # Triton, its compiler and the driver each raise their own
-        return f"{type(error).__name__}: {error}"
-    finally:
-        walker.forget()
+    return fault_of(agrees, walker.forget, "its result differs from the plain one")

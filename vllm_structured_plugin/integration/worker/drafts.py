@@ -38,8 +38,8 @@ def add_walker(runner: GPUModelRunner) -> str | None:
     _walkers[runner] = walker
     trial = check.Trial(walker, spellings)
     if selection.drafts_from_grammar(config):
-        return _add_to_look_up(runner, trial)
-    return _add_to_draft_model(runner, trial)
+        return _add_to_look_up(runner, walker, trial)
+    return _add_to_draft_model(runner, walker, trial)
 
 
 def walker_of(runner: GPUModelRunner) -> Walker:
@@ -52,18 +52,17 @@ def lose(runner: GPUModelRunner) -> None:
         walker.lose()
 
 
-def _add_to_look_up(runner: GPUModelRunner, trial: check.Trial) -> str | None:
+def _add_to_look_up(runner: GPUModelRunner, walker: Walker, trial: check.Trial) -> str | None:
     from vllm_structured_plugin.integration.worker.speculator import GrammarSpeculator
 
     assert isinstance(runner.speculator, GrammarSpeculator), "the method names this class"
-    walker = _walkers[runner]
     if fault := check.fault(walker, trial.improves):
         return f"its kernels failed their check on {runner.device}: {fault}"
     runner.speculator.walker = walker
     return None
 
 
-def _add_to_draft_model(runner: GPUModelRunner, trial: check.Trial) -> str | None:
+def _add_to_draft_model(runner: GPUModelRunner, walker: Walker, trial: check.Trial) -> str | None:
     worker = runner.structured_outputs_worker
     if not isinstance(worker, masks.TableWorker):
         return "there is no table of masks on the device"
@@ -73,7 +72,6 @@ def _add_to_draft_model(runner: GPUModelRunner, trial: check.Trial) -> str | Non
     requirements.check_loaded_classes()
     if not _samples_as_vllm_does(runner.speculator):
         return f"{type(runner.speculator).__name__} samples its drafts in a way of its own"
-    walker = _walkers[runner]
     for dtype in masks.logit_dtypes(runner):
         fault = check.fault(walker, partial(trial.guides, worker.table, dtype))
         worker.table.forget()
