@@ -18,7 +18,7 @@ USED = {
     ),
     "vllm.config.structured_outputs:StructuredOutputsConfig": (
         "backend disable_additional_properties disable_any_whitespace enable_in_reasoning "
-        "reasoning_parser reasoning_parser_plugin"
+        "reasoning_parser"
     ),
     "vllm.config.vllm:VllmConfig": (
         "additional_config max_concurrent_batches model_config num_speculative_tokens "
@@ -105,7 +105,6 @@ USED = {
     "vllm.tool_parsers.k2_horizon_tool_parser:K2HorizonToolParser": "_request_tool_format",
     "vllm.tool_parsers.tool_strict_level:ToolStrictLevel": "AUTO FUNCTION PARAMETER",
     "vllm.v1.core.sched.output:GrammarOutput": "grammar_bitmask structured_output_request_ids",
-    "vllm.v1.core.sched.output:NewRequestData": "prompt_token_ids req_id sampling_params",
     "vllm.v1.core.sched.scheduler:Scheduler": "parallel_config structured_output_manager",
     "vllm.v1.engine.core:EngineCore": "collective_rpc structured_output_manager vllm_config",
     "vllm.v1.engine.detokenizer:BaseIncrementalDetokenizer": (
@@ -141,7 +140,7 @@ USED = {
         "CHOICE GRAMMAR JSON JSON_OBJECT REGEX STRUCTURAL_TAG"
     ),
     "vllm.v1.structured_output.request:StructuredOutputRequest": (
-        "_grammar from_sampling_params grammar reasoner reasoning_ended reasoning_parser_kwargs"
+        "_grammar from_sampling_params grammar reasoner reasoning_ended"
     ),
     "vllm.v1.structured_output:ConstraintBounds": "constraint_start grammar_start",
     "vllm.v1.structured_output:StructuredOutputManager": (
