@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import heapq
 
+from vllm_structured_plugin.device.drafting.records import NOWHERE
 from vllm_structured_plugin.drafts.forecast import Forecaster, enters_value
 from vllm_structured_plugin.drafts.outlook import QUOTE, Span
 from vllm_structured_plugin.drafts.places import Place, Places
@@ -17,7 +18,7 @@ _DATA_DETOUR = 8  # such as another value of an enum, after which the ways soon 
 _SYNTAX_DETOUR = 16  # such as another key, after which they may never; times the options
 _DEAREST_DETOUR = 64
 _MOST_VISITS = 400  # in one search
-_FUEL_PER_VISIT = 100
+_FUEL_PER_VISIT = 350
 _WHOLE = 10**9  # the reach of a search that has come to the end of every way
 
 
@@ -53,7 +54,8 @@ class Explorer:
             place = by_address[address]
             if place.reach < _WHOLE // 2:
                 for more, target in self._ways_from(place):
-                    heapq.heappush(queue, (cost + more, target))
+                    if target not in costs:
+                        heapq.heappush(queue, (cost + more, target))
         for address, cost in costs.items():
             place = by_address[address]
             place.reach = max(place.reach, reach - cost)
@@ -62,17 +64,25 @@ class Explorer:
         if not place.is_forecast:
             self._forecaster.forecast(place)
         if place.ways is None:
-            spans = enumerate(place.outlook.options.spans)
-            drawn = [way for index, span in spans for way in self._draw(place, index, span)]
-            place.ways = tuple(drawn)
-        if target := self._places.after_guess(place):  # it may have been learnt
-            return (*place.ways, (_BYTES_PER_TOKEN, target.address))
+            place.ways = self._draw_all(place)
+        if place.after_guess != NOWHERE:  # it may have been learnt
+            return (*place.ways, (_BYTES_PER_TOKEN, place.after_guess))
         return place.ways
+
+    def _draw_all(self, place: Place) -> tuple[tuple[int, int], ...]:
+        spans = place.outlook.options.spans
+        if len(spans) == 1 and place.outlook.is_forced and place.targets:
+            (target,) = place.targets.values()
+            if self._places.by_address[target].is_forecast:
+                return ((1, target),)  # within a key, where the forecast has left nothing to do
+        ways = []
+        for index, span in enumerate(spans):
+            if not (span.is_blank or span.is_detail):
+                ways += self._draw(place, index, span)
+        return tuple(ways)
 
     def _draw(self, place: Place, index: int, span: Span) -> list[tuple[int, int]]:
         """The edge of one span, and the white space that is likely before it. Gives those ways."""
-        if span.is_blank or span.is_detail:
-            return []
         text = self._places.gap_before(place, span.low) + bytes([span.low])
         path = self._places.path(place, text)
         if path is None:

@@ -9,7 +9,7 @@ from vllm_structured_plugin.table.kernels.arena import COMPLETE
 from vllm_structured_plugin.table.table import Table
 
 _LONGEST_TEXT = 32  # in bytes; the place where it is cut gets a forecast of its own
-_FUEL_PER_SPLIT = 4000  # a call of the tokenizer
+_FUEL_PER_SPLIT = 8000  # a call of the tokenizer
 
 
 class Forecaster:

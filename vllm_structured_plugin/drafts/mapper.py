@@ -23,7 +23,7 @@ from vllm_structured_plugin.table.limits import FUEL_PER_MS
 from vllm_structured_plugin.table.table import Table
 
 # What a step may spend on exploring. The forward pass, which hides it, grows with the batch too.
-_FUEL_PER_STEP = 5 * FUEL_PER_MS
+_FUEL_PER_STEP = 8 * FUEL_PER_MS
 _FUEL_PER_OUTPUT = FUEL_PER_MS // 10
 _FIRST_SPACING = Spacing(unit=b"  ")  # until an output shows the model's own
 
@@ -81,9 +81,13 @@ class Mapper:
             self.clear()
         elif self._versions != self._current_versions():
             self.clear()
+        # An output that runs ahead of the map makes places too, and leaves less for exploring.
+        fuel = _FUEL_PER_STEP + _FUEL_PER_OUTPUT * len(outputs)
+        limit = self._places.outlooks.fuel_spent + fuel
         # An output that has ended is in no further step, but its last tokens count too.
+        present = set(outputs)
         for output in self._latest_outputs:
-            if output and output.has_ended:
+            if output not in present and output and output.has_ended:
                 self._learn_from(output)
         self._latest_outputs = outputs
 
@@ -98,7 +102,7 @@ class Mapper:
         number = next(self._step_numbers)
         if due:
             first = number % len(due)  # they take turns
-            self._explore(due[first:] + due[:first], len(outputs))
+            self._explore(due[first:] + due[:first], limit)
         return MapStep(number, *self._places.take_news(), np.array(addresses, np.int32))
 
     def _current_versions(self) -> tuple[int, int]:
@@ -132,8 +136,9 @@ class Mapper:
         spacing = output.spacing or self._latest_spacing.at_start()
         seen = output.seen
         output.seen = len(output.cursor.tokens)
+        syntax_bytes = self._table.syntax_bytes
         for state, token in output.cursor.moves_since(seen):
-            if syntax_bits := self._table.syntax_bytes(state, token):
+            if syntax_bits := syntax_bytes(state, token):
                 spacing = self._learn(self._places.at(state, spacing), token, syntax_bits)
             else:
                 spacing = spacing.after_data()
@@ -155,9 +160,8 @@ class Mapper:
             self._places.count(place, token, piece)
         return place.spacing_after[token]
 
-    def _explore(self, due: list[tuple[Output, Place]], output_count: int) -> None:
+    def _explore(self, due: list[tuple[Output, Place]], limit: int) -> None:
         outlooks = self._places.outlooks
-        limit = outlooks.fuel_spent + _FUEL_PER_STEP + _FUEL_PER_OUTPUT * output_count
         for output, place in due:
             if outlooks.fuel_spent >= limit:
                 return

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -41,8 +42,9 @@ class Span(NamedTuple):
     is_detail: bool  # if so, the map takes them to change nothing
 
 
-class Options(NamedTuple):
-    """All that a state can read."""
+@dataclass(frozen=True, eq=False, slots=True)
+class Options:
+    """All that a state can read. Many states share one."""
 
     spans: tuple[Span, ...]  # rising
     index_of: dict[int, int]  # by byte: that of its span
@@ -50,6 +52,7 @@ class Options(NamedTuple):
     is_open: bool  # whether the model has data or free text to choose
     is_text: bool  # whether that is nearly any character
     has_one_way: bool  # white space aside
+    has_blanks: bool
     has_markup: bool
     has_a_range: bool  # of data, as a number or a pattern has, and an enum has not
     is_wide_choice: bool  # among several single bytes
@@ -76,11 +79,22 @@ class Outlooks:
         return target
 
     def of(self, state: StateId) -> Outlook:
-        if state not in self._known:
+        outlook = self._known.get(state)
+        if outlook is None:
             if len(self._known) >= _MOST_KEPT:
                 self._known.clear()
-            self._known[state] = self._look(state)
-        return self._known[state]
+            outlook = self._within_literal(state) or self._look(state)
+            self._known[state] = outlook
+        return outlook
+
+    def _within_literal(self, state: StateId) -> Outlook | None:
+        """Most states are within a key or another fixed text, and need no closer look."""
+        table = self._table
+        address = table.only_range(state)
+        if address == op.NO_ADDRESS or table.status(state) != INCOMPLETE:
+            return None
+        pool = table.pool
+        return _of_one_byte(pool[address + op.OP], pool[address + op.A], pool[address + op.B])
 
     def _ranges(self, state: StateId) -> list[ByteRange]:
         ranges = list(itertools.islice(self._table.byte_ranges(state), _MOST_RANGES))
@@ -133,6 +147,14 @@ class Outlooks:
 
 
 @lru_cache(maxsize=1024)
+def _of_one_byte(role: int, low: int, high: int) -> Outlook | None:
+    if low != high or low in BLANKS:
+        return None
+    options = _options(frozenset({(role, low, high)}))
+    return Outlook(options, low, is_syntax=role == op.SYNTAX, is_forced=True)
+
+
+@lru_cache(maxsize=1024)
 def _options(ranges: frozenset[tuple[int, int, int]]) -> Options:
     """Each range is a role, and its lowest and highest byte."""
     roles: dict[int, set[int]] = {}  # by byte
@@ -171,6 +193,7 @@ def _options(ranges: frozenset[tuple[int, int, int]]) -> Options:
         is_open=data_bytes > 1 or markup_bytes > 1,
         is_text=is_text,
         has_one_way=widths == [1],
+        has_blanks=bool(blanks),
         has_markup=markup_bytes > 0,
         has_a_range=max(widths, default=0) >= _LEAST_RANGE_BYTES,
         is_wide_choice=widths.count(1) >= _LEAST_WIDE_CHOICE,

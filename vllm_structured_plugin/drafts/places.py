@@ -5,6 +5,7 @@ from __future__ import annotations
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +15,7 @@ from vllm_structured_plugin.device.drafting.records import FORBIDDEN, NO_GUESS, 
 from vllm_structured_plugin.device.drafting.step import MOST_CHANGES
 from vllm_structured_plugin.device.records import UNMASKED
 from vllm_structured_plugin.drafts.likeness import Likenesses
-from vllm_structured_plugin.drafts.outlook import Outlook, Outlooks, Span
+from vllm_structured_plugin.drafts.outlook import Options, Outlook, Outlooks, Span
 from vllm_structured_plugin.drafts.spacing import Spacing
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.table.ids import DEAD, StateId
@@ -22,7 +23,7 @@ from vllm_structured_plugin.table.table import Table
 
 MaskOf = Callable[[StateId], int]  # gives the id of a state's mask in the workers' table
 
-_FUEL_PER_PLACE = 900  # Python's share of making one, and of its guess
+_FUEL_PER_PLACE = 1900  # Python's share of making one, and of its guess
 _MOST_ALIASES = 100_000
 _ROOM_STEP = 8  # a string has one place for room under 8 characters, one under 16, and one more
 _FULL_SHARE = 7 / 8
@@ -41,10 +42,14 @@ class Place:
 
     __slots__ = (
         "address",
+        "after_guess",
         "counts",
+        "guess",
         "is_forecast",
         "is_guess_forced",
+        "is_in_value",
         "is_searched",
+        "kind",
         "lead",
         "outlook",
         "reach",
@@ -60,7 +65,12 @@ class Place:
         self.state = state
         self.spacing = spacing
         self.outlook = outlook
+        self.is_in_value = outlook.options.is_open and _may_close(outlook, spacing)
         self.targets: dict[int, int] = {}  # the address that each span is known to lead to
+        # As in its record.
+        self.guess = NO_GUESS
+        self.after_guess = NOWHERE
+        self.kind = at.OPEN
         # For the forecast.
         self.is_forecast = False
         self.is_guess_forced = False
@@ -73,12 +83,10 @@ class Place:
         self.counts: dict[int, int] = {}  # if it is wholly syntax
         self.spacing_after: dict[int, Spacing] = {}  # if it has any syntax
 
-    @property
-    def is_in_value(self) -> bool:
-        """Whether the output is within a string or a number that it may close or go on with."""
-        outlook = self.outlook
-        may_close = outlook.is_syntax and outlook.byte in _CLOSERS
-        return outlook.options.is_open and may_close and not self.spacing.is_between_values
+
+def _may_close(outlook: Outlook, spacing: Spacing) -> bool:
+    """Whether the output is within a string or a number that may end here."""
+    return outlook.is_syntax and outlook.byte in _CLOSERS and not spacing.is_between_values
 
 
 class Places:
@@ -155,10 +163,10 @@ class Places:
 
     def gap_before(self, place: Place, byte: int) -> bytes:
         """The white space that is likely to come first, if the grammar has room for it."""
-        gap = place.spacing.before(byte)
+        options = place.outlook.options
+        gap = place.spacing.before(byte) if options.has_blanks else b""
         if not gap:
             return gap
-        options = place.outlook.options
         index = options.index_of.get(gap[0])
         if index is None or not options.spans[index].is_blank:
             return b""
@@ -171,30 +179,25 @@ class Places:
         """For the span with that index."""
         self._write(place.address + at.EDGES + index * at.EDGE_SIZE + at.EDGE_TARGET, target)
 
-    def guess_at(self, place: Place) -> int:
-        return self._words[place.address + at.GUESS]
-
-    def after_guess(self, place: Place) -> Place | None:
-        return self.by_address.get(self._words[place.address + at.AFTER_GUESS])
-
     def set_guess(self, token: int, path: Sequence[Place]) -> None:
         """`path` is that of the token's bytes. An end token or NO_GUESS has only its place."""
-        place, *onward = path
+        place = path[0]
+        has_bytes = len(path) > 1
         place.is_forecast = True
-        address = place.address
-        self._write(address + at.GUESS, token)
-        self._write(address + at.AFTER_GUESS, onward[-1].address if onward else NOWHERE)
-        place.is_guess_forced = bool(onward) and all(
-            before.outlook.is_forced for before in path[:-1]
-        )
+        place.guess = token
+        place.after_guess = path[-1].address if has_bytes else NOWHERE
+        place.is_guess_forced = has_bytes and all(map(_is_forced, path[:-1]))
+        self._write(place.address + at.GUESS, token)
+        self._write(place.address + at.AFTER_GUESS, place.after_guess)
         self._rate(place)
 
     def count(self, place: Place, token: int, piece: bytes) -> None:
         """The guess becomes the commonest token, and of equals the latest."""
         counts = place.counts
         counts[token] = counts.get(token, 0) + 1
-        guess = self.guess_at(place)
-        if token != guess and counts[token] >= counts.get(guess, 0):
+        if token == place.guess and place.kind == at.SURE:
+            return
+        if token != place.guess and counts[token] >= counts.get(place.guess, 0):
             if path := self.path(place, piece):
                 self.set_guess(token, path)
         elif self._mask_of:  # only a draft model tells a choice from a sure guess
@@ -202,14 +205,13 @@ class Places:
 
     def _rate(self, place: Place) -> None:
         """Write its kind, and its mask if a draft model needs that."""
-        count = place.counts.get(self.guess_at(place), 0)
-        is_habit = count >= _SURE_COUNT and count >= _SURE_SHARE * sum(place.counts.values())
         if place.outlook.options.is_open:
             kind = at.OPEN
-        elif place.is_guess_forced or is_habit:
+        elif place.is_guess_forced or _is_habit(place):
             kind = at.SURE
         else:
             kind = at.CHOICE
+        place.kind = kind
         self._write(place.address + at.KIND, kind)
         if self._mask_of and kind != at.SURE and self._words[place.address + at.MASK] == UNMASKED:
             self._write(place.address + at.MASK, self._mask_of(place.state))
@@ -244,18 +246,12 @@ class Places:
         return self._values[key]
 
     def _append(self, place: Place) -> None:
-        """White space and the details of text are taken to change nothing, until they are seen."""
-        options = place.outlook.options
-        edges = []
-        for span in options.spans:
-            stays = span.is_blank or span.is_detail
-            edges += [at.symbols(span.low, span.high), place.address if stays else NOWHERE]
-        if options.has_markup:
-            edges += [at.symbols(at.SPECIAL, at.SPECIAL), place.address]
-        record = [NO_GUESS, NOWHERE, at.OPEN, UNMASKED, len(edges) // at.EDGE_SIZE, *edges]
-        if len(self._words) + len(record) > at.MAP_WORDS:
+        record, loops = _new_record(place.outlook.options)
+        if place.address + len(record) > at.MAP_WORDS:
             raise MapFullError
         self._words.extend(record)
+        for offset in loops:
+            self._words[place.address + offset] = place.address
         self.by_address[place.address] = place
         self.outlooks.fuel_spent += _FUEL_PER_PLACE
 
@@ -264,3 +260,30 @@ class Places:
             self._words[address] = word
             if address < self._sent:
                 self._changed.add(address)
+
+
+def _is_forced(place: Place) -> bool:
+    return place.outlook.is_forced
+
+
+def _is_habit(place: Place) -> bool:
+    count = place.counts.get(place.guess, 0)
+    return count >= _SURE_COUNT and count >= _SURE_SHARE * sum(place.counts.values())
+
+
+@lru_cache(maxsize=1024)
+def _new_record(options: Options) -> tuple[array[int], list[int]]:
+    """A place's words, and the offsets of the targets that are to be the place itself.
+
+    White space and the details of text are taken to change nothing, until they are seen.
+    """
+    edges = [(span.low, span.high, span.is_blank or span.is_detail) for span in options.spans]
+    if options.has_markup:
+        edges.append((at.SPECIAL, at.SPECIAL, True))
+    record = array("i", [NO_GUESS, NOWHERE, at.OPEN, UNMASKED, len(edges)])
+    loops = []
+    for low, high, stays in edges:
+        if stays:
+            loops.append(len(record) + at.EDGE_TARGET)
+        record.extend([at.symbols(low, high), NOWHERE])
+    return record, loops

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from vllm_structured_plugin.program.instructions import WHITESPACE
 
 BLANKS = WHITESPACE.encode()
-_PUNCTUATION = b"{[,:"
+_NOTED = b"{[,:" + BLANKS
 
 
 class Spacing(NamedTuple):
@@ -30,12 +30,12 @@ class Spacing(NamedTuple):
         return bool(self.punctuation or self.gap)
 
     def after(self, byte: int, *, is_syntax: bool) -> Spacing:
-        if is_syntax and byte in _PUNCTUATION + BLANKS:
+        if is_syntax and byte in _NOTED:
             return _after_syntax(self, bytes([byte]))
         return self.after_data()
 
     def after_data(self) -> Spacing:
-        return _after_gap(self) if self.is_between_values else self
+        return _after_gap(self) if self.punctuation or self.gap else self
 
     def before(self, byte: int) -> bytes:
         """The white space that is still to come before this byte."""

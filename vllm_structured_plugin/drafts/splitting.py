@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from vllm_structured_plugin.decoding.distinct import branches
 from vllm_structured_plugin.vocabulary import Vocabulary
 
 Encode = Callable[[str], list[int]]
@@ -16,11 +17,7 @@ class Splitter:
     def __init__(self, encode: Encode, vocabulary: Vocabulary) -> None:
         self._encode = encode
         self._pieces = vocabulary.pieces
-        self._ordinary = {
-            piece: token
-            for token, piece in enumerate(vocabulary.pieces)
-            if token not in vocabulary.special
-        }
+        self.longest_token = branches.of(vocabulary).longest_token
 
     def tokens_of(self, text: bytes) -> list[int]:
         """Tokens that spell the text, or a start of it. There may be none."""
@@ -30,13 +27,6 @@ class Splitter:
                 if tokens := self._tail_spelling(readable.encode(), self._encode(lead + readable)):
                     return tokens
         return []
-
-    def longest_token(self, text: bytes) -> tuple[int, int] | None:
-        """That the text begins with, and its length."""
-        for length in range(len(text), 0, -1):
-            if text[:length] in self._ordinary:
-                return self._ordinary[text[:length]], length
-        return None
 
     def _tail_spelling(self, text: bytes, tokens: list[int]) -> list[int]:
         """The last of the tokens, if some number of them spell exactly the text."""

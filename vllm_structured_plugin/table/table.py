@@ -117,6 +117,7 @@ class Table:
         self.pool = self._memory.pool.data  # others only read it
         self._sets = self._memory.wide.data
         self._requests_filled = self._memory.scratch["requests_filled"]
+        self._fuel_left = self._memory.scratch["fuel"].data
 
         # These hold ids, so they die when the table is cleared.
         self._loader = Loader(self._memory)
@@ -212,7 +213,7 @@ class Table:
     @property
     def fuel_spent(self) -> int:
         """By the latest call. After `fill` has raised: by the request that got no rows."""
-        return self.fuel - int(self._memory.scratch["fuel"][0])
+        return self.fuel - self._fuel_left[0]
 
     def byte_ranges(self, state: StateId) -> Iterator[ByteRange]:
         pool = self.pool
@@ -224,6 +225,15 @@ class Table:
             while address != op.NO_ADDRESS:
                 yield ByteRange(address, role, pool[address + op.A], pool[address + op.B])
                 address = op.next_range(pool, address)
+
+    def only_range(self, state: StateId) -> Address:
+        """The address of the one range in `byte_ranges`. NO_ADDRESS if there are more, or none."""
+        readers = self._expanded(state)
+        if self._sets[readers + at.SIZE] != 1:
+            return op.NO_ADDRESS
+        address = threads.address_of(self._sets[readers + at.THREADS])
+        is_only = not at.is_marker(address) and op.next_range(self.pool, address) == op.NO_ADDRESS
+        return address if is_only else op.NO_ADDRESS
 
     def crossing_tokens(self, state: StateId) -> list[int]:
         """See `crossings.py`."""

@@ -132,21 +132,23 @@ class Branches:
     def spell(self, text: bytes) -> list[int]:
         """In ordinary tokens, each as long as it can be, and as far as there are any."""
         tokens = []
-        while text:
-            branch = self.root
-            length = 0
-            for count, byte in enumerate(text, 1):
-                if byte not in branch.children:
-                    break
-                branch = branch.children[byte]
-                if branch.own_tokens and branch.own_tokens[0] not in self._special:
-                    length = count
-                    token = branch.own_tokens[0]
-            if length == 0:
-                break
+        while longest := self.longest_token(text):
+            token, length = longest
             tokens.append(token)
             text = text[length:]
         return tokens
+
+    def longest_token(self, text: bytes) -> tuple[int, int] | None:
+        """The longest ordinary token that the text begins with, and its length."""
+        longest = None
+        branch = self.root
+        for length, byte in enumerate(text, 1):
+            if byte not in branch.children:
+                break
+            branch = branch.children[byte]
+            if branch.own_tokens and branch.own_tokens[0] not in self._special:
+                longest = branch.own_tokens[0], length
+        return longest
 
 
 _known: WeakKeyDictionary[Vocabulary, Branches] = WeakKeyDictionary()
