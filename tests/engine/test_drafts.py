@@ -13,7 +13,7 @@ from tests.support.drafting_engines import CASES, SAMPLED, SAMPLES, SCHEMA, WITH
 
 pytestmark = pytest.mark.engine
 
-SPECULATING = [case for case in CASES if case != "none"]
+SPECULATING = [name for name, case in CASES.items() if case.speculation]
 ACCEPTED = "spec_decode_num_accepted_tokens"
 
 
@@ -28,17 +28,23 @@ def found(tmp_path_factory):
 @pytest.mark.parametrize("case", SPECULATING)
 def test_greedy_text_is_that_without_speculation(found, case):
     """In a mixed batch with a tool call, reasoning and a budget, and through preemption."""
-    assert found[case]["tokens"] == found["none"]["tokens"]
-    assert found[case]["marks"] == found["none"]["marks"]
+    baseline = found[CASES[case].baseline]
+    assert found[case]["tokens"] == baseline["tokens"]
+    assert found[case]["marks"] == baseline["marks"]
     assert found[case]["marks"]["reasoning"] == "finish_within_budget"
     assert found[case]["num_preemptions"] > 0
     jsonschema.validate(json.loads(found[case]["texts"]["json"]), SCHEMA)
 
 
-@pytest.mark.parametrize("case", ["grammar", "eagle", "eagle3", "mtp", "draft_model"])
+@pytest.mark.parametrize("case", [case for case in SPECULATING if case != "eagle unguided"])
 def test_the_grammar_gets_drafts_accepted_that_a_random_drafter_would_miss(found, case):
     tokens = sum(map(len, found[case]["tokens"].values()))
     assert found[case][ACCEPTED] > tokens / 3 > 2 * found["eagle unguided"][ACCEPTED]
+
+
+def test_both_of_vllms_ways_to_run_mtp_are_among_the_cases(found):
+    assert found["mtp"]["speculator"] == "MTPSpeculator"
+    assert found["mtp, a module a draft"]["speculator"] == "MultiModuleMTPSpeculator"
 
 
 @pytest.mark.parametrize("case", WITH_SAMPLES)

@@ -24,7 +24,7 @@ from tests.support import drafting_engines as engines
 
 models = json.loads(sys.argv[2])
 ranks = {"tensor_parallel_size": 2, "distributed_executor_backend": "external_launcher"}
-llm = engines.start(models, *engines.CASES["eagle"], seed=0, **ranks)
+llm = engines.start(models, engines.CASES["eagle"], seed=0, **ranks)
 speculator = llm.llm_engine.model_executor.driver_worker.model_runner.speculator
 propose, drafts = speculator.propose, []
 

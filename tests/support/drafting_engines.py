@@ -9,6 +9,7 @@ import json
 import os
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 from harness.text import record, tag
 from tests.support import small_models, thinking
@@ -32,49 +33,64 @@ SAMPLED = "=the"
 SAMPLES = 60
 
 PROBABILISTIC = {"draft_sample_method": "probabilistic"}
-# name: the speculative config, and whether it is guided
+MTP = {"method": "mtp"}
+
+
+class Case(NamedTuple):
+    speculation: dict | None = None
+    is_guided: bool = True
+    target: str = "target"
+    baseline: str = "none"  # the case that runs the same weights with no speculation
+
+
 CASES = {
-    "none": (None, False),
-    "grammar": ({"method": "grammar"}, False),
-    "eagle unguided": ({"method": "eagle", "model": "eagle"}, False),
-    "eagle": ({"method": "eagle", "model": "eagle"}, True),
-    "eagle3": ({"method": "eagle3", "model": "eagle3", **PROBABILISTIC}, True),
-    "mtp": ({"method": "mtp"}, True),
-    "draft_model": ({"method": "draft_model", "model": "drafter", **PROBABILISTIC}, True),
+    "none": Case(is_guided=False),
+    "none, for mtp": Case(is_guided=False, target="one module"),
+    "grammar": Case({"method": "grammar"}, is_guided=False),
+    "eagle unguided": Case({"method": "eagle", "model": "eagle"}, is_guided=False),
+    "eagle": Case({"method": "eagle", "model": "eagle"}),
+    "eagle3": Case({"method": "eagle3", "model": "eagle3", **PROBABILISTIC}),
+    "mtp": Case(MTP, target="one module", baseline="none, for mtp"),
+    "mtp, a module a draft": Case(MTP, target="three modules", baseline="none, for mtp"),
+    "draft_model": Case({"method": "draft_model", "model": "drafter", **PROBABILISTIC}),
 }
 WITH_SAMPLES = ("grammar", "eagle", "draft_model")
 
 
 def write_models(folder):
-    """The target has a layer for MTP. EAGLE3 knows only an eighth of the tokens."""
+    """EAGLE3 knows only an eighth of the tokens."""
     changes = {
-        "target": small_models.WITH_MTP,
+        "target": {},
+        "one module": {**small_models.WITH_MTP, "num_nextn_predict_layers": 1},
+        "three modules": {**small_models.WITH_MTP, "num_nextn_predict_layers": 3},
         "eagle": {},
         "eagle3": {
             "draft_vocab_size": small_models.TOKENS // 8,
-            "eagle_config": {"use_aux_hidden_state": False},  # which this target does not give
+            "eagle_aux_hidden_state_layer_ids": [0, 1],  # before and after the target's one layer
+            "num_aux_hidden_states": 2,
         },
         "drafter": {"hidden_size": 64},
     }
     return {name: small_models.write(folder / name, **own) for name, own in changes.items()}
 
 
-def start(models, speculation, is_guided, **settings):
+def start(models, case, **settings):
     from vllm import LLM
 
+    speculation = case.speculation
     if speculation:
         speculation = {**speculation, "num_speculative_tokens": 3}
         if "model" in speculation:
             speculation["model"] = models[speculation["model"]]
     return LLM(
-        models["target"],
+        models[case.target],
         structured_outputs_config={
             "backend": "structured_plugin",
             "disable_any_whitespace": True,
             **thinking.SETTINGS,
         },
         speculative_config=speculation,
-        additional_config={"structured_plugin": {"guide_drafts": is_guided}},
+        additional_config={"structured_plugin": {"guide_drafts": case.is_guided}},
         load_format="dummy",
         max_model_len=64,
         enforce_eager=True,
@@ -112,12 +128,17 @@ def counts(llm):
     return {metric.name: getattr(metric, "value", None) for metric in llm.get_metrics()}
 
 
+def _speculator_name(worker):
+    return type(worker.model_runner.speculator).__name__
+
+
 def run(models, case):
-    llm = start(models, *CASES[case], max_num_seqs=8)
+    llm = start(models, CASES[case], max_num_seqs=8)
     before = counts(llm)
     outputs = dict(zip(REQUESTS, generate(llm, REQUESTS.values(), preempt_after=30), strict=True))
     after = counts(llm)
     found = {
+        "speculator": llm.collective_rpc(_speculator_name)[0],
         "texts": {name: output.text for name, output in outputs.items()},
         "tokens": {name: list(output.token_ids) for name, output in outputs.items()},
         "marks": {name: output.stop_reason for name, output in outputs.items()},

@@ -22,10 +22,13 @@ CONFIG = {
     "max_position_embeddings": 1024,
     "eos_token_id": 2,
 }
+# This one can do without experts, and can have a module for MTP for each of its layers.
 WITH_MTP = {
-    "architectures": ["MiMoForCausalLM"],
-    "model_type": "qwen2",
-    "num_nextn_predict_layers": 1,
+    "architectures": ["ExaoneMoeForCausalLM"],
+    "model_type": "exaone_moe",
+    "num_hidden_layers": 3,
+    "mlp_layer_types": ["dense"] * 3,
+    "layer_types": ["full_attention"] * 3,
 }
 
 
