@@ -67,6 +67,10 @@ class Engine:
         found = (core.encode(looked_up) + [0] * WIDTH)[:WIDTH]
         return core.tokenizer.decode(self.walker.improved(place, found, bool(looked_up)))
 
+    def kind_after(self, head, constraint):
+        place = self.place_of(self.core.start(constraint, head))
+        return self.walker.words[place + at.KIND]
+
     def mask_at(self, place):
         masks = self.step.masks
         ids = np.array([self.walker.words[place + at.MASK]])
@@ -161,12 +165,13 @@ def test_one_clients_values_are_never_drafted_for_another(engine):
     for secret in (
         VALUE,
         {"customer_name": 'Y\\", ', "address": {"postal_town": "Nara"}, "tier": "gold"},
+        {"customer_name": "", "address": {"postal_town": ""}, "tier": "gold"},
     ):
         engine.core.manager.resend_masks()
         for _ in range(5):
             engine.decode(json.dumps(secret))
         histories.append(engine.decode(other))
-    assert histories[0] == histories[1]
+    assert histories[0] == histories[1] == histories[2]
 
 
 def drafts_after_a_clear_at(engine, schema, secret, head, last):
@@ -179,6 +184,11 @@ def drafts_after_a_clear_at(engine, schema, secret, head, last):
 def test_an_enum_value_is_not_drafted_for_another_that_can_end_alike(engine):
     names = {"enum": ["Alice", "Alice Smithson", "Alice-Jones", "Bob", "Bob Brownlow", "Bob-White"]}
     assert drafts_after_a_clear_at(engine, names, '"Alice', '"Bob', " ").startswith("Brownlow")
+
+
+def test_a_patterns_branch_is_not_drafted_for_another_that_can_end_alike(engine):
+    codes = {**TEXT, "pattern": "^(A[0-9]+(-north)?|B[0-9]+(-south)?)$"}
+    assert drafts_after_a_clear_at(engine, codes, '"A1', '"B7', "-").startswith("south")
 
 
 LABELS = "travel money health music family cooking garden science".split()
@@ -285,15 +295,42 @@ def test_a_draft_model_gets_the_real_mask_unless_the_guess_is_sure(engine, last,
 
 def test_a_choice_becomes_sure_by_habit_and_is_open_again_after_an_exception(engine):
     schema = {"json": {"properties": {"a": {"type": "null"}, "b": {"type": "null"}}}}
-
-    def kind():
-        place = engine.place_of(engine.core.start(schema, '{"'))
-        return engine.walker.words[place + at.KIND]
-
     engine.decode('{"b": null}', schema)
-    assert kind() == at.CHOICE
+    assert engine.kind_after('{"', schema) == at.CHOICE
     for _ in range(4):
         engine.decode('{"b": null}', schema)
-    assert kind() == at.SURE
+    assert engine.kind_after('{"', schema) == at.SURE
     engine.decode('{"a": null}', schema)
-    assert kind() == at.CHOICE
+    assert engine.kind_after('{"', schema) == at.CHOICE
+
+
+@pytest.mark.parametrize(
+    ("field", "usual"),
+    [
+        ({"enum": ["gold", None]}, "gold"),
+        ({"anyOf": [record(town=TEXT), {"type": "null"}]}, {"town": "Lodz"}),
+        ({"type": "array", "items": {"const": 1}}, []),
+    ],
+)
+def test_no_habit_keeps_a_draft_model_from_data(engine, field, usual):
+    """Outputs that write `null` or a number there are not counted."""
+    schema = {"json": record(first={"type": "null"}, field=field)}
+    for _ in range(6):
+        engine.decode(json.dumps({"first": None, "field": usual}), schema)
+    assert engine.kind_after('{"first": null, "field":', schema) == at.CHOICE
+
+
+def test_a_draft_model_may_open_a_string_with_its_first_character(engine):
+    schema = {"json": record(price=TEXT)}
+    for _ in range(6):
+        engine.decode('{"price": "low"}', schema)
+    place = engine.place_of(engine.core.start(schema, '{"price":'))
+    (quote_and_dollar,) = engine.core.encode(' "$')
+    assert engine.walker.words[place + at.KIND] == at.CHOICE
+    assert quote_and_dollar in engine.mask_at(place)
+
+
+def test_a_draft_model_picks_the_spacing_until_the_output_has_shown_its_own(engine):
+    schema = {"json": record(a={"type": "null"}, b={"type": "null"})}
+    assert engine.kind_after("{", schema) == at.CHOICE
+    assert engine.kind_after('{\n  "a": null,', schema) == at.SURE

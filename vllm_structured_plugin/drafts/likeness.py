@@ -17,6 +17,7 @@ from vllm_structured_plugin.table.kernels.threads import Thread
 from vllm_structured_plugin.table.table import Table
 
 _DEEPEST = 32  # of the callers that are compared without their registers
+_MOST_KEPT = 50_000  # sets: a value with a limit has one for each length
 _FUEL_PER_SET = 400
 _FUEL_PER_THREAD = 120
 
@@ -32,6 +33,8 @@ class Likenesses:
 
     def of(self, state: StateId) -> int:
         """A number, which states share if their threads are at the same instructions."""
+        if len(self._of_set) >= _MOST_KEPT:
+            self._of_set.clear()
         return self._read(self._table.set_of(state), _DEEPEST)
 
     def as_if_first(self, choice: StateId, option: StateId) -> StateId:

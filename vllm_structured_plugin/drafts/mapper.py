@@ -25,6 +25,7 @@ from vllm_structured_plugin.table.table import Table
 # What a step may spend on exploring. The forward pass, which hides it, grows with the batch too.
 _FUEL_PER_STEP = 8 * FUEL_PER_MS
 _FUEL_PER_OUTPUT = FUEL_PER_MS // 10
+_EMPTY_STRING = b'""'  # all punctuation, and yet a value
 _FIRST_SPACING = Spacing(unit=b"  ")  # until an output shows the model's own
 
 
@@ -156,7 +157,7 @@ class Mapper:
             for index, byte in enumerate(piece):
                 spacing = spacing.after(byte, is_syntax=bool(syntax_bits >> index & 1))
             place.spacing_after[token] = spacing
-        if syntax_bits == (1 << len(piece)) - 1:
+        if syntax_bits == (1 << len(piece)) - 1 and _EMPTY_STRING not in piece:
             self._places.count(place, token, piece)
         return place.spacing_after[token]
 

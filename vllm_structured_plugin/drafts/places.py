@@ -51,6 +51,7 @@ class Place:
         "is_searched",
         "kind",
         "lead",
+        "may_be_habit",
         "outlook",
         "reach",
         "spacing",
@@ -74,6 +75,7 @@ class Place:
         # For the forecast.
         self.is_forecast = False
         self.is_guess_forced = False
+        self.may_be_habit = False
         self.lead = b""  # the bytes since a token likely began
         # For the explorer.
         self.ways: tuple[tuple[int, int], ...] | None = None  # each next place's cost and address
@@ -186,7 +188,10 @@ class Places:
         place.is_forecast = True
         place.guess = token
         place.after_guess = path[-1].address if has_bytes else NOWHERE
-        place.is_guess_forced = has_bytes and all(map(_is_forced, path[:-1]))
+        # A token that opens a text has rivals that go on into it, such as `"$` and `"/`.
+        may_be_sure = has_bytes and not path[-1].outlook.options.is_text
+        place.is_guess_forced = may_be_sure and _is_forced(path)
+        place.may_be_habit = may_be_sure and not _passes_data(path)
         self._write(place.address + at.GUESS, token)
         self._write(place.address + at.AFTER_GUESS, place.after_guess)
         self._rate(place)
@@ -236,7 +241,10 @@ class Places:
         # However long a value is so far, it closes in the same way. Only near its limit does it
         # need another mask.
         room = min(self._table.free_characters(state) // _ROOM_STEP, 2) if self._mask_of else 0
-        key = self.outlooks.step(state, outlook.byte), spacing, outlook.options.spans, room
+        # Two branches of a pattern may go on differently. Text has no edges that lead on.
+        branch = 0 if outlook.options.is_text else self._likenesses.of(state)
+        closed = self.outlooks.step(state, outlook.byte)
+        key = closed, spacing, outlook.options.spans, room, branch
         if key not in self._values:
             self._append(place)
             self._values[key] = place
@@ -262,12 +270,21 @@ class Places:
                 self._changed.add(address)
 
 
-def _is_forced(place: Place) -> bool:
-    return place.outlook.is_forced
+def _is_forced(path: Sequence[Place]) -> bool:
+    """White space aside, once the output has shown how it is spaced."""
+    is_spacing_borrowed = path[0].spacing.first_gap is not None
+    if is_spacing_borrowed and any(place.outlook.options.has_blanks for place in path):
+        return False
+    return all(place.outlook.is_forced for place in path[:-1])
+
+
+def _passes_data(path: Sequence[Place]) -> bool:
+    """Data, such as `null`, is never counted. So counts cannot show that it is rare."""
+    return any(place.outlook.options.data_bytes for place in path[:-1])
 
 
 def _is_habit(place: Place) -> bool:
-    count = place.counts.get(place.guess, 0)
+    count = place.counts.get(place.guess, 0) if place.may_be_habit else 0
     return count >= _SURE_COUNT and count >= _SURE_SHARE * sum(place.counts.values())
 
 

@@ -109,6 +109,14 @@ def test_grammar_drafts_need_the_backend(core):
         config.VllmConfig(model_config=core.config.model_config, speculative_config=speculation)
 
 
+def test_a_draft_model_beside_the_method_grammar_is_warned_of(core, logged):
+    config.SpeculativeConfig(method="grammar", num_speculative_tokens=2)
+    assert not logged
+    config.SpeculativeConfig(method="grammar", num_speculative_tokens=2, model=MODEL)
+    (line,) = logged
+    assert f"{MODEL!r} is not used" in line
+
+
 DRAFT_MODEL = {"method": "draft_model", "model": MODEL}
 
 

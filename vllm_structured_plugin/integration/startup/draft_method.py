@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from typing import TYPE_CHECKING
 
 from vllm.v1.worker.gpu.spec_decode.ngram.config import NgramSpeculatorConfig
@@ -13,6 +14,8 @@ from vllm_structured_plugin.integration.shared import requirements, selection
 if TYPE_CHECKING:
     from vllm.config import SpeculativeConfig, VllmConfig
 
+logger = logging.getLogger("vllm.structured_plugin")
+
 _LONGEST_LOOKUP = 5  # as for "ngram"
 
 
@@ -21,6 +24,13 @@ class GrammarDraftConfig(NgramSpeculatorConfig):
 
     @classmethod
     def configure(cls, spec: SpeculativeConfig) -> None:
+        if spec.model not in (None, cls.default_model(spec)):
+            logger.warning(
+                'The speculative method "%s" runs no draft model, so %r is not used. To have it '
+                'draft within the grammar, keep its own method and set the option "guide_drafts".',
+                DRAFT_METHOD,
+                spec.model,
+            )
         # One token is enough to find the rest of a name in the prompt. Longer matches still win.
         spec.prompt_lookup_min = spec.prompt_lookup_min or 1
         spec.prompt_lookup_max = spec.prompt_lookup_max or max(
