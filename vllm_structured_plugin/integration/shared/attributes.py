@@ -13,7 +13,7 @@ USED = {
     ),
     "vllm.config.scheduler:SchedulerConfig": "max_num_seqs",
     "vllm.config.speculative:SpeculativeConfig": (
-        "custom_method method prompt_lookup_max prompt_lookup_min speculator_config "
+        "custom_method method model prompt_lookup_max prompt_lookup_min speculator_config "
         "use_local_argmax_reduction"
     ),
     "vllm.config.structured_outputs:StructuredOutputsConfig": (
