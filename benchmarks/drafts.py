@@ -44,6 +44,12 @@ ORDERS = [
     "Priya Shah of Pune wants 2 garden chairs.",
     "An order from Jon Olsen in Bergen: 5 wool blankets.",
 ]
+EXAMPLE = {
+    "customer_name": "Ana Ruiz",
+    "product": "steel pans",
+    "quantity": 4,
+    "delivery_city": "Porto",
+}
 ESSAY = record(topic=TEXT, explanation={"type": "string", "minLength": 240, "maxLength": 320})
 TASKS = {
     "extraction": Task(
@@ -52,6 +58,12 @@ TASKS = {
     "extraction, the schema in the prompt": Task(
         {"structured_outputs": {"json": ORDER}},
         f"Extract the order as JSON, by the schema {json.dumps(ORDER, indent=2)}\n\nThe order:",
+        ORDERS,
+    ),
+    "extraction, a worked example in the prompt": Task(
+        {"structured_outputs": {"json": ORDER}},
+        "Extract the order as JSON.\n\nOrder: Ana Ruiz in Porto bought 4 steel pans.\n"
+        f"{json.dumps(EXAMPLE, indent=2)}\n\nOrder:",
         ORDERS,
     ),
     "classification": Task(
