@@ -21,8 +21,8 @@ from vllm_structured_plugin.table.saving import SavedState
 from vllm_structured_plugin.table.table import Table
 
 _MOST_UNDONE = 64  # changes; each holds a copy of the open entry. More than any step's drafts.
-# In tokens, so that catching up takes a few milliseconds at most. Requests that start together get
-# different ones, or they would all catch up in the same step.
+# In tokens, so that catching up takes a few milliseconds, or some tens under a new schema. Requests
+# that start together get different ones, or they would all catch up in the same step.
 _most_lags = itertools.cycle(range(256, 768, 2))
 
 
