@@ -77,7 +77,7 @@ class Explorer:
                 return ((1, target),)  # within a key, where the forecast has left nothing to do
         ways = []
         for index, span in enumerate(spans):
-            if not (span.is_blank or span.is_detail):
+            if not span.stays:
                 ways += self._draw(place, index, span)
         return tuple(ways)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from vllm_structured_plugin.decoding.distinct import branches
 from vllm_structured_plugin.device.drafting.records import NO_GUESS
 from vllm_structured_plugin.drafts.places import Place, Places
 from vllm_structured_plugin.drafts.splitting import Splitter
@@ -17,6 +18,7 @@ class Forecaster:
         self._table = table
         self._places = places
         self._splitter = splitter
+        self._branches = branches.of(table.vocabulary)
 
     def forecast(self, start: Place) -> None:
         """For this place, and for those along its likely text that have no guess."""
@@ -53,7 +55,7 @@ class Forecaster:
             self._places.set_guess(token, path)
 
     def _guess_start_of(self, text: bytes, path: list[Place]) -> None:
-        token, length = self._splitter.longest_token(text) or (NO_GUESS, 0)
+        token, length = self._branches.longest_token(text) or (NO_GUESS, 0)
         self._places.set_guess(token, path[: length + 1])
 
     def _likely_text(self, start: Place) -> tuple[bytes, list[Place]]:

@@ -41,6 +41,11 @@ class Span(NamedTuple):
     is_blank: bool  # whether it is white space between JSON's tokens
     is_detail: bool  # if so, the map takes them to change nothing
 
+    @property
+    def stays(self) -> bool:
+        """Whether its edge leads back to its own place, until another target is drawn."""
+        return self.is_blank or self.is_detail
+
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Options:

@@ -290,11 +290,8 @@ def _is_habit(place: Place) -> bool:
 
 @lru_cache(maxsize=1024)
 def _new_record(options: Options) -> tuple[array[int], list[int]]:
-    """A place's words, and the offsets of the targets that are to be the place itself.
-
-    White space and the details of text are taken to change nothing, until they are seen.
-    """
-    edges = [(span.low, span.high, span.is_blank or span.is_detail) for span in options.spans]
+    """A place's words, and the offsets of the targets that are to be the place itself."""
+    edges = [(span.low, span.high, span.stays) for span in options.spans]
     if options.has_markup:
         edges.append((at.SPECIAL, at.SPECIAL, True))
     record = array("i", [NO_GUESS, NOWHERE, at.OPEN, UNMASKED, len(edges)])

@@ -35,7 +35,7 @@ class Spacing(NamedTuple):
         return self.after_data()
 
     def after_data(self) -> Spacing:
-        return _after_gap(self) if self.punctuation or self.gap else self
+        return _after_gap(self) if self.is_between_values else self
 
     def before(self, byte: int) -> bytes:
         """The white space that is still to come before this byte."""

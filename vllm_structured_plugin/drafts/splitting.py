@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from vllm_structured_plugin.decoding.distinct import branches
 from vllm_structured_plugin.vocabulary import Vocabulary
 
 Encode = Callable[[str], list[int]]
@@ -17,7 +16,6 @@ class Splitter:
     def __init__(self, encode: Encode, vocabulary: Vocabulary) -> None:
         self._encode = encode
         self._pieces = vocabulary.pieces
-        self.longest_token = branches.of(vocabulary).longest_token
 
     def tokens_of(self, text: bytes) -> list[int]:
         """Tokens that spell the text, or a start of it. There may be none."""
