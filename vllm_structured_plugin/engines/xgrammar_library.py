@@ -1,13 +1,15 @@
 """xgrammar, for the tags and GBNF grammars that only it reads. `matcher` documents the methods.
 
 xgrammar would take any special token as text, even inside a JSON string. So those that a grammar
-does not name are banned here, on top of its masks.
+does not spell are banned here, on top of its masks. A grammar that names tokens by their ids needs
+them unbanned, so there they are given bytes that no text has.
 """
 
 from __future__ import annotations
 
 import json
 import re
+from functools import lru_cache
 
 import numpy as np
 import xgrammar
@@ -31,31 +33,38 @@ _NAMES_TOKENS = re.compile(r"\b(?:Token|ExcludeToken|TokenTagDispatch)\(")
 class Xgrammar:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._tokenizer = xgrammar.TokenizerInfo(
-            list(vocabulary.pieces), xgrammar.VocabType.RAW, stop_token_ids=[vocabulary.eos]
-        )
+        self._tokenizer = _tokenizer_hiding(vocabulary, ())
 
     def prepare(self, source: str, syntax: str) -> str:
-        """A line with the banned tokens, and then the compiled grammar."""
-        compiler = xgrammar.GrammarCompiler(self._tokenizer, max_threads=1, cache_enabled=False)
+        """A line with the banned tokens and the hidden ones, and then the compiled grammar."""
+        compiler = _compiler(self._tokenizer)
         try:
             if syntax == "gbnf":
                 compiled = compiler.compile_grammar(_TOKEN_BY_NAME.sub(self._with_id, source))
             else:
                 compiled = compiler.compile_structural_tag(source)
+            printed = str(compiled.grammar)
+            banned = self._unspelled_tokens(printed)
+            hidden: tuple[int, ...] = ()
+            if _NAMES_TOKENS.search(printed):
+                banned, hidden = (), banned
+                # The first compile has turned the names of tokens into ids.
+                hiding = _tokenizer_hiding(self._vocabulary, hidden)
+                compiled = _compiler(hiding).compile_grammar(compiled.grammar)
         except RefusalError:
             raise
         except (RuntimeError, ValueError) as error:
             cause = _LOG_PREFIX.sub("", str(error)).strip()[:LONGEST_REFUSAL]
             raise refusal("invalid", f"cannot be compiled by xgrammar: {cause}") from None
-        banned = self._banned_tokens(str(compiled.grammar))
-        return f"{json.dumps(banned)}\n{compiled.serialize_json()}"
+        return f"{json.dumps([banned, hidden])}\n{compiled.serialize_json()}"
 
     def load(self, prepared: str) -> _Template:
-        banned, _, serialized = prepared.partition("\n")
+        head, _, serialized = prepared.partition("\n")
+        banned, hidden = json.loads(head)
         is_allowed = np.ones(_WORD_BITS * self._vocabulary.words, bool)
-        is_allowed[json.loads(banned)] = False
-        compiled = xgrammar.CompiledGrammar.deserialize_json(serialized, self._tokenizer)
+        is_allowed[[self._vocabulary.eos, *banned]] = False
+        tokenizer = _tokenizer_hiding(self._vocabulary, tuple(hidden))
+        compiled = xgrammar.CompiledGrammar.deserialize_json(serialized, tokenizer)
         return _Template(compiled, np.packbits(is_allowed, bitorder="little").view(np.int32))
 
     def _with_id(self, found: re.Match[str]) -> str:
@@ -67,13 +76,23 @@ class Xgrammar:
             raise refusal("invalid", f"refers to {name}, which is no token of this model.")
         return str(self._vocabulary.pieces.index(piece))
 
-    def _banned_tokens(self, grammar: str) -> list[int]:
-        """The end token, and the special tokens that the grammar does not spell."""
-        if _NAMES_TOKENS.search(grammar):  # then it says itself where tokens may stand
-            return [self._vocabulary.eos]
+    def _unspelled_tokens(self, grammar: str) -> tuple[int, ...]:
+        """Return the special tokens whose names are not in the grammar's text."""
         text = _ESCAPE.sub(_unescaped, grammar)
         named = {token for name, token in self._vocabulary.special_names.items() if name in text}
-        return [self._vocabulary.eos, *(self._vocabulary.special - named)]
+        return tuple(sorted(self._vocabulary.special - named))
+
+
+@lru_cache(maxsize=4)
+def _tokenizer_hiding(vocabulary: Vocabulary, hidden: tuple[int, ...]) -> xgrammar.TokenizerInfo:
+    pieces = list(vocabulary.pieces)
+    for token in hidden:
+        pieces[token] = b"\xff%d" % token  # UTF-8 has no such byte
+    return xgrammar.TokenizerInfo(pieces, xgrammar.VocabType.RAW, stop_token_ids=[vocabulary.eos])
+
+
+def _compiler(tokenizer: xgrammar.TokenizerInfo) -> xgrammar.GrammarCompiler:
+    return xgrammar.GrammarCompiler(tokenizer, max_threads=1, cache_enabled=False)
 
 
 def _unescaped(escape: re.Match[str]) -> str:
