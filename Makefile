@@ -4,8 +4,11 @@ UV := $(or $(shell command -v uv),.bootstrap/bin/uv)
 BIN := .venv/bin
 # It makes every start faster, but takes minutes itself.
 BYTECODE ?= --compile-bytecode
+# The tested versions of vLLM are listed in one place, oldest first.
+TESTED := $(shell sed -n 's/^TESTED = //p' vllm_structured_plugin/integration/compat/versions.py | tr -d '(",)')
+OLDEST := .venv-oldest
 
-.PHONY: install demo test test-bounds lint bench soak
+.PHONY: install demo test test-bounds test-oldest lint bench soak
 
 install: .venv/installed
 
@@ -19,6 +22,11 @@ test: install
 test-bounds: install
 	NUMBA_BOUNDSCHECK=1 $(BIN)/pytest tests/table tests/program tests/decoding tests/drafts
 
+# The start-up checks and one real server, on the oldest tested vLLM.
+test-oldest: ARGS ?= tests/integration/startup tests/engine/test_marks.py
+test-oldest: $(OLDEST)/installed
+	$(OLDEST)/bin/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -31,9 +39,11 @@ bench: install
 soak: install
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
-.venv/installed: pyproject.toml | $(UV)
-	test -d .venv || $(UV) venv --python $(PYTHON) .venv
-	$(UV) pip install --python .venv $(BYTECODE) --editable '.[test,lint,bench]'
+.venv/installed: VLLM := $(lastword $(TESTED))
+$(OLDEST)/installed: VLLM := $(firstword $(TESTED))
+.venv/installed $(OLDEST)/installed: pyproject.toml vllm_structured_plugin/integration/compat/versions.py | $(UV)
+	test -d $(@D) || $(UV) venv --python $(PYTHON) $(@D)
+	$(UV) pip install --python $(@D) $(BYTECODE) --editable '.[test,lint,bench]' vllm==$(VLLM)
 	touch $@
 
 .bootstrap/bin/uv:

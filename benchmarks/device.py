@@ -94,8 +94,8 @@ def main():
     lines = []
     for requests in arguments.requests:
         for drafts in arguments.drafts:
-            sizes = Sizes(32 * 2**20, arguments.tokens, requests, drafts + 1, steps_in_flight=2)
-            table = DeviceTable(sizes, device, None)
+            sizes = Sizes(32 * 2**20, arguments.tokens, requests, drafts + 1)
+            table = DeviceTable(sizes, device)
             with_ids, logits = measure(table, steps_with_ids(sizes, count))
             with_rows, same_logits = measure(table, steps_with_rows(sizes, count))
             assert torch.equal(logits, same_logits), "the two ways disagree"

@@ -39,7 +39,7 @@ def _work(queue_handle, sizes, engine):
     from vllm_structured_plugin.device.step import MaskStep
     from vllm_structured_plugin.device.table import DeviceTable
 
-    table = DeviceTable(sizes, torch.device("cpu"), None)
+    table = DeviceTable(sizes, torch.device("cpu"))
     staged_rows = np.ones((sizes.rows, sizes.row_words), np.int32)
     queue = MessageQueue.create_from_handle(queue_handle, 0)
     queue.wait_until_ready()
@@ -91,7 +91,7 @@ def _measure_way(way, model, batches, widths):
     for width in tqdm(widths, desc=f"{way:30}", unit="width"):
         with Core(model, drafts=width, batch=max(batches), **WAYS[way]) as core:
             tokens = core.config.model_config.get_vocab_size()
-            sizes = Sizes(Options().device_table_bytes, tokens, max(batches), width + 1, 3)
+            sizes = Sizes(Options().device_table_bytes, tokens, max(batches), width + 1)
             with _worker(sizes) as deliver:
                 for batch in batches:
                     rng = random.Random(f"{batch} {width}")

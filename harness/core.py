@@ -2,8 +2,9 @@
 
 import itertools
 import json
+import re
 import time
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 from vllm import config
@@ -98,7 +99,22 @@ class Core:
             self.front_end_service.close()
 
     def encode(self, text):
-        return self.tokenizer.encode(text, add_special_tokens=False)
+        """A control token's name gives that token, also where the tokenizer would spell it out."""
+        controls = self._controls_that_text_cannot_name
+        if not any(name in text for name in controls):
+            return self.tokenizer.encode(text, add_special_tokens=False)
+        parts = re.split(f"({'|'.join(map(re.escape, controls))})", text)
+        encoded = ([controls[part]] if part in controls else self.encode(part) for part in parts)
+        return list(itertools.chain(*encoded))
+
+    @cached_property
+    def _controls_that_text_cannot_name(self):
+        if hasattr(self.tokenizer, "backend_tokenizer"):
+            return {}
+        special = set(self.tokenizer.all_special_ids)
+        return {
+            name: token for name, token in self.tokenizer.get_vocab().items() if token in special
+        }
 
     def submit(self, constraint, *, prompt="Hi", validate=True, request_id=None, **sampling):
         """Have the front end validate a request, and the engine begin to set up its grammar."""

@@ -5,7 +5,7 @@ import pytest
 from tests.support import pages
 
 ROOT = pages.DOCS.parent
-PAGES = [ROOT / "README.md", *sorted(pages.DOCS.glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(pages.DOCS.glob("*.md"))]
 
 
 @pytest.mark.parametrize("name", pages.PARTS)

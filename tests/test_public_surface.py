@@ -52,3 +52,9 @@ def test_the_flags_of_check(capsys):
         main(["check", "--help"])
     assert re.findall(r"^  (--[\w-]+)", capsys.readouterr().out, re.MULTILINE) == FLAGS
     assert [flag for flag in FLAGS if f"`{flag}" not in (DOCS / "check.md").read_text()] == []
+
+
+def test_the_flags_of_doctor(capsys):
+    with pytest.raises(SystemExit):
+        main(["doctor", "--help"])
+    assert re.findall(r"^  (--[\w-]+)", capsys.readouterr().out, re.MULTILINE) == ["--json"]

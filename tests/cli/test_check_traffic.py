@@ -197,3 +197,11 @@ def test_the_text_report_shows_only_what_needs_attention(tmp_path, capsys):
     assert "log.jsonl:1" not in printed
     assert "log.jsonl:5 [tools f] and 1 more (schema): enforced without" in printed
     assert '2 "pattern" unsupported' in printed
+
+
+def test_a_custom_tools_grammar_is_not_called_enforced(tmp_path, capsys):
+    pin = {"type": "grammar", "syntax": "regex", "definition": "[0-9]{4}"}
+    request = {"input": "Hi", "tools": [{"type": "custom", "name": "pin", "format": pin}]}
+    (tmp_path / "request.json").write_text(json.dumps(request))
+    assert main(["check", str(tmp_path / "request.json")]) == 1
+    assert "A custom tool's grammar cannot be enforced" in capsys.readouterr().out

@@ -125,7 +125,7 @@ def test_the_kernel_applies_a_managers_steps_and_recovers_from_a_lost_one():
     with Core(drafts=1) as core:
         tokens = core.config.model_config.get_vocab_size()
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        table = DeviceTable(Sizes(2**25, tokens, 2, 2, steps_in_flight=2), device, None)
+        table = DeviceTable(Sizes(2**25, tokens, 2, 2), device)
         starts = [0, 2, 3, 5]
 
         def check(*requests):

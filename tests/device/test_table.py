@@ -14,7 +14,7 @@ from vllm_structured_plugin.device.step import MaskStep
 from vllm_structured_plugin.device.table import DeviceTable, MissingMaskError, Sizes
 
 ROOT = Path(__file__).parents[2]
-SMALL = Sizes(table_bytes=2**20, tokens=100, requests=2, rows_per_request=1, steps_in_flight=2)
+SMALL = Sizes(table_bytes=2**20, tokens=100, requests=2, rows_per_request=1)
 
 
 def words(*values):
@@ -41,7 +41,7 @@ ROW_AND_RECORDS = [1, 2, 0, 8, 1, 0, 1, 2, 1, 0, 2, 2**31]
 
 
 def test_masks_worked_out_by_hand(device):
-    table = DeviceTable(SMALL, device, None)
+    table = DeviceTable(SMALL, device)
     first = step_of(0, 1, ROW_AND_RECORDS, ids=[5, 7])
     assert tokens_left(table, first) == [[0, 33, 99], [0, 95, 99]]
     second = step_of(1, first.end, [], ids=[~1, records.UNMASKED], own_rows=[0] * 4 + [6, 0, 0, 0])
@@ -73,8 +73,8 @@ def random_step(number, start, known, sizes, rng):
 def test_random_steps_give_the_plain_result(device, tokens, rows_per_request, dtype):
     if dtype == torch.bfloat16 and device.type == "cpu":
         pytest.skip("needs CUDA")
-    sizes = Sizes(2**20, tokens, 3, rows_per_request, steps_in_flight=2)
-    table = DeviceTable(sizes, device, None)
+    sizes = Sizes(2**20, tokens, 3, rows_per_request)
+    table = DeviceTable(sizes, device)
     host_table = np.zeros(sizes.table_bytes // 4, np.int32)
     rng = np.random.default_rng(tokens)
     results = []
@@ -112,20 +112,20 @@ def test_random_steps_give_the_plain_result(device, tokens, rows_per_request, dt
     ids=["a step lost", "words lost", "too large", "unknown id", "no such own row", "cleared"],
 )
 def test_a_mask_that_the_table_lacks_is_an_error(device, step, message):
-    table = DeviceTable(SMALL, device, None)
+    table = DeviceTable(SMALL, device)
     table.install(step_of(0, 1, ROW_AND_RECORDS, ids=[5]))
     with pytest.raises(MissingMaskError, match=message):
         tokens_left(table, step)
 
 
 def test_a_clear_makes_up_for_lost_steps(device):
-    table = DeviceTable(SMALL, device, None)
+    table = DeviceTable(SMALL, device)
     assert tokens_left(table, step_of(9, 1, ROW_AND_RECORDS, ids=[5])) == [[0, 33, 99]]
 
 
 @pytest.mark.parametrize("rows_per_request", [1, 9])
 def test_the_start_up_check_passes_and_leaves_no_masks(device, rows_per_request):
-    table = DeviceTable(Sizes(2**20, 20_000, 1, rows_per_request, 2), device, None)
+    table = DeviceTable(Sizes(2**20, 20_000, 1, rows_per_request), device)
     assert check.fault(table, torch.float32) is None
     with pytest.raises(MissingMaskError):
         table.install(step_of(5, 13, [], ids=[5]))
@@ -139,13 +139,11 @@ def test_the_check_finds_a_fault_at_any_position(device, row):
             ids[row] = records.UNMASKED
             super().stage(ids, batch_indices)
 
-    assert "differ" in check.fault(
-        Forgetful(Sizes(2**20, 100, 2, 3, 2), device, None), torch.float32
-    )
+    assert "differ" in check.fault(Forgetful(Sizes(2**20, 100, 2, 3), device), torch.float32)
 
 
 def test_the_check_finds_a_kernel_that_is_wrong_or_does_not_run(device, monkeypatch):
-    table = DeviceTable(Sizes(2**20, 20_000, 1, 1, 2), device, None)
+    table = DeviceTable(Sizes(2**20, 20_000, 1, 1), device)
     monkeypatch.setattr(records, "PATCH_WORD", records.PATCH_INDEX)  # on the host only
     monkeypatch.setattr(records, "PATCH_INDEX", 1)
     assert "differ" in check.fault(table, torch.float32)
@@ -159,16 +157,16 @@ def cuda_table(device):
     """Checked, so its kernel is compiled."""
     if device.type == "cpu":
         pytest.skip("needs CUDA")
-    table = DeviceTable(SMALL, device, None)
+    table = DeviceTable(SMALL, device)
     assert check.fault(table, torch.float32) is None
     return table
 
 
 @pytest.mark.gpu
-def test_a_step_neither_waits_for_the_device_nor_allocates_on_it(device, cuda_table):
+def test_a_step_neither_waits_for_the_device_nor_keeps_its_memory(device, cuda_table):
     logits = torch.zeros(2, SMALL.tokens, device=device)
     starts = torch.arange(3, dtype=torch.int32, device=device)
-    allocations = torch.cuda.memory_stats()["allocation.all.allocated"]
+    allocated = torch.cuda.memory_allocated()
     torch.cuda.set_sync_debug_mode("error")
     try:
         step = step_of(0, 1, ROW_AND_RECORDS, ids=[7, ~0], own_rows=[1, 0, 0, 0])
@@ -176,12 +174,12 @@ def test_a_step_neither_waits_for_the_device_nor_allocates_on_it(device, cuda_ta
         cuda_table.apply(logits, step.ids, [0, 1], starts)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert torch.cuda.memory_stats()["allocation.all.allocated"] == allocations
+    assert torch.cuda.memory_allocated() == allocated
 
 
 @pytest.mark.gpu
 def test_steps_that_queue_up_behind_a_busy_device_keep_their_masks(device, cuda_table):
-    count = 3 * SMALL.steps_in_flight
+    count = 6
     logits = torch.zeros(count, 1, SMALL.tokens, device=device)
     starts = torch.arange(2, dtype=torch.int32, device=device)
     torch.cuda._sleep(10**9)

@@ -14,7 +14,7 @@ from vllm_structured_plugin.device.table import DeviceTable, MissingMaskError, S
 PIECES = [b"<end>", b'"', b"a", b"ab", b'",', b",", b"x", b'b"', b"\n"]
 END, QUOTE, A, AB, QUOTE_COMMA, COMMA, X, B_QUOTE, NEWLINE = range(len(PIECES))
 SPELLINGS = spell(PIECES, {END})
-SIZES = Sizes(2**20, len(PIECES), requests=2, rows_per_request=4, steps_in_flight=2)
+SIZES = Sizes(2**20, len(PIECES), requests=2, rows_per_request=4)
 
 # The map of `"[a-z]*",x`. Each place has room for two edges.
 START, STRING, CLOSED, BEFORE_X = (len(at.NOWHERE_RECORD) + 9 * number for number in range(4))
@@ -55,7 +55,7 @@ def walker(device):
 
 @pytest.fixture
 def table(device):
-    table = DeviceTable(SIZES, device, None)
+    table = DeviceTable(SIZES, device)
     row_and_record = words([sum(1 << token for token in IN_STRING), 1, 0])
     table.install(MaskStep(0, 1, row_and_record, np.zeros((0, 1), np.int32), words([])))
     return table
@@ -210,8 +210,8 @@ def test_a_step_does_not_wait_for_the_device(device, walker, table):
 def test_random_maps_give_the_plain_result(device, tokens, drafts, requests):
     rng = np.random.default_rng(tokens)
     spellings = spell([rng.bytes(rng.integers(4)) for _ in range(tokens)], {0})
-    sizes = Sizes(2**20, tokens, requests, drafts + 1, steps_in_flight=2)
-    walker, table = Walker(sizes, spellings, device), DeviceTable(sizes, device, None)
+    sizes = Sizes(2**20, tokens, requests, drafts + 1)
+    walker, table = Walker(sizes, spellings, device), DeviceTable(sizes, device)
     for seed in range(4):
         trial = check.Trial(walker, spellings, seed)
         assert trial.improves()
@@ -225,7 +225,7 @@ def test_the_check_at_start_up_finds_a_kernel_that_does_nothing(device, name, mo
             return lambda *args, **kwargs: None
 
     sizes = SIZES._replace(requests=4)
-    walker, table = Walker(sizes, SPELLINGS, device), DeviceTable(sizes, device, None)
+    walker, table = Walker(sizes, SPELLINGS, device), DeviceTable(sizes, device)
     trial = check.Trial(walker, SPELLINGS)
     monkeypatch.setattr(kernels, name, Idle())
     agrees = trial.improves if name == "improve" else lambda: trial.guides(table, torch.float32)

@@ -225,3 +225,25 @@ def test_tokens_in_and_out_and_back_to_text(server):
     (choice,) = reply.json()["choices"]
     jsonschema.validate(json.loads(choice["message"]["content"]), schema)
     assert choice["stop_reason"] == BUDGET
+
+
+@pytest.mark.parametrize("with_request", [True, False])
+@pytest.mark.parametrize("pattern", ["a;b;c", "a;b;c(;d{300})?"], ids=["end", "stop"])
+def test_derender_cuts_at_a_stop_string_only_where_the_engine_did(server, pattern, with_request):
+    (semicolon,) = AutoTokenizer.from_pretrained(server.model).encode(";")
+    request = {
+        "prompt": "Hi",
+        "structured_outputs": {"regex": pattern},
+        "stop": [";"],
+        "logit_bias": {semicolon: 100},
+        "vllm_xargs": {BUDGET: False},
+    }
+    (rendered,) = server.post("/v1/completions/render", **request).json()
+    generated = server.post("/inference/v1/generate", **rendered).json()
+    assert generated["choices"][0]["stop_reason"] == (";" if "d" in pattern else None)
+    reply = server.post(
+        "/v1/completions/derender",
+        generate_responses=[generated],
+        completion_request=request if with_request else None,
+    )
+    assert reply.json()["choices"][0]["text"] == "a;b;c"

@@ -77,7 +77,7 @@ def lose_a_step(llm, manager):
         if worker.rank == 1:
             worker.model_runner.structured_outputs_worker.table.forget()
 
-    manager._buffers = None  # ids again
+    manager.send_ids()
     manager.resend_masks()
     generate(llm)
     llm.collective_rpc(forget)

@@ -12,7 +12,7 @@ PARTS = {
         "tool parsers": tool_parsers.markdown,
         "reasoning parsers": reasoning_parsers.markdown,
     },
-    "patches.md": {"patch points": patch_tables.markdown},
+    "patches.md": {"features": patch_tables.costs, "patch points": patch_tables.points},
 }
 
 

@@ -10,7 +10,8 @@ class Parser(NamedTuple):
     switch: tuple[str, object] | None = None  # the chat template argument that turns thinking on
     needs_opener: bool = False  # without it, an early end is an error
     may_skip: bool = False  # without it, the constraint starts at once
-    markers_are_tokens: bool = True
+    # "marked" has each marker as a token, and "plain" has none. The others are a model's own class.
+    tokenizer: str = "marked"
     marker: str = ""  # the part of the closer that counts, if not all
     remark: str = ""
 
@@ -39,6 +40,7 @@ PARSERS = {
     "deepseek_v3": OPENED._replace(switch=("thinking", True)),
     "deepseek_v4": OPENED,
     "deepseek_v41": OPENED,
+    "ergo": Parser("<ctrl2>", "", prompt="Hi<ctrl0><ctrl1>", tokenizer="ergo"),
     "ernie45": OPENED,
     "gemma4": Parser(
         "<channel|>", "<|channel>thought\n", switch=("enable_thinking", True), may_skip=True
@@ -49,14 +51,14 @@ PARSERS = {
         "\nHere is my response:",
         "Here is my thought process:",
         prompt="Write down your thoughts after 'Here is my thought process:'. Hi",
-        markers_are_tokens=False,
+        tokenizer="plain",
         remark="if the prompt asks for `Here is my thought process:`, and otherwise at once",
     ),
     "granite_thinking_parser": OPENED,
     "hf": TEMPLATE,
     "holo2": OPENED,
     "hunyuan_a13b": Parser(
-        "\n</think>\n<answer>\n", "<think>\n", needs_opener=True, markers_are_tokens=False
+        "\n</think>\n<answer>\n", "<think>\n", needs_opener=True, tokenizer="plain"
     ),
     "hy_v3": OPENED._replace(switch=("reasoning_effort", "high")),
     "hy_v4": OPENED,
@@ -75,16 +77,17 @@ PARSERS = {
     "minimax_m2": OPENED,
     "minimax_m2_append_think": OPENED,
     "minimax_m3": Parser("</mm:think>", "<mm:think>", may_skip=True),
-    "mistral": Parser("[/THINK]", "[THINK]", may_skip=True),
+    "mistral": Parser("[/THINK]", "[THINK]", may_skip=True, tokenizer="tekken"),
     "muse": MUSE,
     "muse_glimmer": MUSE,
     "musespark": MUSE,
     "nemotron_v3": OPENED,
-    "olmo3": OPENED._replace(markers_are_tokens=False),
+    "olmo3": OPENED._replace(tokenizer="plain"),
     "openai_gptoss": AT_ONCE,
     "plamo3": Parser("<|plamo:end_think:plamo|>", "", prompt="Hi<|plamo:begin_think:plamo|>"),
     "poolside_v1": OPENED._replace(switch=("enable_thinking", True)),
     "qwen3": THINK,
+    "qwen4": THINK,
     "ripple": AT_ONCE,
     "seed_oss": Parser("</seed:think>", "<seed:think>"),
     "step3": OPENED,

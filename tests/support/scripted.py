@@ -14,10 +14,11 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.engine.output_processor import OutputProcessor
 from vllm.v1.kv_cache_interface import KVCacheConfig
-from vllm.v1.outputs import DraftTokenIds, LogprobsLists, ModelRunnerOutput
+from vllm.v1.outputs import DraftTokenIds, LogprobsLists, ModelRunnerOutput, SamplingMaskLists
 from vllm.v1.request import Request
 
 from harness.text import allowed
+from tests.support import vllm_versions
 from vllm_structured_plugin.table.bits import allows
 
 _BLOCK_SIZE = 16
@@ -62,6 +63,10 @@ class Engine:
             structured_outputs=constraint and StructuredOutputsParams(**constraint),
             **{"max_tokens": 100, "output_kind": RequestOutputKind.DELTA, **sampling},
         )
+
+    @property
+    def requests(self):
+        return list(self._scheduler.requests.values())
 
     def open(self):
         """Begin a request. `add` gives it each of its turns."""
@@ -112,8 +117,9 @@ class Engine:
             elif sampled:
                 self._scheduler.update_draft_token_ids(proposed)
 
-            replies = self._outputs.process_outputs(outputs).request_outputs
-            chunks += [reply.outputs[0] for reply in replies]
+            for batch in results.values():
+                replies = vllm_versions.process(self._outputs, batch)
+                chunks += [reply.outputs[0] for reply in replies]
         return chunks
 
     def generate(self, prompt, params, script, drafts=(), **reasoning):
@@ -145,7 +151,11 @@ class Engine:
             return ModelRunnerOutput([])
         tokens = np.array(sampled)[:, None]
         logprobs = LogprobsLists(tokens, -np.ones(tokens.shape), np.ones(len(sampled), int), [0])
-        return ModelRunnerOutput([self.key], [sampled], logprobs)
+        output = ModelRunnerOutput([self.key], [sampled], logprobs)
+        if self.core.config.model_config.return_sampling_mask:  # each token was its only candidate
+            ends = np.arange(len(sampled) + 1)
+            output.sampling_masks = SamplingMaskLists(np.array(sampled), ends, [0, len(sampled)])
+        return output
 
     def new_scheduler(self):
         config = self.core.config

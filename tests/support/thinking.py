@@ -1,5 +1,6 @@
 """A reasoning parser for the test model, which has no think tokens of its own."""
 
+from vllm.config import ReasoningConfig
 from vllm.reasoning import ReasoningParserManager
 from vllm.reasoning.basic_parsers import BaseThinkingReasoningParser
 
@@ -21,3 +22,12 @@ class BorrowedTokens(BaseThinkingReasoningParser):
 
 
 ReasoningParserManager.register_module(SETTINGS["reasoning_parser"], module=BorrowedTokens)
+
+
+def allow_budgets(core, parser, monkeypatch, **strings):
+    """Give a `Core` the config that vLLM makes for a reasoning parser, and say if it is on."""
+    reasoning = ReasoningConfig(reasoning_parser=parser, **strings)
+    reasoning.initialize_token_ids(core.config.model_config)
+    for config in (core.config, core.front_end_config):
+        monkeypatch.setattr(config, "reasoning_config", reasoning)
+    return reasoning.enabled

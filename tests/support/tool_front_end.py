@@ -7,9 +7,7 @@ from contextlib import ExitStack
 from functools import cache, cached_property
 from pathlib import Path
 
-import mistral_common
 import numpy as np
-from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 from transformers import AutoTokenizer
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
@@ -17,7 +15,8 @@ from vllm.parser.parser_manager import ParserManager
 from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 
 from harness.core import MODEL, Core, weightless
-from vllm_structured_plugin.integration.frontend import tool_calls
+from tests.support import tokenizers as real_tokenizers
+from vllm_structured_plugin.integration.compat import features, installation
 from vllm_structured_plugin.integration.shared import selection, submission, tokenizers
 
 # Those that some parser looks up in the vocabulary.
@@ -48,7 +47,6 @@ RESPONSE_TEMPLATE = {
         },
     },
 }
-_TEKKEN_SIZE = 4096
 
 
 def tool(name, parameters, **more):
@@ -76,7 +74,7 @@ class Models(ExitStack):
     def __init__(self, folder):
         super().__init__()
         self._folder = Path(folder)
-        tool_calls.install()
+        installation.install([features.TOOL_CALLS, features.TAG_VALIDATION], "frontend")
 
     @cached_property
     def usual(self):
@@ -97,24 +95,20 @@ class Models(ExitStack):
     def old_tekken(self):
         return self._tekken("v7", [])
 
+    @cached_property
+    def ergo(self):
+        return self._start("ergo", real_tokenizers.ergo)
+
     def _tekken(self, version, more_markers):
-        """The commonest tokens of the vocabulary that mistral_common ships."""
-        shipped = Path(mistral_common.__file__).parent / "data" / "tekken_240718.json"
-        data = json.loads(shipped.read_text())
-        markers = [entry["token_str"] for entry in Tekkenizer.DEPRECATED_SPECIAL_TOKENS]
-        data["special_tokens"] = [
-            {"rank": rank, "token_str": marker, "is_control": True}
-            for rank, marker in enumerate([*markers, *more_markers])
-        ]
-        data["config"].update(version=version, default_vocab_size=_TEKKEN_SIZE)
-        data["vocab"] = data["vocab"][:_TEKKEN_SIZE]
-        folder = self._folder / version
+        return self._start(version, real_tokenizers.tekken, version, more_markers)
+
+    def _start(self, name, write, *settings):
+        folder = self._folder / name
         folder.mkdir()
-        (folder / "tekken.json").write_text(json.dumps(data))
-        return self.enter_context(Core(weightless(folder, _TEKKEN_SIZE), tokenizer_mode="mistral"))
+        return self.enter_context(Core(**write(folder, *settings)))
 
     def front_end(self, name, **settings):
-        core = self.tekken if name == "mistral" else self.usual
+        core = getattr(self, {"mistral": "tekken", "ergo": "ergo"}.get(name, "usual"))
         return FrontEnd(core, name, **settings)
 
 

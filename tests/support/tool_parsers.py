@@ -22,10 +22,11 @@ _NAMES = {
         beam cohere_command3 cohere_command4 deepseek_v3 deepseek_v31 deepseek_v32 deepseek_v4
         deepseek_v41 dots gemma4 glm45 glm47 granite_toolcall_parser hermes hy_v4 k2_horizon
         kimi_k2 kimi_k3 ling3 llama3_json llama4_json longcat mimo minimax_m2 openai plamo3
-        poolside_v1 qwen3_coder qwen3_json qwen3_xml ripple step3p5 step5""",
+        poolside_v1 qwen3_coder qwen3_json qwen3_xml qwen4 ripple step3p5 step5""",
     Row(JSON, JSON, TAG): """
         apertus ernie45 gigachat3 granite granite-20b-fc granite4 hunyuan_a13b hy_v3 internlm
         seed_oss zaya zaya_xml""",
+    Row(PART, PART, PART): "ergo",
     Row(LARK, LARK, LARK): "mistral",
     Row(JSON, JSON, NO): """
         functiongemma lfm2 llama4_pythonic minicpm5 olmo3 phi4_mini_json pythonic step3 xlam""",

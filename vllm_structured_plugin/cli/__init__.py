@@ -5,4 +5,6 @@ sources          files, folders and logs; `kinds` says what one holds, and `file
 inputs, tools    the constraints within a document, each as a `found.Found`
 check            compiles them, and has `trace` follow a text through each
 results          the results and their totals, which `text_report` and `json_report` print
+
+`doctor` and `demo` are one file each.
 """

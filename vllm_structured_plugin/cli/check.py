@@ -127,6 +127,8 @@ def _gather(entries: Iterable[Entry], server: Settings, report: Report) -> list[
 
 
 def _constraint_or_problems(found: Found, server: Settings) -> Constraint | tuple[Problem, ...]:
+    if found.refusal:
+        return (found.refusal,)
     near_misses.check_request(found.extra_args)
     try:
         options = server.options.for_request(found.extra_args)

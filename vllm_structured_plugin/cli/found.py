@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import NamedTuple
 
+from vllm_structured_plugin.errors import Problem
 from vllm_structured_plugin.integration.shared.params import JSON_SETTINGS
 from vllm_structured_plugin.json_types import Json, JsonObject
 
@@ -20,6 +21,7 @@ class Found(NamedTuple):
     label: str = ""  # which part of the source, if it has several
     extra_args: JsonObject | None = None  # the request's own options
     is_only_offered: bool = False  # a tool whose schema vLLM does not send with this request
+    refusal: Problem | None = None  # if the server refuses it whatever it holds
 
     @classmethod
     def of_fields(cls, fields: Mapping[str, object]) -> Found:

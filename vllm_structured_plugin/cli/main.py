@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from vllm_structured_plugin.cli import check
+from vllm_structured_plugin.cli import check, doctor
 from vllm_structured_plugin.cli.kinds import KINDS
 
 
@@ -26,10 +26,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     _add_check_arguments(checking)
 
+    examining = commands.add_parser(
+        "doctor",
+        help="say whether the plugin fits the installed vLLM",
+        description="Say whether each feature fits the installed vLLM. It needs no model and no "
+        "GPU. The exit status is 0 if the backend can run, and 1 if not.",
+    )
+    examining.add_argument("--json", action="store_true", help="report as JSON")
+
     demo = commands.add_parser("demo", help="extract typed records with a small model")
     demo.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 
     arguments = parser.parse_args(argv)
+    if arguments.command == "doctor":
+        return doctor.run(as_json=arguments.json)
     if arguments.command == "demo":
         from vllm_structured_plugin.cli.demo import run  # `check` has no use for it
 

@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from vllm_structured_plugin import marks
 from vllm_structured_plugin.cli.files import InputError
 from vllm_structured_plugin.cli.found import Found
+from vllm_structured_plugin.errors import Problem
 from vllm_structured_plugin.json_types import Json, JsonObject
 
 _SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")  # OpenAI's, Anthropic's and MCP's
+_GRAMMAR = Problem("unsupported", "A custom tool's grammar cannot be enforced.")
 
 
 def is_tool(document: JsonObject) -> bool:
@@ -28,10 +30,17 @@ def within(tools: list[Json], tool_choice: Json = None) -> Iterator[Found]:
         namespace_members = function.get("tools")
         if isinstance(namespace_members, list):
             yield from within(namespace_members, tool_choice)
+        elif _has_grammar(function) and tool_choice != "none":
+            yield Found.of_fields({})._replace(label=str(function.get("name")), refusal=_GRAMMAR)
         elif "name" in function:
             yield _of_function(function, tool_choice)
         elif tool.get("type", "function") == "function":  # a built-in tool has no name or schema
             raise InputError(f'tool {index} has no "name"')
+
+
+def _has_grammar(tool: JsonObject) -> bool:
+    tool_format = tool.get("format")
+    return isinstance(tool_format, dict) and tool_format.get("type") == "grammar"
 
 
 def _of_function(function: JsonObject, tool_choice: Json) -> Found:

@@ -14,7 +14,7 @@ from vllm_structured_plugin.table.bits import Row, set_bit
 @dataclass(frozen=True)
 class Bans:
     settings: str  # their names, for the client
-    permitted: Row  # by `allowed_token_ids` and `logit_bias`
+    permitted: Row  # by `allowed_token_ids`, `logit_bias` and `masked_token_ids`
     bad_words: Sequence[list[int]]  # the last token of each is banned after the others
     special_ends: Collection[int]
     ordinary_ends: Collection[int]  # which we ban below `min_tokens`, in the sampler's place

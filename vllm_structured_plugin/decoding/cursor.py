@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from itertools import takewhile
 
 from vllm_structured_plugin.decoding.families import Family
 from vllm_structured_plugin.program.instructions import UNLIMITED
@@ -16,6 +17,10 @@ from vllm_structured_plugin.vocabulary import Vocabulary
 PADDING = -1  # what vLLM pads drafts with: a token that no mask allows
 TOKENS_PER_FORGIVEN_OVERRUN = 100  # a long output meets new states all along
 _QUIET_TOKENS = 2  # since its latest overrun, for a request to count as a bystander
+
+
+def without_padding(drafts: Sequence[int]) -> list[int]:
+    return list(takewhile(lambda draft: draft != PADDING, drafts))
 
 
 class Cursor(ABC):

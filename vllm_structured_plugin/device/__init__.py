@@ -6,7 +6,7 @@ This folder imports only torch, Triton and numpy, so it runs on a GPU machine th
     step.py     what the engine core sends the workers in each step
     plain.py    the same results in plain numpy and torch, to judge the rest by
     kernel.py   the Triton kernel
-    staging.py  the pinned memory that a step is copied to the device from
+    staging.py  the copy of a step's arrays to the device
     table.py    one rank's table of masks
     check.py    the check at start-up
     drafting/   drafts that follow the grammar

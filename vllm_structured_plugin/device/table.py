@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from vllm_structured_plugin.device import kernel, records
-from vllm_structured_plugin.device.staging import Staging
+from vllm_structured_plugin.device.staging import upload
 from vllm_structured_plugin.device.step import MaskStep
 
 
@@ -22,7 +22,6 @@ class Sizes(NamedTuple):
     tokens: int  # in the model's vocabulary
     requests: int  # in a step, at most
     rows_per_request: int
-    steps_in_flight: int
 
     @property
     def row_words(self) -> int:
@@ -34,36 +33,26 @@ class Sizes(NamedTuple):
 
 
 class DeviceTable:
-    """All its memory is taken when it is made. A step only queues work on the current stream."""
+    """A step only queues work on the current stream, and never waits for it."""
 
-    def __init__(self, sizes: Sizes, device: torch.device, own_rows: torch.Tensor | None) -> None:
-        """`own_rows` may be a buffer that is there already, with room for a step's whole rows."""
+    def __init__(self, sizes: Sizes, device: torch.device) -> None:
         self.sizes = sizes
         self.device = device
-        own_words = sizes.rows * sizes.row_words
         self.words = self._allocate(sizes.table_bytes // 4)
-        self._own_rows = self._allocate(own_words) if own_rows is None else own_rows.view(-1)
-        assert len(self._own_rows) >= own_words, "a step's rows do not fit"
         self._host_lines = np.zeros((sizes.requests, 1 + sizes.rows_per_request), np.int32)
         self._lines = self._allocate(self._host_lines.size)
-
-        new_words = min(len(self.words), records.most_new_words(sizes.rows, sizes.row_words))
-        words_per_step = new_words + own_words + len(self._lines)
-        self._staging = Staging(words_per_step, sizes.steps_in_flight, device)
-
+        self._own_rows = np.zeros((0, sizes.row_words), np.int32)  # the latest step's
+        self._own_rows_on_device = self.words  # any tensor will do while there are none
         self._step_number: int | None = None
         self._end = records.FIRST_ADDRESS
-        self._own_row_count = 0
 
     def install(self, step: MaskStep) -> None:
         """Take a step's new masks. Call it for every step, even if none of its rows is ours."""
         self._check_follows(step)
         self._step_number = step.number
         self._end = step.end
-        self._own_row_count = len(step.own_rows)
-        self._staging.begin_step()
-        self._staging.upload(step.new_words, self.words[step.start :])
-        self._staging.upload(step.own_rows, self._own_rows)
+        self._own_rows = step.own_rows
+        upload(step.new_words, self.words[step.start :])
 
     def apply(
         self,
@@ -78,21 +67,29 @@ class DeviceTable:
         batch has the rows of logits from `logit_starts[n]` to before `logit_starts[n + 1]`.
         """
         self.stage(ids, batch_indices)
-        self.launch(logits, len(batch_indices), logit_starts)
+        self._launch(logits, len(batch_indices), logit_starts)
 
     def stage(self, ids: NDArray[np.int32], batch_indices: list[int]) -> None:
         """The first half of `apply`: all that the host has to copy."""
-        if ids.max() >= self._end or ~ids.min() >= self._own_row_count:
+        if ids.max() >= self._end or ~ids.min() >= len(self._own_rows):
             raise MissingMaskError(f"Step {self._step_number} names a mask that was never sent.")
         lines = self._host_lines[: len(batch_indices)]
         lines[:, 0] = batch_indices
         lines[:, 1:] = ids.reshape(len(lines), self.sizes.rows_per_request)
-        self._staging.upload(lines, self._lines)
+        upload(lines, self._lines)
+        if self._own_rows.size:
+            self._own_rows_on_device = torch.empty(
+                self._own_rows.size, dtype=torch.int32, device=self.device
+            )
+            upload(self._own_rows, self._own_rows_on_device)
 
-    def launch(self, logits: torch.Tensor, requests: int, logit_starts: torch.Tensor) -> None:
-        """The second half."""
-        assert logits.stride(1) == 1, "a row of logits is not contiguous"
+    def forget(self) -> None:
+        """From now on, take only a step that clears the table."""
+        self._step_number = None
+
+    def _launch(self, logits: torch.Tensor, requests: int, logit_starts: torch.Tensor) -> None:
         rows_per_request = self.sizes.rows_per_request
+        assert logits.stride(1) == 1, "a row of logits is not contiguous"
         token_count = logits.shape[1]
         kernel.apply_masks[requests * rows_per_request, kernel.blocks_of(token_count)](
             logits,
@@ -101,16 +98,14 @@ class DeviceTable:
             logit_starts,
             self._lines,
             self.words,
-            self._own_rows,
+            self._own_rows_on_device,
             self.sizes.row_words,
             ROWS_PER_REQUEST=rows_per_request,
             BLOCK_WORDS=kernel.BLOCK_WORDS,
             PATCHES_AT_ONCE=kernel.PATCHES_AT_ONCE,
         )
-
-    def forget(self) -> None:
-        """From now on, take only a step that clears the table."""
-        self._step_number = None
+        # The sampler takes far more memory next, so own rows that are freed now raise no peak.
+        self._own_rows_on_device = self.words
 
     def _check_follows(self, step: MaskStep) -> None:
         if step.end > len(self.words):

@@ -4,16 +4,19 @@ import hashlib
 import json
 import pickle
 import random
+from contextlib import ExitStack
 
 import jsonschema
 import numpy as np
 import pytest
 from vllm.v1.request import RequestStatus
 
+from harness.core import Core
 from harness.text import allowed, record, tag
 from tests.support import thinking
 from tests.support.constraints import for_llguidance
 from tests.support.logs import plugin_log
+from tests.support.scripted import Engine
 from vllm_structured_plugin.errors import RefusalError
 from vllm_structured_plugin.integration.shared import messages
 
@@ -232,3 +235,42 @@ def test_an_output_that_just_fits_is_not_marked(core):
     request = core.start({"choice": ["A", "B"]}, "A", max_tokens=2, extra_args=WITHIN)
     assert core.commit(request, [core.eos])
     assert request.stop_reason is None
+
+
+@pytest.fixture
+def masking(core, monkeypatch):
+    """Starts a server with `--masked-token-ids`."""
+
+    def start(text):
+        monkeypatch.setattr(core.config.model_config, "masked_token_ids", core.encode(text))
+        return stack.enter_context(Core())
+
+    with ExitStack() as stack:
+        yield start
+
+
+def test_masked_tokens_that_leave_nothing_fail_the_request_with_the_cause(masking):
+    server = masking("7")
+    request = server.start({"choice": ["a7"]}, "a")
+    assert len(server.allowed(request)) > 1000  # or the sampler would have no token at all
+    assert not server.commit(request, server.encode("x"))
+    assert "masked_token_ids" in request.stop_reason
+
+
+def test_masked_tokens_that_cannot_empty_a_row_leave_a_request_on_the_quick_path(masking):
+    server = masking("<repo_name> the")
+    assert server.start({"regex": "[a-z ]+"}).structured_output_request.grammar.is_plain
+    spelled = server.start({"grammar": for_llguidance("start: <repo_name>")})
+    assert not spelled.structured_output_request.grammar.is_plain
+
+
+@pytest.mark.parametrize("drafted", [False, True])
+def test_sampling_masks_are_held_back_with_their_tokens(thinker, monkeypatch, drafted):
+    monkeypatch.setattr(thinker.config.model_config, "return_sampling_mask", True)
+    engine = Engine(thinker)
+    script = thinker.encode("a b c a b d e")
+    params = engine.params({"regex": "[a-z ]+"}, stop=[" b d x"], top_k=5)
+    chunks = engine.generate("Hi", params, script, script if drafted else ())
+    assert drafted or max(len(chunk.token_ids) for chunk in chunks) > 1
+    for chunk in chunks:
+        assert chunk.sampling_mask.token_ids == [[token] for token in chunk.token_ids]

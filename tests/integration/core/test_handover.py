@@ -4,33 +4,23 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from vllm.v1.engine.core import EngineCore
 from vllm.v1.fault_tolerance.engine_core_sentinel import EngineCoreSentinel
-from vllm.v1.worker.worker_base import WorkerBase
+from vllm.v1.structured_output import StructuredOutputManager
 
-from harness.core import Core
+from harness.core import Core, engine_config
+from tests.support import vllm_versions
+from tests.support.handover import ForeignRunner, engine_around, next_step
 from tests.support.logs import plugin_log
+from vllm_structured_plugin.device.step import MaskStep
+from vllm_structured_plugin.integration.compat import features, installation
+from vllm_structured_plugin.integration.shared import selection, worker_reports
 
 
-class ForeignRunner:
-    """As a platform plugin brings."""
-
-
-def engine_around(core, runner):
-    """With only the parts that the hand-over uses."""
-    worker = object.__new__(WorkerBase)
-    worker.model_runner = runner
-    engine = object.__new__(EngineCore)
-    engine.vllm_config = core.config
-    engine.structured_output_manager = core.manager
-    engine.scheduler = SimpleNamespace(get_kv_connector=lambda: None)
-    engine.collective_rpc = lambda method: [method(worker)]
-    return engine
-
-
-def next_step(core):
-    request = core.start({"choice": ["a"]})
-    return core.manager.grammar_bitmask({"id": request}, ["id"], {})
+def core_with(settings):
+    core = Core()
+    core.manager.clear_backend()
+    core.manager = StructuredOutputManager(settings)
+    return core
 
 
 def test_another_runner_gets_whole_rows_and_the_log_says_so_once():
@@ -43,7 +33,38 @@ def test_another_runner_gets_whole_rows_and_the_log_says_so_once():
     assert "whole rows, since ForeignRunner is not" in line
 
 
+def test_workers_get_whole_rows_until_they_have_confirmed_ids():
+    settings = engine_config()
+    settings.cache_config.num_gpu_blocks = 100  # as once the workers have made their caches
+    with core_with(settings) as core:
+        assert type(next_step(core)) is np.ndarray
+        runner = ForeignRunner()
+        worker_reports.note(runner, worker_reports.WorkerReport())
+        engine_around(core, runner)._set_kv_connector_handshake_metadata()
+        assert isinstance(next_step(core), MaskStep)
+
+
+@pytest.mark.parametrize("stride", [1, 6])
+def test_a_request_gets_as_many_rows_as_the_workers_expect(stride):
+    runner = ForeignRunner()
+    runner.structured_outputs_worker = SimpleNamespace(mask_stride=stride)
+    with Core(drafts=3) as core:
+        engine_around(core, runner)._set_kv_connector_handshake_metadata()
+        assert len(next_step(core)) == stride
+
+
+@pytest.mark.skipif(vllm_versions.IS_OLDER, reason="the setting is new")
+def test_a_prefill_server_that_verifies_no_drafts_gets_one_row_and_no_map():
+    settings = engine_config(drafts=3)
+    settings.speculative_config.prefill_skip_draft_verification = True
+    settings.speculative_config.custom_method = "grammar"
+    assert not selection.sends_map(settings)
+    with core_with(settings) as core:
+        assert len(next_step(core)) == 1
+
+
 def test_after_a_fault_every_mask_is_sent_again(core):
+    installation.install([features.FAULT_TOLERANCE], "core")
     next_step(core)
     assert not next_step(core).clears_table
     sentinel = SimpleNamespace(engine=engine_around(core, None))

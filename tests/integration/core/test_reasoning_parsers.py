@@ -1,5 +1,8 @@
 """Every reasoning parser that vLLM registers, from the masks to the content that a client gets."""
 
+from contextlib import ExitStack
+from functools import cache, partial
+
 import pytest
 from transformers import AutoTokenizer
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
@@ -7,7 +10,7 @@ from vllm.parser import ParserManager
 from vllm.reasoning import ReasoningParserManager
 
 from harness.core import MODEL, Core, weightless
-from tests.support import thinking
+from tests.support import thinking, tokenizers, vllm_versions
 from tests.support.reasoning_parsers import PARSERS
 from tests.support.scripted import Engine, text_of, tokens_of
 
@@ -37,15 +40,32 @@ UNPARSED = {
 UNSTREAMED = {"hunyuan_a13b": "it streams by the token ids of its own model"}
 
 
-@pytest.fixture(scope="module")
-def engines(tmp_path_factory, scripted):
-    """By whether the markers are tokens of their own."""
-    folder = tmp_path_factory.mktemp("marked")
+def marked(folder):
     tokenizer = AutoTokenizer.from_pretrained(MODEL, response_template=RESPONSE_TEMPLATE)
     tokenizer.add_tokens(MARKERS)
     tokenizer.save_pretrained(folder)
-    with Core(weightless(folder, len(tokenizer)), drafts=3) as marked:
-        yield {True: Engine(marked), False: scripted}
+    return {"model": weightless(folder, len(tokenizer))}
+
+
+MISTRAL_CONTROLS = ["[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]"]
+TOKENIZERS = {
+    "marked": marked,
+    "tekken": partial(tokenizers.tekken, version="v13", more_markers=MISTRAL_CONTROLS),
+    "ergo": tokenizers.ergo,
+}
+
+
+@pytest.fixture(scope="module")
+def engine_with(tmp_path_factory, scripted):
+    @cache
+    def start(tokenizer):
+        if tokenizer == "plain":
+            return scripted
+        settings = TOKENIZERS[tokenizer](tmp_path_factory.mktemp(tokenizer))
+        return Engine(stack.enter_context(Core(drafts=3, **settings)))
+
+    with ExitStack() as stack:
+        yield start
 
 
 class Chat:
@@ -77,7 +97,7 @@ class Chat:
         text = text_of(self.chunks)
         assert self.chunks[-1].finish_reason == "stop", self.chunks[-1].stop_reason
         assert text.endswith(ANSWER)
-        assert self.engine.core.tokenizer.eos_token not in text
+        assert self.engine.core.tokenizer.decode([self.eos], skip_special_tokens=False) not in text
         if self.name in UNPARSED:
             return
         parser = self._parser()
@@ -106,9 +126,9 @@ class Chat:
 
 
 @pytest.fixture
-def chat_with(engines, monkeypatch):
-    def start(name):
-        engine = engines[PARSERS[name].markers_are_tokens]
+def chat_with(engine_with, monkeypatch):
+    def start(name, tokenizer=None):
+        engine = engine_with(tokenizer or PARSERS[name].tokenizer)
         parser = ReasoningParserManager.get_reasoning_parser(name)
         monkeypatch.setattr(engine.core.manager, "reasoner_cls", parser)
         return Chat(name, engine)
@@ -116,14 +136,15 @@ def chat_with(engines, monkeypatch):
     return start
 
 
-@pytest.fixture(params=PARSERS)
+@pytest.fixture(params=vllm_versions.of_this_version(PARSERS))
 def chat(request, chat_with):
     return chat_with(request.param)
 
 
 def test_the_table_has_every_parser():
     registered = set(ReasoningParserManager.list_registered())
-    assert set(PARSERS) == registered - {thinking.SETTINGS["reasoning_parser"]}
+    registered.discard(thinking.SETTINGS["reasoning_parser"])
+    assert set(vllm_versions.of_this_version(PARSERS)) == registered
 
 
 def test_the_constraint_starts_after_the_marker(chat):
@@ -131,7 +152,7 @@ def test_the_constraint_starts_after_the_marker(chat):
     reasoning = f"{row.opener}{THOUGHT} {row.closer}" if row.closer else ""
     script = chat.encode(reasoning) + chat.encode(JUNK)
     chat.ask(script, drafts=script)
-    assert text_of(chat.chunks) == reasoning + ANSWER
+    assert text_of(chat.chunks).lstrip() == (reasoning + ANSWER).lstrip()
     chat.ask(script)
     chat.check_answer()
 
@@ -198,3 +219,38 @@ def test_a_prompt_that_opens_the_answer_is_constrained_at_once(chat_with):
     chat = chat_with("muse_glimmer")
     chat.ask(chat.encode(JUNK), prompt="<|start|>assistant to=user<|message|>")
     assert text_of(chat.chunks) == ANSWER
+
+
+def test_mistrals_parser_also_works_with_a_hugging_face_tokenizer(chat_with):
+    chat = chat_with("mistral", "marked")
+    chat.ask([*chat.encode("[THINK]" + THOUGHT), chat.eos, *chat.encode(JUNK)])
+    chat.check_answer()
+
+
+@pytest.mark.skipif(vllm_versions.IS_OLDER, reason="there the marker does not end reasoning")
+@pytest.mark.parametrize("thought", ["a", "a b", "a b c", "a b c d"])
+def test_kimi_k3_may_open_its_answer_without_closing_its_thought(chat_with, thought):
+    """The thought's length moves the marker among the drafts."""
+    chat = chat_with("kimi_k3")
+    script = chat.encode(f"{thought}<|open|>response<|sep|>{JUNK}")
+    chat.ask(script, drafts=script)
+    chat.check_answer()
+
+
+def test_kimi_k3_cannot_pass_its_thought_off_as_the_answer(chat_with):
+    """Its parser would give the client all before this marker, which no constraint has held."""
+    chat = chat_with("kimi_k3")
+    script = chat.encode(f"{THOUGHT}<|close|>response<|sep|>")
+    chat.ask(script, drafts=script, max_tokens=len(script))
+    assert "<|close|>" in text_of(chat.chunks)
+    assert "<|close|>response" not in text_of(chat.chunks)
+
+
+@pytest.mark.parametrize("drafted", [False, True])
+def test_a_thinking_budget_ends_reasoning(chat, drafted, monkeypatch):
+    if not (chat.row.closer and thinking.allow_budgets(chat.engine.core, chat.name, monkeypatch)):
+        pytest.skip("the constraint starts at once, or vLLM takes no budget for this parser")
+    script = chat.encode(chat.row.opener + JUNK)
+    chat.ask(script, drafts=script if drafted else (), thinking_token_budget=6)
+    chat.check_answer()
+    assert 0 < text_of(chat.chunks).count("junk") <= 6

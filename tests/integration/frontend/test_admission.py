@@ -38,6 +38,7 @@ from vllm.v1.outputs import LogprobsLists
 
 from harness.core import MODEL, engine_config
 from harness.text import record, tag
+from tests.support import vllm_versions
 from tests.support.compiles import endless_schema, is_forgotten
 from tests.support.constraints import DOUBLED
 from tests.support.logs import plugin_log
@@ -73,11 +74,11 @@ class OneTokenCore:
         params = request.sampling_params
         token = (params.allowed_token_ids or [100])[0]
         output = EngineCoreOutput(request.request_id, [token], finish_reason=FinishReason.LENGTH)
+        batch = EngineCoreOutputs(outputs=[output])
         if params.logprobs:
-            output.new_logprobs = LogprobsLists(
-                np.array([[token]]), np.array([[-1.0]]), np.array([1])
-            )
-        self._outputs.put_nowait(EngineCoreOutputs(outputs=[output]))
+            logprobs = LogprobsLists(np.array([[token]]), np.array([[-1.0]]), np.array([1]))
+            vllm_versions.add_logprobs(batch, logprobs)
+        self._outputs.put_nowait(batch)
 
     async def get_output_async(self):
         return await self._outputs.get()
@@ -96,11 +97,7 @@ class FrontEnd:
             patch.setattr(EngineCoreClient, "make_async_mp_client", lambda **_: self.core)
             self.engine = engine = AsyncLLM(engine_config(), None, log_stats=False)
         models = OpenAIServingModels(engine, [BaseModelPath(MODEL, MODEL)])
-        plain = {
-            "request_logger": None,
-            "chat_template": None,
-            "chat_template_content_format": "string",
-        }
+        plain = {"request_logger": None, **vllm_versions.handler_settings()}
         renderer = OnlineRenderer(engine.model_config, engine.renderer, **plain)
         self._chat = OpenAIServingChat(
             engine, models, "assistant", online_renderer=renderer, **plain
@@ -436,3 +433,31 @@ def test_half_of_a_surrogate_pair_gets_a_refusal_that_can_be_sent(front, run, co
     answer = run(front.chat(**CHAT, structured_outputs=constraint))
     assert answer.error.code == 400
     assert re.search(rb"surrogate|ud800", answer.error.message.encode())
+
+
+PIN = {"type": "grammar", "syntax": "regex", "definition": "[0-9]{4}"}
+PIN_TOOL = {"type": "custom", "name": "pin", "format": PIN}
+NAMESPACE = {"type": "namespace", "name": "bank", "description": "", "tools": [PIN_TOOL]}
+
+
+@pytest.mark.skipif(vllm_versions.IS_OLDER, reason="vLLM refuses such a tool itself")
+@pytest.mark.parametrize(
+    "tools",
+    [
+        {"tools": [PIN_TOOL]},
+        {"tools": [PIN_TOOL], "tool_choice": {"type": "custom", "name": "pin"}, "stream": True},
+        {"tools": [NAMESPACE], "tool_choice": "required"},
+        {"input": [{"type": "additional_tools", "role": "developer", "tools": [PIN_TOOL]}]},
+    ],
+    ids=["offered", "named", "in a namespace", "in the input"],
+)
+def test_a_custom_tools_grammar_is_refused_and_not_ignored(run, front, tools):
+    answer = run(front.respond(**{**RESPONSE, **tools}))
+    assert answer.error.code == 400
+    assert 'grammar of the custom tool "pin"' in answer.error.message
+    assert not front.core.requests
+
+
+def test_a_custom_tool_that_takes_any_text_is_served(run, front):
+    run(front.respond(**RESPONSE, tools=[{"type": "custom", "name": "note"}]))
+    assert len(front.core.requests) == 1

@@ -10,11 +10,13 @@ from vllm.exceptions import VLLMValidationError
 from vllm.tool_parsers import ToolParserManager
 
 from harness.text import record
+from tests.support import tool_parsers, vllm_versions
 from tests.support.tool_front_end import FrontEnd, chat, named, shared_models, tool
-from tests.support.tool_parsers import JSON, LARK, NO, OLD_MISTRAL, PART, REFUSED, ROWS, TAG
+from tests.support.tool_parsers import JSON, LARK, NO, OLD_MISTRAL, PART, REFUSED, TAG
 from tests.support.tool_schemas import IMPERFECT, OTHER, PLAIN, RICH, RICH_AS_MEANT
 from vllm_structured_plugin.integration.frontend.tool_calls import unenforced
 
+ROWS = {name: tool_parsers.ROWS[name] for name in vllm_versions.of_this_version(tool_parsers.ROWS)}
 CHOICES = {"required": "required", "named": named("save"), "auto": "auto"}
 KINDS = {"structural_tag": TAG, "json": JSON, "grammar": LARK}
 # How a call starts, where no trigger says so and a random walk would stay in free text.
@@ -27,6 +29,7 @@ OPENINGS = {
     "cohere_command3": "<|START_ACTION|>",
     "cohere_command4": "<|START_ACTION|>",
 }
+OPENING_TOKENS = {"mistral": "[TOOL_CALLS]", "ergo": "<ctrl3>"}
 SAMPLES = 3
 
 
@@ -137,8 +140,8 @@ def _outcome(front, case):
 
 
 def _opening(front, name, case, constraint):
-    if name == "mistral":
-        return [front.core.tokenizer.get_vocab()["[TOOL_CALLS]"]]
+    if name in OPENING_TOKENS:
+        return [front.core.tokenizer.get_vocab()[OPENING_TOKENS[name]]]
     if name in OPENINGS or case != "auto":
         return front.core.encode(OPENINGS.get(name, ""))
     trigger = json.loads(constraint["structural_tag"])["format"]["triggers"][0]
@@ -152,3 +155,16 @@ def _calls(front, name, request, tokens):
     text = front.core.tokenizer.decode(tokens, skip_special_tokens=False)
     found = re.fullmatch(r"(?s).*?functions\.(\w+).*?<\|message\|>(.*?)(?:<\|end\|>)?", text)
     return [(found[1], json.loads(found[2]))]
+
+
+@pytest.mark.skipif(vllm_versions.IS_OLDER, reason="the parser is new")
+def test_no_control_token_is_text_within_ergos_arguments(models):
+    front = front_end(models, "ergo")
+    core = front.core
+    constraint = front.constraint(_request({"save": record(note={"type": "string"})}, "auto"))
+    request = core.start(constraint)
+    before_text = len(core.encode("\n"))  # which takes the space that SentencePiece puts first
+    opened = core.encode('\n{"name":"save","arguments":{"note":"a')[before_text:]
+    assert core.commit(request, [*core.encode("<ctrl3>"), *opened])
+    assert len(core.allowed(request)) > 1000
+    assert set(core.allowed(request)).isdisjoint(core.tokenizer.all_special_ids)

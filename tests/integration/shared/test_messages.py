@@ -1,6 +1,7 @@
 """What crosses from the engine core to the front end, through vLLM's own encoding."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 from vllm.sampling_params import SamplingParams
@@ -9,7 +10,9 @@ from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from vllm_structured_plugin.decoding.stop_strings import Hit
-from vllm_structured_plugin.integration.shared import messages
+from vllm_structured_plugin.integration.core import metrics as core_metrics
+from vllm_structured_plugin.integration.frontend import engine_metrics
+from vllm_structured_plugin.integration.shared import messages, metrics
 from vllm_structured_plugin.stats import Stats
 
 
@@ -32,26 +35,32 @@ def test_vllms_own_stop_reasons_are_not_unpacked(stop_reason):
 
 
 @pytest.mark.parametrize("connectors", [None, {"transfers": 1}])
-def test_a_report_arrives_and_leaves_vllms_statistics_as_they_were(connectors):
+def test_a_report_arrives_and_leaves_vllms_statistics_as_they_were(connectors, monkeypatch):
     stats = Stats()
     stats.count("refusals/invalid")
     stats.step(0.5, 4, 1, 1000, sent_bytes=64)
     stats.step(0.25, 2, 0, 2000, sent_bytes=64)
-    scheduler_stats = SchedulerStats(ec_connector_stats=connectors)
-    messages.put_report(scheduler_stats, messages.EngineReport(stats.drain(), engine_index=3))
+    scheduler = SimpleNamespace(
+        structured_output_manager=SimpleNamespace(service=SimpleNamespace(stats=stats)),
+        parallel_config=SimpleNamespace(data_parallel_index=3),
+    )
+    made = core_metrics._send(lambda _: SchedulerStats(ec_connector_stats=connectors), scheduler)
 
-    arrived = sent(EngineCoreOutputs(scheduler_stats=scheduler_stats)).scheduler_stats
-    received = messages.take_report(arrived)
-    assert received.engine_index == 3
-    assert received.report == {
-        "counts": {
-            "refusals/invalid": 1,
-            "mask_rows": 6,
-            "mask_table_misses": 1,
-            "mask_bytes_sent": 128,
-        },
-        "timings": {"fill_seconds": [0.5, 0.25]},
-        "levels": {"mask_table_bytes": 2000},
+    published = {}
+    monkeypatch.setattr(metrics, "publish", lambda report, name: published.update({name: report}))
+    arrived = sent(EngineCoreOutputs(scheduler_stats=made)).scheduler_stats
+    engine_metrics._receive(lambda _: None, arrived)
+    assert published == {
+        "engine_3": {
+            "counts": {
+                "refusals/invalid": 1,
+                "mask_rows": 6,
+                "mask_table_misses": 1,
+                "mask_bytes_sent": 128,
+            },
+            "timings": {"fill_seconds": [0.5, 0.25]},
+            "levels": {"mask_table_bytes": 2000},
+        }
     }
     assert arrived.ec_connector_stats == connectors
     assert stats.drain() is None

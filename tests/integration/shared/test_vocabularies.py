@@ -1,18 +1,17 @@
 import json
 import random
 import shutil
-from pathlib import Path
 
 import jsonschema
-import mistral_common
 import pytest
-from transformers import AutoTokenizer, LlamaTokenizer
+from transformers import AutoTokenizer
 from transformers.integrations.mistral import convert_tekken_tokenizer
 
 from harness.core import MODEL, Core, weightless
 from harness.text import record
+from tests.support import tokenizers
+from tests.support.tokenizers import DATA
 
-DATA = Path(mistral_common.__file__).parent / "data"
 NOTE = record(note={"type": "string", "minLength": 2, "maxLength": 12})
 
 
@@ -21,18 +20,12 @@ def start(name, folder):
         convert_tekken_tokenizer(str(DATA / "tekken_240911.json")).save_pretrained(folder)
         return Core(weightless(folder, 131072))
     if name == "sentencepiece":
-        shutil.copy(DATA / "tokenizer.model.v1", folder / "tokenizer.model")
-        LlamaTokenizer.from_pretrained(folder).save_pretrained(folder)
-        (folder / "tokenizer.model").unlink()
-        return Core(weightless(folder, 32000), tokenizer_mode="hf")
+        return Core(**tokenizers.sentencepiece(folder))
     if name == "mistral tekken":
         shutil.copy(DATA / "tekken_240911.json", folder / "tekken.json")
         return Core(weightless(folder, 131072), tokenizer_mode="mistral")
     if name == "mistral sentencepiece":
-        shutil.copy(
-            DATA / "mistral_instruct_tokenizer_240323.model.v3", folder / "tokenizer.model.v3"
-        )
-        return Core(weightless(folder, 32768), tokenizer_mode="mistral")
+        return Core(**tokenizers.mistral_sentencepiece(folder))
     if name.endswith("logits"):
         tokenizer = AutoTokenizer.from_pretrained(MODEL)
         tokenizer.add_tokens(["<think>", "two words"])

@@ -1,59 +1,171 @@
-import re
+"""The checks of what we assume of vLLM. `tests/engine/test_misfits.py` has real misfits."""
+
+import inspect
+import pkgutil
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from vllm.exceptions import VLLMValidationError
 from vllm.v1.core.sched import scheduler, utils
 from vllm.v1.request import Request
-from vllm.v1.structured_output import StructuredOutputManager
-from vllm.v1.structured_output.request import StructuredOutputRequest
 
 from harness.core import Core
-from tests.support.patch_tables import points_of
-from vllm_structured_plugin import integration
+from tests.support.handover import ForeignRunner, engine_around, next_step
+from tests.support.logs import plugin_log
+from tests.support.patch_tables import POINTS
+from tests.support.scripted import text_of
 from vllm_structured_plugin.errors import IncompatibleVllmError
-from vllm_structured_plugin.integration.shared import attributes, patching, requirements
-from vllm_structured_plugin.integration.shared.patch_points import GROUPS
+from vllm_structured_plugin.integration.compat import (
+    checks,
+    features,
+    fingerprints,
+    imports,
+    installation,
+    patch_points,
+    patching,
+    source,
+    versions,
+)
+from vllm_structured_plugin.integration.compat.features import Feature
+from vllm_structured_plugin.integration.compat.methods import Method, Use
+from vllm_structured_plugin.integration.compat.patch_points import PatchPoint
+from vllm_structured_plugin.integration.shared import worker_reports
 
-POINTS = {
-    f"{group.__name__}.{name}": point
-    for group in GROUPS
-    for name, point in points_of(group).items()
-}
+ROOT = Path(__file__).parents[3]
+OPTIONAL = [feature for feature in features.ALL if not feature.is_required]
+by_name = pytest.mark.parametrize("feature", features.ALL, ids=lambda feature: feature.name)
 
 
-def test_every_list_fits_the_installed_vllm():
-    """Also the parts that only some servers load."""
-    for point in POINTS.values():
-        assert callable(patching.check(point))
-    for methods in vars(requirements).values():
-        if isinstance(methods, tuple):
-            requirements.check(methods)
-    for target, names in attributes.USED.items():
-        requirements.check_attributes(target, names)
+@pytest.fixture(scope="module", autouse=True)
+def everything_loaded(core):
+    for feature in features.ALL:
+        for process in ("frontend", "core", "worker"):
+            assert installation.load(feature, process) == []
 
 
-def test_every_patch_point_is_patched():
-    source = "".join(path.read_text() for path in Path(*integration.__path__).rglob("*.py"))
-    used = re.findall(r"patching\.(?:wrap|check)\(\s*(\w+\.\w+)", source)
-    assert sorted(used) == sorted(POINTS)
+@pytest.fixture
+def new_process(monkeypatch):
+    """Nothing has been checked or reported yet."""
+    for name, empty in {"_misfits": {}, "_installed": set(), "_reported": set()}.items():
+        monkeypatch.setattr(installation, name, empty)
+
+
+def remove(monkeypatch, target):
+    module, _, path = target.partition(":")
+    owner_name, _, name = path.rpartition(".")
+    owner = pkgutil.resolve_name(f"{module}:{owner_name}")
+    for holder in getattr(owner, "__mro__", [owner]):
+        if name in vars(holder):
+            monkeypatch.delattr(holder, name)
+
+
+def as_vllms(function):
+    function.__module__ = scheduler.__name__
+    return function
+
+
+@by_name
+def test_a_feature_fits_by_the_live_objects_and_by_the_source(feature, monkeypatch):
+    assert checks.misfits(feature) == []
+    monkeypatch.setattr(checks, "_is_loaded", lambda target: False)
+    assert checks.misfits(feature) == []
+    assert all(map(source.definition, feature.assumes))
+
+
+@pytest.mark.parametrize("name", [name for name in POINTS if name != "REQUEST_STATE"])
+def test_the_source_gives_the_signature_that_python_does(name):
+    def outline(signature):
+        return [(p.name, p.kind, p.default is p.empty) for p in signature.parameters.values()]
+
+    target = POINTS[name].target
+    live = inspect.signature(pkgutil.resolve_name(target))
+    assert outline(source.signature_of(source.definition(target))) == outline(live)
+
+
+@pytest.mark.parametrize("name", POINTS)
+def test_a_patch_point_belongs_to_one_feature_and_is_patched_by_it_alone(name):
+    (owner,) = [feature for feature in features.ALL if POINTS[name] in feature.patches]
+    modules = source.file_of(imports.INTEGRATION).parent.rglob("*.py")
+    users = {
+        ".".join(path.with_suffix("").parts[path.parts.index("integration") + 1 :])
+        for path in modules
+        if f"patch_points.{name}," in path.read_text().replace(")", ",")
+    }
+    own = {module.removeprefix(f"{imports.INTEGRATION}.") for module in owner.modules}
+    assert users - {"startup.triggers", "startup.backend_name"} <= own
+    assert users or name == "REQUEST_STATE"  # a subclass takes the place of its class
+
+
+def test_every_module_that_imports_vllm_is_checked_for_some_feature():
+    checked = imports.loaded_with(module for feature in features.ALL for module in feature.modules)
+    root = source.file_of(imports.INTEGRATION).parent
+    for folder in ("frontend", "core", "worker", "shared"):
+        for path in (root / folder).rglob("[a-z]*.py"):
+            module = ".".join([imports.INTEGRATION, *path.relative_to(root).with_suffix("").parts])
+            assert module in checked
+
+
+@pytest.mark.parametrize("feature", OPTIONAL, ids=lambda feature: feature.name)
+def test_a_missing_function_costs_only_its_feature(feature, monkeypatch):
+    of_backend = imports.from_vllm(features.BACKEND.modules)
+    imported = [target for target in imports.from_vllm(feature.modules) if target not in of_backend]
+    needs = [need.target for need in (*feature.patches, *feature.methods)]
+    for target in [*needs, *imported]:
+        if source.file_of(target.replace(":", ".")) or target.endswith("__init__"):
+            continue  # neither a module nor a constructor can be taken away like this
+        with monkeypatch.context() as patch:
+            remove(patch, target)
+            assert f"{target} is missing." in checks.misfits(feature)
+            if isinstance(source.definition(target), source.Function):
+                assert not checks.misfits(features.BACKEND) + checks.misfits(features.SERVER)
 
 
 @pytest.mark.parametrize(
-    "changed",
+    ("changed", "call"),
     [
-        lambda request, max_model_len, sampling=None: False,
-        lambda request, *, max_model_len: False,
-        lambda max_model_len, request: False,
+        (lambda a, b, more=5: (a, b, more), lambda f: f(1, 2, more=3)),
+        (lambda more, b, a: (a, b, more), lambda f: f(3, 2, 1)),
+        (lambda renamed, a, *, b: (a, b, renamed), lambda f: f(3, a=1, b=2)),
     ],
-    ids=["one more parameter", "keyword only", "another order"],
+    ids=["one more parameter", "another order", "by name"],
 )
-def test_a_patched_function_with_another_signature_stops_start_up(monkeypatch, changed):
-    changed.__module__ = scheduler.__name__  # as if vLLM had changed
-    monkeypatch.setattr(scheduler, "check_stop", changed)
-    with pytest.raises(IncompatibleVllmError, match=r"check_stop takes .* not \(request, max_"):
-        Core()
+def test_a_patch_finds_what_it_reads_and_passes_on_the_rest(monkeypatch, changed, call):
+    monkeypatch.setattr(scheduler, "made_up", as_vllms(changed), raising=False)
+    point = PatchPoint(f"{scheduler.__name__}:made_up", "a b", "")
+    assert checks.of_patch_points([point]) == []
+    patching.wrap(point, lambda stock, a, b: stock(10 * a, 10 * b))
+    assert call(scheduler.made_up) == (10, 20, 3)
+
+
+def test_a_parameter_that_a_patch_reads_must_be_there(monkeypatch):
+    monkeypatch.setattr(scheduler, "check_stop", as_vllms(lambda request, limit: False))
+    (misfit,) = checks.of_patch_points([patch_points.CHECK_STOP])
+    assert misfit.endswith("check_stop has no parameter `max_model_len`.")
+
+
+@pytest.mark.parametrize(
+    ("changed", "fitting"),
+    [
+        (lambda self, a: None, {Use.REPLACED, Use.CALLED, Use.EXTENDED}),
+        (lambda self, a, more=None: None, {Use.CALLED, Use.EXTENDED}),
+        (lambda self, a, more: None, {Use.EXTENDED}),
+        (lambda self, more, a: None, set()),
+    ],
+)
+def test_what_a_method_may_gain_depends_on_its_use(monkeypatch, changed, fitting):
+    monkeypatch.setattr(Request, "made_up", as_vllms(changed), raising=False)
+    for use in Use:
+        method = Method("vllm.v1.request:Request.made_up", "self a", use)
+        assert (not checks.misfits(Feature("", "", (), methods=(method,)))) == (use in fitting)
+
+
+def test_an_attribute_that_no_instance_gets_is_a_misfit():
+    attributes = {"vllm.v1.request:Request": "stop_reason stop_cause"}
+    misfits = checks.misfits(Feature("", "", (), attributes=attributes))
+    assert misfits == ["vllm.v1.request:Request.stop_cause is missing."]
 
 
 @pytest.mark.parametrize(
@@ -65,7 +177,7 @@ def test_a_patched_function_with_another_signature_stops_start_up(monkeypatch, c
     ],
     ids=["passes all on", "passes the rest on", "takes one more"],
 )
-def test_another_plugins_wrapper_is_no_misfit(core, monkeypatch, wrap):
+def test_another_plugins_wrapper_is_no_misfit(new_process, monkeypatch, wrap):
     monkeypatch.setattr(scheduler, "check_stop", wrap(utils.check_stop))
     with Core() as wrapped:
         request = wrapped.start({"regex": "a+"}, stop=["aa"])
@@ -73,18 +185,10 @@ def test_another_plugins_wrapper_is_no_misfit(core, monkeypatch, wrap):
         assert request.is_finished()
 
 
-def test_another_plugins_function_that_does_not_fit_is_named(monkeypatch):
-    monkeypatch.setattr(scheduler, "check_stop", lambda length, *args, **kwargs: False)
-    with pytest.raises(IncompatibleVllmError, match=f"{__name__} has made .*check_stop take"):
-        Core()
-
-
-def test_a_class_without_source_is_no_misfit(monkeypatch):
-    made = type("Made", (), {"__module__": scheduler.__name__})
-    monkeypatch.setattr(scheduler, "Made", made, raising=False)
-    monkeypatch.setitem(attributes.USED, f"{scheduler.__name__}:Made", "anything")
-    with Core() as core:
-        assert core.takes({"choice": ["a"]}, "a")
+def test_a_constructor_that_another_plugin_has_wrapped_is_no_misfit(monkeypatch):
+    stock = Request.__init__
+    monkeypatch.setattr(Request, "__init__", lambda *args, **kwargs: stock(*args, **kwargs))
+    assert checks.misfits(features.BACKEND) == []
 
 
 ANOTHER_VALIDATOR = """
@@ -104,26 +208,72 @@ def test_another_plugins_validator_of_the_config_still_runs():
     assert "checked xgrammar" in output
 
 
-def test_a_method_with_another_signature_stops_start_up(monkeypatch):
-    monkeypatch.setattr(StructuredOutputManager, "_masked_reasoning_ends", lambda self, other: ())
-    with pytest.raises(IncompatibleVllmError, match="_masked_reasoning_ends"):
+def test_a_misfit_of_the_backend_stops_start_up_and_lists_the_others(new_process, monkeypatch):
+    remove(monkeypatch, patch_points.CHECK_STOP.target)
+    remove(monkeypatch, patch_points.SEND_STATS.target)
+    with pytest.raises(IncompatibleVllmError, match=r"(?s)check_stop is missing.*make_stats is"):
         Core()
 
 
-def test_a_method_that_is_gone_stops_start_up(monkeypatch):
-    monkeypatch.delattr(StructuredOutputRequest, "from_sampling_params")
-    with pytest.raises(IncompatibleVllmError, match="no attribute from_sampling_params"):
-        Core()
+def test_a_lost_feature_is_not_patched_in_any_part_and_is_reported_once(new_process, monkeypatch):
+    def unblock(self, request):
+        """Stands for vLLM's own, which an earlier test has patched."""
 
-
-def test_an_attribute_that_no_instance_gets_stops_start_up(monkeypatch):
-    monkeypatch.setitem(attributes.USED, "vllm.v1.request:Request", "stop_reason stop_cause")
-    with pytest.raises(IncompatibleVllmError, match="Request has no attribute stop_cause"):
-        Core()
-
-
-def test_a_constructor_that_another_plugin_has_wrapped_is_no_misfit(monkeypatch):
-    stock = Request.__init__
-    monkeypatch.setattr(Request, "__init__", lambda *args, **kwargs: stock(*args, **kwargs))
-    with Core() as core:
+    monkeypatch.setattr(scheduler.Scheduler, "_handle_blocked_waiting_request", unblock)
+    remove(monkeypatch, patch_points.QUEUE_TURN.target)
+    with plugin_log() as logged, Core() as core:
         assert core.takes({"choice": ["a"]}, "a")
+    assert scheduler.Scheduler._handle_blocked_waiting_request is unblock
+    (message,) = logged
+    assert features.STREAMING_INPUT.cost in message
+
+
+def test_without_its_patches_streaming_input_is_served_only_unconstrained(
+    new_process, monkeypatch, scripted
+):
+    remove(monkeypatch, patch_points.QUEUE_TURN.target)
+    scripted.open()
+    with pytest.raises(VLLMValidationError, match=r"Streaming input .*_update_streaming_request"):
+        scripted.add("Hi", scripted.params({"choice": ["a"]}), resumable=True)
+    scripted.add("Hi", scripted.params(None), resumable=True)
+    assert text_of(scripted.run(scripted.core.encode("free"))) == "free"
+
+
+def test_without_the_hook_for_faults_a_fault_tolerant_engine_gets_whole_rows(
+    new_process, monkeypatch
+):
+    remove(monkeypatch, patch_points.FAULT.target)
+    runner = ForeignRunner()
+    worker_reports.note(runner, worker_reports.WorkerReport())
+    with Core() as core, plugin_log() as logged:
+        core.config.parallel_config.enable_fault_tolerance = True
+        engine_around(core, runner)._set_kv_connector_handshake_metadata()
+        assert type(next_step(core)) is np.ndarray
+    assert "on_fault is missing" in logged[-1]
+
+
+OFFLINE_PROGRAM = """
+import sys
+from vllm import LLM
+from harness.core import Core
+
+Core(options={"send_masks_as": "rows"})
+print("loaded:", *sys.modules)
+"""
+
+
+def test_a_feature_that_is_not_in_use_is_not_even_imported():
+    output = subprocess.check_output([sys.executable, "-c", OFFLINE_PROGRAM], text=True, cwd=ROOT)
+    loaded = set(output.partition("loaded:")[2].split())
+    assert set(features.OFFLINE_BEAM_SEARCH.modules) <= loaded
+    unused = [features.SERVER, features.TOOL_CALLS, features.MODEL_RUNNER, features.FAULT_TOLERANCE]
+    for feature in (*unused, *features.PARSERS):
+        assert loaded.isdisjoint(feature.modules), feature.name
+    assert loaded.isdisjoint({"vllm.v1.engine.async_llm", "vllm.v1.worker.gpu.model_runner"})
+
+
+def test_the_fingerprints_of_this_version_are_recorded():
+    recorded = fingerprints._recorded()
+    assert list(recorded) == list(versions.TESTED)
+    remedy = f"run python -m {fingerprints.__name__}"
+    assert recorded[versions.installed()] == fingerprints.of_installed_vllm(), remedy

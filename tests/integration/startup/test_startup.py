@@ -4,10 +4,14 @@ import sys
 import pytest
 from vllm import config
 from vllm.exceptions import VLLMValidationError
+from vllm.pooling_params import PoolingParams
+from vllm.v1.engine.input_processor import InputProcessor
+from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
 from harness.core import MODEL, Core, engine_config
 from harness.text import record
+from tests.support import vllm_versions
 from tests.support.constraints import DOUBLED
 from tests.support.logs import plugin_log
 
@@ -109,12 +113,10 @@ def test_grammar_drafts_need_the_backend(core):
         config.VllmConfig(model_config=core.config.model_config, speculative_config=speculation)
 
 
-def test_a_draft_model_beside_the_method_grammar_is_warned_of(core, logged):
+def test_a_draft_model_beside_the_method_grammar_is_refused(core):
     config.SpeculativeConfig(method="grammar", num_speculative_tokens=2)
-    assert not logged
-    config.SpeculativeConfig(method="grammar", num_speculative_tokens=2, model=MODEL)
-    (line,) = logged
-    assert f"{MODEL!r} is not used" in line
+    with pytest.raises(ValueError, match=r'runs no draft model.*"guide_drafts"'):
+        config.SpeculativeConfig(method="grammar", num_speculative_tokens=2, model=MODEL)
 
 
 DRAFT_MODEL = {"method": "draft_model", "model": MODEL}
@@ -142,6 +144,35 @@ def test_drafts_that_cannot_be_guided_stop_start_up(core, speculation, options, 
             and config.SpeculativeConfig(**speculation, **target, num_speculative_tokens=2),
             additional_config={"structured_plugin": {"guide_drafts": True, **options}},
         )
+
+
+def test_an_embedding_model_starts_though_it_has_no_vocabulary_to_constrain():
+    model = config.ModelConfig(model="sentence-transformers/all-MiniLM-L6-v2")
+    settings = config.VllmConfig(
+        model_config=model,
+        device_config=config.DeviceConfig("cpu"),
+        structured_outputs_config=config.StructuredOutputsConfig(backend="structured_plugin"),
+    )
+    manager = StructuredOutputManager(settings)
+    request = InputProcessor(settings).process_inputs(
+        "id", {"type": "token", "prompt_token_ids": [101]}, PoolingParams(task="embed"), ("embed",)
+    )
+    manager.grammar_init(Request.from_engine_core_request(request, None))
+    manager.clear_backend()
+    assert manager.tokenizer.eos_token_id is None
+
+
+def test_the_rust_front_end_is_refused(monkeypatch):
+    monkeypatch.setenv("VLLM_USE_RUST_FRONTEND", "1")
+    with pytest.raises(ValueError, match="needs the Python front end"):
+        engine_config()
+
+
+@pytest.mark.skipif(vllm_versions.IS_OLDER, reason="the value is new")
+def test_vllm_may_choose_its_front_end(monkeypatch):
+    monkeypatch.setenv("VLLM_USE_RUST_FRONTEND", "auto")
+    with Core() as core:
+        assert core.takes({"choice": ["a"]}, "a")
 
 
 def test_importing_the_package_loads_nothing():

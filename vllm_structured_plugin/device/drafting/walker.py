@@ -11,7 +11,7 @@ import torch
 from vllm_structured_plugin.device import kernel
 from vllm_structured_plugin.device.drafting import kernels, records
 from vllm_structured_plugin.device.drafting.step import MOST_CHANGES, MapStep
-from vllm_structured_plugin.device.staging import Staging
+from vllm_structured_plugin.device.staging import upload
 from vllm_structured_plugin.device.table import DeviceTable, MissingMaskError, Sizes
 
 _ONE_WARP = 1  # a walk has nothing to do in parallel but compare a place's edges
@@ -26,7 +26,7 @@ def spell(pieces: Sequence[bytes], special: Collection[int]) -> list[Sequence[in
 
 
 class Walker:
-    """All its memory is taken when it is made. Its methods only queue work on the current stream.
+    """Its methods only queue work on the current stream, and never wait for it.
 
     In each step call `locate` or `lose`. Then call `improve`, or `guide` for each draft.
     """
@@ -42,8 +42,6 @@ class Walker:
         self._token_count = len(spellings)
         self._changed_addresses = self._allocate(MOST_CHANGES)
         self._changed_words = self._allocate(MOST_CHANGES)
-        words_per_step = records.MAP_WORDS + 2 * MOST_CHANGES + sizes.requests
-        self._staging = Staging(words_per_step, sizes.steps_in_flight, device)
 
         # These are by a request's index in the batch.
         self._starts = self._allocate(sizes.requests)
@@ -72,7 +70,7 @@ class Walker:
         requests, width = sampled.shape
         starts = np.full(requests, records.NOWHERE, np.int32)
         starts[batch_indices] = step.places
-        self._staging.upload(starts, self._starts)
+        upload(starts, self._starts)
         # Samplers differ in their types and strides, each of which would cost a compile.
         self._sampled[:requests, :width].copy_(sampled)
         self._sampled_counts[:requests].copy_(sampled_counts)
@@ -162,12 +160,11 @@ class Walker:
                 f"step here was {self._step_number}."
             )
         self._step_number = step.number
-        self._staging.begin_step()
-        self._staging.upload(step.new_words, self._words[step.start :])
+        upload(step.new_words, self._words[step.start :])
         addresses, words = step.changes
         if count := len(addresses):
-            self._staging.upload(addresses, self._changed_addresses)
-            self._staging.upload(words, self._changed_words)
+            upload(addresses, self._changed_addresses)
+            upload(words, self._changed_words)
             targets = self._changed_addresses[:count].long()
             self._words.index_copy_(0, targets, self._changed_words[:count])
 

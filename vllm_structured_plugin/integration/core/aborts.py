@@ -4,30 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Concatenate, ParamSpec
+from typing import TYPE_CHECKING
 
+from vllm_structured_plugin.integration.compat import patch_points, patching
 from vllm_structured_plugin.integration.core.manager import PluginManager
-from vllm_structured_plugin.integration.shared import patching
-from vllm_structured_plugin.integration.shared.patch_points import Core
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.request import Request
 
-_Rest = ParamSpec("_Rest")
-
 
 def install() -> None:
-    patching.wrap(Core.FINISH, _finish)
+    patching.wrap(patch_points.FINISH, _finish)
 
 
-def _finish(
-    stock: Callable[Concatenate[Scheduler, _Rest], list[Request]],
-    scheduler: Scheduler,
-    *args: _Rest.args,
-    **kwargs: _Rest.kwargs,
-) -> list[Request]:
-    finished = stock(scheduler, *args, **kwargs)
+def _finish(stock: Callable[[Scheduler], list[Request]], scheduler: Scheduler) -> list[Request]:
+    finished = stock(scheduler)
     if isinstance(scheduler.structured_output_manager, PluginManager):
         for request in finished:
             structured = request.structured_output_request

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING
 
 from vllm.v1.request import Request, RequestStatus
 
+from vllm_structured_plugin.decoding.bans import Bans
 from vllm_structured_plugin.decoding.cursor import Cursor
 from vllm_structured_plugin.decoding.fill import NOT_REASONING, ReasoningPlan
 from vllm_structured_plugin.decoding.loops.breaker import Breaker
@@ -25,8 +26,8 @@ from vllm_structured_plugin.decoding.mirror import RequestRows
 from vllm_structured_plugin.decoding.stop_strings import Hit, StopStrings
 from vllm_structured_plugin.decoding.table_cursor import TableCursor
 from vllm_structured_plugin.drafts.mapper import Output
-from vllm_structured_plugin.integration.core import sampler_bans
 from vllm_structured_plugin.integration.core.reasoning import ReasoningPhase, is_early_end
+from vllm_structured_plugin.integration.core.thinking_budget import ThinkingBudget
 from vllm_structured_plugin.integration.shared import messages
 from vllm_structured_plugin.integration.shared.grammar import PluginGrammar
 from vllm_structured_plugin.stats import Stats
@@ -61,20 +62,23 @@ class ConstrainedRequest(PluginGrammar):
         cursor: Cursor,
         params: SamplingParams,
         stats: Stats,
-        reasoning: ReasoningPhase | None,
-        breaker: Breaker | None,
         *,
+        reasoning: ReasoningPhase | None,
+        thinking_budget: ThinkingBudget | None,
+        breaker: Breaker | None,
+        bans: Bans | None,
         has_budget: bool,
     ) -> None:
         super().__init__(cursor)
         self._params = params
         self._stats = stats
         self._reasoning = reasoning  # until the step in which it ends
+        self._thinking_budget = thinking_budget  # likewise
         self._was_reasoning_cut = False
         self.breaker = breaker
         self._output = Output(cursor) if isinstance(cursor, TableCursor) else None
         self._has_budget = has_budget
-        self._bans = sampler_bans.take_over(params, cursor)
+        self._bans = bans
         if breaker and self._bans:
             breaker.permitted = self._bans.permitted
         self._stop_strings = StopStrings(params.stop, cursor) if params.stop else None
@@ -118,6 +122,9 @@ class ConstrainedRequest(PluginGrammar):
         """Change the filled rows, as reasoning, loops and the sampler's bans require."""
         if self._reasoning and plan:
             self._reasoning.narrow(request, rows, plan.first_masked)
+        if self._thinking_budget:
+            free_rows = plan.first_masked if plan else rows.count
+            self._thinking_budget.narrow(request, rows, free_rows, self._bans)
         if self.breaker and self.breaker.is_due(len(rows.drafts)):
             first_fed, first_masked, _ = plan or NOT_REASONING
             self.breaker.narrow(rows, first_fed, first_masked)
@@ -174,7 +181,10 @@ class ConstrainedRequest(PluginGrammar):
             return self._fail(request)
         if self._reasoning and self._reasoning.has_ended:
             self._was_reasoning_cut = self._reasoning.was_cut
-            self._reasoning = None
+            self._reasoning = self._thinking_budget = None
+            self._choose_path()
+        elif self._thinking_budget and self._thinking_budget.is_over:
+            self._thinking_budget = None
             self._choose_path()
         if request.is_finished():
             self._set_stop_reason(request)
@@ -194,7 +204,7 @@ class ConstrainedRequest(PluginGrammar):
         self.checks_stops = bool(
             self._reasoning or self._stop_strings or has_ordinary_ends or overrules_repeats
         )
-        self.adjusts_rows = bool(self._reasoning or self._bans)
+        self.adjusts_rows = bool(self._reasoning or self._thinking_budget or self._bans)
         may_be_marked = self._has_budget or self.breaker
         self.is_plain = not (self.checks_stops or self.adjusts_rows or may_be_marked)
 

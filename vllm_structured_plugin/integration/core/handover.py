@@ -7,74 +7,68 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from vllm_structured_plugin.config import DRAFT_METHOD
-from vllm_structured_plugin.errors import OptionError
+from vllm_structured_plugin.integration.compat import features, installation, patch_points, patching
 from vllm_structured_plugin.integration.core.manager import PluginManager
-from vllm_structured_plugin.integration.shared import patching, readiness, selection
-from vllm_structured_plugin.integration.shared.patch_points import Core
+from vllm_structured_plugin.integration.shared import selection, worker_reports
+from vllm_structured_plugin.integration.shared.worker_reports import WorkerReport
 
 if TYPE_CHECKING:
     from vllm.v1.engine.core import EngineCore
-    from vllm.v1.fault_tolerance.engine_core_sentinel import EngineCoreSentinel
 
 logger = logging.getLogger("vllm.structured_plugin")
 
 
 def install() -> None:
-    patching.wrap(Core.ASK_WORKERS, _ask_workers)
-    patching.wrap(Core.FAULT, _on_fault)
+    patching.wrap(patch_points.ASK_WORKERS, _ask_workers)
+
+
+def manager_of(engine: EngineCore) -> PluginManager | None:
+    """None under another backend, and where there are no masks."""
+    manager = engine.structured_output_manager
+    has_masks = selection.takes_constraints(engine.vllm_config)
+    return manager if has_masks and isinstance(manager, PluginManager) else None
 
 
 def _ask_workers(stock: Callable[[EngineCore], None], engine: EngineCore) -> None:
     """vLLM calls this at start-up, once the manager is made, and again when it wakes from sleep."""
     stock(engine)
-    manager = _manager_of(engine)
+    manager = manager_of(engine)
     if manager is None or manager.is_handover_settled:
         return
     manager.is_handover_settled = True
-    config = engine.vllm_config
-    obstacles = readiness.Obstacles()
-    if selection.sends_ids(config) or selection.sends_map(config):
-        obstacles = readiness.first_of(engine.collective_rpc(readiness.obstacles_of))
-    _settle_masks(manager, obstacles.to_ids)
-    if selection.sends_map(config):
-        _settle_map(manager, obstacles.to_map)
+    report = worker_reports.combined(engine.collective_rpc(worker_reports.report_of))
+    if report.stride:
+        manager.use_stride(report.stride)
+    if selection.tolerates_faults(engine.vllm_config) and (
+        loss := installation.loss_of(features.FAULT_TOLERANCE)
+    ):
+        report = WorkerReport.of_obstacle(loss)
+    _settle_masks(manager, report.ids_obstacle)
+    if selection.sends_map(engine.vllm_config):
+        _settle_map(manager, report.map_obstacle)
 
 
 def _settle_masks(manager: PluginManager, obstacle: str | None) -> None:
     options = manager.service.options
     if options.send_masks_as == "rows":
+        manager.send_whole_rows()
         logger.info('Masks go to the workers as whole rows, as "send_masks_as" asks.')
     elif obstacle:
         manager.send_whole_rows()
         logger.warning("Masks go to the workers as whole rows, since %s.", obstacle)
     else:
+        manager.send_ids()
         size_mib = options.device_table_bytes / 2**20
         logger.info("Masks go to the workers as ids, into a table of %g MiB on each.", size_mib)
 
 
 def _settle_map(manager: PluginManager, obstacle: str | None) -> None:
+    """Drafts never change an answer, so the engine can do without the map."""
     is_guiding = manager.service.options.guide_drafts
     if obstacle is None:
         manager.send_map(with_masks=is_guiding)
         logger.info("Drafts follow the grammar.")
     elif is_guiding:
-        raise OptionError(f'Option "guide_drafts" cannot work here, since {obstacle}. Unset it.')
+        logger.warning('Option "guide_drafts" has no effect, since %s.', obstacle)
     else:
         logger.warning('The method "%s" drafts only by look-up, since %s.', DRAFT_METHOD, obstacle)
-
-
-def _on_fault(
-    stock: Callable[[EngineCoreSentinel, Exception], None],
-    sentinel: EngineCoreSentinel,
-    exc: Exception,
-) -> None:
-    if manager := _manager_of(sentinel.engine):
-        manager.resend_masks()
-    stock(sentinel, exc)
-
-
-def _manager_of(engine: EngineCore) -> PluginManager | None:
-    """None under another backend, and without a tokenizer, where there are no masks."""
-    manager = engine.structured_output_manager
-    has_tokenizer = not engine.vllm_config.model_config.skip_tokenizer_init
-    return manager if has_tokenizer and isinstance(manager, PluginManager) else None

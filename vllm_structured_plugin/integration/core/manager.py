@@ -10,20 +10,19 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
-from vllm.v1.structured_output.utils import strip_speculative_padding
 
 from vllm_structured_plugin.compile.parcel import Parcel
 from vllm_structured_plugin.config import BACKEND
 from vllm_structured_plugin.decoding import answer_room
 from vllm_structured_plugin.decoding.buffers import Buffers
-from vllm_structured_plugin.decoding.cursor import Cursor, Unconstrained
+from vllm_structured_plugin.decoding.cursor import Cursor, Unconstrained, without_padding
 from vllm_structured_plugin.decoding.families import Family
 from vllm_structured_plugin.decoding.fill import Filler, Step
 from vllm_structured_plugin.decoding.loops.breaker import Breaker
@@ -32,13 +31,14 @@ from vllm_structured_plugin.decoding.table_cursor import TableCursor
 from vllm_structured_plugin.device.step import MaskStep
 from vllm_structured_plugin.drafts.mapper import Mapper, Output
 from vllm_structured_plugin.errors import OptionError, RefusalError
-from vllm_structured_plugin.integration.core import reasoning
+from vllm_structured_plugin.integration.compat import versions
+from vllm_structured_plugin.integration.core import reasoning, sampler_bans, thinking_budget
 from vllm_structured_plugin.integration.core.backend import PluginBackend
 from vllm_structured_plugin.integration.core.constrained_request import (
     ConstrainedRequest,
     constrained,
 )
-from vllm_structured_plugin.integration.shared import messages, submission
+from vllm_structured_plugin.integration.shared import messages, selection, submission
 from vllm_structured_plugin.integration.shared.params import constraint_if_readable
 from vllm_structured_plugin.integration.shared.request_log import RequestLog
 from vllm_structured_plugin.integration.shared.submission import Submission, token_budget
@@ -55,16 +55,17 @@ _PACKAGES = ("vllm-structured-plugin", "vllm", "llguidance", "xgrammar")
 
 
 class PluginManager(StructuredOutputManager):
-    def __init__(self, vllm_config: VllmConfig) -> None:
-        super().__init__(vllm_config)
+    def __init__(self, vllm_config: VllmConfig, *args: object, **kwargs: object) -> None:
+        super().__init__(vllm_config, *args, **kwargs)
         model_config = vllm_config.model_config
-        if model_config.skip_tokenizer_init:
+        if not selection.takes_constraints(vllm_config):
             return  # the front end refuses every constraint
         self._backend = PluginBackend(vllm_config, self.tokenizer, model_config.get_vocab_size())
         self.backends[BACKEND] = self._backend
         self.service = self._backend.service
         self.service.compiler.loads_templates = True
         self._between_turns = Unconstrained(self.service.vocabulary)
+        self._masked = sampler_bans.MaskedTokens(model_config, self.service.vocabulary)
         self._reported_generation = self.service.table.generation
         self._reported_device_clears = 0
         self._reported_map_clears = 0
@@ -72,25 +73,29 @@ class PluginManager(StructuredOutputManager):
         # Then each rank runs a scheduler. They must agree, which their clocks would not.
         if not self._use_async_grammar_compilation:
             self.service.compiler.library_limit = None
-        self._filler = Filler(
-            self.service.table,
-            vllm_config.scheduler_config.max_num_seqs,
-            vllm_config.num_speculative_tokens,
-            self.service.options.device_table_bytes,
-        )
+        self._filler = self._new_filler(versions.verified_drafts(vllm_config))
         self.is_handover_settled = False  # see `handover.py`
         self._mapper: Mapper | None = None  # if the workers draft by the map
-        self._buffers: Buffers | None = None  # if the workers are sent whole rows
-        if self.service.options.send_masks_as == "rows":
-            self.send_whole_rows()
-        versions = ", ".join(f"{name} {version(name)}" for name in _PACKAGES)
-        logger.info("Structured output backend %s is active (%s).", BACKEND, versions)
+        # Workers get whole rows until they have said that they can take ids. A manager that has
+        # no workers, as in a benchmark, has nobody to write rows out for.
+        has_workers = vllm_config.cache_config.num_gpu_blocks is not None
+        self._sends_ids = self.service.options.send_masks_as == "ids" and not has_workers
+        packages = ", ".join(f"{name} {version(name)}" for name in _PACKAGES)
+        logger.info("Structured output backend %s is active (%s).", BACKEND, packages)
+
+    def use_stride(self, stride: int) -> None:
+        """Fill this many rows for each request. Call it before the first step."""
+        if stride != self._filler.stride:
+            self._filler = self._new_filler(drafts=stride - 1)
+
+    def send_ids(self) -> None:
+        """From now on. Every worker that samples must have a table of masks."""
+        self._sends_ids = True
 
     def send_whole_rows(self) -> None:
         """From now on. The workers then need no table."""
-        if self._buffers is None:
-            most_rows = self.vllm_config.scheduler_config.max_num_seqs * self._filler.stride
-            self._buffers = Buffers(most_rows, self.service.vocabulary.words)
+        self._sends_ids = False
+        _ = self._row_buffers  # so that no step waits for them to be made
 
     def send_map(self, *, with_masks: bool = False) -> None:
         """From now on. A draft model needs the masks of its places too."""
@@ -133,7 +138,7 @@ class PluginManager(StructuredOutputManager):
         ours = constrained(request)
         if ours is None:  # the drafts are from a turn that has ended
             return []
-        return ours.trim_drafts(request, strip_speculative_padding(spec_tokens))
+        return ours.trim_drafts(request, without_padding(spec_tokens))
 
     def grammar_bitmask(  # type: ignore[override]  # the scheduler only passes the result on
         self,
@@ -174,7 +179,7 @@ class PluginManager(StructuredOutputManager):
             map_step = self._mapper.step(_outputs(requests, structured_output_request_ids))
 
         filled = self._filler.mirror.end_step()
-        masks = filled if self._buffers is None else self._buffers.rows_of(filled)
+        masks = filled if self._sends_ids else self._row_buffers.rows_of(filled)
         sent_bytes = masks.nbytes + (map_step.nbytes if map_step else 0)
         self._report_step(time.perf_counter() - started, len(filled.ids), sent_bytes)
         return messages.MasksAndMap(masks, map_step) if map_step else masks
@@ -185,6 +190,16 @@ class PluginManager(StructuredOutputManager):
         ours = constrained(request)
         assert ours is not None, "the scheduler runs a request only once its grammar is ready"
         return ours.accept(request, new_token_ids)
+
+    def _new_filler(self, drafts: int) -> Filler:
+        most_requests = self.vllm_config.scheduler_config.max_num_seqs
+        table_bytes = self.service.options.device_table_bytes
+        return Filler(self.service.table, most_requests, drafts, table_bytes)
+
+    @cached_property
+    def _row_buffers(self) -> Buffers:
+        most_rows = self.vllm_config.scheduler_config.max_num_seqs * self._filler.stride
+        return Buffers(most_rows, self.service.vocabulary.words)
 
     def _admit(
         self, request: Request, parcel: Parcel | None, ready: Future[StructuredOutputGrammar]
@@ -246,8 +261,19 @@ class PluginManager(StructuredOutputManager):
         breaker = None
         if submitted.options.end_loops and isinstance(cursor, TableCursor):
             breaker = Breaker(cursor, _thresholds(params))
+        thinking = thinking_budget.of_request(self, request, cursor, submitted.constraint, phase)
+        is_narrowed = bool(phase or thinking or breaker) or budget is not None
+        # Only such a row can hold nothing but special tokens, or long ones.
+        has_sparse_rows = is_narrowed or not isinstance(cursor, TableCursor)
         return ConstrainedRequest(
-            cursor, params, service.stats, phase, breaker, has_budget=budget is not None
+            cursor,
+            params,
+            service.stats,
+            reasoning=phase,
+            thinking_budget=thinking,
+            breaker=breaker,
+            bans=sampler_bans.take_over(params, cursor, self._masked, has_sparse_rows),
+            has_budget=budget is not None,
         )
 
     def _family_of(self, request: Request) -> Family | None:
@@ -277,7 +303,7 @@ class PluginManager(StructuredOutputManager):
             stats.count("mask_table_clears", clears)
             self._reported_generation += clears
         device_clears = self._filler.mirror.clears - self._reported_device_clears
-        if device_clears and self._buffers is None:
+        if device_clears and self._sends_ids:
             stats.count("device_table_clears", device_clears)
             self._reported_device_clears += device_clears
         if self._mapper and self._mapper.clears > self._reported_map_clears:

@@ -8,12 +8,11 @@ request: the masks that follow allow only the marker that closes reasoning.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from vllm.v1.structured_output import ConstraintBounds, StructuredOutputManager
-from vllm.v1.structured_output.utils import strip_speculative_padding
+from vllm.v1.token_buffer import TokenIdsView
 
-from vllm_structured_plugin.decoding.cursor import Cursor
+from vllm_structured_plugin.decoding.cursor import Cursor, without_padding
 from vllm_structured_plugin.decoding.fill import ReasoningPlan
 from vllm_structured_plugin.decoding.mirror import RequestRows
 from vllm_structured_plugin.errors import MatchError
@@ -30,6 +29,7 @@ from vllm_structured_plugin.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from vllm.v1.request import Request
+    from vllm.v1.structured_output import StructuredOutputManager
     from vllm.v1.structured_output.request import StructuredOutputRequest
 
 _NO_ANSWER = "The model ended before its answer began"
@@ -40,8 +40,16 @@ _NOT_OPENED = (
 )
 _NOT_CLOSED = f"{_NO_ANSWER}, and the reasoning parser did not take its own end marker."
 
+
+class _Bounds(NamedTuple):
+    """Where the answer begins among some tokens. Both are past their end if it does not."""
+
+    first_fed: int  # the first token that the constraint sees
+    first_masked: int  # the first that it masks, which is later if that token ends reasoning
+
+
 # The first token is the answer's, though its row also allowed the markers.
-_SKIPPED = ConstraintBounds(grammar_start=0, constraint_start=1)
+_SKIPPED = _Bounds(first_fed=0, first_masked=1)
 
 
 def begin(
@@ -68,7 +76,8 @@ def _read_prompt(
     parser = manager._get_reasoner(request)
     assert parser is not None, "the manager has a parser class"
     prompt = request.prompt_token_ids or ()
-    is_reasoning = manager._get_constraint_bounds(request, ()).constraint_start > 0
+    is_told_so = _structured(request).reasoning_ended is False
+    is_reasoning = is_told_so or not parser.is_reasoning_end(prompt)
     if ends := markers_of(parser).ends:
         stand_in = EndsByText(parser, ends, vocabulary)
         _structured(request).reasoner = stand_in  # type: ignore[assignment]  # has what vLLM calls
@@ -83,11 +92,12 @@ class ReasoningPhase:
         self.answer_tokens: int | None = None  # what `finish_within_budget` keeps for the answer
         self.was_cut = False  # for their sake
         self._manager = manager
-        self._markers = markers
+        self.markers = markers
         self._cursor = cursor
-        tokens = markers.in_tokens(manager.tokenizer)
+        tokens = markers.in_tokens(manager.tokenizer, cursor.vocabulary)
         self.marker_tokens = tokens
         self._closer = tokens.closer
+        self._false_end = tokens.false_end
         self._forced = tokens.forced  # the tokens that must come next
         self._is_closing = False  # whether those are the closer's
         self._first_markers = tokens.first  # until the first token
@@ -118,6 +128,8 @@ class ReasoningPhase:
             if isinstance(parser, EndsByText):
                 for token in parser.overshooting(request.all_token_ids, rows.drafts[:position]):
                     set_bit(rows.edit(position), token, False)
+            if self._false_end:
+                self._forbid_false_end(request, rows, position)
             if is_early_end(draft, cursor):
                 forced = self._closer
 
@@ -126,7 +138,7 @@ class ReasoningPhase:
         bounds = guarded(self._cursor, self._bounds, request, tokens, are_committed=True)
         if bounds is None:
             return False
-        first_fed = bounds.grammar_start
+        first_fed = bounds.first_fed
         self._first_markers = []
         for count, token in enumerate(tokens[:first_fed], 1):
             if not self._take(request, token, ends_reasoning=count == first_fed):
@@ -137,18 +149,37 @@ class ReasoningPhase:
         _structured(request).reasoning_ended = True
         return self._cursor.accept(tokens[first_fed:])
 
+    def _forbid_false_end(self, request: Request, rows: RequestRows, position: int) -> None:
+        *head, last = self._false_end
+        latest = [*request.all_token_ids[-len(head) :], *rows.drafts[:position]]
+        if latest[-len(head) :] == head:
+            set_bit(rows.edit(position), last, False)
+
     def _plan(self, request: Request, drafts: Sequence[int]) -> ReasoningPlan:
-        bounds = self._bounds(request, strip_speculative_padding(list(drafts)))
+        bounds = self._bounds(request, without_padding(drafts))
         forbidden = self._manager._masked_reasoning_ends(request)
-        return ReasoningPlan(bounds.grammar_start, bounds.constraint_start, forbidden)
+        return ReasoningPlan(bounds.first_fed, bounds.first_masked, forbidden)
 
     def _bounds(
         self, request: Request, tokens: Sequence[int], *, are_committed: bool = False
-    ) -> ConstraintBounds:
-        """Of these tokens, the first that the constraint sees, and the first that it masks."""
+    ) -> _Bounds:
+        """Ask the parser about one token at a time, as it is asked when they are sampled.
+
+        Given several at once, it may miss an end that it would then report, as Kimi K3's does.
+        """
         if self._first_markers and tokens and tokens[0] not in self._first_markers:
             return _SKIPPED
-        return self._manager._get_constraint_bounds(request, tokens, are_committed)
+        parser = _structured(request).reasoner
+        assert parser is not None, "`begin` has set it up"
+        for index, token in enumerate(tokens):
+            end = parser.find_reasoning_end([token])
+            if end is None:  # it takes the tokens before this one to tell
+                so_far = _sequence(request, tokens, index + 1, are_committed=are_committed)
+                if parser.is_reasoning_end_streaming(so_far, (token,)):
+                    return _Bounds(index + 1, index + 1)
+            elif end.offset == 0:
+                return _Bounds(index if end.implicit else index + 1, index + 1)
+        return _Bounds(len(tokens) + 1, len(tokens) + 1)
 
     def _take(self, request: Request, token: int, *, ends_reasoning: bool) -> bool:
         """Follow one token of reasoning, by the same rules that `narrow` masked it by."""
@@ -176,13 +207,23 @@ class ReasoningPhase:
         cursor = self._cursor
         if not self._closer:
             cursor.fail(_NO_CLOSER)
-        elif self._markers.needs_opener:
+        elif self.markers.needs_opener:
             # The latest token is left out, as it may be a closer that the budget has forced.
             text = text_of(request.all_token_ids[:-1], cursor.vocabulary)
-            if not self._markers.is_open(text):
+            if not self.markers.is_open(text):
                 cursor.fail(_NOT_OPENED)
         self._forced = self._closer
         self._is_closing = True
+
+
+def _sequence(
+    request: Request, tokens: Sequence[int], count: int, *, are_committed: bool
+) -> Sequence[int]:
+    """Return the request's tokens up to the first `count` of these, without copying them."""
+    view = TokenIdsView(request._all_token_ids, () if are_committed else tokens)
+    for _ in tokens[count:]:
+        view.pop()
+    return view
 
 
 def is_early_end(token: int, cursor: Cursor) -> bool:

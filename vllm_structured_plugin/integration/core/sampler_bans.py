@@ -1,4 +1,4 @@
-"""Reads from a request's parameters what vLLM's sampler will ban."""
+"""Reads what vLLM's sampler will ban, by a request's parameters and the server's settings."""
 
 from __future__ import annotations
 
@@ -10,13 +10,32 @@ import numpy as np
 from vllm_structured_plugin.decoding.bans import Bans
 from vllm_structured_plugin.decoding.cursor import Cursor
 from vllm_structured_plugin.table.bits import ALL_ALLOWED, allow_only, set_bit
+from vllm_structured_plugin.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
+    from vllm.config import ModelConfig
     from vllm.sampling_params import SamplingParams
 
 
-def take_over(params: SamplingParams, cursor: Cursor) -> Bans | None:
-    """The request's bans, if it has any. One of them is taken out of the parameters."""
+class MaskedTokens:
+    """The tokens that `--masked-token-ids` bans for the whole server."""
+
+    def __init__(self, model_config: ModelConfig, vocabulary: Vocabulary) -> None:
+        self.tokens = frozenset(model_config.masked_token_ids or ())
+        self.permitted = np.full(vocabulary.words, ALL_ALLOWED, np.int32)
+        for token in self.tokens:
+            set_bit(self.permitted, token, False)
+        self._has_byte_token = not self.tokens.isdisjoint(vocabulary.byte_tokens.values())
+
+    def may_empty_a_usual_row(self, cursor: Cursor) -> bool:
+        """A row that allows a long token also allows the token of its first byte."""
+        return self._has_byte_token or not self.tokens.isdisjoint(cursor.ends)
+
+
+def take_over(
+    params: SamplingParams, cursor: Cursor, masked: MaskedTokens, has_sparse_rows: bool
+) -> Bans | None:
+    """Return the request's bans, if any could matter. One is taken out of the parameters."""
     special_ends = cursor.ends & cursor.vocabulary.special
     ordinary_ends: frozenset[int] = frozenset()
     if params.min_tokens and special_ends:
@@ -30,12 +49,16 @@ def take_over(params: SamplingParams, cursor: Cursor) -> Bans | None:
         "min_tokens": ordinary_ends,
     }
     names = [name for name, value in settings.items() if value]
+    # Bans take a request off the quick path, which a server's setting should not do to them all.
+    if masked.tokens and (names or has_sparse_rows or masked.may_empty_a_usual_row(cursor)):
+        names.append("the server's masked_token_ids")
     if not names:
         return None
 
     permitted = np.full(cursor.vocabulary.words, ALL_ALLOWED, np.int32)
     if params.allowed_token_ids:
         allow_only(permitted, params.allowed_token_ids)
+    permitted &= masked.permitted
     for token in impossible:
         set_bit(permitted, token, False)
     return Bans(

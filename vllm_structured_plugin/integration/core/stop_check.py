@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from vllm.v1.request import Request
 
+from vllm_structured_plugin.integration.compat import patch_points, patching
 from vllm_structured_plugin.integration.core.constrained_request import StopCheck, constrained
-from vllm_structured_plugin.integration.shared import patching
-from vllm_structured_plugin.integration.shared.patch_points import Core
 
 
 def install() -> None:
-    patching.wrap(Core.CHECK_STOP, _check_stop)
+    patching.wrap(patch_points.CHECK_STOP, _check_stop)
 
 
 def _check_stop(stock: StopCheck, request: Request, max_model_len: int) -> bool:

@@ -9,27 +9,23 @@ from typing import TYPE_CHECKING
 from vllm.v1.request import RequestStatus
 from vllm.v1.structured_output.request import StructuredOutputRequest
 
+from vllm_structured_plugin.integration.compat import patch_points, patching
 from vllm_structured_plugin.integration.core.manager import PluginManager
-from vllm_structured_plugin.integration.shared import patching
-from vllm_structured_plugin.integration.shared.patch_points import Core
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.scheduler import Scheduler
-    from vllm.v1.request import Request, StreamingUpdate
+    from vllm.v1.request import Request
 
 
 def install() -> None:
-    patching.wrap(Core.NEXT_TURN, _next_turn)
-    patching.wrap(Core.UNBLOCK, _unblock)
+    patching.wrap(patch_points.NEXT_TURN, _next_turn)
+    patching.wrap(patch_points.UNBLOCK, _unblock)
 
 
 def _next_turn(
-    stock: Callable[[Scheduler, Request, StreamingUpdate], bool],
-    scheduler: Scheduler,
-    session: Request,
-    update: StreamingUpdate,
+    stock: Callable[[Scheduler, Request], bool], scheduler: Scheduler, session: Request
 ) -> bool:
-    if not stock(scheduler, session, update):
+    if not stock(scheduler, session):
         return False
     manager = scheduler.structured_output_manager
     if not isinstance(manager, PluginManager):

@@ -1,5 +1,7 @@
 """The worker: vLLM's CPU worker, which drives the GPU model runner."""
 
+from functools import partial
+
 # First, because it swaps CUDA streams, events and pinned memory for stand-ins.
 from vllm.v1.worker.cpu_worker import CPUWorker  # isort: skip
 
@@ -30,6 +32,10 @@ class InterpretedWorker(CPUWorker):
         wide_blocks.install(vllm_config.model_config.get_vocab_size())
         # Selects vLLM's torch top-k/top-p; the Triton one is slow to interpret.
         topk_topp_sampler.HAS_TRITON = False  # type: ignore[attr-defined]  # its imported copy
+        # On x86, vLLM 0.36 would then call a compiled kernel, which its CUDA wheel lacks.
+        vars(topk_topp_sampler)["apply_top_k_top_p_cpu"] = partial(
+            topk_topp_sampler.apply_top_k_top_p_pytorch, allow_cpu_sync=True
+        )
 
     def determine_available_memory(self) -> int:
         size = self.cache_config.kv_cache_memory_bytes

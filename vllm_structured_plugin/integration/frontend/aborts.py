@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING
 from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.v1.engine.output_processor import RequestOutputCollector
 
-from vllm_structured_plugin.integration.shared import patching
-from vllm_structured_plugin.integration.shared.patch_points import FrontEnd
+from vllm_structured_plugin.integration.compat import patch_points, patching
 
 if TYPE_CHECKING:
     from vllm.sampling_params import SamplingParams
@@ -22,7 +21,7 @@ _waiting: dict[tuple[AsyncLLM, str], set[asyncio.Timeout]] = {}
 
 
 def install() -> None:
-    patching.wrap(FrontEnd.ABORT, _abort)
+    patching.wrap(patch_points.ABORT, _abort)
 
 
 @asynccontextmanager
@@ -51,10 +50,10 @@ def outputs(request_id: str, prompt: list[int], params: SamplingParams) -> Reque
 
 
 def _abort(
-    stock: Callable[[AsyncLLM, list[str], bool], Awaitable[None]],
+    stock: Callable[[AsyncLLM, list[str], bool | None], Awaitable[None]],
     engine: AsyncLLM,
     request_id: str | Iterable[str],
-    internal: bool = False,
+    internal: bool | None,
 ) -> Awaitable[None]:
     request_ids = [request_id] if isinstance(request_id, str) else list(request_id)
     if not internal:  # a request gets its internal id later

@@ -3,7 +3,7 @@
 A request passes up to four of our patches. The first makes its admission, and hands it on:
 
 1. `routes`, for a stream over HTTP, runs the checks before the first byte of the answer.
-2. `inputs`, in `AsyncLLM.add_request`, waits for the compile off the event loop.
+2. `async_engine`, in `AsyncLLM.add_request`, waits for the compile off the event loop.
 3. `inputs`, in `InputProcessor.process_inputs`, runs the checks, accepts the request, and adds what
    was compiled for the engine.
 4. `validation`, inside that, is told that the constraint is compiled already.
@@ -17,7 +17,7 @@ import asyncio
 import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from vllm_structured_plugin.compile import parcel
 from vllm_structured_plugin.compile.compiled import Compiled
@@ -143,6 +143,10 @@ class Admission:
                 raise refusal("unsupported", reason)
             if options.loop_ending is LoopEnding.REQUIRED:
                 raise refusal("unsupported", '"end_loops" does not work with beam search.')
+
+    def refuse(self, reason: str) -> NoReturn:
+        with self._reporting():
+            raise refusal("unsupported", reason)
 
     def accept(self) -> None:
         """The request will run: tell the operator what of its constraint is not enforced."""

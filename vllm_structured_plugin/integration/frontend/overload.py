@@ -11,8 +11,7 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from typing import TYPE_CHECKING
 
-from vllm_structured_plugin.integration.shared import patching
-from vllm_structured_plugin.integration.shared.patch_points import FrontEnd
+from vllm_structured_plugin.integration.compat import patch_points, patching
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
@@ -32,7 +31,7 @@ _exchange: ContextVar[_Exchange | None] = ContextVar("exchange", default=None)
 
 
 def install() -> None:
-    patching.wrap(FrontEnd.APP, _add_middleware)
+    patching.wrap(patch_points.APP, _add_middleware)
 
 
 def client_can_retry() -> bool:

@@ -23,15 +23,6 @@ class Hints(NamedTuple):
     has_ended: bool | None = None
     parser_arguments: Mapping[str, object] | None = None
 
-    @classmethod
-    def among(cls, arguments: Mapping[str, object]) -> Hints:
-        has_ended = arguments.get("reasoning_ended")
-        parser_arguments = arguments.get("reasoning_parser_kwargs")
-        return cls(
-            has_ended if isinstance(has_ended, bool) else None,
-            parser_arguments if isinstance(parser_arguments, Mapping) else None,
-        )
-
 
 def tokens_needed(
     processor: InputProcessor, prompt: Sequence[int], hints: Hints, vocabulary: Vocabulary
@@ -48,4 +39,4 @@ def tokens_needed(
         markers = at_start(parser, prompt, vocabulary, is_reasoning=is_reasoning)
     except Exception:  # the engine meets the same, and ends the request with the reason
         return 0
-    return markers.in_tokens(tokenizer).shortest_reasoning() if markers else 0
+    return markers.in_tokens(tokenizer, vocabulary).shortest_reasoning() if markers else 0

@@ -16,9 +16,9 @@ from vllm.exceptions import GracefulHTTPError, VLLMValidationError
 
 from vllm_structured_plugin.config import BACKEND
 from vllm_structured_plugin.errors import OptionError, RefusalError
+from vllm_structured_plugin.integration.compat import patch_points, patching
 from vllm_structured_plugin.integration.frontend import overload
-from vllm_structured_plugin.integration.shared import patching, selection
-from vllm_structured_plugin.integration.shared.patch_points import FrontEnd
+from vllm_structured_plugin.integration.shared import selection
 from vllm_structured_plugin.integration.shared.submission import submit
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ def for_vllm(error: RefusalError | OptionError) -> RefusedRequestError | BusySer
 
 
 def install() -> None:
-    patching.wrap(FrontEnd.VALIDATION, _validate)
+    patching.wrap(patch_points.VALIDATION, _validate)
 
 
 @contextmanager

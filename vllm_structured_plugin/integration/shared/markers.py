@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
@@ -19,6 +20,7 @@ class MarkerTokens(NamedTuple):
     forced: list[int]  # what the output must begin with
     first: list[int]  # for a model that may skip reasoning: the first tokens that do not skip it
     closer: list[int]
+    false_end: list[int]
 
     def shortest_reasoning(self) -> int:
         """In tokens. Raises RefusalError."""
@@ -33,6 +35,7 @@ class Markers(NamedTuple):
     opener: str | None = None
     closer: str | None = None  # what is written to end reasoning
     ends: tuple[str, ...] = ()  # the answer follows each, though the parser does not report it
+    false_end: str | None = None  # after it, the parser would give the reasoning as the answer
     needs_opener: bool = False  # without it, the parser gives the client the text as content
     only_if_asked: bool = False  # the model reasons if the prompt quotes the opener
     may_skip: bool = False  # an output that does not begin with a marker is the answer
@@ -43,13 +46,14 @@ class Markers(NamedTuple):
             return True
         return text.rfind(self.opener.encode()) > text.rfind(self.closer.encode())
 
-    def in_tokens(self, tokenizer: TokenizerLike) -> MarkerTokens:
-        opener = _encode(self.opener, tokenizer)
-        closer = _encode(self.closer, tokenizer)
+    def in_tokens(self, tokenizer: TokenizerLike, vocabulary: Vocabulary) -> MarkerTokens:
+        opener = encode(self.opener, tokenizer, vocabulary)
+        closer = encode(self.closer, tokenizer, vocabulary)
         # Granite's parser sees no reasoning without its opener.
         forced = opener if self.only_if_asked else []
         can_skip = self.may_skip and len(opener) == len(closer) == 1
-        return MarkerTokens(forced, opener + closer if can_skip else [], closer)
+        first = opener + closer if can_skip else []
+        return MarkerTokens(forced, first, closer, encode(self.false_end, tokenizer, vocabulary))
 
 
 _NEEDS_OPENER = Markers(needs_opener=True)
@@ -80,6 +84,7 @@ _BY_CLASS = {
     "InklingParserReasoningAdapter": Markers(
         closer="<|end_message|><|message_model|><|content_text|>", needs_opener=True
     ),
+    "KimiK3ReasoningParser": Markers(false_end="<|close|>response"),
     "MiniMaxM2AppendThinkReasoningParser": Markers(closer="</think>"),
     "BaseCohereCommandReasoningParser": _NEEDS_OPENER,
     "Gemma4ParserReasoningAdapter": _MAY_SKIP,
@@ -114,8 +119,27 @@ def at_start(
     return markers
 
 
-def _encode(marker: str | None, tokenizer: TokenizerLike) -> list[int]:
-    return list(tokenizer.encode(marker, add_special_tokens=False)) if marker else []
+def encode(marker: str | None, tokenizer: TokenizerLike, vocabulary: Vocabulary) -> list[int]:
+    """Mistral's and Ergo's tokenizers would encode the name of a control token as text."""
+    if not marker:
+        return []
+    return list(_encode(marker, tokenizer, vocabulary))
+
+
+@lru_cache(maxsize=64)
+def _encode(marker: str, tokenizer: TokenizerLike, vocabulary: Vocabulary) -> tuple[int, ...]:
+    tokens = tokenizer.encode(marker, add_special_tokens=False)
+    named = {name: token for name, token in vocabulary.special_names.items() if name in marker}
+    if not named or not vocabulary.special.isdisjoint(tokens):
+        return tuple(tokens)
+    names = "|".join(map(re.escape, sorted(named, key=len, reverse=True)))
+    tokens = []
+    for part in filter(None, re.split(f"({names})", marker)):
+        if part in named:
+            tokens.append(named[part])
+        else:
+            tokens += tokenizer.encode(part, add_special_tokens=False)
+    return tuple(tokens)
 
 
 def text_of(tokens: Iterable[int], vocabulary: Vocabulary) -> bytes:

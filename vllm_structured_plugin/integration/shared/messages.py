@@ -3,6 +3,7 @@
 | what                     | from            | to               | rides on                  |
 | ------------------------ | --------------- | ---------------- | ------------------------- |
 | a compiled constraint    | front end       | engine core      | `extra_args`              |
+| a budget for reasoning   | front end       | engine core      | `extra_args`              |
 | the stop string that hit | engine core     | front end        | an output's `stop_reason` |
 | the core's metrics       | engine core     | front end        | `SchedulerStats`          |
 | a step's masks and map   | engine core     | worker           | `GrammarOutput`           |
@@ -25,11 +26,9 @@ from vllm_structured_plugin.config import BACKEND
 from vllm_structured_plugin.decoding.stop_strings import Hit
 from vllm_structured_plugin.device.drafting.step import MapStep
 from vllm_structured_plugin.device.step import MaskStep
-from vllm_structured_plugin.stats import Report
 
 if TYPE_CHECKING:
     from vllm.sampling_params import BeamSearchParams, SamplingParams
-    from vllm.v1.metrics.stats import SchedulerStats
 
 _Attached = TypeVar("_Attached")
 
@@ -103,29 +102,6 @@ def unpack(stop_reason: int | str | None) -> StopString | None:
     return StopString(Hit(stop, later, filler), mark or stop)
 
 
-# The engine core's metrics. vLLM sends its statistics with every step, and this field of theirs
-# is a free-form dictionary.
-
-
-class EngineReport(NamedTuple):
-    report: Report
-    engine_index: int
-
-
-def put_report(stats: SchedulerStats, sent: EngineReport) -> None:
-    stats.ec_connector_stats = {**(stats.ec_connector_stats or {}), BACKEND: tuple(sent)}
-
-
-def take_report(stats: SchedulerStats) -> EngineReport | None:
-    """Leaves the statistics as vLLM made them, since its loggers read the field too."""
-    carried = stats.ec_connector_stats
-    if not carried or BACKEND not in carried:
-        return None
-    received = EngineReport(*carried.pop(BACKEND))
-    stats.ec_connector_stats = carried or None
-    return received
-
-
 # The map of drafts. It goes where vLLM would send rows, and only to workers that have said that
 # they can take it.
 
@@ -134,6 +110,23 @@ def take_report(stats: SchedulerStats) -> EngineReport | None:
 class MasksAndMap:
     masks: MaskStep | NDArray[np.int32]
     map_step: MapStep
+
+
+# A constrained request's `thinking_token_budget`, which the masks enforce in the sampler's place.
+
+_THINKING_BUDGET = f"{_PRIVATE}thinking_budget"
+
+
+def take_over_thinking_budget(params: SamplingParams) -> None:
+    budget = params.thinking_token_budget
+    if budget is not None:
+        params.extra_args = {**(params.extra_args or {}), _THINKING_BUDGET: budget}
+        params.thinking_token_budget = None
+
+
+def thinking_budget(params: SamplingParams) -> int | None:
+    budget = (params.extra_args or {}).get(_THINKING_BUDGET)
+    return budget if isinstance(budget, int) else None
 
 
 # How to show an output. vLLM copies the parameters for each of a request's `n` samples, and

@@ -6,28 +6,15 @@ publishes its own, and those that each engine core sends inside vLLM's statistic
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from enum import Flag, auto
 from functools import cache
-from typing import TYPE_CHECKING, Concatenate, NamedTuple, ParamSpec, get_args
+from typing import NamedTuple, get_args
 
 from prometheus_client import Counter, Gauge, Histogram
 
 from vllm_structured_plugin.config import BACKEND
 from vllm_structured_plugin.errors import Category
-from vllm_structured_plugin.integration.shared import messages, patching
-from vllm_structured_plugin.integration.shared.patch_points import Core, FrontEnd
 from vllm_structured_plugin.stats import Report
-
-if TYPE_CHECKING:
-    from vllm.config import ParallelConfig
-    from vllm.v1.core.sched.scheduler import Scheduler
-    from vllm.v1.engine.output_processor import OutputProcessor
-    from vllm.v1.metrics.stats import SchedulerStats
-
-    from vllm_structured_plugin.service import Service
-
-_Rest = ParamSpec("_Rest")
 
 FRONT_END = "front_end"  # the label `process` has this value, or an engine's name
 
@@ -130,19 +117,9 @@ class _Collectors(NamedTuple):
     histograms: dict[str, Histogram]
 
 
-def install_sender() -> None:
-    patching.wrap(Core.SEND_STATS, _send)
-
-
-def install_receiver() -> None:
-    patching.wrap(FrontEnd.RECEIVE_STATS, _receive)
-
-
-def start_at_zero(parallel: ParallelConfig) -> None:
+def start_at_zero(process: str) -> None:
     """A series that first appears with its first event shows no increase, and raises no alert."""
-    _create_series(_Source.FRONT_END, FRONT_END)
-    for index in _engine_indices(parallel):
-        _create_series(_Source.CORE, _engine_name(index))
+    _create_series(_Source.FRONT_END if process == FRONT_END else _Source.CORE, process)
 
 
 def publish(report: Report | None, process: str) -> None:
@@ -202,47 +179,3 @@ def _create_series(source: _Source, process: str) -> None:
 
 def _recorded_by(source: _Source, metrics: tuple[_Metric, ...]) -> list[_Metric]:
     return [metric for metric in metrics if source in metric.source]
-
-
-def _engine_indices(parallel: ParallelConfig) -> range:
-    """The engines that this front end talks to, as vLLM's engine client counts them."""
-    if parallel.data_parallel_rank_local is not None:
-        count = 1
-    elif parallel.local_engines_only:
-        count = parallel.data_parallel_size_local
-    else:
-        count = parallel.data_parallel_size
-    return range(parallel.data_parallel_index, parallel.data_parallel_index + count)
-
-
-def _engine_name(index: int) -> str:
-    return f"engine_{index}"
-
-
-def _send(
-    stock: Callable[Concatenate[Scheduler, _Rest], SchedulerStats | None],
-    scheduler: Scheduler,
-    *args: _Rest.args,
-    **kwargs: _Rest.kwargs,
-) -> SchedulerStats | None:
-    stats = stock(scheduler, *args, **kwargs)
-    # Another engine in this process may have vLLM's own manager, which has no service.
-    service: Service | None = getattr(scheduler.structured_output_manager, "service", None)
-    if stats is None or service is None:
-        return stats
-    if report := service.stats.drain():
-        engine_index = scheduler.parallel_config.data_parallel_index
-        messages.put_report(stats, messages.EngineReport(report, engine_index))
-    return stats
-
-
-def _receive(
-    stock: Callable[[OutputProcessor, SchedulerStats | None], None],
-    processor: OutputProcessor,
-    scheduler_stats: SchedulerStats | None,
-) -> None:
-    if scheduler_stats is not None:
-        received = messages.take_report(scheduler_stats)
-        if received:
-            publish(received.report, _engine_name(received.engine_index))
-    stock(processor, scheduler_stats)

@@ -7,8 +7,11 @@ import weakref
 from threading import Lock
 from typing import TYPE_CHECKING
 
+from vllm import envs
+
 from vllm_structured_plugin.config import BACKEND, DRAFT_METHOD, Options
 from vllm_structured_plugin.errors import OptionError
+from vllm_structured_plugin.integration.compat import versions
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, StructuredOutputsConfig, VllmConfig
@@ -39,18 +42,29 @@ def drafts_from_grammar(vllm_config: VllmConfig) -> bool:
     return speculation is not None and speculation.custom_method == DRAFT_METHOD
 
 
+def takes_constraints(vllm_config: VllmConfig) -> bool:
+    """Without a tokenizer, and for a model that generates no text, vLLM refuses every one."""
+    model = vllm_config.model_config
+    if not is_selected(vllm_config) or model is None:
+        return False
+    return model.runner_type == "generate" and not model.skip_tokenizer_init
+
+
 def sends_ids(vllm_config: VllmConfig) -> bool:
     """Whether its workers need a table of masks."""
-    if not is_selected(vllm_config) or vllm_config.model_config.skip_tokenizer_init:
-        return False
-    return options_of(vllm_config).send_masks_as == "ids"
+    return takes_constraints(vllm_config) and options_of(vllm_config).send_masks_as == "ids"
 
 
 def sends_map(vllm_config: VllmConfig) -> bool:
     """Whether its workers draft by the map."""
-    if not is_selected(vllm_config):
+    if not takes_constraints(vllm_config) or versions.verified_drafts(vllm_config) == 0:
         return False
     return drafts_from_grammar(vllm_config) or options_of(vllm_config).guide_drafts
+
+
+def tolerates_faults(vllm_config: VllmConfig) -> bool:
+    """If vLLM renames the setting, it is safer to assume that steps may be dropped."""
+    return getattr(vllm_config.parallel_config, "enable_fault_tolerance", True)
 
 
 def options_of(vllm_config: VllmConfig) -> Options:
@@ -62,13 +76,18 @@ def options_of(vllm_config: VllmConfig) -> Options:
 def register_engine(vllm_config: VllmConfig) -> Options:
     """Read an engine's options, and keep them for its service. Raises OptionError."""
     options = options_of(vllm_config)
-    if os.environ.get("VLLM_USE_RUST_FRONTEND", "0") != "0":
-        raise OptionError(f'"{BACKEND}" needs the Python front end. Unset VLLM_USE_RUST_FRONTEND.')
+    require_python_front_end()
     key = id(vllm_config.structured_outputs_config)
     if key not in _options:
         weakref.finalize(vllm_config.structured_outputs_config, _forget, key)
     _options[key] = options
     return options
+
+
+def require_python_front_end() -> None:
+    """Raises OptionError. Under `auto`, vLLM picks Python wherever a plugin is installed."""
+    if getattr(envs, "VLLM_USE_RUST_FRONTEND", False):
+        raise OptionError(f'"{BACKEND}" needs the Python front end. Unset VLLM_USE_RUST_FRONTEND.')
 
 
 def service(
@@ -96,8 +115,8 @@ def service(
 
 
 def front_end_service(processor: InputProcessor) -> Service | None:
-    """None under another backend, and without a tokenizer, where vLLM refuses every constraint."""
-    if not is_selected(processor.vllm_config) or processor.tokenizer is None:
+    """None under another backend, and where vLLM refuses every constraint."""
+    if not takes_constraints(processor.vllm_config) or processor.tokenizer is None:
         return None
     return service(processor.structured_outputs_config, processor.model_config, processor.tokenizer)
 

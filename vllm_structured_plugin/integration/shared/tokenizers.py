@@ -7,12 +7,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, cast
 from weakref import WeakKeyDictionary
 
-from vllm.utils.mistral import is_mistral_tokenizer
-
 from vllm_structured_plugin.errors import OptionError
+from vllm_structured_plugin.integration.compat import features, installation
 from vllm_structured_plugin.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -54,7 +53,7 @@ def vocabulary(tokenizer: TokenizerLike, logits: int) -> Vocabulary:
 
 
 def _read_vocabulary(tokenizer: TokenizerLike, logits: int) -> Vocabulary:
-    tokens = _mistral(tokenizer) if is_mistral_tokenizer(tokenizer) else _hugging_face(tokenizer)
+    tokens = _tokens_of(tokenizer)
     eos: int | None = tokenizer.eos_token_id
     if eos is None or not 0 <= eos < logits:
         raise OptionError("Structured output needs a tokenizer with an end-of-sequence token.")
@@ -64,6 +63,13 @@ def _read_vocabulary(tokenizer: TokenizerLike, logits: int) -> Vocabulary:
         eos,
         frozenset(token for token in tokens.added - tokens.special if token < logits),
     )
+
+
+def _tokens_of(tokenizer: TokenizerLike) -> _Tokens:
+    if not any(base.__name__ == "MistralTokenizer" for base in type(tokenizer).__mro__):
+        return _hugging_face(tokenizer)
+    installation.report([features.MISTRAL_TOKENIZER])  # it raises on a misfit
+    return _mistral(cast("MistralTokenizer", tokenizer))
 
 
 def _mistral(tokenizer: MistralTokenizer) -> _Tokens:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import pkgutil
 from functools import cache
 from typing import TYPE_CHECKING, Literal, cast, get_args
 
 from pydantic.dataclasses import rebuild_dataclass
 
 from vllm_structured_plugin.config import BACKEND
-from vllm_structured_plugin.integration.shared import patching
-from vllm_structured_plugin.integration.shared.patch_points import Startup
+from vllm_structured_plugin.errors import IncompatibleVllmError
+from vllm_structured_plugin.integration.compat import features, installation, patch_points
 
 if TYPE_CHECKING:
     from pydantic._internal._dataclasses import PydanticDataclass
@@ -19,13 +20,14 @@ if TYPE_CHECKING:
 @cache
 def install() -> None:
     """pydantic has compiled the class already, so its parts are changed and it is built again."""
-    patching.check(Startup.BACKEND_NAME)
-    class_path, _, validator_name = Startup.BACKEND_NAME.target.rpartition(".")
-    config_class = cast("type[PydanticDataclass]", patching.find(class_path))
+    installation.require(patch_points.BACKEND_NAME)
+    class_path, _, validator_name = patch_points.BACKEND_NAME.target.rpartition(".")
+    config_class = cast("type[PydanticDataclass]", pkgutil.resolve_name(class_path))
     field = config_class.__dataclass_fields__.get("backend")
     validator = config_class.__pydantic_decorators__.model_validators.get(validator_name)
     if not field or not get_args(field.type) or not validator:
-        raise patching.misfit("StructuredOutputsConfig no longer lists and checks its backends")
+        misfit = "StructuredOutputsConfig no longer lists and checks its backends."
+        raise IncompatibleVllmError(installation.message_about({features.BACKEND: [misfit]}))
     stock = validator.func  # which another plugin may have wrapped too
 
     def validate(self: StructuredOutputsConfig) -> object:

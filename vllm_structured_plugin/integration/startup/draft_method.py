@@ -2,34 +2,32 @@
 
 from __future__ import annotations
 
-import logging
 from typing import TYPE_CHECKING
 
 from vllm.v1.worker.gpu.spec_decode.ngram.config import NgramSpeculatorConfig
 
 from vllm_structured_plugin.config import BACKEND, DRAFT_METHOD
 from vllm_structured_plugin.errors import OptionError
-from vllm_structured_plugin.integration.shared import requirements, selection
+from vllm_structured_plugin.integration.compat import features, installation
+from vllm_structured_plugin.integration.shared import selection
 
 if TYPE_CHECKING:
     from vllm.config import SpeculativeConfig, VllmConfig
-
-logger = logging.getLogger("vllm.structured_plugin")
 
 _LONGEST_LOOKUP = 5  # as for "ngram"
 
 
 class GrammarDraftConfig(NgramSpeculatorConfig):
-    speculator_class = "vllm_structured_plugin.integration.worker.speculator.GrammarSpeculator"
+    if installation.loss_of(features.GRAMMAR_DRAFTS) is None:  # or else n-gram look-up runs alone
+        speculator_class = "vllm_structured_plugin.integration.worker.speculator.GrammarSpeculator"
 
     @classmethod
     def configure(cls, spec: SpeculativeConfig) -> None:
         if spec.model not in (None, cls.default_model(spec)):
-            logger.warning(
-                'The speculative method "%s" runs no draft model, so %r is not used. To have it '
-                'draft within the grammar, keep its own method and set the option "guide_drafts".',
-                DRAFT_METHOD,
-                spec.model,
+            raise OptionError(
+                f'The speculative method "{DRAFT_METHOD}" runs no draft model. Take "model" out of '
+                f"the speculative config. To have {spec.model!r} draft within the grammar, keep "
+                'its own method and set the option "guide_drafts".'
             )
         # One token is enough to find the rest of a name in the prompt. Longer matches still win.
         spec.prompt_lookup_min = spec.prompt_lookup_min or 1
@@ -48,4 +46,3 @@ def check(vllm_config: VllmConfig) -> None:
         )
     if vllm_config.model_config and vllm_config.model_config.skip_tokenizer_init:
         raise OptionError(f"{method} needs a tokenizer. Leave skip_tokenizer_init off.")
-    requirements.check(requirements.DRAFT_METHOD)

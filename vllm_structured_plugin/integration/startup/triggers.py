@@ -1,46 +1,59 @@
-"""The few patches that notice the backend being selected, and then install their process's.
+"""The few patches that notice the backend being selected, and then start it in their process.
 
 Every user of vLLM loads this file, so the rest of the plugin is imported only once it is needed.
 """
 
 from __future__ import annotations
 
-import sys
+import logging
 from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING, Concatenate, ParamSpec
+from typing import TYPE_CHECKING
 
 from vllm_structured_plugin.config import BACKEND, DRAFT_METHOD
 from vllm_structured_plugin.errors import OptionError
-from vllm_structured_plugin.integration.shared import near_misses, patching, requirements, selection
-from vllm_structured_plugin.integration.shared.patch_points import Startup
+from vllm_structured_plugin.integration.compat import (
+    checks,
+    features,
+    installation,
+    patch_points,
+    patching,
+)
+from vllm_structured_plugin.integration.shared import near_misses, selection
+from vllm_structured_plugin.integration.startup import processes
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
-    from vllm.renderers import BaseRenderer
-    from vllm.tokenizers import TokenizerLike
     from vllm.v1.engine.input_processor import InputProcessor
     from vllm.v1.structured_output import StructuredOutputManager
     from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-_GPU_RUNNER = "vllm.v1.worker.gpu.model_runner"
-
-_Rest = ParamSpec("_Rest")
+logger = logging.getLogger("vllm.structured_plugin")
 
 
 @cache
 def install() -> None:
-    requirements.check(requirements.STARTUP)
-    patching.wrap(Startup.CONFIG, _configure)
-    patching.wrap(Startup.RENDERER, _start_renderer)
-    patching.wrap(Startup.INPUT_PROCESSOR, _start_front_end)
-    patching.wrap(Startup.WORKER, _start_worker)
-    patching.check(Startup.MANAGER)
+    """Raises IncompatibleVllmError."""
+    installation.require(patch_points.CONFIG, patch_points.INPUT_PROCESSOR, patch_points.MANAGER)
+    patching.wrap(patch_points.CONFIG, _configure)
+    patching.wrap(patch_points.INPUT_PROCESSOR, _start_front_end)
+    installation.import_patched(patch_points.WORKER)
+    if not checks.of_patch_points([patch_points.WORKER]):
+        patching.wrap(patch_points.WORKER, _start_worker)
 
     from vllm.v1.structured_output import StructuredOutputManager
-    from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
 
     StructuredOutputManager.__new__ = _new_manager  # type: ignore[assignment]  # the patch
+    _offer_draft_method()
+
+
+def _offer_draft_method() -> None:
+    """vLLM refuses a method that it does not know before any patch of ours could say why."""
+    if loss := installation.loss_of(features.DRAFT_METHOD):
+        logger.warning('The speculative method "%s" is not offered, since %s.', DRAFT_METHOD, loss)
+        return
+    from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
+
     register_speculative_method(DRAFT_METHOD, f"{__package__}.draft_method.GrammarDraftConfig")
 
 
@@ -49,65 +62,44 @@ def _configure(stock: Callable[[VllmConfig], None], config: VllmConfig) -> None:
     is_selected = selection.is_selected(config)
     near_misses.check_config(config.additional_config, is_selected=is_selected)
     if is_selected:
-        from vllm_structured_plugin.integration.frontend import validation
-
-        options = selection.register_engine(config)
-        validation.install()
-        if options.guide_drafts:
-            from vllm_structured_plugin.integration.startup import guided_drafts
-
-            guided_drafts.check(config)
+        processes.note_config(config)
+        if selection.options_of(config).guide_drafts:
+            _check_guided_drafts(config)
     if selection.drafts_from_grammar(config):
         from vllm_structured_plugin.integration.startup import draft_method
 
         draft_method.check(config)
 
 
-def _start_renderer(
-    stock: Callable[[BaseRenderer[TokenizerLike], VllmConfig, TokenizerLike | None], None],
-    renderer: BaseRenderer[TokenizerLike],
-    config: VllmConfig,
-    tokenizer: TokenizerLike | None,
-) -> None:
-    """Every front end has a renderer. `vllm launch render` has no engine or input processor."""
-    if selection.is_selected(config):
-        _patch_rendering()
-    stock(renderer, config, tokenizer)
+def _check_guided_drafts(config: VllmConfig) -> None:
+    if installation.loss_of(features.GUIDED_DRAFTS) is None:
+        from vllm_structured_plugin.integration.startup import guided_drafts
 
-
-@cache
-def _patch_rendering() -> None:
-    from vllm_structured_plugin.integration.frontend import stop_reasons, tool_calls
-
-    stop_reasons.install_derenderer()
-    tool_calls.install()
+        guided_drafts.check(config)
 
 
 def _start_front_end(
-    stock: Callable[Concatenate[InputProcessor, VllmConfig, _Rest], None],
+    stock: Callable[[InputProcessor, VllmConfig], None],
     processor: InputProcessor,
     vllm_config: VllmConfig,
-    *args: _Rest.args,
-    **kwargs: _Rest.kwargs,
 ) -> None:
     if not selection.is_selected(vllm_config):
-        stock(processor, vllm_config, *args, **kwargs)
+        stock(processor, vllm_config)
         return
+    # The config may have been made in another process. The constructor binds `process_inputs`.
+    processes.start_front_end(vllm_config)
+    stock(processor, vllm_config)
+
     from vllm_structured_plugin.integration.frontend import inputs
 
-    inputs.install()  # first, since the constructor binds `process_inputs` for raw prompts
-    stock(processor, vllm_config, *args, **kwargs)
     inputs.start(processor)
 
 
 def _start_worker(stock: Callable[[WorkerWrapperBase], None], wrapper: WorkerWrapperBase) -> None:
     stock(wrapper)
-    # The worker has made its model runner. On another platform the GPU's might not even load.
-    config = wrapper.vllm_config
-    if _GPU_RUNNER in sys.modules and (selection.sends_ids(config) or selection.sends_map(config)):
-        from vllm_structured_plugin.integration.worker import runner
-
-        runner.install()
+    config: VllmConfig | None = getattr(wrapper, "vllm_config", None)  # this runs for any backend
+    if config is not None and selection.is_selected(config):
+        processes.start_worker(config)
 
 
 def _new_manager(
@@ -119,10 +111,10 @@ def _new_manager(
     """`cls` may be another plugin's subclass, with any arguments. A copy is made with none."""
     if vllm_config is None or not selection.is_selected(vllm_config):
         return object.__new__(cls)
-    from vllm_structured_plugin.integration.core import patches
+    processes.start_core(vllm_config)
+
     from vllm_structured_plugin.integration.core.manager import PluginManager
 
-    patches.install()
     if issubclass(cls, PluginManager):
         return object.__new__(cls)
     if issubclass(PluginManager, cls):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -11,8 +11,8 @@ from vllm.v1.worker.gpu.structured_outputs import StructuredOutputsWorker
 
 from vllm_structured_plugin.device import check
 from vllm_structured_plugin.device.step import MaskStep
-from vllm_structured_plugin.device.table import DeviceTable, Sizes
-from vllm_structured_plugin.integration.shared import selection
+from vllm_structured_plugin.device.table import DeviceTable
+from vllm_structured_plugin.integration.worker.sizes import batch_indices, logit_dtypes, sizes_of
 
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu.input_batch import InputBatch
@@ -26,9 +26,9 @@ class _Ids(np.ndarray[tuple[int, int], np.dtype[np.int32]]):
 class TableWorker(StructuredOutputsWorker):
     """Whole rows still go to vLLM's kernel: in its warm-up, or if another rank has no table."""
 
-    def __init__(self, sizes: Sizes, device: torch.device) -> None:
-        super().__init__(sizes.rows, sizes.tokens, device, sizes.rows_per_request)
-        self.table = DeviceTable(sizes, device, own_rows=self.grammar_bitmask)
+    def __init__(self, stock: StructuredOutputsWorker, table: DeviceTable) -> None:
+        vars(self).update(vars(stock))  # its constructor differs from version to version
+        self.table = table
 
     def apply_grammar_bitmask(
         self,
@@ -51,42 +51,24 @@ def add_table(runner: GPUModelRunner) -> str | None:
     if type(stock) is not StructuredOutputsWorker:
         return f"{type(stock).__name__} applies the masks"
     try:
-        worker = TableWorker(sizes_of(runner), runner.device)
+        table = DeviceTable(sizes_of(runner), runner.device)
     except RuntimeError as error:
         return f"the table could not be allocated: {error}"
     for dtype in logit_dtypes(runner):
-        if fault := check.fault(worker.table, dtype):
+        if fault := check.fault(table, dtype):
             return f"the kernel failed its check on {runner.device}: {fault}"
-    runner.structured_outputs_worker = worker
+    runner.structured_outputs_worker = TableWorker(stock, table)
     return None
+
+
+def table_of(runner: GPUModelRunner) -> DeviceTable | None:
+    worker = runner.structured_outputs_worker
+    return worker.table if isinstance(worker, TableWorker) else None
 
 
 def receive(runner: GPUModelRunner, step: MaskStep) -> NDArray[np.int32]:
     """Install the step's new masks. What is left of it can take the way of whole rows."""
-    worker = runner.structured_outputs_worker
-    assert isinstance(worker, TableWorker), "ids are sent only if every rank has a table"
-    worker.table.install(step)
+    table = table_of(runner)
+    assert table is not None, "ids are sent only if every rank has a table"
+    table.install(step)
     return step.ids.reshape(-1, 1).view(_Ids)
-
-
-def sizes_of(runner: GPUModelRunner) -> Sizes:
-    assert runner.structured_outputs_worker is not None, "this rank does not sample"
-    config = runner.vllm_config
-    return Sizes(
-        table_bytes=selection.options_of(config).device_table_bytes,
-        tokens=runner.vocab_size,
-        requests=runner.max_num_reqs,
-        rows_per_request=runner.structured_outputs_worker.mask_stride,
-        steps_in_flight=config.max_concurrent_batches + 1,
-    )
-
-
-def logit_dtypes(runner: GPUModelRunner) -> set[torch.dtype]:
-    """Some models give their logits in float32, whatever the other two are."""
-    head_dtype = runner.vllm_config.model_config.head_dtype
-    return {cast(torch.dtype, runner.dtype), head_dtype, torch.float32}
-
-
-def batch_indices(batch: InputBatch, request_ids: list[str]) -> list[int]:
-    index_of = {request_id: index for index, request_id in enumerate(batch.req_ids)}
-    return [index_of[request_id] for request_id in request_ids]

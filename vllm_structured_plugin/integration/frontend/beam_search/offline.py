@@ -4,25 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Concatenate, ParamSpec
+from typing import TYPE_CHECKING
 
 import torch
 from vllm.v1.structured_output.backend_types import StructuredOutputBackend
 from vllm.v1.structured_output.request import get_structured_output_key
 
+from vllm_structured_plugin.integration.compat import patch_points, patching
 from vllm_structured_plugin.integration.frontend.beam_search.constraint import (
     MOST_ALLOWED_IDS,
     BeamConstraint,
     admit,
 )
-from vllm_structured_plugin.integration.shared import patching, selection
+from vllm_structured_plugin.integration.shared import selection
 from vllm_structured_plugin.integration.shared.grammar import PluginGrammar
-from vllm_structured_plugin.integration.shared.patch_points import FrontEnd
 from vllm_structured_plugin.integration.shared.request_log import RequestLog
 
 if TYPE_CHECKING:
     from vllm.entrypoints.generate.beam_search.offline import BeamSearchOfflineMixin
-    from vllm.entrypoints.generate.beam_search.utils import BeamSearchSequence
     from vllm.sampling_params import SamplingParams, StructuredOutputsParams
     from vllm.tokenizers import TokenizerLike
     from vllm.v1.structured_output.backend_types import StructuredOutputKey, StructuredOutputOptions
@@ -32,12 +31,10 @@ if TYPE_CHECKING:
     # For each beam, its next step's parameters and all the tokens allowed, or None if it is over.
     _Steps = list[tuple[SamplingParams, list[int]] | None]
 
-_Rest = ParamSpec("_Rest")
-
 
 def install() -> None:
-    patching.wrap(FrontEnd.OFFLINE_BEAM_START, _set_up)
-    patching.wrap(FrontEnd.OFFLINE_BEAM_STEP, _keep_beams_alive)
+    patching.wrap(patch_points.OFFLINE_BEAM_START, _set_up)
+    patching.wrap(patch_points.OFFLINE_BEAM_STEP, _keep_beams_alive)
 
 
 @dataclass
@@ -77,25 +74,10 @@ def _set_up(
 
 
 def _keep_beams_alive(
-    stock: Callable[
-        Concatenate[
-            BeamSearchOfflineMixin,
-            list[BeamSearchSequence],
-            SamplingParams,
-            StructuredOutputBackend,
-            _Rest,
-        ],
-        _Steps,
-    ],
-    llm: BeamSearchOfflineMixin,
-    beams: list[BeamSearchSequence],
-    base_params: SamplingParams,
-    backend: StructuredOutputBackend,
-    *args: _Rest.args,
-    **kwargs: _Rest.kwargs,
+    stock: Callable[[StructuredOutputBackend], _Steps], backend: StructuredOutputBackend
 ) -> _Steps:
     """vLLM leaves a step free if it allows too many tokens, and then drops what is forbidden."""
-    steps = stock(llm, beams, base_params, backend, *args, **kwargs)
+    steps = stock(backend)
     if isinstance(backend, _SearchBackend):
         for step in steps:
             if step is not None:

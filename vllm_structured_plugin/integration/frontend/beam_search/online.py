@@ -5,26 +5,29 @@ from __future__ import annotations
 import asyncio
 import copy
 from collections.abc import AsyncGenerator, Callable
+from functools import partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar, cast
 
 import numpy as np
 
+from vllm_structured_plugin.integration.compat import patch_points, patching
+from vllm_structured_plugin.integration.frontend import generations
 from vllm_structured_plugin.integration.frontend.beam_search.constraint import (
     MOST_ALLOWED_IDS,
     BeamConstraint,
     admit,
 )
 from vllm_structured_plugin.integration.frontend.prompts import tokens_of
-from vllm_structured_plugin.integration.shared import patching, selection
+from vllm_structured_plugin.integration.shared import selection
 from vllm_structured_plugin.integration.shared.messages import Attachment
-from vllm_structured_plugin.integration.shared.patch_points import FrontEnd
 from vllm_structured_plugin.integration.shared.request_log import RequestLog
 from vllm_structured_plugin.json_types import JsonObject
 from vllm_structured_plugin.table.bits import Row, allows
 
 if TYPE_CHECKING:
     from vllm.engine.protocol import EngineClient
+    from vllm.entrypoints.generate.base.serving import GenerateBaseServing
     from vllm.entrypoints.generate.beam_search.online import BeamSearchOnlineMixin
     from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
     from vllm.entrypoints.openai.completion.protocol import CompletionRequest
@@ -34,6 +37,7 @@ if TYPE_CHECKING:
     from vllm.v1.engine.input_processor import InputProcessor
 
     _Outputs = AsyncGenerator[RequestOutput, None]
+    _Search = Callable[[BeamSearchOnlineMixin, EngineInput, str, BeamSearchParams], _Outputs]
 
 _Request = TypeVar("_Request", bound="ChatCompletionRequest | CompletionRequest")
 _Rest = ParamSpec("_Rest")
@@ -44,14 +48,16 @@ _ADMITTED: Attachment[BeamConstraint] = Attachment("beam_constraint")
 
 
 def install() -> None:
-    patching.wrap(FrontEnd.ONLINE_BEAM_SEARCH, _search)
-    patching.wrap(FrontEnd.CHAT_BEAM_PARAMS, _keep_constraint)
-    patching.wrap(FrontEnd.COMPLETION_BEAM_PARAMS, _keep_constraint)
+    patching.wrap(patch_points.ONLINE_BEAM_SEARCH, _search)
+    patching.wrap(patch_points.CHAT_BEAM_PARAMS, _keep_constraint)
+    patching.wrap(patch_points.COMPLETION_BEAM_PARAMS, _keep_constraint)
 
 
-async def admit_ahead(processor: InputProcessor, params: BeamSearchParams, log: RequestLog) -> None:
+async def _admit_ahead(
+    params: BeamSearchParams, serving: GenerateBaseServing, log: RequestLog
+) -> None:
     """Admit or refuse a search before it starts. Only for parameters that a handler has made."""
-    _ADMITTED.put(params, await _admit(processor, params, log))
+    _ADMITTED.put(params, await _admit(serving.engine_client.input_processor, params, log))
 
 
 async def _admit(
@@ -65,37 +71,43 @@ async def _admit(
 
 
 def _keep_constraint(
-    stock: Callable[Concatenate[_Request, _Rest], BeamSearchParams],
-    request: _Request,
-    *args: _Rest.args,
-    **kwargs: _Rest.kwargs,
+    stock: Callable[[_Request], BeamSearchParams], request: _Request
 ) -> BeamSearchParams:
-    params = stock(request, *args, **kwargs)
+    params = stock(request)
     params.structured_outputs = request.extract_structured_outputs()
     _EXTRA_ARGS.put(params, request.vllm_xargs)
     return params
 
 
-async def _search(
-    stock: Callable[
-        Concatenate[BeamSearchOnlineMixin, EngineInput, str, BeamSearchParams, _Rest], _Outputs
-    ],
+def _search(
+    stock: _Search,
     serving: BeamSearchOnlineMixin,
     prompt: EngineInput,
     request_id: str,
     params: BeamSearchParams,
-    *args: _Rest.args,
-    **kwargs: _Rest.kwargs,
+) -> _Outputs:
+    config = serving.engine_client.input_processor.vllm_config
+    if params.structured_outputs is None or not selection.is_selected(config):
+        return stock(serving, prompt, request_id, params)
+    generations.record(request_id, params, partial(_admit_ahead, params))
+    return _constrained_search(stock, serving, prompt, request_id, params)
+
+
+async def _constrained_search(
+    stock: _Search,
+    serving: BeamSearchOnlineMixin,
+    prompt: EngineInput,
+    request_id: str,
+    params: BeamSearchParams,
 ) -> _Outputs:
     """Runs vLLM's own search, on a copy of the handler whose engine client obeys the constraint."""
-    processor = serving.engine_client.input_processor
-    if params.structured_outputs is not None and selection.is_selected(processor.vllm_config):
-        constraint = _ADMITTED.get(params)
-        if constraint is None:
-            constraint = await _admit(processor, params, RequestLog.of(params, request_id))
-        serving = copy.copy(serving)
-        serving.engine_client = _constrained_client(serving.engine_client, constraint, prompt)
-    async for output in stock(serving, prompt, request_id, params, *args, **kwargs):
+    client = serving.engine_client
+    constraint = _ADMITTED.get(params)
+    if constraint is None:
+        constraint = await _admit(client.input_processor, params, RequestLog.of(params, request_id))
+    serving = copy.copy(serving)
+    serving.engine_client = _constrained_client(client, constraint, prompt)
+    async for output in stock(serving, prompt, request_id, params):
         yield output
 
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from vllm.exceptions import GenerationError
+from vllm.outputs import SamplingMask
 from vllm.sampling_params import RequestOutputKind
-from vllm.v1.engine import FinishReason
+from vllm.v1.engine import FinishReason, output_processor
 from vllm.v1.engine.detokenizer import BaseIncrementalDetokenizer
 from vllm.v1.engine.output_processor import RequestState
 
@@ -15,16 +17,17 @@ from vllm_structured_plugin.config import BACKEND
 from vllm_structured_plugin.integration.frontend.streams import early_ends
 from vllm_structured_plugin.integration.frontend.streams.detokenizer import AlignedDetokenizer
 from vllm_structured_plugin.integration.shared import messages
-from vllm_structured_plugin.json_types import JsonObject
 
 if TYPE_CHECKING:
     import torch
-    from vllm.outputs import CompletionOutput, PoolingRequestOutput, RequestError, RequestOutput
+    from vllm.outputs import CompletionOutput, PoolingRequestOutput, RequestOutput
     from vllm.sampling_params import SamplingParams
     from vllm.tokenizers import TokenizerLike
     from vllm.v1.engine import EngineCoreRequest
-    from vllm.v1.engine.output_processor import RequestOutputCollector, StreamingUpdate
-    from vllm.v1.engine.parallel_sampling import ParentRequest
+
+
+def install() -> None:
+    output_processor.RequestState = PluginRequestState  # type: ignore[misc]  # the patch
 
 
 class _Turn(NamedTuple):
@@ -52,12 +55,16 @@ class _ShownEnds(NamedTuple):
 
 
 class PluginRequestState(RequestState):
-    """Every request in the process gets one. Most need none of it, and only pass through."""
+    """Every request in the process gets one. Most need none of it, and only pass through.
+
+    Each method names just the parameters that it reads, and passes on whatever else vLLM gives it.
+    """
 
     _turn: _Turn
     _next_turns: deque[_Turn]  # only with streaming input; in step with vLLM's queue of updates
     _aligned: AlignedDetokenizer | None = None  # if set, it is `self.detokenizer` too
     _tokens_sent = 0  # in the chunks that `_aligned` has cut
+    _held_masks: Sequence[list[int]] = ()  # the sampling masks of the tokens after those
     _shown_ends: _ShownEnds | None = None
 
     @classmethod
@@ -65,23 +72,10 @@ class PluginRequestState(RequestState):
         cls,
         tokenizer: TokenizerLike | None,
         request: EngineCoreRequest,
-        prompt: str | None,
-        parent_req: ParentRequest | None,
-        request_index: int,
-        queue: RequestOutputCollector | None,
-        collect_stats: bool,
-        stream_interval: int,
+        *args: object,
+        **kwargs: object,
     ) -> PluginRequestState:
-        state = super().from_new_request(
-            tokenizer,
-            request,
-            prompt,
-            parent_req,
-            request_index,
-            queue,
-            collect_stats,
-            stream_interval,
-        )
+        state = super().from_new_request(tokenizer, request, *args, **kwargs)  # type: ignore[arg-type]
         assert isinstance(state, PluginRequestState)
         state._start(request, tokenizer)
         return state
@@ -113,9 +107,10 @@ class PluginRequestState(RequestState):
     def queue_turn(self, params: SamplingParams | None) -> None:
         self._next_turns.append(_Turn.of(params))
 
-    def apply_streaming_update(self, update: StreamingUpdate) -> None:
-        super().apply_streaming_update(update)
-        self._turn = self._next_turns.popleft()
+    def apply_streaming_update(self, *args: object, **kwargs: object) -> None:
+        super().apply_streaming_update(*args, **kwargs)  # type: ignore[arg-type]
+        if self._next_turns:  # none are queued if the feature is lost
+            self._turn = self._next_turns.popleft()
 
     def make_request_output(
         self,
@@ -123,9 +118,8 @@ class PluginRequestState(RequestState):
         pooling_output: torch.Tensor | None,
         finish_reason: FinishReason | None,
         stop_reason: int | str | None,
-        kv_transfer_params: JsonObject | None = None,
-        ec_transfer_params: JsonObject | None = None,
-        error: RequestError | None = None,
+        *args: object,
+        **kwargs: object,
     ) -> RequestOutput | PoolingRequestOutput | None:
         """Called once a step, when the detokenizer and the logprobs have the new tokens."""
         is_running = finish_reason is None
@@ -152,9 +146,8 @@ class PluginRequestState(RequestState):
             pooling_output,
             finish_reason,
             stop_reason,
-            kv_transfer_params,
-            ec_transfer_params,
-            error,
+            *args,  # type: ignore[arg-type]
+            **kwargs,  # type: ignore[arg-type]
         )
 
     def _without_early_end(
@@ -179,14 +172,15 @@ class PluginRequestState(RequestState):
         self,
         token_ids: list[int],
         finish_reason: FinishReason | None,
-        stop_reason: int | str | None,
+        *args: object,
+        **kwargs: object,
     ) -> CompletionOutput:
         """An aligned chunk has the tokens that are safe to send, with their text and logprobs."""
         aligned = self._aligned
         if not (aligned and self._is_delta):
-            return super()._new_completion_output(token_ids, finish_reason, stop_reason)
+            return super()._new_completion_output(token_ids, finish_reason, *args, **kwargs)  # type: ignore[arg-type]
 
-        output = super()._new_completion_output([], finish_reason, stop_reason)
+        output = super()._new_completion_output([], finish_reason, *args, **kwargs)  # type: ignore[arg-type]
         logprobs = self.logprobs_processor.logprobs if self.logprobs_processor else None
         first = self._tokens_sent
         if finish_reason is None:
@@ -198,8 +192,16 @@ class PluginRequestState(RequestState):
             output.text = aligned.text_of(first, None)
         output.token_ids = aligned.output_token_ids[first:end]
         output.logprobs = logprobs[first:end] if logprobs else logprobs
+        if output.sampling_mask or self._held_masks:
+            output.sampling_mask = self._masks_to_send(output.sampling_mask, end - first)
         self._tokens_sent = end
         return output
+
+    def _masks_to_send(self, new: SamplingMask | None, token_count: int) -> SamplingMask:
+        """vLLM gives each token's mask at once. Those of tokens that are held back must wait."""
+        unsent = [*self._held_masks, *(new.token_ids if new else ())]
+        self._held_masks = unsent[token_count:]
+        return SamplingMask(unsent[:token_count])
 
     @property
     def _is_delta(self) -> bool:

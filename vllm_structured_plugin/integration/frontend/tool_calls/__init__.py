@@ -3,14 +3,11 @@
 In vLLM, a tool parser turns a request's tools into a constraint, and later reads the calls out of
 the output. `patches` gives every parser one of our classes as a base:
 
-- `parser` is that base. `cohere` and `templates` hold those of the parsers that work differently.
+- `parser` is that base. `cohere`, `beam` and `templates` hold those of the parsers that differ.
 - `marking` marks the tools' schemas, so that the compiler knows them inside the constraint.
 - `formats` says how models write calls where vLLM has no tag, and `call_tags` writes the tag.
-- `readable` and `nulls` make a parser read an argument as the type that the constraint gave it.
+- `readable` makes a parser read an argument as the type that the constraint gave it.
+- `dots`, `hy_v3` and `kimi` patch one parser each, and are loaded only when it is chosen.
 - `unenforced` warns the operator if the schemas have not reached the constraint.
 - `requests` reads the requests of the chat API and of the Responses API alike.
 """
-
-from vllm_structured_plugin.integration.frontend.tool_calls.patches import install
-
-__all__ = ["install"]

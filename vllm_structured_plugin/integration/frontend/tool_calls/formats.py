@@ -6,13 +6,16 @@ the parser's source, and tested by a round trip through that parser.
 
 from __future__ import annotations
 
-from vllm.tool_parsers.abstract_tool_parser import ToolParser
-from vllm.tool_parsers.hy_v3_tool_parser import HYV3ToolParser
-from vllm.tool_parsers.hy_v4_tool_parser import HYV4ToolParser
-from vllm.tool_parsers.k2_horizon_tool_parser import K2HorizonToolParser
+from typing import TYPE_CHECKING, cast
 
 from vllm_structured_plugin.integration.frontend.tool_calls.call_tags import CallFormat
 from vllm_structured_plugin.integration.frontend.tool_calls.requests import Request
+
+if TYPE_CHECKING:
+    from vllm.tool_parsers.abstract_tool_parser import ToolParser
+    from vllm.tool_parsers.hy_v3_tool_parser import HYV3ToolParser
+    from vllm.tool_parsers.hy_v4_tool_parser import HYV4ToolParser
+    from vllm.tool_parsers.k2_horizon_tool_parser import K2HorizonToolParser
 
 _JSON_CALL = '{~"name":~"NAME",~"arguments":~ARGUMENTS~}'
 _FUNCTION_CALL = "<function=NAME>~ARGUMENTS</function>"
@@ -180,17 +183,17 @@ BARE_OPENERS = {
 
 
 def for_parser(name: str, tool_parser: ToolParser, request: Request) -> CallFormat | None:
-    if name not in BY_PARSER or _has_other_markers(tool_parser, request):
+    if name not in BY_PARSER or _has_other_markers(name, tool_parser, request):
         return None
     return BY_PARSER[name]
 
 
-def _has_other_markers(tool_parser: ToolParser, request: Request) -> bool:
+def _has_other_markers(name: str, tool_parser: ToolParser, request: Request) -> bool:
     """Whether this checkpoint or request has other markers than those of the parser's row."""
-    if isinstance(tool_parser, HYV3ToolParser):
-        return bool(tool_parser.suffix)
-    if isinstance(tool_parser, HYV4ToolParser):
-        return bool(tool_parser._extractor.token_suffix)
-    if isinstance(tool_parser, K2HorizonToolParser):
-        return tool_parser._request_tool_format(request) != "xml"
+    if name == "hy_v3":
+        return bool(cast("HYV3ToolParser", tool_parser).suffix)
+    if name == "hy_v4":
+        return bool(cast("HYV4ToolParser", tool_parser)._extractor.token_suffix)
+    if name == "k2_horizon":
+        return cast("K2HorizonToolParser", tool_parser)._request_tool_format(request) != "xml"
     return False

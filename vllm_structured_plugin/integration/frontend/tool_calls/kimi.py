@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from vllm_structured_plugin import marks
+from vllm_structured_plugin.integration.compat import patch_points, patching
 from vllm_structured_plugin.integration.frontend.tool_calls import call_tags
 from vllm_structured_plugin.integration.frontend.tool_calls.call_tags import FormatJson
 from vllm_structured_plugin.marks import Schema
@@ -13,7 +14,11 @@ from vllm_structured_plugin.marks import Schema
 _StockFormat = TypeVar("_StockFormat")  # one of xgrammar's models, which vLLM leaves untyped
 
 
-def arguments_format(
+def install() -> None:
+    patching.wrap(patch_points.KIMI_ARGUMENTS, _arguments_format)
+
+
+def _arguments_format(
     stock: Callable[[Schema | bool], _StockFormat], parameters: Schema | bool
 ) -> _StockFormat | FormatJson:
     """vLLM's own drops `pattern` and `required`, and takes any argument once one is optional."""

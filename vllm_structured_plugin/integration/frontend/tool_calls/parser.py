@@ -6,20 +6,17 @@ So `super()` in these classes is the parser that vLLM has put together.
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING
 
 from openai.types.responses import ToolChoiceAllowed
 from vllm import envs
-from vllm.entrypoints.generate.base.protocol import DeltaMessage, FunctionCall
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.parser.abstract_parser import DelegatingParser, Parser, structured_outputs_to_format
 from vllm.sampling_params import StructuredOutputsParams
-from vllm.tokenizers import TokenizerLike
-from vllm.tool_parsers.abstract_tool_parser import ToolParser
 from vllm.tool_parsers.tool_strict_level import ToolStrictLevel
-from vllm.tool_parsers.utils import Tool
 from vllm.utils.mistral import is_mistral_tokenizer
 
 from vllm_structured_plugin.codegen import tag_syntax, tags
@@ -36,6 +33,12 @@ from vllm_structured_plugin.integration.frontend.tool_calls.call_tags import For
 from vllm_structured_plugin.integration.frontend.tool_calls.requests import Function, Request
 from vllm_structured_plugin.integration.shared.params import JSON_SETTINGS
 from vllm_structured_plugin.marks import Schema
+
+if TYPE_CHECKING:
+    from vllm.entrypoints.generate.base.protocol import DeltaMessage, FunctionCall
+    from vllm.tokenizers import TokenizerLike
+    from vllm.tool_parsers.abstract_tool_parser import ToolParser
+    from vllm.tool_parsers.utils import Tool
 
 _ANY_ARGUMENTS: Schema = {"type": "object", "additionalProperties": True}
 _LONGEST_GRAMMAR = 8192  # in characters, since it is parsed on the event loop
@@ -141,34 +144,27 @@ class EnforcingParser(Parser):
         written.structural_tag = marking.with_marked_answer(written.structural_tag, asked)
 
     def parse(
-        self,
-        model_output: str,
-        request: Request,
-        enable_auto_tools: bool = False,
-        model_output_token_ids: Sequence[int] = (),
+        self, model_output: str, request: Request, *args: object, **kwargs: object
     ) -> tuple[str | None, str | None, list[FunctionCall] | None]:
         request = readable.request_for_parser(request, with_types=self._constrains_calls)
-        return super().parse(  # type: ignore[safe-super]  # vLLM's parser comes before Parser
-            model_output, request, enable_auto_tools, model_output_token_ids
-        )
+        # vLLM's parser comes before the abstract one, and takes what we pass on unread.
+        return super().parse(model_output, request, *args, **kwargs)  # type: ignore[arg-type, safe-super]
 
     def parse_delta(
         self,
         delta_text: str,
         delta_token_ids: list[int],
         request: Request,
-        prompt_token_ids: list[int] | None = None,
-        *,
-        finished: bool,
+        *args: object,
+        **kwargs: object,
     ) -> DeltaMessage | None:
         if request is not self._streamed_request:
             self._streamed_request = request
             self._readable_request = readable.request_for_parser(
                 request, with_types=self._constrains_calls
             )
-        return super().parse_delta(  # type: ignore[safe-super]  # as in `parse`
-            delta_text, delta_token_ids, self._readable_request, prompt_token_ids, finished=finished
-        )
+        read = delta_text, delta_token_ids, self._readable_request
+        return super().parse_delta(*read, *args, **kwargs)  # type: ignore[arg-type, safe-super]
 
 
 class TaggingParser(EnforcingParser, DelegatingParser):

@@ -1,23 +1,11 @@
-"""The parsers that read a checkpoint's `response_template`: `beam` and `hf`."""
+"""The parser `hf`, which reads a checkpoint's `response_template`."""
 
 from __future__ import annotations
 
-import json
-from typing import TYPE_CHECKING, Protocol
-
-from vllm.parser.chat_parsing.response_parser import _schema_types
 from vllm.tool_parsers.tool_strict_level import ToolStrictLevel
 
-from vllm_structured_plugin import marks
-from vllm_structured_plugin.integration.frontend.tool_calls import call_tags, unenforced
-from vllm_structured_plugin.integration.frontend.tool_calls.call_tags import FormatJson
+from vllm_structured_plugin.integration.frontend.tool_calls import unenforced
 from vllm_structured_plugin.integration.frontend.tool_calls.parser import EnforcingParser
-from vllm_structured_plugin.integration.frontend.tool_calls.requests import Request
-from vllm_structured_plugin.marks import Schema
-
-if TYPE_CHECKING:
-    from vllm.parser.chat_parsing.response_templates import ResponseTemplateField
-    from vllm.sampling_params import StructuredOutputsParams
 
 
 class TemplateParser(EnforcingParser):
@@ -30,68 +18,3 @@ class TemplateParser(EnforcingParser):
                 f'Tool parser "{self.tool_parser_name}" ignores --tool-strict-level.'
             )
         return ToolStrictLevel.AUTO
-
-
-class BeamParser(EnforcingParser):
-    def warn_if_unenforced(self, request: Request, written: StructuredOutputsParams | None) -> None:
-        """Its tag may spell out the arguments one by one, and then holds no mark."""
-        if written is None:
-            super().warn_if_unenforced(request, written)
-
-
-class _ArgumentsFormat(Protocol):
-    """vLLM's function. It returns None if the checkpoint's notation cannot hold the schema."""
-
-    def __call__(
-        self,
-        field: ResponseTemplateField,
-        parameters: Schema,
-        *,
-        strict: bool,
-        sorted_arguments: bool = False,
-    ) -> FormatJson | None: ...
-
-
-def beam_arguments_format(
-    stock: _ArgumentsFormat,
-    field: ResponseTemplateField,
-    parameters: Schema,
-    *,
-    strict: bool,
-    sorted_arguments: bool = False,
-) -> FormatJson | None:
-    """vLLM's format for a tool's arguments, made fit for our compiler."""
-    tool = marks.tool_of(parameters)
-    is_lenient = tool is not None and not tool.strict
-    try:
-        arguments = stock(field, parameters, strict=strict, sorted_arguments=sorted_arguments)
-    except (AttributeError, TypeError, ValueError):  # it reads the schema without checks
-        if not is_lenient:
-            raise
-        arguments = None
-    if arguments is None and is_lenient:
-        unenforced.warn_once(
-            'Tool parser "beam" cannot write the schema of some tools in this checkpoint\'s '
-            "notation, and leaves their arguments free. Validate them in the client."
-        )
-        arguments = stock(field, {}, strict=False)
-
-    def adapt(part: FormatJson, schema: Schema) -> FormatJson:
-        # Without the part's `excludes`, which only xgrammar reads.
-        return {"type": "json_schema", "json_schema": _marked(schema, tool)}
-
-    adapted: FormatJson | None = call_tags.replacing_schemas(json.dumps(arguments), adapt)
-    return adapted
-
-
-def _marked(schema: Schema, tool: marks.Tool | None) -> Schema:
-    """The schema may be that of one argument, which then needs the tool's mark too."""
-    if tool is None or marks.tool_of(schema):
-        return schema
-    types = _schema_types(schema)
-    # Of several types a mark would leave only the object, as it does for all the arguments.
-    if len(types) == 1 or (types and "object" not in types):
-        return marks.as_tool(schema, tool)
-    if tool.strict:
-        return schema
-    return {"type": list(types)} if types else {}

@@ -1,27 +1,21 @@
-"""Two parsers misread `null`: dots as None whatever the type, and hy_v3 as text beside strings."""
+"""The parser `hy_v3` would read `null` as text where a string is allowed too."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
-from vllm.tool_parsers.utils import (
-    Tool,
-    coerce_to_schema_type,
-    extract_types_from_schema,
-    find_tool_properties,
-)
+from vllm.tool_parsers.utils import Tool, extract_types_from_schema, find_tool_properties
 
+from vllm_structured_plugin.integration.compat import patch_points, patching
 from vllm_structured_plugin.json_types import Json
 
 
-def dots_value(stock: Callable[[str, Json], Json], value: str, param_type: Json) -> Json:
-    """Of a list of types, it would also try only the first."""
-    if param_type == "string" or isinstance(param_type, list):
-        return coerce_to_schema_type(value, param_type)
-    return stock(value, param_type)
+def install() -> None:
+    patching.wrap(patch_points.HY_V3_VALUE, _value)
+    patching.wrap(patch_points.HY_V3_STREAMING, _streams)
 
 
-def hy_v3_value(
+def _value(
     stock: Callable[[str, str, str, list[Tool] | None], Json],
     value: str,
     function_name: str,
@@ -33,7 +27,7 @@ def hy_v3_value(
     return stock(value, function_name, arg_key, tools)
 
 
-def hy_v3_streams(
+def _streams(
     stock: Callable[[str, str, list[Tool] | None], bool],
     function_name: str,
     arg_key: str,

@@ -1,0 +1,137 @@
+"""Installs each feature whole or not at all, and reports the features that are lost."""
+
+from __future__ import annotations
+
+import importlib
+import logging
+from collections.abc import Iterable, Mapping
+from typing import Literal
+
+from vllm_structured_plugin.config import BACKEND
+from vllm_structured_plugin.errors import IncompatibleVllmError
+from vllm_structured_plugin.integration.compat import checks, features, imports, source, versions
+from vllm_structured_plugin.integration.compat.features import Feature
+from vllm_structured_plugin.integration.compat.patch_points import PatchPoint
+
+logger = logging.getLogger("vllm.structured_plugin")
+
+Process = Literal["frontend", "core", "worker"]  # its folder in `integration/`
+
+_WORKERS = "vllm.v1.worker.gpu"
+
+# All three are this process's. An engine may run in the process of its front end.
+_misfits: dict[Feature, list[str]] = {}  # of each feature that has been checked
+_installed: set[tuple[Feature, Process]] = set()
+_reported: set[Feature] = set()
+
+
+def install(in_use: Iterable[Feature], process: Process) -> None:
+    """Patch the part that one kind of process has in each feature, unless the feature is lost."""
+    for feature in in_use:
+        modules = [name for name in feature.modules if _folder_of(name) == process]
+        if (feature, process) in _installed or not modules:
+            continue
+        _installed.add((feature, process))
+        # Once its modules are loaded, a check sees live objects and not only their source.
+        failure = load(feature, process)
+        if not _misfits.get(feature):
+            _misfits[feature] = checks.misfits(feature) or failure
+        if loss_of(feature) is None:
+            for name in modules:
+                if patch := getattr(importlib.import_module(name), "install", None):
+                    patch()
+    source.tree_of.cache_clear()
+
+
+def require(*points: PatchPoint) -> None:
+    """Load and check patch points of the backend. Raises IncompatibleVllmError."""
+    failures = [failure for point in points for failure in import_patched(point)]
+    if misfits := checks.of_patch_points(points) or failures:
+        raise IncompatibleVllmError(message_about({features.BACKEND: misfits}))
+
+
+def import_patched(point: PatchPoint) -> list[str]:
+    return _import_all([point.target.partition(":")[0]])
+
+
+def load(feature: Feature, process: Process) -> list[str]:
+    """Import what a feature patches, and our modules for it. Return what fails to import."""
+    patched = [point.target.partition(":")[0] for point in feature.patches]
+    if process != "worker":
+        patched = [name for name in patched if not name.startswith(_WORKERS)]
+    ours = [name for name in feature.modules if _folder_of(name) == process]
+    return _import_all([*patched, *ours])
+
+
+def _import_all(modules: list[str]) -> list[str]:
+    for name in modules:
+        try:
+            importlib.import_module(name)
+        except Exception as error:  # a class statement can raise anything
+            return [f"{name} cannot be imported ({type(error).__name__}: {error})."]
+    return []
+
+
+def reasons_for_loss(feature: Feature) -> list[str]:
+    """Return no reasons if the feature fits. This checks it, if that has not been done."""
+    if feature not in _misfits:
+        _misfits[feature] = checks.misfits(feature)
+    if feature.builds_on and reasons_for_loss(feature.builds_on):
+        return [*_misfits[feature], f'It builds on the feature "{feature.builds_on.name}".']
+    return _misfits[feature]
+
+
+def loss_of(feature: Feature) -> str | None:
+    """Return why a feature is lost, as a clause for a message, or None if it fits."""
+    reasons = reasons_for_loss(feature)
+    if not reasons:
+        return None
+    if feature.builds_on and not _misfits[feature]:
+        return loss_of(feature.builds_on)
+    cause = reasons[0].removesuffix(".")
+    return f'the feature "{feature.name}" does not fit vLLM {versions.installed()} ({cause})'
+
+
+def loss_if_in_use(feature: Feature) -> str | None:
+    """This is `loss_of`, but gives None if this process has not tried to install the feature."""
+    is_in_use = any(feature is installed for installed, _ in _installed)
+    return loss_of(feature) if is_in_use else None
+
+
+def report(in_use: Iterable[Feature]) -> None:
+    """Log the new losses in one message. Raises IncompatibleVllmError if the backend is lost."""
+    losses = _losses_among(in_use)
+    _stop_without_backend(losses)
+    if news := {feature: losses[feature] for feature in losses if feature not in _reported}:
+        _reported.update(news)
+        logger.warning("%s", message_about(news))
+
+
+def require_backend(in_use: Iterable[Feature]) -> None:
+    """This is `report` for an engine or a worker, whose front end has logged the message."""
+    _stop_without_backend(_losses_among(in_use))
+
+
+def message_about(losses: Mapping[Feature, list[str]]) -> str:
+    lines = [f'Parts of the "{BACKEND}" backend do not fit vLLM {versions.installed()}.']
+    for feature, reasons in losses.items():
+        lines.append(f"- {feature.name}: {feature.cost}")
+        lines += [f"    {reason}" for reason in reasons]
+    tested = " or ".join(versions.TESTED)
+    lines.append(f"Upgrade the plugin, or use vLLM {tested}. `vllm-structured doctor` says more.")
+    return "\n".join(lines)
+
+
+def _losses_among(in_use: Iterable[Feature]) -> dict[Feature, list[str]]:
+    losses = {feature: reasons for feature in in_use if (reasons := reasons_for_loss(feature))}
+    source.tree_of.cache_clear()
+    return losses
+
+
+def _stop_without_backend(losses: Mapping[Feature, list[str]]) -> None:
+    if any(feature.is_required for feature in losses):
+        raise IncompatibleVllmError(message_about(losses))
+
+
+def _folder_of(module: str) -> str:
+    return module.removeprefix(f"{imports.INTEGRATION}.").partition(".")[0]

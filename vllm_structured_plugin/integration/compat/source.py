@@ -1,0 +1,146 @@
+"""Reads definitions from source files, without importing them.
+
+The front end reports the misfits of every process. But importing a worker's modules there could
+start CUDA, and importing those of a feature that is not in use would cost time for nothing.
+
+A *target* names a definition, as `module:name` or `module:Class.name`.
+"""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import sys
+from collections.abc import Iterator
+from functools import cache
+from importlib.util import resolve_name
+from inspect import Parameter
+from pathlib import Path
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+
+
+def file_of(module: str) -> Path | None:
+    """Return None if there is no such module, or if its top-level package is not imported."""
+    package, *parts = module.split(".")
+    for root in getattr(sys.modules.get(package), "__path__", ()):
+        path = Path(root, *parts)
+        for file in (path / "__init__.py", path.with_suffix(".py")):
+            if file.is_file():
+                return file
+    return None
+
+
+@cache
+def tree_of(module: str) -> ast.Module:
+    """A tree is large, so whoever has finished reading should clear this cache."""
+    file = file_of(module)
+    return ast.parse(file.read_bytes() if file else b"")
+
+
+def definition(target: str) -> ast.AST | None:
+    """Follow imports and base classes to the statement that defines a target."""
+    module, _, path = target.partition(":")
+    name, _, member = path.partition(".")
+    if not member:
+        found = _top_level(module, name)
+        return found[1] if found else None
+    for owner in _class_and_bases(module, name):
+        for statement in _statements(owner.body):
+            if member in _names_bound_by(statement):
+                return statement
+    return None
+
+
+def instance_attributes(target: str) -> set[str]:
+    """Return the fields that a class declares, and those that its methods set on `self`."""
+    module, _, name = target.partition(":")
+    names: set[str] = set()
+    for owner in _class_and_bases(module, name):
+        for statement in owner.body:
+            if isinstance(statement, ast.AnnAssign):
+                names.update(_names_bound_by(statement))
+        for node in ast.walk(owner):
+            match node:
+                case ast.Attribute(value=ast.Name(id="self"), ctx=ast.Store()):
+                    names.add(node.attr)
+    return names
+
+
+def signature_of(function: Function) -> inspect.Signature:
+    """Give what `inspect.signature` would, but with no types, and with None for each default."""
+    arguments = function.args
+    positional = [*arguments.posonlyargs, *arguments.args]
+    required = len(positional) - len(arguments.defaults)
+    parameters = [
+        _parameter(argument, Parameter.POSITIONAL_OR_KEYWORD, has_default=index >= required)
+        for index, argument in enumerate(positional)
+    ]
+    if arguments.vararg:
+        parameters.append(Parameter(arguments.vararg.arg, Parameter.VAR_POSITIONAL))
+    for argument, default in zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True):
+        parameters.append(
+            _parameter(argument, Parameter.KEYWORD_ONLY, has_default=default is not None)
+        )
+    if arguments.kwarg:
+        parameters.append(Parameter(arguments.kwarg.arg, Parameter.VAR_KEYWORD))
+    is_bound = "classmethod" in map(ast.unparse, function.decorator_list)
+    return inspect.Signature(parameters[1:] if is_bound else parameters)
+
+
+def _parameter(argument: ast.arg, kind: inspect._ParameterKind, *, has_default: bool) -> Parameter:
+    return Parameter(argument.arg, kind, default=None if has_default else Parameter.empty)
+
+
+def _top_level(module: str, name: str) -> tuple[str, ast.AST] | None:
+    """Return the module that defines one of this module's names, and the definition."""
+    statements = _statements(tree_of(module).body)
+    # The last one counts, as it would in Python. Those before it may be overloads.
+    bindings = [statement for statement in statements if name in _names_bound_by(statement)]
+    if not bindings:
+        submodule = f"{module}.{name}"
+        return (submodule, tree_of(submodule)) if file_of(submodule) else None
+    statement = bindings[-1]
+    if isinstance(statement, ast.ImportFrom):
+        origin = _origin_of(statement, module)
+        if origin != module and origin.partition(".")[0] == module.partition(".")[0]:
+            original = next(a.name for a in statement.names if name == (a.asname or a.name))
+            return _top_level(origin, original)
+    return module, statement
+
+
+def _origin_of(statement: ast.ImportFrom, module: str) -> str:
+    file = file_of(module)
+    package = module if file and file.stem == "__init__" else module.rpartition(".")[0]
+    return resolve_name("." * statement.level + (statement.module or ""), package)
+
+
+def _class_and_bases(module: str, name: str) -> Iterator[ast.ClassDef]:
+    """Bases from other packages are left out."""
+    match _top_level(module, name):
+        case (home, ast.ClassDef() as owner):
+            yield owner
+            for base in owner.bases:
+                generic = base.value if isinstance(base, ast.Subscript) else base
+                if isinstance(generic, ast.Name) and generic.id != name:
+                    yield from _class_and_bases(home, generic.id)
+
+
+def _statements(body: list[ast.stmt]) -> Iterator[ast.stmt]:
+    """Include those under an `if` or a `try`."""
+    for statement in body:
+        if isinstance(statement, ast.If | ast.Try):
+            yield from _statements([*statement.orelse, *statement.body])
+        else:
+            yield statement
+
+
+def _names_bound_by(statement: ast.stmt) -> list[str]:
+    match statement:
+        case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+            return [statement.name]
+        case ast.Import() | ast.ImportFrom():
+            return [alias.asname or alias.name for alias in statement.names]
+        case ast.AnnAssign(target=ast.Name(id=name)) | ast.Assign(targets=[ast.Name(id=name)]):
+            return [name]
+    return []

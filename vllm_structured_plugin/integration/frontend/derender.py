@@ -1,0 +1,59 @@
+"""Has `derender` make the same text of an output's tokens as the server that generated them.
+
+On its own it takes a mark for a stop string, and cuts at the first stop string in the text.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeAlias
+
+from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+
+from vllm_structured_plugin.integration.compat import patch_points, patching
+from vllm_structured_plugin.integration.frontend import refusals
+from vllm_structured_plugin.integration.shared.messages import MARKS
+
+if TYPE_CHECKING:
+    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+
+    _Request: TypeAlias = ChatCompletionRequest | CompletionRequest
+
+_StopReason: TypeAlias = int | str | None
+
+
+def install() -> None:
+    patching.wrap(patch_points.DERENDER_TOKENS, _drop_stop_token)
+    patching.wrap(patch_points.DERENDER_TEXT, _decode_output)
+
+
+def _drop_stop_token(
+    stock: Callable[[_StopReason], tuple[list[int], _StopReason]], stop_reason: _StopReason
+) -> tuple[list[int], _StopReason]:
+    if stop_reason not in MARKS:
+        return stock(stop_reason)
+    kept, _ = stock(None)
+    return kept, stop_reason
+
+
+def _decode_output(
+    stock: Callable[[list[int], _StopReason, _Request | None], tuple[str, _StopReason]],
+    token_ids: list[int],
+    stop_reason: _StopReason,
+    request: _Request | None,
+) -> tuple[str, _StopReason]:
+    if request is None or refusals.may_be_constrained(request):
+        request = _stopping_only_at_the_end(request, len(token_ids))
+    if stop_reason not in MARKS:
+        return stock(token_ids, stop_reason, request)
+    text, _ = stock(token_ids, None, request)
+    return text, stop_reason
+
+
+def _stopping_only_at_the_end(request: _Request | None, token_count: int) -> _Request:
+    """The engine stops in the token in which a stop string counts, so all before it are text.
+
+    vLLM looks for no stop string that ends within the first `min_tokens` tokens.
+    """
+    given = request or CompletionRequest.model_construct()
+    return given.model_copy(update={"min_tokens": token_count - 1})

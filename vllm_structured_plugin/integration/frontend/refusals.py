@@ -1,0 +1,137 @@
+"""Refuses a request over HTTP that would be served with a part of its constraint ignored.
+
+That is so for a custom tool's grammar, and where a feature is lost. This must work whatever else
+has changed in vLLM, so it knows a request only by the fields of the public API.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterator
+from typing import TYPE_CHECKING
+
+from vllm_structured_plugin.errors import excerpt
+from vllm_structured_plugin.integration.compat import features, installation, patch_points, patching
+from vllm_structured_plugin.integration.shared import metrics
+from vllm_structured_plugin.integration.shared.messages import MARKS
+from vllm_structured_plugin.stats import Stats
+
+if TYPE_CHECKING:
+    from vllm.entrypoints.serve.engine.protocol import ErrorResponse
+    from vllm.entrypoints.serve.engine.serving import BaseServing
+
+# By a word in the name of the handler's module.
+_MARKS_BY_ROUTE = {
+    "responses": features.RESPONSES_MARKS,
+    "anthropic": features.ANTHROPIC_MARKS,
+    "cohere": features.COHERE_MARKS,
+}
+
+
+def install() -> None:
+    patching.wrap(patch_points.CHECK_MODEL, _check_request)
+
+
+def may_be_constrained(request: object) -> bool:
+    return _has_constraint(request) or _offers_tools(request)
+
+
+async def _check_request(
+    stock: Callable[[BaseServing, object], Awaitable[ErrorResponse | None]],
+    serving: BaseServing,
+    request: object,
+) -> ErrorResponse | None:
+    if error := await stock(serving, request):
+        return error
+    route = type(serving).__module__
+    reason = (
+        _custom_grammar(request)
+        or _lost_tools(request)
+        or _lost_beam_search(request)
+        or _lost_derender(route, request)
+        or _lost_marks(route, request)
+    )
+    if reason is None:
+        _keep_schema_without_tool_calls(request)
+        return None
+    stats = Stats()
+    stats.count("refusals/unsupported")
+    metrics.publish(stats.drain(), metrics.FRONT_END)
+    return serving.create_error_response(f"Structured output refused. {reason}")
+
+
+def _custom_grammar(request: object) -> str | None:
+    """vLLM 0.36 accepts it, and only pastes it into the tool's description."""
+    if not _offers_tools(request):
+        return None
+    for tool in _tools_in(request):
+        if getattr(getattr(tool, "format", None), "type", None) == "grammar":
+            name = excerpt(getattr(tool, "name", ""))
+            return (
+                f'The grammar of the custom tool "{name}" cannot be enforced. Use a function tool '
+                'whose parameter has a "pattern", or leave out "format" to allow any text.'
+            )
+    return None
+
+
+def _tools_in(holder: object) -> Iterator[object]:
+    """A namespace holds tools as a request does."""
+    for tool in getattr(holder, "tools", None) or ():
+        yield tool
+        yield from _tools_in(tool)
+
+
+def _lost_tools(request: object) -> str | None:
+    if not _offers_tools(request):
+        return None
+    for feature in (features.TOOL_CALLS, *features.PARSERS):
+        if loss := installation.loss_if_in_use(feature):
+            return f"Tool calls cannot be enforced, since {loss}."
+    return None
+
+
+def _keep_schema_without_tool_calls(request: object) -> None:
+    """On its own, Mistral's parser puts any JSON in the place of a schema that is not strict."""
+    schema = getattr(getattr(request, "response_format", None), "json_schema", None)
+    if schema is not None and installation.loss_of(features.TOOL_CALLS):
+        schema.strict = True
+
+
+def _lost_beam_search(request: object) -> str | None:
+    if not (getattr(request, "use_beam_search", False) and may_be_constrained(request)):
+        return None
+    loss = installation.loss_of(features.ONLINE_BEAM_SEARCH)
+    return loss and f"A beam search cannot be constrained, since {loss}."
+
+
+def _lost_derender(route: str, request: object) -> str | None:
+    if "derender" not in route:
+        return None
+    chat = getattr(request, "chat_request", None)
+    original = chat or getattr(request, "completion_request", None)
+    if original is not None and not may_be_constrained(original):
+        return None
+    loss = installation.loss_of(features.DERENDER)
+    return loss and f"An output that may be constrained cannot be derendered, since {loss}."
+
+
+def _lost_marks(route: str, request: object) -> str | None:
+    """No answer may be shortened without its mark. So this also turns the server's defaults off."""
+    feature = next((_MARKS_BY_ROUTE[word] for word in _MARKS_BY_ROUTE if word in route), None)
+    loss = feature and installation.loss_of(feature)
+    if not loss:
+        return None
+    given = getattr(request, "vllm_xargs", None) or {}
+    for option in MARKS:
+        if given.get(option):
+            return f'"{option}" does not work on this route, since {loss}.'
+    request.vllm_xargs = given | dict.fromkeys(MARKS, False)  # type: ignore[attr-defined]
+    return None
+
+
+def _offers_tools(request: object) -> bool:
+    return bool(getattr(request, "tools", None)) and getattr(request, "tool_choice", "") != "none"
+
+
+def _has_constraint(request: object) -> bool:
+    format_type = getattr(getattr(request, "response_format", None), "type", "text")
+    return format_type != "text" or getattr(request, "structured_outputs", None) is not None

@@ -1,0 +1,21 @@
+"""The parser `dots` would read `null` as None, whatever the type."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from vllm.tool_parsers.utils import coerce_to_schema_type
+
+from vllm_structured_plugin.integration.compat import patch_points, patching
+from vllm_structured_plugin.json_types import Json
+
+
+def install() -> None:
+    patching.wrap(patch_points.DOTS_VALUE, _value)
+
+
+def _value(stock: Callable[[str, Json], Json], value: str, param_type: Json) -> Json:
+    """Of a list of types, it would also try only the first."""
+    if param_type == "string" or isinstance(param_type, list):
+        return coerce_to_schema_type(value, param_type)
+    return stock(value, param_type)

@@ -1,0 +1,128 @@
+"""Starts the backend in each kind of process, with the features that are in use there.
+
+Each function raises IncompatibleVllmError if the backend itself does not fit.
+"""
+
+from __future__ import annotations
+
+import logging
+import sys
+from functools import cache
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from vllm import envs
+
+from vllm_structured_plugin.config import BACKEND
+from vllm_structured_plugin.integration.compat import features, installation, versions
+from vllm_structured_plugin.integration.compat.features import Feature
+from vllm_structured_plugin.integration.shared import selection
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+logger = logging.getLogger("vllm.structured_plugin")
+
+# A program that has loaded neither of these runs no server and no `AsyncLLM`.
+_SERVER_MODULES = ("vllm.entrypoints.launchers", "vllm.v1.engine.async_llm")
+_OFFLINE_MODULES = ("vllm.entrypoints.llm", "vllm.entrypoints.generate.beam_search.offline")
+_GPU_RUNNER = "vllm.v1.worker.gpu.model_runner"
+
+_started: set[installation.Process] = set()  # what this process has started as
+
+
+def note_config(config: VllmConfig) -> None:
+    """Whoever makes a config is a front end, unless this process only runs an engine or a worker.
+
+    Those make theirs again as they start. And the render server has nothing but its config.
+    """
+    if _started and "frontend" not in _started:
+        selection.register_engine(config)
+    else:
+        start_front_end(config)
+
+
+def start_front_end(config: VllmConfig) -> None:
+    """This comes before any model is loaded, so it reports the misfits of all processes."""
+    selection.register_engine(config)
+    _started.add("frontend")
+    _mention_untested_version()
+    used = _features_in_use(config)
+    installation.install(used, "frontend")
+    if features.OFFLINE_BEAM_SEARCH in used and installation.loss_of(features.OFFLINE_BEAM_SEARCH):
+        installation.install([features.OFFLINE_BEAM_REFUSAL], "frontend")
+    # Which parser is chosen is not known until the engine has started. It is patched then.
+    parsers = features.PARSERS if features.TOOL_CALLS in used else ()
+    installation.report([*used, *parsers])
+
+
+def start_core(config: VllmConfig) -> None:
+    _start_engine_process(config, "core")
+
+
+def start_worker(config: VllmConfig) -> None:
+    """The worker has made its model runner. On another platform the GPU's might not even load."""
+    if _GPU_RUNNER in sys.modules:
+        _start_engine_process(config, "worker")
+
+
+def _start_engine_process(config: VllmConfig, process: installation.Process) -> None:
+    _started.add(process)
+    used = _features_in_use(config)
+    installation.install(used, process)
+    installation.require_backend(used)
+
+
+@cache
+def _mention_untested_version() -> None:
+    if not versions.is_tested():
+        logger.warning(
+            'The "%s" backend is not tested with vLLM %s, only with %s, so it goes by its start-up '
+            "checks. `vllm-structured doctor` lists what has changed.",
+            BACKEND,
+            versions.installed(),
+            " and ".join(versions.TESTED),
+        )
+
+
+def _features_in_use(config: VllmConfig) -> list[Feature]:
+    has_server = _has_loaded_any(_SERVER_MODULES)
+    has_masks = selection.takes_constraints(config)
+    sends_ids = selection.sends_ids(config)
+    sends_map = selection.sends_map(config)
+    has_cohere_route = has_server and _cohere_route_is_on()
+    is_in_use = {
+        features.BACKEND: True,
+        features.SERVER: has_server,
+        features.REASONING: bool(config.structured_outputs_config.reasoning_parser),
+        features.WORKER_REPORTS: has_masks,
+        features.FAULT_TOLERANCE: has_masks and selection.tolerates_faults(config),
+        features.MODEL_RUNNER: sends_ids or sends_map,
+        features.MASKS_BY_ID: sends_ids,
+        features.GRAMMAR_DRAFTS: sends_map and selection.drafts_from_grammar(config),
+        features.GUIDED_DRAFTS: sends_map and not selection.drafts_from_grammar(config),
+        features.EARLY_REFUSALS: has_server,
+        features.RETRY_AFTER: has_server,
+        features.FRONT_END_ABORTS: has_server,
+        features.ENGINE_ABORTS: has_masks,
+        features.ENGINE_METRICS: has_masks,
+        features.TAG_VALIDATION: has_server,
+        features.STREAMING_INPUT: has_masks,
+        features.OFFLINE_BEAM_SEARCH: _has_loaded_any(_OFFLINE_MODULES),
+        features.ONLINE_BEAM_SEARCH: has_server,
+        features.RESPONSES_MARKS: has_server,
+        features.ANTHROPIC_MARKS: has_server,
+        features.COHERE_MARKS: has_cohere_route,
+        features.DERENDER: has_server,
+        features.TOOL_CALLS: has_server,
+    }
+    return [feature for feature, in_use in is_in_use.items() if in_use]
+
+
+def _has_loaded_any(modules: tuple[str, ...]) -> bool:
+    return any(module in sys.modules for module in modules)
+
+
+def _cohere_route_is_on() -> bool:
+    """If vLLM renames the setting, the feature is checked and patched all the same."""
+    return getattr(envs, "VLLM_ENABLE_COHERE_API", True) and find_spec("cohere") is not None

@@ -1,0 +1,75 @@
+"""The worker's side of the option `guide_drafts`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, TypeAlias
+from weakref import WeakKeyDictionary
+
+import torch
+from vllm.v1.worker.gpu.spec_decode.autoregressive.speculator import AutoRegressiveSpeculator
+from vllm.v1.worker.gpu.spec_decode.multi_module_mtp.speculator import MultiModuleMTPSpeculator
+
+from vllm_structured_plugin.device.drafting import check
+from vllm_structured_plugin.device.drafting.walker import Walker
+from vllm_structured_plugin.device.table import DeviceTable
+from vllm_structured_plugin.integration.compat import patch_points, patching
+from vllm_structured_plugin.integration.worker import drafts, masks
+from vllm_structured_plugin.integration.worker.sizes import logit_dtypes
+
+if TYPE_CHECKING:
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+_Drafter: TypeAlias = AutoRegressiveSpeculator | MultiModuleMTPSpeculator
+
+_guides: WeakKeyDictionary[object, tuple[Walker, DeviceTable]] = WeakKeyDictionary()  # by drafter
+
+
+def new_walker(runner: GPUModelRunner) -> Walker | str:
+    return drafts.new_walker(runner, _connect)
+
+
+def _connect(runner: GPUModelRunner, walker: Walker, trial: check.Trial) -> str | None:
+    table = masks.table_of(runner)
+    if table is None:
+        return "there is no table of masks on the device"
+    known_class = _known_class_of(runner.speculator)
+    if known_class is None:
+        return f"{type(runner.speculator).__name__} samples its drafts in a way of its own"
+    for dtype in logit_dtypes(runner):
+        fault = check.fault(walker, partial(trial.guides, table, dtype))
+        table.forget()
+        if fault:
+            return f"its kernels failed their check on {runner.device}: {fault}"
+    patching.wrap(patch_points.DRAFT_LOGITS, _compute_draft_logits, subclass=known_class)
+    _guides[runner.speculator] = walker, table
+    return None
+
+
+def _known_class_of(drafter: object) -> type | None:
+    """These sample one draft at a time, from the logits that we patch."""
+    for known in (AutoRegressiveSpeculator, MultiModuleMTPSpeculator):
+        if (
+            isinstance(drafter, known)
+            and type(drafter).sample_draft is known.sample_draft
+            and type(drafter).compute_draft_logits is known.compute_draft_logits
+        ):
+            return known
+    return None
+
+
+def _compute_draft_logits(
+    stock: Callable[[_Drafter], torch.Tensor], drafter: _Drafter
+) -> torch.Tensor:
+    """This runs when a CUDA graph is captured, and not at replay. So it passes only fixed buffers.
+
+    The rejection sampler is given the logits as they leave here, which keeps sampling exact.
+    """
+    logits = stock(drafter)
+    if drafter in _guides:
+        walker, table = _guides[drafter]
+        walker.guide(
+            logits, table, drafter.idx_mapping, drafter.current_draft_step, drafter.draft_tokens
+        )
+    return logits
