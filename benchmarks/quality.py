@@ -1,4 +1,4 @@
-"""Fields right and tokens spent on the real engine, beside vLLM's default backend."""
+"""Fields right, fields added and tokens spent on the real engine, beside vLLM's default backend."""
 
 import argparse
 import json
@@ -36,6 +36,7 @@ COLUMNS = {
 
 class Score(NamedTuple):
     fields_right: int
+    fields_added: int  # that the text does not have
     tokens: int
     answer: str | None
 
@@ -44,8 +45,16 @@ def score(server, options, task):
     reply = server.chat(task.prompt, max_tokens=MAX_TOKENS, **task.body, **options)
     answer = answer_of(reply)
     fields = _fields(answer)
-    right = [key for key, fact in task.facts.items() if fields.get(key) == fact]
-    return Score(len(right), reply.usage.completion_tokens, answer)
+    right = [key for key, fact in task.facts.items() if _is_right(fields.get(key), fact)]
+    added = [key for key, value in fields.items() if key not in task.facts and value is not None]
+    return Score(len(right), len(added), reply.usage.completion_tokens, answer)
+
+
+def _is_right(value, fact):
+    """A repeat in a set is forgiven, since a client can remove it."""
+    if isinstance(fact, frozenset) and isinstance(value, list):
+        return set(map(json.dumps, value)) == set(map(json.dumps, fact))
+    return value == fact
 
 
 def _fields(answer):
@@ -68,7 +77,8 @@ def measure(server, options, *, verbose):
                 print(repr(each.answer))
         right = sum(each.fields_right for each in scores)
         tokens = sum(each.tokens for each in scores)
-        cells[name] = f"{right} in {tokens:,} tokens"
+        added = sum(each.fields_added for each in scores)
+        cells[name] = f"{right} (+{added}) in {tokens:,} tokens"
     return cells
 
 

@@ -1,9 +1,10 @@
-"""Requests with known answers. The texts are model-written and model-labelled.
+"""Requests with known answers. The texts are model-written or generated, and model-labelled.
 
-The schemas are what Pydantic writes, which is silent about other keys.
+The schemas are silent about other keys, as Pydantic's are.
 """
 
 import json
+import random
 from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
@@ -114,6 +115,77 @@ def _calls(name, model, rows, **strictness):
     return [Task(f"{offer} {text}", body, _facts(model, values)) for text, *values in rows]
 
 
+NAMES = ("Ann", "Ravi", "Ines", "Tomas", "Hana", "Omar", "Lena", "Kofi", "Mei", "Pablo")
+TOWNS = ("Paris", "Rome", "Oslo", "Lima", "Cairo", "Delhi", "Porto", "Kyoto", "Quito", "Perth")
+FIRMS = ("Acme", "Globex", "Initech", "Umbrella", "Hooli")
+FOODS = ("ham", "cheese", "olives", "onions", "mushrooms", "peppers", "tuna", "basil")
+TEXT, INTEGER = {"type": "string"}, {"type": "integer"}
+GENERATED = 32  # requests of each kind
+_EXAMPLES = 2  # in each prompt, since a small model needs them to know the task
+
+
+def _object(*required, **properties):
+    return {"type": "object", "properties": properties, "required": list(required)}
+
+
+def _generated(instruction, schema, make):
+    """`make` gives a text, the answer as a model would write it, and the facts in that."""
+    rng = random.Random(instruction)
+    form = {"name": "answer", "schema": schema}
+    body = {"response_format": {"type": "json_schema", "json_schema": form}}
+    tasks = []
+    for _ in range(GENERATED):
+        *examples, (text, _, facts) = (make(rng) for _ in range(_EXAMPLES + 1))
+        shown = "".join(f"{given}\n{json.dumps(answer)}\n\n" for given, answer, _ in examples)
+        tasks.append(Task(f"{instruction}\n\n{shown}{text}", body, facts))
+    return tasks
+
+
+def _with_repeats(pool):
+    def make(rng):
+        values = rng.sample(pool, 3)
+        written = [values[0], values[1], values[0], values[2], values[1]][: rng.randint(4, 5)]
+        text = f"Seen: {', '.join(map(str, written))}."
+        return text, {"seen": written}, {"seen": frozenset(values)}
+
+    return make
+
+
+def _set_of(items):
+    return _object("seen", seen={"type": "array", "items": items, "uniqueItems": True})
+
+
+def _amount(rng):
+    facts = {"amount": rng.choice([rng.randint(2, 99), rng.randint(2, 99) + 0.5])}
+    return f"It costs {facts['amount']} euros.", facts, facts
+
+
+def _payment(rng):
+    card, bank = rng.randint(1000, 9999), rng.choice(FIRMS)
+    text, facts = rng.choice(
+        [(f"Paid with the card {card}.", {"card": card}), (f"Paid by {bank}.", {"bank": bank})]
+    )
+    return text, facts, facts
+
+
+def _person(*keys):
+    def make(rng):
+        facts = {
+            "name": rng.choice(NAMES),
+            "age": rng.randint(20, 70),
+            "city": rng.choice(TOWNS),
+            "company": rng.choice(FIRMS),
+        }
+        parts = {"age": "is {age}", "city": "lives in {city}", "company": "works at {company}"}
+        text = f"{facts['name']} {' and '.join(parts[key] for key in keys)}.".format(**facts)
+        facts = {key: facts[key] for key in ("name", *keys)}
+        return text, facts, facts
+
+    return make
+
+
+_PERSON = _object(city=TEXT, company=TEXT, age=INTEGER, name=TEXT)
+
 TASKS = {
     "extraction": [
         *_answers("Extract the order as JSON.", Order, ORDERS),
@@ -132,4 +204,27 @@ TASKS = {
             *_calls("send_message", Message, MESSAGES, **strictness),
         )
     ],
+    "sets of numbers": _generated(
+        "List the numbers as JSON.", _set_of(INTEGER), _with_repeats(range(10, 400))
+    ),
+    "sets of labels": _generated(
+        "List the foods as JSON.", _set_of({"enum": FOODS}), _with_repeats(FOODS)
+    ),
+    "sets of strings": _generated("List the towns as JSON.", _set_of(TEXT), _with_repeats(TOWNS)),
+    "integer or number": _generated(
+        "Give the amount as JSON.",
+        _object("amount", amount={"oneOf": [INTEGER, {"type": "number"}]}),
+        _amount,
+    ),
+    "card or bank": _generated(
+        "Give the payment as JSON.",
+        {"oneOf": [_object(card=INTEGER), _object(bank=TEXT)]},
+        _payment,
+    ),
+    "optional keys, all in the text": _generated(
+        "Give the person as JSON.", _PERSON, _person("age", "city", "company")
+    ),
+    "optional keys, two in the text": _generated(
+        "Give the person as JSON.", _PERSON, _person("city")
+    ),
 }

@@ -61,6 +61,7 @@ class Language:
         translation = route.translate(constraint, (limits or Options()).compile_limits)
         self.program = translation.target
         self.dropped = translation.dropped
+        self.changes = translation.changes
 
     def cursor(self):
         return TableCursor(table(), self.program, frozenset({END}))

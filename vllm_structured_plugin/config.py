@@ -71,6 +71,11 @@ class Options(BaseModel):
         return LoopEnding.REQUIRED if is_asked_for else LoopEnding.IF_POSSIBLE
 
     @property
+    def set_by_request(self) -> frozenset[str]:
+        """The names of the options that are not merely the server's defaults."""
+        return self._set_by_request
+
+    @property
     def compile_cache_bytes(self) -> int:
         return self.cache_bytes // 4
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, StrEnum, auto
 from functools import cached_property
 from typing import Literal
@@ -20,16 +20,19 @@ class Change(StrEnum):
     """
 
     CLOSED = "closed"  # only listed keys or tuple items
-    KEY_ORDER = "key_order"  # keys in declared order
+    KEY_ORDER = "key_order"  # no key before a required one that is declared ahead of it
     IMPLIED_TYPE = "implied_type"  # a type that the other keywords imply
     DISCRIMINATOR = "discriminator"  # the discriminator is required
     NULLABLE = "nullable"  # OpenAPI's `nullable` allows null
     DIGITS = "digits"  # a number's digits are bounded
     SLIP = "slip"  # a common mistake is read as it was meant
+    OVERLAP = "overlap"  # a `oneOf` branch that could never be chosen may overlap the others
+    REPEATS = "repeats"  # a repeated item or key is left out of the text, and is not forbidden
 
 
 class KeyOrder(Enum):
     DECLARED = auto()  # as in `properties`
+    OPTIONAL_LATE = auto()  # the same, but an optional key that was skipped may still come
     OPTIONAL_FREE = auto()  # the required keys as in `properties`, and the others anywhere
     FREE = auto()  # the required keys may also come as in `required`
     ANY = auto()
@@ -57,6 +60,9 @@ class JsonStyle:
     intended: bool = False  # the intended reading, not the literal one
     forgives_tools: bool = False  # a tool that is not strict is never refused
 
+    # Set by a front end that will leave repeats out of the text. Else the masks forbid them.
+    drops_repeats: bool = False
+
     # Set for a second compile, after the first was too slow or too large: a tool that is not
     # strict then gets only a part of `max_expanded_size`.
     is_hurried: bool = False
@@ -75,7 +81,7 @@ class JsonStyle:
         if not self.intended:
             return KeyOrder.FREE
         # Models have an order of their own for a tool's optional arguments.
-        return KeyOrder.OPTIONAL_FREE if self.is_arguments else KeyOrder.DECLARED
+        return KeyOrder.OPTIONAL_FREE if self.is_arguments else KeyOrder.OPTIONAL_LATE
 
 
 @dataclass(frozen=True)
@@ -85,6 +91,12 @@ class Constraint:
     style: JsonStyle = JsonStyle()
     steerable: bool = False  # whether `finish_within_budget` will be applied to it
     loop_ending: LoopEnding = LoopEnding.OFF
+
+    def dropping_repeats(self) -> Constraint:
+        """The same, for a front end that leaves repeats out of the text."""
+        if not self.style.intended:
+            return self
+        return replace(self, style=replace(self.style, drops_repeats=True))
 
     @cached_property
     def key(self) -> bytes:

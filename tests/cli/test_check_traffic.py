@@ -50,7 +50,7 @@ SUMMARY = {
         {"status": "refused", "category": "unsupported", "keyword": "pattern", "count": 2},
         {"status": "relaxed", "category": "unsupported", "keyword": "pattern", "count": 1},
     ],
-    "changes": {"closed": 1, "digits": 1},
+    "changes": {"closed": 1, "digits": 1, "repeats": 1},
     "runs_on": {"table": 2, "llguidance": 1},
 }
 
@@ -151,9 +151,10 @@ def pet(key, **more):
     [
         ({**TEXT, "pattern": "[A-Z]{2}"}, ["pattern"]),
         ({**TEXT, "pattern": "(?i)(^a$|^b$)"}, []),
-        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, ["oneOf"]),
+        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, []),
+        ({"type": "integer", "oneOf": [{"maximum": 5}, {"minimum": 3}]}, ["oneOf"]),
         ({"oneOf": [{"type": "integer"}, TEXT]}, []),
-        ({"oneOf": [pet("purr"), pet("bark")]}, ["oneOf"]),
+        ({"oneOf": [pet("purr"), pet("bark")]}, []),
         ({"oneOf": [pet(key, required=[key]) for key in ("purr", "bark")]}, []),
     ],
 )

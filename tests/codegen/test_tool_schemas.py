@@ -6,11 +6,11 @@ import random
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
-from jsonschema import Draft202012Validator
 
 from harness.core import Core
 from harness.text import Language, record, refused, tag
 from tests.support.constraints import DOUBLED
+from tests.support.outputs import is_valid_as_read
 from tests.support.strategies import MODELS, SCHEMAS, VALUES
 from vllm_structured_plugin import marks
 from vllm_structured_plugin.config import Options
@@ -216,4 +216,4 @@ def test_no_schema_fails_a_tool_that_is_not_strict(schema, garbage):
     rng = random.Random(0)
     for text in filter(None, (language.sample(rng, 120) for _ in range(3))):
         value = json.loads(text)["sound"]
-        assert "Infinity" in json.dumps(value) or Draft202012Validator(sound).is_valid(value)
+        assert "Infinity" in json.dumps(value) or is_valid_as_read(language, sound, value)

@@ -1,14 +1,13 @@
-"""The intended reading only narrows, and `jsonschema` is the judge of that."""
+"""The intended reading lets nothing invalid in, and `jsonschema` is the judge of that."""
 
 import json
 import random
 
 from hypothesis import given
 from hypothesis import strategies as st
-from jsonschema import Draft202012Validator
 
 from harness.text import Language
-from tests.support.outputs import random_values
+from tests.support.outputs import is_valid_as_read, random_values
 from tests.support.strategies import MODELS, SCHEMAS, STYLES, VALUES
 from tests.support.yields import Yield
 from vllm_structured_plugin.errors import RefusalError
@@ -21,10 +20,9 @@ def compiled(schema, **style):
         return None
 
 
-def require_valid(schema, values, seen):
-    judge = Draft202012Validator(schema)
+def require_valid(language, schema, values, seen):
     for value in values:
-        assert judge.is_valid(value), value
+        assert is_valid_as_read(language, schema, value), value
         seen.note("output")
 
 
@@ -42,8 +40,8 @@ def test_it_serves_what_the_literal_reading_serves_with_valid_outputs():
             return
         seen.note("enforced in full")
         possible = [value for value in values if json.dumps(value, separators=",:") in language]
-        require_valid(schema, possible, seen)
-        require_valid(schema, random_values(language, random.Random(seed), 8), seen)
+        require_valid(language, schema, possible, seen)
+        require_valid(language, schema, random_values(language, random.Random(seed), 8), seen)
 
     check()
     seen.require({"enforced in full": 0.5, "output": 2.5})
@@ -59,7 +57,7 @@ def test_vllms_flag_lets_nothing_invalid_through():
         if language is None or language.dropped:
             return
         seen.note("enforced in full")
-        require_valid(schema, random_values(language, random.Random(seed), 8), seen)
+        require_valid(language, schema, random_values(language, random.Random(seed), 8), seen)
 
     check()
     seen.require({"enforced in full": 0.5, "output": 2.5})

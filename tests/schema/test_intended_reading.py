@@ -1,10 +1,13 @@
 """The intended reading: a case for each rule in docs/json-schema.md."""
 
+import itertools
 import json
+import random
 from typing import Annotated, Literal, Union
 
 import pydantic
 import pytest
+from jsonschema import Draft202012Validator
 
 from harness.core import Core
 from harness.text import Language, record, refused, tag
@@ -102,7 +105,7 @@ NARROWED = {
         [{"answer": "", "why": ""}, {"note": "", "why": "", "answer": ""}],
     ),
     "even if a condition stands first": (
-        {"if": {"properties": {"b": {"const": 1}}}, "then": {}, **listing(a=TEXT, b=INTEGER)},
+        {"if": {"properties": {"b": {"const": 1}}}, "then": {}, **listing("a", a=TEXT, b=INTEGER)},
         [{"a": "", "b": 1}],
         [{"b": 1, "a": ""}],
     ),
@@ -189,7 +192,7 @@ def test_the_literal_reading_holds_only_where_it_is_needed():
     [
         (ADDRESS, {"land": "NL", "code": "pear"}),
         ({**listing(a=TEXT, b=TEXT), "not": listing("a", a=TEXT)}, {"a": "", "b": ""}),
-        ({"oneOf": [listing("a", a=TEXT), listing("a", a=TEXT, b=TEXT)]}, {"a": "", "b": "x"}),
+        ({"oneOf": [listing("a", a=TEXT), listing("b", a=TEXT, b=TEXT)]}, {"a": "", "b": "x"}),
     ],
 )
 def test_closing_loosens_no_condition(schema, invalid, style):
@@ -293,7 +296,8 @@ def test_what_is_ambiguous_is_refused(schema, keyword):
 SEARCH = listing("limit", "query", query=TEXT, page=INTEGER, sort=TEXT, limit=INTEGER)
 ORDERS = {
     "declared": '{"query": "", "page": 1, "sort": "", "limit": 1}',
-    "optional swapped": '{"query": "", "limit": 1, "sort": "", "page": 1}',
+    "optional late": '{"query": "", "limit": 1, "sort": "", "page": 1}',
+    "optional early": '{"page": 1, "query": "", "limit": 1}',
     "required swapped": '{"limit": 1, "query": ""}',
 }
 
@@ -301,13 +305,14 @@ ORDERS = {
 @pytest.mark.parametrize(
     ("schema", "in_tag", "strict_key_order", "possible"),
     [
-        (SEARCH, False, None, 1),
-        (SEARCH, False, False, 3),
-        (SEARCH, True, None, 2),
+        (SEARCH, False, None, 2),
+        (SEARCH, False, True, 1),
+        (SEARCH, False, False, 4),
+        (SEARCH, True, None, 3),
         (SEARCH, True, True, 1),
-        (SEARCH, True, False, 3),
-        (marks.as_answer(SEARCH), True, None, 1),
-        (marks.as_tool(SEARCH, marks.Tool("search", strict=True)), False, None, 2),
+        (SEARCH, True, False, 4),
+        (marks.as_answer(SEARCH), True, None, 2),
+        (marks.as_tool(SEARCH, marks.Tool("search", strict=True)), False, None, 3),
     ],
 )
 def test_key_order(schema, in_tag, strict_key_order, possible):
@@ -315,6 +320,75 @@ def test_key_order(schema, in_tag, strict_key_order, possible):
     kind = "structural_tag" if in_tag else "json"
     language = Language(kind, spec, intended=True, strict_key_order=strict_key_order)
     assert [name for name, text in ORDERS.items() if text in language] == list(ORDERS)[:possible]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_key_may_come_late_but_not_before_its_turn(seed):
+    rng = random.Random(seed)
+    names = [f"k{number}" for number in range(rng.choice([3, 5, 70]))]
+    used = sorted(rng.sample(names, 3), key=names.index)
+    required = [name for name in used if rng.random() < 0.4]
+    limits = rng.choice([{}, {"minProperties": 1}, {"maxProperties": max(len(required), 2)}])
+    schema = {**listing(*required, **dict.fromkeys(names, INTEGER)), **limits}
+    language = Language("json", schema, intended=True)
+    for count in range(4):
+        for keys in itertools.permutations(used, count):
+            waits = all(
+                earlier in keys[:index]
+                for index, key in enumerate(keys)
+                for earlier in required
+                if names.index(earlier) < names.index(key)
+            )
+            value = dict.fromkeys(keys, 1)
+            is_valid = Draft202012Validator(schema).is_valid(value)
+            assert (json.dumps(value) in language) == (waits and is_valid), (schema, keys)
+
+
+@pytest.mark.parametrize("required", [[], ["red", "green"]])
+def test_the_keys_of_a_map_have_no_order(required):
+    schema = {**OBJECT, "propertyNames": {"enum": ["red", "green", "blue"]}, "required": required}
+    text = '{"blue": 1, "green": 1, "red": 1}'
+    assert text in Language("json", schema, intended=True)
+    assert text not in Language("json", schema, intended=True, strict_key_order=True)
+
+
+CARD, BANK = listing(card=INTEGER), listing(bank=TEXT)
+# The branches, a value that only the intended reading allows, and one that neither does.
+SLIPS = [
+    ([INTEGER, {"type": "number"}], 30.0, "30"),
+    ([{"enum": ["a", "b"]}, TEXT], "a", 1),
+    ([CARD, BANK], {"card": 1}, {"card": ""}),
+    ([listing("a", a=TEXT), listing("a", "b", a=TEXT, b=TEXT)], {"a": "", "b": ""}, {"b": ""}),
+    # The last branch is a slip, but the other two still exclude each other.
+    ([{**INTEGER, "maximum": 5}, {**INTEGER, "minimum": 3}, {"const": 9}], 9, 4),
+]
+
+
+@pytest.mark.parametrize(("branches", "meant", "invalid"), SLIPS)
+def test_a_branch_that_could_never_be_chosen_is_a_slip(branches, meant, invalid):
+    schema = {"oneOf": branches}
+    language = Language("json", schema, intended=True)
+    assert json.dumps(meant) in language
+    assert json.dumps(invalid) not in language
+    assert json.dumps(meant) not in Language("json", schema)
+
+
+@pytest.mark.parametrize(
+    ("schema", "excluded"),
+    [
+        (
+            {**listing(a=TEXT, b=TEXT), "oneOf": [{"required": ["a"]}, {"required": ["b"]}]},
+            {"a": "", "b": ""},
+        ),
+        ({**INTEGER, "oneOf": [{"maximum": 5}, {"minimum": 3}]}, 4),
+        ({"oneOf": [{"type": ["integer", "string"]}, {"type": ["integer", "null"]}]}, 4),
+        # Only what is around it leaves the second branch no value.
+        ({"allOf": [{"maximum": 4}, {**INTEGER, "oneOf": [{"maximum": 5}, {"minimum": 3}]}]}, 4),
+        ({**INTEGER, "if": {"oneOf": [INTEGER, {"type": "number"}]}, "else": {"const": 1}}, 4),
+    ],
+)
+def test_a_real_exclusion_stays(schema, excluded):
+    assert json.dumps(excluded) not in Language("json", schema, intended=True)
 
 
 def test_the_reading_is_an_option_of_the_server_and_of_a_request(core):

@@ -59,9 +59,11 @@ def at_work(others):
     return until(working)
 
 
-def is_forgotten(service, schema):
+def is_forgotten(service, schema, *, drops_repeats=False):
     """Whether the schema is neither being compiled nor cached."""
     constraint = params.build("json", json.dumps(schema), SimpleNamespace(), service.options)
+    if drops_repeats:  # as the front end asks for it
+        constraint = constraint.dropping_repeats()
     service.stats.drain()
     service.compiler.submit(constraint).cancel()
     return service.stats.drain()["counts"] == {"compile_cache_lookups/miss": 1}

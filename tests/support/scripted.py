@@ -93,7 +93,9 @@ class Engine:
 
     def run(self, script, drafts=()):
         """The chunks up to the end of a turn. Drafts are what follows the output in `drafts`."""
-        model = Model(script, self.core.eos)
+        return self.run_model(Model(script, self.core.eos), drafts)
+
+    def run_model(self, model, drafts=()):
         width = self.core.config.num_speculative_tokens
         chunks = []
         produced = 0

@@ -67,7 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _wrong_arguments(message: str) -> int:
-    print(f"vllm-structured check: {message}", file=sys.stderr)
+    print(f"vllm-structured check: {text_report.printable(message)}", file=sys.stderr)
     return _WRONG_ARGUMENTS
 
 

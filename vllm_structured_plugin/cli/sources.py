@@ -16,6 +16,7 @@ from pydantic import TypeAdapter
 from vllm_structured_plugin.cli import inputs, kinds
 from vllm_structured_plugin.cli.files import InputError, parse_json, parse_yaml, read_text
 from vllm_structured_plugin.cli.found import Found
+from vllm_structured_plugin.cli.text_report import printable
 from vllm_structured_plugin.json_types import Json, JsonObject
 
 _MODEL = re.compile(r"(?P<module>[\w.]+|.+\.py):(?P<name>[\w.]+)")
@@ -48,7 +49,7 @@ def _folder(folder: str, kind: str | None) -> Iterator[Entry]:
             skipped.append(str(path))
     if skipped:
         message = f"Files skipped for their suffix: {len(skipped):,}, such as {skipped[0]}"
-        print(message, file=sys.stderr)
+        print(printable(message), file=sys.stderr)
     if not known:
         yield Entry(folder, InputError(f"holds no file that ends in {', '.join(kinds.SUFFIXES)}"))
     for source in known:

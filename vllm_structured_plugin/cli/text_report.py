@@ -18,16 +18,27 @@ _HEADLINES: dict[Status, str] = {
 }
 _CHANGES = {
     Change.CLOSED: "only listed keys or tuple items",
-    Change.KEY_ORDER: "keys in declared order",
+    Change.KEY_ORDER: "no key before its turn",
     Change.IMPLIED_TYPE: "a type implied",
     Change.DISCRIMINATOR: "the discriminator required",
     Change.NULLABLE: "null allowed by nullable",
     Change.DIGITS: "digits bounded",
     Change.SLIP: "a slip read as meant",
+    Change.OVERLAP: "a oneOf read as anyOf",
+    Change.REPEATS: "repeats dropped",
 }
 
 
 def as_lines(report: Report) -> Iterator[str]:
+    return map(printable, _lines(report))
+
+
+def printable(text: str) -> str:
+    """Escapes what could end a line or steer a terminal, since a client chooses keys and names."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def _lines(report: Report) -> Iterator[str]:
     """Of traffic, only what needs attention is shown."""
     results = report.results
     shown = [result for result in results if result.needs_attention or not result.is_traffic]
@@ -77,7 +88,7 @@ def _mismatch(mismatch: Mismatch, text: str) -> Iterator[str]:
     start = max(mismatch.column - _CHARACTERS_BEFORE_MISMATCH, 0)
     end = mismatch.column + _CHARACTERS_AFTER_MISMATCH
     yield f"    {line[start:end]}"
-    yield f"    {' ' * (mismatch.column - 1 - start)}^"
+    yield f"    {' ' * len(printable(line[start : mismatch.column - 1]))}^"
 
 
 def _summary(report: Report) -> Iterator[str]:

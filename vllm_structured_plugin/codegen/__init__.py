@@ -1,7 +1,7 @@
 """Turns each kind of constraint into a program. `compile.route` picks where to start.
 
 - A regex: `regular`, with `spelling` for the bytes of each character.
-- A JSON Schema: `schemas`, then `json_value`, with `members` and `any_order` for objects, `items`
+- A JSON Schema: `schemas`, then `json_value`, with `members` and `unordered` for objects, `items`
   for arrays, and `remainders` for the multiples of a large step.
 - vLLM's schema for a list of tool calls: `tool_calls`.
 - A structural tag: `tag_syntax`, then `tags`, with `free_text`. `styles` lists the ways to write a

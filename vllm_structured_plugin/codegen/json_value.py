@@ -13,7 +13,7 @@ from functools import partial
 from typing import NamedTuple
 
 from vllm_structured_plugin.codegen import items, members, patterns, regular, remainders
-from vllm_structured_plugin.codegen.notation import ObjectNotation
+from vllm_structured_plugin.codegen.notation import ArrayNotation, ObjectNotation
 from vllm_structured_plugin.constraint import Change, JsonStyle
 from vllm_structured_plugin.errors import Problem, RefusalError
 from vllm_structured_plugin.meter import cached
@@ -110,6 +110,8 @@ class Writer:
         while self._unwritten:
             label, write = self._unwritten.pop()
             self.asm.bind(label, write())
+        if self.asm.has_loose_entries:  # only with this change does a request get a dropper
+            self._changes.add(Change.REPEATS)
         return Written(self.asm.finish(entry), frozenset(self._changes))
 
     def rule(self, name: Hashable, write: Callable[[], Address]) -> Address:
@@ -131,7 +133,7 @@ class Writer:
         if isinstance(form, Literals):
             return self.literals(self.writable_literals(form.texts), self.asm.done)
         if isinstance(form, ListForm | SetForm):
-            return items.write(self.asm, self.writable_items(form), _Brackets(self))
+            return self.items(form, _Brackets(self))
         if isinstance(form, ObjectForm):
             return self.members(form, _Braces(self))
         with blamed(form.origin):
@@ -139,11 +141,22 @@ class Writer:
                 return self.string(form)
             return self.asm.link(_scalar(self._writable_numbers(form)))
 
+    def items(self, form: ListForm | SetForm, notation: ArrayNotation) -> Address:
+        if form.is_loose:
+            self._changes.add(Change.REPEATS)
+        form = replace(form, is_loose=form.is_loose and self._style.drops_repeats)
+        return items.write(self.asm, self.writable_items(form), notation)
+
     def members(self, form: ObjectForm, notation: ObjectNotation) -> Address:
-        order = self._style.key_order
-        if self._style.strict_key_order is None and members.is_reordered(form, order):
+        style = self._style
+        if form.is_loose and (form.extras or form.is_map):
+            self._changes.add(Change.REPEATS)
+        if form.is_loose and not style.drops_repeats:
+            form = replace(form, is_loose=False)
+        order = members.order_of(form, notation, style)
+        if style.intended and style.strict_key_order is None and members.is_reordered(form, order):
             self._changes.add(Change.KEY_ORDER)
-        if self._style.excludes:
+        if style.excludes:
             for member in form.members:
                 self.writable_literals((json.dumps(member.name),))
         return members.write(self.asm, form, notation, order)
@@ -218,7 +231,7 @@ class Writer:
         texts = self.writable_literals(form.texts)
         if len(texts) < form.shortest:
             raise self._avoidance_refusal()
-        return SetForm(texts, form.shortest, min(form.longest, len(texts)))
+        return replace(form, texts=texts, longest=min(form.longest, len(texts)))
 
     def _writable_numbers(self, shape: Number) -> Number:
         if not self._style.intended:
@@ -265,6 +278,9 @@ class _Container:
     def separator(self, then: Address) -> Address:
         return self._writer.syntax(b",", self._writer.gap(then))
 
+    def marked_separator(self, then: Address) -> Address:
+        return self._writer.asm.marked_separator(op.SYNTAX, ord(","), self.separator(then))
+
 
 class _Brackets(_Container):
     """JSON's own `ArrayNotation`."""
@@ -278,8 +294,14 @@ class _Brackets(_Container):
             return writer.value(value, then)
         return writer.asm.entry(writer.item_notation, writer.value_rule(value), then, reserve)
 
-    def literal_item(self, text: str, then: Address) -> Address:
-        return self._writer.literals((text,), then)
+    def literal_item(
+        self, texts: tuple[str, ...], then: Address, reserve: int | None = None
+    ) -> Address:
+        writer = self._writer
+        if reserve is None:
+            return writer.literals(texts, then)
+        rule = writer.literals(texts, writer.asm.done)
+        return writer.asm.entry(writer.item_notation, rule, then, reserve)
 
 
 class _Braces(_Container):

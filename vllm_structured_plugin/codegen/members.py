@@ -6,41 +6,67 @@ How one member is spelled is up to a notation: JSON's braces, or a style of a to
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import pairwise
 
-from vllm_structured_plugin.codegen import any_order
+from vllm_structured_plugin.codegen import unordered
 from vllm_structured_plugin.codegen.notation import ObjectNotation
-from vllm_structured_plugin.constraint import KeyOrder
+from vllm_structured_plugin.constraint import JsonStyle, KeyOrder
 from vllm_structured_plugin.program import instructions as op
-from vllm_structured_plugin.program.assembler import Assembler
+from vllm_structured_plugin.program.assembler import LOOSE, Assembler
 from vllm_structured_plugin.program.instructions import Address
 from vllm_structured_plugin.schema.forms import Extra, Member, ObjectForm
 
 
+def order_of(form: ObjectForm, notation: ObjectNotation, style: JsonStyle) -> KeyOrder:
+    """The style's order if the object can be written in that, and else the nearest stricter one."""
+    order = style.key_order
+    if form.is_map and style.intended and order is not KeyOrder.DECLARED:
+        order = KeyOrder.ANY
+    if order is KeyOrder.ANY and not unordered.is_possible(form, notation, order):
+        order = KeyOrder.FREE
+    if order in (KeyOrder.FREE, KeyOrder.OPTIONAL_FREE) and not _may_be_reordered(form):
+        order = KeyOrder.OPTIONAL_LATE if style.intended else KeyOrder.DECLARED
+    if order is KeyOrder.OPTIONAL_LATE:
+        is_possible = not form.last and unordered.is_possible(form, notation, order)
+        return order if is_possible and _can_skip_a_member(form) else KeyOrder.DECLARED
+    return order
+
+
 def write(asm: Assembler, form: ObjectForm, notation: ObjectNotation, order: KeyOrder) -> Address:
     """A member that was declared earlier gets a higher address, which drafting relies on."""
-    is_any_order = order is KeyOrder.ANY and any_order.is_possible(form, notation)
-    is_scope = form.extras or form.last or (is_any_order and any_order.lacks_bits(form))
+    if order in (KeyOrder.ANY, KeyOrder.OPTIONAL_LATE):
+        return notation.open(unordered.write(asm, form, notation, order))
+    is_scope = form.extras or form.last
     close = asm.done if is_scope else notation.close()
-    if is_any_order:
-        body = any_order.write(asm, form, notation, close)
-    elif order is KeyOrder.DECLARED or not _may_be_reordered(form):
+    if order is KeyOrder.DECLARED:
         body = _AsDeclared(asm, form, notation, close).write()
     else:
         required_orders = [_required_as_declared(form)]
-        if order is not KeyOrder.OPTIONAL_FREE and form.required not in required_orders:
+        if order is KeyOrder.FREE and form.required not in required_orders:
             required_orders.append(form.required)
         body = _optional_anywhere(asm, form, notation, close, required_orders)
-    return notation.open(asm.scope(body, notation.close()) if is_scope else body)
+    if is_scope:
+        is_loose = form.is_loose and form.fewest <= len(form.required)
+        body = asm.scope(body, notation.close(), is_loose=is_loose)
+    return notation.open(body)
 
 
 def is_reordered(form: ObjectForm, order: KeyOrder) -> bool:
     """Whether the order rules out one that `KeyOrder.FREE` would allow."""
     if order in (KeyOrder.FREE, KeyOrder.ANY):
         return False
-    can_move_optional = len(form.members) > max(len(form.required), 1)
-    if order is KeyOrder.DECLARED and can_move_optional:
+    if order is KeyOrder.DECLARED and len(form.members) > max(len(form.required), 1):
+        return True
+    pairs = pairwise(member.required for member in form.members)
+    if order is KeyOrder.OPTIONAL_LATE and (True, False) in pairs:
         return True
     return form.required != _required_as_declared(form)
+
+
+def _can_skip_a_member(form: ObjectForm) -> bool:
+    """Whether any member can be written in place of an optional one that is declared before it."""
+    with_successor = form.members if form.extras else form.members[:-1]
+    return not all(member.required for member in with_successor)
 
 
 def _may_be_reordered(form: ObjectForm) -> bool:
@@ -68,7 +94,8 @@ def _optional_anywhere(
     required_orders: list[tuple[str, ...]],
 ) -> Address:
     """The address says which required member is next; the register, which others have come."""
-    extras_rule = _unnamed(asm, form.extras, notation, asm.done, reserve=0)
+    is_loose = form.is_loose and bool(form.extras)
+    extras_rule = _unnamed(asm, form.extras, notation, asm.done, LOOSE if is_loose else 0)
     rules = {
         member.name: notation.member(member.name, member.value, asm.done)
         for member in reversed(form.members)
@@ -87,7 +114,7 @@ def _optional_anywhere(
     satisfied = asm.label()
     extra = asm.call(extras_rule, satisfied) if form.extras else asm.fail
     any_other = or_optional(extra, satisfied)
-    another = notation.separator(any_other)
+    another = (notation.marked_separator if is_loose else notation.separator)(any_other)
     if not form.extras:  # a separator would be a dead end after the last optional member
         another = asm.if_fewer_claimed(len(optional_rules), another)
     asm.bind(satisfied, notation.gap(asm.fork((close, another))))
@@ -122,6 +149,7 @@ class _AsDeclared:
         self._notation = notation
         self._close = close
         self._owed = 1 if form.last else 0  # the members that must come after those being written
+        self._is_loose = form.is_loose and bool(form.extras)
 
     def write(self) -> Address:
         # by_count[n] reads the next member when n have come; the last entry also serves for more.
@@ -146,7 +174,8 @@ class _AsDeclared:
             return [last if count + 1 >= form.fewest else asm.fail for count in range(highest + 1)]
 
         after_extra = asm.label()
-        extra = self._counted(_unnamed(asm, form.extras, notation, after_extra, reserve=0))
+        reserve = LOOSE if self._is_loose else 0
+        extra = self._counted(_unnamed(asm, form.extras, notation, after_extra, reserve))
         by_count = [asm.fork((last, extra))]
         asm.bind(after_extra, self._after_member(by_count[0], may_close=self._owed == 0))
         for count in reversed(range(highest)):
@@ -184,7 +213,10 @@ class _AsDeclared:
 
     def _after_member(self, next_member: Address, *, may_close: bool) -> Address:
         if next_member != self._asm.fail:
-            separator = self._notation.separator(next_member)
+            if may_close and self._is_loose:
+                separator = self._notation.marked_separator(next_member)
+            else:
+                separator = self._notation.separator(next_member)
             # At `most` members, a separator would be a dead end.
             next_member = self._asm.count(self._form.most, separator, add=0)
         return self._close_or(next_member, may_close=may_close)

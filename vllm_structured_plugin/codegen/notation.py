@@ -20,6 +20,9 @@ class Container(Protocol):
     def separator(self, then: Address) -> Address:
         """What stands between two members or two items."""
 
+    def marked_separator(self, then: Address) -> Address:
+        """The same, where the container could also close and a loose entry may follow."""
+
 
 class ObjectNotation(Container, Protocol):
     starts_with_key: bool  # False if a member has markup before it
@@ -37,5 +40,7 @@ class ArrayNotation(Container, Protocol):
     def item(self, value: Term, then: Address, reserve: int | None = None) -> Address:
         """With a `reserve`, it is an entry of a scope."""
 
-    def literal_item(self, text: str, then: Address) -> Address:
-        """From the JSON of a scalar."""
+    def literal_item(
+        self, texts: tuple[str, ...], then: Address, reserve: int | None = None
+    ) -> Address:
+        """One of these scalars, each given as JSON."""

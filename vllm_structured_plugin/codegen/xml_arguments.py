@@ -107,6 +107,10 @@ class Elements:
     def separator(self, then: Address) -> Address:
         return then
 
+    def marked_separator(self, then: Address) -> Address:
+        """The markup before a key or an item serves as the separator."""
+        return self._asm.marked_separator(op.MARKUP, self._style.before_key.encode()[0], then)
+
     def member(
         self, key: str | String, value: Term, then: Address, reserve: int | None = None
     ) -> Address:
@@ -117,11 +121,16 @@ class Elements:
         return self._writer.members(_with_few_keys_named(form), self)
 
     def _key(self, key: str | String, then: Address, reserve: int | None) -> Address:
+        return self._markup(self._style.before_key, self._bare_key(key, then, reserve))
+
+    def _bare_key(self, key: str | String, then: Address, reserve: int | None) -> Address:
+        if isinstance(key, str) and reserve is None:
+            return self._markup(key, then)
         if isinstance(key, str):
-            return self._markup(self._style.before_key + key, then)
-        rule = self._text_rule(self._writer.writable_keys(key), _KEY)
-        any_key = self._asm.entry(entries.BARE_KEY, rule, then, reserve or 0)
-        return self._markup(self._style.before_key, any_key)
+            rule = self._markup(key, self._asm.done)
+        else:
+            rule = self._text_rule(self._writer.writable_keys(key), _KEY)
+        return self._asm.entry(entries.BARE_KEY, rule, then, reserve or 0)
 
     def _value(self, term: Term, closing: Address) -> Address:
         forms = self._plan.forms[term]

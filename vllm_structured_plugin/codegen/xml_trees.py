@@ -14,7 +14,6 @@ import html
 from dataclasses import replace
 from functools import partial
 
-from vllm_structured_plugin.codegen import items
 from vllm_structured_plugin.codegen.xml_arguments import Elements
 from vllm_structured_plugin.codegen.xml_styles import XmlStyle
 from vllm_structured_plugin.constraint import JsonStyle
@@ -38,20 +37,22 @@ class _Tree(Elements):
     _item_notation: int
 
     def item(self, value: Term, then: Address, reserve: int | None = None) -> Address:
+        return self._item(self._contents(value), then, reserve)
+
+    def literal_item(
+        self, texts: tuple[str, ...], then: Address, reserve: int | None = None
+    ) -> Address:
+        options = self._literals(Literals(texts), self._asm.done, may_be_string=False)
+        return self._item(self._asm.fork(options), then, reserve)
+
+    def _item(self, contents: Address, then: Address, reserve: int | None) -> Address:
         asm = self._asm
-        contents = self._contents(value)
         if reserve is None:
-            return self._item(asm.call(contents, self._markup(self._after_item, then)))
-        closed = asm.call(contents, self._markup(self._after_item, asm.done))
-        return self._item(asm.entry(self._item_notation, closed, then, reserve))
-
-    def literal_item(self, text: str, then: Address) -> Address:
-        closing = self._markup(self._after_item, then)
-        options = self._literals(Literals((text,)), closing, may_be_string=False)
-        return self._item(self._asm.fork(options))
-
-    def _item(self, contents: Address) -> Address:
-        return self._markup(self._before_item, contents)
+            item = asm.call(contents, self._markup(self._after_item, then))
+        else:
+            closed = asm.call(contents, self._markup(self._after_item, asm.done))
+            item = asm.entry(self._item_notation, closed, then, reserve)
+        return self._markup(self._before_item, item)
 
     def _contents(self, value: Term) -> Address:
         return self._writer.rule(("contents", value), partial(self._value, value, self._asm.done))
@@ -62,7 +63,7 @@ class _Tree(Elements):
         if isinstance(form, ObjectForm):
             rule = self._object(form)
         elif isinstance(form, ListForm | SetForm):
-            rule = items.write(self._asm, self._bounded(form), self)
+            rule = self._writer.items(self._bounded(form), self)
         else:
             return super()._other(json_type, form, closing, may_be_string=may_be_string)
         return self._after_key(json_type, self._asm.call(rule, closing))
@@ -70,7 +71,7 @@ class _Tree(Elements):
     def _bounded(self, form: ListForm | SetForm) -> ListForm | SetForm:
         """The markup before an item would be a dead end once all values are used up."""
         if isinstance(form, SetForm) or not form.is_set:
-            return self._writer.writable_items(form)
+            return form
         examples = Examples(self._plan.forms, _FEW_ITEMS)
         shape = form.shape
         for item in {item: None for edges in form.items.edges[-1:] for item, _ in edges}:
@@ -114,7 +115,8 @@ class MiniMax(_Tree):
         self, key: str | String, value: Term, then: Address, reserve: int | None = None
     ) -> Address:
         closing = self._markup(f"{_MINIMAX}</{key}>", then)
-        return self._markup(f"{_MINIMAX}<{key}>", self._asm.call(self._contents(value), closing))
+        after_key = self._markup(">", self._asm.call(self._contents(value), closing))
+        return self._markup(f"{_MINIMAX}<", self._bare_key(key, after_key, reserve))
 
     def _other(
         self, json_type: str, form: Form, closing: Address, *, may_be_string: bool

@@ -21,6 +21,7 @@ class Parcel(NamedTuple):
     is_program: bool
     contents: bytes
     tokens_needed: int | None
+    drops_repeats: bool  # as in the constraint's style, which only the front end can know
 
 
 def pack(constraint: Constraint, compiled: Compiled) -> Parcel:
@@ -30,7 +31,14 @@ def pack(constraint: Constraint, compiled: Compiled) -> Parcel:
     else:
         contents = f"{target.library} {target.syntax} {target.text}".encode(errors="surrogatepass")
     is_program = isinstance(target, Program)
-    return Parcel(constraint.key, compiled.identity, is_program, contents, compiled.tokens_needed)
+    return Parcel(
+        constraint.key,
+        compiled.identity,
+        is_program,
+        contents,
+        compiled.tokens_needed,
+        constraint.style.drops_repeats,
+    )
 
 
 def unpack(parcel: Parcel) -> Compiled:

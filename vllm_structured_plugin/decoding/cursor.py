@@ -11,7 +11,7 @@ from vllm_structured_plugin.program.instructions import UNLIMITED
 from vllm_structured_plugin.table.bits import ALL_ALLOWED, Row
 from vllm_structured_plugin.table.ids import NO_FAMILY, NO_STATE, StateId
 from vllm_structured_plugin.table.kernels.tally import NO_TALLY
-from vllm_structured_plugin.table.limits import FORGIVEN_OVERRUNS
+from vllm_structured_plugin.table.limits import CROWDED_SHARE, FORGIVEN_OVERRUNS, TOO_CROWDED
 from vllm_structured_plugin.vocabulary import Vocabulary
 
 PADDING = -1  # what vLLM pads drafts with: a token that no mask allows
@@ -56,6 +56,8 @@ class Cursor(ABC):
         self._failure: str | None = None
         self._overruns = 0.0
         self._latest_overrun_at = 0  # in `tokens`
+        self._crowding = 0.0  # in work limits: what it has taken beyond its share
+        self._crowded_at = 0  # in `tokens`
 
     @abstractmethod
     def accept(self, tokens: Sequence[int]) -> bool:
@@ -126,13 +128,21 @@ class Cursor(ABC):
         if self._overruns > forgiven:
             self.fail(cause)
 
+    def crowded(self, work_limits: float) -> None:
+        """It took that much of a crowded step. Many requests just under the limit are as bad."""
+        share = CROWDED_SHARE * max(len(self._tokens) - self._crowded_at, 0)
+        self._crowding = max(self._crowding - share, 0) + work_limits
+        self._crowded_at = len(self._tokens)
+        if self._crowding > FORGIVEN_OVERRUNS + CROWDED_SHARE:
+            self.fail(TOO_CROWDED)
+
     def start_afresh(self) -> None:
         """Its masks must be computed again, through no fault of its own: forget what they cost.
 
         Not so for a request that is overrunning now, which may be the cause.
         """
         if len(self._tokens) - self._latest_overrun_at >= _QUIET_TOKENS:
-            self._overruns = 0.0
+            self._overruns = self._crowding = 0.0
 
     def rollback_to(self, length: int) -> None:
         """Keep only that many of `tokens`."""

@@ -121,18 +121,27 @@ class Filler:
 
         if watched:
             for line in plan[:done, calls.WATCHED].nonzero()[0].tolist():
-                self._narrow(step, span.start + line)
+                plan[line, calls.SPENT] += self._narrow(step, span.start + line)
+        if watched or most_spent * done > table.fuel * self.stride:
+            self._share_out(step, span.start, plan[:done, calls.SPENT])
         for index in outside_table:
             if index < span.start + done:
                 reasoning = step.reasoning.get(index, NOT_REASONING)
                 self._fill_one(step.cursors[index], reasoning, self.rows_of(step, index))
         return done, is_full
 
-    def _narrow(self, step: Step, index: int) -> None:
+    def _share_out(self, step: Step, first: int, spent: NDArray[np.int64]) -> None:
+        """If the step is crowded, each request answers for its part of it."""
+        if spent.sum() > self._table.fuel * self.stride:
+            work_limit = self._table.fuel_per_mask * self.stride
+            for line in spent.nonzero()[0].tolist():
+                step.cursors[first + line].crowded(spent[line] / work_limit)
+
+    def _narrow(self, step: Step, index: int) -> int:
         cursor = step.cursors[index]
         assert isinstance(cursor, TableCursor), "no other cursor has a state"
         first_fed, first_masked, _ = step.reasoning.get(index, NOT_REASONING)
-        cursor.narrow(self.rows_of(step, index), first_fed, first_masked)
+        return cursor.narrow(self.rows_of(step, index), first_fed, first_masked)
 
     def _plan(self, step: Step, span: range) -> tuple[NDArray[np.int64], list[int]]:
         """The kernel's input for as many requests as fit the table, and those it will leave out.

@@ -151,19 +151,21 @@ class TableCursor(Cursor):
 
         self.ask(write, if_failed=None)
 
-    def narrow(self, rows: RequestRows, first_fed: int, first_masked: int) -> None:
-        """Take the repeats out of the rows that the table has filled for it."""
+    def narrow(self, rows: RequestRows, first_fed: int, first_masked: int) -> int:
+        """Take the repeats out of the rows that the table has filled. Returns the fuel spent."""
 
-        def narrow_from(state: StateId) -> None:
+        def narrow_from(state: StateId) -> int:
             watcher = Watcher.of(self.table)
             watcher.narrow(self._place(state), self.tokens_left, rows, first_fed, first_masked)
-            if watcher.fuel_spent > self.table.fuel_per_mask * rows.count:
-                work_limits = watcher.fuel_spent / (self.table.fuel_per_mask * rows.count)
-                self.overran(work_limits, TOO_COMPLEX)
+            return watcher.fuel_spent
 
-        self.ask(narrow_from, if_failed=None)
+        spent = self.ask(narrow_from, if_failed=0)
+        work_limit = self.table.fuel_per_mask * rows.count
+        if spent > work_limit:
+            self.overran(spent / work_limit, TOO_COMPLEX)
         if self._failure:
             rows.allow_all_from(0)
+        return spent
 
     @property
     def is_finished(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 from collections.abc import Sequence
 from contextlib import suppress
@@ -27,15 +28,19 @@ _FUEL_PER_STEP = 8 * FUEL_PER_MS
 _FUEL_PER_OUTPUT = FUEL_PER_MS // 10
 _EMPTY_STRING = b'""'  # all punctuation, and yet a value
 _FIRST_SPACING = Spacing(unit=b"  ")  # until an output shows the model's own
+_MOST_SALTS = 4096  # whose spacing is remembered
 
 
 class Output:
     """One request, as the mapper follows it."""
 
-    __slots__ = ("cursor", "is_given_up", "seen", "spacing")
+    __slots__ = ("cursor", "is_given_up", "salt", "seen", "spacing")
 
-    def __init__(self, cursor: TableCursor) -> None:
+    def __init__(self, cursor: TableCursor, cache_salt: str | None = None) -> None:
         self.cursor = cursor
+        self.salt = b""
+        if cache_salt:
+            self.salt = hashlib.sha256(cache_salt.encode(errors="surrogatepass")).digest()
         self.seen = 0  # of the cursor's tokens
         self.spacing: Spacing | None = None  # after those
         self.is_given_up = False  # since its grammar takes too much work
@@ -64,7 +69,7 @@ class Mapper:
         self._draft_count = draft_count
         self._mirror = mirror
         self._step_numbers = itertools.count()
-        self._latest_spacing = _FIRST_SPACING
+        self._latest_spacings: dict[bytes, Spacing] = {}  # by salt, the oldest first
         self._latest_outputs: Sequence[Output | None] = ()
         self.clear()
 
@@ -134,7 +139,7 @@ class Mapper:
 
     def _follow(self, output: Output) -> Spacing:
         """Take the tokens that the output has added, and give its spacing after them."""
-        spacing = output.spacing or self._latest_spacing.at_start()
+        spacing = output.spacing or self._expected_spacing(output.salt)
         seen = output.seen
         output.seen = len(output.cursor.tokens)
         syntax_bytes = self._table.syntax_bytes
@@ -145,8 +150,14 @@ class Mapper:
                 spacing = spacing.after_data()
         output.spacing = spacing
         if spacing.first_gap is None:
-            self._latest_spacing = spacing
+            self._latest_spacings[output.salt] = spacing
         return spacing
+
+    def _expected_spacing(self, salt: bytes) -> Spacing:
+        latest = self._latest_spacings
+        while len(latest) > _MOST_SALTS:
+            del latest[next(iter(latest))]
+        return (latest.get(salt) or _FIRST_SPACING._replace(salt=salt)).at_start()
 
     def _learn(self, place: Place, token: int, syntax_bits: int) -> Spacing:
         """Gives the spacing after the token."""

@@ -19,11 +19,14 @@ class Spacing(NamedTuple):
     punctuation: bytes = b""  # the bracket, comma or colon just before, if any
     gap: bytes = b""  # the white space since
     first_gap: bytes | None = None  # what is expected after the first bracket, until that is seen
+    # A hash of the request's `cache_salt`. The map has places for each spacing, so what it learns
+    # from one salt's outputs never shows in the drafts of another.
+    salt: bytes = b""
 
     def at_start(self) -> Spacing:
         """For a new output that is likely to be spaced as this one."""
         first_gap = b"" if self.unit is None else b"\n" + self.unit
-        return Spacing(self.after_colon, first_gap=first_gap)
+        return Spacing(self.after_colon, first_gap=first_gap, salt=self.salt)
 
     @property
     def is_between_values(self) -> bool:

@@ -20,6 +20,8 @@ from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.instructions import WIDTH, Address
 from vllm_structured_plugin.program.program import Program
 
+LOOSE = -1  # in place of a reserve, for an entry that may repeat
+
 _MOST_UNMETERED = 4096  # integers of code; to meter each instruction by itself would be slow
 _TEXTS_IN_A_PAGE = range(8, 1024)  # fewer are not worth a program of their own
 
@@ -34,6 +36,7 @@ class Range(NamedTuple):
 
 class Assembler:
     def __init__(self) -> None:
+        self.has_loose_entries = False
         self._code = array("i")
         self._metered = 0  # how much of the code the meter has counted
         self._imports: dict[Program, Address] = {}  # the IMPORT of each, in their order
@@ -133,14 +136,29 @@ class Assembler:
 
     # Values that must differ
 
-    def scope(self, rule: Address, then: Address) -> Address:
-        """Call a rule within which no two entries are equal."""
-        return self.call(rule, self.emit(op.END_SCOPE, 0, 0, then))
+    def scope(
+        self, rule: Address, then: Address, *, is_loose: bool = False, most: int | None = None
+    ) -> Address:
+        """Call a rule within which no two entries are equal. Loose ones past `most` are dropped."""
+        opcode = op.END_LOOSE_SCOPE if is_loose else op.END_SCOPE
+        most = op.UNLIMITED if most is None else min(most, op.UNLIMITED)
+        return self.call(rule, self.emit(opcode, most, 0, then))
 
     def entry(self, notation: int, rule: Address, then: Address, reserve: int) -> Address:
         """Call a rule that reads an entry of the nearest scope."""
+        if reserve == LOOSE:
+            self.has_loose_entries = True
+            end = self.emit(op.END_LOOSE_ENTRY, notation, 0, then)
+            return self.emit(op.BEGIN_LOOSE_ENTRY, notation, 0, self.call(rule, end))
         end = self.emit(op.END_ENTRY, notation, reserve, then)
         return self.emit(op.BEGIN_ENTRY, notation, 0, self.call(rule, end))
+
+    def marked_separator(self, role: int, first_byte: int, separator: Address) -> Address:
+        """The same separator, marked as one of the nearest scope's."""
+        if separator == self.fail:
+            return separator
+        mark = self.read(role, [Range(first_byte, first_byte, self._terminal(op.SEPARATOR))])
+        return self.fork((separator, mark))
 
     # Reading
 

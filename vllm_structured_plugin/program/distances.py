@@ -63,7 +63,7 @@ def _predecessors(code: array[int]) -> defaultdict[int, list[Address]]:
     owner = Address(0)
     for address in map(Address, range(0, len(code), WIDTH)):
         opcode = code[address + op.OP]
-        if opcode in (op.RETURN, op.FAIL, op.IMPORT):
+        if opcode in (op.RETURN, op.FAIL, op.SEPARATOR, op.IMPORT):
             continue
         if opcode != op.ALSO:  # which is a part of the reading instruction above it
             owner = address

@@ -49,6 +49,7 @@ SPECIAL = {  # in each notation, the bytes that may end a string or begin an esc
 }
 
 _NUMBER = b"#"  # and then its significant digits, its exponent and its sign
+ZERO = _NUMBER  # also a number that is not whole yet, if its digits tell nothing
 _OPEN_LIST = b"["
 _OPEN_OBJECT = b"{"
 _CLOSE = b"]"

@@ -10,11 +10,12 @@ a program runs wherever it is loaded. `printer.dump` prints a program.
 
 Whoever writes a program sees to it that:
 
-- every thread can be completed, or else a mask would lead into a dead end;
+- every thread but a SEPARATOR's can be completed, or else a mask would lead into a dead end;
 - an ALSO stands right after a reading instruction or another ALSO, and nothing jumps to it;
 - from a SHORTCUT, every path reads a byte before it comes to another SHORTCUT or leaves the rule;
 - a rule uses its register as a count, as a remainder, or as a set of at most `REGISTER_BITS` bits;
-- an entry is never empty, and punctuation that is no part of either stands between two.
+- an entry is never empty, and punctuation that is no part of either stands between two;
+- no loose entry lies within an entry that is not loose.
 
 Two things run programs, and a new opcode must be added to both: `interpreter.py`, and
 `table/kernels/closure.py`. `distances.py` and `printer.py` must know of it too. An opcode may not
@@ -65,10 +66,18 @@ REMAINDER = 17  # add B to the register, modulo A
 
 # A *scope* is a set or a map, and its *entries* are the items or the keys, which must all differ.
 # What they are depends on one request's output, so a state knows only where they begin and end.
-# `decoding/distinct/` does the rest. To the mask table, each of these is a jump.
-END_SCOPE = 18  # a CALL that comes back here runs a scope
+# To the mask table, each of these is a jump. `decoding/distinct/` keeps a repeat out of the masks.
+END_SCOPE = 18  # a CALL that comes back here runs a scope. A is the most entries that it may keep.
 BEGIN_ENTRY = 19  # the CALL of an entry follows. A is the notation, as in `entries.py`.
 END_ENTRY = 20  # that CALL comes back here. A is the same, and B is what `entry_reserve` says.
+
+# A *loose* entry may be written again, and `decoding/dropping/` then leaves it out of the text. A
+# loose scope has no other entries, so the masks take it for a list.
+END_LOOSE_SCOPE = 21
+BEGIN_LOOSE_ENTRY = 22
+END_LOOSE_ENTRY = 23
+# A FAIL after a second reader of a separator's first byte. It shows where a repeat's text starts.
+SEPARATOR = 24
 
 # A shortcut is a jump that says what the code after it accepts. Inside a JSON string, for example,
 # nearly every token is allowed. The shortcut promises so, and the mask table then takes those
@@ -112,7 +121,11 @@ def is_free_text(role: int) -> bool:
 
 
 def bounds_an_entry(opcode: int) -> bool:
-    return opcode >= BEGIN_ENTRY
+    return BEGIN_ENTRY <= opcode <= END_ENTRY
+
+
+def bounds_a_loose_entry(opcode: int) -> bool:
+    return BEGIN_LOOSE_ENTRY <= opcode <= END_LOOSE_ENTRY
 
 
 def entry_reserve(code: Code, address: Address) -> int:
@@ -163,6 +176,7 @@ KERNEL_FUNCTIONS = (
     reads_a_byte,
     is_free_text,
     bounds_an_entry,
+    bounds_a_loose_entry,
     entry_reserve,
     next_address,
     target_address,

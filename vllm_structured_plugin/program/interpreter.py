@@ -102,6 +102,8 @@ class Interpreter:
                 return [onward, onward._replace(address=op.target_address(code, address))]
             case op.JUMP | op.SHORTCUT:
                 return [onward]
+            case op.END_LOOSE_SCOPE | op.BEGIN_LOOSE_ENTRY | op.END_LOOSE_ENTRY:
+                return [onward]
             case op.COUNT if register < operand:
                 return [onward._replace(register=register + code[address + op.B])]
             case op.FEWER if register.bit_count() < operand:

@@ -42,6 +42,10 @@ _MNEMONICS = {
     op.END_SCOPE: "end scope",
     op.BEGIN_ENTRY: "entry",
     op.END_ENTRY: "end entry",
+    op.END_LOOSE_SCOPE: "end loose scope",
+    op.BEGIN_LOOSE_ENTRY: "loose entry",
+    op.END_LOOSE_ENTRY: "end loose entry",
+    op.SEPARATOR: "separator",
 }
 _SHORTCUT_KINDS = {
     op.COUNTED: "counted",
@@ -92,7 +96,7 @@ def _in_execution_order(code: Code, start: Address, printed: set[Address]) -> It
 
 
 def _goes_on(opcode: int) -> bool:
-    return opcode not in (op.RETURN, op.FAIL)
+    return opcode not in (op.RETURN, op.FAIL, op.SEPARATOR)
 
 
 def _line(code: Code, address: Address, below: Address) -> str:

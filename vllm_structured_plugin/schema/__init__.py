@@ -12,6 +12,6 @@
 `planner` runs these steps. When they refuse keywords (`blame`), it drops those and starts
 again. `codegen/` makes a program of the plan, and `export` a schema for a grammar library.
 
-The intended reading adds `slips` before step 1, `intent` to it, `narrowing` to step 2, and `digits`
-after step 4. docs/json-schema.md says what is enforced.
+The intended reading adds `slips` before step 1, `intent` to it, `narrowing` to step 2, and
+`repeats` and `digits` after step 4. docs/json-schema.md says what is enforced.
 """

@@ -7,7 +7,8 @@ It works one level deep: the children of the shapes stay terms. There are two st
 2. The noted terms are subtracted from each candidate. By then most are disjoint from it, as the
    branches of a `oneOf` with a discriminator are. `overlaps` spares even a look at those.
 
-The intended reading narrows each candidate between the two steps.
+The intended reading narrows each candidate between the two steps. It also subtracts less where a
+branch of a `oneOf` could never be chosen: see `_find_slips`.
 
 Some terms are known only between two bounds: see `Leaning`. So an algebra leans one way. The one
 that makes a plan finds the values that are *surely* in a term, and whatever it subtracts, it asks
@@ -16,7 +17,8 @@ its opposite for all that is *possibly* in that. Under a second negation they sw
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import NamedTuple, TypeVar
 
@@ -27,7 +29,7 @@ from vllm_structured_plugin.schema import operations, strings
 from vllm_structured_plugin.schema.blame import KeywordError, Origin, Problems, blamed
 from vllm_structured_plugin.schema.intent import NO_INTENT, Intended, Intent
 from vllm_structured_plugin.schema.logic import negate
-from vllm_structured_plugin.schema.narrowing import narrowings
+from vllm_structured_plugin.schema.narrowing import Narrowing, narrowings
 from vllm_structured_plugin.schema.overlaps import Overlaps
 from vllm_structured_plugin.schema.recursion import CycleError, RecursionGuard, Task, Work
 from vllm_structured_plugin.schema.terms import (
@@ -102,6 +104,7 @@ class Algebra:
         self._known_candidates: dict[Term, list[_Candidate]] = {}
         self._known_literal: dict[Term, tuple[Shape, ...]] = {}
         self._known_meant: dict[Term, Expansion] = {}
+        self._known_slips: dict[Term, dict[Branches, frozenset[int]]] = {}
         self._known_overlaps: dict[Branches, Overlaps] = {}
         self._failures: dict[Work, KeywordError] = {}
         self.passed_over: Problems = {}  # if there are any, no result holds
@@ -281,7 +284,7 @@ class Algebra:
 
     def _find_meant(self, term: Term) -> Expansion:
         candidates = self._candidates(term)
-        if all(candidate.intent == NO_INTENT for candidate in candidates):
+        if all(found.intent == NO_INTENT and not _rivals(found.exclusions) for found in candidates):
             return Expansion(self._expand(term))
         unmeant = [found for found in candidates if found.intent.is_unmeant_type]
         meant = self._narrow(found for found in candidates if not found.intent.is_unmeant_type)
@@ -303,17 +306,62 @@ class Algebra:
             if not exclusions and not isinstance(shape, (Object, Array)):
                 shapes.append(shape)
                 continue
-            for narrowed in narrowings(shape, intent, self, must_close=self._must_close):
-                if narrowed.changes and operations.is_empty(narrowed.shape, self):
-                    continue
+            for narrowed in self._narrowings(shape, intent):
                 pieces = self._resolve([_Candidate(narrowed.shape, exclusions)])
+                meant = exclusions if pieces == (narrowed.shape,) else self._meant(exclusions)
+                if meant != exclusions:
+                    changes.add(Change.OVERLAP)
+                    pieces = self._resolve([_Candidate(narrowed.shape, meant)])
                 if _calls_for_caution(narrowed.shape, pieces):
-                    overlaps.update(_one_of_origins(exclusions))
+                    overlaps.update(_one_of_origins(meant))
                 if pieces:
                     shapes += pieces
                     changes |= narrowed.changes
                     break
         return Expansion(_distinct(shapes), frozenset(changes), frozenset(overlaps))
+
+    def _narrowings(self, shape: Shape, intent: Intent) -> Iterator[Narrowing]:
+        for narrowed in narrowings(shape, intent, self, must_close=self._must_close):
+            if not (narrowed.changes and operations.is_empty(narrowed.shape, self)):
+                yield narrowed
+
+    def _meant(self, exclusions: tuple[_Exclusion, ...]) -> tuple[_Exclusion, ...]:
+        """Without the overlaps in which either branch is a slip."""
+        meant = []
+        for exclusion in exclusions:
+            term = exclusion.term
+            if not isinstance(term, AnyOther) or not (slips := self._slips(term.branches)):
+                meant.append(exclusion)
+            elif term.own not in slips:
+                meant.append(exclusion._replace(term=AnyOther(term.branches, term.own, slips)))
+        return tuple(meant)
+
+    def _slips(self, branches: Branches) -> frozenset[int] | None:
+        if branches.holder is None:
+            return None
+        found = self._once("slips", branches.holder, self._known_slips, self._find_slips)
+        return found.get(branches)
+
+    def _find_slips(self, holder: Term) -> dict[Branches, frozenset[int]]:
+        """The branches of the holder's `oneOf` to which the others leave no value of their own.
+
+        Nobody writes a branch that can never be chosen, so its author meant `anyOf`.
+        """
+        candidates = self._candidates(holder)
+        meant = [found for found in candidates if not found.intent.is_unmeant_type]
+        has_value: defaultdict[Branches, dict[int, bool]] = defaultdict(dict)
+        for shape, exclusions, intent in meant or candidates:
+            narrowed = next(self._narrowings(shape, intent), None)
+            for exclusion in _rivals(exclusions):
+                assert isinstance(exclusion.term, AnyOther)
+                branches, own = exclusion.term.branches, exclusion.term.own
+                if narrowed and branches.holder is holder and not has_value[branches].get(own):
+                    pieces = self._resolve([_Candidate(narrowed.shape, (exclusion,))])
+                    has_value[branches][own] = bool(pieces)
+        return {
+            branches: frozenset(index for index, is_left in by_index.items() if not is_left)
+            for branches, by_index in has_value.items()
+        }
 
     # Step 2: from candidates to shapes.
 
@@ -396,12 +444,21 @@ class Algebra:
             self._known_overlaps[branches] = Overlaps(shapes)
         pieces = [shape]
         for index in self._known_overlaps[branches].of(shape):
-            if index != term.own:
+            if index != term.own and index not in term.spared:
                 spend(1)
                 pieces = self._subtract_from_each(pieces, branches.terms[index], origin)
             if not pieces:
                 break
         return pieces
+
+
+def _rivals(exclusions: tuple[_Exclusion, ...]) -> list[_Exclusion]:
+    """Those that come from a `oneOf` that is read as it was meant."""
+    return [
+        exclusion
+        for exclusion in exclusions
+        if isinstance(exclusion.term, AnyOther) and exclusion.term.branches.holder
+    ]
 
 
 def _are_rivals(left: _Candidate, right: _Candidate) -> bool:

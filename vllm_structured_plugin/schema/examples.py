@@ -72,7 +72,12 @@ class Examples:
     def _item_lists(self, form: ListForm) -> Iterator[tuple[str, ...]]:
         edges = [[edge for edge in row if self.of(edge[0])] for row in form.items.edges]
         items = Graph(edges, form.items.accepting)
-        return _paths(items, form.shape.longest, self.of, may_repeat=not form.is_set)
+        if not form.is_set:
+            return _paths(items, form.shape.longest, self.of, may_repeat=True)
+        # A set uses up an example for each of its items.
+        more = Examples(self._forms, self._count + items.distances.get(START, 0))
+        more._known = {term: [] for term, found in self._known.items() if not found}
+        return _paths(items, form.shape.longest, more.of, may_repeat=False)
 
     def _objects(self, form: ObjectForm) -> Iterator[str]:
         """With the first members that are enough, and as many of the next as have room."""

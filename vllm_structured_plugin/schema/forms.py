@@ -30,6 +30,7 @@ class ListForm:
     items: Graph[Term]
     shape: Array
     reserve: int = 0  # of a set: see `supply`
+    is_loose: bool = False  # see `repeats`
 
     @property
     def is_set(self) -> bool:
@@ -47,6 +48,7 @@ class SetForm:
     texts: tuple[str, ...]
     shortest: int
     longest: int
+    is_loose: bool = False  # see `repeats`
 
 
 class Member(NamedTuple):
@@ -74,7 +76,9 @@ class ObjectForm:
     last: tuple[Extra, ...]  # the ways to write a witness
     fewest: int
     most: int | None
+    is_map: bool = False  # its named members come from `propertyNames`, and so have no order
     reserve: int = 0  # see `supply`
+    is_loose: bool = False  # see `repeats`
 
 
 Form: TypeAlias = Literals | String | Number | ListForm | SetForm | ObjectForm

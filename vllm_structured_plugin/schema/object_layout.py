@@ -44,6 +44,9 @@ def forms(shape: Object, algebra: Algebra) -> Iterator[ObjectForm]:
     if len(names) > len(shape.fields):
         shape = replace(shape, fields=objects.fields_for(shape, names, algebra))
 
+    key_classes = [] if shape.order else _key_classes(shape.rules, _ANY_MEMBER, algebra)
+    is_map = any(keys.values is not None for keys, _ in key_classes)
+
     for case, unnamed_witness in _witness_cases(shape, algebra):
         required = frozenset(case.required)
         members = tuple(Member(name, case.by_name[name], name in required) for name in names)
@@ -53,7 +56,7 @@ def forms(shape: Object, algebra: Algebra) -> Iterator[ObjectForm]:
             last = _extras(case, unnamed_witness, algebra)
             if not last:
                 continue
-        yield ObjectForm(members, case.required, extras, last, case.fewest, case.most)
+        yield ObjectForm(members, case.required, extras, last, case.fewest, case.most, is_map)
 
 
 def _keys_to_name(shape: Object, algebra: Algebra) -> Iterator[str]:

@@ -17,7 +17,7 @@ from vllm_structured_plugin.constraint import Change, JsonStyle
 from vllm_structured_plugin.errors import Problem, RefusalError
 from vllm_structured_plugin.json_types import Json
 from vllm_structured_plugin.meter import metered, spend
-from vllm_structured_plugin.schema import cautions, contradictions, layout, pruning, supply
+from vllm_structured_plugin.schema import cautions, contradictions, layout, pruning, repeats, supply
 from vllm_structured_plugin.schema.algebra import Algebra, Expansion
 from vllm_structured_plugin.schema.blame import KeywordError, Origin, Problems
 from vllm_structured_plugin.schema.document import Document
@@ -151,6 +151,8 @@ class _Attempt:
             options[:] = [supply.with_reserve(form, forms, self._algebra) for form in options]
         if self.passed_over:
             return None
+        if self._style.intended:
+            forms = repeats.loosened(forms)
         changes = frozenset(self._reader.changes).union(*self._changes.values())
         every_form = (form for options in forms.values() for form in options)
         found = cautions.find(self._document, every_form, self._overlaps)

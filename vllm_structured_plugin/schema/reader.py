@@ -224,7 +224,8 @@ class Reader:
         if len(children) == 1:
             return Choice([self._branch(schema, children)])
         spend(len(children))
-        every = Branches(tuple(map(schema.read, children)))
+        holder = self.term(schema.place) if self._adds_intent and self._style.intended else None
+        every = Branches(tuple(map(schema.read, children)), holder)
         return Choice(
             [
                 self._branch(schema, [child], Not(AnyOther(every, own=index)))

@@ -9,7 +9,7 @@ from vllm_structured_plugin.schema.blame import Origin, blamed
 from vllm_structured_plugin.schema.keywords import REFERENCES
 from vllm_structured_plugin.schema.terms import Term
 
-Task: TypeAlias = Literal["candidates", "expand", "narrow", "subtract"]
+Task: TypeAlias = Literal["candidates", "expand", "narrow", "subtract", "slips"]
 Work: TypeAlias = tuple[Task, Term]
 
 

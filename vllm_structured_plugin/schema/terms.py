@@ -45,11 +45,13 @@ class AnyOther(Term):
 
     branches: Branches
     own: int  # the index of the branch that is left out
+    spared: frozenset[int] = frozenset()  # those of any further branches that are
 
 
 @dataclass(eq=False)
 class Branches:
     terms: tuple[Term, ...]
+    holder: Term | None = None  # the schema that has the `oneOf`, if that is read as it was meant
 
 
 @dataclass(eq=False)

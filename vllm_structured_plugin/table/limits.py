@@ -5,9 +5,16 @@
 FUEL_PER_MS = 60_000
 # A request's first masks may be slow: together, they may take this many times the work limit.
 FORGIVEN_OVERRUNS = 15
+# A step is *crowded* if all its requests together take more than that. In such steps a request may
+# take only this share of the work limit for each token, on average.
+CROWDED_SHARE = 0.2
 
 TOO_COMPLEX = (
     "The constraint took too much work for one token. It may be ambiguous: remove alternatives "
     'that match the same text, or raise the server option "mask_budget_ms".'
+)
+TOO_CROWDED = (
+    "The constraint took too much work for each token, and so did many others at the same time. "
+    'Send fewer such requests at once, or raise the server option "mask_budget_ms".'
 )
 TOO_LARGE = 'The constraint does not fit the mask table. Raise the server option "cache_bytes".'

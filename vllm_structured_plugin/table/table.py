@@ -25,7 +25,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Concatenate, NamedTuple, ParamSpec, Protocol, TypeAlias, TypeVar
+from typing import Concatenate, NamedTuple, ParamSpec, Protocol, TypeAlias, TypeVar, cast
 from weakref import WeakSet
 
 import numpy as np
@@ -105,7 +105,7 @@ class Table:
         self.fuel = self.fuel_per_mask * FORGIVEN_OVERRUNS  # for one call, or one request of `fill`
         self.generation = 0  # an id is valid while this stays the same
         self.holders: WeakSet[Holder] = WeakSet()  # each is told once, of the next clearing
-        self.companion: object = None  # what its users know of its ids; a clear drops it
+        self._companions: dict[object, object] = {}
 
         self._tokens, rows = indexing.index(vocabulary)
         self.row_count = len(rows)  # that masks are stored as differences from
@@ -146,7 +146,7 @@ class Table:
         for holder in list(self.holders):
             holder.save()
         self.holders.clear()
-        self.companion = None
+        self._companions.clear()
         scratch = self._memory.scratch
         scratch["pool_used"] = self._rows_end
         scratch["set_count"] = 0
@@ -157,6 +157,12 @@ class Table:
         self._end_sets.clear()
         self._latest_ends = None
         self._free_masks.clear()
+
+    def companion(self, make: Callable[[Table], Result]) -> Result:
+        """One object of that kind for all requests. It may hold ids, since a clear drops it."""
+        if make not in self._companions:
+            self._companions[make] = make(self)
+        return cast("Result", self._companions[make])
 
     def attempt(self, work: Callable[[], Result]) -> Result:
         """Do some work for one request, and once more in a cleared table if it did not fit.
@@ -250,8 +256,12 @@ class Table:
         """The bytes in its shortest completion, if the program has its distances."""
         return self._sets[self.set_of(state) + at.DISTANCE]
 
-    def is_in_scope(self, set_id: SetId) -> bool:
-        return bool(self._sets[set_id + at.WITHIN] & at.IN_SCOPE)
+    def is_in_scope(self, set_id: SetId, kinds: int = at.IN_SCOPE) -> bool:
+        return bool(self._sets[set_id + at.WITHIN] & kinds)
+
+    def readers_of(self, state: StateId) -> list[Thread]:
+        """Its threads, once each has gone on to what it reads."""
+        return self.threads_of(self._expanded(state))
 
     def threads_of(self, set_id: SetId) -> list[Thread]:
         words = self._words(set_id)

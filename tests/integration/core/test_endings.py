@@ -76,7 +76,7 @@ def test_a_stop_string_is_found_however_it_is_split(core, pieces):
     request = core.start({"regex": r"(?s)Hi\..*"}, stop=["\nYou:"])
     assert core.commit(request, [*tokens, *core.encode(" and more")])
     assert list(request.output_token_ids) == tokens
-    assert messages.unpack(request.stop_reason)[1] == "\nYou:"
+    assert messages.unpack(request.stop_reason).stop_reason == "\nYou:"
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_a_stop_string_is_found_however_it_is_split(core, pieces):
 def test_within_one_token_the_first_match_after_a_whole_text_counts(core, constraint):
     request = core.start(constraint, "a", stop=["."])
     assert core.commit(request, core.encode("..."))
-    assert messages.unpack(request.stop_reason)[0] == (".", 1, None)
+    assert messages.unpack(request.stop_reason).hit == (".", 1, None)
 
 
 def test_a_stop_string_counts_outside_tags_but_not_inside(core):

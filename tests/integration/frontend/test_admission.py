@@ -374,7 +374,7 @@ def test_a_request_that_goes_takes_its_compile_with_it(front, run, way):
         outputs = front.engine.generate(one_token_prompt(), sampling(endless_schema(), n=2), "gone")
         task = asyncio.create_task(read(outputs))
         await asyncio.sleep(0)  # it runs until it waits for the compile
-        assert not is_forgotten(service, endless_schema())
+        assert not is_forgotten(service, endless_schema(), drops_repeats=True)
         if way == "abort":
             await front.engine.abort("gone")
         else:
@@ -388,7 +388,7 @@ def test_a_request_that_goes_takes_its_compile_with_it(front, run, way):
         (last,) = task.result()
         assert [output.finish_reason for output in last.outputs] == ["abort", "abort"]
     assert front.core.requests == []
-    assert is_forgotten(service, endless_schema())
+    assert is_forgotten(service, endless_schema(), drops_repeats=True)
 
 
 def test_each_sample_goes_to_its_engine_with_what_was_compiled(front, run):

@@ -24,7 +24,8 @@ from vllm_structured_plugin.schema import argument_types
 
 DIGIT = record(n={"type": "integer", "minimum": 0, "maximum": 9})
 OPTIONAL = {"type": "object", "properties": {"a": {"const": 1}, "b": {"const": 2}}}
-ANSWER = {"type": "json_schema", "json_schema": {"name": "answer", "schema": OPTIONAL}}
+A_FIRST = {**OPTIONAL, "required": ["a"]}
+ANSWER = {"type": "json_schema", "json_schema": {"name": "answer", "schema": A_FIRST}}
 
 
 @pytest.fixture(scope="module")

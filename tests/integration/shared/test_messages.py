@@ -9,6 +9,7 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
+from vllm_structured_plugin.decoding.dropping.dropper import Position
 from vllm_structured_plugin.decoding.stop_strings import Hit
 from vllm_structured_plugin.integration.core import metrics as core_metrics
 from vllm_structured_plugin.integration.frontend import engine_metrics
@@ -20,18 +21,22 @@ def sent(message):
     return MsgpackDecoder(type(message)).decode(MsgpackEncoder().encode(message))
 
 
-@pytest.mark.parametrize(("mark", "shown"), [(None, '"é\n'), ("end_loops", "end_loops")])
-def test_a_stop_string_arrives_with_the_reason_to_show(mark, shown):
-    hit = Hit('"é\n', 2, 97)
-    output = EngineCoreOutput("id", [1], stop_reason=messages.pack(hit, mark))
-    arrived = messages.unpack(sent(output).stop_reason)
-    assert arrived.hit == hit
-    assert arrived.stop_reason == shown
+def test_news_of_a_text_arrives_whole():
+    cuts = [(Position(3, 1), Position(7, 0))]
+    news = messages.News("end_loops", Hit('"é\n', 2, 97), True, cuts, certain_tokens=9)
+    output = EngineCoreOutput("id", [1], stop_reason=messages.pack(news))
+    assert messages.unpack(sent(output).stop_reason) == news
+
+
+@pytest.mark.parametrize("rest", ["", "[null]", "[null,[[[1,-1],[2,0]]]]"])
+def test_cuts_that_a_client_has_garbled_are_refused(rest):
+    with pytest.raises(ValueError, match="validation error"):
+        messages.unpack_for_derender(f"repeats_dropped:{rest}")
 
 
 @pytest.mark.parametrize("stop_reason", [None, 2, "stop:", "finish_within_budget"])
 def test_vllms_own_stop_reasons_are_not_unpacked(stop_reason):
-    assert messages.unpack(stop_reason) is None
+    assert messages.unpack(stop_reason) == messages.News(stop_reason)
 
 
 @pytest.mark.parametrize("connectors", [None, {"transfers": 1}])

@@ -14,6 +14,7 @@ token, and this folder is not asked at all: see `table/kernels/tally.py`.
     places.py     a state, with what one request has written; and the place after a token
     branches.py   the vocabulary, as tries that Python can walk
     escapes.py    the search for a way out of every risk
+    findings.py   what that search has found, for later rows
     suspects.py   which tokens are worth trying
     watcher.py    tries them, and so narrows a row
     ledger.py     a request's part of its place, and how to roll it back

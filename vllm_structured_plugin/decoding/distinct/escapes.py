@@ -6,14 +6,17 @@ if the items are integers from 1 to 2. The search stays among texts that are at 
 
 from __future__ import annotations
 
+import functools
 import heapq
 import itertools
+import re
 import zlib
 from collections.abc import Hashable
 from enum import Enum, auto
 from typing import NamedTuple
 
 from vllm_structured_plugin.decoding.distinct.branches import BLANKS
+from vllm_structured_plugin.decoding.distinct.findings import Findings
 from vllm_structured_plugin.decoding.distinct.places import Follower, Place, Risk
 from vllm_structured_plugin.decoding.distinct.seen import Entry
 from vllm_structured_plugin.program import entries
@@ -35,6 +38,8 @@ _RANKS = [_PREFERRED.index(byte) if byte in _PREFERRED else 256 + byte for byte 
 _RANKS[: ord("!")] = range(512, 512 + ord("!"))  # blanks and control characters come last
 _DIGITS = b"0123456789"
 _COMMA = ord(",")
+_ZERO_WITH_EXPONENT = re.compile(rb"(?<![0-9.eE+-])-?0(?:\.0+)?[eE][+-]?(?P<digits>[0-9]*)\Z")
+_LONGEST_ZERO = 64  # in bytes, of those that are looked for
 
 
 class Wanted(Enum):
@@ -45,7 +50,7 @@ class Wanted(Enum):
 
 class Escape(NamedTuple):
     text: bytes
-    state: StateId  # after it
+    state: StateId  # after it, unless only a proof was wanted
 
 
 class NextBytes(NamedTuple):
@@ -60,6 +65,7 @@ class _Node(NamedTuple):
     place: Place
     text: bytes
     untried: bytes
+    skips: int = 0  # how many places the search had passed over when it came here
 
 
 class Search:
@@ -67,8 +73,9 @@ class Search:
         self.fuel = 0  # left for this call
         self._table = table
         self._follower = follower
+        self._findings = Findings(table, follower.views)
         self._next_bytes: dict[StateId, NextBytes] = {}
-        self._before_free_string: dict[StateId, bool] = {}
+        self._before_free_string: dict[int, bool] = {}  # by the number of a state
 
     def step(self, place: Place, byte: int) -> Place | None:
         onward = self._follower.after_symbol(place, byte)
@@ -93,30 +100,47 @@ class Search:
         is_proof = wanted is Wanted.PROOF
         if self._is_safe(start, risks) or (is_proof and self.is_before_free_string(start[0])):
             return Escape(b"", start[0])
-        shortest = wanted is Wanted.SHORTEST
+        if self._findings.is_dead_end(start):
+            return None
+        if wanted is not Wanted.SHORTEST and (text := self._findings.escape(start)):
+            state = start[0] if is_proof else functools.reduce(self._table.step, text, start[0])
+            return Escape(text, state)
+        found = self._search(start, risks, shortest=wanted is Wanted.SHORTEST)
+        if found is None:
+            self._findings.note_dead_end(start)
+        return found
+
+    def _search(self, start: Place, risks: list[Risk], *, shortest: bool) -> Escape | None:
+        """Depth first, unless it is for the shortest."""
         has_turned_back = False
         longest = 0
+        skips = 0
         visited: set[Hashable] = set()
         newest_first = itertools.count(step=-1)
         queue: list[tuple[int, int, _Node]] = []
 
         def push(node: _Node) -> None:
-            if node.untried:
+            if node.untried or not shortest:
                 length = self._least_length(node) if shortest else 0
                 heapq.heappush(queue, (length, next(newest_first), node))
 
         push(_Node(start, b"", self._bytes_to_try(start, risks, shortest=shortest)))
         while queue:
-            *_, (source, text, untried) = heapq.heappop(queue)
-            push(_Node(source, text, untried[1:]))
+            *_, (source, text, untried, earlier_skips) = heapq.heappop(queue)
+            if not untried:
+                if skips == earlier_skips:  # else it leads to a place that may yet have an escape
+                    self._findings.note_dead_end(source)
+                continue
+            push(_Node(source, text, untried[1:], earlier_skips))
             has_turned_back |= len(text) < longest
             longest = max(longest, len(text))
             place = self.step(source, untried[0])
-            if place is None:
+            if place is None or self._findings.is_dead_end(place):
                 continue
             text += untried[:1]
             risks = list(self._follower.risks(place))
             if self._is_safe(place, risks):
+                self._findings.note_escape(start, text, place)
                 return Escape(text, place[0])
             # Different texts may mean the same: 1.0 and 1.00, or members in another order.
             is_in_number = untried[0] in _DIGITS and risks[0].lexeme[1] != entries.GROWING
@@ -124,9 +148,10 @@ class Search:
                 self.fuel -= _FUEL_PER_BYTE * len(place[1])
                 meaning = _meaning(place, risks)
                 if meaning in visited:
+                    skips += 1
                     continue
                 visited.add(meaning)
-            push(_Node(place, text, self._bytes_to_try(place, risks, shortest=shortest)))
+            push(_Node(place, text, self._bytes_to_try(place, risks, shortest=shortest), skips))
         return None
 
     def way_out(self, place: Place) -> bytes:
@@ -146,7 +171,8 @@ class Search:
 
     def is_before_free_string(self, start: StateId) -> bool:
         """Whether a free string can come before any entry ends, and so make them all new."""
-        if start not in self._before_free_string:
+        number = self._findings.number_of(start)
+        if number not in self._before_free_string:
             if len(self._before_free_string) > _MOST_STATES:
                 self._before_free_string.clear()
             queue = [start]
@@ -159,8 +185,8 @@ class Search:
                     readable = self.next_bytes(state).in_order
                     targets = dict.fromkeys(self._table.step(state, byte) for byte in readable)
                     queue += (target for target in targets if target not in (DEAD, *queue))
-            self._before_free_string[start] = is_found
-        return self._before_free_string[start]
+            self._before_free_string[number] = is_found
+        return self._before_free_string[number]
 
     def _is_safe(self, place: Place, risks: list[Risk]) -> bool:
         """An entry that may end here is no repeat, or its threads would have been dropped."""
@@ -173,6 +199,8 @@ class Search:
         table = self._table
         state = place[0]
         in_order = self.next_bytes(state).in_order
+        if risks and risks[0].notation == entries.JSON and risks[0].lexeme[0] == entries.ZERO:
+            in_order = _less_exponents_of_zero(place[1], in_order)
         if shortest:
             return bytes(sorted(in_order, key=lambda byte: table.distance(table.step(state, byte))))
         _, notation, seen, (spelling, known) = risks[0]
@@ -212,6 +240,14 @@ class Search:
             if role != op.SYNTAX:
                 not_syntax.update(range(low, high + 1))
         return readable, not_syntax
+
+
+def _less_exponents_of_zero(text: bytes, next_bytes: bytes) -> bytes:
+    """Every exponent of a zero gives the same value, so one digit is enough to try."""
+    found = _ZERO_WITH_EXPONENT.search(text, max(len(text) - _LONGEST_ZERO, 0))
+    if not found or b"0" not in next_bytes:
+        return next_bytes
+    return next_bytes.translate(None, _DIGITS) if found["digits"] else b"0"
 
 
 def _meaning(place: Place, risks: list[Risk]) -> Hashable:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left, insort
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from vllm_structured_plugin.program import entries
@@ -11,6 +11,7 @@ from vllm_structured_plugin.program.entries import WHOLE, Label, Lexeme, Positio
 
 _BETWEEN_LEXEMES: Lexeme = (b"", WHOLE)
 _ALL = -1
+_MOST_DEAD_ENDS = 2**14
 
 
 class Entry(NamedTuple):
@@ -49,6 +50,10 @@ class _Store:
         self.lexemes: list[bytes] = []  # sorted, each once
         self.first_holder: dict[bytes, int] = {}  # of each lexeme
         self.holders: dict[Label, int] = {}  # a bit for each
+        # Starts of entries that are used up, each with the entries that it takes to make it so:
+        # how many of these, and the values of any that were not stored yet.
+        self.dead_ends: dict[Hashable, tuple[int, tuple[bytes, ...]]] = {}
+        self.escapes: dict[Hashable, tuple[bytes, bool]] = {}  # see `findings.py`
         self._entries: list[Entry] = []
 
     def append(self, entry: Entry) -> None:
@@ -63,6 +68,7 @@ class _Store:
 
     def cut_to(self, count: int) -> None:
         while len(self._entries) > count:
+            self.dead_ends.clear()
             entry = self._entries.pop()
             ordinal = self.ordinals.pop(entry.value)
             for lexeme in entry.lexemes:
@@ -95,6 +101,23 @@ class Seen:
         if self._store.ordinals.get(value, self._count) < self._count:
             return True
         return bool(self.recent) and any(entry.value == value for entry in self.recent)
+
+    @property
+    def escapes(self) -> dict[Hashable, tuple[bytes, bool]]:
+        """All versions share these, so each must check one before it relies on it."""
+        return self._store.escapes
+
+    def is_dead_end(self, start: Hashable) -> bool:
+        """Whether that start of an entry was found to be used up. More entries leave it so."""
+        found = self._store.dead_ends.get(start)
+        return found is not None and found[0] <= self._count and all(map(self.holds, found[1]))
+
+    def note_dead_end(self, start: Hashable) -> None:
+        dead_ends = self._store.dead_ends
+        if self._count:  # else the store is the one that all new scopes share
+            if len(dead_ends) >= _MOST_DEAD_ENDS:
+                dead_ends.clear()
+            dead_ends[start] = self._count, tuple(entry.value for entry in self.recent)
 
     def adding(self, entry: Entry) -> Seen:
         most_lexemes = max(self.most_lexemes, len(entry.lexemes))

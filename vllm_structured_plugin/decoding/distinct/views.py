@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.table.ids import SetId, StateId
+from vllm_structured_plugin.table.kernels.arena import IN_SCOPE
 from vllm_structured_plugin.table.kernels.threads import Thread
 from vllm_structured_plugin.table.table import Table
 
@@ -42,6 +43,12 @@ _OUTSIDE = _Stacks((), (), ())
 class Views(dict[StateId, View]):
     """Found as they are asked for. States with the same quiet view share one object."""
 
+    # The scopes and the entries that it sees. Loose ones are no concern of the masks.
+    _kinds = IN_SCOPE
+    _scope_ends: tuple[int, ...] = (op.END_SCOPE,)
+    _entry_starts: tuple[int, ...] = (op.BEGIN_ENTRY,)
+    _entry_ends: tuple[int, ...] = (op.END_ENTRY,)
+
     def __init__(self, table: Table) -> None:
         self._table = table
         self._stacks: dict[SetId, _Stacks] = {}
@@ -64,7 +71,7 @@ class Views(dict[StateId, View]):
         return table.state_of(
             thread
             for thread in table.threads_of(table.set_of(state))
-            if repeating.isdisjoint(self._bounded(thread, op.END_ENTRY))
+            if repeating.isdisjoint(self._bounded(thread, self._entry_ends))
         )
 
     def _find(self, set_id: SetId) -> View:
@@ -72,8 +79,8 @@ class Views(dict[StateId, View]):
         starting: dict[SetId, None] = {}
         ending: dict[SetId, list[Thread]] = {}
         for thread in self._table.threads_of(set_id) if stacks.open else ():
-            starting.update(dict.fromkeys(self._bounded(thread, op.BEGIN_ENTRY)))
-            for scope in self._bounded(thread, op.END_ENTRY):
+            starting.update(dict.fromkeys(self._bounded(thread, self._entry_starts)))
+            for scope in self._bounded(thread, self._entry_ends):
                 ending.setdefault(scope, []).append(thread)
         is_quiet = not starting and not ending
         if is_quiet and stacks in self._quiet:
@@ -95,9 +102,9 @@ class Views(dict[StateId, View]):
             self._quiet[stacks] = view
         return view
 
-    def _bounded(self, thread: Thread, opcode: int) -> tuple[SetId, ...]:
+    def _bounded(self, thread: Thread, opcodes: tuple[int, ...]) -> tuple[SetId, ...]:
         """The scopes whose entry the thread is at that bound of."""
-        if self._table.pool[thread.address + op.OP] != opcode:
+        if self._table.pool[thread.address + op.OP] not in opcodes:
             return ()
         return self._stacks_of(thread.callers).innermost
 
@@ -109,7 +116,7 @@ class Views(dict[StateId, View]):
             set_id = pending.pop()
             if set_id in known:
                 continue
-            if not self._table.is_in_scope(set_id):
+            if not self._table.is_in_scope(set_id, self._kinds):
                 known[set_id] = _OUTSIDE
                 continue
             threads = self._table.threads_of(set_id)
@@ -123,9 +130,9 @@ class Views(dict[StateId, View]):
     def _of_thread(self, set_id: SetId, thread: Thread) -> _Stacks:
         below = self._stacks[thread.callers]
         opcode = self._table.pool[thread.address + op.OP]
-        if opcode == op.END_SCOPE:
+        if opcode in self._scope_ends:
             return _Stacks((*below.scopes, set_id), (set_id,), below.open)
-        if op.bounds_an_entry(opcode):
+        if opcode in self._entry_starts or opcode in self._entry_ends:
             notation = self._table.pool[thread.address + op.A]
             opened = ((scope, notation) for scope in below.innermost)
             return _Stacks(below.scopes, below.innermost, (*below.open, *opened))

@@ -42,9 +42,7 @@ class Watcher:
 
     @staticmethod
     def of(table: Table) -> Watcher:
-        if not isinstance(table.companion, Watcher):
-            table.companion = Watcher(table)
-        return table.companion
+        return table.companion(Watcher)
 
     def refuel(self) -> None:
         """For one request's rows in a step. When the fuel runs out, TooComplexError is raised."""

@@ -5,27 +5,25 @@ the backend, nor those of a feature that it builds on.
 """
 
 BACKEND = {
-    "vllm.config.cache:CacheConfig": "num_gpu_blocks",
     "vllm.config.model:ModelConfig": (
-        "get_vocab_size is_diffusion masked_token_ids max_model_len runner_type skip_tokenizer_init"
+        "get_vocab_size hf_config is_diffusion masked_token_ids max_model_len runner_type "
+        "skip_tokenizer_init"
     ),
     "vllm.config.scheduler:SchedulerConfig": "max_num_seqs",
-    "vllm.config.speculative:SpeculativeConfig": "custom_method",
     "vllm.config.structured_outputs:StructuredOutputsConfig": "backend reasoning_parser",
     "vllm.config.vllm:VllmConfig": (
         "additional_config cache_config model_config num_speculative_tokens parallel_config "
         "scheduler_config speculative_config structured_outputs_config"
     ),
     "vllm.logprobs:FlatLogprobs": "append",
-    "vllm.outputs:CompletionOutput": "logprobs sampling_mask stop_reason text token_ids",
-    "vllm.outputs:SamplingMask": "token_ids",
+    "vllm.outputs:CompletionOutput": "logprobs stop_reason text token_ids",
     "vllm.sampling_params:RepetitionDetectionParams": "max_pattern_size min_count min_pattern_size",
-    "vllm.sampling_params:RequestOutputKind": "DELTA",
+    "vllm.sampling_params:RequestOutputKind": "DELTA FINAL_ONLY",
     "vllm.sampling_params:SamplingParams": (
-        "_all_stop_token_ids all_stop_token_ids allowed_token_ids bad_words_token_ids extra_args "
-        "ignore_eos logit_bias max_tokens min_tokens repetition_detection skip_special_tokens "
-        "spaces_between_special_tokens stop stop_token_ids stop_token_ids_set structured_outputs "
-        "thinking_token_budget"
+        "_all_stop_token_ids all_stop_token_ids allowed_token_ids bad_words_token_ids detokenize "
+        "extra_args ignore_eos logit_bias max_tokens min_tokens output_kind repetition_detection "
+        "skip_special_tokens spaces_between_special_tokens stop stop_token_ids stop_token_ids_set "
+        "structured_outputs thinking_token_budget"
     ),
     "vllm.sampling_params:StructuredOutputsParams": (
         "_backend choice grammar json json_object regex structural_tag"
@@ -47,10 +45,11 @@ BACKEND = {
         "sampling_mask_chunks"
     ),
     "vllm.v1.engine:EngineCoreRequest": "prompt_embeds prompt_token_ids resumable sampling_params",
-    "vllm.v1.engine:FinishReason": "ERROR STOP",
+    "vllm.v1.engine:FinishReason": "ERROR LENGTH STOP",
     "vllm.v1.request:Request": (
-        "is_finished max_tokens num_output_tokens num_prompt_tokens num_tokens output_token_ids "
-        "request_id resumable sampling_params status stop_reason structured_output_request"
+        "cache_salt is_finished max_tokens num_output_tokens num_prompt_tokens num_tokens "
+        "output_token_ids request_id resumable sampling_params status stop_reason "
+        "structured_output_request"
     ),
     "vllm.v1.request:RequestStatus": "FINISHED_LENGTH_CAPPED FINISHED_REPETITION FINISHED_STOPPED",
     "vllm.v1.structured_output.backend_types:StructuredOutputBackend": "tokenizer vllm_config",
@@ -65,7 +64,6 @@ BACKEND = {
 
 SERVER = {
     "vllm.engine.protocol:EngineClient": "input_processor",
-    "vllm.engine.protocol:StreamingInput": "sampling_params",
     "vllm.entrypoints.serve.engine.serving:BaseServing": "create_error_response",
     "vllm.sampling_params:SamplingParams": "clone skip_clone",
 }
@@ -118,7 +116,9 @@ MASKS_BY_ID = {
 }
 
 DRAFT_METHOD = {
-    "vllm.config.speculative:SpeculativeConfig": "model prompt_lookup_max prompt_lookup_min",
+    "vllm.config.speculative:SpeculativeConfig": (
+        "custom_method model prompt_lookup_max prompt_lookup_min"
+    ),
 }
 
 GRAMMAR_DRAFTS = {
@@ -151,7 +151,9 @@ EARLY_REFUSALS = {
     "vllm.entrypoints.openai.responses.serving:OpenAIServingResponses": (
         "background_tasks event_store msg_store response_store"
     ),
-    "vllm.entrypoints.scale_out.token_in_token_out.protocol:GenerateRequest": "stream",
+    "vllm.entrypoints.scale_out.token_in_token_out.protocol:GenerateRequest": (
+        "output_mode sampling_params stream"
+    ),
     "vllm.entrypoints.serve.engine.serving:BaseServing": "create_error_response",
 }
 
@@ -172,7 +174,13 @@ ENGINE_METRICS = {
     "vllm.v1.core.sched.scheduler:Scheduler": "parallel_config structured_output_manager",
 }
 
+SAMPLING_MASKS = {
+    "vllm.outputs:CompletionOutput": "sampling_mask",
+    "vllm.outputs:SamplingMask": "token_ids",
+}
+
 STREAMING_INPUT = {
+    "vllm.engine.protocol:StreamingInput": "sampling_params",
     "vllm.v1.core.sched.scheduler:Scheduler": "structured_output_manager",
     "vllm.v1.request:Request": "use_structured_output",
     "vllm.v1.request:RequestStatus": "WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR",

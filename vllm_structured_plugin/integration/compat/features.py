@@ -215,6 +215,12 @@ TAG_VALIDATION = Feature(
     patches=(points.TAG_PROBE,),
 )
 
+SAMPLING_MASKS = Feature(
+    "sampling masks in step with their tokens",
+    "In a stream that holds tokens back, their sampling masks come in an earlier chunk.",
+    _ours("frontend.streams.sampling_masks"),
+    attributes=attributes.SAMPLING_MASKS,
+)
 STREAMING_INPUT = Feature(
     "streaming input",
     "A turn of streaming input that has a constraint is refused.",

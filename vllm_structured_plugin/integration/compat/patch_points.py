@@ -64,7 +64,7 @@ VALIDATION = PatchPoint(
 )
 PROCESS_INPUTS = PatchPoint(
     "vllm.v1.engine.input_processor:InputProcessor.process_inputs",
-    "self request_id params",
+    "self request_id params resumable",
     "checks the token budget, logs what is refused or relaxed, and adds what was compiled",
 )
 REQUEST_STATE = PatchPoint(
@@ -224,12 +224,14 @@ COHERE = PatchPoint(
     f"{_ENTRYPOINTS}.cohere.serving:_map_finish_reason", "reason stop_reason", _HIDES_MARK
 )
 DERENDER_TOKENS = PatchPoint(
-    f"{_DERENDERER}._drop_stop_token", "stop_reason", "a mark would be taken for a stop string"
+    f"{_DERENDERER}._drop_stop_token",
+    "finish_reason stop_reason",
+    "a mark would be taken for a stop string",
 )
 DERENDER_TEXT = PatchPoint(
     f"{_DERENDERER}._decode_output",
-    "token_ids stop_reason request",
-    "the text would be cut at a stop string within a value",
+    "token_ids finish_reason stop_reason request",
+    "the text would keep its repeats, and be cut at a stop string within a value",
 )
 
 GET_PARSER = PatchPoint(

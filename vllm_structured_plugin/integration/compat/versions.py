@@ -14,11 +14,13 @@ if TYPE_CHECKING:
 
 TESTED = ("0.35.0", "0.36.0")
 
-# A patch may read these parameters though a tested version lacks them. It then gets None.
+# A patch may read these parameters though vLLM lacks them. It then gets None.
 OPTIONAL_PARAMETERS = frozenset(
     {
         # Since 0.36. Before that, all of `load_model` ran in one of sleep mode's memory pools.
         "runtime_allocation_context",
+        # It only makes the front end's check of a budget more exact.
+        "reasoning_parser_kwargs",
     }
 )
 

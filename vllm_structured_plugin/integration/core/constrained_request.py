@@ -7,8 +7,8 @@ In each step the scheduler reaches these methods, in this order:
 3. `check_stop`, once for each sampled token;
 4. `accept`, once, with those tokens. Only this sets a stop reason of ours.
 
-A *plain* request has no stop strings, ordinary end tokens, bans, reasoning, budget or `end_loops`.
-Most are plain, and for speed they skip 2 and 3.
+A *plain* request has no stop strings, ordinary end tokens, bans, reasoning, budget, `end_loops` or
+repeats to drop. Most are plain, and for speed they skip 2 and 3.
 """
 
 from __future__ import annotations
@@ -16,10 +16,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from vllm.sampling_params import RequestOutputKind
 from vllm.v1.request import Request, RequestStatus
 
 from vllm_structured_plugin.decoding.bans import Bans
 from vllm_structured_plugin.decoding.cursor import Cursor
+from vllm_structured_plugin.decoding.dropping.dropper import Dropper
 from vllm_structured_plugin.decoding.fill import NOT_REASONING, ReasoningPlan
 from vllm_structured_plugin.decoding.loops.breaker import Breaker
 from vllm_structured_plugin.decoding.mirror import RequestRows
@@ -30,6 +32,7 @@ from vllm_structured_plugin.integration.core.reasoning import ReasoningPhase, is
 from vllm_structured_plugin.integration.core.thinking_budget import ThinkingBudget
 from vllm_structured_plugin.integration.shared import messages
 from vllm_structured_plugin.integration.shared.grammar import PluginGrammar
+from vllm_structured_plugin.integration.shared.messages import News
 from vllm_structured_plugin.stats import Stats
 
 if TYPE_CHECKING:
@@ -38,6 +41,7 @@ if TYPE_CHECKING:
 
 StopCheck = Callable[[Request, int], bool]  # vLLM's `check_stop`
 
+_NO_NEWS = News()
 _FORBIDDEN_TOKEN = "The model produced a token that the constraint forbids."
 
 
@@ -68,7 +72,10 @@ class ConstrainedRequest(PluginGrammar):
         breaker: Breaker | None,
         bans: Bans | None,
         has_budget: bool,
+        asked_for: frozenset[str],
+        cache_salt: str | None,
     ) -> None:
+        """`asked_for` names the options that the request has set itself."""
         super().__init__(cursor)
         self._params = params
         self._stats = stats
@@ -76,7 +83,12 @@ class ConstrainedRequest(PluginGrammar):
         self._thinking_budget = thinking_budget  # likewise
         self._was_reasoning_cut = False
         self.breaker = breaker
-        self._output = Output(cursor) if isinstance(cursor, TableCursor) else None
+        self._output = Output(cursor, cache_salt) if isinstance(cursor, TableCursor) else None
+        self._asked_for = asked_for
+        self._dropper = None
+        if isinstance(cursor, TableCursor) and messages.dropped_by(params):
+            self._dropper = Dropper(cursor, bans.permitted if bans else None)
+        self._tokens_before_cursor = 0  # those of the reasoning
         self._has_budget = has_budget
         self._bans = bans
         if breaker and self._bans:
@@ -119,12 +131,14 @@ class ConstrainedRequest(PluginGrammar):
         return self._reasoning.plan(request, drafts) if self._reasoning else None
 
     def adjust_rows(self, request: Request, rows: RequestRows, plan: ReasoningPlan | None) -> None:
-        """Change the filled rows, as reasoning, loops and the sampler's bans require."""
+        """Change the filled rows, as reasoning, repeats, loops and the sampler's bans require."""
         if self._reasoning and plan:
             self._reasoning.narrow(request, rows, plan.first_masked)
         if self._thinking_budget:
             free_rows = plan.first_masked if plan else rows.count
-            self._thinking_budget.narrow(request, rows, free_rows, self._bans)
+            self._thinking_budget.narrow(request, rows, free_rows)
+        if self._dropper and self._dropper.is_closing:
+            self._dropper.narrow(rows)
         if self.breaker and self.breaker.is_due(len(rows.drafts)):
             first_fed, first_masked, _ = plan or NOT_REASONING
             self.breaker.narrow(rows, first_fed, first_masked)
@@ -186,8 +200,14 @@ class ConstrainedRequest(PluginGrammar):
         elif self._thinking_budget and self._thinking_budget.is_over:
             self._thinking_budget = None
             self._choose_path()
-        if request.is_finished():
-            self._set_stop_reason(request)
+        is_over = request.is_finished()
+        news = self._news_of_the_end(request) if is_over else _NO_NEWS
+        if self._dropper:
+            news = self._with_cuts(news, self._dropper, request, is_over=is_over)
+            if self.cursor.failure:
+                return self._fail(request)
+        if is_over or self._dropper:
+            request.stop_reason = messages.pack(news)
         return True
 
     @property
@@ -204,9 +224,12 @@ class ConstrainedRequest(PluginGrammar):
         self.checks_stops = bool(
             self._reasoning or self._stop_strings or has_ordinary_ends or overrules_repeats
         )
-        self.adjusts_rows = bool(self._reasoning or self._thinking_budget or self._bans)
-        may_be_marked = self._has_budget or self.breaker
-        self.is_plain = not (self.checks_stops or self.adjusts_rows or may_be_marked)
+        is_closing = self._dropper and self._dropper.is_closing
+        self.adjusts_rows = bool(
+            self._reasoning or self._thinking_budget or self._bans or is_closing
+        )
+        may_have_news = self._has_budget or self.breaker or self._dropper
+        self.is_plain = not (self.checks_stops or self.adjusts_rows or may_have_news)
 
     def _feed(self, request: Request, tokens: list[int]) -> bool:
         if tokens and self._reasoning and not self._reasoning.has_ended:
@@ -226,26 +249,46 @@ class ConstrainedRequest(PluginGrammar):
             return None
         return self._stop_strings.hit()
 
-    def _set_stop_reason(self, request: Request) -> None:
+    def _with_cuts(self, news: News, dropper: Dropper, request: Request, *, is_over: bool) -> News:
+        cursor = self.cursor
+        was_closing = dropper.is_closing
+        dropper.follow()
+        if cursor.failure:
+            return news
+        if dropper.is_closing != was_closing:
+            self._choose_path()
+        if not cursor.is_finished:  # after that the output may go on, under `ignore_eos`
+            self._tokens_before_cursor = request.num_output_tokens - len(cursor.tokens)
+        before = self._tokens_before_cursor
+        if cuts := dropper.take_cuts(before, is_over=is_over):
+            self._stats.count("repeats_dropped", len(cuts))
+            news = news._replace(cuts=cuts)
+        if not is_over and self._params.output_kind != RequestOutputKind.FINAL_ONLY:
+            certain = dropper.certain_tokens()
+            if certain < len(cursor.tokens):
+                news = news._replace(certain_tokens=before + certain)
+        return news
+
+    def _news_of_the_end(self, request: Request) -> News:
         is_whole = request.status == RequestStatus.FINISHED_STOPPED or self.cursor.is_finished
         # An output that is cut may still hold a call that parses.
         is_cut = request.status == RequestStatus.FINISHED_LENGTH_CAPPED
-        mark = self._mark() if is_whole or is_cut else None
-        if self._hit:
-            request.stop_reason = messages.pack(self._hit, mark)
-        elif mark:
-            request.stop_reason = mark
+        marks = self._marks() if is_whole or is_cut else []
+        stop_reason = self._hit.stop if self._hit else request.stop_reason
+        # A client that has not asked for an option does not look for its mark.
+        is_cut_short = not self._asked_for.issuperset(marks)
+        return News(marks[0] if marks else stop_reason, self._hit, is_cut_short)
 
-    def _mark(self) -> str | None:
+    def _marks(self) -> list[str]:
         """Counts each way in which the output was shortened. The budget's mark comes first."""
-        mark = None
-        if self.breaker and self.breaker.has_closed_a_loop():
-            self._stats.count("outputs_with_loops_ended")
-            mark = messages.LOOP_ENDED
+        marks = []
         if self.cursor.was_steered or self._was_reasoning_cut:
             self._stats.count("outputs_steered")
-            mark = messages.STEERED
-        return mark
+            marks.append(messages.STEERED)
+        if self.breaker and self.breaker.has_closed_a_loop():
+            self._stats.count("outputs_with_loops_ended")
+            marks.append(messages.LOOP_ENDED)
+        return marks
 
     def _fail(self, request: Request) -> bool:
         if self._bans and self._bans_left_nothing:

@@ -78,7 +78,7 @@ class PluginManager(StructuredOutputManager):
         self._mapper: Mapper | None = None  # if the workers draft by the map
         # Workers get whole rows until they have said that they can take ids. A manager that has
         # no workers, as in a benchmark, has nobody to write rows out for.
-        has_workers = vllm_config.cache_config.num_gpu_blocks is not None
+        has_workers = getattr(vllm_config.cache_config, "num_gpu_blocks", 0) is not None
         self._sends_ids = self.service.options.send_masks_as == "ids" and not has_workers
         packages = ", ".join(f"{name} {version(name)}" for name in _PACKAGES)
         logger.info("Structured output backend %s is active (%s).", BACKEND, packages)
@@ -274,6 +274,8 @@ class PluginManager(StructuredOutputManager):
             breaker=breaker,
             bans=sampler_bans.take_over(params, cursor, self._masked, has_sparse_rows),
             has_budget=budget is not None,
+            asked_for=submitted.options.set_by_request,
+            cache_salt=request.cache_salt,
         )
 
     def _family_of(self, request: Request) -> Family | None:

@@ -10,8 +10,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from vllm.v1.token_buffer import TokenIdsView
-
 from vllm_structured_plugin.decoding.cursor import Cursor, without_padding
 from vllm_structured_plugin.decoding.fill import ReasoningPlan
 from vllm_structured_plugin.decoding.mirror import RequestRows
@@ -220,6 +218,8 @@ def _sequence(
     request: Request, tokens: Sequence[int], count: int, *, are_committed: bool
 ) -> Sequence[int]:
     """Return the request's tokens up to the first `count` of these, without copying them."""
+    from vllm.v1.token_buffer import TokenIdsView  # a server without reasoning does not need it
+
     view = TokenIdsView(request._all_token_ids, () if are_committed else tokens)
     for _ in tokens[count:]:
         view.pop()

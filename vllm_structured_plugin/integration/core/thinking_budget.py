@@ -11,14 +11,13 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 from vllm_structured_plugin.constraint import Constraint
-from vllm_structured_plugin.decoding.bans import Bans
 from vllm_structured_plugin.decoding.cursor import Cursor
 from vllm_structured_plugin.decoding.mirror import RequestRows
 from vllm_structured_plugin.integration.core.parser_guard import guarded
 from vllm_structured_plugin.integration.core.reasoning import ReasoningPhase
 from vllm_structured_plugin.integration.shared import messages
 from vllm_structured_plugin.integration.shared.markers import Markers, encode, markers_of
-from vllm_structured_plugin.table.bits import allow_only, allows
+from vllm_structured_plugin.table.bits import allow_only
 
 if TYPE_CHECKING:
     from vllm.v1.request import Request
@@ -90,9 +89,7 @@ class ThinkingBudget:
         for token in prompt:
             self._progress = self._after(self._progress, token)
 
-    def narrow(
-        self, request: Request, rows: RequestRows, free_rows: int, bans: Bans | None
-    ) -> None:
+    def narrow(self, request: Request, rows: RequestRows, free_rows: int) -> None:
         """Force the marker in each of the first `free_rows` that is over budget and allows it."""
         self._catch_up(request)
         progress = self._progress
@@ -101,8 +98,7 @@ class ThinkingBudget:
                 return
             if progress.used is not None and progress.used >= self._budget:
                 token = self._next_forced(progress)
-                is_banned = bans is not None and not allows(bans.permitted, token)
-                if rows.allows(position, token) and not is_banned:
+                if rows.allows(position, token):
                     allow_only(rows.edit(position), [token])
             progress = self._after(progress, draft)
 

@@ -21,9 +21,14 @@ from typing import TYPE_CHECKING, NoReturn
 
 from vllm_structured_plugin.compile import parcel
 from vllm_structured_plugin.compile.compiled import Compiled
-from vllm_structured_plugin.constraint import LoopEnding
+from vllm_structured_plugin.constraint import Change, LoopEnding
 from vllm_structured_plugin.errors import OptionError, RefusalError, refusal
-from vllm_structured_plugin.integration.frontend import overload, reasoning_room, validation
+from vllm_structured_plugin.integration.frontend import (
+    overload,
+    reasoning_room,
+    repeats,
+    validation,
+)
 from vllm_structured_plugin.integration.shared import messages, metrics
 from vllm_structured_plugin.integration.shared.messages import Attachment
 from vllm_structured_plugin.integration.shared.params import constraint_if_readable
@@ -55,10 +60,16 @@ class Admission:
         self._structured = params.structured_outputs
         self._extra_args = copy.copy(params.extra_args)
         self._max_tokens = params.max_tokens
+        self._dropped_by = repeats.dropped_by(config, params)
         self._outcome: Submission | RefusalError | OptionError
         try:
-            may_shed = overload.client_can_retry()
-            self._outcome = submit(service, params, self._config, may_shed=may_shed)
+            self._outcome = submit(
+                service,
+                params,
+                self._config,
+                may_shed=overload.client_can_retry(),
+                drops_repeats=self._dropped_by != messages.BY_NOBODY,
+            )
         except (RefusalError, OptionError) as error:
             self._outcome = error  # for the first check to report
 
@@ -68,7 +79,7 @@ class Admission:
     ) -> Admission:
         """The one that was handed on with the parameters if it still holds, or else a new one."""
         handed_on = cls.handed_on(params)
-        if handed_on is not None and handed_on._holds_for(params):
+        if handed_on is not None and handed_on._holds_for(config, params):
             return handed_on
         return cls(service, config, params, log)
 
@@ -161,13 +172,15 @@ class Admission:
         compiled = submission.compiling.result()
         self.pin(params)
         messages.attach_parcel(params, parcel.pack(submission.constraint, compiled))
+        if submission.constraint.style.drops_repeats and Change.REPEATS in compiled.changes:
+            messages.set_dropped_by(params, self._dropped_by)
 
     def _submission(self) -> Submission:
         if not isinstance(self._outcome, Submission):
             raise self._outcome
         return self._outcome
 
-    def _holds_for(self, params: SamplingParams) -> bool:
+    def _holds_for(self, config: VllmConfig, params: SamplingParams) -> bool:
         """Parameters can change on the way.
 
         The Responses API sets `max_tokens` anew after each tool call.
@@ -179,7 +192,11 @@ class Admission:
             return False
         if params.max_tokens != self._max_tokens or params.extra_args != self._extra_args:
             return False
+        if repeats.dropped_by(config, params) != self._dropped_by:
+            return False
         asked = constraint_if_readable(params.structured_outputs, self._config, submission.options)
+        if asked and submission.constraint.style.drops_repeats:
+            asked = asked.dropping_repeats()
         return asked == submission.constraint
 
     @contextmanager

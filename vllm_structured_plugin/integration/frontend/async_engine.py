@@ -13,7 +13,7 @@ from vllm_structured_plugin.integration.compat import patch_points, patching
 from vllm_structured_plugin.integration.frontend import aborts, prompts
 from vllm_structured_plugin.integration.frontend.admission import Admission
 from vllm_structured_plugin.integration.frontend.reasoning_room import Hints
-from vllm_structured_plugin.integration.shared import selection
+from vllm_structured_plugin.integration.shared import messages, selection
 from vllm_structured_plugin.integration.shared.request_log import RequestLog
 
 if TYPE_CHECKING:
@@ -89,8 +89,9 @@ async def _prepared(
 async def _prepared_turns(processor: InputProcessor, turns: _Turns, log: RequestLog) -> _Turns:
     """Each turn of streaming input may bring a constraint of its own."""
     async for turn in turns:
-        if isinstance(turn.sampling_params, SamplingParams):
-            params = await _prepared(processor, _copy_for_session(turn.sampling_params), log)
+        given = getattr(turn, "sampling_params", None)  # only streaming input needs the name
+        if isinstance(given, SamplingParams):
+            params = await _prepared(processor, _copy_for_session(given), log)
             yield replace(turn, sampling_params=params)
         else:
             yield turn
@@ -100,4 +101,5 @@ def _copy_for_session(params: SamplingParams) -> SamplingParams:
     """The copy that vLLM makes for streaming input. Its own would lose what is attached."""
     private = params.clone()
     private.skip_clone = True
+    messages.set_dropped_by(private, messages.BY_NOBODY)
     return private

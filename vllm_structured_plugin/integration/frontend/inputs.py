@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import TYPE_CHECKING
@@ -38,10 +39,11 @@ def start(processor: InputProcessor) -> None:
 
 
 def _process_inputs(
-    stock: Callable[[InputProcessor, str, _Params], EngineCoreRequest],
+    stock: Callable[[InputProcessor, str, _Params, bool], EngineCoreRequest],
     processor: InputProcessor,
     request_id: str,
     params: _Params,
+    resumable: bool,
 ) -> EngineCoreRequest:
     """Every request passes here, online or offline."""
     service = selection.front_end_service(processor)
@@ -49,12 +51,15 @@ def _process_inputs(
     if service is not None and isinstance(params, SamplingParams):
         near_misses.check_request(params.extra_args)
         if params.structured_outputs is not None:
+            if resumable and messages.dropped_by(params) is None:
+                params = copy.copy(params)
+                messages.set_dropped_by(params, messages.BY_NOBODY)  # a turn may be cut off
             log = RequestLog.of(params, request_id)
             admission = Admission.of(service, processor.vllm_config, params, log)
             admission.compile()  # before vLLM's validation, which is not told the request's id
 
     with validation.already_compiled(params) if admission else nullcontext():
-        request = stock(processor, request_id, params)
+        request = stock(processor, request_id, params, resumable)
     own_params = request.sampling_params  # vLLM's copy of the caller's, which may be changed
     if own_params is None:
         return request
@@ -62,7 +67,7 @@ def _process_inputs(
     if service is None:
         return request
     if admission is not None:
-        if request.resumable and (loss := installation.loss_of(features.STREAMING_INPUT)):
+        if resumable and (loss := installation.loss_of(features.STREAMING_INPUT)):
             admission.refuse(f"Streaming input cannot be constrained, since {loss}.")
         admission.check_budget(_prompt_length(request))
         _send_constrained(service, admission, own_params)

@@ -8,8 +8,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from vllm.reasoning import ReasoningParserManager
-
 from vllm_structured_plugin.integration.shared.markers import at_start
 from vllm_structured_plugin.vocabulary import Vocabulary
 
@@ -31,6 +29,8 @@ def tokens_needed(
     config = processor.structured_outputs_config
     if not config.reasoning_parser or config.enable_in_reasoning or hints.has_ended:
         return 0
+    from vllm.reasoning import ReasoningParserManager  # no other server needs it
+
     tokenizer = processor.get_tokenizer()
     try:
         parser_class = ReasoningParserManager.get_reasoning_parser(config.reasoning_parser)

@@ -43,6 +43,8 @@ async def _check_request(
     if error := await stock(serving, request):
         return error
     route = type(serving).__module__
+    if "tokenize" in route:  # it takes tools, but generates nothing
+        return None
     reason = (
         _custom_grammar(request)
         or _lost_tools(request)
@@ -64,8 +66,8 @@ def _custom_grammar(request: object) -> str | None:
     if not _offers_tools(request):
         return None
     for tool in _tools_in(request):
-        if getattr(getattr(tool, "format", None), "type", None) == "grammar":
-            name = excerpt(getattr(tool, "name", ""))
+        if _field(_field(tool, "format"), "type") == "grammar":
+            name = excerpt(str(_field(tool, "name")))
             return (
                 f'The grammar of the custom tool "{name}" cannot be enforced. Use a function tool '
                 'whose parameter has a "pattern", or leave out "format" to allow any text.'
@@ -74,10 +76,16 @@ def _custom_grammar(request: object) -> str | None:
 
 
 def _tools_in(holder: object) -> Iterator[object]:
-    """A namespace holds tools as a request does."""
-    for tool in getattr(holder, "tools", None) or ():
-        yield tool
-        yield from _tools_in(tool)
+    """A namespace holds tools as a request does, and so does the result of a search for tools."""
+    for name in ("tools", "input"):
+        parts = _field(holder, name)
+        for part in parts if isinstance(parts, list) else ():
+            yield part
+            yield from _tools_in(part)
+
+
+def _field(holder: object, name: str) -> object:
+    return holder.get(name) if isinstance(holder, dict) else getattr(holder, name, None)
 
 
 def _lost_tools(request: object) -> str | None:

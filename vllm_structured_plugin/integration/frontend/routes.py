@@ -19,7 +19,7 @@ from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 
 from vllm_structured_plugin.integration.compat import patch_points, patching
-from vllm_structured_plugin.integration.frontend import generations, prompts, validation
+from vllm_structured_plugin.integration.frontend import generations, prompts, repeats, validation
 from vllm_structured_plugin.integration.frontend.admission import Admission
 from vllm_structured_plugin.integration.frontend.generations import Generation
 from vllm_structured_plugin.integration.frontend.reasoning_room import Hints
@@ -43,7 +43,7 @@ _Answer = TypeVar("_Answer")
 def install() -> None:
     # Chat, completions, responses, and Anthropic's and Cohere's routes all pass through this.
     patching.wrap(patch_points.HANDLER, _handle_with_cleanup)
-    patching.wrap(patch_points.TOKENS_HANDLER, _handle)
+    patching.wrap(patch_points.TOKENS_HANDLER, _handle_tokens)
     patching.wrap(patch_points.BATCH_HANDLER, _handle)
     patching.wrap(patch_points.GENERATE, _record)
     # The Responses API generates only once its stream is read.
@@ -68,6 +68,17 @@ def _handle(
     serving: GenerateBaseServing,
     request: _AnyRequest,
 ) -> Awaitable[_Answer | ErrorResponse]:
+    return _checked_answer(serving, request, stock(serving, request))
+
+
+def _handle_tokens(
+    stock: Callable[[GenerateBaseServing, GenerateRequest], Awaitable[_Answer]],
+    serving: GenerateBaseServing,
+    request: GenerateRequest,
+) -> Awaitable[_Answer | ErrorResponse]:
+    params = request.sampling_params
+    if request.output_mode == "tokens" and params.structured_outputs is not None:
+        repeats.leave_to_derender(params, is_stream=bool(request.stream))
     return _checked_answer(serving, request, stock(serving, request))
 
 

@@ -4,7 +4,8 @@
 | ------------------------ | --------------- | ---------------- | ------------------------- |
 | a compiled constraint    | front end       | engine core      | `extra_args`              |
 | a budget for reasoning   | front end       | engine core      | `extra_args`              |
-| the stop string that hit | engine core     | front end        | an output's `stop_reason` |
+| who drops repeats        | front end       | engine core      | `extra_args`              |
+| news of an output's text | engine core     | front end        | an output's `stop_reason` |
 | the core's metrics       | engine core     | front end        | `SchedulerStats`          |
 | a step's masks and map   | engine core     | worker           | `GrammarOutput`           |
 | how to show an output    | input processor | output processor | `extra_args`              |
@@ -15,14 +16,17 @@ from __future__ import annotations
 
 import copy
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import NonNegativeInt, TypeAdapter
 
 from vllm_structured_plugin.compile.parcel import Parcel
 from vllm_structured_plugin.config import BACKEND
+from vllm_structured_plugin.decoding.dropping.dropper import Position
 from vllm_structured_plugin.decoding.stop_strings import Hit
 from vllm_structured_plugin.device.drafting.step import MapStep
 from vllm_structured_plugin.device.step import MaskStep
@@ -60,8 +64,8 @@ def attach_parcel(params: SamplingParams, parcel: Parcel) -> None:
 def read_parcel(params: SamplingParams) -> Parcel | None:
     """JSON has no bytes, so not even a front end that drops no keys lets a client's through."""
     match (params.extra_args or {}).get(_PARCEL):
-        case [bytes(key), bytes(identity), bool(is_program), bytes(contents), tokens_needed]:
-            return Parcel(key, identity, is_program, contents, tokens_needed)
+        case [bytes(key), bytes(identity), bool(is_program), bytes(contents), tokens_needed, drops]:
+            return Parcel(key, identity, is_program, contents, tokens_needed, drops)
     return None
 
 
@@ -75,31 +79,84 @@ def without_parcel(params: SamplingParams) -> SamplingParams:
     return lighter
 
 
-# The stop reason. Only the engine core knows whether the constraint lets a stop string end an
-# output, and only the front end has the text to cut.
+# Who leaves repeats out of a request's text. Where nobody can, the masks forbid them. The values
+# are bytes, which JSON lacks, so no client can set one.
+
+_DROPPED_BY = f"{_PRIVATE}dropped_by"
+BY_NOBODY = b"nobody"
+BY_OUTPUT_PROCESSOR = b"output processor"
+BY_DERENDER = b"derender"
+
+
+def set_dropped_by(params: SamplingParams, who: bytes) -> None:
+    params.extra_args = {**(params.extra_args or {}), _DROPPED_BY: who}
+
+
+def dropped_by(params: SamplingParams) -> bytes | None:
+    """In the engine core, it is set only if the request's constraint has anything to drop."""
+    who = (params.extra_args or {}).get(_DROPPED_BY)
+    return who if isinstance(who, bytes) else None
+
+
+# The stop reason. Only the engine core knows what the constraint makes of an output, and only the
+# front end has the text to cut.
 
 # The *marks*: the stop reasons that a client sees for a shortened output.
 STEERED = "finish_within_budget"
 LOOP_ENDED = "end_loops"
 MARKS = (STEERED, LOOP_ENDED)
-_PACKED = "\0stop:"
+_PACKED = "\0news:"
+
+Cuts: TypeAlias = Sequence[tuple[Position, Position]]
 
 
-class StopString(NamedTuple):
-    hit: Hit  # where to cut the text
-    stop_reason: str  # the one to show to the client
+class News(NamedTuple):
+    """Of one step. Positions count all of the output's tokens."""
+
+    stop_reason: int | str | None = None  # the one to show to the client
+    hit: Hit | None = None  # the stop string at which to end the text
+    is_cut_short: bool = False  # whether to report it as an output that reached its limit
+    cuts: Cuts = ()  # the spans to leave out of the text
+    certain_tokens: int | None = None  # if later tokens may yet be cut, and so must wait
 
 
-def pack(hit: Hit, mark: str | None) -> str:
-    return _PACKED + json.dumps([hit.stop, hit.later, hit.filler, mark])
+def pack(news: News) -> int | str | None:
+    if not (news.hit or news.is_cut_short or news.cuts or news.certain_tokens is not None):
+        return news.stop_reason
+    return _PACKED + json.dumps(news)
 
 
-def unpack(stop_reason: int | str | None) -> StopString | None:
-    """None for any stop reason that `pack` did not make."""
+def unpack(stop_reason: int | str | None) -> News:
     if not (isinstance(stop_reason, str) and stop_reason.startswith(_PACKED)):
-        return None
-    stop, later, filler, mark = json.loads(stop_reason.removeprefix(_PACKED))
-    return StopString(Hit(stop, later, filler), mark or stop)
+        return News(stop_reason)
+    shown, hit, is_cut_short, cuts, certain_tokens = json.loads(stop_reason.removeprefix(_PACKED))
+    spans = [(Position(*start), Position(*end)) for start, end in cuts]
+    return News(shown, hit and Hit(*hit), is_cut_short, spans, certain_tokens)
+
+
+class DroppedToken(int):
+    """A token of a stream whose text is left out. A parser must not look for that text."""
+
+
+# The same for `derender`. This passes through the client, which may send anything back.
+
+_FOR_DERENDER = "repeats_dropped:"
+_Counts: TypeAlias = tuple[NonNegativeInt, NonNegativeInt]
+_DERENDER_NEWS = TypeAdapter(tuple[int | str | None, list[tuple[_Counts, _Counts]]])
+
+
+def pack_for_derender(stop_reason: int | str | None, cuts: Cuts) -> int | str | None:
+    if not cuts:
+        return stop_reason
+    return _FOR_DERENDER + json.dumps([stop_reason, cuts], separators=(",", ":"))
+
+
+def unpack_for_derender(stop_reason: int | str | None) -> News:
+    """Raises ValueError if it has been garbled."""
+    if not (isinstance(stop_reason, str) and stop_reason.startswith(_FOR_DERENDER)):
+        return News(stop_reason)
+    shown, cuts = _DERENDER_NEWS.validate_json(stop_reason.removeprefix(_FOR_DERENDER))
+    return News(shown, cuts=[(Position(*start), Position(*end)) for start, end in cuts])
 
 
 # The map of drafts. It goes where vLLM would send rows, and only to workers that have said that

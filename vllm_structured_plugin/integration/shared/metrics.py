@@ -88,6 +88,9 @@ _COUNTERS = (
         "outputs_steered", _Source.CORE, "Outputs that finish_within_budget steered to a close."
     ),
     _Metric("outputs_with_loops_ended", _Source.CORE, "Outputs in which end_loops closed a value."),
+    _Metric(
+        "repeats_dropped", _Source.CORE, "Repeated items and keys that were left out of a text."
+    ),
 )
 _GAUGES = (
     _Metric("compile_cache_bytes", _Source.BOTH, "Size of the cache of compiled constraints."),

@@ -38,8 +38,9 @@ def names_backend(config: StructuredOutputsConfig) -> bool:
 
 
 def drafts_from_grammar(vllm_config: VllmConfig) -> bool:
-    speculation = vllm_config.speculative_config
-    return speculation is not None and speculation.custom_method == DRAFT_METHOD
+    # Asked under every backend, as above.
+    speculation = getattr(vllm_config, "speculative_config", None)
+    return bool(getattr(speculation, "custom_method", None) == DRAFT_METHOD)
 
 
 def takes_constraints(vllm_config: VllmConfig) -> bool:

@@ -23,9 +23,7 @@ if TYPE_CHECKING:
 class Submission:
     options: Options  # the server's, with the request's own applied
     constraint: Constraint
-    compiling: Future[
-        Compiled
-    ]  # the compiler's refusal comes as its RefusalError; may be cancelled
+    compiling: Future[Compiled]  # a refusal comes as its RefusalError; may be cancelled
 
 
 def submit(
@@ -34,12 +32,15 @@ def submit(
     config: StructuredOutputsConfig,
     *,
     may_shed: bool = False,
+    drops_repeats: bool = False,
 ) -> Submission:
     """Read a constrained request and start its compile. Never blocks.
 
     Raises OptionError or RefusalError if its options or its constraint cannot be read.
     """
     options, constraint = _read(service, params, config)
+    if drops_repeats:
+        constraint = constraint.dropping_repeats()
     return Submission(options, constraint, service.compiler.submit(constraint, may_shed=may_shed))
 
 
@@ -48,8 +49,10 @@ def receive(
 ) -> Submission:
     """`submit` for an engine, which compiles only what no front end has compiled for it."""
     options, constraint = _read(service, params, config)
-    if parcel is not None and parcel.constraint_key == constraint.key:
-        return Submission(options, constraint, service.compiler.adopt(parcel))
+    if parcel is not None:
+        sent = constraint.dropping_repeats() if parcel.drops_repeats else constraint
+        if parcel.constraint_key == sent.key:
+            return Submission(options, sent, service.compiler.adopt(parcel))
     return Submission(options, constraint, service.compiler.submit(constraint))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -111,7 +112,9 @@ def _sample(
     step = sent.masks if isinstance(sent, MasksAndMap) else sent
     try:
         rows = masks.receive(runner, step) if isinstance(step, MaskStep) else step
-        sampled = stock(runner, input_batch, GrammarOutput(request_ids, rows))
+        with_rows = copy.copy(grammar_output)  # and with whatever else vLLM has put there
+        with_rows.grammar_bitmask = rows
+        sampled = stock(runner, input_batch, with_rows)
         if map_step:
             sampler_output, counts, *_ = sampled
             indices = batch_indices(input_batch, request_ids)

@@ -36,7 +36,7 @@ STATE = 1  # `states.state_of`: the set's state. Sets of callers usually have no
 DISTANCE = 2  # the fewest bytes that complete the output
 END_TOKENS = 3  # the set of AT_END_TOKEN threads, which lies below AT_BOTTOM in every stack
 REACHED_IN = 4  # the latest call of `calls.reachable_sets` that came to it; rewritten by each
-WITHIN = 5  # IN_SCOPE and IN_ENTRY, if any thread or any of its callers is
+WITHIN = 5  # IN_SCOPE, IN_LOOSE_SCOPE and IN_ENTRY, if any thread or any of its callers is
 THREADS = 6  # and onwards
 
 # The symbols that a state reads are the 256 bytes and these two, one of which precedes each byte
@@ -74,6 +74,7 @@ IN_SCOPE = 1
 IN_ENTRY = 2
 AT_ENTRY_START = 4
 AT_ENTRY_END = 8
+IN_LOOSE_SCOPE = 16
 
 # A list of crossing tokens, in `pool`.
 LIST_LENGTH = 0

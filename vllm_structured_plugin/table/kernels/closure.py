@@ -122,7 +122,7 @@ def _visit_successors(arena: Arena, thread: Thread) -> None:
             visit(scratch, caller.address, caller.callers, caller.register)
     elif opcode == op.CALL:  # a tail call
         visit(scratch, op.target_address(pool, address), callers, 0)
-    elif opcode in (op.JUMP, op.END_SCOPE):
+    elif opcode in (op.JUMP, op.END_SCOPE, op.END_LOOSE_SCOPE):
         visit(scratch, then, callers, register)
     elif opcode == op.FORK:
         visit(scratch, then, callers, register)
@@ -146,7 +146,7 @@ def _visit_successors(arena: Arena, thread: Thread) -> None:
             raise ArenaFullError
         visit(scratch, op.next_address(pool, address), callers, register)
     else:
-        assert opcode == op.FAIL, "a thread is at no instruction that the closure knows"
+        assert opcode in (op.FAIL, op.SEPARATOR), "the closure does not know the instruction"
 
 
 @kernel

@@ -94,6 +94,8 @@ def _within(arena: Arena, thread: Thread) -> int:
     opcode = arena.pool[thread.address + op.OP]
     if opcode == op.END_SCOPE:
         within |= at.IN_SCOPE
+    elif opcode == op.END_LOOSE_SCOPE:
+        within |= at.IN_LOOSE_SCOPE
     elif op.bounds_an_entry(opcode):
         within |= at.IN_ENTRY
     return within
@@ -103,7 +105,8 @@ def _within(arena: Arena, thread: Thread) -> int:
 def waits_to_expand(arena: Arena, thread: Thread) -> bool:
     """Whether it stands at an instruction that a state shows, though it reads nothing."""
     opcode = arena.pool[thread.address + op.OP]
-    return bool(opcode == op.SHORTCUT or op.bounds_an_entry(opcode))
+    is_at_bound = op.bounds_an_entry(opcode) or op.bounds_a_loose_entry(opcode)
+    return bool(opcode == op.SHORTCUT or is_at_bound)
 
 
 @inlined

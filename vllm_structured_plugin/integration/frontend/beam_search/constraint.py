@@ -36,7 +36,8 @@ def admit(
 ) -> Admission:
     """Starts the compile."""
     near_misses.check_request(extra_args)
-    params = SamplingParams(structured_outputs=structured, extra_args=extra_args)
+    # A search makes its own text of the tokens, so its masks must forbid repeats.
+    params = SamplingParams(structured_outputs=structured, extra_args=extra_args, detokenize=False)
     admission = Admission(_service(processor), processor.vllm_config, params, log)
     admission.check_beam_search()
     return admission

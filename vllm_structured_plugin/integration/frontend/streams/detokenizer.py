@@ -2,16 +2,20 @@
 
 vLLM holds back as many characters as a stop string could need, but sends every token at once, so
 a chunk's text is not that of its tokens. With these offsets, whole tokens are held back instead.
+They also place the cuts by which the engine core drops a repeat.
 """
 
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from operator import itemgetter
 
 from vllm.v1.engine.detokenizer import BaseIncrementalDetokenizer, IncrementalDetokenizer
 
+from vllm_structured_plugin.decoding.dropping.dropper import Position
 from vllm_structured_plugin.decoding.stop_strings import Hit
+from vllm_structured_plugin.integration.shared.messages import Cuts
 
 
 class AlignedDetokenizer(IncrementalDetokenizer):
@@ -26,6 +30,8 @@ class AlignedDetokenizer(IncrementalDetokenizer):
         self._offsets = [0]  # `_offsets[n]` is the length of the text of the first n tokens
         # The stop strings that a client must not see, even in part.
         self._unseen_stops: list[str] = [] if inner.include_stop_str_in_output else inner.stop
+        self._cuts: list[tuple[int, int]] = []  # spans of the inner text, in order
+        self._certain_tokens: int | None = None  # None if all are
         if is_constrained:
             inner.stop = []  # only the engine core knows whether a stop string counts
 
@@ -37,7 +43,26 @@ class AlignedDetokenizer(IncrementalDetokenizer):
         return self._inner.num_output_tokens()
 
     def get_next_output_text(self, finished: bool, delta: bool) -> str:
-        return self._inner.get_next_output_text(finished, delta)
+        text = self._inner.get_next_output_text(finished, delta)
+        if delta:  # a chunk takes its text from `text_of`
+            return text
+        if finished or self._certain_tokens is None:
+            return self._shown(0, len(text))
+        return self._shown(0, min(len(text), self._offsets[self._certain_tokens]))
+
+    def drop(self, cuts: Cuts, certain_tokens: int | None) -> None:
+        """Leave these spans out of the text, and hold back what follows that many tokens."""
+        self._cuts += ((self._offset_of(start), self._offset_of(end)) for start, end in cuts)
+        self._certain_tokens = certain_tokens
+
+    def is_dropped(self, index: int) -> bool:
+        """Whether all of that token's text is."""
+        start, end = self._offsets[index : index + 2]
+        return start < end and not self._shown(start, end)
+
+    @property
+    def has_cuts(self) -> bool:
+        return bool(self._cuts)
 
     def update(self, new_token_ids: list[int], stop_terminated: bool) -> str | None:
         inner = self._inner
@@ -56,16 +81,19 @@ class AlignedDetokenizer(IncrementalDetokenizer):
 
     def text_of(self, first: int, end: int | None) -> str:
         """The text of the tokens from `first` to before `end`, or with None, all that follows."""
-        end_offset = None if end is None else self._offsets[end]
-        return self._inner.output_text[self._offsets[first] : end_offset]
+        end_offset = len(self._inner.output_text) if end is None else self._offsets[end]
+        return self._shown(self._offsets[first], end_offset)
 
     def tokens_safe_to_send(self) -> int:
-        """How many tokens lie wholly before any tail that could become a stop string."""
+        """How many tokens lie wholly before any tail that could become a stop string, or a cut."""
         text = self._inner.output_text
         safe_length = len(text)
         for stop in self._unseen_stops:
             safe_length = min(safe_length, _start_of_partial_stop(text, stop))
-        return bisect_right(self._offsets, safe_length) - 1
+        safe_tokens = bisect_right(self._offsets, safe_length) - 1
+        if self._certain_tokens is None:
+            return safe_tokens
+        return min(safe_tokens, self._certain_tokens)
 
     def tokens_up_to_cut(self) -> int:
         """How many tokens there are, up to and with the one in which the text was cut."""
@@ -85,6 +113,13 @@ class AlignedDetokenizer(IncrementalDetokenizer):
         """That token, and that much text, have been taken out of the inner detokenizer."""
         self._offsets[index + 1 :] = [offset - characters for offset in self._offsets[index + 2 :]]
 
+    def _offset_of(self, position: Position) -> int:
+        return self._offsets[position.tokens] + position.characters
+
+    def _shown(self, start: int, end: int) -> str:
+        first = bisect_right(self._cuts, start, key=itemgetter(1))
+        return without_cuts(self._inner.output_text, start, end, self._cuts[first:])
+
     def _decode_last_token(self, filler: int | None) -> None:
         inner = self._inner
         if not inner.include_stop_str_in_output:
@@ -95,6 +130,15 @@ class AlignedDetokenizer(IncrementalDetokenizer):
             inner.update([filler], stop_terminated=False)
             inner.token_ids.pop()
             inner.output_text = inner.output_text[:-1]
+
+
+def without_cuts(text: str, start: int, end: int, cuts: Iterable[tuple[int, int]]) -> str:
+    """That span of the text, less the cuts, which are in order."""
+    parts = []
+    for cut_start, cut_end in cuts:
+        parts.append(text[start : min(cut_start, end)])
+        start = max(start, cut_end)
+    return "".join([*parts, text[start:end]])
 
 
 def _start_of_partial_stop(text: str, stop: str) -> int:

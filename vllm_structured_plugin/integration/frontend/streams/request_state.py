@@ -7,16 +7,18 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from vllm.exceptions import GenerationError
-from vllm.outputs import SamplingMask
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine import FinishReason, output_processor
 from vllm.v1.engine.detokenizer import BaseIncrementalDetokenizer
 from vllm.v1.engine.output_processor import RequestState
 
 from vllm_structured_plugin.config import BACKEND
-from vllm_structured_plugin.integration.frontend.streams import early_ends
+from vllm_structured_plugin.decoding.dropping.dropper import Position
+from vllm_structured_plugin.integration.compat import features, installation
+from vllm_structured_plugin.integration.frontend.streams import early_ends, sampling_masks
 from vllm_structured_plugin.integration.frontend.streams.detokenizer import AlignedDetokenizer
 from vllm_structured_plugin.integration.shared import messages
+from vllm_structured_plugin.integration.shared.messages import DroppedToken
 
 if TYPE_CHECKING:
     import torch
@@ -66,6 +68,8 @@ class PluginRequestState(RequestState):
     _tokens_sent = 0  # in the chunks that `_aligned` has cut
     _held_masks: Sequence[list[int]] = ()  # the sampling masks of the tokens after those
     _shown_ends: _ShownEnds | None = None
+    _ends_removed = 0  # the engine core still counts those tokens
+    _cuts_for_derender: list[tuple[Position, Position]] | None = None
 
     @classmethod
     def from_new_request(
@@ -86,6 +90,9 @@ class PluginRequestState(RequestState):
         if request.resumable:
             self._next_turns = deque()
         detokenizer = self.detokenizer
+        dropped_by = messages.dropped_by(params) if params else None
+        if dropped_by == messages.BY_DERENDER:
+            self._cuts_for_derender = []
         if params is None or tokenizer is None:
             return
         if not isinstance(detokenizer, BaseIncrementalDetokenizer):
@@ -94,8 +101,8 @@ class PluginRequestState(RequestState):
         is_constrained = self._turn.is_constrained
         hidden = messages.hidden_tokens(params) if is_constrained else []
         wants_alignment = is_constrained or messages.asks_for_alignment(params)
-        # Without stop strings nothing is held back, and vLLM's chunks are aligned as they are.
-        if hidden or (wants_alignment and detokenizer.stop):
+        # Otherwise nothing is held back, and vLLM's chunks are aligned as they are.
+        if hidden or dropped_by or (wants_alignment and detokenizer.stop):
             self._aligned = AlignedDetokenizer(detokenizer, hidden, is_constrained=is_constrained)
             self.detokenizer = self._aligned
 
@@ -129,17 +136,20 @@ class PluginRequestState(RequestState):
             self.queue.put(GenerationError(str(stop_reason)))
             return None
 
+        is_silent = False
         if self._shown_ends and not self._turn.ends.isdisjoint(new_token_ids):
             new_token_ids = self._without_early_end(self._shown_ends, new_token_ids, finish_reason)
-            if is_running and not new_token_ids:
-                return None
+            is_silent = not new_token_ids
 
-        if aligned := self._aligned:
-            if stop_string := messages.unpack(stop_reason):
-                aligned.cut_at(stop_string.hit)
-                stop_reason = stop_string.stop_reason
-            if is_running and self._is_delta and aligned.tokens_safe_to_send() <= self._tokens_sent:
-                return None
+        if self._turn.is_constrained and (stop_reason or self._aligned or not is_running):
+            news = messages.unpack(stop_reason)
+            stop_reason = self._apply(news, is_running=is_running)
+            if news.is_cut_short:  # only now, since the detokenizer has to know of a stop token
+                finish_reason = FinishReason.LENGTH
+        if self._aligned and self._is_delta:
+            is_silent |= self._aligned.tokens_safe_to_send() <= self._tokens_sent
+        if is_running and is_silent:
+            return None
 
         return super().make_request_output(
             new_token_ids,
@@ -149,6 +159,24 @@ class PluginRequestState(RequestState):
             *args,  # type: ignore[arg-type]
             **kwargs,  # type: ignore[arg-type]
         )
+
+    def _apply(self, news: messages.News, *, is_running: bool) -> int | str | None:
+        """Change the text as the engine core says. Gives the stop reason for the client."""
+        cuts = [(self._own(start), self._own(end)) for start, end in news.cuts]
+        if aligned := self._aligned:
+            certain = news.certain_tokens
+            aligned.drop(cuts, None if certain is None else certain - self._ends_removed)
+            if news.hit:
+                aligned.cut_at(news.hit)
+        if self._cuts_for_derender is None:
+            return news.stop_reason
+        self._cuts_for_derender += cuts
+        if is_running:
+            return news.stop_reason
+        return messages.pack_for_derender(news.stop_reason, self._cuts_for_derender)
+
+    def _own(self, position: Position) -> Position:
+        return position._replace(tokens=position.tokens - self._ends_removed)
 
     def _without_early_end(
         self, shown: _ShownEnds, new_tokens: list[int], finish_reason: FinishReason | None
@@ -164,6 +192,7 @@ class PluginRequestState(RequestState):
             self._aligned.forget_token(index, characters)
         if self.logprobs_processor:
             early_ends.remove_logprobs(self.logprobs_processor, index)
+        self._ends_removed += 1
         kept = new_tokens.copy()
         del kept[-end.from_end]
         return kept
@@ -191,17 +220,17 @@ class PluginRequestState(RequestState):
             end = aligned.tokens_up_to_cut() if logprobs else aligned.num_output_tokens()
             output.text = aligned.text_of(first, None)
         output.token_ids = aligned.output_token_ids[first:end]
+        if aligned.has_cuts:
+            output.token_ids = [
+                DroppedToken(token) if aligned.is_dropped(index) else token
+                for index, token in enumerate(output.token_ids, first)
+            ]
         output.logprobs = logprobs[first:end] if logprobs else logprobs
-        if output.sampling_mask or self._held_masks:
-            output.sampling_mask = self._masks_to_send(output.sampling_mask, end - first)
+        has_masks = getattr(output, "sampling_mask", None) or self._held_masks
+        if has_masks and installation.loss_of(features.SAMPLING_MASKS) is None:
+            self._held_masks = sampling_masks.send_first(output, end - first, self._held_masks)
         self._tokens_sent = end
         return output
-
-    def _masks_to_send(self, new: SamplingMask | None, token_count: int) -> SamplingMask:
-        """vLLM gives each token's mask at once. Those of tokens that are held back must wait."""
-        unsent = [*self._held_masks, *(new.token_ids if new else ())]
-        self._held_masks = unsent[token_count:]
-        return SamplingMask(unsent[:token_count])
 
     @property
     def _is_delta(self) -> bool:

@@ -31,6 +31,7 @@ from vllm_structured_plugin.integration.frontend.tool_calls import (
 )
 from vllm_structured_plugin.integration.frontend.tool_calls.call_tags import FormatJson
 from vllm_structured_plugin.integration.frontend.tool_calls.requests import Function, Request
+from vllm_structured_plugin.integration.shared.messages import DroppedToken
 from vllm_structured_plugin.integration.shared.params import JSON_SETTINGS
 from vllm_structured_plugin.marks import Schema
 
@@ -163,7 +164,8 @@ class EnforcingParser(Parser):
             self._readable_request = readable.request_for_parser(
                 request, with_types=self._constrains_calls
             )
-        read = delta_text, delta_token_ids, self._readable_request
+        shown = [token for token in delta_token_ids if not isinstance(token, DroppedToken)]
+        read = delta_text, shown, self._readable_request
         return super().parse_delta(*read, *args, **kwargs)  # type: ignore[arg-type, safe-super]
 
 
