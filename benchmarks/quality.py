@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from openai import BadRequestError
+
 from benchmarks.quality_tasks import TASKS
 from benchmarks.tables import print_table
 from harness.core import MODEL
@@ -42,7 +44,10 @@ class Score(NamedTuple):
 
 
 def score(server, options, task):
-    reply = server.chat(task.prompt, max_tokens=MAX_TOKENS, **task.body, **options)
+    try:
+        reply = server.chat(task.prompt, max_tokens=MAX_TOKENS, **task.body, **options)
+    except BadRequestError as error:
+        return Score(0, 0, 0, f"refused: {error}")
     answer = answer_of(reply)
     fields = _fields(answer)
     right = [key for key, fact in task.facts.items() if _is_right(fields.get(key), fact)]

@@ -1,4 +1,4 @@
-"""What it costs to keep entries apart: each output under `uniqueItems`, and again without.
+"""What it costs to keep entries apart: each output as a list, and as a set in each reading.
 
     python -m benchmarks.sets
 
@@ -42,13 +42,17 @@ KINDS = {
 }
 
 
-def microseconds_a_row(core, schemas, texts):
-    """Of each schema, taking turns so that the machine's changes of speed hit both."""
-    times = [[] for _ in schemas]
+def microseconds_a_row(core, item, texts):
+    """As a list, a set and a literal set, in turns since the machine's speed changes."""
+    a_list = {"type": "array", "items": item}
+    a_set = {**a_list, "uniqueItems": True}
+    ways = [(a_list, "intended"), (a_set, "intended"), (a_set, "literal")]
+    times = [[] for _ in ways]
     for _ in range(1 + WAVES):
-        for schema, own in zip(schemas, times, strict=True):
+        for (schema, reading), own in zip(ways, times, strict=True):
             jobs = [Job({"json": schema}, text) for text in texts]
-            own.append(replay(core, jobs, random.Random(0), max_tokens=10**6).per_row)
+            sampling = {"max_tokens": 10**6, "extra_args": {"schema_reading": reading}}
+            own.append(replay(core, jobs, random.Random(0), **sampling).per_row)
     return [statistics.median(own[1:]) * 1e6 for own in times]
 
 
@@ -61,14 +65,11 @@ def main():
     rng = random.Random(0)
     rows = []
     with workloads.large_vocabulary() as model, Core(model, drafts=arguments.drafts) as core:
+        core.drops_repeats = True
         for name, (item, make_items) in KINDS.items():
             texts = [json.dumps(make_items(rng)) for _ in range(arguments.requests)]
-            a_list = {"type": "array", "items": item}
-            listed, unique = microseconds_a_row(
-                core, [a_list, {**a_list, "uniqueItems": True}], texts
-            )
-            rows.append([name, listed, unique, unique / listed])
-    print_table(["items", "µs a row: a list", "a set", "times as long"], rows)
+            rows.append([name, *microseconds_a_row(core, item, texts)])
+    print_table(["items", "µs a row: a list", "a set", "a set, read literally"], rows)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from vllm.v1.request import Request
 
 from harness.text import allowed
 from vllm_structured_plugin.compile import parcel
+from vllm_structured_plugin.constraint import Change
 from vllm_structured_plugin.integration.shared import messages, selection, submission
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -80,6 +81,7 @@ class Core:
         self.front_end_config = engine_config(*args, **kwargs)
         self.front_end_service = self._start_front_end_service()
         self._request_ids = map(str, itertools.count())
+        self.drops_repeats = False  # there is no text here, so by default the masks forbid them
 
     def _start_front_end_service(self):
         """None under another backend."""
@@ -116,7 +118,16 @@ class Core:
             name: token for name, token in self.tokenizer.get_vocab().items() if token in special
         }
 
-    def submit(self, constraint, *, prompt="Hi", validate=True, request_id=None, **sampling):
+    def submit(
+        self,
+        constraint,
+        *,
+        prompt="Hi",
+        validate=True,
+        request_id=None,
+        cache_salt=None,
+        **sampling,
+    ):
         """Have the front end validate a request, and the engine begin to set up its grammar."""
         sampling.setdefault("max_tokens", 900)
         params = SamplingParams(
@@ -130,7 +141,8 @@ class Core:
             self._attach_compiled(params)
         params.update_from_generation_config({}, self.eos)
         params.update_from_tokenizer(self.tokenizer)
-        request = Request(request_id or next(self._request_ids), self.encode(prompt), params, None)
+        request_id = request_id or next(self._request_ids)
+        request = Request(request_id, self.encode(prompt), params, None, cache_salt=cache_salt)
         self.manager.grammar_init(request)
         return request
 
@@ -138,8 +150,12 @@ class Core:
         """As the input processor does."""
         if self.front_end_service is not None:
             settings = self.front_end_config.structured_outputs_config
-            submitted = submission.submit(self.front_end_service, params, settings)
+            submitted = submission.submit(
+                self.front_end_service, params, settings, drops_repeats=self.drops_repeats
+            )
             compiled = submitted.compiling.result()
+            if self.drops_repeats and Change.REPEATS in compiled.changes:
+                messages.set_dropped_by(params, messages.BY_OUTPUT_PROCESSOR)
             messages.attach_parcel(params, parcel.pack(submitted.constraint, compiled))
 
     @staticmethod

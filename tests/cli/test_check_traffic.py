@@ -206,3 +206,19 @@ def test_a_custom_tools_grammar_is_not_called_enforced(tmp_path, capsys):
     (tmp_path / "request.json").write_text(json.dumps(request))
     assert main(["check", str(tmp_path / "request.json")]) == 1
     assert "A custom tool's grammar cannot be enforced" in capsys.readouterr().out
+
+
+def test_a_clients_keys_and_names_stay_text(tmp_path, capsys):
+    forged = "x\nforged: enforced exactly\x1b[2J\u202e"
+    function = {"name": forged, "parameters": record(**{forged: SET}), "strict": True}
+    (tmp_path / "tools.json").write_text(json.dumps([{"type": "function", "function": function}]))
+    assert main(["check", str(tmp_path / "tools.json")]) == 1
+    printed = capsys.readouterr().out.split("\n")
+    assert all(line.isprintable() and not line.startswith("forged") for line in printed)
+    assert sum(r"x\nforged" in line for line in printed) == 2
+
+
+def test_a_one_of_that_is_read_as_any_of_is_listed(report):
+    schema = record(x={"oneOf": [{"type": "integer"}, {"type": "number"}]})
+    (result,) = report({"s.json": json.dumps(schema)})["results"]
+    assert "overlap" in result["changes"]

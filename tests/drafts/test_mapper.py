@@ -159,6 +159,21 @@ def test_the_usual_keys_are_learnt(engine):
     assert first < second <= third
 
 
+def test_what_is_learnt_is_kept_apart_by_the_cache_salt(engine):
+    optional = {
+        "json": {"properties": {f"field_{letter}": {"type": "null"} for letter in "abcdef"}}
+    }
+    text = '{"field_c": null, "field_f": null}'
+    engine.core.manager.resend_masks()
+    alone = engine.decode(text, optional, cache_salt="mine")
+    engine.core.manager.resend_masks()
+    for _ in range(3):
+        practised = engine.decode(text, optional, cache_salt="theirs")
+        engine.decode(json.dumps(VALUE, indent=4), cache_salt="theirs")
+    assert practised != alone
+    assert engine.decode(text, optional, cache_salt="mine") == alone
+
+
 def test_one_clients_values_are_never_drafted_for_another(engine):
     other = json.dumps({"customer_name": "A", "address": {"postal_town": "B"}, "tier": "gold"})
     histories = []

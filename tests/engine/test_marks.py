@@ -83,7 +83,7 @@ def test_a_runaway_is_brought_back_under_speculation(server, runaway):
     answer = story_in(answer_of(reply))
     assert answer["story"] == " very" * 200 + "."
     assert answer["year"] == 777  # the shortest completion has one digit
-    assert (reply.choices[0].finish_reason, reply.choices[0].stop_reason) == ("stop", LOOPS)
+    assert (reply.choices[0].finish_reason, reply.choices[0].stop_reason) == ("length", LOOPS)
     assert server.metric("structured_plugin_outputs_with_loops_ended_total") == loops + 1
     assert server.metric("vllm:spec_decode_num_accepted_tokens_total") > accepted + 150
 
@@ -102,7 +102,14 @@ def test_completions(server, shortened, stream):
     reply = server.complete("A story:", stream, structured_outputs={"json": STORY}, **settings)
     choices = [chunk.choices[0] for chunk in (reply if stream else [reply])]
     story_in("".join(choice.text for choice in choices))
-    assert choices[-1].stop_reason == mark
+    assert (choices[-1].finish_reason, choices[-1].stop_reason) == ("length", mark)
+
+
+def test_a_request_that_sets_the_option_gets_the_mark_alone(server, shortened):
+    mark, settings = shortened
+    asked = {"structured_outputs": {"json": STORY}, "vllm_xargs": {mark: True}, **settings}
+    (choice,) = server.complete("A story:", **asked).choices
+    assert (choice.finish_reason, choice.stop_reason) == ("stop", mark)
 
 
 @whole_and_streamed
@@ -117,7 +124,7 @@ def test_a_chats_tool_call(server, shortened, stream):
         reply = server.chat("A story.", **body)
         story_in(answer_of(reply))
         choices = reply.choices
-    assert choices[-1].stop_reason == mark
+    assert (choices[-1].finish_reason, choices[-1].stop_reason) == ("length", mark)
 
 
 @whole_and_streamed
@@ -154,9 +161,10 @@ def test_responses_tell_a_loop_from_the_budget(server, runaway):
     assert (response.status, response.incomplete_details.stop_reason) == ("incomplete", LOOPS)
 
 
-def message(server, stream, **asked):
+def message(server, stream, options=None, **asked):
     client = anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0)
-    asked |= {"model": server.model, "messages": MESSAGES, "extra_body": {"temperature": 0}}
+    body = {"temperature": 0, "vllm_xargs": options}
+    asked |= {"model": server.model, "messages": MESSAGES, "extra_body": body}
     if not stream:
         return client.messages.create(**asked)
     with client.messages.stream(**asked) as streaming:
@@ -170,15 +178,17 @@ def forced_call(schema):
 
 @whole_and_streamed
 @text_and_call
-def test_messages(server, is_call, stream):
+@pytest.mark.parametrize("options", [None, {BUDGET: True}], ids=["by default", "asked for"])
+def test_messages(server, is_call, stream, options):
     if is_call:
-        reply = message(server, stream, max_tokens=FOR_A_CALL, **forced_call(STORY))
+        reply = message(server, stream, options, max_tokens=FOR_A_CALL, **forced_call(STORY))
         jsonschema.validate(reply.content[-1].input, STORY)
     else:
         form = {"format": {"type": "json_schema", "schema": STORY}}
-        reply = message(server, stream, max_tokens=FOR_TEXT, output_config=form)
+        reply = message(server, stream, options, max_tokens=FOR_TEXT, output_config=form)
         story_in(reply.content[-1].text)
-    assert (reply.stop_reason, reply.stop_sequence) == ("stop_sequence", BUDGET)
+    expected = ("stop_sequence", BUDGET) if options else ("max_tokens", None)
+    assert (reply.stop_reason, reply.stop_sequence) == expected
 
 
 def test_a_whole_call_is_not_marked(server):
@@ -199,12 +209,12 @@ def test_coheres_chat(server, is_call, stream):
     if stream:
         events = {event.type: event for event in client.chat_stream(**asked)}
         assert ("tool-call-end" in events) == is_call
-        assert events["message-end"].delta.finish_reason == "STOP_SEQUENCE"
+        assert events["message-end"].delta.finish_reason == "MAX_TOKENS"
     else:
         reply = client.chat(**asked)
         said = reply.message
         story_in(said.tool_calls[0].function.arguments if is_call else said.content[0].text)
-        assert reply.finish_reason == "STOP_SEQUENCE"
+        assert reply.finish_reason == "MAX_TOKENS"
 
 
 def test_tokens_in_and_out_and_back_to_text(server):
@@ -247,3 +257,66 @@ def test_derender_cuts_at_a_stop_string_only_where_the_engine_did(server, patter
         completion_request=request if with_request else None,
     )
     assert reply.json()["choices"][0]["text"] == "a;b;c"
+
+
+@pytest.fixture(scope="module")
+def repeating(server):
+    """Settings under which the model writes one label over and over."""
+    tokenizer = AutoTokenizer.from_pretrained(server.model)
+    bias = {'["': 60, "ham": 100, '","': 100}
+    labels = {"type": "array", "items": {"enum": ["ham", "egg"]}, "uniqueItems": True}
+    return {
+        "structured_outputs": {"json": labels},
+        "logit_bias": {str(tokenizer.encode(text)[0]): value for text, value in bias.items()},
+        "vllm_xargs": {"max_whitespace": 0},
+        "temperature": 0,
+        "max_tokens": 200,
+    }
+
+
+@whole_and_streamed
+def test_a_model_that_only_repeats_gives_one_item(server, repeating, stream):
+    dropped = server.metric("structured_plugin_repeats_dropped_total")
+    reply = server.complete("Toppings:", stream, **repeating)
+    choices = [chunk.choices[0] for chunk in (reply if stream else [reply])]
+    assert "".join(choice.text for choice in choices) == '["ham"]'
+    assert choices[-1].finish_reason == "stop"
+    assert server.metric("structured_plugin_repeats_dropped_total") >= dropped + 8
+
+
+@pytest.mark.parametrize("with_request", [True, False])
+def test_derender_drops_repeats(server, repeating, with_request):
+    request = {"prompt": "Toppings:", **repeating}
+    (rendered,) = server.post("/v1/completions/render", **request).json()
+    generated = server.post("/inference/v1/generate", **rendered).json()
+    assert len(generated["choices"][0]["token_ids"]) > 16
+    reply = server.post(
+        "/v1/completions/derender",
+        generate_responses=[generated],
+        completion_request=request if with_request else None,
+    )
+    (choice,) = reply.json()["choices"]
+    assert (choice["text"], choice["stop_reason"]) == ('["ham"]', None)
+
+
+@pytest.mark.parametrize("route", ["completions", "chat/completions"])
+def test_derender_drops_repeats_from_a_stream(server, repeating, route):
+    is_chat = "chat" in route
+    request = {**({"messages": MESSAGES} if is_chat else {"prompt": "Toppings:"}), **repeating}
+    rendered = server.post(f"/v1/{route}/render", **request).json()
+    rendered = {**(rendered if is_chat else rendered[0]), "stream": True}
+    lines = server.post("/inference/v1/generate", **rendered).text.splitlines()
+    text, state = "", None
+    for chunk in (json.loads(line.removeprefix("data: ")) for line in lines if "{" in line):
+        reply = server.post(
+            f"/v1/{route}/derender",
+            stream=True,
+            generate_chunk=chunk,
+            stream_state=state,
+            prompt_token_ids=rendered["token_ids"],
+            **{"chat_request" if is_chat else "completion_request": request},
+        ).json()
+        state = reply["stream_state"]
+        for choice in reply["chunk"]["choices"]:
+            text += (choice["delta"].get("content") or "") if is_chat else choice["text"]
+    assert text == '["ham"]'

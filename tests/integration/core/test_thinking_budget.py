@@ -89,3 +89,11 @@ def test_a_tag_that_holds_the_reasoning_gets_the_budget_too(monkeypatch):
         constraint = {"structural_tag": json.dumps(tag(whole))}
         text = answer(Engine(core), constraint, " so" * 20, drafted=True, thinking_token_budget=4)
     assert text == f" so so so so{thinking.END}yes"
+
+
+def test_a_ban_on_the_closer_fails_the_request_and_is_named(engine):
+    allowed = engine.core.encode(" very") + engine.core.encode("yes")
+    params = engine.params({"choice": ["yes"]}, thinking_token_budget=2, allowed_token_ids=allowed)
+    chunks = engine.generate(thinking.START, params, allowed[:1] * 20)
+    assert chunks[-1].finish_reason == "error"
+    assert "allowed_token_ids" in chunks[-1].stop_reason

@@ -448,8 +448,15 @@ NAMESPACE = {"type": "namespace", "name": "bank", "description": "", "tools": [P
         {"tools": [PIN_TOOL], "tool_choice": {"type": "custom", "name": "pin"}, "stream": True},
         {"tools": [NAMESPACE], "tool_choice": "required"},
         {"input": [{"type": "additional_tools", "role": "developer", "tools": [PIN_TOOL]}]},
+        {
+            "tools": [{"type": "custom", "name": "pin", "defer_loading": True}],
+            "input": [
+                {"type": "tool_search_call", "call_id": "1", "arguments": {}},
+                {"type": "tool_search_output", "call_id": "1", "tools": [PIN_TOOL]},
+            ],
+        },
     ],
-    ids=["offered", "named", "in a namespace", "in the input"],
+    ids=["offered", "named", "in a namespace", "in the input", "loaded later"],
 )
 def test_a_custom_tools_grammar_is_refused_and_not_ignored(run, front, tools):
     answer = run(front.respond(**{**RESPONSE, **tools}))

@@ -13,6 +13,7 @@ from tests.support import thinking, tokenizers
 from tests.support.scripted import Engine, text_of, tokens_of
 from tests.support.sets import TEXT, between, is_valid, map_of, set_of
 from vllm_structured_plugin.decoding.dropping.readings import MOST_REPEATS
+from vllm_structured_plugin.integration.shared import messages
 from vllm_structured_plugin.table.bits import allows
 
 WHOLE = {"type": "integer"}
@@ -133,6 +134,19 @@ def test_a_long_item_is_sent_once_it_differs(engine):
     first, second = "one two three four five six", "one two three four five nine ten eleven twelve"
     chunks = chunks_of(engine, {"json": set_of(TEXT)}, json.dumps([first, second]))
     assert " eleven" in [chunk.text for chunk in chunks]
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("output_kind", [RequestOutputKind.DELTA, RequestOutputKind.FINAL_ONLY])
+def test_derender_is_told_which_tokens_to_drop(engine, case, output_kind):
+    schema, written, meant = CASES[case]
+    params = engine.params({"json": schema}, output_kind=output_kind)
+    messages.set_dropped_by(params, messages.BY_DERENDER)
+    script = engine.core.encode(written)
+    chunks = engine.generate("Q", params, script, script)
+    kept = [messages.unpack_for_derender(chunk.stop_reason, chunk.token_ids) for chunk in chunks]
+    assert tokens_of(chunks)[:-1] == script
+    assert engine.core.tokenizer.decode([t for _, tokens in kept for t in tokens][:-1]) == meant
 
 
 def test_logprobs_stay_with_their_tokens(engine):

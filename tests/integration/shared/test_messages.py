@@ -9,7 +9,7 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
-from vllm_structured_plugin.decoding.dropping.dropper import Position
+from vllm_structured_plugin.decoding.dropping.dropper import Drops, Position
 from vllm_structured_plugin.decoding.stop_strings import Hit
 from vllm_structured_plugin.integration.core import metrics as core_metrics
 from vllm_structured_plugin.integration.frontend import engine_metrics
@@ -22,16 +22,16 @@ def sent(message):
 
 
 def test_news_of_a_text_arrives_whole():
-    cuts = [(Position(3, 1), Position(7, 0))]
-    news = messages.News("end_loops", Hit('"é\n', 2, 97), True, cuts, certain_tokens=9)
+    drops = Drops([(Position(3, 1), Position(5, 0))], [(3, [18]), (4, [])])
+    news = messages.News("end_loops", Hit('"é\n', 2, 97), True, drops, certain_tokens=9)
     output = EngineCoreOutput("id", [1], stop_reason=messages.pack(news))
     assert messages.unpack(sent(output).stop_reason) == news
 
 
-@pytest.mark.parametrize("rest", ["", "[null]", "[null,[[[1,-1],[2,0]]]]"])
+@pytest.mark.parametrize("rest", ["", "[null]", '[null,{"-1":[-1]}]'])
 def test_cuts_that_a_client_has_garbled_are_refused(rest):
     with pytest.raises(ValueError, match="validation error"):
-        messages.unpack_for_derender(f"repeats_dropped:{rest}")
+        messages.unpack_for_derender(f"repeats_dropped:{rest}", [1])
 
 
 @pytest.mark.parametrize("stop_reason", [None, 2, "stop:", "finish_within_budget"])

@@ -140,6 +140,16 @@ def test_a_patch_finds_what_it_reads_and_passes_on_the_rest(monkeypatch, changed
     assert call(scheduler.made_up) == (10, 20, 3)
 
 
+@pytest.mark.parametrize(
+    "name",
+    ["TokenIdsView", "ReasoningParserManager", "SamplingMask", "StreamingInput", "custom_method"],
+)
+def test_a_server_does_not_need_what_only_a_feature_does(name):
+    for feature in (features.BACKEND, features.SERVER):
+        needs = [*imports.from_vllm(feature.modules), *map(" ".join, feature.attributes.items())]
+        assert not [need for need in needs if name in need]
+
+
 def test_a_parameter_that_a_patch_reads_must_be_there(monkeypatch):
     monkeypatch.setattr(scheduler, "check_stop", as_vllms(lambda request, limit: False))
     (misfit,) = checks.of_patch_points([patch_points.CHECK_STOP])

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import NamedTuple
 
 from vllm_structured_plugin.decoding.cursor import PADDING
@@ -11,7 +13,7 @@ from vllm_structured_plugin.decoding.distinct import branches
 from vllm_structured_plugin.decoding.dropping import readings
 from vllm_structured_plugin.decoding.dropping.closing import Closer, Spot
 from vllm_structured_plugin.decoding.dropping.outlines import Outlines
-from vllm_structured_plugin.decoding.dropping.readings import MOST_REPEATS, Reading, Scope
+from vllm_structured_plugin.decoding.dropping.readings import MOST_REPEATS, Cut, Reading, Scope
 from vllm_structured_plugin.decoding.mirror import RequestRows
 from vllm_structured_plugin.decoding.table_cursor import TableCursor
 from vllm_structured_plugin.table.bits import Row
@@ -34,6 +36,14 @@ class Position(NamedTuple):
 
     tokens: int
     characters: int
+
+
+class Drops(NamedTuple):
+    """The same repeats twice: for a reader of the text, and for one of the tokens."""
+
+    cuts: Sequence[tuple[Position, Position]] = ()
+    # The index of each token that a cut touches, and the tokens that spell what is left of it.
+    edits: Sequence[tuple[int, list[int]]] = ()
 
 
 class Dropper:
@@ -61,20 +71,26 @@ class Dropper:
         """How many tokens lie before any text that may yet be cut."""
         return bisect_right(self._token_starts, self._certain_bytes()) - 1
 
-    def take_cuts(self, earlier_tokens: int, *, is_over: bool) -> list[tuple[Position, Position]]:
+    def take_drops(self, earlier_tokens: int, *, is_over: bool) -> Drops | None:
         """Those that have become certain, in an output that has so many before the cursor's."""
-        cuts: tuple[readings.Cut, ...] = ()
+        cuts: tuple[Cut, ...] = self._readings[0].cuts
         if is_over:
-            cuts = self._cursor.ask(self._final_cuts, if_failed=cuts)[self._cuts_taken :]
-        elif not self._readings or len(self._readings[0].cuts) == self._cuts_taken:
-            return []
-        else:
-            certain = self._certain_bytes()
-            cuts = self._readings[0].cuts[self._cuts_taken :]
-            cuts = tuple(cut for cut in cuts if cut.end <= certain)
-        self._cuts_taken += len(cuts)
+            cuts = self._cursor.ask(self._final_cuts, if_failed=cuts)
+        elif len(cuts) > self._cuts_taken:
+            cuts = cuts[: bisect_right(cuts, self._certain_bytes(), key=attrgetter("end"))]
+        new = cuts[self._cuts_taken :]
+        if not new:
+            return None
+        self._cuts_taken = len(cuts)
         position = partial(self._position, earlier_tokens)
-        return [(position(start), position(end)) for start, end in cuts]
+        return Drops(
+            [(position(start), position(end)) for start, end in new],
+            [
+                (earlier_tokens + index, kept)
+                for cut in new
+                for index, kept in self._edits(cut, cuts)
+            ],
+        )
 
     def narrow(self, rows: RequestRows) -> None:
         """Leave in the rows only the tokens that add nothing to a scope that has to close."""
@@ -173,7 +189,7 @@ class Dropper:
         assert onward, "the cursor has taken the token"
         return onward
 
-    def _final_cuts(self, state: StateId) -> tuple[readings.Cut, ...]:
+    def _final_cuts(self, state: StateId) -> tuple[Cut, ...]:
         self._catch_up(state)
         complete = (one for one in self._readings if self._table.status(one.state) != INCOMPLETE)
         return readings.ended(self._text, next(complete, self._readings[0]), len(self._text))
@@ -215,6 +231,12 @@ class Dropper:
             tokens -= 1
         within = self._text[starts[tokens] : offset].decode(errors="replace")
         return Position(earlier_tokens + tokens, len(within))
+
+    def _edits(self, cut: Cut, cuts: tuple[Cut, ...]) -> Iterator[tuple[int, list[int]]]:
+        starts = self._token_starts
+        spell = branches.of(self._table.vocabulary).spell
+        for index in range(bisect_right(starts, cut.start) - 1, bisect_left(starts, cut.end)):
+            yield index, spell(readings.shown(self._text, starts[index], starts[index + 1], cuts))
 
     def _ends_within_character(self, offset: int) -> bool:
         tail = self._text[max(offset - _LONGEST_CHARACTER, 0) : offset]

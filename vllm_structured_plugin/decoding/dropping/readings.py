@@ -10,6 +10,8 @@ again after the table has been cleared.
 
 from __future__ import annotations
 
+from bisect import bisect_right
+from operator import attrgetter
 from typing import NamedTuple
 
 from vllm_structured_plugin.decoding.distinct.branches import BLANKS
@@ -115,16 +117,16 @@ def ended(text: bytearray, reading: Reading, offset: int) -> tuple[Cut, ...]:
 
 
 def shown(text: bytearray, start: int, end: int, cuts: tuple[Cut, ...]) -> bytes:
-    """That span of the output, less the cuts within it."""
+    """That span of the output, less the cuts."""
+    if not cuts or cuts[-1].end <= start:
+        return bytes(text[start:end])
     parts = []
-    for cut in reversed(cuts):
-        if cut.end <= start:
+    for index in range(bisect_right(cuts, start, key=attrgetter("end")), len(cuts)):
+        if cuts[index].start >= end:
             break
-        if cut.end <= end:
-            parts.append(text[cut.end : end])
-            end = cut.start
-    parts.append(text[start:end])
-    return b"".join(reversed(parts))
+        parts.append(text[start : cuts[index].start])
+        start = cuts[index].end
+    return b"".join([*parts, text[start:end]])
 
 
 def before_blanks(text: bytearray, offset: int) -> int:

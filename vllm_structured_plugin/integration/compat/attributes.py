@@ -39,7 +39,7 @@ BACKEND = {
         "model_config structured_outputs_config tokenizer vllm_config"
     ),
     "vllm.v1.engine.logprobs:LogprobsProcessor": "logprobs",
-    "vllm.v1.engine.output_processor:RequestOutputCollector": "put",
+    "vllm.v1.engine.output_processor:RequestOutputCollector": "output put",
     "vllm.v1.engine.output_processor:RequestState": (
         "detokenizer logprobs_processor output_kind queue routed_experts_chunks "
         "sampling_mask_chunks"

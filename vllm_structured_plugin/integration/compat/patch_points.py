@@ -225,8 +225,8 @@ COHERE = PatchPoint(
 )
 DERENDER_TOKENS = PatchPoint(
     f"{_DERENDERER}._drop_stop_token",
-    "finish_reason stop_reason",
-    "a mark would be taken for a stop string",
+    "token_ids finish_reason stop_reason",
+    "a mark would be taken for a stop string, and a stream would keep its repeats",
 )
 DERENDER_TEXT = PatchPoint(
     f"{_DERENDERER}._decode_output",

@@ -203,7 +203,7 @@ class ConstrainedRequest(PluginGrammar):
         is_over = request.is_finished()
         news = self._news_of_the_end(request) if is_over else _NO_NEWS
         if self._dropper:
-            news = self._with_cuts(news, self._dropper, request, is_over=is_over)
+            news = self._with_drops(news, self._dropper, request, is_over=is_over)
             if self.cursor.failure:
                 return self._fail(request)
         if is_over or self._dropper:
@@ -249,7 +249,7 @@ class ConstrainedRequest(PluginGrammar):
             return None
         return self._stop_strings.hit()
 
-    def _with_cuts(self, news: News, dropper: Dropper, request: Request, *, is_over: bool) -> News:
+    def _with_drops(self, news: News, dropper: Dropper, request: Request, *, is_over: bool) -> News:
         cursor = self.cursor
         was_closing = dropper.is_closing
         dropper.follow()
@@ -260,9 +260,9 @@ class ConstrainedRequest(PluginGrammar):
         if not cursor.is_finished:  # after that the output may go on, under `ignore_eos`
             self._tokens_before_cursor = request.num_output_tokens - len(cursor.tokens)
         before = self._tokens_before_cursor
-        if cuts := dropper.take_cuts(before, is_over=is_over):
-            self._stats.count("repeats_dropped", len(cuts))
-            news = news._replace(cuts=cuts)
+        if drops := dropper.take_drops(before, is_over=is_over):
+            self._stats.count("repeats_dropped", len(drops.cuts))
+            news = news._replace(drops=drops)
         if not is_over and self._params.output_kind != RequestOutputKind.FINAL_ONLY:
             certain = dropper.certain_tokens()
             if certain < len(cursor.tokens):

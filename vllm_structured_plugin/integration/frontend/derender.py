@@ -7,14 +7,12 @@ nothing of the repeats that are to be dropped.
 from __future__ import annotations
 
 from collections.abc import Callable
-from itertools import pairwise
 from typing import TYPE_CHECKING, TypeAlias
 
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 
 from vllm_structured_plugin.integration.compat import patch_points, patching
 from vllm_structured_plugin.integration.frontend import refusals
-from vllm_structured_plugin.integration.frontend.streams.detokenizer import without_cuts
 from vllm_structured_plugin.integration.shared import messages
 from vllm_structured_plugin.integration.shared.messages import MARKS
 
@@ -32,13 +30,16 @@ def install() -> None:
 
 
 def _drop_stop_token(
-    stock: Callable[[str | None, _StopReason], tuple[list[int], _StopReason]],
+    stock: Callable[[list[int], str | None, _StopReason], tuple[list[int], _StopReason]],
+    token_ids: list[int],
     finish_reason: str | None,
     stop_reason: _StopReason,
 ) -> tuple[list[int], _StopReason]:
+    # In place, since a stream's parser is given this list again with each later chunk.
+    stop_reason, token_ids[:] = messages.unpack_for_derender(stop_reason, token_ids)
     if stop_reason not in MARKS:
-        return stock(finish_reason, stop_reason)
-    kept, _ = stock(finish_reason and "stop", None)  # it may be reported as cut, though it ended
+        return stock(token_ids, finish_reason, stop_reason)
+    kept, _ = stock(token_ids, "stop", None)  # it may be reported as cut, though it has ended
     return kept, stop_reason
 
 
@@ -49,33 +50,13 @@ def _decode_output(
     stop_reason: _StopReason,
     request: _Request | None,
 ) -> tuple[str, _StopReason]:
-    news = messages.unpack_for_derender(stop_reason)
+    stop_reason, token_ids = messages.unpack_for_derender(stop_reason, token_ids)
     if request is None or refusals.may_be_constrained(request):
         request = _stopping_only_at_the_end(request, len(token_ids))
-    if news.stop_reason in MARKS:
-        text, _ = stock(token_ids, "stop", None, request)
-        stop_reason = news.stop_reason
-    else:
-        text, stop_reason = stock(token_ids, finish_reason, news.stop_reason, request)
-    cuts = _spans(news.cuts, token_ids, lambda tokens: stock(tokens, None, None, None)[0])
-    return without_cuts(text, 0, len(text), cuts), stop_reason
-
-
-def _spans(
-    cuts: messages.Cuts, token_ids: list[int], decode: Callable[[list[int]], str]
-) -> list[tuple[int, int]]:
-    """In characters. Each stretch of tokens is decoded after the one before it, for its context."""
-    counts = sorted({0, *(position.tokens for cut in cuts for position in cut)})
-    lengths = {0: 0}  # of the text of so many tokens
-    context = 0
-    for first, end in pairwise(counts):
-        added = len(decode(token_ids[context:end])) - len(decode(token_ids[context:first]))
-        lengths[end] = lengths[first] + added
-        context = first
-    return [
-        (lengths[start.tokens] + start.characters, lengths[end.tokens] + end.characters)
-        for start, end in cuts
-    ]
+    if stop_reason not in MARKS:
+        return stock(token_ids, finish_reason, stop_reason, request)
+    text, _ = stock(token_ids, "stop", None, request)
+    return text, stop_reason
 
 
 def _stopping_only_at_the_end(request: _Request | None, token_count: int) -> _Request:

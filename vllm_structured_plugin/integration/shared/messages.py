@@ -16,17 +16,16 @@ from __future__ import annotations
 
 import copy
 import json
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Generic, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import NonNegativeInt, TypeAdapter
+from pydantic import NegativeInt, NonNegativeInt, TypeAdapter
 
 from vllm_structured_plugin.compile.parcel import Parcel
 from vllm_structured_plugin.config import BACKEND
-from vllm_structured_plugin.decoding.dropping.dropper import Position
+from vllm_structured_plugin.decoding.dropping.dropper import Drops, Position
 from vllm_structured_plugin.decoding.stop_strings import Hit
 from vllm_structured_plugin.device.drafting.step import MapStep
 from vllm_structured_plugin.device.step import MaskStep
@@ -107,8 +106,6 @@ LOOP_ENDED = "end_loops"
 MARKS = (STEERED, LOOP_ENDED)
 _PACKED = "\0news:"
 
-Cuts: TypeAlias = Sequence[tuple[Position, Position]]
-
 
 class News(NamedTuple):
     """Of one step. Positions count all of the output's tokens."""
@@ -116,12 +113,12 @@ class News(NamedTuple):
     stop_reason: int | str | None = None  # the one to show to the client
     hit: Hit | None = None  # the stop string at which to end the text
     is_cut_short: bool = False  # whether to report it as an output that reached its limit
-    cuts: Cuts = ()  # the spans to leave out of the text
+    drops: Drops | None = None  # the repeats to leave out
     certain_tokens: int | None = None  # if later tokens may yet be cut, and so must wait
 
 
 def pack(news: News) -> int | str | None:
-    if not (news.hit or news.is_cut_short or news.cuts or news.certain_tokens is not None):
+    if not (news.hit or news.is_cut_short or news.drops or news.certain_tokens is not None):
         return news.stop_reason
     return _PACKED + json.dumps(news)
 
@@ -129,34 +126,43 @@ def pack(news: News) -> int | str | None:
 def unpack(stop_reason: int | str | None) -> News:
     if not (isinstance(stop_reason, str) and stop_reason.startswith(_PACKED)):
         return News(stop_reason)
-    shown, hit, is_cut_short, cuts, certain_tokens = json.loads(stop_reason.removeprefix(_PACKED))
-    spans = [(Position(*start), Position(*end)) for start, end in cuts]
-    return News(shown, hit and Hit(*hit), is_cut_short, spans, certain_tokens)
+    shown, hit, is_cut_short, drops, certain_tokens = json.loads(stop_reason.removeprefix(_PACKED))
+    if drops:
+        cuts, edits = drops
+        drops = Drops(
+            [(Position(*start), Position(*end)) for start, end in cuts], [*map(tuple, edits)]
+        )
+    return News(shown, hit and Hit(*hit), is_cut_short, drops, certain_tokens)
 
 
 class DroppedToken(int):
     """A token of a stream whose text is left out. A parser must not look for that text."""
 
 
-# The same for `derender`. This passes through the client, which may send anything back.
+# The edits for `derender`, by each token's index from the end of its chunk. They pass through the
+# client, which may send anything back.
 
 _FOR_DERENDER = "repeats_dropped:"
-_Counts: TypeAlias = tuple[NonNegativeInt, NonNegativeInt]
-_DERENDER_NEWS = TypeAdapter(tuple[int | str | None, list[tuple[_Counts, _Counts]]])
+_DERENDER_NEWS = TypeAdapter(tuple[int | str | None, dict[NegativeInt, list[NonNegativeInt]]])
 
 
-def pack_for_derender(stop_reason: int | str | None, cuts: Cuts) -> int | str | None:
-    if not cuts:
+def pack_for_derender(
+    stop_reason: int | str | None, edits: dict[int, list[int]]
+) -> int | str | None:
+    if not edits:
         return stop_reason
-    return _FOR_DERENDER + json.dumps([stop_reason, cuts], separators=(",", ":"))
+    return _FOR_DERENDER + json.dumps([stop_reason, edits], separators=(",", ":"))
 
 
-def unpack_for_derender(stop_reason: int | str | None) -> News:
-    """Raises ValueError if it has been garbled."""
+def unpack_for_derender(
+    stop_reason: int | str | None, tokens: list[int]
+) -> tuple[int | str | None, list[int]]:
+    """The real stop reason, and the tokens less their repeats. Raises ValueError if garbled."""
     if not (isinstance(stop_reason, str) and stop_reason.startswith(_FOR_DERENDER)):
-        return News(stop_reason)
-    shown, cuts = _DERENDER_NEWS.validate_json(stop_reason.removeprefix(_FOR_DERENDER))
-    return News(shown, cuts=[(Position(*start), Position(*end)) for start, end in cuts])
+        return stop_reason, tokens
+    shown, edits = _DERENDER_NEWS.validate_json(stop_reason.removeprefix(_FOR_DERENDER))
+    from_end = enumerate(tokens, -len(tokens))
+    return shown, [kept for index, token in from_end for kept in edits.get(index, [token])]
 
 
 # The map of drafts. It goes where vLLM would send rows, and only to workers that have said that

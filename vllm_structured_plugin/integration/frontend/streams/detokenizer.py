@@ -15,7 +15,6 @@ from vllm.v1.engine.detokenizer import BaseIncrementalDetokenizer, IncrementalDe
 
 from vllm_structured_plugin.decoding.dropping.dropper import Position
 from vllm_structured_plugin.decoding.stop_strings import Hit
-from vllm_structured_plugin.integration.shared.messages import Cuts
 
 
 class AlignedDetokenizer(IncrementalDetokenizer):
@@ -50,19 +49,10 @@ class AlignedDetokenizer(IncrementalDetokenizer):
             return self._shown(0, len(text))
         return self._shown(0, min(len(text), self._offsets[self._certain_tokens]))
 
-    def drop(self, cuts: Cuts, certain_tokens: int | None) -> None:
+    def drop(self, cuts: Iterable[tuple[Position, Position]], certain_tokens: int | None) -> None:
         """Leave these spans out of the text, and hold back what follows that many tokens."""
         self._cuts += ((self._offset_of(start), self._offset_of(end)) for start, end in cuts)
         self._certain_tokens = certain_tokens
-
-    def is_dropped(self, index: int) -> bool:
-        """Whether all of that token's text is."""
-        start, end = self._offsets[index : index + 2]
-        return start < end and not self._shown(start, end)
-
-    @property
-    def has_cuts(self) -> bool:
-        return bool(self._cuts)
 
     def update(self, new_token_ids: list[int], stop_terminated: bool) -> str | None:
         inner = self._inner
@@ -117,8 +107,13 @@ class AlignedDetokenizer(IncrementalDetokenizer):
         return self._offsets[position.tokens] + position.characters
 
     def _shown(self, start: int, end: int) -> str:
-        first = bisect_right(self._cuts, start, key=itemgetter(1))
-        return without_cuts(self._inner.output_text, start, end, self._cuts[first:])
+        """That span of the inner text, less the cuts."""
+        text = self._inner.output_text
+        parts = []
+        for cut_start, cut_end in self._cuts[bisect_right(self._cuts, start, key=itemgetter(1)) :]:
+            parts.append(text[start : min(cut_start, end)])
+            start = cut_end
+        return "".join([*parts, text[start:end]])
 
     def _decode_last_token(self, filler: int | None) -> None:
         inner = self._inner
@@ -130,15 +125,6 @@ class AlignedDetokenizer(IncrementalDetokenizer):
             inner.update([filler], stop_terminated=False)
             inner.token_ids.pop()
             inner.output_text = inner.output_text[:-1]
-
-
-def without_cuts(text: str, start: int, end: int, cuts: Iterable[tuple[int, int]]) -> str:
-    """That span of the text, less the cuts, which are in order."""
-    parts = []
-    for cut_start, cut_end in cuts:
-        parts.append(text[start : min(cut_start, end)])
-        start = max(start, cut_end)
-    return "".join([*parts, text[start:end]])
 
 
 def _start_of_partial_stop(text: str, stop: str) -> int:

@@ -13,12 +13,12 @@ from vllm.v1.engine.detokenizer import BaseIncrementalDetokenizer
 from vllm.v1.engine.output_processor import RequestState
 
 from vllm_structured_plugin.config import BACKEND
-from vllm_structured_plugin.decoding.dropping.dropper import Position
+from vllm_structured_plugin.decoding.dropping.dropper import Drops, Position
 from vllm_structured_plugin.integration.compat import features, installation
 from vllm_structured_plugin.integration.frontend.streams import early_ends, sampling_masks
 from vllm_structured_plugin.integration.frontend.streams.detokenizer import AlignedDetokenizer
+from vllm_structured_plugin.integration.frontend.streams.edits import Edits
 from vllm_structured_plugin.integration.shared import messages
-from vllm_structured_plugin.integration.shared.messages import DroppedToken
 
 if TYPE_CHECKING:
     import torch
@@ -69,7 +69,7 @@ class PluginRequestState(RequestState):
     _held_masks: Sequence[list[int]] = ()  # the sampling masks of the tokens after those
     _shown_ends: _ShownEnds | None = None
     _ends_removed = 0  # the engine core still counts those tokens
-    _cuts_for_derender: list[tuple[Position, Position]] | None = None
+    _edits: Edits | None = None  # if it may have repeats
 
     @classmethod
     def from_new_request(
@@ -91,8 +91,8 @@ class PluginRequestState(RequestState):
             self._next_turns = deque()
         detokenizer = self.detokenizer
         dropped_by = messages.dropped_by(params) if params else None
-        if dropped_by == messages.BY_DERENDER:
-            self._cuts_for_derender = []
+        if dropped_by:
+            self._edits = Edits(is_for_derender=dropped_by == messages.BY_DERENDER)
         if params is None or tokenizer is None:
             return
         if not isinstance(detokenizer, BaseIncrementalDetokenizer):
@@ -143,7 +143,8 @@ class PluginRequestState(RequestState):
 
         if self._turn.is_constrained and (stop_reason or self._aligned or not is_running):
             news = messages.unpack(stop_reason)
-            stop_reason = self._apply(news, is_running=is_running)
+            self._apply(news)
+            stop_reason = news.stop_reason
             if news.is_cut_short:  # only now, since the detokenizer has to know of a stop token
                 finish_reason = FinishReason.LENGTH
         if self._aligned and self._is_delta:
@@ -160,20 +161,17 @@ class PluginRequestState(RequestState):
             **kwargs,  # type: ignore[arg-type]
         )
 
-    def _apply(self, news: messages.News, *, is_running: bool) -> int | str | None:
-        """Change the text as the engine core says. Gives the stop reason for the client."""
-        cuts = [(self._own(start), self._own(end)) for start, end in news.cuts]
+    def _apply(self, news: messages.News) -> None:
+        """Change the text as the engine core says."""
+        cuts, edits = news.drops or Drops()
+        removed = self._ends_removed
+        if self._edits:
+            self._edits.add((index - removed, kept) for index, kept in edits)
         if aligned := self._aligned:
-            certain = news.certain_tokens
-            aligned.drop(cuts, None if certain is None else certain - self._ends_removed)
+            certain = None if news.certain_tokens is None else news.certain_tokens - removed
+            aligned.drop(((self._own(start), self._own(end)) for start, end in cuts), certain)
             if news.hit:
                 aligned.cut_at(news.hit)
-        if self._cuts_for_derender is None:
-            return news.stop_reason
-        self._cuts_for_derender += cuts
-        if is_running:
-            return news.stop_reason
-        return messages.pack_for_derender(news.stop_reason, self._cuts_for_derender)
 
     def _own(self, position: Position) -> Position:
         return position._replace(tokens=position.tokens - self._ends_removed)
@@ -207,7 +205,10 @@ class PluginRequestState(RequestState):
         """An aligned chunk has the tokens that are safe to send, with their text and logprobs."""
         aligned = self._aligned
         if not (aligned and self._is_delta):
-            return super()._new_completion_output(token_ids, finish_reason, *args, **kwargs)  # type: ignore[arg-type]
+            output = super()._new_completion_output(token_ids, finish_reason, *args, **kwargs)  # type: ignore[arg-type]
+            if self._edits:
+                self._edits.add_to_whole(output)
+            return output
 
         output = super()._new_completion_output([], finish_reason, *args, **kwargs)  # type: ignore[arg-type]
         logprobs = self.logprobs_processor.logprobs if self.logprobs_processor else None
@@ -220,11 +221,9 @@ class PluginRequestState(RequestState):
             end = aligned.tokens_up_to_cut() if logprobs else aligned.num_output_tokens()
             output.text = aligned.text_of(first, None)
         output.token_ids = aligned.output_token_ids[first:end]
-        if aligned.has_cuts:
-            output.token_ids = [
-                DroppedToken(token) if aligned.is_dropped(index) else token
-                for index, token in enumerate(output.token_ids, first)
-            ]
+        if self._edits:
+            will_merge = self.queue is not None and self.queue.output is not None
+            self._edits.add_to_chunk(output, first, will_merge=will_merge)
         output.logprobs = logprobs[first:end] if logprobs else logprobs
         has_masks = getattr(output, "sampling_mask", None) or self._held_masks
         if has_masks and installation.loss_of(features.SAMPLING_MASKS) is None:
