@@ -8,8 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from openai import BadRequestError
-
 from benchmarks.quality_tasks import TASKS
 from benchmarks.tables import print_table
 from harness.core import MODEL
@@ -44,15 +42,18 @@ class Score(NamedTuple):
 
 
 def score(server, options, task):
-    try:
-        reply = server.chat(task.prompt, max_tokens=MAX_TOKENS, **task.body, **options)
-    except BadRequestError as error:
-        return Score(0, 0, 0, f"refused: {error}")
+    body = task.body if server.takes_sets else _with_lists_for_sets(task.body)
+    reply = server.chat(task.prompt, max_tokens=MAX_TOKENS, **body, **options)
     answer = answer_of(reply)
     fields = _fields(answer)
     right = [key for key, fact in task.facts.items() if _is_right(fields.get(key), fact)]
     added = [key for key, value in fields.items() if key not in task.facts and value is not None]
     return Score(len(right), len(added), reply.usage.completion_tokens, answer)
+
+
+def _with_lists_for_sets(body):
+    """`auto` refuses `uniqueItems`, so it gets what its users would send."""
+    return json.loads(json.dumps(body).replace(', "uniqueItems": true', ""))
 
 
 def _is_right(value, fact):
@@ -100,6 +101,9 @@ def main():
             log = Path(folder) / "log"
             config = {"backend": backend}
             with running(log, *FLAGS, model=arguments.model, structured_outputs=config) as server:
+                server.takes_sets = backend != "auto"
+                # An idle connection may be reused just as the server closes it.
+                server.client = server.client.with_options(max_retries=2)
                 for column, options in columns.items():
                     print(f"Running: {column}", flush=True)
                     results[column] = measure(server, options, verbose=arguments.verbose)

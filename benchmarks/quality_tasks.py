@@ -120,8 +120,8 @@ TOWNS = ("Paris", "Rome", "Oslo", "Lima", "Cairo", "Delhi", "Porto", "Kyoto", "Q
 FIRMS = ("Acme", "Globex", "Initech", "Umbrella", "Hooli")
 FOODS = ("ham", "cheese", "olives", "onions", "mushrooms", "peppers", "tuna", "basil")
 TEXT, INTEGER = {"type": "string"}, {"type": "integer"}
-GENERATED = 32  # requests of each kind
-_EXAMPLES = 2  # in each prompt, since a small model needs them to know the task
+GENERATED = 24  # requests of each kind
+_EXAMPLES = 2  # before each request, since a small model needs them to know the task
 
 
 def _object(*required, **properties):
@@ -136,8 +136,12 @@ def _generated(instruction, schema, make):
     tasks = []
     for _ in range(GENERATED):
         *examples, (text, _, facts) = (make(rng) for _ in range(_EXAMPLES + 1))
-        shown = "".join(f"{given}\n{json.dumps(answer)}\n\n" for given, answer, _ in examples)
-        tasks.append(Task(f"{instruction}\n\n{shown}{text}", body, facts))
+        messages = []
+        for given, answer, _ in examples:
+            messages.append({"role": "user", "content": f"{instruction} {given}"})
+            messages.append({"role": "assistant", "content": json.dumps(answer)})
+        messages.append({"role": "user", "content": f"{instruction} {text}"})
+        tasks.append(Task(text, {**body, "messages": messages}, facts))
     return tasks
 
 

@@ -45,7 +45,7 @@ def ended_in_a_crowd(size, mask_budget_ms):
 
 
 def test_a_crowd_may_not_do_what_one_request_may_not():
-    just_enough = 0.004
+    just_enough = 0.0017
     assert ended_in_a_crowd(5, just_enough) == {None}
     assert ended_in_a_crowd(100, just_enough) == {TOO_CROWDED}
     assert ended_in_a_crowd(400, 5 * just_enough) == {None}

@@ -171,7 +171,7 @@ def test_what_is_learnt_is_kept_apart_by_the_cache_salt(engine):
         practised = engine.decode(text, optional, cache_salt="theirs")
         engine.decode(json.dumps(VALUE, indent=4), cache_salt="theirs")
     assert practised != alone
-    assert engine.decode(text, optional, cache_salt="mine") == alone
+    assert engine.decode(text, optional, cache_salt="new") == alone
 
 
 def test_one_clients_values_are_never_drafted_for_another(engine):

@@ -41,6 +41,7 @@ def answer(engine, schema, written, *, output_kind=RequestOutputKind.DELTA, **sa
     assert tokens_of(chunks if output_kind == RequestOutputKind.DELTA else chunks[-1:])[:-1] == (
         engine.core.encode(written)
     )
+    assert {chunk.stop_reason for chunk in chunks} == {None}
     if output_kind == RequestOutputKind.DELTA:
         return text_of(chunks)
     assert all(chunks[-1].text.startswith(chunk.text) for chunk in chunks)
@@ -97,6 +98,11 @@ EITHER = {
         record(items={"type": "array", "items": WHOLE}, kind={"const": "list"}),
     ]
 }
+CASES["cuts that all wait for the last token"] = (
+    {"anyOf": [set_of(set_of(WHOLE)), {"type": "array", "items": set_of(WHOLE)}]},
+    "[[], [], [1, 1], [2, 2]]",
+    "[[], [], [1], [2]]",
+)
 for kind, kept in (("set", "[1, 2]"), ("list", "[1, 1, 2]")):
     CASES[f"a union that turns out a {kind}"] = (
         EITHER,

@@ -274,7 +274,9 @@ class ConstrainedRequest(PluginGrammar):
         # An output that is cut may still hold a call that parses.
         is_cut = request.status == RequestStatus.FINISHED_LENGTH_CAPPED
         marks = self._marks() if is_whole or is_cut else []
-        stop_reason = self._hit.stop if self._hit else request.stop_reason
+        # Unless vLLM has set a stop reason, the request still holds the previous step's news.
+        of_vllm = messages.unpack(request.stop_reason).stop_reason
+        stop_reason = self._hit.stop if self._hit else of_vllm
         # A client that has not asked for an option does not look for its mark.
         is_cut_short = not self._asked_for.issuperset(marks)
         return News(marks[0] if marks else stop_reason, self._hit, is_cut_short)
