@@ -263,7 +263,7 @@ def test_derender_cuts_at_a_stop_string_only_where_the_engine_did(server, patter
 def repeating(server):
     """Settings under which the model writes one label over and over."""
     tokenizer = AutoTokenizer.from_pretrained(server.model)
-    bias = {'["': 60, "ham": 100, '","': 100}
+    bias = {'"': 50, "ham": 100, '",': 100}
     labels = {"type": "array", "items": {"enum": ["ham", "egg"]}, "uniqueItems": True}
     return {
         "structured_outputs": {"json": labels},
