@@ -352,6 +352,8 @@ def test_the_keys_of_a_map_have_no_order(required):
     assert text not in Language("json", schema, intended=True, strict_key_order=True)
 
 
+FLAG = {"type": "boolean"}
+ONE_FLAG = {"oneOf": [{"properties": {key: {"const": True}}} for key in "ab"]}
 CARD, BANK = listing(card=INTEGER), listing(bank=TEXT)
 # The branches, a value that only the intended reading allows, and one that neither does.
 SLIPS = [
@@ -359,6 +361,7 @@ SLIPS = [
     ([{"enum": ["a", "b"]}, TEXT], "a", 1),
     ([CARD, BANK], {"card": 1}, {"card": ""}),
     ([listing("a", a=TEXT), listing("a", "b", a=TEXT, b=TEXT)], {"a": "", "b": ""}, {"b": ""}),
+    ([{**one, "additionalProperties": True} for one in (CARD, BANK)], {"card": 1}, 1),
     # The last branch is a slip, but the other two still exclude each other.
     ([{**INTEGER, "maximum": 5}, {**INTEGER, "minimum": 3}, {"const": 9}], 9, 4),
 ]
@@ -382,6 +385,7 @@ def test_a_branch_that_could_never_be_chosen_is_a_slip(branches, meant, invalid)
         ),
         ({**INTEGER, "oneOf": [{"maximum": 5}, {"minimum": 3}]}, 4),
         ({"oneOf": [{"type": ["integer", "string"]}, {"type": ["integer", "null"]}]}, 4),
+        ({**listing("a", "b", a=FLAG, b=FLAG), "allOf": [ONE_FLAG]}, {"a": True, "b": True}),
         # Only what is around it leaves the second branch no value.
         ({"allOf": [{"maximum": 4}, {**INTEGER, "oneOf": [{"maximum": 5}, {"minimum": 3}]}]}, 4),
         ({**INTEGER, "if": {"oneOf": [INTEGER, {"type": "number"}]}, "else": {"const": 1}}, 4),

@@ -6,6 +6,7 @@ How one member is spelled is up to a notation: JSON's braces, or a style of a to
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 
 from vllm_structured_plugin.codegen import unordered
@@ -36,6 +37,10 @@ def write(asm: Assembler, form: ObjectForm, notation: ObjectNotation, order: Key
     """A member that was declared earlier gets a higher address, which drafting relies on."""
     if order in (KeyOrder.ANY, KeyOrder.OPTIONAL_LATE):
         return notation.open(unordered.write(asm, form, notation, order))
+    most = None
+    if form.is_loose and form.extras and not form.members and (form.most or 0) > form.fewest:
+        # The scope counts a map's keys, since a repeat must not take the place of one.
+        most, form = form.most, replace(form, most=None)
     is_scope = form.extras or form.last
     close = asm.done if is_scope else notation.close()
     if order is KeyOrder.DECLARED:
@@ -47,7 +52,7 @@ def write(asm: Assembler, form: ObjectForm, notation: ObjectNotation, order: Key
         body = _optional_anywhere(asm, form, notation, close, required_orders)
     if is_scope:
         is_loose = form.is_loose and form.fewest <= len(form.required)
-        body = asm.scope(body, notation.close(), is_loose=is_loose)
+        body = asm.scope(body, notation.close(), is_loose=is_loose, most=most)
     return notation.open(body)
 
 

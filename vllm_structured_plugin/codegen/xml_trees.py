@@ -20,13 +20,20 @@ from vllm_structured_plugin.constraint import JsonStyle
 from vllm_structured_plugin.errors import Problem, RefusalError
 from vllm_structured_plugin.program import entries
 from vllm_structured_plugin.program.instructions import Address
+from vllm_structured_plugin.schema import pruning
 from vllm_structured_plugin.schema.examples import Examples
 from vllm_structured_plugin.schema.forms import Form, ListForm, Literals, ObjectForm, Plan, SetForm
-from vllm_structured_plugin.schema.terms import String, Term, tighter
+from vllm_structured_plugin.schema.terms import Number, String, Term, tighter
 
 _FEW_ITEMS = 256  # an output could use up so many values
 _MINIMAX = "]<]minimax[>["
 _COHERE_TYPES = {"string": "raw", "object": "dict", "array": "list"}
+
+
+def _has_fractions(form: Form) -> bool:
+    if isinstance(form, Literals):
+        return any(text[0] != '"' and not text.lstrip("-").isalnum() for text in form.texts)
+    return isinstance(form, Number) and not form.whole
 
 
 class _Tree(Elements):
@@ -63,10 +70,13 @@ class _Tree(Elements):
         if isinstance(form, ObjectForm):
             rule = self._object(form)
         elif isinstance(form, ListForm | SetForm):
-            rule = self._writer.items(self._bounded(form), self)
+            rule = self._array(form)
         else:
             return super()._other(json_type, form, closing, may_be_string=may_be_string)
         return self._after_key(json_type, self._asm.call(rule, closing))
+
+    def _array(self, form: ListForm | SetForm) -> Address:
+        return self._writer.items(self._bounded(form), self)
 
     def _bounded(self, form: ListForm | SetForm) -> ListForm | SetForm:
         """The markup before an item would be a dead end once all values are used up."""
@@ -106,7 +116,6 @@ class Cohere(_Tree):
 class MiniMax(_Tree):
     _before_item = f"{_MINIMAX}<item>"
     _after_item = f"{_MINIMAX}</item>"
-    _item_notation = entries.MINIMAX
 
     def __init__(self, plan: Plan, json_style: JsonStyle) -> None:
         super().__init__(plan, json_style, XmlStyle(_MINIMAX, "", _MINIMAX))
@@ -123,6 +132,15 @@ class MiniMax(_Tree):
     ) -> Address:
         """Its parser keeps white space around a scalar, as if that were a string."""
         return super()._other(json_type, form, closing, may_be_string=True)
+
+    def _array(self, form: ListForm | SetForm) -> Address:
+        """Only the schema tells a number from a string, and "1.10" is not the string "1.1"."""
+        forms = self._plan.forms
+        sets = [form] if isinstance(form, ListForm) and form.is_set else []
+        within = (inner for term in pruning.terms_within(sets, forms) for inner in forms[term])
+        has_fractions = any(map(_has_fractions, within))
+        self._item_notation = entries.MINIMAX if has_fractions else entries.MINIMAX_TEXT
+        return super()._array(form)
 
     def _object(self, form: ObjectForm) -> Address:
         """An element's closing tag repeats its key, so only named keys can be written."""

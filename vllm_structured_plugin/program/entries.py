@@ -14,6 +14,7 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from decimal import Decimal
+from functools import partial
 from itertools import chain, zip_longest
 from operator import itemgetter
 from typing import TypeAlias
@@ -24,6 +25,7 @@ BARE_KEY = 1  # a key with no quotes or escapes
 GEMMA = 2
 COHERE = 3  # an element, from its attributes on
 MINIMAX = 4  # an element, from its contents on
+MINIMAX_TEXT = 5  # the same if no number in it has two spellings, so that "1.10" is not "1.1"
 
 # How much is known of a lexeme. Only the last of a text may be less than whole.
 WHOLE = 0
@@ -46,6 +48,7 @@ SPECIAL = {  # in each notation, the bytes that may end a string or begin an esc
     GEMMA: frozenset(b"<"),
     COHERE: frozenset(b"<"),
     MINIMAX: frozenset(b"]"),
+    MINIMAX_TEXT: frozenset(b"]"),
 }
 
 _NUMBER = b"#"  # and then its significant digits, its exponent and its sign
@@ -225,7 +228,7 @@ def _cohere(text: bytes) -> Iterator[Lexeme]:
         yield STRING + rest.partition(b'"')[0], UNSETTLED
 
 
-def _minimax(text: bytes) -> Iterator[Lexeme]:
+def _minimax(text: bytes, *, reads_numbers: bool = True) -> Iterator[Lexeme]:
     """An element is an object: of its children, or of its text under no key."""
     yield _OPEN_OBJECT, WHOLE
     position = 0
@@ -233,7 +236,7 @@ def _minimax(text: bytes) -> Iterator[Lexeme]:
         position = found.end()
         contents, is_closing, name = found.groups()
         if contents.strip():
-            is_number = _NUMERAL.fullmatch(contents)
+            is_number = reads_numbers and _NUMERAL.fullmatch(contents)
             yield STRING, WHOLE
             yield _number(contents) if is_number else STRING + contents, WHOLE
         if is_closing:
@@ -292,4 +295,5 @@ _SPLITTERS: dict[int, Callable[[bytes], Iterator[Lexeme]]] = {
     GEMMA: _gemma,
     COHERE: _cohere,
     MINIMAX: _minimax,
+    MINIMAX_TEXT: partial(_minimax, reads_numbers=False),
 }

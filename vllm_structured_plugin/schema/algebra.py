@@ -8,7 +8,7 @@ It works one level deep: the children of the shapes stay terms. There are two st
    branches of a `oneOf` with a discriminator are. `overlaps` spares even a look at those.
 
 The intended reading narrows each candidate between the two steps. It also subtracts less where a
-branch of a `oneOf` could never be chosen: see `_find_slips`.
+branch of a `oneOf` could never be chosen: see `_slips`.
 
 Some terms are known only between two bounds: see `Leaning`. So an algebra leans one way. The one
 that makes a plan finds the values that are *surely* in a term, and whatever it subtracts, it asks
@@ -20,7 +20,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from vllm_structured_plugin.constraint import Change
 from vllm_structured_plugin.errors import refusal
@@ -51,6 +51,7 @@ from vllm_structured_plugin.schema.terms import (
 )
 
 _Result = TypeVar("_Result")
+_Slips: TypeAlias = dict[Branches, frozenset[int]]  # of each `oneOf`, the indices of some branches
 
 # Every alternative stays alive while an output is matched, so their number bounds a mask's cost.
 MOST_ALTERNATIVES = 2048
@@ -104,7 +105,7 @@ class Algebra:
         self._known_candidates: dict[Term, list[_Candidate]] = {}
         self._known_literal: dict[Term, tuple[Shape, ...]] = {}
         self._known_meant: dict[Term, Expansion] = {}
-        self._known_slips: dict[Term, dict[Branches, frozenset[int]]] = {}
+        self._known_slips: dict[Term, _Slips] = {}
         self._known_overlaps: dict[Branches, Overlaps] = {}
         self._failures: dict[Work, KeywordError] = {}
         self.passed_over: Problems = {}  # if there are any, no result holds
@@ -287,14 +288,14 @@ class Algebra:
         if all(found.intent == NO_INTENT and not _rivals(found.exclusions) for found in candidates):
             return Expansion(self._expand(term))
         unmeant = [found for found in candidates if found.intent.is_unmeant_type]
-        meant = self._narrow(found for found in candidates if not found.intent.is_unmeant_type)
+        meant = self._narrow([found for found in candidates if not found.intent.is_unmeant_type])
         if not meant.shapes:
             return self._narrow(unmeant)
         if unmeant:
             return meant._replace(changes=meant.changes | {Change.IMPLIED_TYPE})
         return meant
 
-    def _narrow(self, candidates: Iterable[_Candidate]) -> Expansion:
+    def _narrow(self, candidates: list[_Candidate]) -> Expansion:
         """Take of each candidate the narrowest version that has an instance.
 
         Only the shape is narrowed. What is subtracted from it stays as the standard reads it.
@@ -302,13 +303,17 @@ class Algebra:
         shapes: list[Shape] = []
         changes: set[Change] = set()
         overlaps: set[Origin] = set()
+        slips: _Slips | None = None  # found only if a subtraction takes anything
         for shape, exclusions, intent in candidates:
             if not exclusions and not isinstance(shape, (Object, Array)):
                 shapes.append(shape)
                 continue
             for narrowed in self._narrowings(shape, intent):
                 pieces = self._resolve([_Candidate(narrowed.shape, exclusions)])
-                meant = exclusions if pieces == (narrowed.shape,) else self._meant(exclusions)
+                meant = exclusions
+                if pieces != (narrowed.shape,) and _rivals(exclusions):
+                    slips = self._slips(candidates) if slips is None else slips
+                    meant = _without_slips(exclusions, slips)
                 if meant != exclusions:
                     changes.add(Change.OVERLAP)
                     pieces = self._resolve([_Candidate(narrowed.shape, meant)])
@@ -325,42 +330,40 @@ class Algebra:
             if not (narrowed.changes and operations.is_empty(narrowed.shape, self)):
                 yield narrowed
 
-    def _meant(self, exclusions: tuple[_Exclusion, ...]) -> tuple[_Exclusion, ...]:
-        """Without the overlaps in which either branch is a slip."""
-        meant = []
-        for exclusion in exclusions:
-            term = exclusion.term
-            if not isinstance(term, AnyOther) or not (slips := self._slips(term.branches)):
-                meant.append(exclusion)
-            elif term.own not in slips:
-                meant.append(exclusion._replace(term=AnyOther(term.branches, term.own, slips)))
-        return tuple(meant)
+    def _slips(self, candidates: list[_Candidate]) -> _Slips:
+        """Nobody writes a branch that can never be chosen, so its author meant `anyOf`.
 
-    def _slips(self, branches: Branches) -> frozenset[int] | None:
-        if branches.holder is None:
-            return None
-        found = self._once("slips", branches.holder, self._known_slips, self._find_slips)
-        return found.get(branches)
-
-    def _find_slips(self, holder: Term) -> dict[Branches, frozenset[int]]:
-        """The branches of the holder's `oneOf` to which the others leave no value of their own.
-
-        Nobody writes a branch that can never be chosen, so its author meant `anyOf`.
+        It must be so both here and in the schema that has the `oneOf`. What is around that may
+        list keys that give the branch a value, or may only have taken its values away.
         """
+        slips = {}
+        for branches, here in self._without_values(candidates).items():
+            assert branches.holder is not None
+            in_holder = self._once("slips", branches.holder, self._known_slips, self._find_slips)
+            slips[branches] = here & in_holder.get(branches, frozenset())
+        return slips
+
+    def _find_slips(self, holder: Term) -> _Slips:
         candidates = self._candidates(holder)
         meant = [found for found in candidates if not found.intent.is_unmeant_type]
+        return self._without_values(meant or candidates)
+
+    def _without_values(self, candidates: list[_Candidate]) -> _Slips:
+        """The branches to which the others leave no value that is made of its listed keys."""
         has_value: defaultdict[Branches, dict[int, bool]] = defaultdict(dict)
-        for shape, exclusions, intent in meant or candidates:
-            narrowed = next(self._narrowings(shape, intent), None)
-            for exclusion in _rivals(exclusions):
-                assert isinstance(exclusion.term, AnyOther)
+        for shape, exclusions, intent in candidates:
+            closing = intent._replace(allows_others=False) if isinstance(shape, Object) else intent
+            narrowed = next(self._narrowings(shape, closing), None)
+            for exclusion in _rivals(exclusions) if narrowed else ():
+                assert narrowed and isinstance(exclusion.term, AnyOther)
                 branches, own = exclusion.term.branches, exclusion.term.own
-                if narrowed and branches.holder is holder and not has_value[branches].get(own):
+                if not has_value[branches].get(own):
                     pieces = self._resolve([_Candidate(narrowed.shape, (exclusion,))])
                     has_value[branches][own] = bool(pieces)
         return {
             branches: frozenset(index for index, is_left in by_index.items() if not is_left)
             for branches, by_index in has_value.items()
+            if not all(by_index.values())
         }
 
     # Step 2: from candidates to shapes.
@@ -450,6 +453,18 @@ class Algebra:
             if not pieces:
                 break
         return pieces
+
+
+def _without_slips(exclusions: tuple[_Exclusion, ...], slips: _Slips) -> tuple[_Exclusion, ...]:
+    """Less the overlaps in which either branch is a slip."""
+    meant = []
+    for exclusion in exclusions:
+        term = exclusion.term
+        if not isinstance(term, AnyOther) or not (spared := slips.get(term.branches)):
+            meant.append(exclusion)
+        elif term.own not in spared:
+            meant.append(exclusion._replace(term=AnyOther(term.branches, term.own, spared)))
+    return tuple(meant)
 
 
 def _rivals(exclusions: tuple[_Exclusion, ...]) -> list[_Exclusion]:

@@ -7,7 +7,7 @@ one of its forms needs only terms that are.
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from vllm_structured_plugin.meter import spend
@@ -22,6 +22,19 @@ def children(form: Form) -> Iterator[Term]:
     elif isinstance(form, ObjectForm):
         yield from (member.value for member in form.members)
         yield from (extra.value for extra in form.extras + form.last)
+
+
+def terms_within(tops: Iterable[Form], forms: Mapping[Term, list[Form]]) -> set[Term]:
+    """Their children, and all that lies within those."""
+    pending = [child for top in tops for child in children(top)]
+    found: set[Term] = set()
+    while pending:
+        term = pending.pop()
+        if term not in found:
+            found.add(term)
+            pending += (child for form in forms[term] for child in children(form))
+    spend(len(found) // 4)
+    return found
 
 
 def writable_terms(forms: dict[Term, list[Form]], parents: Mapping[Term, list[Term]]) -> set[Term]:

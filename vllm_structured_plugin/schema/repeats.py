@@ -15,7 +15,10 @@ from vllm_structured_plugin.schema.terms import Term
 
 
 def loosened(forms: dict[Term, list[Form]]) -> dict[Term, list[Form]]:
-    exact = _within_exact_items(forms)
+    sets = (form for options in forms.values() for form in options if isinstance(form, ListForm))
+    exact = pruning.terms_within(
+        (one for one in sets if one.is_set and has_exact_items(one)), forms
+    )
     return {
         term: options if term in exact else list(map(_loosened, options))
         for term, options in forms.items()
@@ -43,20 +46,3 @@ def _loosened(form: Form) -> Form:
         longest = form.shape.longest
         return replace(form, is_loose=longest is None or longest > fixed_items(form))
     return form
-
-
-def _within_exact_items(forms: dict[Term, list[Form]]) -> set[Term]:
-    pending = [
-        item
-        for options in forms.values()
-        for form in options
-        if isinstance(form, ListForm) and form.is_set and has_exact_items(form)
-        for item in pruning.children(form)
-    ]
-    found: set[Term] = set()
-    while pending:
-        term = pending.pop()
-        if term not in found:
-            found.add(term)
-            pending += (child for form in forms[term] for child in pruning.children(form))
-    return found

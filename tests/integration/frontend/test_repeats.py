@@ -80,6 +80,21 @@ CASES = {
         "[1, 2, 1, 1, 3]",
         "[1, 2, 3]",
     ),
+    "a repeat takes no key's place": (
+        map_of(WHOLE, maxProperties=2),
+        '{"a": 1, "a": 2, "b": 3}',
+        '{"a": 1, "b": 3}',
+    ),
+    "a set that is loose in one branch only": (
+        {"anyOf": [set_of(WHOLE), set_of(WHOLE, minItems=2)]},
+        "[1,1]",
+        "[1]",
+    ),
+    "a set that is full in one branch only": (
+        {"anyOf": [set_of(WHOLE, maxItems=2), set_of(WHOLE)]},
+        "[1, 2, 3, 1, 4]",
+        "[1, 2, 3, 4]",
+    ),
     "past minItems": (set_of(WHOLE, minItems=2), "[1, 2, 1, 3]", "[1, 2, 3]"),
     "labels past minItems": (
         set_of(LABELS, minItems=2),
@@ -249,6 +264,14 @@ def test_every_style_of_arguments(engine, style, schema, before, repeat, after):
     assert text_of(chunks) == f"<call>{before}{after}</call>"
 
 
+@pytest.mark.parametrize(("item", "kept"), [(TEXT, 2), ({"type": "number"}, 1)])
+def test_minimax_tells_a_string_from_a_number_by_the_schema(engine, item, kept):
+    items = [f"{_M}<item>{text}{_M}</item>" for text in ("1.10", "1.1")]
+    constraint = in_style("minimax_m3_xml", record(s=set_of(item)))
+    written, meant = (f"<call>{_M}<s>{''.join(items[:n])}{_M}</s></call>" for n in (2, kept))
+    assert text_of(chunks_of(engine, constraint, written)) == meant
+
+
 class Stubborn:
     """A model that repeats for ever. Once a mask forbids that, it writes the rest."""
 
@@ -302,6 +325,9 @@ def test_sentencepiece(tmp_path):
         assert text_of(chunks) == '["𐍈 a", "b 𓀀" ]'
 
 
+ITEM_LIMITS = [{"minItems": 2}, {"maxItems": 3}, {"contains": {}}]
+
+
 def random_schema(rng, depth):
     if depth == 0:
         return rng.choice([between(0, 2), {"enum": ["a", "é𐍈"]}, {**TEXT, "maxLength": 1}])
@@ -317,6 +343,8 @@ def random_schema(rng, depth):
             map_of(inner, propertyNames={"enum": ["a", "b", "c"]}, **key_limits),
             map_of(inner, properties={"a": other, "b": other}, required=["b"]),
             {"anyOf": [set_of(inner), {"type": "array", "items": inner, "minItems": 3}]},
+            {"anyOf": [set_of(inner, **limits), set_of(inner, **rng.choice(ITEM_LIMITS))]},
+            {"anyOf": [map_of(inner, **key_limits), map_of(other, minProperties=2)]},
         ]
     )
 

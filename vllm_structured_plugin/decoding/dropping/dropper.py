@@ -16,6 +16,7 @@ from vllm_structured_plugin.decoding.dropping.outlines import Outlines
 from vllm_structured_plugin.decoding.dropping.readings import MOST_REPEATS, Cut, Reading, Scope
 from vllm_structured_plugin.decoding.mirror import RequestRows
 from vllm_structured_plugin.decoding.table_cursor import TableCursor
+from vllm_structured_plugin.errors import MatchError
 from vllm_structured_plugin.table.bits import Row
 from vllm_structured_plugin.table.ids import DEAD, StateId
 from vllm_structured_plugin.table.kernels.arena import (
@@ -177,7 +178,7 @@ class Dropper:
             onward = readings.after_symbol(outlines, self._text, current[0], offset, symbol)
             if len(onward) > 1:
                 starts = (scope.separator for scope in current[0].scopes if scope.separator >= 0)
-                self._split_at = min(starts)
+                self._split_at = min(starts, default=offset)
         else:
             by_state: dict[StateId, Reading] = {}
             for reading in current:
@@ -186,7 +187,8 @@ class Dropper:
             onward = list(by_state.values())
         if len(onward) > _MOST_READINGS:
             raise TooComplexError
-        assert onward, "the cursor has taken the token"
+        if not onward:
+            raise MatchError(readings.LOST_TRACK)
         return onward
 
     def _final_cuts(self, state: StateId) -> tuple[Cut, ...]:

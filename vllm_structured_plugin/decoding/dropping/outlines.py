@@ -29,9 +29,6 @@ class _EveryView(Views):
     def innermost(self, thread: Thread) -> tuple[SetId, ...]:
         return self._stacks_of(thread.callers).innermost
 
-    def around(self, thread: Thread) -> tuple[SetId, ...]:
-        return self._stacks_of(thread.callers).scopes
-
 
 class Outlines(dict[StateId, Outline]):
     """Found as they are asked for, and shared by a table's requests."""
@@ -71,8 +68,18 @@ class Outlines(dict[StateId, Outline]):
         )
 
     def is_held_in(self, state: StateId, scope: SetId) -> bool:
-        """Whether no next byte can lie outside the scope."""
-        return all(scope in self.views.around(thread) for thread in self.table.readers_of(state))
+        """Whether every way on lies within the scope. A thread may have callers outside it too."""
+        table = self.table
+        pending = [thread.callers for thread in table.readers_of(state)]
+        seen = {scope}
+        while pending:
+            callers = pending.pop()
+            if callers < scope:  # a set is younger than all that it returns to
+                return False
+            if callers not in seen:
+                seen.add(callers)
+                pending += (thread.callers for thread in table.threads_of(callers))
+        return True
 
     def _separators(self, state: StateId, view: View) -> tuple[tuple[int, int], ...]:
         pool = self.table.pool

@@ -18,11 +18,14 @@ from vllm_structured_plugin.decoding.distinct.branches import BLANKS
 from vllm_structured_plugin.decoding.distinct.seen import NOTHING_SEEN, Entry
 from vllm_structured_plugin.decoding.distinct.views import View
 from vllm_structured_plugin.decoding.dropping.outlines import Outline, Outlines
+from vllm_structured_plugin.errors import MatchError
 from vllm_structured_plugin.program import entries
 from vllm_structured_plugin.table.ids import DEAD, StateId
 from vllm_structured_plugin.table.kernels.arena import AS_MARKUP
 
 MOST_REPEATS = 8  # in a row; then the scope has to close
+# No program should lead to this. If one does, only its request ends.
+LOST_TRACK = 'The repeats in the output could not be dropped. Try schema_reading "literal".'
 
 
 class Cut(NamedTuple):
@@ -98,8 +101,10 @@ def after_symbol(
     uncut = step(outlines.views.without_ending(state, ids), symbol)
     cutting = scopes
     for index in repeating:
-        scope = scopes[index]
-        cutting = _with(cutting, index, scope._replace(repeats=scope.repeats + 1, is_cutting=True))
+        # The threads of an exact entry have no way on.
+        if outlines.loose_ends(state, {view.scopes[index]}) != DEAD:
+            scope = scopes[index]._replace(repeats=scopes[index].repeats + 1, is_cutting=True)
+            cutting = _with(cutting, index, scope)
     cut = step(outlines.loose_ends(state, ids), symbol)
     return [
         _moved(outlines, text, outline, onward, offset, symbol)
@@ -163,7 +168,8 @@ def _closed(text: bytearray, scope: Scope, cuts: tuple[Cut, ...], offset: int) -
     """The scope's latest item or member ends at that offset. Its cut takes in those within it."""
     if not scope.is_cutting:
         return cuts
-    assert scope.separator >= 0, "a loose entry follows a marked separator"
+    if scope.separator < 0:
+        raise MatchError(LOST_TRACK)
     earlier = len(cuts)
     while earlier and cuts[earlier - 1].start >= scope.separator:
         earlier -= 1
