@@ -113,7 +113,7 @@ def _optional_anywhere(
             asm.claim(bit, asm.call(rule, after_optional))
             for bit, rule in enumerate(optional_rules)
         ]
-        return asm.fork([entry, *claims])
+        return asm.fork((entry, asm.fork(claims, may_run_out=True)))
 
     # Once every required member has come, the object may close, or have unnamed members.
     satisfied = asm.label()

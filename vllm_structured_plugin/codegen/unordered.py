@@ -196,7 +196,7 @@ class _Writer:
             exact = (self._owed_extra if is_owed else self._exact_extra, *self._exact)
             entry = asm.fork([rule for rule, turn in exact if turn <= count.required])
         in_scope = asm.fail if entry == asm.fail else asm.call(entry, then)
-        return asm.fork((asm.fork(claims, may_run_out=is_owed), in_scope))
+        return asm.fork((asm.fork(claims, may_run_out=True), in_scope))
 
     def _unnamed(self, extras: tuple[Extra, ...], reserve: int) -> Address:
         done = self._asm.done
