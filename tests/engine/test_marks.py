@@ -277,10 +277,14 @@ def repeating(server):
 @whole_and_streamed
 def test_a_model_that_only_repeats_gives_one_item(server, repeating, stream):
     dropped = server.metric("structured_plugin_repeats_dropped_total")
-    reply = server.complete("Toppings:", stream, **repeating)
-    choices = [chunk.choices[0] for chunk in (reply if stream else [reply])]
-    assert "".join(choice.text for choice in choices) == '["ham"]'
-    assert choices[-1].finish_reason == "stop"
+    asked = {**repeating, "n": 2, "temperature": 0.1, "logprobs": 1, "return_token_ids": True}
+    reply = server.complete("Toppings:", stream, **asked)
+    every = [choice for chunk in (reply if stream else [reply]) for choice in chunk.choices]
+    for index in range(2):
+        choices = [choice for choice in every if choice.index == index]
+        assert "".join(choice.text for choice in choices) == '["ham"]'
+        assert sum(len(choice.token_ids) for choice in choices) > 16
+        assert (choices[-1].finish_reason, choices[-1].stop_reason) == ("stop", None)
     assert server.metric("structured_plugin_repeats_dropped_total") >= dropped + 8
 
 

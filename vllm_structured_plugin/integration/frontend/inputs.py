@@ -53,7 +53,7 @@ def _process_inputs(
         if params.structured_outputs is not None:
             if resumable and messages.dropped_by(params) is None:
                 params = copy.copy(params)
-                messages.set_dropped_by(params, messages.BY_NOBODY)  # a turn may be cut off
+                messages.set_dropped_by(params, messages.BY_NOBODY)  # the turns share one text
             log = RequestLog.of(params, request_id)
             admission = Admission.of(service, processor.vllm_config, params, log)
             admission.compile()  # before vLLM's validation, which is not told the request's id
