@@ -450,7 +450,7 @@ def test_mistrals_answer_beside_tools_is_relaxed_only_on_request(models):
 
 def test_an_answer_that_mistrals_parser_leaves_alone_has_no_mark(models):
     request = chat(None, "none", response_format=ANSWER)
-    assert FrontEnd(models.old_tekken, "mistral").constraint(request) == {"json": OPTIONAL}
+    assert FrontEnd(models.old_tekken, "mistral").constraint(request) == {"json": A_FIRST}
 
 
 @pytest.mark.parametrize("name", ["dots", "granite4", "mimo"])
