@@ -108,8 +108,8 @@ def server(folder):
 
 def test_every_optional_feature_is_among_the_cases():
     tried = {*IN_THE_SERVER, *IN_A_SECOND_SERVER, *OFFLINE, *OFFLINE_AGAIN}
-    # The first needs several engines, and is in `test_patches.py`. The other is only a message.
-    elsewhere = {features.FAULT_TOLERANCE, features.OFFLINE_BEAM_REFUSAL}
+    # The first two need another kind of engine: see `test_patches.py`. The last is only a message.
+    elsewhere = {features.FAULT_TOLERANCE, features.SAMPLING_MASKS, features.OFFLINE_BEAM_REFUSAL}
     assert tried | elsewhere == {feature for feature in features.ALL if not feature.is_required}
 
 
