@@ -48,3 +48,10 @@ def pack(allowed: NDArray[np.bool_], words: int) -> Row:
     padded = np.zeros(32 * words, np.bool_)
     padded[: len(allowed)] = allowed
     return np.packbits(padded, bitorder="little").view(np.int32)
+
+
+def allowed_tokens(row: Row) -> list[int]:
+    tokens: list[int] = np.flatnonzero(
+        np.unpackbits(row.view(np.uint8), bitorder="little")
+    ).tolist()
+    return tokens

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 from vllm_structured_plugin.decoding.distinct import branches
 from vllm_structured_plugin.decoding.distinct.seen import NOTHING_SEEN, Entry, Seen
-from vllm_structured_plugin.decoding.distinct.views import View, Views
+from vllm_structured_plugin.decoding.distinct.views import View, Views, realigned
 from vllm_structured_plugin.program.entries import Lexeme
 from vllm_structured_plugin.table.ids import DEAD, StateId
 from vllm_structured_plugin.table.kernels.arena import AS_MARKUP, FINISHED
@@ -81,7 +81,7 @@ class Follower:
                 ended = seen.adding(self._entry(notation, text[start:])), 0
                 scopes = (*scopes[:index], ended, *scopes[index + 1 :])
         if onward.scopes != view.scopes:
-            scopes = _realigned(scopes, view, onward)
+            scopes = realigned(scopes, view, onward, lambda: _NEW_SCOPE)
         text = text + _SPELLINGS[symbol] if len(onward.open) > len(onward.starting) else b""
         for index in onward.starting:
             seen, start = scopes[index]
@@ -110,7 +110,7 @@ class Follower:
         state = self.views.without_ending(state, repeating)
         if state == DEAD:
             return None
-        return state, text, _realigned(scopes, view, self.views[state])
+        return state, text, realigned(scopes, view, self.views[state], lambda: _NEW_SCOPE)
 
     def _entry(self, notation: int, text: bytes) -> Entry:
         if self._latest_read != (notation, text):
@@ -125,8 +125,3 @@ def settled(scopes: tuple[Scope, ...]) -> tuple[Scope, ...]:
         if seen.recent:
             return tuple((seen.settled() if seen.recent else seen, start) for seen, start in scopes)
     return scopes
-
-
-def _realigned(scopes: tuple[Scope, ...], old: View, new: View) -> tuple[Scope, ...]:
-    by_id = dict(zip(old.scopes, scopes, strict=True))
-    return tuple(by_id.get(scope, _NEW_SCOPE) for scope in new.scopes)

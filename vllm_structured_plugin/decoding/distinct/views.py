@@ -6,13 +6,16 @@ same text each have their own, and a repeat ends only the branch that forbids it
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.table.ids import SetId, StateId
 from vllm_structured_plugin.table.kernels.arena import IN_SCOPE
 from vllm_structured_plugin.table.kernels.threads import Thread
 from vllm_structured_plugin.table.table import Table
+
+_Held = TypeVar("_Held")
 
 _MOST_SIZE = 2**19  # of all that is remembered: some 50 MB
 _SIZE_OF_ONE = 8  # and one more for each scope
@@ -27,6 +30,14 @@ class View(NamedTuple):
     # Those whose entry may end here: also with the state of the threads in which it does.
     ending: tuple[tuple[int, int, StateId], ...]
     is_quiet: bool  # whether none is starting or ending
+
+
+def realigned(
+    held: tuple[_Held, ...], old: View, new: View, fresh: Callable[[], _Held]
+) -> tuple[_Held, ...]:
+    """From what is held for each scope of one view, the same for another view."""
+    by_id = dict(zip(old.scopes, held, strict=True))
+    return tuple(by_id[scope] if scope in by_id else fresh() for scope in new.scopes)
 
 
 class _Stacks(NamedTuple):

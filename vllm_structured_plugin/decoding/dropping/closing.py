@@ -16,7 +16,7 @@ from vllm_structured_plugin.decoding.distinct import branches
 from vllm_structured_plugin.decoding.distinct.branches import Ban
 from vllm_structured_plugin.decoding.dropping.outlines import Outlines
 from vllm_structured_plugin.program.instructions import UNLIMITED
-from vllm_structured_plugin.table.bits import Row
+from vllm_structured_plugin.table.bits import Row, allowed_tokens
 from vllm_structured_plugin.table.ids import DEAD, SetId, StateId
 from vllm_structured_plugin.table.table import Table
 from vllm_structured_plugin.vocabulary import Vocabulary
@@ -78,10 +78,7 @@ class Closer:
         self._table.write_mask(spot.state, UNLIMITED, row)
         if not spot.is_undecided:
             row &= _separating(vocabulary)
-        allowed: list[int] = np.flatnonzero(
-            np.unpackbits(row.view(np.uint8), bitorder="little")
-        ).tolist()
-        return allowed
+        return allowed_tokens(row)
 
 
 _known: WeakKeyDictionary[Vocabulary, Row] = WeakKeyDictionary()

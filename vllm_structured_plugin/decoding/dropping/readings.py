@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from vllm_structured_plugin.decoding.distinct.branches import BLANKS
 from vllm_structured_plugin.decoding.distinct.seen import NOTHING_SEEN, Entry
-from vllm_structured_plugin.decoding.distinct.views import View
+from vllm_structured_plugin.decoding.distinct.views import realigned
 from vllm_structured_plugin.decoding.dropping.outlines import Outline, Outlines
 from vllm_structured_plugin.errors import MatchError
 from vllm_structured_plugin.program import entries
@@ -156,7 +156,7 @@ def _moved(
         for scope_id, scope in reversed(list(zip(source.view.scopes, scopes, strict=True))):
             if scope_id not in onward.scopes:
                 cuts = _closed(text, scope, cuts, offset)
-        scopes = _realigned(scopes, source.view, onward)
+        scopes = realigned(scopes, source.view, onward, lambda: Scope(Values()))
     for index in onward.starting:
         values, kept, repeats, separator, _, is_cutting = scopes[index]
         entry = offset + (symbol != AS_MARKUP)
@@ -178,8 +178,3 @@ def _closed(text: bytearray, scope: Scope, cuts: tuple[Cut, ...], offset: int) -
 
 def _with(scopes: tuple[Scope, ...], index: int, scope: Scope) -> tuple[Scope, ...]:
     return (*scopes[:index], scope, *scopes[index + 1 :])
-
-
-def _realigned(scopes: tuple[Scope, ...], old: View, new: View) -> tuple[Scope, ...]:
-    by_id = dict(zip(old.scopes, scopes, strict=True))
-    return tuple(by_id.get(scope) or Scope(Values()) for scope in new.scopes)

@@ -72,14 +72,14 @@ def _handle(
 
 
 def _handle_tokens(
-    stock: Callable[[GenerateBaseServing, GenerateRequest], Awaitable[_Answer]],
+    stock: Callable[[GenerateBaseServing, _AnyRequest], Awaitable[_Answer]],
     serving: GenerateBaseServing,
     request: GenerateRequest,
 ) -> Awaitable[_Answer | ErrorResponse]:
     params = request.sampling_params
     if request.output_mode == "tokens" and params.structured_outputs is not None:
         repeats.leave_to_derender(params, is_stream=bool(request.stream))
-    return _checked_answer(serving, request, stock(serving, request))
+    return _handle(stock, serving, request)
 
 
 def _record(

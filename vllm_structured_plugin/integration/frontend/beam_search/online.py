@@ -9,8 +9,6 @@ from functools import partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar, cast
 
-import numpy as np
-
 from vllm_structured_plugin.integration.compat import patch_points, patching
 from vllm_structured_plugin.integration.frontend import generations
 from vllm_structured_plugin.integration.frontend.beam_search.constraint import (
@@ -23,7 +21,7 @@ from vllm_structured_plugin.integration.shared import selection
 from vllm_structured_plugin.integration.shared.messages import Attachment
 from vllm_structured_plugin.integration.shared.request_log import RequestLog
 from vllm_structured_plugin.json_types import JsonObject
-from vllm_structured_plugin.table.bits import Row, allows
+from vllm_structured_plugin.table.bits import Row, allowed_tokens, allows
 
 if TYPE_CHECKING:
     from vllm.engine.protocol import EngineClient
@@ -129,10 +127,10 @@ def _constrained_steps(
     ) -> _Outputs:
         """One step of one beam, with only the candidates that the constraint allows."""
         row = await asyncio.to_thread(constraint.mask_after, tokens_of(beam)[prompt_length:])
-        allowed = np.flatnonzero(np.unpackbits(row.view(np.uint8), bitorder="little"))
-        if len(allowed) > 0:
+        allowed = allowed_tokens(row)
+        if allowed:
             params = params.clone()  # all beams share it
-            params.allowed_token_ids = allowed[:MOST_ALLOWED_IDS].tolist()
+            params.allowed_token_ids = allowed[:MOST_ALLOWED_IDS]
         async for result in generate(beam, params, *args, **kwargs):
             _drop_forbidden_candidates(result.outputs[0], row)
             yield result
