@@ -20,7 +20,7 @@ test: install
 
 # The kernels check no index unless they are compiled for it, which makes them slower.
 test-bounds: install
-	NUMBA_BOUNDSCHECK=1 $(BIN)/pytest tests/table tests/program tests/decoding tests/drafts
+	NUMBA_BOUNDSCHECK=1 $(BIN)/pytest tests/runtime tests/program tests/drafts
 
 # The start-up checks and one real server, on the oldest tested vLLM.
 test-oldest: ARGS ?= tests/integration/startup tests/engine/test_marks.py

@@ -19,14 +19,14 @@ from typing import NamedTuple
 from tqdm import tqdm
 
 from benchmarks import maskbench
-from vllm_structured_plugin.compile.compiler import Compiler
-from vllm_structured_plugin.config import Options
-from vllm_structured_plugin.constraint import Constraint, JsonStyle
-from vllm_structured_plugin.decoding.table_cursor import TableCursor
-from vllm_structured_plugin.errors import RefusalError
-from vllm_structured_plugin.stats import Stats
-from vllm_structured_plugin.table.table import Table
-from vllm_structured_plugin.vocabulary import Vocabulary
+from vllm_structured_plugin.common.constraint import Constraint, JsonStyle
+from vllm_structured_plugin.common.errors import RefusalError
+from vllm_structured_plugin.common.options import Options
+from vllm_structured_plugin.common.stats import Stats
+from vllm_structured_plugin.common.vocabulary import Vocabulary
+from vllm_structured_plugin.runtime.table.table import Table
+from vllm_structured_plugin.runtime.table_matcher import TableCursor
+from vllm_structured_plugin.serving.compiler import Compiler
 
 LONGEST_DETAIL = 160
 

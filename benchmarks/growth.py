@@ -13,7 +13,7 @@ from benchmarks import workloads
 from benchmarks.replay import replay
 from benchmarks.workloads import Job
 from harness.text import record
-from vllm_structured_plugin.constraint import Constraint
+from vllm_structured_plugin.common.constraint import Constraint
 
 BATCH = 256
 WAVES = 3  # after one that warms up

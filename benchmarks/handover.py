@@ -84,7 +84,7 @@ def _worker(sizes):
 
 def _measure_way(way, model, batches, widths):
     from harness.core import Core
-    from vllm_structured_plugin.config import Options
+    from vllm_structured_plugin.common.options import Options
     from vllm_structured_plugin.device.table import Sizes
 
     rows = []

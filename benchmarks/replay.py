@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vllm_structured_plugin.table.bits import allows
+from vllm_structured_plugin.runtime.table.bits import allows
 
 ACCEPTANCE = 0.7  # the chance that a draft is right, if those before it are
 # llguidance narrows some masks to one way of splitting the text, which may not be the tokenizer's.

@@ -22,9 +22,9 @@ from tqdm import tqdm
 
 from benchmarks import heavy, workloads
 from harness.text import mask
-from vllm_structured_plugin.decoding.table_cursor import TableCursor
-from vllm_structured_plugin.table.bits import allows
-from vllm_structured_plugin.table.table import Table
+from vllm_structured_plugin.runtime.table.bits import allows
+from vllm_structured_plugin.runtime.table.table import Table
+from vllm_structured_plugin.runtime.table_matcher import TableCursor
 
 if TYPE_CHECKING:
     from vllm.v1.request import Request

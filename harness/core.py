@@ -15,9 +15,9 @@ from vllm.v1.engine import core
 from vllm.v1.request import Request
 
 from harness.text import allowed
-from vllm_structured_plugin.compile import parcel
-from vllm_structured_plugin.constraint import Change
+from vllm_structured_plugin.common.constraint import Change
 from vllm_structured_plugin.integration.shared import messages, selection, submission
+from vllm_structured_plugin.serving import serialized
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT = 1024
@@ -156,7 +156,7 @@ class Core:
             compiled = submitted.compiling.result()
             if self.drops_repeats and Change.REPEATS in compiled.changes:
                 messages.set_dropped_by(params, messages.BY_OUTPUT_PROCESSOR)
-            messages.attach_parcel(params, parcel.pack(submitted.constraint, compiled))
+            messages.attach_parcel(params, serialized.pack(submitted.constraint, compiled))
 
     @staticmethod
     def wait(request):

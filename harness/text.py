@@ -5,13 +5,13 @@ from functools import cache
 
 import numpy as np
 
-from vllm_structured_plugin.compile import route
-from vllm_structured_plugin.config import Options
-from vllm_structured_plugin.constraint import Constraint, JsonStyle
-from vllm_structured_plugin.decoding.table_cursor import TableCursor
-from vllm_structured_plugin.errors import RefusalError
-from vllm_structured_plugin.table.table import Table
-from vllm_structured_plugin.vocabulary import Vocabulary
+from vllm_structured_plugin.common.constraint import Constraint, JsonStyle
+from vllm_structured_plugin.common.errors import RefusalError
+from vllm_structured_plugin.common.options import Options
+from vllm_structured_plugin.common.vocabulary import Vocabulary
+from vllm_structured_plugin.compiler import translate
+from vllm_structured_plugin.runtime.table.table import Table
+from vllm_structured_plugin.runtime.table_matcher import TableCursor
 
 END = 256  # the end token, which follows the tokens of the bytes
 # A random walk often prefers one of these: the first so that it ends, and the second so that it
@@ -58,7 +58,7 @@ class Language:
     def __init__(self, kind, spec, *, limits=None, steerable=False, **style):
         text = spec if isinstance(spec, str) else json.dumps(spec)
         constraint = Constraint(kind, text, JsonStyle(**style), steerable)
-        translation = route.translate(constraint, (limits or Options()).compile_limits)
+        translation = translate.translate(constraint, (limits or Options()).compile_limits)
         self.program = translation.target
         self.dropped = translation.dropped
         self.changes = translation.changes

@@ -42,7 +42,7 @@ def core():
 def thinker():
     """The same, with a reasoning parser."""
     from harness.core import Core
-    from tests.support import thinking
+    from tests.support.with_vllm import thinking
 
     with Core(drafts=3, **thinking.SETTINGS) as started:
         yield started
@@ -50,7 +50,7 @@ def thinker():
 
 @pytest.fixture(scope="session")
 def scripted(thinker):
-    from tests.support.scripted import Engine
+    from tests.support.with_vllm.scripted import Engine
 
     return Engine(thinker)
 

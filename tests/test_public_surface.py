@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from vllm_structured_plugin.cli.main import main
-from vllm_structured_plugin.config import PER_REQUEST, Options
+from vllm_structured_plugin.common.options import PER_REQUEST, Options
 from vllm_structured_plugin.integration.shared import messages
 
 DOCS = Path(__file__).parent.parent / "docs"

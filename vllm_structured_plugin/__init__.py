@@ -7,7 +7,7 @@ def register() -> None:
     """Offer the backend to vLLM, which calls this itself. Safe to call twice."""
     import logging
 
-    from vllm_structured_plugin.errors import IncompatibleVllmError
+    from vllm_structured_plugin.common.errors import IncompatibleVllmError
     from vllm_structured_plugin.integration.startup import backend_name, triggers
 
     try:
@@ -21,7 +21,7 @@ def _register_name() -> None:
     """Runs as a platform plugin, only to be early. Returning None claims no platform."""
     from contextlib import suppress
 
-    from vllm_structured_plugin.errors import IncompatibleVllmError
+    from vllm_structured_plugin.common.errors import IncompatibleVllmError
     from vllm_structured_plugin.integration.startup import backend_name
 
     # vLLM may be half imported. It then asks again, and `register` reports a real misfit.

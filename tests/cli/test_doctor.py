@@ -8,7 +8,7 @@ from pathlib import Path
 
 import vllm
 
-from tests.support import changed_vllm
+from tests.support.with_vllm import changed_vllm
 from vllm_structured_plugin.integration.compat import features
 from vllm_structured_plugin.integration.cpu_engine.environment import REQUIRED
 

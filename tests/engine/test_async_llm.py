@@ -19,8 +19,8 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from harness.core import MODEL
 from harness.text import record
 from tests.support.constraints import DOUBLED
-from tests.support.logs import plugin_log
-from tests.support.people import PERSON
+from tests.support.with_vllm.logs import plugin_log
+from tests.support.with_vllm.people import PERSON
 
 pytestmark = pytest.mark.engine
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from tests.support.drafting_engines import CASES, SAMPLED, SAMPLES, SCHEMA, WITH_SAMPLES
+from tests.support.with_vllm.drafting_engines import CASES, SAMPLED, SAMPLES, SCHEMA, WITH_SAMPLES
 
 pytestmark = pytest.mark.engine
 
@@ -20,7 +20,7 @@ ACCEPTED = "spec_decode_num_accepted_tokens"
 @pytest.fixture(scope="module")
 def found(tmp_path_factory):
     folder = tmp_path_factory.mktemp("engines")
-    command = [sys.executable, "-m", "tests.support.drafting_engines", folder]
+    command = [sys.executable, "-m", "tests.support.with_vllm.drafting_engines", folder]
     subprocess.run(command, cwd=Path(__file__).parents[2], check=True, timeout=1200)
     return json.loads((folder / "found.json").read_text())
 

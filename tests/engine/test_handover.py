@@ -10,7 +10,7 @@ import jsonschema
 import pytest
 import torch
 
-from tests.support.handover_engine import PATTERNS, SCHEMA
+from tests.support.with_vllm.handover_engine import PATTERNS, SCHEMA
 
 pytestmark = [pytest.mark.engine, pytest.mark.slow]
 
@@ -18,7 +18,13 @@ ROW_BYTES = 49_152 // 8
 
 
 def run(case, folder):
-    command = [sys.executable, "-m", "tests.support.handover_engine", folder / "found", case]
+    command = [
+        sys.executable,
+        "-m",
+        "tests.support.with_vllm.handover_engine",
+        folder / "found",
+        case,
+    ]
     log = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True, timeout=600)
     found = json.loads((folder / "found").read_text())
     in_json, _, *by_patterns = found["texts"]

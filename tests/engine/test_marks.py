@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 
 from harness.server import answer_of, serve
 from harness.text import record
-from tests.support import small_models
+from tests.support.with_vllm import small_models
 
 pytestmark = pytest.mark.engine
 

@@ -12,7 +12,7 @@ import pytest
 
 from harness.server import serve
 from harness.text import record, tag
-from tests.support import changed_vllm, misfit_engine, small_models
+from tests.support.with_vllm import changed_vllm, misfit_engine, small_models
 from vllm_structured_plugin.integration.compat import features
 
 pytestmark = pytest.mark.engine

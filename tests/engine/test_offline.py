@@ -8,8 +8,8 @@ from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import BeamSearchParams, RequestOutputKind, StructuredOutputsParams
 
 from harness.core import MODEL
-from tests.support import thinking
-from tests.support.people import PERSON, PROMPTS, is_person
+from tests.support.with_vllm import thinking
+from tests.support.with_vllm.people import PERSON, PROMPTS, is_person
 
 pytestmark = pytest.mark.engine
 

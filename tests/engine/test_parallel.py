@@ -10,7 +10,7 @@ import pytest
 
 from harness.server import free_port, serve
 from harness.text import record
-from tests.support import drafting_engines, small_models
+from tests.support.with_vllm import drafting_engines, small_models
 
 pytestmark = [pytest.mark.engine, pytest.mark.slow]
 

@@ -17,10 +17,10 @@ from transformers import AutoTokenizer
 from harness.core import MODEL
 from harness.server import running, serve
 from harness.text import record, tag
-from tests.support import thinking
 from tests.support.compiles import endless_schema
 from tests.support.constraints import DOUBLED
-from tests.support.people import PERSON, PROMPTS, is_person
+from tests.support.with_vllm import thinking
+from tests.support.with_vllm.people import PERSON, PROMPTS, is_person
 
 pytestmark = pytest.mark.engine
 

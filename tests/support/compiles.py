@@ -7,12 +7,12 @@ from types import SimpleNamespace
 
 import psutil
 
-from vllm_structured_plugin.compile.compiler import Compiler
-from vllm_structured_plugin.config import Options
-from vllm_structured_plugin.constraint import Constraint
+from vllm_structured_plugin.common.constraint import Constraint
+from vllm_structured_plugin.common.options import Options
+from vllm_structured_plugin.common.stats import Stats
+from vllm_structured_plugin.common.vocabulary import Vocabulary
 from vllm_structured_plugin.integration.shared import params
-from vllm_structured_plugin.stats import Stats
-from vllm_structured_plugin.vocabulary import Vocabulary
+from vllm_structured_plugin.serving.compiler import Compiler
 
 UNBOUNDED = {"max_expanded_size": 2**31 - 1}
 PATIENT = {**UNBOUNDED, "compile_timeout_s": 300}

@@ -4,7 +4,7 @@ import json
 
 from jsonschema import Draft202012Validator, validators
 
-from vllm_structured_plugin.constraint import Change
+from vllm_structured_plugin.common.constraint import Change
 
 _LONGEST = 60  # bytes
 

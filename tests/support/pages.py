@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from tests.support import patch_tables, reasoning_parsers, tool_parsers, worked_example
+from tests.support import reasoning_parsers, tool_parsers
+from tests.support.with_vllm import patch_tables, worked_example
 
 DOCS = Path(__file__).parents[2] / "docs"
 # Each part stands between the comments `<!-- NAME -->` and `<!-- end of NAME -->`.

@@ -18,16 +18,16 @@ from vllm_structured_plugin.cli.found import Found
 from vllm_structured_plugin.cli.results import Report, Result
 from vllm_structured_plugin.cli.settings import Settings
 from vllm_structured_plugin.cli.sources import Entry
-from vllm_structured_plugin.compile.compiled import Compiled
-from vllm_structured_plugin.compile.compiler import Compiler
-from vllm_structured_plugin.constraint import Constraint
-from vllm_structured_plugin.errors import MatchError, OptionError, Problem, RefusalError
+from vllm_structured_plugin.common.constraint import Constraint
+from vllm_structured_plugin.common.errors import MatchError, OptionError, Problem, RefusalError
+from vllm_structured_plugin.common.stats import Stats
+from vllm_structured_plugin.common.vocabulary import Vocabulary
 from vllm_structured_plugin.integration.shared import near_misses
 from vllm_structured_plugin.integration.shared.params import constraint_of
 from vllm_structured_plugin.program.interpreter import Interpreter
 from vllm_structured_plugin.program.program import Program
-from vllm_structured_plugin.stats import Stats
-from vllm_structured_plugin.vocabulary import Vocabulary
+from vllm_structured_plugin.serving.compiled import Compiled
+from vllm_structured_plugin.serving.compiler import Compiler
 
 Item = TypeVar("Item")
 

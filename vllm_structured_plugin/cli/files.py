@@ -15,7 +15,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import ScalarNode
 from ruamel.yaml.resolver import VersionedResolver
 
-from vllm_structured_plugin.json_types import Json
+from vllm_structured_plugin.common.json_types import Json
 
 # Whatever version a file names, it is read as 1.2: under 1.1 a property called `y` would be `true`.
 _YAML_VERSION = re.compile(r"^%YAML(?= 1\.)", re.MULTILINE)

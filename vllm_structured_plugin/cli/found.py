@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import NamedTuple
 
-from vllm_structured_plugin.errors import Problem
+from vllm_structured_plugin.common.errors import Problem
+from vllm_structured_plugin.common.json_types import Json, JsonObject
 from vllm_structured_plugin.integration.shared.params import JSON_SETTINGS
-from vllm_structured_plugin.json_types import Json, JsonObject
 
 # A request's `structured_outputs` sets exactly one of these.
 CONSTRAINT_FIELDS = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")

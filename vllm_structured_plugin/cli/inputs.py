@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from vllm_structured_plugin.cli import tools
 from vllm_structured_plugin.cli.files import InputError, parse_json
 from vllm_structured_plugin.cli.found import ALL_FIELDS, CONSTRAINT_FIELDS, Found
-from vllm_structured_plugin.json_types import Json, JsonObject
-from vllm_structured_plugin.schema.keywords import KEYWORDS, TYPES
+from vllm_structured_plugin.common.json_types import Json, JsonObject
+from vllm_structured_plugin.compiler.schema.keywords import KEYWORDS, TYPES
 
 # The keys under which a request holds a constraint: directly, or one level down under "format".
 _HOLDERS = ("response_format", "structured_outputs", "tools", "extra_body", "sampling_params")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import get_args
 
 from vllm_structured_plugin.cli.results import Report, Result, Status
-from vllm_structured_plugin.errors import Problem
+from vllm_structured_plugin.common.errors import Problem
 
 
 def as_json(report: Report) -> dict[str, object]:

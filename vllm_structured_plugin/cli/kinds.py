@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from vllm_structured_plugin.codegen.gbnf_syntax import is_gbnf
+from vllm_structured_plugin.compiler.grammar.gbnf_syntax import is_gbnf
 
 KINDS = ("json", "jsonl", "yaml", "regex", "grammar")
 SUFFIXES = {

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from vllm_structured_plugin.cli.trace import Mismatch
-from vllm_structured_plugin.constraint import Change, Kind
-from vllm_structured_plugin.errors import Problem
+from vllm_structured_plugin.common.constraint import Change, Kind
+from vllm_structured_plugin.common.errors import Problem
 
 Status = Literal["exact", "relaxed", "refused", "unreadable"]
 

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 from typing import NamedTuple
 
 from vllm_structured_plugin.cli.files import InputError, parse_json
-from vllm_structured_plugin.config import BACKEND, Options
-from vllm_structured_plugin.errors import OptionError
+from vllm_structured_plugin.common.errors import OptionError
+from vllm_structured_plugin.common.json_types import JsonObject
+from vllm_structured_plugin.common.options import BACKEND, Options
 from vllm_structured_plugin.integration.shared import near_misses
-from vllm_structured_plugin.json_types import JsonObject
 
 # The fields of vLLM's StructuredOutputsConfig: those that bear on a constraint, and the rest.
 _JSON_FLAGS = ("disable_any_whitespace", "disable_additional_properties")

@@ -17,7 +17,7 @@ from vllm_structured_plugin.cli import inputs, kinds
 from vllm_structured_plugin.cli.files import InputError, parse_json, parse_yaml, read_text
 from vllm_structured_plugin.cli.found import Found
 from vllm_structured_plugin.cli.text_report import printable
-from vllm_structured_plugin.json_types import Json, JsonObject
+from vllm_structured_plugin.common.json_types import Json, JsonObject
 
 _MODEL = re.compile(r"(?P<module>[\w.]+|.+\.py):(?P<name>[\w.]+)")
 _EVENT_FIELD = re.compile(r"^(?:(?:event|id):.*|data: ?)")  # of server-sent events

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from vllm_structured_plugin.cli.results import Report, Result, Status
 from vllm_structured_plugin.cli.trace import Mismatch
-from vllm_structured_plugin.constraint import Change
+from vllm_structured_plugin.common.constraint import Change
 
 _CHARACTERS_BEFORE_MISMATCH = 60
 _CHARACTERS_AFTER_MISMATCH = 30

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from vllm_structured_plugin import marks
 from vllm_structured_plugin.cli.files import InputError
 from vllm_structured_plugin.cli.found import Found
-from vllm_structured_plugin.errors import Problem
-from vllm_structured_plugin.json_types import Json, JsonObject
+from vllm_structured_plugin.common import marks
+from vllm_structured_plugin.common.errors import Problem
+from vllm_structured_plugin.common.json_types import Json, JsonObject
 
 _SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")  # OpenAI's, Anthropic's and MCP's
 _GRAMMAR = Problem("unsupported", "A custom tool's grammar cannot be enforced.")

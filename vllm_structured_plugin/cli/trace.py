@@ -6,9 +6,9 @@ import json
 import string
 from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 
-from vllm_structured_plugin.engines.matcher import Matcher
+from vllm_structured_plugin.compiler.regex import charset
+from vllm_structured_plugin.libraries.interface import Matcher
 from vllm_structured_plugin.program.instructions import WHITESPACE
-from vllm_structured_plugin.regular import charset
 
 State = TypeVar("State")
 

@@ -8,9 +8,9 @@ from __future__ import annotations
 import heapq
 
 from vllm_structured_plugin.device.drafting.records import NOWHERE
+from vllm_structured_plugin.drafts.automaton import Place, Places
+from vllm_structured_plugin.drafts.first_sets import QUOTE, Span
 from vllm_structured_plugin.drafts.forecast import Forecaster, enters_value
-from vllm_structured_plugin.drafts.outlook import QUOTE, Span
-from vllm_structured_plugin.drafts.places import Place, Places
 from vllm_structured_plugin.program import instructions as op
 
 _BYTES_PER_TOKEN = 4

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from vllm_structured_plugin.decoding.distinct import branches
 from vllm_structured_plugin.device.drafting.records import NO_GUESS
-from vllm_structured_plugin.drafts.places import Place, Places
+from vllm_structured_plugin.drafts.automaton import Place, Places
 from vllm_structured_plugin.drafts.splitting import Splitter
-from vllm_structured_plugin.table.kernels.arena import COMPLETE
-from vllm_structured_plugin.table.table import Table
+from vllm_structured_plugin.runtime.table import token_trie
+from vllm_structured_plugin.runtime.table.kernels.data.arena import COMPLETE
+from vllm_structured_plugin.runtime.table.table import Table
 
 _LONGEST_TEXT = 32  # in bytes; the place where it is cut gets a forecast of its own
 _FUEL_PER_SPLIT = 8000  # a call of the tokenizer
@@ -18,7 +18,7 @@ class Forecaster:
         self._table = table
         self._places = places
         self._splitter = splitter
-        self._branches = branches.of(table.vocabulary)
+        self._branches = token_trie.of(table.vocabulary)
 
     def forecast(self, start: Place) -> None:
         """For this place, and for those along its likely text that have no guess."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from vllm_structured_plugin.vocabulary import Vocabulary
+from vllm_structured_plugin.common.vocabulary import Vocabulary
 
 Encode = Callable[[str], list[int]]
 

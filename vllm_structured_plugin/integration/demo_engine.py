@@ -10,7 +10,7 @@ from vllm.renderers.chat_utils import ChatCompletionMessageParam
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.metrics.reader import Counter
 
-from vllm_structured_plugin.json_types import JsonObject
+from vllm_structured_plugin.common.json_types import JsonObject
 
 
 class Answers(NamedTuple):

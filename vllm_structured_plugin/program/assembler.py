@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from vllm_structured_plugin.meter import spend
+from vllm_structured_plugin.common.meter import spend
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.instructions import WIDTH, Address
 from vllm_structured_plugin.program.program import Program

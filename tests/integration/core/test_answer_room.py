@@ -6,9 +6,9 @@ import random
 import pytest
 
 from harness.text import record
-from tests.support import thinking
-from vllm_structured_plugin.config import Options
-from vllm_structured_plugin.errors import OptionError
+from tests.support.with_vllm import thinking
+from vllm_structured_plugin.common.errors import OptionError
+from vllm_structured_plugin.common.options import Options
 
 NOTE = {"json": record(note={"type": "string"})}
 BUDGET = 400

@@ -4,8 +4,8 @@ import pytest
 from vllm.sampling_params import RequestOutputKind
 
 from harness.text import record
-from tests.support import thinking
-from tests.support.scripted import text_of, tokens_of
+from tests.support.with_vllm import thinking
+from tests.support.with_vllm.scripted import text_of, tokens_of
 
 NOTE = {"json": record(note={"type": "string"})}
 ANSWER = '{"note": "a, b"}'

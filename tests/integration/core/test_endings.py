@@ -13,11 +13,11 @@ from vllm.v1.request import RequestStatus
 
 from harness.core import Core
 from harness.text import allowed, record, tag
-from tests.support import thinking
 from tests.support.constraints import for_llguidance
-from tests.support.logs import plugin_log
-from tests.support.scripted import Engine
-from vllm_structured_plugin.errors import RefusalError
+from tests.support.with_vllm import thinking
+from tests.support.with_vllm.logs import plugin_log
+from tests.support.with_vllm.scripted import Engine
+from vllm_structured_plugin.common.errors import RefusalError
 from vllm_structured_plugin.integration.shared import messages
 
 TEXT = {"type": "string"}

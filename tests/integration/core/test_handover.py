@@ -8,9 +8,9 @@ from vllm.v1.fault_tolerance.engine_core_sentinel import EngineCoreSentinel
 from vllm.v1.structured_output import StructuredOutputManager
 
 from harness.core import Core, engine_config
-from tests.support import vllm_versions
-from tests.support.handover import ForeignRunner, engine_around, next_step
-from tests.support.logs import plugin_log
+from tests.support.with_vllm import vllm_versions
+from tests.support.with_vllm.handover import ForeignRunner, engine_around, next_step
+from tests.support.with_vllm.logs import plugin_log
 from vllm_structured_plugin.device.step import MaskStep
 from vllm_structured_plugin.integration.compat import features, installation
 from vllm_structured_plugin.integration.shared import selection, worker_reports

@@ -14,10 +14,10 @@ from vllm.v1.request import RequestStatus
 
 from harness.core import Core
 from harness.text import allowed, record, tag
-from tests.support import thinking
 from tests.support.constraints import for_llguidance
-from tests.support.scripted import text_of
-from vllm_structured_plugin.table.bits import allows
+from tests.support.with_vllm import thinking
+from tests.support.with_vllm.scripted import text_of
+from vllm_structured_plugin.runtime.table.bits import allows
 
 ON = {"extra_args": {"end_loops": True}}
 TEXT = {"type": "string"}

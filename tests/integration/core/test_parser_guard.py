@@ -4,9 +4,9 @@ import itertools
 
 import pytest
 
-from tests.support import thinking
-from tests.support.scripted import text_of
-from vllm_structured_plugin.errors import MatchError
+from tests.support.with_vllm import thinking
+from tests.support.with_vllm.scripted import text_of
+from vllm_structured_plugin.common.errors import MatchError
 
 YES = {"choice": ["yes"]}
 CAUSE = "The reasoning parser failed with ZeroDivisionError."

@@ -10,9 +10,9 @@ from vllm.parser import ParserManager
 from vllm.reasoning import ReasoningParserManager
 
 from harness.core import MODEL, Core, weightless
-from tests.support import thinking, tokenizers, vllm_versions
 from tests.support.reasoning_parsers import PARSERS
-from tests.support.scripted import Engine, text_of, tokens_of
+from tests.support.with_vllm import thinking, tokenizers, vllm_versions
+from tests.support.with_vllm.scripted import Engine, text_of, tokens_of
 
 ANSWER = "yes"
 THOUGHT = "Let me see."

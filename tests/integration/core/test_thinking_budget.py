@@ -6,8 +6,8 @@ import pytest
 
 from harness.core import Core
 from harness.text import record, tag
-from tests.support import thinking
-from tests.support.scripted import Engine, text_of
+from tests.support.with_vllm import thinking
+from tests.support.with_vllm.scripted import Engine, text_of
 
 YES = {"choice": ["yes"]}
 SHOWN = {"skip_special_tokens": False, "spaces_between_special_tokens": False}

@@ -4,9 +4,9 @@ import threading
 
 import pytest
 
-from tests.support import thinking
 from tests.support.constraints import for_llguidance
-from tests.support.scripted import text_of
+from tests.support.with_vllm import thinking
+from tests.support.with_vllm.scripted import text_of
 from vllm_structured_plugin.integration.shared import submission
 
 WITHIN = {"extra_args": {"finish_within_budget": True}}

@@ -38,12 +38,12 @@ from vllm.v1.outputs import LogprobsLists
 
 from harness.core import MODEL, engine_config
 from harness.text import record, tag
-from tests.support import vllm_versions
 from tests.support.compiles import endless_schema, is_forgotten
 from tests.support.constraints import DOUBLED
-from tests.support.logs import plugin_log
-from tests.support.people import PERSON
-from vllm_structured_plugin.config import Options
+from tests.support.with_vllm import vllm_versions
+from tests.support.with_vllm.logs import plugin_log
+from tests.support.with_vllm.people import PERSON
+from vllm_structured_plugin.common.options import Options
 from vllm_structured_plugin.integration.shared import messages, selection
 
 UNSUPPORTED = record(tags=DOUBLED)

@@ -13,13 +13,13 @@ from vllm.v1.engine.input_processor import InputProcessor
 from harness.core import engine_config
 from harness.text import record
 from tests.support.constraints import DOUBLED
-from tests.support.logs import plugin_log
-from tests.support.people import PERSON
-from vllm_structured_plugin.constraint import Constraint
-from vllm_structured_plugin.errors import Problem
+from tests.support.with_vllm.logs import plugin_log
+from tests.support.with_vllm.people import PERSON
+from vllm_structured_plugin.common.constraint import Constraint
+from vllm_structured_plugin.common.errors import Problem
+from vllm_structured_plugin.common.stats import Stats
 from vllm_structured_plugin.integration.shared import near_misses
 from vllm_structured_plugin.integration.shared.request_log import RequestLog
-from vllm_structured_plugin.stats import Stats
 
 PREFILL = {"kv_transfer_params": {"do_remote_decode": True}}
 DECODE = {"kv_transfer_params": {"do_remote_decode": False, "do_remote_prefill": True}}

@@ -9,12 +9,12 @@ from vllm.sampling_params import RequestOutputKind
 
 from harness.core import Core
 from harness.text import allowed
-from tests.support import thinking, tokenizers
-from tests.support.scripted import Engine, text_of, tokens_of
 from tests.support.sets import TEXT, between, is_valid, map_of, set_of
-from vllm_structured_plugin.decoding.dropping.readings import MOST_REPEATS
+from tests.support.with_vllm import thinking, tokenizers
+from tests.support.with_vllm.scripted import Engine, text_of, tokens_of
 from vllm_structured_plugin.integration.shared import messages
-from vllm_structured_plugin.table.bits import allows
+from vllm_structured_plugin.runtime.dropping.readings import MOST_REPEATS
+from vllm_structured_plugin.runtime.table.bits import allows
 
 WHOLE = {"type": "integer"}
 LABELS = {"enum": ["ham", "cheese", "olives", "mushrooms"]}

@@ -8,8 +8,8 @@ import pytest
 
 from harness.core import Core
 from harness.text import record
-from tests.support import tokenizers, vllm_versions
-from tests.support.scripted import Engine, text_of, tokens_of
+from tests.support.with_vllm import tokenizers, vllm_versions
+from tests.support.with_vllm.scripted import Engine, text_of, tokens_of
 
 KINDS = vllm_versions.of_this_version(["sentencepiece", "mistral_sentencepiece", "ergo"])
 NOTE = record(note={"type": "string", "minLength": 2, "maxLength": 12})

@@ -8,7 +8,8 @@ import pytest
 from vllm.exceptions import VLLMValidationError
 
 from harness.text import record
-from tests.support.tool_front_end import (
+from tests.support.tool_schemas import IMPERFECT, OTHER, TEXT
+from tests.support.with_vllm.tool_front_end import (
     RESPONSE_TEMPLATE,
     FrontEnd,
     chat,
@@ -17,10 +18,9 @@ from tests.support.tool_front_end import (
     shared_models,
     tool,
 )
-from tests.support.tool_schemas import IMPERFECT, OTHER, TEXT
-from vllm_structured_plugin.config import BACKEND, Options
+from vllm_structured_plugin.common.options import BACKEND, Options
+from vllm_structured_plugin.compiler.schema.read import argument_types
 from vllm_structured_plugin.integration.frontend.tool_calls import unenforced
-from vllm_structured_plugin.schema import argument_types
 
 DIGIT = record(n={"type": "integer", "minimum": 0, "maximum": 9})
 OPTIONAL = {"type": "object", "properties": {"a": {"const": 1}, "b": {"const": 2}}}

@@ -10,10 +10,11 @@ from vllm.exceptions import VLLMValidationError
 from vllm.tool_parsers import ToolParserManager
 
 from harness.text import record
-from tests.support import tool_parsers, vllm_versions
-from tests.support.tool_front_end import FrontEnd, chat, named, shared_models, tool
+from tests.support import tool_parsers
 from tests.support.tool_parsers import JSON, LARK, NO, OLD_MISTRAL, PART, REFUSED, TAG
 from tests.support.tool_schemas import IMPERFECT, OTHER, PLAIN, RICH, RICH_AS_MEANT
+from tests.support.with_vllm import vllm_versions
+from tests.support.with_vllm.tool_front_end import FrontEnd, chat, named, shared_models, tool
 from vllm_structured_plugin.integration.frontend.tool_calls import unenforced
 
 ROWS = {name: tool_parsers.ROWS[name] for name in vllm_versions.of_this_version(tool_parsers.ROWS)}

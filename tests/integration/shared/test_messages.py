@@ -9,12 +9,12 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
-from vllm_structured_plugin.decoding.dropping.dropper import Drops, Position
-from vllm_structured_plugin.decoding.stop_strings import Hit
+from vllm_structured_plugin.common.stats import Stats
 from vllm_structured_plugin.integration.core import metrics as core_metrics
 from vllm_structured_plugin.integration.frontend import engine_metrics
 from vllm_structured_plugin.integration.shared import messages, metrics
-from vllm_structured_plugin.stats import Stats
+from vllm_structured_plugin.runtime.dropping.dropper import Drops, Position
+from vllm_structured_plugin.runtime.stop_strings import Hit
 
 
 def sent(message):

@@ -9,8 +9,8 @@ from transformers.integrations.mistral import convert_tekken_tokenizer
 
 from harness.core import MODEL, Core, weightless
 from harness.text import record
-from tests.support import tokenizers
-from tests.support.tokenizers import DATA
+from tests.support.with_vllm import tokenizers
+from tests.support.with_vllm.tokenizers import DATA
 
 NOTE = record(note={"type": "string", "minLength": 2, "maxLength": 12})
 

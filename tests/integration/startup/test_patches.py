@@ -13,11 +13,11 @@ from vllm.v1.core.sched import scheduler, utils
 from vllm.v1.request import Request
 
 from harness.core import Core
-from tests.support.handover import ForeignRunner, engine_around, next_step
-from tests.support.logs import plugin_log
-from tests.support.patch_tables import POINTS
-from tests.support.scripted import text_of
-from vllm_structured_plugin.errors import IncompatibleVllmError
+from tests.support.with_vllm.handover import ForeignRunner, engine_around, next_step
+from tests.support.with_vllm.logs import plugin_log
+from tests.support.with_vllm.patch_tables import POINTS
+from tests.support.with_vllm.scripted import text_of
+from vllm_structured_plugin.common.errors import IncompatibleVllmError
 from vllm_structured_plugin.integration.compat import (
     checks,
     features,

@@ -11,9 +11,9 @@ from vllm.v1.structured_output import StructuredOutputManager
 
 from harness.core import MODEL, Core, engine_config
 from harness.text import record
-from tests.support import vllm_versions
 from tests.support.constraints import DOUBLED
-from tests.support.logs import plugin_log
+from tests.support.with_vllm import vllm_versions
+from tests.support.with_vllm.logs import plugin_log
 
 OPEN = {"json": {"properties": {"a": {}}}}
 

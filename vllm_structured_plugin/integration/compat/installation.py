@@ -7,8 +7,8 @@ import logging
 from collections.abc import Iterable, Mapping
 from typing import Literal
 
-from vllm_structured_plugin.config import BACKEND
-from vllm_structured_plugin.errors import IncompatibleVllmError
+from vllm_structured_plugin.common.errors import IncompatibleVllmError
+from vllm_structured_plugin.common.options import BACKEND
 from vllm_structured_plugin.integration.compat import checks, features, imports, source, versions
 from vllm_structured_plugin.integration.compat.features import Feature
 from vllm_structured_plugin.integration.compat.patch_points import PatchPoint

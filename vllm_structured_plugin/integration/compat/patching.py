@@ -8,7 +8,7 @@ import pkgutil
 import sys
 from collections.abc import Callable
 
-from vllm_structured_plugin.config import BACKEND
+from vllm_structured_plugin.common.options import BACKEND
 from vllm_structured_plugin.integration.compat import checks
 from vllm_structured_plugin.integration.compat.patch_points import PatchPoint
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from vllm.v1.structured_output.backend_types import StructuredOutputBackend, StructuredOutputOptions
 
-from vllm_structured_plugin.constraint import Kind
+from vllm_structured_plugin.common.constraint import Kind
 from vllm_structured_plugin.integration.shared import params, selection
 from vllm_structured_plugin.integration.shared.grammar import PluginGrammar
 

@@ -19,21 +19,21 @@ from typing import TYPE_CHECKING
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.request import Request, RequestStatus
 
-from vllm_structured_plugin.decoding.bans import Bans
-from vllm_structured_plugin.decoding.cursor import Cursor
-from vllm_structured_plugin.decoding.dropping.dropper import Dropper
-from vllm_structured_plugin.decoding.fill import NOT_REASONING, ReasoningPlan
-from vllm_structured_plugin.decoding.loops.breaker import Breaker
-from vllm_structured_plugin.decoding.mirror import RequestRows
-from vllm_structured_plugin.decoding.stop_strings import Hit, StopStrings
-from vllm_structured_plugin.decoding.table_cursor import TableCursor
-from vllm_structured_plugin.drafts.mapper import Output
+from vllm_structured_plugin.common.stats import Stats
+from vllm_structured_plugin.drafts.builder import Output
 from vllm_structured_plugin.integration.core.reasoning import ReasoningPhase, is_early_end
 from vllm_structured_plugin.integration.core.thinking_budget import ThinkingBudget
 from vllm_structured_plugin.integration.shared import messages
 from vllm_structured_plugin.integration.shared.grammar import PluginGrammar
 from vllm_structured_plugin.integration.shared.messages import News
-from vllm_structured_plugin.stats import Stats
+from vllm_structured_plugin.runtime.batch.fill import NOT_REASONING, ReasoningPlan
+from vllm_structured_plugin.runtime.batch.mirror import RequestRows
+from vllm_structured_plugin.runtime.dropping.dropper import Dropper
+from vllm_structured_plugin.runtime.filters.bans import Bans
+from vllm_structured_plugin.runtime.filters.loops.filter import Breaker
+from vllm_structured_plugin.runtime.matcher import Cursor
+from vllm_structured_plugin.runtime.stop_strings import Hit, StopStrings
+from vllm_structured_plugin.runtime.table_matcher import TableCursor
 
 if TYPE_CHECKING:
     import torch

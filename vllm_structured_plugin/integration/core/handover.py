@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from vllm_structured_plugin.config import DRAFT_METHOD
+from vllm_structured_plugin.common.options import DRAFT_METHOD
 from vllm_structured_plugin.integration.compat import features, installation, patch_points, patching
 from vllm_structured_plugin.integration.core.manager import PluginManager
 from vllm_structured_plugin.integration.shared import selection, worker_reports

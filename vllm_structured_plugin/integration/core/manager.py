@@ -18,19 +18,10 @@ from weakref import WeakValueDictionary
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 
-from vllm_structured_plugin.compile.parcel import Parcel
-from vllm_structured_plugin.config import BACKEND
-from vllm_structured_plugin.decoding import answer_room
-from vllm_structured_plugin.decoding.buffers import Buffers
-from vllm_structured_plugin.decoding.cursor import Cursor, Unconstrained, without_padding
-from vllm_structured_plugin.decoding.families import Family
-from vllm_structured_plugin.decoding.fill import Filler, Step
-from vllm_structured_plugin.decoding.loops.breaker import Breaker
-from vllm_structured_plugin.decoding.loops.repeats import Thresholds
-from vllm_structured_plugin.decoding.table_cursor import TableCursor
+from vllm_structured_plugin.common.errors import OptionError, RefusalError
+from vllm_structured_plugin.common.options import BACKEND
 from vllm_structured_plugin.device.step import MaskStep
-from vllm_structured_plugin.drafts.mapper import Mapper, Output
-from vllm_structured_plugin.errors import OptionError, RefusalError
+from vllm_structured_plugin.drafts.builder import Mapper, Output
 from vllm_structured_plugin.integration.compat import versions
 from vllm_structured_plugin.integration.core import reasoning, sampler_bans, thinking_budget
 from vllm_structured_plugin.integration.core.backend import PluginBackend
@@ -42,7 +33,16 @@ from vllm_structured_plugin.integration.shared import messages, selection, submi
 from vllm_structured_plugin.integration.shared.params import constraint_if_readable
 from vllm_structured_plugin.integration.shared.request_log import RequestLog
 from vllm_structured_plugin.integration.shared.submission import Submission, token_budget
-from vllm_structured_plugin.table.bits import Rows
+from vllm_structured_plugin.runtime import answer_room
+from vllm_structured_plugin.runtime.batch.buffers import Buffers
+from vllm_structured_plugin.runtime.batch.fill import Filler, Step
+from vllm_structured_plugin.runtime.families import Family
+from vllm_structured_plugin.runtime.filters.loops.filter import Breaker
+from vllm_structured_plugin.runtime.filters.loops.repeats import Thresholds
+from vllm_structured_plugin.runtime.matcher import Cursor, Unconstrained, without_padding
+from vllm_structured_plugin.runtime.table.bits import Rows
+from vllm_structured_plugin.runtime.table_matcher import TableCursor
+from vllm_structured_plugin.serving.serialized import Parcel
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig

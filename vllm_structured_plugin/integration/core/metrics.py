@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from vllm_structured_plugin.config import BACKEND
+from vllm_structured_plugin.common.options import BACKEND
 from vllm_structured_plugin.integration.compat import patch_points, patching
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.metrics.stats import SchedulerStats
 
-    from vllm_structured_plugin.service import Service
+    from vllm_structured_plugin.serving.service import Service
 
 
 def install() -> None:

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from vllm_structured_plugin.decoding.cursor import Cursor
+from vllm_structured_plugin.runtime.matcher import Cursor
 
 logger = logging.getLogger("vllm.structured_plugin")
 

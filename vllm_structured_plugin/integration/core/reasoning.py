@@ -10,10 +10,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from vllm_structured_plugin.decoding.cursor import Cursor, without_padding
-from vllm_structured_plugin.decoding.fill import ReasoningPlan
-from vllm_structured_plugin.decoding.mirror import RequestRows
-from vllm_structured_plugin.errors import MatchError
+from vllm_structured_plugin.common.errors import MatchError
+from vllm_structured_plugin.common.vocabulary import Vocabulary
 from vllm_structured_plugin.integration.core.parser_guard import guarded
 from vllm_structured_plugin.integration.shared.markers import (
     EndsByText,
@@ -22,8 +20,10 @@ from vllm_structured_plugin.integration.shared.markers import (
     markers_of,
     text_of,
 )
-from vllm_structured_plugin.table.bits import allow_only, set_bit
-from vllm_structured_plugin.vocabulary import Vocabulary
+from vllm_structured_plugin.runtime.batch.fill import ReasoningPlan
+from vllm_structured_plugin.runtime.batch.mirror import RequestRows
+from vllm_structured_plugin.runtime.matcher import Cursor, without_padding
+from vllm_structured_plugin.runtime.table.bits import allow_only, set_bit
 
 if TYPE_CHECKING:
     from vllm.v1.request import Request

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from vllm_structured_plugin.decoding.bans import Bans
-from vllm_structured_plugin.decoding.cursor import Cursor
-from vllm_structured_plugin.table.bits import ALL_ALLOWED, allow_only, set_bit
-from vllm_structured_plugin.vocabulary import Vocabulary
+from vllm_structured_plugin.common.vocabulary import Vocabulary
+from vllm_structured_plugin.runtime.filters.bans import Bans
+from vllm_structured_plugin.runtime.matcher import Cursor
+from vllm_structured_plugin.runtime.table.bits import ALL_ALLOWED, allow_only, set_bit
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig

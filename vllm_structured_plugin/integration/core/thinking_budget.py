@@ -10,14 +10,14 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
-from vllm_structured_plugin.constraint import Constraint
-from vllm_structured_plugin.decoding.cursor import Cursor
-from vllm_structured_plugin.decoding.mirror import RequestRows
+from vllm_structured_plugin.common.constraint import Constraint
 from vllm_structured_plugin.integration.core.parser_guard import guarded
 from vllm_structured_plugin.integration.core.reasoning import ReasoningPhase
 from vllm_structured_plugin.integration.shared import messages
 from vllm_structured_plugin.integration.shared.markers import Markers, encode, markers_of
-from vllm_structured_plugin.table.bits import allow_only
+from vllm_structured_plugin.runtime.batch.mirror import RequestRows
+from vllm_structured_plugin.runtime.matcher import Cursor
+from vllm_structured_plugin.runtime.table.bits import allow_only
 
 if TYPE_CHECKING:
     from vllm.v1.request import Request

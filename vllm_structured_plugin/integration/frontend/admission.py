@@ -19,10 +19,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, NoReturn
 
-from vllm_structured_plugin.compile import parcel
-from vllm_structured_plugin.compile.compiled import Compiled
-from vllm_structured_plugin.constraint import Change, LoopEnding
-from vllm_structured_plugin.errors import OptionError, RefusalError, refusal
+from vllm_structured_plugin.common.constraint import Change, LoopEnding
+from vllm_structured_plugin.common.errors import OptionError, RefusalError, refusal
 from vllm_structured_plugin.integration.frontend import (
     overload,
     reasoning_room,
@@ -34,7 +32,9 @@ from vllm_structured_plugin.integration.shared.messages import Attachment
 from vllm_structured_plugin.integration.shared.params import constraint_if_readable
 from vllm_structured_plugin.integration.shared.request_log import RequestLog
 from vllm_structured_plugin.integration.shared.submission import Submission, submit, token_budget
-from vllm_structured_plugin.service import Service
+from vllm_structured_plugin.serving import serialized
+from vllm_structured_plugin.serving.compiled import Compiled
+from vllm_structured_plugin.serving.service import Service
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -171,7 +171,7 @@ class Admission:
         submission = self._submission()
         compiled = submission.compiling.result()
         self.pin(params)
-        messages.attach_parcel(params, parcel.pack(submission.constraint, compiled))
+        messages.attach_parcel(params, serialized.pack(submission.constraint, compiled))
         if submission.constraint.style.drops_repeats and Change.REPEATS in compiled.changes:
             messages.set_dropped_by(params, self._dropped_by)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from vllm_structured_plugin.config import BACKEND
+from vllm_structured_plugin.common.options import BACKEND
 from vllm_structured_plugin.integration.compat import patch_points, patching
 from vllm_structured_plugin.integration.shared import metrics
 

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 
 from vllm.sampling_params import SamplingParams
 
+from vllm_structured_plugin.common.vocabulary import Vocabulary
 from vllm_structured_plugin.integration.compat import features, installation, patch_points, patching
 from vllm_structured_plugin.integration.frontend import engine_metrics, validation
 from vllm_structured_plugin.integration.frontend.admission import Admission
 from vllm_structured_plugin.integration.shared import messages, metrics, near_misses, selection
 from vllm_structured_plugin.integration.shared.request_log import RequestLog
-from vllm_structured_plugin.service import Service
-from vllm_structured_plugin.vocabulary import Vocabulary
+from vllm_structured_plugin.serving.service import Service
 
 if TYPE_CHECKING:
     from vllm.pooling_params import PoolingParams

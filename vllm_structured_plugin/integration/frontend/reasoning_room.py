@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from vllm_structured_plugin.common.vocabulary import Vocabulary
 from vllm_structured_plugin.integration.shared.markers import at_start
-from vllm_structured_plugin.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from vllm.v1.engine.input_processor import InputProcessor

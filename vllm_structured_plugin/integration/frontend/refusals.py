@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Iterator
 from typing import TYPE_CHECKING
 
-from vllm_structured_plugin.errors import excerpt
+from vllm_structured_plugin.common.errors import excerpt
+from vllm_structured_plugin.common.stats import Stats
 from vllm_structured_plugin.integration.compat import features, installation, patch_points, patching
 from vllm_structured_plugin.integration.shared import metrics
 from vllm_structured_plugin.integration.shared.messages import MARKS
-from vllm_structured_plugin.stats import Stats
 
 if TYPE_CHECKING:
     from vllm.entrypoints.serve.engine.protocol import ErrorResponse

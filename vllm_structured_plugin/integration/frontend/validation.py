@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING
 
 from vllm.exceptions import GracefulHTTPError, VLLMValidationError
 
-from vllm_structured_plugin.config import BACKEND
-from vllm_structured_plugin.errors import OptionError, RefusalError
+from vllm_structured_plugin.common.errors import OptionError, RefusalError
+from vllm_structured_plugin.common.options import BACKEND
 from vllm_structured_plugin.integration.compat import patch_points, patching
 from vllm_structured_plugin.integration.frontend import overload
 from vllm_structured_plugin.integration.shared import selection

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 
-from vllm_structured_plugin.decoding.cursor import Cursor
-from vllm_structured_plugin.errors import MatchError
+from vllm_structured_plugin.common.errors import MatchError
+from vllm_structured_plugin.runtime.matcher import Cursor
 
 if TYPE_CHECKING:
     import torch

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
-from vllm_structured_plugin.errors import refusal
-from vllm_structured_plugin.vocabulary import Vocabulary
+from vllm_structured_plugin.common.errors import refusal
+from vllm_structured_plugin.common.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from vllm.parser.engine.parser_engine import ReasoningEnd

@@ -23,12 +23,12 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import NegativeInt, NonNegativeInt, TypeAdapter
 
-from vllm_structured_plugin.compile.parcel import Parcel
-from vllm_structured_plugin.config import BACKEND
-from vllm_structured_plugin.decoding.dropping.dropper import Drops, Position
-from vllm_structured_plugin.decoding.stop_strings import Hit
+from vllm_structured_plugin.common.options import BACKEND
 from vllm_structured_plugin.device.drafting.step import MapStep
 from vllm_structured_plugin.device.step import MaskStep
+from vllm_structured_plugin.runtime.dropping.dropper import Drops, Position
+from vllm_structured_plugin.runtime.stop_strings import Hit
+from vllm_structured_plugin.serving.serialized import Parcel
 
 if TYPE_CHECKING:
     from vllm.sampling_params import BeamSearchParams, SamplingParams

@@ -12,9 +12,9 @@ from typing import NamedTuple, get_args
 
 from prometheus_client import Counter, Gauge, Histogram
 
-from vllm_structured_plugin.config import BACKEND
-from vllm_structured_plugin.errors import Category
-from vllm_structured_plugin.stats import Report
+from vllm_structured_plugin.common.errors import Category
+from vllm_structured_plugin.common.options import BACKEND
+from vllm_structured_plugin.common.stats import Report
 
 FRONT_END = "front_end"  # the label `process` has this value, or an engine's name
 

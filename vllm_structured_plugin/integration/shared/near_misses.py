@@ -12,7 +12,7 @@ from threading import Lock
 
 from cachetools import TTLCache
 
-from vllm_structured_plugin.config import BACKEND, PER_REQUEST, Options
+from vllm_structured_plugin.common.options import BACKEND, PER_REQUEST, Options
 
 logger = logging.getLogger("vllm.structured_plugin")
 

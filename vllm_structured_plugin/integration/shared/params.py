@@ -8,9 +8,9 @@ from __future__ import annotations
 import json
 from typing import TYPE_CHECKING
 
-from vllm_structured_plugin.config import Options
-from vllm_structured_plugin.constraint import Constraint, JsonStyle, Kind
-from vllm_structured_plugin.errors import Problem, RefusalError, over_limit
+from vllm_structured_plugin.common.constraint import Constraint, JsonStyle, Kind
+from vllm_structured_plugin.common.errors import Problem, RefusalError, over_limit
+from vllm_structured_plugin.common.options import Options
 
 if TYPE_CHECKING:
     from types import SimpleNamespace

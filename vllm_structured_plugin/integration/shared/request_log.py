@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from threading import Lock
 from typing import TYPE_CHECKING
 
-from vllm_structured_plugin.constraint import Constraint
-from vllm_structured_plugin.errors import OptionError, Problem, RefusalError, count
+from vllm_structured_plugin.common.constraint import Constraint
+from vllm_structured_plugin.common.errors import OptionError, Problem, RefusalError, count
+from vllm_structured_plugin.common.stats import Stats
 from vllm_structured_plugin.integration.shared.messages import Attachment
-from vllm_structured_plugin.stats import Stats
 
 if TYPE_CHECKING:
     from vllm.sampling_params import BeamSearchParams, SamplingParams

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from vllm_structured_plugin.config import Options
+from vllm_structured_plugin.common.options import Options
 
 if TYPE_CHECKING:
     from vllm.sampling_params import SamplingParams

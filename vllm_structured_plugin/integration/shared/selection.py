@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from vllm import envs
 
-from vllm_structured_plugin.config import BACKEND, DRAFT_METHOD, Options
-from vllm_structured_plugin.errors import OptionError
+from vllm_structured_plugin.common.errors import OptionError
+from vllm_structured_plugin.common.options import BACKEND, DRAFT_METHOD, Options
 from vllm_structured_plugin.integration.compat import versions
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from vllm.tokenizers import TokenizerLike
     from vllm.v1.engine.input_processor import InputProcessor
 
-    from vllm_structured_plugin.service import Service
+    from vllm_structured_plugin.serving.service import Service
 
 # Both are keyed by the id() of an engine's StructuredOutputsConfig, which is all that vLLM's
 # validation is given. An entry goes when its config does.
@@ -97,7 +97,7 @@ def service(
     """The engine's service in this process, which is made at first use."""
     # Imported late: this module is loaded under every backend, and the service loads numba.
     from vllm_structured_plugin.integration.shared import tokenizers
-    from vllm_structured_plugin.service import Service
+    from vllm_structured_plugin.serving.service import Service
 
     key = id(structured_config)
     with _lock:

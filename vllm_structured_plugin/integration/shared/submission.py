@@ -6,13 +6,13 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from vllm_structured_plugin.compile.compiled import Compiled
-from vllm_structured_plugin.compile.parcel import Parcel
-from vllm_structured_plugin.config import Options
-from vllm_structured_plugin.constraint import Constraint
+from vllm_structured_plugin.common.constraint import Constraint
+from vllm_structured_plugin.common.options import Options
 from vllm_structured_plugin.integration.shared.params import constraint_of
 from vllm_structured_plugin.integration.shared.request_options import request_options
-from vllm_structured_plugin.service import Service
+from vllm_structured_plugin.serving.compiled import Compiled
+from vllm_structured_plugin.serving.serialized import Parcel
+from vllm_structured_plugin.serving.service import Service
 
 if TYPE_CHECKING:
     from vllm.config import StructuredOutputsConfig

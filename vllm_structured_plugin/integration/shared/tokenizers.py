@@ -10,9 +10,9 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias, cast
 from weakref import WeakKeyDictionary
 
-from vllm_structured_plugin.errors import OptionError
+from vllm_structured_plugin.common.errors import OptionError
+from vllm_structured_plugin.common.vocabulary import Vocabulary
 from vllm_structured_plugin.integration.compat import features, installation
-from vllm_structured_plugin.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from transformers import AddedToken

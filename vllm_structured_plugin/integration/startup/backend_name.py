@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Literal, cast, get_args
 
 from pydantic.dataclasses import rebuild_dataclass
 
-from vllm_structured_plugin.config import BACKEND
-from vllm_structured_plugin.errors import IncompatibleVllmError
+from vllm_structured_plugin.common.errors import IncompatibleVllmError
+from vllm_structured_plugin.common.options import BACKEND
 from vllm_structured_plugin.integration.compat import features, installation, patch_points
 
 if TYPE_CHECKING:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from vllm import envs
 
-from vllm_structured_plugin.config import BACKEND
-from vllm_structured_plugin.errors import IncompatibleVllmError, OptionError
+from vllm_structured_plugin.common.errors import IncompatibleVllmError, OptionError
+from vllm_structured_plugin.common.options import BACKEND
 from vllm_structured_plugin.integration.compat import features, fingerprints, installation
 from vllm_structured_plugin.integration.compat.features import Feature
 from vllm_structured_plugin.integration.shared import selection

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from vllm.v1.worker.gpu.spec_decode.ngram.config import NgramSpeculatorConfig
 
-from vllm_structured_plugin.config import BACKEND, DRAFT_METHOD
-from vllm_structured_plugin.errors import OptionError
+from vllm_structured_plugin.common.errors import OptionError
+from vllm_structured_plugin.common.options import BACKEND, DRAFT_METHOD
 from vllm_structured_plugin.integration.compat import features, installation
 from vllm_structured_plugin.integration.shared import selection
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from vllm.v1.worker.gpu.spec_decode.eagle.config import EagleSpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.standalone_ar.config import StandaloneARSpeculatorConfig
 
-from vllm_structured_plugin.config import DRAFT_METHOD
-from vllm_structured_plugin.errors import OptionError
+from vllm_structured_plugin.common.errors import OptionError
+from vllm_structured_plugin.common.options import DRAFT_METHOD
 from vllm_structured_plugin.integration.shared import selection
 
 if TYPE_CHECKING:

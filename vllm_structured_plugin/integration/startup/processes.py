@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from vllm import envs
 
-from vllm_structured_plugin.config import BACKEND
+from vllm_structured_plugin.common.options import BACKEND
 from vllm_structured_plugin.integration.compat import features, installation, versions
 from vllm_structured_plugin.integration.compat.features import Feature
 from vllm_structured_plugin.integration.shared import selection

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING
 
-from vllm_structured_plugin.config import BACKEND, DRAFT_METHOD
-from vllm_structured_plugin.errors import OptionError
+from vllm_structured_plugin.common.errors import OptionError
+from vllm_structured_plugin.common.options import BACKEND, DRAFT_METHOD
 from vllm_structured_plugin.integration.compat import (
     checks,
     features,

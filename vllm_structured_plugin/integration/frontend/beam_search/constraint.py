@@ -9,15 +9,15 @@ import numpy as np
 from vllm.entrypoints.generate.beam_search.utils import get_beam_search_eos_token_ids
 from vllm.sampling_params import SamplingParams
 
-from vllm_structured_plugin.compile.route import Source
-from vllm_structured_plugin.decoding.cursor import Cursor
-from vllm_structured_plugin.errors import MatchError
+from vllm_structured_plugin.common.errors import MatchError
+from vllm_structured_plugin.common.json_types import JsonObject
+from vllm_structured_plugin.compiler.translate import Source
 from vllm_structured_plugin.integration.frontend.admission import Admission
 from vllm_structured_plugin.integration.shared import near_misses, selection
 from vllm_structured_plugin.integration.shared.request_log import RequestLog
-from vllm_structured_plugin.json_types import JsonObject
-from vllm_structured_plugin.service import Service
-from vllm_structured_plugin.table.bits import Row
+from vllm_structured_plugin.runtime.matcher import Cursor
+from vllm_structured_plugin.runtime.table.bits import Row
+from vllm_structured_plugin.serving.service import Service
 
 if TYPE_CHECKING:
     from vllm.sampling_params import StructuredOutputsParams

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
-from vllm_structured_plugin.errors import refusal
+from vllm_structured_plugin.common.errors import refusal
 from vllm_structured_plugin.integration.compat import features, installation, patch_points, patching
 from vllm_structured_plugin.integration.frontend import validation
 from vllm_structured_plugin.integration.shared import selection

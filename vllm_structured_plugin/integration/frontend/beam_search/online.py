@@ -9,6 +9,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar, cast
 
+from vllm_structured_plugin.common.json_types import JsonObject
 from vllm_structured_plugin.integration.compat import patch_points, patching
 from vllm_structured_plugin.integration.frontend import generations
 from vllm_structured_plugin.integration.frontend.beam_search.constraint import (
@@ -20,8 +21,7 @@ from vllm_structured_plugin.integration.frontend.prompts import tokens_of
 from vllm_structured_plugin.integration.shared import selection
 from vllm_structured_plugin.integration.shared.messages import Attachment
 from vllm_structured_plugin.integration.shared.request_log import RequestLog
-from vllm_structured_plugin.json_types import JsonObject
-from vllm_structured_plugin.table.bits import Row, allowed_tokens, allows
+from vllm_structured_plugin.runtime.table.bits import Row, allowed_tokens, allows
 
 if TYPE_CHECKING:
     from vllm.engine.protocol import EngineClient

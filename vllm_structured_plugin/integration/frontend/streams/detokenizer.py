@@ -13,8 +13,8 @@ from operator import itemgetter
 
 from vllm.v1.engine.detokenizer import BaseIncrementalDetokenizer, IncrementalDetokenizer
 
-from vllm_structured_plugin.decoding.dropping.dropper import Position
-from vllm_structured_plugin.decoding.stop_strings import Hit
+from vllm_structured_plugin.runtime.dropping.dropper import Position
+from vllm_structured_plugin.runtime.stop_strings import Hit
 
 
 class AlignedDetokenizer(IncrementalDetokenizer):

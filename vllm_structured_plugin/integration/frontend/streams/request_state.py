@@ -12,13 +12,13 @@ from vllm.v1.engine import FinishReason, output_processor
 from vllm.v1.engine.detokenizer import BaseIncrementalDetokenizer
 from vllm.v1.engine.output_processor import RequestState
 
-from vllm_structured_plugin.config import BACKEND
-from vllm_structured_plugin.decoding.dropping.dropper import Drops, Position
+from vllm_structured_plugin.common.options import BACKEND
 from vllm_structured_plugin.integration.compat import features, installation
 from vllm_structured_plugin.integration.frontend.streams import early_ends, sampling_masks
 from vllm_structured_plugin.integration.frontend.streams.detokenizer import AlignedDetokenizer
 from vllm_structured_plugin.integration.frontend.streams.edits import Edits
 from vllm_structured_plugin.integration.shared import messages
+from vllm_structured_plugin.runtime.dropping.dropper import Drops, Position
 
 if TYPE_CHECKING:
     import torch

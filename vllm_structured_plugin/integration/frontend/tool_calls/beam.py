@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 
 from vllm.parser.chat_parsing.response_parser import _schema_types
 
-from vllm_structured_plugin import marks
+from vllm_structured_plugin.common import marks
+from vllm_structured_plugin.common.marks import Schema
 from vllm_structured_plugin.integration.compat import patch_points, patching
 from vllm_structured_plugin.integration.frontend.tag_validation import skip_probe
 from vllm_structured_plugin.integration.frontend.tool_calls import call_tags, unenforced
 from vllm_structured_plugin.integration.frontend.tool_calls.call_tags import FormatJson
 from vllm_structured_plugin.integration.frontend.tool_calls.parser import EnforcingParser
 from vllm_structured_plugin.integration.frontend.tool_calls.requests import Request
-from vllm_structured_plugin.marks import Schema
 
 if TYPE_CHECKING:
     from vllm.sampling_params import StructuredOutputsParams

@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from vllm_structured_plugin.json_types import Json, JsonObject
-from vllm_structured_plugin.marks import Schema
+from vllm_structured_plugin.common.json_types import Json, JsonObject
+from vllm_structured_plugin.common.marks import Schema
 
 FormatJson: TypeAlias = dict[str, object]  # a part of a structural tag
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from vllm.tool_parsers.utils import Tool, extract_types_from_schema, find_tool_properties
 
+from vllm_structured_plugin.common.json_types import Json
 from vllm_structured_plugin.integration.compat import patch_points, patching
-from vllm_structured_plugin.json_types import Json
 
 
 def install() -> None:

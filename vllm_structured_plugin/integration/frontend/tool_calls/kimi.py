@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeVar
 
-from vllm_structured_plugin import marks
+from vllm_structured_plugin.common import marks
+from vllm_structured_plugin.common.marks import Schema
 from vllm_structured_plugin.integration.compat import patch_points, patching
 from vllm_structured_plugin.integration.frontend.tool_calls import call_tags
 from vllm_structured_plugin.integration.frontend.tool_calls.call_tags import FormatJson
-from vllm_structured_plugin.marks import Schema
 
 _StockFormat = TypeVar("_StockFormat")  # one of xgrammar's models, which vLLM leaves untyped
 

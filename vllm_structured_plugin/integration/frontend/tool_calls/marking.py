@@ -16,12 +16,12 @@ from vllm.sampling_params import StructuredOutputsParams
 from vllm.tool_parsers.tool_strict_level import ToolStrictLevel
 from vllm.tool_parsers.utils import Tool, get_function_tools
 
-from vllm_structured_plugin import marks
+from vllm_structured_plugin.common import marks
+from vllm_structured_plugin.common.json_types import Json
+from vllm_structured_plugin.common.marks import Schema
 from vllm_structured_plugin.integration.frontend.tool_calls import call_tags, requests
 from vllm_structured_plugin.integration.frontend.tool_calls.call_tags import FormatJson
 from vllm_structured_plugin.integration.frontend.tool_calls.requests import AnyFunctionTool, Request
-from vllm_structured_plugin.json_types import Json
-from vllm_structured_plugin.marks import Schema
 
 
 def marked_tools(

@@ -19,8 +19,9 @@ from vllm.sampling_params import StructuredOutputsParams
 from vllm.tool_parsers.tool_strict_level import ToolStrictLevel
 from vllm.utils.mistral import is_mistral_tokenizer
 
-from vllm_structured_plugin.codegen import tag_syntax, tags
-from vllm_structured_plugin.errors import RefusalError
+from vllm_structured_plugin.common.errors import RefusalError
+from vllm_structured_plugin.common.marks import Schema
+from vllm_structured_plugin.compiler.tags import tag_syntax, tags
 from vllm_structured_plugin.integration.frontend.tool_calls import (
     call_tags,
     formats,
@@ -33,7 +34,6 @@ from vllm_structured_plugin.integration.frontend.tool_calls.call_tags import For
 from vllm_structured_plugin.integration.frontend.tool_calls.requests import Function, Request
 from vllm_structured_plugin.integration.shared.messages import DroppedToken
 from vllm_structured_plugin.integration.shared.params import JSON_SETTINGS
-from vllm_structured_plugin.marks import Schema
 
 if TYPE_CHECKING:
     from vllm.entrypoints.generate.base.protocol import DeltaMessage, FunctionCall

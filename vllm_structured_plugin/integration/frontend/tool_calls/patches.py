@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from vllm.parser.abstract_parser import DelegatingParser, Parser
 
+from vllm_structured_plugin.common.marks import Schema
 from vllm_structured_plugin.integration.compat import (
     features,
     imports,
@@ -23,7 +24,6 @@ from vllm_structured_plugin.integration.frontend.tool_calls.parser import (
     TaggingParser,
 )
 from vllm_structured_plugin.integration.frontend.tool_calls.templates import TemplateParser
-from vllm_structured_plugin.marks import Schema
 
 # The parsers that need more of vLLM than the others, by a part of their modules' names.
 _FEATURES = {

@@ -13,10 +13,10 @@ from openai.types.responses.namespace_tool import ToolFunction
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionToolsParam
 from vllm.tool_parsers.utils import Tool
 
+from vllm_structured_plugin.common.marks import Schema
+from vllm_structured_plugin.compiler.schema.read import argument_types
 from vllm_structured_plugin.integration.frontend.tool_calls import requests
 from vllm_structured_plugin.integration.frontend.tool_calls.requests import Request
-from vllm_structured_plugin.marks import Schema
-from vllm_structured_plugin.schema import argument_types
 
 _Mend = Callable[[Schema], Schema]
 _Flat = TypeVar("_Flat", ToolFunction, ToolSearchTool)

@@ -25,8 +25,8 @@ from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.tool_parsers.utils import Tool, get_function_tools
 
+from vllm_structured_plugin.common.marks import Schema
 from vllm_structured_plugin.integration.frontend.tool_calls.call_tags import FormatJson
-from vllm_structured_plugin.marks import Schema
 
 Request: TypeAlias = ChatCompletionRequest | ResponsesRequest
 AnyFunctionTool: TypeAlias = ChatCompletionToolsParam | FunctionTool

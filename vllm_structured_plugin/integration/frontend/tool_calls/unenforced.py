@@ -8,7 +8,7 @@ from functools import cache
 
 from vllm.sampling_params import StructuredOutputsParams
 
-from vllm_structured_plugin import marks
+from vllm_structured_plugin.common import marks
 from vllm_structured_plugin.integration.frontend.tool_calls import requests
 from vllm_structured_plugin.integration.frontend.tool_calls.requests import Request
 

@@ -1,0 +1,146 @@
+"""The grammar libraries run in other processes, where a mask can be cut off."""
+
+import gc
+import random
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+from harness.text import END, allowed, mask
+from tests.support.constraints import for_llguidance
+from vllm_structured_plugin.common.vocabulary import Vocabulary
+from vllm_structured_plugin.libraries import interface
+from vllm_structured_plugin.libraries.hosted import HostedLibrary
+from vllm_structured_plugin.runtime.library_matcher import LibraryCursor, time_limit
+from vllm_structured_plugin.runtime.table.limits import TOO_COMPLEX
+
+BYTES = Vocabulary.of_bytes()
+BRACKETS = 'start: item*\nitem: "(" item* ")" | "[" /[ab]+/ "]"'
+# After "!1", a mask takes llguidance many seconds, and xgrammar longer with each letter.
+ANY_ORDER = " | ".join(f"/[^!]/ rest::set_bit({bit}) %if bit_clear({bit})" for bit in range(60))
+STALLS = {
+    "llguidance": f'start: "one two" | "!1" rest::0\nrest::_ : "" | {ANY_ORDER}',
+    "xgrammar": 'root ::= "one two" | Token(17) "1" (" "? [a-z]+){1,100}',  # that token is "!"
+}
+
+
+@pytest.mark.parametrize("grammar", STALLS.values(), ids=STALLS)
+def test_a_mask_that_would_stall_ends_only_its_own_request(core, grammar):
+    constraint = {"grammar": grammar}
+    bystander = core.start(constraint, "one")
+    before = core.allowed(bystander)
+    culprit = core.start(constraint)
+    for token in core.encode("!1" + " international" * 20):
+        core.rows(culprit)
+        if not core.commit(culprit, [token]):
+            break
+    assert culprit.structured_output_request.grammar.cursor.failure == TOO_COMPLEX
+    assert core.commit(bystander, core.encode(" two"))
+    assert core.allowed(bystander) == [core.eos]
+    assert core.allowed(core.start(constraint, "one")) == before
+
+
+def cursor_of(request):
+    return request.structured_output_request.grammar.cursor
+
+
+def test_the_samples_of_a_request_are_cut_off_once(core):
+    constraint = {"grammar": STALLS["llguidance"]}
+    bystander = core.start(constraint, "one", request_id="0_other")
+    samples = [core.start(constraint, "!1", request_id=f"{n}_parent") for n in range(4)]
+    template = cursor_of(bystander)._matcher._template
+    generation = template.generation
+    core.batch_rows({request.request_id: request for request in [*samples, bystander]}, {})
+    assert [cursor_of(sample).failure for sample in samples] == [TOO_COMPLEX] * 4
+    assert template.generation == generation + 1
+    assert cursor_of(bystander).failure is None
+
+
+def test_a_long_list_of_names_is_served(core):
+    names = " | ".join(f'"n{number}x"' for number in range(3000))
+    assert core.takes(
+        {"grammar": for_llguidance(f'start: "city: " name\nname: {names}')}, "city: n2999x"
+    )
+
+
+@pytest.fixture(scope="module")
+def local():
+    return interface.create("llguidance", BYTES)
+
+
+@pytest.fixture(scope="module")
+def hosted():
+    return HostedLibrary("llguidance", BYTES, time_limit(10), cache_bytes=0)
+
+
+def new_cursor(template):
+    return LibraryCursor(template.matcher(), BYTES, frozenset({END}))
+
+
+def test_a_hosted_matcher_answers_as_one_in_this_process_does(local, hosted):
+    prepared = local.prepare(BRACKETS, "lark")
+    ours = new_cursor(hosted.load(prepared))
+    judge = new_cursor(local.load(prepared))
+    rng = random.Random(0)
+    for _ in range(1000):
+        action = rng.choice(["fill", "accept", "accept", "accept", "ask", "rollback"])
+        if action == "fill":
+            assert allowed(mask(ours)) == allowed(mask(judge))
+        elif action == "accept":
+            tokens = rng.choices([*b"(()[]ab", END], k=rng.randint(1, 2))
+            assert ours.accept(tokens) == judge.accept(tokens)
+        elif action == "ask":
+            assert ours.is_complete == judge.is_complete
+        else:
+            count = rng.randint(1, 2)
+            ours.rollback(count)
+            judge.rollback(count)
+
+
+def load_with_processes(local, hosted):
+    """A template, and its keeper and runner."""
+    prepared = local.prepare(BRACKETS, "lark")
+    hosted.load(prepared)  # starts the host
+    before = set(psutil.Process().children(recursive=True))
+    template = hosted.load(prepared)
+    mask(new_cursor(template))
+    started = set(psutil.Process().children(recursive=True)) - before
+    (runner,) = (process for process in started if process.parent() in started)
+    return template, runner.parent(), runner
+
+
+def test_a_grammars_processes_end_with_it(local, hosted):
+    template, keeper, runner = load_with_processes(local, hosted)
+    del template
+    gc.collect()
+    assert psutil.wait_procs([keeper, runner], timeout=60)[1] == []
+
+
+def test_a_grammar_whose_process_is_killed_is_loaded_again(local, hosted):
+    template, _, runner = load_with_processes(local, hosted)
+    runner.kill()
+    cursor = new_cursor(template)
+    assert not cursor.accept(b"(")
+    assert "Try again" in cursor.failure
+    for _ in range(6000):
+        if new_cursor(template).accept(b"("):
+            return
+        time.sleep(0.01)
+    pytest.fail("it was not loaded again")
+
+
+def test_a_bystander_may_take_longer_than_the_limit_to_read_its_output_again(local):
+    library = HostedLibrary("llguidance", BYTES, time_limit(2), cache_bytes=0)
+    grammar = STALLS["llguidance"].replace('"one two"', "digit*") + '\ndigit: "0" | "1"'
+    template = library.load(local.prepare(grammar, "lark"))
+    bystander, culprit = new_cursor(template), new_cursor(template)
+    for _ in range(15_000):
+        assert bystander.accept(b"0")
+    assert culprit.accept(b"!1")
+    while not culprit.failure:
+        culprit.fill(np.zeros(BYTES.words, np.int32))
+        culprit.accept(b"a")
+    assert culprit.failure == TOO_COMPLEX
+    assert allowed(mask(bystander)) == [*b"01", END]

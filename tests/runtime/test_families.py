@@ -1,0 +1,51 @@
+"""The samples of one request share the mask table's work limit, and so does a crowded step."""
+
+from harness.text import END, Language
+from vllm_structured_plugin.common.vocabulary import Vocabulary
+from vllm_structured_plugin.runtime.batch.fill import Filler, Step
+from vllm_structured_plugin.runtime.families import Family
+from vllm_structured_plugin.runtime.table.limits import TOO_CROWDED
+from vllm_structured_plugin.runtime.table.table import Table
+from vllm_structured_plugin.runtime.table_matcher import TableCursor
+
+SAMPLES = 40
+
+
+def failures(family):
+    """Of one step, in which each sample's mask costs a little over the work limit."""
+    table = Table(Vocabulary.of_bytes(), 2**24, mask_budget_ms=0.003)
+    programs = [Language("regex", f"a{number}|b-|c_|d!").program for number in range(SAMPLES + 1)]
+    *samples, bystander = (TableCursor(table, program, frozenset({END})) for program in programs)
+    for sample in samples if family else ():
+        sample.join(family)
+    cursors = [*samples, bystander]
+    Filler(table, len(cursors), 0, 2**20).fill(Step(cursors, [()] * len(cursors), {}))
+    assert bystander.failure is None
+    return sum(sample.failure is not None for sample in samples)
+
+
+def test_slow_masks_add_up_within_a_family_and_only_there():
+    assert failures(None) == 0
+    assert SAMPLES - 15 <= failures(Family()) < SAMPLES
+
+
+def ended_in_a_crowd(size, mask_budget_ms):
+    """Over 60 steps, in which each mask is new and costs as much. A bystander's are all known."""
+    table = Table(Vocabulary.of_bytes(), 2**26, mask_budget_ms)
+    programs = [Language("regex", f"{'[ab]' * 60}{number}").program for number in range(size)]
+    programs.append(Language("regex", "a*").program)
+    cursors = [TableCursor(table, program, frozenset({END})) for program in programs]
+    filler = Filler(table, len(cursors), 0, 2**20)
+    for _ in range(60):
+        filler.fill(Step(cursors, [()] * len(cursors), {}))
+        for cursor in cursors:
+            cursor.accept([ord("a")])
+    assert cursors[-1].failure is None
+    return {cursor.failure for cursor in cursors[:-1]}
+
+
+def test_a_crowd_may_not_do_what_one_request_may_not():
+    just_enough = 0.0017
+    assert ended_in_a_crowd(5, just_enough) == {None}
+    assert ended_in_a_crowd(100, just_enough) == {TOO_CROWDED}
+    assert ended_in_a_crowd(400, 5 * just_enough) == {None}

@@ -1,0 +1,1 @@
+"""Emits a tool's arguments in the notations that are not JSON."""

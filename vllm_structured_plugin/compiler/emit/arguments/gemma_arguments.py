@@ -1,0 +1,56 @@
+"""Turns a schema's plan into the program for a value as Gemma writes it.
+
+That is JSON with bare keys, and strings that have no escapes: `{city:<|"|>Oslo<|"|>,days:[1]}`.
+"""
+
+from __future__ import annotations
+
+import json
+from dataclasses import replace
+
+from vllm_structured_plugin.common.constraint import JsonStyle
+from vllm_structured_plugin.compiler.emit.arguments import bare_text
+from vllm_structured_plugin.compiler.emit.json_value import Writer, Written
+from vllm_structured_plugin.compiler.schema.plan.forms import Plan
+from vllm_structured_plugin.compiler.schema.terms import String
+from vllm_structured_plugin.program import entries
+from vllm_structured_plugin.program import instructions as op
+from vllm_structured_plugin.program.instructions import Address
+
+_QUOTE = '<|"|>'
+_GAP = r"[ \t\n]*"  # the parser takes a carriage return for the start of a value
+_KEY = r'[^\[\]{}\s,:<>"]+'  # what the parser reads back unchanged
+
+
+def for_plan(plan: Plan, style: JsonStyle) -> Written:
+    style = replace(style, whitespace_pattern=style.whitespace_pattern or _GAP)
+    writer = _GemmaWriter(plan, style, (_QUOTE,))
+    return writer.finish(writer.value(plan.root, writer.asm.done))
+
+
+class _GemmaWriter(Writer):
+    item_notation = entries.GEMMA
+    key_notation = entries.BARE_KEY
+
+    def string(self, shape: String) -> Address:
+        asm = self.asm
+        if shape == String():
+            text = bare_text.without(self.avoided)
+        elif large := bare_text.of_large_pattern(shape, self.avoided):
+            text = large
+        else:
+            text = bare_text.matching(self.writable_strings(shape), bare_text.ANY_TEXT)
+        return self.quote(asm.call(asm.link(text), self.quote(asm.done)))
+
+    def unnamed_key(self, shape: String) -> Address:
+        return self.asm.link(bare_text.matching(self.writable_keys(shape), _KEY))
+
+    def named_key(self, name: str, then: Address) -> Address:
+        return self.syntax(name.encode(), then)
+
+    def quote(self, then: Address) -> Address:
+        return self.asm.literal(op.MARKUP, _QUOTE.encode(), then)
+
+    def contents(self, literal: str) -> bytes:
+        text: str = json.loads(literal)
+        return text.encode()

@@ -1,0 +1,110 @@
+"""Turns a GBNF grammar into a program: each rule becomes a rule, and each reference a call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from vllm_structured_plugin.common.meter import spend
+from vllm_structured_plugin.compiler.emit import regular
+from vllm_structured_plugin.compiler.grammar import (
+    gbnf_syntax,
+    left_recursion,
+    operator_loops,
+    rule_analysis,
+)
+from vllm_structured_plugin.compiler.grammar.rules import (
+    Characters,
+    Embedded,
+    Expression,
+    Items,
+    Reference,
+    Repeat,
+    Rules,
+)
+from vllm_structured_plugin.program import instructions as op
+from vllm_structured_plugin.program.assembler import Assembler
+from vllm_structured_plugin.program.instructions import Address
+from vllm_structured_plugin.program.program import Program
+
+_ITEMS_PER_UNIT = 8  # to copy an item is less work than to write an instruction
+_LONG_RUN = 100  # characters, more than a token has: so most counts of such a run can share a mask
+
+
+def is_supported(grammar: str) -> bool:
+    """Whether it is about text alone. If not, it goes to xgrammar."""
+    return not gbnf_syntax.needs_xgrammar(grammar)
+
+
+def for_grammar(grammar: str) -> Program:
+    asm = Assembler()
+    return asm.finish(write(asm, gbnf_syntax.parse(grammar)))
+
+
+def write(asm: Assembler, rules: Rules) -> Address:
+    """Returns the rule for "root"."""
+    rules = rule_analysis.pruned(rules)
+    rules = operator_loops.as_loops(rules)
+    rules = left_recursion.without_left_recursion(rules)
+    return _Writer(asm, rules).root()
+
+
+def _role(literal: bytes) -> int:
+    """Single characters must not add up to a special token that the grammar never names."""
+    return op.MARKUP if len(literal) > 1 else op.VALUE
+
+
+class _Writer:
+    def __init__(self, asm: Assembler, rules: Rules) -> None:
+        self._rules = rules
+        self._asm = asm
+        self._labels = {name: self._asm.label() for name in rules}
+
+    def root(self) -> Address:
+        asm = self._asm
+        for name, body in self._rules.items():
+            asm.bind(self._labels[name], self._write(body, asm.done))
+        return self._labels["root"]
+
+    def _write(self, expression: Expression, then: Address) -> Address:
+        asm = self._asm
+        match expression:
+            case bytes():
+                return asm.literal(_role(expression), expression, then)
+            case Characters(chars):
+                return regular.characters(asm, [(chars, then)], op.VALUE, in_json=False)
+            case Embedded(rule):
+                return asm.call(rule, then)
+            case Reference(name):
+                return asm.call(self._labels[name], then)
+            case Repeat(Characters(chars), least, int(most)) if most > _LONG_RUN:
+                run = regular.for_run(chars, least, most, in_json=False, before_plain=False)
+                return asm.call(asm.link(run), then)
+            case Repeat(body, least, most):
+                return asm.repeat(partial(self._write, body), least, most, then)
+        return self._any_of(expression.options, then)
+
+    def _any_of(self, options: Sequence[Items], then: Address) -> Address:
+        """What several options start with is read once, and literals as a trie.
+
+        So a thousand names are one thread, and so is `term "+" sum | term`.
+        """
+        asm = self._asm
+        if len(options) == 1:
+            for item in reversed(options[0]):
+                then = self._write(item, then)
+            return then
+        by_first: dict[Expression, list[Items]] = {}
+        for items in dict.fromkeys(options):
+            by_first.setdefault(items[0] if items else b"", []).append(items[1:])
+        entries = []
+        tries: dict[int, dict[bytes, Address]] = {}  # by role
+        for first, rests in by_first.items():
+            spend(sum(map(len, rests)) // _ITEMS_PER_UNIT)
+            after_first = self._any_of(rests, then)
+            if isinstance(first, bytes):
+                tries.setdefault(_role(first), {})[first] = after_first
+            else:
+                entries.append(self._write(first, after_first))
+        entries += (asm.trie(role, targets) for role, targets in tries.items())
+        return asm.fork(entries)

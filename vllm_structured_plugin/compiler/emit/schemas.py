@@ -1,0 +1,204 @@
+"""Turns the JSON Schemas of one constraint into rules of one program.
+
+`schema.planner` makes a plan of each, and one of `styles` writes that. The result
+is cached, since the same tool appears in many different lists of tools.
+
+A tool that is not strict may be "forgiven": what cannot be enforced of its schema is dropped, and
+is no reason to refuse the request.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
+
+from vllm_structured_plugin.common import marks
+from vllm_structured_plugin.common.compile_limits import Limits
+from vllm_structured_plugin.common.constraint import Change, JsonStyle
+from vllm_structured_plugin.common.errors import Problem, RefusalError
+from vllm_structured_plugin.common.json_types import Json
+from vllm_structured_plugin.common.meter import metered, spend
+from vllm_structured_plugin.compiler.emit import json_value
+from vllm_structured_plugin.compiler.emit.arguments import styles
+from vllm_structured_plugin.compiler.schema import planner
+from vllm_structured_plugin.compiler.schema.plan.forms import Plan
+from vllm_structured_plugin.compiler.schema.terms import Term
+from vllm_structured_plugin.program.assembler import Assembler
+from vllm_structured_plugin.program.cache import ProgramCache
+from vllm_structured_plugin.program.instructions import Address
+from vllm_structured_plugin.program.program import Program
+
+_Result = TypeVar("_Result")
+
+ANY_ARGUMENTS = {"type": "object"}  # what is left of a forgiven tool that cannot be compiled
+_HURRIED_SHARE = 20  # of the default limit, a twentieth takes well under a second
+_CACHE_BYTES = 2**26  # some 30,000 tools of eight arguments
+_ENTRY_BYTES = 512  # an allowance for the objects of an entry, its program aside
+_UNREADABLE = Problem("invalid", "is nested too deeply, or holds half of a surrogate pair.", "")
+
+
+class Linked(NamedTuple):
+    program: Program
+    dropped: tuple[Problem, ...]
+    changes: frozenset[Change]
+    cautions: tuple[Problem, ...]
+
+
+class _Compiled(NamedTuple):
+    program: Program
+    changes: frozenset[Change]
+    dropped: tuple[Problem, ...]
+    cautions: tuple[Problem, ...]
+
+
+_cache: ProgramCache[_Compiled] = ProgramCache(_CACHE_BYTES)
+
+
+class Linker:
+    """Gathers the schemas of one constraint into one program."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.asm = Assembler()
+        self._limits = limits
+        self._changes: set[Change] = set()
+        self._dropped: list[Problem] = []
+        self._cautions: list[Problem] = []
+        self._refused: list[Problem] = []
+        self._counted: set[Program] = set()
+
+    def rule(
+        self,
+        schema: Json,
+        style: JsonStyle,
+        notation: str = "json",
+        locate: Callable[[Problem], Problem] = lambda problem: problem,
+    ) -> Address:
+        """`notation` is one of `styles`. `locate` places a problem in the request."""
+        try:
+            compiled = _compile(schema, style, self._limits, notation)
+        except RefusalError as error:  # go on, so that one refusal names every tool at fault
+            self._refused += map(locate, error.problems)
+            return self.asm.done
+        self._dropped += map(locate, compiled.dropped)
+        self._cautions += map(locate, compiled.cautions)
+        self._changes |= compiled.changes
+        self._count(compiled.program)
+        return self.asm.link(compiled.program)
+
+    def finish(self, entry: Address) -> Linked:
+        """Raises RefusalError if any of the schemas was refused."""
+        if self._refused:
+            raise RefusalError(*once_each(self._refused))
+        return Linked(
+            self.asm.finish(entry),
+            dropped=once_each(self._dropped),
+            changes=frozenset(self._changes),
+            cautions=once_each(self._cautions),
+        )
+
+    def _count(self, program: Program) -> None:
+        """Each schema has a meter of its own. The constraint's bounds the code of them all."""
+        if program not in self._counted:
+            self._counted.add(program)
+            spend(program.length)
+            for rule in program.imports:
+                self._count(rule)
+
+
+def for_schema(schema: Json, style: JsonStyle, limits: Limits) -> Linked:
+    compiled = _compile(schema, style, limits, "json")
+    spend(sum(rule.length for rule in compiled.program.with_imports()))
+    dropped = once_each(compiled.dropped)
+    return Linked(compiled.program, dropped, compiled.changes, once_each(compiled.cautions))
+
+
+def plan_for(schema: Json, style: JsonStyle, limits: Limits) -> Plan:
+    """For a schema that a grammar library will enforce."""
+    return _with_plan(schema, style_for(schema, style), limits, use=lambda plan: plan)
+
+
+def style_for(schema: Json, style: JsonStyle) -> JsonStyle:
+    """The constraint's style, with what follows from the schema's being a tool's."""
+    tool = marks.tool_of(schema)
+    if tool is None:
+        return style
+    return replace(style, is_arguments=True, is_forgiven=style.forgives_tools and not tool.strict)
+
+
+def named(schema: Json, problems: Iterable[Problem]) -> tuple[Problem, ...]:
+    """The problems of a schema, with its tool's name if it has one."""
+    tool = marks.tool_of(schema)
+    if tool is None:
+        return tuple(problems)
+    return tuple(replace(problem, tool=tool.name) for problem in problems)
+
+
+def once_each(problems: Iterable[Problem]) -> tuple[Problem, ...]:
+    """A constraint may hold the same tool several times, and each problem is told once."""
+    return tuple(dict.fromkeys(problems))
+
+
+def _compile(schema: Json, style: JsonStyle, limits: Limits, notation: str) -> _Compiled:
+    key = hashlib.sha256(repr((json.dumps(schema), style, limits, notation)).encode()).digest()
+    compiled = _cache.get(key)
+    if compiled is None:
+        compiled = _compile_anew(schema, style, limits, notation)
+        other_bytes = _ENTRY_BYTES + len(str(compiled.dropped + compiled.cautions))
+        _cache.put(key, compiled, compiled.program, other_bytes)
+    return compiled
+
+
+def _compile_anew(schema: Json, style: JsonStyle, limits: Limits, notation: str) -> _Compiled:
+    style = style_for(schema, style)
+    if style.is_hurried and style.is_forgiven:
+        limits = replace(limits, max_expanded_size=limits.max_expanded_size // _HURRIED_SHARE)
+
+    def write(plan: Plan) -> _Compiled:
+        with metered(limits.max_expanded_size):
+            written = styles.for_plan(plan, style, notation)
+        return _Compiled(
+            written.program,
+            written.changes,
+            dropped=plan.dropped,
+            cautions=named(schema, plan.cautions),
+        )
+
+    return _with_plan(schema, style, limits, use=write)
+
+
+def _with_plan(
+    schema: Json, style: JsonStyle, limits: Limits, use: Callable[[Plan], _Result]
+) -> _Result:
+    """Plan the schema and use the plan. If either fails, a forgiven tool takes any object."""
+
+    def use_as_given(plan: Plan) -> _Result:
+        if marks.tool_of(schema):
+            plan = _objects_only(plan)
+        return use(replace(plan, dropped=named(schema, plan.dropped)))
+
+    try:
+        return planner.plan(schema, style, limits, use_as_given)
+    except RefusalError as error:
+        if not style.is_forgiven:
+            raise RefusalError(*named(schema, error.problems)) from None
+        problems = error.problems
+    except (RecursionError, UnicodeEncodeError):
+        if not style.is_forgiven:
+            raise
+        problems = (_UNREADABLE,)
+    dropped = named(schema, problems)
+    return planner.plan(
+        ANY_ARGUMENTS, style, limits, lambda plan: use(replace(plan, dropped=dropped))
+    )
+
+
+def _objects_only(plan: Plan) -> Plan:
+    """A call's arguments are an object, even if its schema would take other values too."""
+    objects = json_value.root_objects(plan)
+    if not objects:
+        return plan
+    root = Term()  # a term of its own, since a value within may refer to the old root
+    return replace(plan, root=root, forms={**plan.forms, root: [*objects]})

@@ -1,0 +1,203 @@
+"""Writes an object's members with each required one there and none twice, in one of two orders.
+
+In `KeyOrder.ANY` each member may come at any time. In `KeyOrder.OPTIONAL_LATE` it may come once
+the required members that are declared before it have.
+
+The register has a bit for each named member that could come twice. The address says how many
+required members have come, and how many others as far as `fewest` or `most` needs to know.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from vllm_structured_plugin.common.constraint import KeyOrder
+from vllm_structured_plugin.compiler.emit.notation import ObjectNotation
+from vllm_structured_plugin.compiler.schema.plan.forms import Extra, ObjectForm
+from vllm_structured_plugin.program.assembler import LOOSE, Assembler
+from vllm_structured_plugin.program.instructions import REGISTER_BITS, Address
+
+_MOST_CLAIMS = 40_000  # in one object's code, which has one for each member at each count
+
+
+class _Count(NamedTuple):
+    """Of the members that have come."""
+
+    required: int
+    others: int
+
+
+class _Optional(NamedTuple):
+    rule: Address
+    turn: int  # how many required members must come before it
+
+
+def is_possible(form: ObjectForm, notation: ObjectNotation, order: KeyOrder) -> bool:
+    required = _required_count(form)
+    choices = len(form.members) if order is KeyOrder.ANY else len(form.members) - required + 1
+    if (required + 1) * (_highest_count(form) + 1) * choices > _MOST_CLAIMS:
+        return False
+    if not _lacks_bits(form, order):
+        return True
+    if (order is KeyOrder.ANY and required > REGISTER_BITS) or form.fewest > required + 1:
+        return False
+    # A mask can see that the names are used up only if nothing but a key must follow a separator.
+    return notation.starts_with_key or form.is_loose
+
+
+def write(asm: Assembler, form: ObjectForm, notation: ObjectNotation, order: KeyOrder) -> Address:
+    """All that follows the object's opening."""
+    return _Writer(asm, form, notation, order).write()
+
+
+def _lacks_bits(form: ObjectForm, order: KeyOrder) -> bool:
+    without_bit = 0 if order is KeyOrder.ANY else len(form.required)
+    return len(form.members) + bool(form.last) - without_bit > REGISTER_BITS
+
+
+def _required_count(form: ObjectForm) -> int:
+    return len(form.required) + bool(form.last)
+
+
+def _highest_count(form: ObjectForm) -> int:
+    """Of the members that are not required."""
+    if _is_limited(form):
+        assert form.most is not None
+        return form.most - _required_count(form)
+    return max(form.fewest - _required_count(form), 0)
+
+
+def _is_limited(form: ObjectForm) -> bool:
+    if form.most is None:
+        return False
+    return bool(form.extras) or form.most < len(form.members) + bool(form.last)
+
+
+class _Writer:
+    """An optional name has a bit of the register, or else it is an entry, as an unnamed key is.
+
+    An entry is exact until the object could close. From then on it is loose, if the form is.
+    """
+
+    def __init__(
+        self, asm: Assembler, form: ObjectForm, notation: ObjectNotation, order: KeyOrder
+    ) -> None:
+        self._asm = asm
+        self._form = form
+        self._notation = notation
+        self._is_any_order = order is KeyOrder.ANY
+        self._required_count = _required_count(form)
+        self._fewest_others = form.fewest - self._required_count
+        # A bit would make the model write another of a map's keys in place of a repeat.
+        drops_names = form.is_map and form.is_loose and self._fewest_others <= 1
+        names_are_entries = drops_names or _lacks_bits(form, order)
+
+        self._required = [self._unnamed(form.last, form.reserve)] if form.last else []
+        self._with_bit: list[_Optional] = []
+        self._exact: list[_Optional] = []
+        self._loose: list[Address] = []
+        turn = 0 if self._is_any_order else self._required_count
+        if form.extras and form.is_loose:
+            self._loose.append(self._unnamed(form.extras, LOOSE))
+        self._exact_extra = _Optional(asm.fail, turn)
+        if self._can_be_exact(turn):
+            self._exact_extra = _Optional(self._unnamed(form.extras, reserve=0), turn)
+        self._owed_extra = _Optional(asm.fail, turn)
+        if self._fewest_others > 0:
+            self._owed_extra = _Optional(self._unnamed(form.extras, form.reserve), turn)
+
+        for name, value, is_required in reversed(form.members):
+            if is_required:
+                self._required.append(notation.member(name, value, asm.done))
+                turn = max(turn - 1, 0)
+            elif not names_are_entries:
+                self._with_bit.append(_Optional(notation.member(name, value, asm.done), turn))
+            else:
+                if form.is_loose:
+                    self._loose.append(notation.member(name, value, asm.done, LOOSE))
+                if self._can_be_exact(turn):
+                    self._exact.append(_Optional(notation.member(name, value, asm.done, 0), turn))
+
+        self._has_exact_entries = bool(self._exact or form.last) or (
+            self._exact_extra.rule != asm.fail
+        )
+        self._is_scope = self._has_exact_entries or bool(self._loose)
+        self._close = asm.done if self._is_scope else notation.close()
+        self._after_member = {
+            _Count(required, others): asm.label()
+            for required in range(self._required_count + 1)
+            for others in range(_highest_count(form) + 1)
+        }
+
+    def write(self) -> Address:
+        asm = self._asm
+        for count, label in self._after_member.items():
+            member = self._next_member(count)
+            close = self._close if self._may_close(count) else asm.fail
+            if count == (0, 0):
+                start = self._notation.gap(asm.fork((close, member)))
+            asm.bind(label, self._notation.gap(asm.fork((close, self._separated(count, member)))))
+        if not self._is_scope:
+            return start
+        return asm.scope(start, self._notation.close(), is_loose=not self._has_exact_entries)
+
+    def _can_be_exact(self, turn: int) -> bool:
+        """Whether an entry with that turn can come before it would be loose."""
+        return not self._form.is_loose or turn < self._required_count or self._fewest_others > 0
+
+    def _may_close(self, count: _Count) -> bool:
+        return count.required == self._required_count and count.others >= self._fewest_others
+
+    def _separated(self, count: _Count, member: Address) -> Address:
+        if member == self._asm.fail:
+            return member
+        if self._loose and self._may_close(count):
+            return self._notation.marked_separator(member)
+        another = self._notation.separator(member)
+        if self._exact or self._form.extras or count.required < self._required_count:
+            return another
+        # A separator would be a dead end after the last member.
+        return self._asm.if_fewer_claimed(self._required_bits + len(self._with_bit), another)
+
+    @property
+    def _required_bits(self) -> int:
+        return self._required_count if self._is_any_order else 0
+
+    def _next_member(self, count: _Count) -> Address:
+        options = []
+        if count.required < self._required_count:
+            options.append(self._required_member(count))
+        one_more = _Count(count.required, count.others + 1)
+        if one_more in self._after_member:
+            options.append(self._other_member(count, self._after_member[one_more]))
+        elif not _is_limited(self._form):
+            options.append(self._other_member(count, self._after_member[count]))
+        return self._asm.fork(options)
+
+    def _required_member(self, count: _Count) -> Address:
+        asm = self._asm
+        then = self._after_member[_Count(count.required + 1, count.others)]
+        if not self._is_any_order:
+            return asm.call(self._required[-1 - count.required], then)
+        claims = [asm.claim(bit, asm.call(rule, then)) for bit, rule in enumerate(self._required)]
+        return asm.fork(claims, may_run_out=True)
+
+    def _other_member(self, count: _Count, then: Address) -> Address:
+        asm = self._asm
+        is_owed = count.others < self._fewest_others
+        claims = [
+            asm.claim(bit, asm.call(rule, then))
+            for bit, (rule, turn) in enumerate(self._with_bit, self._required_bits)
+            if turn <= count.required
+        ]
+        if self._loose and self._may_close(count):
+            entry = asm.fork(self._loose)
+        else:
+            exact = (self._owed_extra if is_owed else self._exact_extra, *self._exact)
+            entry = asm.fork([rule for rule, turn in exact if turn <= count.required])
+        in_scope = asm.fail if entry == asm.fail else asm.call(entry, then)
+        return asm.fork((asm.fork(claims, may_run_out=True), in_scope))
+
+    def _unnamed(self, extras: tuple[Extra, ...], reserve: int) -> Address:
+        done = self._asm.done
+        return self._asm.fork([self._notation.member(*extra, done, reserve) for extra in extras])

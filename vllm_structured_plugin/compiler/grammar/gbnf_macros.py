@@ -1,0 +1,129 @@
+"""Expands xgrammar's macros for text into plain GBNF rules."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple, TypeAlias
+
+from vllm_structured_plugin.compiler.emit import free_text
+from vllm_structured_plugin.compiler.grammar.rules import (
+    Characters,
+    Expression,
+    Group,
+    Items,
+    Reference,
+    add_rule,
+)
+from vllm_structured_plugin.compiler.regex import automata, charset, regex, wide_escapes
+from vllm_structured_plugin.compiler.regex.dialect import Dialect
+
+Value: TypeAlias = "str | bool | Reference | tuple[Value, ...]"
+
+# How each is called, for a refusal.
+USAGE = {
+    "Regex": 'Regex("pattern", flags="is", json_string=false)',
+    "Substring": 'Substring("chunk", ...)',
+    "TagDispatch": 'TagDispatch(("trigger", rule), ..., excludes=(...), loop_after_dispatch=true)',
+}
+_UNESCAPED_IN_JSON = charset.subtract(((0x20, charset.LAST),), charset.of('"\\'))
+
+
+class Macro(NamedTuple):
+    name: str
+    arguments: list[Value]
+    named: dict[str, Value]
+
+
+def expand(macro: Macro, rules: dict[str, Expression]) -> Expression | None:
+    """Adds to the rules. None if the macro does not take such arguments."""
+    match macro.name:
+        case "Regex":
+            return _regex(macro, rules)
+        case "Substring":
+            return _substring(macro, rules)
+    return _tag_dispatch(macro, rules)
+
+
+def _regex(macro: Macro, rules: dict[str, Expression]) -> Expression | None:
+    defaults: dict[str, Value] = {"flags": "s", "json_string": False}
+    match macro.arguments, defaults | macro.named:
+        case [str(pattern)], {"flags": str(flags), "json_string": bool(in_json), **others} if (
+            not others and set(flags) <= set("isu")
+        ):
+            # To xgrammar \w and \s are ASCII, with "u" too.
+            with_flags = f"(?a{flags.replace('u', '')}){wide_escapes.mended(pattern)}"
+        case _:
+            return None
+    graph = regex.automaton(with_flags, Dialect.PYTHON, whole=True)
+    nodes = [add_rule(rules) for _ in graph.edges]
+    for node, edges, accepts in zip(nodes, graph.edges, graph.accepting, strict=True):
+        options: list[Items] = [()] if accepts else []
+        for chars, target in edges:
+            allowed = charset.intersect(chars, _UNESCAPED_IN_JSON) if in_json else chars
+            options.append((Characters(allowed), nodes[target]))
+        rules[node.name] = Group(tuple(options))
+    return nodes[0]
+
+
+def _substring(macro: Macro, rules: dict[str, Expression]) -> Expression | None:
+    """Any run of chunks that stand together, or none."""
+    if macro.named:
+        return None
+    starts: list[Items] = []
+    rest: Items = ()
+    for chunk in reversed(macro.arguments):
+        if not isinstance(chunk, str):
+            return None
+        starts.append((chunk.encode(), *rest))
+        rest = (add_rule(rules, Group(((), starts[-1]))),)
+    return Group(((), *starts))
+
+
+def _tag_dispatch(macro: Macro, rules: dict[str, Expression]) -> Expression | None:
+    defaults: dict[str, Value] = {"excludes": (), "loop_after_dispatch": True}
+    match defaults | macro.named:
+        case {"excludes": tuple(given), "loop_after_dispatch": bool(loops), **others} if not others:
+            excludes = [text for text in given if isinstance(text, str) and text]
+        case _:
+            return None
+    if len(excludes) < len(given):
+        return None
+    triggers: dict[str, list[Reference]] = {}
+    for argument in macro.arguments:
+        match argument:
+            case (str(trigger), Reference() as rule) if trigger:
+                triggers.setdefault(trigger, []).append(rule)
+            case _:
+                return None
+    return _free_text(triggers, excludes, rules, loops=loops)
+
+
+def _free_text(
+    triggers: dict[str, list[Reference]],
+    excludes: list[str],
+    rules: dict[str, Expression],
+    *,
+    loops: bool,
+) -> Expression:
+    """A rule for each node of the automaton that `free_text` would write."""
+    nodes = free_text.aho_corasick([*triggers, *excludes])
+    root = nodes[0]
+    names = {node: add_rule(rules) for node in nodes}
+    again: Items = (names[root],) if loops else ()
+
+    def options(node: free_text.Node[str]) -> Iterator[Items]:
+        if node.matches:
+            for text in node.matches:
+                yield from ((rule, *again) for rule in triggers.get("".join(text), ()))
+            return
+        yield ()
+        for chars, target in automata.grouped(free_text.edges(node, root)):
+            yield Characters(chars), names[target]
+        if node is root:  # only a literal may be spelled by a special token
+            for trigger in triggers:
+                if end := free_text.after(root, trigger):
+                    yield trigger.encode(), names[end]
+
+    for node, name in names.items():
+        rules[name.name] = Group(tuple(options(node)))
+    return names[root]

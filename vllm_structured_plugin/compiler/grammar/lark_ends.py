@@ -1,0 +1,70 @@
+"""Finds the rules of a Lark grammar that can never end, which llguidance would run for ever.
+
+The rules are respelled as GBNF, with one stand-in for every terminal, and `gbnf_rules` judges that.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container
+
+from vllm_structured_plugin.common.errors import RefusalError, refusal
+from vllm_structured_plugin.compiler.grammar import gbnf_syntax, lark_lexer, rule_analysis
+from vllm_structured_plugin.compiler.grammar.lark_lexer import Kind, Lexeme
+
+_IGNORED = (Kind.BLANK, Kind.COMMENT, Kind.ALIAS, Kind.RANGE)
+_NOT_UNDERSTOOD = (Kind.EMBEDDING, Kind.TILDE_REPEAT, Kind.UNKNOWN)
+_OPTIONAL_IN_GBNF = {"[": "(", "]": ")?"}
+_ANY_TERMINAL = '"x"'
+_PREFIX = "_"  # for the name of each rule, so that none is called "root"
+_MOST_NAMED = 10  # rules in a refusal
+
+
+def check(grammar: str) -> None:
+    """Raises RefusalError. A grammar that uses more of Lark than is understood here passes."""
+    lexemes = _lexemes_of_rules(grammar)
+    if lexemes is None:
+        return
+    defined = {lark_lexer.read_head(lexeme).name for lexeme in lexemes if lexeme.kind is Kind.HEAD}
+    parts = [f"root ::= {_PREFIX}start", *(_in_gbnf(lexeme, defined) for lexeme in lexemes)]
+    try:
+        rules = gbnf_syntax.parse(" ".join(parts))
+    except RefusalError:
+        return  # llguidance will say what is wrong with it
+    endless = [
+        name.removeprefix(_PREFIX) for name in rule_analysis.endless(rules) if name != "root"
+    ]
+    if endless:
+        names = ", ".join(endless[:_MOST_NAMED])
+        raise refusal("unsatisfiable", f"has rules that can never end: {names}.")
+
+
+def _lexemes_of_rules(grammar: str) -> list[Lexeme] | None:
+    """Without the lines of directives. None if one of the others is not understood."""
+    kept = []
+    in_directive = False
+    for lexeme in lark_lexer.lexemes(grammar):
+        if lexeme.kind is Kind.DIRECTIVE:
+            in_directive = True
+        elif lexeme.kind is Kind.LINE_END:
+            in_directive = False
+        elif not in_directive and lexeme.kind not in _IGNORED:
+            if not _is_understood(lexeme):
+                return None
+            kept.append(lexeme)
+    return kept
+
+
+def _is_understood(lexeme: Lexeme) -> bool:
+    if lexeme.kind is Kind.HEAD:
+        return not lark_lexer.read_head(lexeme).has_priority
+    return lexeme.kind not in _NOT_UNDERSTOOD
+
+
+def _in_gbnf(lexeme: Lexeme, defined: Container[str]) -> str:
+    if lexeme.kind is Kind.HEAD:
+        return f"{_PREFIX}{lark_lexer.read_head(lexeme).name} ::="
+    if lexeme.kind is Kind.OPERATOR:
+        return _OPTIONAL_IN_GBNF.get(lexeme.text, lexeme.text)
+    if lexeme.text in defined:
+        return _PREFIX + lexeme.text
+    return _ANY_TERMINAL  # an imported name is one too

@@ -1,0 +1,96 @@
+"""Turns Lark's strings, ranges and regexes into trees, and lists its common terminals."""
+
+from __future__ import annotations
+
+import re
+
+from vllm_structured_plugin.common.errors import refusal
+from vllm_structured_plugin.compiler.grammar.rules import Characters, Expression, Group, Repeat
+from vllm_structured_plugin.compiler.regex import charset, expressions, syntax, wide_escapes
+from vllm_structured_plugin.compiler.regex.dialect import Dialect
+
+_EXPONENT = "[eE][+-]?[0-9]+"
+_DECIMAL = r"(?:[0-9]+\.[0-9]*|\.[0-9]+)"
+_FLOAT = f"(?:[0-9]+{_EXPONENT}|{_DECIMAL}(?:{_EXPONENT})?)"
+_NUMBER = f"(?:{_FLOAT}|[0-9]+)"
+
+# What `%import common.NAME` gives. Lark's own file relies on its regexes' stopping at the first
+# match, so these say outright what ends a string or a comment.
+COMMON = {
+    "DIGIT": "[0-9]",
+    "HEXDIGIT": "[0-9a-fA-F]",
+    "INT": "[0-9]+",
+    "SIGNED_INT": "[+-]?[0-9]+",
+    "DECIMAL": _DECIMAL,
+    "_EXP": _EXPONENT,
+    "FLOAT": _FLOAT,
+    "SIGNED_FLOAT": f"[+-]?{_FLOAT}",
+    "NUMBER": _NUMBER,
+    "SIGNED_NUMBER": f"[+-]?{_NUMBER}",
+    "ESCAPED_STRING": r'"(?:[^"\\\n]|\\.)*"',
+    "LCASE_LETTER": "[a-z]",
+    "UCASE_LETTER": "[A-Z]",
+    "LETTER": "[a-zA-Z]",
+    "WORD": "[a-zA-Z]+",
+    "CNAME": "[a-zA-Z_][a-zA-Z0-9_]*",
+    "WS_INLINE": r"[ \t]+",
+    "WS": r"[ \t\f\r\n]+",
+    "CR": r"\r",
+    "LF": r"\n",
+    "NEWLINE": r"(?:\r?\n)+",
+    "SH_COMMENT": "#.*",
+    "CPP_COMMENT": "//.*",
+    "C_COMMENT": r"/\*(?:[^*]|\*+[^*/])*\*+/",
+    "SQL_COMMENT": "--.*",
+}
+
+_ESCAPE = re.compile(r"\\(?:(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U000[0-9a-fA-F]{5})|(.))")
+_ESCAPED = dict(zip("bfnrt\\/\"'", "\b\f\n\r\t\\/\"'", strict=True))
+_FLAGS = "imsxu"
+
+
+def text_of(quoted: str) -> str:
+    """As in Lark, an unknown escape keeps its backslash."""
+
+    def unescaped(escape: re.Match[str]) -> str:
+        return chr(int(escape[1][1:], 16)) if escape[1] else _ESCAPED.get(escape[2], escape[0])
+
+    text = _ESCAPE.sub(unescaped, quoted[1:-1])
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")  # joins pairs
+
+
+def of_string(quoted: str) -> Expression:
+    if quoted.endswith("i"):
+        return of_regex(re.escape(text_of(quoted.removesuffix("i"))), flags="i")
+    return text_of(quoted).encode()
+
+
+def of_range(first: str, last: str) -> Expression:
+    low = text_of(first)
+    high = text_of(last)
+    if len(low) != 1 or len(high) != 1 or low > high:
+        raise refusal("invalid", "a range must run upwards, from one character to another")
+    return Characters(charset.intersect(((ord(low), ord(high)),), charset.ANY))
+
+
+def of_regex(pattern: str, flags: str = "") -> Expression:
+    if not set(flags) <= set(_FLAGS):
+        raise refusal("invalid", f"a regex takes only the flags {', '.join(_FLAGS)}")
+    if flags:
+        pattern = f"(?{flags}){pattern}"
+    regex = syntax.parse(wide_escapes.mended(pattern))
+    expression = expressions.of_regex(regex, Dialect.PYTHON, whole=True, but=())
+    if expression is None:
+        raise refusal("invalid", "a regex must match some text, and have no look-around and no \\b")
+    return _in_tree(expression)
+
+
+def _in_tree(expression: expressions.Expression) -> Expression:
+    match expression:
+        case expressions.Character(chars):
+            return Characters(chars)
+        case expressions.Sequence(parts):
+            return Group((tuple(map(_in_tree, parts)),))
+        case expressions.Choice(options):
+            return Group(tuple((_in_tree(option),) for option in options))
+    return Repeat(_in_tree(expression.body), expression.least, expression.most)

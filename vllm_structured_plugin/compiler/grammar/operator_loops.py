@@ -1,0 +1,91 @@
+"""Turns the usual ways to write expressions in GBNF into loops.
+
+    sum    ::= number | binary | "-" sum | sum "!"
+    binary ::= sum "+" sum
+
+A text with many operators has many parses here, and would take a thread for each. These rules have
+the same texts, and one parse for each:
+
+    sum     ::= operand ("!" | "+" operand)*
+    operand ::= "-"* number
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+
+from vllm_structured_plugin.compiler.grammar.rules import (
+    Expression,
+    Group,
+    Items,
+    Reference,
+    Repeat,
+    Rules,
+    add_rule,
+    references,
+)
+
+
+def as_loops(given: Rules) -> Rules:
+    """Both the given rules and the new ones have no dead ends."""
+    uses = Counter(name for body in given.values() for name in references(body))
+    uses["root"] += 1
+    rules = dict(given)
+    pending = ["root"]
+    reached = {"root"}
+    while pending:
+        name = pending.pop()
+        options = _options(given[name], given, uses)
+        rules[name] = _looped(Reference(name), options, rules)
+        for called in references(Group(options)):
+            if called not in reached:
+                reached.add(called)
+                pending.append(called)
+    unreached = given.keys() - reached
+    return {name: body for name, body in rules.items() if name not in unreached}
+
+
+def _options(body: Expression, rules: Rules, uses: Mapping[str, int]) -> tuple[Items, ...]:
+    """An option that is just a group, or the one use of a rule, is replaced by its own options."""
+    found = []
+    pending: list[Items] = [(body,)]
+    while pending:
+        items = tuple(item for item in pending.pop() if item != b"")
+        match items:
+            case (Group(options),):
+                pending += reversed(options)
+            case (Reference(name),) if uses[name] == 1:
+                pending.append((rules[name],))
+            case _:
+                found.append(items)
+    return tuple(found)
+
+
+def _looped(itself: Reference, options: tuple[Items, ...], rules: dict[str, Expression]) -> Group:
+    """Adds to the rules."""
+    if not any(items[:1] == (itself,) for items in options):
+        return Group(options)
+    atoms: list[Items] = []
+    prefixes: list[Items] = []
+    infixes: list[Items] = []
+    suffixes: list[Items] = []
+    for items in options:
+        is_first = items[:1] == (itself,)
+        is_last = items[-1:] == (itself,)
+        if is_first and is_last and len(items) > 1:
+            infixes.append(items[1:-1])
+        elif is_first:
+            suffixes.append(items[1:])
+        elif is_last:
+            prefixes.append(items[:-1])
+        else:
+            atoms.append(items)
+    operand = add_rule(rules, Group(((_any_number(prefixes), Group(tuple(atoms))),)))
+    if infixes:
+        suffixes.append((Group(tuple(infixes)), operand))
+    return Group(((operand, _any_number(suffixes)),))
+
+
+def _any_number(options: list[Items]) -> Expression:
+    return Repeat(Group(tuple(options)), least=0, most=None) if options else b""

@@ -1,0 +1,73 @@
+"""A parsed grammar, in GBNF or in Lark: a tree for each rule."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from vllm_structured_plugin.common.meter import spend
+from vllm_structured_plugin.compiler.regex.charset import CharSet
+from vllm_structured_plugin.program.instructions import Address
+
+
+@dataclass(frozen=True)
+class Characters:
+    chars: CharSet
+
+
+@dataclass(frozen=True)
+class Reference:
+    name: str
+
+
+@dataclass(frozen=True)
+class Embedded:
+    """A rule that is written already, and never matches the empty text."""
+
+    rule: Address
+
+
+@dataclass(frozen=True)
+class Repeat:
+    body: Expression
+    least: int
+    most: int | None
+
+
+@dataclass(frozen=True)
+class Group:
+    """Any one of the options, each of which is a sequence."""
+
+    options: tuple[Items, ...]
+
+
+# Bytes are a literal.
+Expression: TypeAlias = bytes | Characters | Embedded | Reference | Repeat | Group
+Items: TypeAlias = tuple[Expression, ...]  # one after the other
+Rules: TypeAlias = Mapping[str, Expression]
+
+NOTHING = Group(())  # matches no text, not even the empty one
+
+
+def add_rule(rules: dict[str, Expression], body: Expression = NOTHING) -> Reference:
+    """Under a name that no client can write."""
+    spend(1)
+    name = f"#{len(rules)}"
+    while name in rules:  # since rules may have been removed
+        name += "'"
+    rules[name] = body
+    return Reference(name)
+
+
+def references(expression: Expression) -> Iterator[str]:
+    """The name of a rule, for each time that it is called."""
+    pending = [expression]
+    while pending:
+        match pending.pop():
+            case Reference(name):
+                yield name
+            case Repeat(body):
+                pending.append(body)
+            case Group(options):
+                pending += (item for items in options for item in items)

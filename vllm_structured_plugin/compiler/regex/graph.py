@@ -1,0 +1,102 @@
+"""Finite automata with any kind of label on their edges.
+
+The labels are sets of characters for a text, and the terms of a schema for an array's items.
+A *path* leads from the start to an accepting node, and its length is its number of edges.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Generic, TypeVar
+
+from vllm_structured_plugin.common.meter import spend
+
+Label = TypeVar("Label")
+State = TypeVar("State", bound=Hashable)
+
+START = 0  # the node at which every graph starts
+
+
+@dataclass(frozen=True, eq=False)
+class Graph(Generic[Label]):
+    """Nodes are numbers. Caches share graphs, so a graph's lists are never changed."""
+
+    edges: list[list[tuple[Label, int]]]  # for each node, (label, target) of the edges from it
+    accepting: list[bool]
+
+    @cached_property
+    def sources(self) -> list[list[int]]:
+        """For each node, the nodes that have an edge to it."""
+        sources: list[list[int]] = [[] for _ in self.edges]
+        for node, edges in enumerate(self.edges):
+            for _, target in edges:
+                sources[target].append(node)
+        return sources
+
+    @cached_property
+    def distances(self) -> dict[int, int]:
+        """The fewest edges to an accepting node, for each node that can reach one."""
+        queue = [node for node, accepts in enumerate(self.accepting) if accepts]
+        distances = dict.fromkeys(queue, 0)
+        for node in queue:  # breadth first: the queue grows as it is read
+            for source in self.sources[node]:
+                if source not in distances:
+                    distances[source] = distances[node] + 1
+                    queue.append(source)
+        return distances
+
+    def has_path(self, longest: int | None = None) -> bool:
+        if START not in self.distances:
+            return False
+        return longest is None or self.distances[START] <= longest
+
+    def trimmed(self) -> Graph[Label]:
+        """The same language, with no node that is a dead end."""
+        live = self.distances
+        if len(live) == len(self.edges):
+            return self
+
+        def successors(node: int) -> list[tuple[Label, int]]:
+            return [(label, target) for label, target in self.edges[node] if target in live]
+
+        return explore(START, successors, lambda node: self.accepting[node])
+
+    def at_least(self, shortest: int) -> Graph[Label]:
+        """Only the paths of that many edges or more."""
+        if not self.has_path() or self.distances[START] >= shortest:
+            return self.trimmed()
+
+        # Pair each node with the length so far, which is counted no higher than it matters.
+        def successors(state: tuple[int, int]) -> Iterator[tuple[Label, tuple[int, int]]]:
+            node, length = state
+            for label, target in self.edges[node]:
+                yield label, (target, min(length + 1, shortest))
+
+        def accepts(state: tuple[int, int]) -> bool:
+            node, length = state
+            return length == shortest and self.accepting[node]
+
+        return explore((START, 0), successors, accepts).trimmed()
+
+
+def explore(
+    start: State,
+    successors: Callable[[State], Iterable[tuple[Label, State]]],
+    accepts: Callable[[State], bool],
+) -> Graph[Label]:
+    """Build the graph of every state that can be reached from the start. Equal states are one."""
+    states = [start]
+    nodes = {start: START}
+    edges = []
+    for state in states:  # breadth first: the list grows as it is read
+        row = []
+        for label, target in successors(state):
+            node = nodes.setdefault(target, len(states))
+            if node == len(states):
+                states.append(target)
+            row.append((label, node))
+        edges.append(row)
+        spend(1 + len(row))
+    return Graph(edges, [accepts(state) for state in states])

@@ -1,0 +1,101 @@
+"""A parsed regex. `syntax` builds it, so that no other file depends on the internals of `re`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from vllm_structured_plugin.compiler.regex import charset
+
+
+@dataclass(frozen=True)
+class Dot:
+    pass
+
+
+class Category(NamedTuple):
+    """One of \\d, \\s and \\w, or if negated of \\D, \\S and \\W."""
+
+    letter: str  # in lower case
+    is_negated: bool
+
+
+class CharacterClass(NamedTuple):
+    """What stands between [ and ]. A literal character is a class of one."""
+
+    ranges: tuple[tuple[int, int], ...]
+    categories: tuple[Category, ...] = ()
+    is_negated: bool = False
+
+
+@dataclass(frozen=True)
+class Alternatives:
+    options: tuple[Items, ...]
+
+
+@dataclass(frozen=True)
+class Group:
+    body: Items
+    flags_on: int  # as in (?i:...)
+    flags_off: int  # as in (?-i:...)
+
+
+@dataclass(frozen=True)
+class Repeat:
+    body: Items
+    least: int
+    most: int | None
+    is_greedy: bool
+
+
+@dataclass(frozen=True)
+class LookAround:
+    body: Items
+    is_ahead: bool
+    wanted: bool  # False if the body must not match
+
+
+@dataclass(frozen=True)
+class Start:
+    """^, or with `of_text` \\A, which the MULTILINE flag does not affect."""
+
+    of_text: bool = False
+
+
+@dataclass(frozen=True)
+class End:
+    """$, or with `of_text` \\Z, which the MULTILINE flag does not affect."""
+
+    of_text: bool = False
+
+
+@dataclass(frozen=True)
+class WordBoundary:
+    wanted: bool  # False for \B
+
+
+@dataclass(frozen=True)
+class Unsupported:
+    what: str  # as a refusal names it
+
+
+Item: TypeAlias = (
+    Dot
+    | CharacterClass
+    | Alternatives
+    | Group
+    | Repeat
+    | LookAround
+    | Start
+    | End
+    | WordBoundary
+    | Unsupported
+)
+Items: TypeAlias = tuple[Item, ...]  # one after the other
+
+ANY_TEXT = Repeat((CharacterClass(charset.ANY),), 0, None, is_greedy=True)
+
+
+class Regex(NamedTuple):
+    items: Items
+    flags: int  # those of `re` that hold for the whole pattern

@@ -1,0 +1,1 @@
+"""Reduces a term to its normal form, which is a union of shapes."""

@@ -1,0 +1,1 @@
+"""Finds the keyword that a refusal or a caution should name."""

@@ -1,0 +1,1 @@
+"""Describes how numbers and formatted strings are spelled."""

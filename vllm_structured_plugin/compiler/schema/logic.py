@@ -1,0 +1,94 @@
+"""Builds terms with and, or and not, simplifying where that is free.
+
+Combinations are interned: the same parts give the same object. A recursive schema therefore comes
+back to a term that has been expanded before, which is how its expansion ends.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import TypeVar
+from weakref import WeakValueDictionary
+
+from vllm_structured_plugin.compiler.schema.terms import (
+    ANYTHING,
+    EVERY_SHAPE,
+    NOTHING,
+    AllOf,
+    AnyOf,
+    Not,
+    Shape,
+    Shapes,
+    Term,
+)
+
+_Content = TypeVar("_Content", bound=Hashable)
+
+_interned: WeakValueDictionary[Hashable, Term] = WeakValueDictionary()
+
+
+def one_of_shapes(*shapes: Shape) -> Term:
+    # Not interned: equal shapes may come from different places, which refusals must tell apart.
+    return Shapes(shapes) if shapes else NOTHING
+
+
+def if_same_type(shape: Shape) -> Term:
+    """What most keywords mean: values of other types pass."""
+    return Shapes(tuple(shape if type(other) is type(shape) else other for other in EVERY_SHAPE))
+
+
+def negate(term: Term) -> Term:
+    if term is ANYTHING:
+        return NOTHING
+    if term is NOTHING:
+        return ANYTHING
+    if isinstance(term, Not):
+        return term.term
+    return _intern(Not, term)
+
+
+def all_of(terms: Iterable[Term]) -> Term:
+    parts = _flattened(AllOf, terms)
+    if NOTHING in parts:
+        return NOTHING
+    for part in parts:
+        if isinstance(part, Not) and part.term in parts:
+            return NOTHING
+    return _combined(AllOf, tuple(parts), if_empty=ANYTHING)
+
+
+def any_of(terms: Iterable[Term]) -> Term:
+    parts = _flattened(AnyOf, terms)
+    if ANYTHING in parts:
+        return ANYTHING
+    return _combined(AnyOf, tuple(parts), if_empty=NOTHING)
+
+
+def both(left: Term, right: Term) -> Term:
+    """`all_of` for two terms, with shortcuts for the commonest cases."""
+    if left is ANYTHING or left is right:
+        return right
+    if right is ANYTHING:
+        return left
+    return all_of((left, right))
+
+
+def _flattened(kind: type[AllOf | AnyOf], terms: Iterable[Term]) -> dict[Term, None]:
+    """An ordered set of the terms, in which those of that kind are replaced by their parts."""
+    parts: dict[Term, None] = {}
+    for term in terms:
+        if isinstance(term, kind):
+            parts.update(dict.fromkeys(term.parts))
+        else:
+            parts[term] = None
+    return parts
+
+
+def _combined(kind: type[AllOf | AnyOf], parts: tuple[Term, ...], *, if_empty: Term) -> Term:
+    if len(parts) > 1:
+        return _intern(kind, parts)
+    return parts[0] if parts else if_empty
+
+
+def _intern(kind: Callable[[_Content], Term], content: _Content) -> Term:
+    return _interned.setdefault((kind, content), kind(content))

@@ -1,0 +1,1 @@
+"""Decides in what order the parts of each shape are written."""

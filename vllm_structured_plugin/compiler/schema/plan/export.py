@@ -1,0 +1,227 @@
+"""Writes a plan back as a schema, in the part of JSON Schema that a grammar library enforces.
+
+A library is given this, and not the client's schema, so that nothing is skipped in silence: what
+it cannot enforce is left out here, and reported.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from fractions import Fraction
+from typing import NamedTuple
+
+from vllm_structured_plugin.common.errors import Problem
+from vllm_structured_plugin.common.json_types import Json, JsonObject
+from vllm_structured_plugin.common.meter import spend
+from vllm_structured_plugin.compiler.regex.graph import START
+from vllm_structured_plugin.compiler.schema.algebra import strings
+from vllm_structured_plugin.compiler.schema.plan.forms import (
+    Form,
+    ListForm,
+    Literals,
+    ObjectForm,
+    Plan,
+    SetForm,
+)
+from vllm_structured_plugin.compiler.schema.terms import (
+    ANYTHING,
+    Among,
+    Number,
+    String,
+    Term,
+    TextTest,
+    tighter,
+)
+
+_LLGUIDANCE_FORMATS = "date date-time duration email hostname ipv4 ipv6 time uri uuid".split()
+_LOOKS_AROUND = re.compile(r"\(\?<?[=!]|\\[bB]")  # which llguidance's regexes cannot do
+
+
+class Exported(NamedTuple):
+    schema: JsonObject | bool
+    left_out: list[Problem]
+
+
+def for_xgrammar(plan: Plan) -> Exported:
+    advice = "cannot be enforced in this kind of structural tag, which only xgrammar reads."
+    return _Writer(plan).document(advice)
+
+
+def for_llguidance(plan: Plan, *, plain: bool = False) -> Exported:
+    """A `plain` schema has only keywords that llguidance takes with any value."""
+    writer = _Writer(plan) if plain else _LlguidanceWriter(plan)
+    return writer.document("cannot be enforced in this Lark grammar.")
+
+
+class _Writer:
+    """Writes what both libraries enforce."""
+
+    # xgrammar would let an unnamed key repeat a named one, so objects with both are closed.
+    _mixes_named_and_unnamed_keys = False
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._definitions: JsonObject = {}
+        self._left_out: dict[str, None] = {}  # an ordered set
+        self._names: dict[Term, str] = {}  # under "$defs"
+        self._in_progress: set[Term] = set()
+
+    def document(self, advice: str) -> Exported:
+        root = self._schema(self._plan.root)
+        if self._definitions:
+            root = {**root, "$defs": self._definitions}
+        left_out = [Problem("unsupported", f"{what} {advice}", "") for what in self._left_out]
+        return Exported(root or True, left_out)
+
+    def _schema(self, term: Term) -> JsonObject:
+        """Written in place, since some styles spell a value by its type. Only cycles are named."""
+        if term is ANYTHING:
+            return {}
+        if term in self._in_progress or term in self._names:
+            name = self._names.setdefault(term, f"d{len(self._names)}")
+            return {"$ref": f"#/$defs/{name}"}
+        self._in_progress.add(term)
+        options = [self._form(form) for form in self._plan.forms[term]]
+        self._in_progress.remove(term)
+        written = options[0] if len(options) == 1 else {"anyOf": options}
+        if term in self._names:
+            self._definitions[self._names[term]] = written
+        return written
+
+    def _leave_out(self, what: str) -> None:
+        self._left_out[what] = None
+
+    def _form(self, form: Form) -> JsonObject:
+        spend(8)
+        if isinstance(form, ListForm) and form.is_set:
+            self._leave_out('"uniqueItems"')
+        if isinstance(form, Literals):
+            return _literals(form.texts)
+        if isinstance(form, String):
+            if form != String():
+                self._leave_out('"pattern", "format", "minLength" and "maxLength"')
+            return {"type": "string"}
+        if isinstance(form, Number):
+            step_of_its_type = 1 if form.whole else None
+            if form.step != step_of_its_type or form.avoided_steps:
+                self._leave_out('"multipleOf"')
+            return _number(form)
+        if isinstance(form, SetForm):
+            self._leave_out('"uniqueItems"')
+            return _array(_literals(form.texts), form.shortest, form.longest)
+        if isinstance(form, ListForm):
+            return self._list(form)
+        return self._object(form)
+
+    def _list(self, form: ListForm) -> JsonObject:
+        shape = form.shape
+        if not form.items.edges[START]:
+            return _array({}, shortest=0, longest=0)
+        if shape.contains or shape.prefix:
+            self._leave_out('"contains" and "prefixItems"')
+            return _array({}, shape.shortest, shape.longest)
+        return _array(self._schema(shape.rest), shape.shortest, shape.longest)
+
+    def _object(self, form: ObjectForm) -> JsonObject:
+        if form.last or form.fewest or form.most is not None:
+            self._leave_out("Counts of properties")
+        additional = self._additional_properties(form)
+        return {
+            "type": "object",
+            "properties": {member.name: self._schema(member.value) for member in form.members},
+            "required": [member.name for member in form.members if member.required],
+            "additionalProperties": additional,
+        }
+
+    def _additional_properties(self, form: ObjectForm) -> JsonObject | bool:
+        if not form.extras or (form.members and not self._mixes_named_and_unnamed_keys):
+            return False
+        any_other_key = strings.other_than(tuple(member.name for member in form.members))
+        if any(extra.key != any_other_key for extra in form.extras):
+            self._leave_out("Patterns for keys")
+            return True
+        return self._schema(form.extras[0].value) or True
+
+
+class _LlguidanceWriter(_Writer):
+    """Adds lengths, formats, patterns, multiples and tuples."""
+
+    _mixes_named_and_unnamed_keys = True
+
+    def _form(self, form: Form) -> JsonObject:
+        if isinstance(form, String):
+            return self._string(form)
+        if isinstance(form, Number) and form.step is not None and not form.avoided_steps:
+            return {**_number(form), "multipleOf": _as_json(form.step)}
+        if isinstance(form, ListForm) and self._is_plain_tuple(form):
+            return self._tuple(form)
+        return super()._form(form)
+
+    def _is_writable(self, term: Term) -> bool:
+        return bool(self._plan.forms.get(term))
+
+    def _is_plain_tuple(self, form: ListForm) -> bool:
+        if not form.shape.prefix or form.shape.contains or form.is_set:
+            return False
+        return all(map(self._is_writable, form.shape.prefix))
+
+    def _tuple(self, form: ListForm) -> JsonObject:
+        shape = form.shape
+        if self._is_writable(shape.rest):
+            array = _array(self._schema(shape.rest), shape.shortest, shape.longest)
+        else:
+            array = _array({}, shape.shortest, tighter(shape.longest, len(shape.prefix)))
+        return {**array, "prefixItems": [self._schema(item) for item in shape.prefix]}
+
+    def _string(self, shape: String) -> JsonObject:
+        written: JsonObject = {"type": "string", "minLength": shape.shortest}
+        if shape.longest is not None:
+            written["maxLength"] = shape.longest
+        tests = [schema for schema in map(self._test, shape.tests) if schema is not None]
+        if tests:
+            written["allOf"] = tests
+        return written
+
+    def _test(self, test: TextTest | Among) -> JsonObject | None:
+        """None if it is left out."""
+        if isinstance(test, Among) or not test.wanted:
+            self._leave_out("A string that is ruled out")
+        elif test.kind == "format" and test.argument not in _LLGUIDANCE_FORMATS:
+            self._leave_out(f'Format "{test.argument}"')
+        elif test.kind == "pattern" and _LOOKS_AROUND.search(test.argument):
+            self._leave_out("A pattern that looks around")
+        else:
+            return {test.kind: test.argument}
+        return None
+
+
+def _array(items: JsonObject, shortest: int, longest: int | None) -> JsonObject:
+    written: JsonObject = {"type": "array", "items": items, "minItems": shortest}
+    if longest is not None:
+        written["maxItems"] = longest
+    return written
+
+
+def _literals(texts: tuple[str, ...]) -> JsonObject:
+    values: list[Json] = [json.loads(text) for text in texts]
+    if values == [None]:
+        return {"type": "null"}
+    if len(values) == 2 and all(isinstance(value, bool) for value in values):
+        return {"type": "boolean"}
+    if all(isinstance(value, str) for value in values):
+        return {"type": "string", "enum": values}
+    return {"enum": values}
+
+
+def _number(shape: Number) -> JsonObject:
+    written: JsonObject = {"type": "integer" if shape.whole else "number"}
+    if low := shape.low:
+        written["exclusiveMinimum" if low.exclusive else "minimum"] = _as_json(low.value)
+    if high := shape.high:
+        written["exclusiveMaximum" if high.exclusive else "maximum"] = _as_json(high.value)
+    return written
+
+
+def _as_json(value: Fraction) -> int | float:
+    return int(value) if value.denominator == 1 else float(value)

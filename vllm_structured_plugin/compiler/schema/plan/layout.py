@@ -1,0 +1,120 @@
+"""The *layout*: turns shapes into forms, which say in what order their parts are written."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterable
+from fractions import Fraction
+
+from vllm_structured_plugin.common.errors import refusal
+from vllm_structured_plugin.compiler.schema.algebra import arrays, numbers, strings
+from vllm_structured_plugin.compiler.schema.algebra.expansion import Algebra
+from vllm_structured_plugin.compiler.schema.diagnostics.blame import blamed
+from vllm_structured_plugin.compiler.schema.lexical import multiples, numerals
+from vllm_structured_plugin.compiler.schema.plan import examples, object_layout
+from vllm_structured_plugin.compiler.schema.plan.forms import Form, ListForm, Literals, SetForm
+from vllm_structured_plugin.compiler.schema.terms import (
+    Array,
+    Boolean,
+    Null,
+    Number,
+    Object,
+    Shape,
+    String,
+)
+from vllm_structured_plugin.program.instructions import REGISTER_BITS
+
+_MOST_UNIQUE_ITEMS = REGISTER_BITS  # a thread's register has one bit for each
+# To recognise multiples takes a state for each remainder, so those of a large step are listed.
+_LARGE_STEP = 100
+_MOST_LISTED_MULTIPLES = 4096
+_as_json = json.JSONEncoder(ensure_ascii=False).encode  # `dumps` would make one for each value
+
+
+def forms(shapes: Iterable[Shape], algebra: Algebra) -> list[Form]:
+    """The literals of all the shapes share one form."""
+    found: list[Form] = []
+    literals: list[str] = []
+    for shape in shapes:
+        if isinstance(shape, Array):
+            found.append(_array(shape, algebra))
+        elif isinstance(shape, Object):
+            found.extend(object_layout.forms(shape, algebra))
+        elif (texts := _literals(shape)) is not None:
+            literals.extend(texts)
+        else:
+            assert isinstance(shape, String | Number)
+            _check_automaton(shape)
+            found.append(shape)
+    if literals:
+        found.append(Literals(tuple(dict.fromkeys(literals))))
+    return found
+
+
+def _array(shape: Array, algebra: Algebra) -> Form:
+    if shape.unique and shape.may_have_two_items and not shape.prefix and not shape.contains:
+        texts = _small_set(algebra.as_meant(shape.rest).shapes)
+        if texts is not None:
+            longest = len(texts) if shape.longest is None else min(shape.longest, len(texts))
+            return SetForm(texts, shape.shortest, longest)
+    return ListForm(arrays.sequences(shape), shape)
+
+
+def _small_set(shapes: Iterable[Shape]) -> tuple[str, ...] | None:
+    """One spelling of each value of the shapes, if a SetForm can hold them all."""
+    groups = [_spellings(shape, _MOST_UNIQUE_ITEMS) for shape in shapes]
+    texts: dict[str, None] = {}
+    for group in groups:
+        if group is None:
+            return None
+        texts.update(dict.fromkeys(group))
+    return tuple(texts) if len(texts) <= _MOST_UNIQUE_ITEMS else None
+
+
+def _literals(shape: Shape) -> list[str] | None:
+    """The texts of a shape that is better listed than recognised by an automaton."""
+    if isinstance(shape, Number) and multiples.is_beyond_register(shape):
+        return examples.numerals_of(shape, _MOST_LISTED_MULTIPLES)
+    if isinstance(shape, Number) and shape.whole:
+        has_large_step = shape.step is not None and shape.step > _LARGE_STEP
+        return _spellings(shape, _MOST_LISTED_MULTIPLES if has_large_step else 1)
+    texts = _spellings(shape, most_numbers=1)
+    if isinstance(shape, Number) and texts:
+        (text,) = texts
+        double = float(text)
+        if math.isfinite(double) and numbers.exact(double) == Fraction(text):
+            return [text, repr(double)]  # also as json.dumps writes it: 1.0, 1e-05
+    return texts
+
+
+def _spellings(shape: Shape, most_numbers: int) -> list[str] | None:
+    """The shape's values as JSON, if they are few or were listed."""
+    if isinstance(shape, Null):
+        return ["null"]
+    if isinstance(shape, Boolean | String) and shape.values is not None:
+        return list(map(_as_json, shape.values))
+    if isinstance(shape, Number):
+        values = numbers.members(shape, most_numbers)
+        if values is not None:
+            return [numerals.spell(value) for value in values]
+    return None
+
+
+def _check_automaton(shape: String | Number) -> None:
+    """Build it here, where a refusal can still name its keyword. `codegen` finds it cached."""
+    if isinstance(shape, String) and not shape.tests and not shape.shortest:
+        return
+    with blamed(shape.origin):
+        if isinstance(shape, String):
+            if strings.expression(shape) is None:
+                strings.language(shape)
+        elif not _has_numerals(shape):
+            reason = "allows only numbers that a double cannot hold. Widen the range."
+            raise refusal("unsupported", reason)
+
+
+def _has_numerals(shape: Number) -> bool:
+    if multiples.is_large(shape):
+        return any(multiples.patterns(numerals.for_integers(shape)))
+    return not numerals.language(shape).is_empty()

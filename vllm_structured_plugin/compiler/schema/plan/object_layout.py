@@ -1,0 +1,146 @@
+"""Lays an object shape out as forms."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from vllm_structured_plugin.common.errors import refusal
+from vllm_structured_plugin.common.meter import spend
+from vllm_structured_plugin.compiler.schema.algebra import objects, strings
+from vllm_structured_plugin.compiler.schema.algebra.expansion import Algebra
+from vllm_structured_plugin.compiler.schema.diagnostics.blame import blamed
+from vllm_structured_plugin.compiler.schema.logic import all_of, both, negate
+from vllm_structured_plugin.compiler.schema.plan import examples
+from vllm_structured_plugin.compiler.schema.plan.forms import Extra, Member, ObjectForm
+from vllm_structured_plugin.compiler.schema.terms import (
+    ANYTHING,
+    NOTHING,
+    Object,
+    Rule,
+    String,
+    Term,
+    Witness,
+)
+
+_ANY_MEMBER = Rule(keys=ANYTHING, value=ANYTHING)
+_NO_MEMBER = Rule(keys=ANYTHING, value=NOTHING)  # as in every closed object
+FEW_KEYS = 64  # an output could use up so many
+_NEEDS_TWO_UNNAMED_WITNESSES = (
+    "has branches that differ only in properties that they do not name. "
+    'Use "anyOf", or give each branch a required property of its own.'
+)
+
+
+class _Case(NamedTuple):
+    """One way to provide a shape's witnesses."""
+
+    shape: Object  # it requires the named members that are witnesses
+    unnamed_witness: Rule | None
+
+
+def forms(shape: Object, algebra: Algebra) -> Iterator[ObjectForm]:
+    names = dict.fromkeys((*shape.names, *_keys_to_name(shape, algebra)))
+    if len(names) > len(shape.fields):
+        shape = replace(shape, fields=objects.fields_for(shape, names, algebra))
+
+    key_classes = [] if shape.order else _key_classes(shape.rules, _ANY_MEMBER, algebra)
+    is_map = any(keys.values is not None for keys, _ in key_classes)
+
+    for case, unnamed_witness in _witness_cases(shape, algebra):
+        required = frozenset(case.required)
+        members = tuple(Member(name, case.by_name[name], name in required) for name in names)
+        extras = _extras(case, _ANY_MEMBER, algebra)
+        last: tuple[Extra, ...] = ()
+        if unnamed_witness is not None:
+            last = _extras(case, unnamed_witness, algebra)
+            if not last:
+                continue
+        yield ObjectForm(members, case.required, extras, last, case.fewest, case.most, is_map)
+
+
+def _keys_to_name(shape: Object, algebra: Algebra) -> Iterator[str]:
+    """Those that the schema lists, and those of a kind that could run out too soon."""
+    for keys, _ in _key_classes(shape.rules, _ANY_MEMBER, algebra):
+        if keys.values is not None:
+            yield from keys.values
+        elif shape.fewest > 1:
+            with blamed(shape.origin):
+                yield from _all_if_fewer(keys, shape.fewest + len(shape.names))
+    for witness in shape.witnesses:
+        for keys, _ in _key_classes(shape.rules, Rule(witness.keys, witness.value), algebra):
+            with blamed(witness.origin):
+                yield from keys.values or _all_if_fewer(keys, FEW_KEYS)
+
+
+def _all_if_fewer(keys: String, count: int) -> list[str]:
+    texts = examples.texts(keys, count)
+    return texts if len(texts) < count else []
+
+
+def _witness_cases(shape: Object, algebra: Algebra) -> list[_Case]:
+    """Decide for each witness whether it is a named member, or the one unnamed one."""
+    if not shape.witnesses:
+        return [_Case(shape, unnamed_witness=None)]
+    cases = [_Case(replace(shape, witnesses=()), unnamed_witness=None)]
+    for witness in shape.witnesses:
+        can_be_unnamed = bool(_extras(shape, Rule(witness.keys, witness.value), algebra))
+        extended: list[_Case] = []
+        with blamed(witness.origin):
+            for case in cases:
+                extended += _with_witness(case, witness, algebra, can_be_unnamed=can_be_unnamed)
+        cases = list(dict.fromkeys(extended))
+    return cases
+
+
+def _with_witness(
+    case: _Case, witness: Witness, algebra: Algebra, *, can_be_unnamed: bool
+) -> list[_Case]:
+    named = [
+        objects.intersect(case.shape, objects.having(name, witness.value), algebra)
+        for name in objects.named_witnesses(case.shape, witness, algebra)
+    ]
+    spend(50 * len(named))
+    if case.shape in named:  # it already requires such a member
+        return [case]
+    cases = [_Case(shape, case.unnamed_witness) for shape in named]
+    if can_be_unnamed:
+        wanted = Rule(witness.keys, witness.value)
+        if case.unnamed_witness not in (None, wanted):
+            raise refusal("unsupported", _NEEDS_TWO_UNNAMED_WITNESSES)
+        cases.append(_Case(case.shape, wanted))
+    return cases
+
+
+def _extras(shape: Object, within: Rule, algebra: Algebra) -> tuple[Extra, ...]:
+    """The unnamed members that the shape allows, of those with a key and a value in `within`."""
+    extras = []
+    for keys, value in _key_classes(shape.rules, within, algebra):
+        with blamed(keys.origin):
+            unnamed_keys = strings.intersect(keys, strings.other_than(tuple(shape.by_name)))
+            if not strings.is_empty(unnamed_keys):
+                extras.append(Extra(unnamed_keys, value))
+    return tuple(extras)
+
+
+def _key_classes(rules: tuple[Rule, ...], within: Rule, algebra: Algebra) -> list[Extra]:
+    """Split the keys by which of the rules apply to them."""
+    if _NO_MEMBER in rules:
+        return []
+    classes = [within]
+    for rule in rules:
+        halves = []
+        for keys, value in classes:
+            halves.append(Rule(both(keys, rule.keys), both(value, rule.value)))
+            halves.append(Rule(all_of((keys, negate(rule.keys))), value))
+        classes = [
+            half
+            for half in halves
+            if not algebra.is_void(half.value) and _strings_of(half.keys, algebra)
+        ]
+    return [Extra(key, value) for keys, value in classes for key in _strings_of(keys, algebra)]
+
+
+def _strings_of(term: Term, algebra: Algebra) -> list[String]:
+    return [shape for shape in algebra.expand(term) if isinstance(shape, String)]

@@ -1,0 +1,98 @@
+"""Removes the forms, and the parts of forms, that can never be written to their end.
+
+The algebra cannot see that `{"required": ["next"], "properties": {"next": {"$ref": "#"}}}` has no
+finite object. This does, as one finds the productive rules of a grammar: a term is *writable* if
+one of its forms needs only terms that are.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Iterator, Mapping
+from dataclasses import replace
+
+from vllm_structured_plugin.common.meter import spend
+from vllm_structured_plugin.compiler.regex.graph import Graph
+from vllm_structured_plugin.compiler.schema.plan.forms import Form, ListForm, ObjectForm, SetForm
+from vllm_structured_plugin.compiler.schema.terms import Term
+
+
+def children(form: Form) -> Iterator[Term]:
+    if isinstance(form, ListForm):
+        yield from (item for edges in form.items.edges for item, _ in edges)
+    elif isinstance(form, ObjectForm):
+        yield from (member.value for member in form.members)
+        yield from (extra.value for extra in form.extras + form.last)
+
+
+def terms_within(tops: Iterable[Form], forms: Mapping[Term, list[Form]]) -> set[Term]:
+    """Their children, and all that lies within those."""
+    pending = [child for top in tops for child in children(top)]
+    found: set[Term] = set()
+    while pending:
+        term = pending.pop()
+        if term not in found:
+            found.add(term)
+            pending += (child for form in forms[term] for child in children(form))
+    spend(len(found) // 4)
+    return found
+
+
+def writable_terms(forms: dict[Term, list[Form]], parents: Mapping[Term, list[Term]]) -> set[Term]:
+    spend(len(forms) // 4)
+    writable: set[Term] = set()
+    waiting = dict.fromkeys(reversed(forms))  # children mostly come first, so one round does most
+    while waiting:
+        next_round: dict[Term, None] = {}
+        for term in waiting:
+            next_round.pop(term, None)
+            if term not in writable and any(_pruned(form, writable) for form in forms[term]):
+                writable.add(term)
+                next_round.update(dict.fromkeys(parents[term]))
+        waiting = next_round
+    return writable
+
+
+def prune(forms: list[Form], writable: Container[Term]) -> list[Form]:
+    pruned = (_pruned(form, writable) for form in forms)
+    return [form for form in pruned if form is not None]
+
+
+def _pruned(form: Form, writable: Container[Term]) -> Form | None:
+    """The form without the parts that cannot be written, or None if it needs one of them."""
+    if isinstance(form, SetForm):
+        return form if form.shortest <= form.longest else None
+    if isinstance(form, ListForm):
+        return _pruned_list(form, writable)
+    if isinstance(form, ObjectForm):
+        return _pruned_object(form, writable)
+    return form
+
+
+def _pruned_list(form: ListForm, writable: Container[Term]) -> ListForm | None:
+    if all(item in writable for item in children(form)):  # its graph is already trimmed
+        return form if form.items.has_path(form.shape.longest) else None
+    edges = [
+        [(item, target) for item, target in row if item in writable] for row in form.items.edges
+    ]
+    items = Graph(edges, form.items.accepting)
+    return ListForm(items.trimmed(), form.shape) if items.has_path(form.shape.longest) else None
+
+
+def _pruned_object(form: ObjectForm, writable: Container[Term]) -> ObjectForm | None:
+    required = [member for member in form.members if member.required]
+    if any(member.value not in writable for member in required):
+        return None
+    members = tuple(member for member in form.members if member.value in writable)
+    extras = tuple(extra for extra in form.extras if extra.value in writable)
+    last = tuple(extra for extra in form.last if extra.value in writable)
+    if form.last and not last:
+        return None
+
+    needed = max(form.fewest, len(required) + 1 if last else len(required))
+    if not extras and needed > len(members) + bool(last):
+        return None
+    if form.most is not None and needed > form.most:
+        return None
+    if (members, extras, last) == (form.members, form.extras, form.last):
+        return form
+    return replace(form, members=members, extras=extras, last=last)

@@ -1,0 +1,196 @@
+"""From a schema to its plan: read, expand, lay out, and prune what can never be written.
+
+One pass through those steps is an *attempt*. A keyword that cannot be enforced spoils the attempt,
+which goes on only to find more such keywords, and the next one goes without them all. That finds
+every problem for a refusal to list, and is also what `relax` asks for.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import count
+from typing import TypeVar
+
+from vllm_structured_plugin.common.compile_limits import Limits
+from vllm_structured_plugin.common.constraint import Change, JsonStyle
+from vllm_structured_plugin.common.errors import Problem, RefusalError
+from vllm_structured_plugin.common.json_types import Json
+from vllm_structured_plugin.common.meter import metered, spend
+from vllm_structured_plugin.compiler.schema.algebra.expansion import Algebra, Expansion
+from vllm_structured_plugin.compiler.schema.diagnostics import cautions, contradictions
+from vllm_structured_plugin.compiler.schema.diagnostics.blame import KeywordError, Origin, Problems
+from vllm_structured_plugin.compiler.schema.keywords import is_schema
+from vllm_structured_plugin.compiler.schema.plan import cardinality, layout, pruning, repeats
+from vllm_structured_plugin.compiler.schema.plan.forms import Form, Plan
+from vllm_structured_plugin.compiler.schema.read.document import Document
+from vllm_structured_plugin.compiler.schema.read.reader import Reader
+from vllm_structured_plugin.compiler.schema.terms import Term
+
+_Result = TypeVar("_Result")
+
+_HURRIED_ATTEMPTS = 8  # each takes as long as the first, and may find only one more problem
+
+
+def plan(schema: Json, style: JsonStyle, limits: Limits, use: Callable[[Plan], _Result]) -> _Result:
+    """What `use` makes of the plan. It may blame a keyword too, such as a pattern's for its size.
+
+    Raises RefusalError, unless the style lets it drop each keyword that has a problem.
+    """
+    if not is_schema(schema):
+        raise RefusalError(Problem("invalid", "a schema must be an object, true or false.", ""))
+    document = Document(schema)
+    problems: Problems = {}
+    tries_again = (style.relax or style.is_forgiven) and not style.is_hurried
+    while True:
+        found = _plan(document, problems, style, limits)
+        try:
+            return use(found)
+        except KeywordError as error:
+            was_dropped_already = error.origin in problems
+            problems[error.origin] = error.problem
+            if was_dropped_already or not tries_again:
+                raise RefusalError(*_located(document, problems)) from None
+
+
+def _plan(document: Document, problems: Problems, style: JsonStyle, limits: Limits) -> Plan:
+    try:
+        found = _attempt_until_planned(document, problems, style, limits)
+    except RefusalError as error:  # no keyword is to blame, so none can be dropped
+        fatal = error.problems[0]
+        fatal = replace(fatal, pointer=fatal.pointer or "")
+        raise RefusalError(*_located(document, problems), fatal) from None
+    dropped = _located(document, problems)
+    has_mistakes = any(problem.category not in ("unsupported", "limit") for problem in dropped)
+    may_drop = style.is_forgiven or (style.relax and not has_mistakes)
+    if found is None or (dropped and not may_drop):
+        raise RefusalError(*dropped)
+    return replace(found, dropped=dropped)
+
+
+def _attempt_until_planned(
+    document: Document, problems: Problems, style: JsonStyle, limits: Limits
+) -> Plan | None:
+    """Adds to `problems`. None if it gives up."""
+    relaxes = style.relax or style.is_forgiven
+    attempts = range(_HURRIED_ATTEMPTS) if style.is_hurried and style.is_forgiven else count()
+    for _ in attempts:
+        attempt = _Attempt(document, problems, style, limits)
+        try:
+            with metered(limits.max_expanded_size):
+                found = attempt.plan()
+        except KeywordError as error:
+            failed = attempt.passed_over or {error.origin: error.problem}
+        except RefusalError:
+            if not attempt.passed_over:
+                raise
+            failed = attempt.passed_over
+        else:
+            if found is not None:
+                return found
+            failed = attempt.passed_over
+        were_dropped_already = bool(failed) and failed.keys() <= problems.keys()
+        problems.update(failed)
+        if were_dropped_already:
+            return None
+        if not relaxes and any(problem.category == "limit" for problem in failed.values()):
+            return None  # it is refused in any case, and each further attempt may be as dear
+    return None
+
+
+def _located(document: Document, problems: Problems) -> tuple[Problem, ...]:
+    return tuple(
+        replace(problem, pointer=document.pointer(origin.node), keyword=origin.keyword)
+        for origin, problem in problems.items()
+    )
+
+
+class _Attempt:
+    """One reading of the schema, without the keywords that have a problem."""
+
+    def __init__(
+        self, document: Document, problems: Problems, style: JsonStyle, limits: Limits
+    ) -> None:
+        self._document = document
+        self._problems = problems
+        self._style = style
+        self._limits = limits
+        self._reader = Reader(document, problems, style, limits.max_choices)
+        self._algebra = Algebra(limits.max_reference_depth, must_close=style.closed_objects)
+        self._forms: dict[Term, list[Form]] = {}
+        self._changes: dict[Term, frozenset[Change]] = {}
+        self._overlaps: set[Origin] = set()
+        self._parents: dict[Term, list[Term]] = {}  # has every term that has been met
+
+    @property
+    def passed_over(self) -> Problems:
+        return self._algebra.passed_over
+
+    def plan(self) -> Plan | None:
+        """None if another attempt is due: it has passed over problems, or dropped keywords."""
+        root = self._reader.term(self._document.root)
+        self._parents[root] = []
+        self._lay_out_from(root, self._algebra.as_meant(root))
+        if self.passed_over:
+            return None
+        writable = pruning.writable_terms(self._forms, self._parents)
+
+        # Where what was meant has no instance, the standard's reading holds: innermost first.
+        narrowed = [term for term in reversed(self._forms) if self._changes[term]]
+        for term in narrowed:
+            if term not in writable:
+                self._lay_out_from(term, self._algebra.at_widest(term))
+                if self.passed_over:
+                    return None
+                writable = pruning.writable_terms(self._forms, self._parents)
+        if root not in writable:
+            self._drop_or_refuse_contradiction()
+            return None
+
+        forms = {term: pruning.prune(options, writable) for term, options in self._forms.items()}
+        for options in forms.values():
+            options[:] = [cardinality.with_reserve(form, forms, self._algebra) for form in options]
+        if self.passed_over:
+            return None
+        if self._style.intended:
+            forms = repeats.loosened(forms)
+        changes = frozenset(self._reader.changes).union(*self._changes.values())
+        every_form = (form for options in forms.values() for form in options)
+        found = cautions.find(self._document, every_form, self._overlaps)
+        return Plan(root, forms, changes=changes, cautions=found)
+
+    def _lay_out_from(self, top: Term, expansion: Expansion) -> None:
+        """Lay out the term as given, and every new term below it as it was meant."""
+        queue = self._lay_out(top, expansion)
+        for term in queue:  # breadth first: the queue grows as it is read
+            try:
+                queue.extend(self._lay_out(term, self._algebra.as_meant(term)))
+            except KeywordError as error:
+                self._algebra.pass_over(error)
+
+    def _lay_out(self, term: Term, expansion: Expansion) -> list[Term]:
+        """Returns the children that had not been met before."""
+        self._changes[term] = expansion.changes
+        self._overlaps |= expansion.overlaps
+        forms = layout.forms(expansion.shapes, self._algebra)
+        self._forms[term] = forms
+        new_children = []
+        for child in dict.fromkeys(child for form in forms for child in pruning.children(form)):
+            spend(4)
+            if child not in self._parents:
+                new_children.append(child)
+            self._parents.setdefault(child, []).append(term)
+        return new_children
+
+    def _drop_or_refuse_contradiction(self) -> None:
+        place = contradictions.innermost(self._document, self._reader, self._algebra)
+        schema = self._reader.subschema(place)
+
+        def is_void_without(dropped: Problems) -> bool:
+            trial = _Attempt(self._document, self._problems | dropped, self._style, self._limits)
+            return trial._algebra.is_void(trial._reader.term(place))
+
+        dropped = contradictions.to_drop(schema, is_void_without) if self._style.is_forgiven else {}
+        if dropped.keys() <= self._problems.keys():  # another attempt would end the same way
+            raise RefusalError(contradictions.explain(self._document, schema))
+        self._problems.update(dropped)

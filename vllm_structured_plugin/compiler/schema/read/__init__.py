@@ -1,0 +1,1 @@
+"""Reads a schema document into a term."""

@@ -1,0 +1,196 @@
+"""The JSON types of a tool's arguments in the intended reading, spelled out for a parser.
+
+A parser turns an argument's text into a value by the `type` that it finds, so a type that stands
+behind a `$ref` or an `anyOf` is written out where the parser looks.
+
+This is not the compiler's `reader`, and cannot be: it runs on the event loop, so it takes little
+more than linear time, compiles nothing, and takes any JSON without raising. The two share the
+tables in `keywords` and `slips`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple, TypeAlias
+from urllib.parse import unquote
+
+from vllm_structured_plugin.common.json_types import Json, JsonObject
+from vllm_structured_plugin.compiler.schema.keywords import DESCRIBING_ITEMS, DESCRIBING_KEYS, TYPES
+from vllm_structured_plugin.compiler.schema.read import repairs
+
+# With "number" there is always "integer", so that the two intersect.
+_Types: TypeAlias = frozenset[str]
+
+_EVERY_TYPE: _Types = frozenset(TYPES)
+_MAX_DEPTH = 32  # what lies deeper counts as having any type
+# What a reference leads to is copied to where it stands, which a recursive schema does without end.
+_MOST_COPIES = 1000
+_DEEPEST_COPY = 6
+_LONGEST_INDEX = 8  # digits in a pointer; int() raises on a very long numeral
+_UNIONS = ("anyOf", "oneOf")
+# Parsers differ in how they combine these with `type`, so they go when `type` says it all.
+_FOLDED_INTO_TYPE = ("$ref", "allOf", *_UNIONS, "enum", "const")
+_TYPES_OF_VALUE = {
+    dict: ("object",),
+    list: ("array",),
+    str: ("string",),
+    float: ("number", "integer"),
+    int: ("integer",),
+    bool: ("boolean",),
+}
+
+
+class _Part(NamedTuple):
+    """One of the schemas that describe the same value."""
+
+    schema: JsonObject
+    always_applies: bool  # False in a branch of a union
+
+
+def spelled_out(parameters: JsonObject) -> JsonObject:
+    """A copy that lists every argument in `properties`, with a plain `type` where one is known."""
+    reader = _TypeReader(parameters)
+    parts = list(reader.parts(parameters, seen=set()))
+    return {**parameters, "properties": reader.properties(parts, depth=0)}
+
+
+class _TypeReader:
+    def __init__(self, root: JsonObject) -> None:
+        self._root = root
+        self._known_types: dict[int, _Types] = {}  # by the id() of a schema
+        self._copies_left = _MOST_COPIES
+
+    def parts(
+        self, schema: Json, seen: set[int], depth: int = 0, always_applies: bool = True
+    ) -> Iterator[_Part]:
+        if not isinstance(schema, dict) or depth > _MAX_DEPTH or id(schema) in seen:
+            return
+        seen.add(id(schema))
+        yield _Part(schema, always_applies)
+        for conjunct in self._conjuncts(schema):
+            yield from self.parts(conjunct, seen, depth + 1, always_applies)
+        for keyword in _UNIONS:
+            for branch in _listed(schema, keyword):
+                yield from self.parts(branch, seen, depth + 1, always_applies=False)
+
+    def properties(self, parts: list[_Part], depth: int) -> JsonObject:
+        """Of all the parts, with their types."""
+        children: dict[str, list[tuple[Json, bool]]] = {}
+        for part in sorted(parts, key=lambda part: not part.always_applies):
+            for name, schema in _properties(part.schema).items():
+                children.setdefault(name, []).append((schema, part.always_applies))
+        return {name: self._merged(schemas, depth) for name, schemas in children.items()}
+
+    def _merged(self, schemas: list[tuple[Json, bool]], depth: int) -> JsonObject:
+        """One child, from those of several parts. Each comes with whether it always applies."""
+        always = [schema for schema, always_applies in schemas if always_applies]
+        types = _EVERY_TYPE.intersection(*map(self.types, always))
+        if types == _EVERY_TYPE:
+            types = self.union([schema for schema, always_applies in schemas if not always_applies])
+        return self._with_types(schemas[0][0] if len(schemas) == 1 else {}, types, depth)
+
+    def _with_types(self, schema: Json, types: _Types, depth: int) -> JsonObject:
+        """A copy that names the types. So do its children, since some parsers convert those too."""
+        if not isinstance(schema, dict) or depth > _MAX_DEPTH:
+            schema = {}
+        written = dict(schema)
+        if types and types != _EVERY_TYPE:  # otherwise the parser may know more, such as "int32"
+            written = {key: value for key, value in schema.items() if key not in _FOLDED_INTO_TYPE}
+            names = [name for name in TYPES if name in types]
+            if "number" in names:
+                names.remove("integer")
+            written["type"] = names[0] if len(names) == 1 else names
+
+        parts = [_Part(schema, always_applies=True)]
+        if self._copies_left > 0 and depth < _DEEPEST_COPY:
+            parts = list(self.parts(schema, seen=set()))
+            self._copies_left -= sum(1 + len(_properties(part.schema)) for part in parts[1:])
+        if any("properties" in part.schema for part in parts):
+            written["properties"] = self.properties(parts, depth + 1)
+        items: list[tuple[Json, bool]] = [
+            (part.schema["items"], part.always_applies)
+            for part in parts
+            if isinstance(part.schema.get("items"), dict)
+        ]
+        if items:
+            written["items"] = self._merged(items, depth + 1)
+        return written
+
+    def types(self, schema: Json, depth: int = 0) -> _Types:
+        if schema is False:
+            return frozenset()
+        if not isinstance(schema, dict) or depth > _MAX_DEPTH:
+            return _EVERY_TYPE
+        if id(schema) not in self._known_types:
+            self._known_types[id(schema)] = _EVERY_TYPE  # for a cycle to find
+            self._known_types[id(schema)] = self._find_types(schema, depth + 1)
+        return self._known_types[id(schema)]
+
+    def union(self, branches: list[Json], depth: int = 0) -> _Types:
+        """No branches say nothing of the type."""
+        if not branches:
+            return _EVERY_TYPE
+        return frozenset().union(*(self.types(branch, depth) for branch in branches))
+
+    def _find_types(self, schema: JsonObject, depth: int) -> _Types:
+        types = _declared(schema)
+        for conjunct in self._conjuncts(schema):
+            types &= self.types(conjunct, depth)
+        for keyword in _UNIONS:
+            types &= self.union(_listed(schema, keyword), depth)
+        values = [schema["const"]] if "const" in schema else _listed(schema, "enum")
+        if values:
+            of_values = (_TYPES_OF_VALUE.get(type(value), ("null",)) for value in values)
+            types &= frozenset().union(*of_values)
+        if types == _EVERY_TYPE and schema.get("type") is None:
+            types = _implied(schema)
+        if schema.get("nullable") is True:
+            types |= {"null"}
+        return types
+
+    def _conjuncts(self, schema: JsonObject) -> list[Json]:
+        """The schemas that must hold as well."""
+        return [self._target(schema.get("$ref")), *_listed(schema, "allOf")]
+
+    def _target(self, reference: Json) -> Json:
+        """None, which says nothing of a type, unless it is a pointer into this schema."""
+        if not isinstance(reference, str) or reference.partition("/")[0] != "#":
+            return None
+        found: Json = self._root
+        for step in unquote(reference).split("/")[1:]:
+            if isinstance(found, dict):
+                found = found.get(step.replace("~1", "/").replace("~0", "~"))
+            elif isinstance(found, list) and step.isdecimal() and len(step) <= _LONGEST_INDEX:
+                found = found[int(step)] if int(step) < len(found) else None
+            else:
+                return None
+        return found
+
+
+def _declared(schema: JsonObject) -> _Types:
+    if schema.get("type") is None:
+        return _EVERY_TYPE
+    declared = repairs.mended_type(schema["type"])
+    names = declared if isinstance(declared, list) else [declared]
+    if not all(name in TYPES for name in names):
+        return _EVERY_TYPE
+    return frozenset([*names, "integer"] if "number" in names else names)
+
+
+def _implied(schema: JsonObject) -> _Types:
+    types = set()
+    if any(schema.get(keyword) is not None for keyword in DESCRIBING_KEYS):
+        types.add("object")
+    if any(schema.get(keyword) is not None for keyword in DESCRIBING_ITEMS):
+        types.add("array")
+    return frozenset(types) or _EVERY_TYPE
+
+
+def _listed(schema: JsonObject, keyword: str) -> list[Json]:
+    value = schema.get(keyword)
+    return value if isinstance(value, list) else []
+
+
+def _properties(schema: JsonObject) -> JsonObject:
+    value = schema.get("properties")
+    return value if isinstance(value, dict) else {}

@@ -1,0 +1,168 @@
+"""A schema document: its draft, its references and the pointers to its parts.
+
+The `referencing` library resolves the references. A *node* is the id() of one schema object of the
+document, which stays valid since the document keeps them all alive.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+from referencing import Registry, Resource, Specification
+from referencing.exceptions import Unresolvable
+from referencing.jsonschema import (
+    DRAFT4,
+    DRAFT6,
+    DRAFT7,
+    DRAFT201909,
+    DRAFT202012,
+    lookup_recursive_ref,
+)
+
+from vllm_structured_plugin.common.errors import RefusalError, refusal
+from vllm_structured_plugin.common.json_types import Json
+from vllm_structured_plugin.compiler.schema.read.pointers import Pointers
+
+if TYPE_CHECKING:
+    from referencing._core import Resolved, Resolver  # returned by its API, but not exported
+
+_Draft: TypeAlias = Specification[Json]
+
+# By a part of the URI in "$schema". Any other URI is read as draft 2020-12.
+_DRAFTS: dict[str, _Draft] = {
+    "draft-04": DRAFT4,
+    "draft-06": DRAFT6,
+    "draft-07": DRAFT7,
+    "2019-09": DRAFT201909,
+}
+# `referencing` assumes a well-formed document, and raises whatever a malformed one causes.
+_MALFORMED = (AttributeError, LookupError, TypeError, ValueError)
+# These two search a document's `repr`.
+_REFERENCE_BY_NAME = re.compile(r"'\$(?:ref|dynamicRef|recursiveRef)': (?!'#[/'])")
+_IDENTIFIER = re.compile(r"""id': ['"]""")
+
+
+class Place(NamedTuple):
+    """A subschema, with what is needed to follow the references in it."""
+
+    schema: Json
+    resolver: Resolver[Json]
+    draft: _Draft
+
+    @property
+    def node(self) -> int:
+        return id(self.schema)
+
+    @property
+    def is_old_draft(self) -> bool:
+        return self.draft is not DRAFT202012 and self.draft is not DRAFT201909
+
+
+class Document:
+    def __init__(self, schema: Json) -> None:
+        self._schema = schema
+        draft = _draft_of(schema, default=DRAFT202012)
+        resource = draft.create_resource(schema)
+        uri = _identifier(schema, draft) or ""
+        text = repr(schema)  # quick to search, and a false alarm costs only time
+        self._has_dynamic_references = "$dynamicRef" in text or "$recursiveRef" in text
+        self.root = Place(schema, _registry(uri, resource, text).resolver(uri), draft)
+
+    def child(self, parent: Place, schema: Json) -> Place:
+        """A subschema of the parent. With an `$id`, it has a base URI and a draft of its own."""
+        if not _identifier(schema, parent.draft):
+            return Place(schema, parent.resolver, parent.draft)
+        draft = _draft_of(schema, default=parent.draft)
+        try:
+            resolver = parent.resolver.in_subresource(draft.create_resource(schema))
+        except (AttributeError, ValueError):
+            raise refusal("invalid", "holds a schema whose identifier is not a URI.") from None
+        return Place(schema, resolver, draft)
+
+    def follow(self, place: Place, keyword: str) -> Place:
+        """Where the reference under that keyword leads."""
+        reference = place.schema[keyword]
+        try:
+            if keyword == "$recursiveRef":
+                found = lookup_recursive_ref(place.resolver)
+            elif "//json-schema.org/" in reference:
+                found = _lookup_with_metaschemas(place, reference)
+            else:
+                found = place.resolver.lookup(reference)
+        except (Unresolvable, *_MALFORMED):
+            raise _unresolvable(reference) from None
+        return Place(found.contents, found.resolver, _draft_of(found.contents, default=place.draft))
+
+    def identity(self, place: Place) -> Hashable:
+        """Places with the same identity mean the same.
+
+        Where a dynamic reference leads depends on the resources that were entered on the way.
+        Only the first entry into each counts, so a recursive schema has finitely many identities.
+        """
+        if not self._has_dynamic_references:
+            return place.node
+        innermost_first = [uri for uri, _ in place.resolver.dynamic_scope()]
+        return place.node, tuple(dict.fromkeys(reversed(innermost_first)))
+
+    def pointer(self, node: int) -> str:
+        """The node's JSON Pointer. A node of a metaschema has that of the root."""
+        return self._pointers.to(node)
+
+    def is_property(self, node: int) -> bool:
+        """Whether the node is the schema of a property."""
+        return self._pointers.is_property(node)
+
+    @cached_property
+    def _pointers(self) -> Pointers:
+        return Pointers(self._schema)
+
+
+def _registry(uri: str, resource: Resource[Json], text: str) -> Registry[Json]:
+    """Left to itself, a registry searches the whole document anew for each name that it lacks."""
+    registry: Registry[Json] = Registry().with_resource(uri, resource)
+    has_inner_names = len(_IDENTIFIER.findall(text)) > bool(uri) and "'$ref'" in text
+    if not has_inner_names and not _REFERENCE_BY_NAME.search(text):
+        return registry
+    try:
+        crawled = registry.crawl()
+    except _MALFORMED:  # then only pointers from the root can be followed
+        return Registry(resources={uri: resource})  # type: ignore[call-arg]  # an alias, by attrs
+    # A part that claims the root's name must not take its place.
+    return crawled if crawled.get(uri) is resource else registry
+
+
+def _unresolvable(reference: str) -> RefusalError:
+    if reference.startswith("#"):
+        return refusal("invalid", f"points to {reference!r}, which does not exist.")
+    reason = (
+        f"points to {reference!r}, outside this schema, and references are never fetched. "
+        'Copy that schema into "$defs".'
+    )
+    return refusal("unsupported", reason)
+
+
+def _lookup_with_metaschemas(place: Place, reference: str) -> Resolved[Json]:
+    from jsonschema_specifications import REGISTRY  # slow to load, and few schemas need it
+
+    try:
+        return place.resolver.lookup(reference)
+    except Unresolvable:
+        metaschemas: Registry[Json] = REGISTRY
+        return metaschemas.resolver().lookup(reference)
+
+
+def _draft_of(schema: Json, *, default: _Draft) -> _Draft:
+    declared = schema.get("$schema") if isinstance(schema, dict) else None
+    if not isinstance(declared, str):
+        return default
+    return next((draft for name, draft in _DRAFTS.items() if name in declared), DRAFT202012)
+
+
+def _identifier(schema: Json, draft: _Draft) -> str | None:
+    keyword = "id" if draft is DRAFT4 else "$id"
+    if isinstance(schema, dict) and isinstance(schema.get(keyword), str):
+        return (draft.id_of(schema) or "").rstrip("#")
+    return None

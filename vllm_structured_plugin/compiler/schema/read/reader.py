@@ -1,0 +1,289 @@
+"""Reads a schema of draft 4 to 2020-12 into a term.
+
+Reading is lazy. A schema object becomes a `Deferred` term, which is read when the algebra first
+needs it, and each place has one such term. So a `$ref` that leads back is a cycle among terms.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+from functools import partial
+
+from vllm_structured_plugin.common.constraint import Change, JsonStyle
+from vllm_structured_plugin.common.errors import over_limit, refusal
+from vllm_structured_plugin.common.json_types import Json, JsonObject
+from vllm_structured_plugin.common.meter import spend
+from vllm_structured_plugin.compiler.schema import intent
+from vllm_structured_plugin.compiler.schema.diagnostics.blame import Origin, Problems
+from vllm_structured_plugin.compiler.schema.keywords import (
+    DEPENDENCIES,
+    KEYWORDS,
+    REFERENCES,
+    UNEVALUATED,
+)
+from vllm_structured_plugin.compiler.schema.logic import (
+    all_of,
+    any_of,
+    if_same_type,
+    negate,
+    one_of_shapes,
+)
+from vllm_structured_plugin.compiler.schema.read import (
+    assertions,
+    draft_differences,
+    repairs,
+    screening,
+    unevaluated,
+)
+from vllm_structured_plugin.compiler.schema.read.choices import Branch, Choice
+from vllm_structured_plugin.compiler.schema.read.document import Document, Place
+from vllm_structured_plugin.compiler.schema.read.subschema import Subschema
+from vllm_structured_plugin.compiler.schema.terms import (
+    ANYTHING,
+    NOTHING,
+    UNKNOWN,
+    AnyOther,
+    Branches,
+    Deferred,
+    Field,
+    Leaning,
+    Not,
+    Null,
+    Object,
+    Rule,
+    Term,
+)
+
+# These apply other schemas to the same value. `_choices_of` reads them.
+_APPLICATORS = frozenset((*REFERENCES, *DEPENDENCIES, "allOf", "anyOf", "oneOf", "if"))
+# These get a term of their own from `_read_keyword`. `assertions` reads the rest into shapes.
+_WITH_OWN_TERM = _APPLICATORS.union(
+    UNEVALUATED, ("not", "const", "enum", "patternProperties", "propertyNames")
+)
+_NOT_ANNOTATIONS = frozenset((*KEYWORDS, "nullable"))
+_MEANT_SCALARS = {name: intent.typed(term) for name, term in assertions.SCALARS.items()}
+
+
+class Reader:
+    def __init__(
+        self,
+        document: Document,
+        problems: Problems,
+        style: JsonStyle,
+        max_choices: int,
+        *,
+        reads_conditions: bool = False,
+    ) -> None:
+        """Keywords that have a problem are skipped, and malformed ones are added to them."""
+        self._document = document
+        self._problems = problems
+        self._style = style
+        self._max_choices = max_choices
+        self._terms: dict[Hashable, Term] = {}
+        self._one_ofs: dict[Hashable, Choice] = {}
+        self.changes: set[Change] = set()
+
+        # A condition tests a value and does not describe it, so it has no intent. One place can
+        # serve as both, and so conditions have a reader, with terms, of their own.
+        self._adds_intent = (style.intended or style.closed_objects) and not reads_conditions
+        self._condition_keywords = ["not", "if"]
+        if not style.closed_objects:  # vLLM's flag closes the objects under `contains` too
+            self._condition_keywords.append("contains")
+        self._condition_reader = self
+        if self._adds_intent:
+            self._condition_reader = Reader(
+                document, problems, style, max_choices, reads_conditions=True
+            )
+            self._condition_reader.changes = self.changes
+
+    def term(self, place: Place) -> Term:
+        if isinstance(place.schema, bool):
+            return ANYTHING if place.schema else NOTHING
+        if not isinstance(place.schema, dict):
+            raise refusal("invalid", "must lead to a schema: an object, true or false.")
+        keywords = _NOT_ANNOTATIONS.intersection(place.schema)
+        if KEYWORDS.keys().isdisjoint(keywords):
+            return ANYTHING
+        if len(keywords) == 1 and (plain := self._plain_scalar(place)):
+            return plain
+        identity = self._document.identity(place)
+        if identity not in self._terms:
+            self._terms[identity] = Deferred(partial(self._read, place))
+        return self._terms[identity]
+
+    def subschema(self, place: Place) -> Subschema:
+        written = place.schema if isinstance(place.schema, dict) else {}
+        if self._style.intended:
+            written = self._mended(place, written)
+        keywords, targets, is_partial = screening.screen(
+            self._document, place, written, self._problems
+        )
+        conditions = {id(keywords[name]) for name in self._condition_keywords if name in keywords}
+
+        def read(child: Json) -> Term:
+            reader = self._condition_reader if id(child) in conditions else self
+            return reader.term(self._document.child(place, child))
+
+        return Subschema(place, keywords, targets, is_partial, read)
+
+    def choices(self, schema: Subschema) -> Iterator[Choice]:
+        """What the schemas that apply to this same value ask of it."""
+        for keyword in schema.keywords:
+            if keyword in _APPLICATORS:
+                yield from self._choices_of(schema, keyword)
+
+    def _plain_scalar(self, place: Place) -> Term | None:
+        """Most subschemas only name a type. They share its term, which is then expanded once."""
+        name = place.schema.get("type")
+        if not isinstance(name, str) or Origin(place.node, "type") in self._problems:
+            return None
+        is_meant = self._adds_intent and self._style.intended
+        return (_MEANT_SCALARS if is_meant else assertions.SCALARS).get(name)
+
+    def _mended(self, place: Place, written: JsonObject) -> JsonObject:
+        mended = repairs.mended(written, partial(self._document.is_property, place.node))
+        if mended != written:
+            self.changes.add(Change.SLIP)
+        return mended
+
+    def _read(self, place: Place) -> Term:
+        schema = self.subschema(place)
+        term = self._all_keywords(schema)
+        foreign = draft_differences.of_other_drafts(
+            place, schema.keywords, intended=self._style.intended
+        )
+        if foreign or draft_differences.tests_text(schema.keywords):
+            term = Leaning(term, Deferred(partial(self._at_widest, schema, foreign)))
+        if self._style.intended and place.schema.get("nullable") is True:
+            self.changes.add(Change.NULLABLE)
+            null = one_of_shapes(Null())
+            term = any_of((term, intent.typed(null) if self._adds_intent else null))
+        if not self._adds_intent:
+            return term
+        is_root = place.node == self._document.root.node
+        return intent.attach(term, schema, self._style, is_root=is_root)
+
+    def _at_widest(self, schema: Subschema, foreign: set[str]) -> Term:
+        """As read by a validator that knows the foreign keywords, or by one that does not."""
+        knowing = self._all_keywords(replace(schema, is_wide=True))
+        if not foreign:
+            return knowing
+        own = {name: value for name, value in schema.keywords.items() if name not in foreign}
+        return any_of((knowing, self._all_keywords(replace(schema, keywords=own, is_wide=True))))
+
+    def _all_keywords(self, schema: Subschema) -> Term:
+        """The order of its parts decides that of an object's keys."""
+        node = schema.place.node
+        shapes = ANYTHING
+        if not _WITH_OWN_TERM.issuperset(schema.keywords):
+            shapes = one_of_shapes(*assertions.shapes(schema))
+        parts = [] if "properties" in schema.keywords or shapes is ANYTHING else [shapes]
+        for keyword in schema.keywords:
+            if keyword == "properties":
+                parts.append(shapes)
+            elif keyword in _WITH_OWN_TERM:
+                read = partial(self._read_keyword, schema, keyword)
+                parts.append(Deferred(read, Origin(node, keyword)))
+        written = schema.place.schema
+        if self._problems and any(Origin(node, keyword) in self._problems for keyword in written):
+            parts.append(UNKNOWN)
+        return parts[0] if len(parts) == 1 else all_of(parts)
+
+    def _read_keyword(self, schema: Subschema, keyword: str) -> Term:
+        value = schema.keywords[keyword]
+        if keyword in _APPLICATORS:
+            return all_of(choice.term for choice in self._choices_of(schema, keyword))
+        if keyword in UNEVALUATED:
+            return unevaluated.term(self, schema.place, keyword)
+        if keyword == "not":
+            return negate(schema.read(value))
+        if keyword == "propertyNames":
+            no_other_keys = Rule(keys=negate(schema.read(value)), value=NOTHING)
+            return if_same_type(Object(rules=(no_other_keys,)))
+        if keyword == "patternProperties":
+            rules = map(Rule, schema.key_patterns(), map(schema.read, value.values()))
+            return if_same_type(Object(rules=tuple(rules)))
+        if keyword == "const":
+            return assertions.constants([value])
+        assert keyword == "enum"
+        if len(value) > self._max_choices:
+            raise over_limit(f"lists {len(value):,} values", "max_choices", self._max_choices)
+        return assertions.constants(value)
+
+    def _choices_of(self, schema: Subschema, keyword: str) -> Iterator[Choice]:
+        value = schema.keywords[keyword]
+        if keyword in REFERENCES:
+            target = schema.targets[keyword]
+            yield Choice([Branch(self.term(target), (target,))])
+        elif keyword == "allOf":
+            yield Choice([self._branch(schema, value)])
+        elif keyword == "anyOf":
+            yield Choice([self._branch(schema, [child]) for child in value], may_overlap=True)
+        elif keyword == "oneOf":
+            # `unevaluated` asks again, and the algebra must see that the branches are the same.
+            identity = self._document.identity(schema.place)
+            if identity not in self._one_ofs:
+                self._one_ofs[identity] = self._one_of(schema, value)
+            yield self._one_ofs[identity]
+        elif keyword == "if":
+            yield self._if_then_else(schema, value)
+        else:
+            assert keyword in DEPENDENCIES
+            for name, needs in value.items():
+                yield self._dependency(schema, name, needs)
+
+    def _branch(
+        self, schema: Subschema, children: list[Json], condition: Term = ANYTHING
+    ) -> Branch:
+        """All of the children hold, and the condition too."""
+        places = tuple(self._document.child(schema.place, child) for child in children)
+        return Branch(all_of((*map(self.term, places), condition)), places)
+
+    def _one_of(self, schema: Subschema, children: list[Json]) -> Choice:
+        if len(children) == 1:
+            return Choice([self._branch(schema, children)])
+        spend(len(children))
+        holder = self.term(schema.place) if self._adds_intent and self._style.intended else None
+        every = Branches(tuple(map(schema.read, children)), holder)
+        return Choice(
+            [
+                self._branch(schema, [child], Not(AnyOther(every, own=index)))
+                for index, child in enumerate(children)
+            ]
+        )
+
+    def _if_then_else(self, schema: Subschema, condition: Json) -> Choice:
+        place = self._document.child(schema.place, condition)
+        holds = schema.read(condition)
+        then = self._branch(schema, [schema.keywords.get("then", True)])
+        fails = negate(holds)
+        if self._adds_intent:  # the keys that it tests may also come where it fails
+            fails = intent.listing(fails, self._condition_reader._tested_keys(place))
+        otherwise = self._branch(schema, [schema.keywords.get("else", True)], fails)
+        return Choice([Branch(all_of((holds, then.term)), (place, *then.places)), otherwise])
+
+    def _dependency(self, schema: Subschema, name: str, needs: Json) -> Choice:
+        """Either the key is absent, or it comes with what it needs: other keys, or a schema."""
+        absent = Branch(if_same_type(Object(fields=(Field(name, NOTHING),))), ())
+        if isinstance(needs, list):
+            present = self._branch(schema, [], one_of_shapes(Object(required=(name, *needs))))
+        else:
+            present = self._branch(schema, [needs], one_of_shapes(Object(required=(name,))))
+        return Choice([absent, present])
+
+    def _tested_keys(self, condition: Place) -> tuple[str, ...]:
+        """The keys that a condition names, also through `$ref`, `allOf` and the like."""
+        names: list[str] = []
+        queue = [condition]
+        seen = {condition.node}
+        for place in queue:
+            schema = self.subschema(place)
+            names.extend(schema.keywords.get("properties", ()))
+            names.extend(schema.keywords.get("required", ()))
+            for choice in self.choices(schema):
+                for inner in choice.places:
+                    if inner.node not in seen:
+                        seen.add(inner.node)
+                        queue.append(inner)
+        return tuple(names)

@@ -1,0 +1,104 @@
+"""Decides which keywords of one schema object are read.
+
+Annotations are passed over. A keyword that is malformed, or that an earlier attempt could not
+enforce, is *dropped*: it has an entry in the problems. To drop a keyword must only ever allow more.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from vllm_structured_plugin.common.errors import Problem, RefusalError
+from vllm_structured_plugin.common.json_types import JsonObject
+from vllm_structured_plugin.compiler.schema.diagnostics.blame import Origin, Problems
+from vllm_structured_plugin.compiler.schema.keywords import (
+    DEPENDENCIES,
+    KEYWORDS,
+    REFERENCES,
+    UNEVALUATED,
+    is_schema,
+)
+from vllm_structured_plugin.compiler.schema.read import draft_differences
+from vllm_structured_plugin.compiler.schema.read.document import Document, Place
+
+# Without one of these, it is no longer known which keys or items the author expects.
+_NAMING_KEYS_OR_ITEMS = frozenset(
+    {
+        *REFERENCES,
+        *DEPENDENCIES,
+        *UNEVALUATED,
+        *("allOf", "anyOf", "if", "then", "else"),
+        *("additionalProperties", "propertyNames", "items", "additionalItems"),
+    }
+)
+_FROM_A_LATER_DRAFT = Problem(
+    "invalid", 'is from a later draft than "$schema" names. Name draft 2020-12, or remove it.'
+)
+
+
+class Screened(NamedTuple):
+    keywords: JsonObject  # well-formed, and in the order in which they were written
+    targets: dict[str, Place]  # where each reference among them leads
+    is_partial: bool  # whether a keyword that could name keys or items was dropped
+
+
+def screen(document: Document, place: Place, schema: JsonObject, problems: Problems) -> Screened:
+    """`schema` is that of the place, with any slips mended. Adds what it finds to `problems`."""
+    node = place.node
+    keywords: JsonObject = {}
+    targets: dict[str, Place] = {}
+    ignores_siblings = "$ref" in schema and place.is_old_draft
+    for keyword in ("$ref",) if ignores_siblings else schema:
+        if keyword not in KEYWORDS:
+            continue
+        if mistake := _mistake(place, schema, keyword):
+            problems[Origin(node, keyword)] = mistake
+            continue
+        if keyword in REFERENCES:
+            # Followed here and not in the algebra, where each broken one would cost an attempt.
+            try:
+                targets[keyword] = document.follow(place, keyword)
+            except RefusalError as error:
+                problems[Origin(node, keyword)] = error.problems[0]
+                continue
+        if not problems or Origin(node, keyword) not in problems:
+            keywords[keyword] = schema[keyword]
+        elif keyword == "oneOf" and Origin(node, "anyOf") not in problems:
+            keywords.setdefault("anyOf", schema[keyword])  # the most of it that can be kept
+    if not problems:
+        return Screened(keywords, targets, is_partial=False)
+    dropped = {keyword for keyword in schema if Origin(node, keyword) in problems}
+    _widen_around(dropped, schema, keywords)
+    return Screened(keywords, targets, is_partial=not dropped.isdisjoint(_NAMING_KEYS_OR_ITEMS))
+
+
+def _mistake(place: Place, schema: JsonObject, keyword: str) -> Problem | None:
+    syntax = KEYWORDS[keyword]
+    if not syntax.is_well_formed(schema[keyword]):
+        return Problem("invalid", f"must be {syntax.description}.")
+    if _loosens_old_drafts(keyword, schema) and draft_differences.is_foreign(place, keyword):
+        return _FROM_A_LATER_DRAFT
+    return None
+
+
+def _loosens_old_drafts(keyword: str, schema: JsonObject) -> bool:
+    """Honouring a newer keyword usually only narrows a schema. These two would widen it."""
+    if keyword == "prefixItems":
+        return schema.get("items", True) not in (True, {})
+    return keyword == "minContains" and schema[keyword] == 0 and "contains" in schema
+
+
+def _widen_around(dropped: set[str], schema: JsonObject, keywords: JsonObject) -> None:
+    """Some keywords apply to what another leaves over, which grows when that one is dropped."""
+    if "patternProperties" in dropped:
+        keywords["additionalProperties"] = True  # any key might have matched
+    if "prefixItems" in dropped:
+        keywords.pop("items", None)
+    if "properties" in dropped:
+        properties = schema["properties"]
+        if isinstance(properties, dict):  # keep the properties that do have a schema
+            keywords["properties"] = {
+                name: value if is_schema(value) else True for name, value in properties.items()
+            }
+        else:
+            keywords["additionalProperties"] = True

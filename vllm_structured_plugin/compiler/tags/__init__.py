@@ -1,0 +1,1 @@
+"""Compiles structural tags, and the JSON lists of tool calls that vLLM builds."""

@@ -1,0 +1,294 @@
+"""Turns a structural tag's tree of formats into a program.
+
+A tag describes a whole output: free text, literal markup, and parts that follow a schema, a regex
+or a grammar. One that this file cannot write goes to xgrammar instead.
+"""
+
+from __future__ import annotations
+
+import json
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple, TypeAlias
+
+from vllm_structured_plugin.common import marks
+from vllm_structured_plugin.common.compile_limits import Limits
+from vllm_structured_plugin.common.constraint import JsonStyle
+from vllm_structured_plugin.common.errors import Problem, RefusalError
+from vllm_structured_plugin.common.meter import spend
+from vllm_structured_plugin.compiler.emit import free_text, gbnf, patterns, regular, schemas
+from vllm_structured_plugin.compiler.emit.arguments import styles
+from vllm_structured_plugin.compiler.grammar import lark_syntax
+from vllm_structured_plugin.compiler.regex.regex import Language
+from vllm_structured_plugin.compiler.tags.tag_syntax import Format
+from vllm_structured_plugin.program import instructions as op
+from vllm_structured_plugin.program.instructions import Address
+from vllm_structured_plugin.program.program import Program
+
+# The strings that close the enclosing tag, which its free text cannot hold. None outside all tags.
+_Ends: TypeAlias = tuple[str, ...] | None
+
+_NO_MAXIMUM = -1  # as the "max" of a repeat
+
+
+class _Bounds(NamedTuple):
+    least: int
+    most: int | None
+
+
+class _Opening(NamedTuple):
+    """One way into a format: markup that is not yet written, and where to go on after it."""
+
+    text: bytes
+    then: Address
+
+
+def is_supported(root: Format) -> bool:
+    """Whether the tag is about text alone, rather than tokens, and in a style that we write."""
+    return all(map(_is_supported_part, root.walk()))
+
+
+def _is_supported_part(part: Format) -> bool:
+    fields = part.fields
+    match part.kind:
+        case "any_text":
+            return "max_tokens" not in fields
+        case "tag":  # an object in one of these is a token format
+            return not isinstance(fields["begin"], dict) and not isinstance(fields["end"], dict)
+        case "json_schema":
+            return fields.get("style", "json") in styles.NAMES
+        case "grammar" if fields.get("syntax") == "lark":
+            return not lark_syntax.needs_llguidance(fields["grammar"])
+        case "grammar":
+            return gbnf.is_supported(fields["grammar"])
+    return "token" not in part.kind
+
+
+def for_tag(root: Format, style: JsonStyle, limits: Limits) -> schemas.Linked:
+    """The tag must be supported."""
+    linker = schemas.Linker(limits)
+    entry = _Writer(linker, style).write(root, ends=None, then=linker.asm.done)
+    return linker.finish(entry)
+
+
+def style_of(part: Format, style: JsonStyle) -> JsonStyle:
+    """For a schema in a tag, which is a tool's arguments unless it is marked as the answer."""
+    own_whitespace = part.fields.get("max_whitespace_cnt", op.UNLIMITED)
+    may_reorder = part.fields.get("any_order", False) and not style.strict_key_order
+    return replace(
+        style,
+        any_key_order=style.any_key_order or may_reorder,
+        excludes=tuple(dict.fromkeys(_as_characters(part.fields.get("excludes", ())))),
+        max_whitespace=min(style.max_whitespace, own_whitespace),
+        is_arguments=not marks.is_answer(part.fields["json_schema"]),
+    )
+
+
+def _as_characters(excludes: Iterable[str]) -> Iterator[str]:
+    """They are given as the output would hold them, which in JSON may be as escapes."""
+    for text in excludes:
+        yield text
+        with suppress(ValueError):
+            yield json.loads(f'"{text}"')
+
+
+def within(part: Format, field: str, problem: Problem) -> Problem:
+    """A problem with a part's field, made to point into the whole tag."""
+    if problem.tool is not None:  # the client sent a tool, and has never seen this tag
+        return problem
+    return replace(problem, pointer=f"{part.pointer}/{field}{problem.pointer or ''}")
+
+
+@contextmanager
+def located(part: Format, field: str) -> Iterator[None]:
+    """A refusal from inside the block is about this field of the part."""
+    try:
+        yield
+    except RefusalError as error:
+        problems = [within(part, field, problem) for problem in error.problems]
+        raise RefusalError(*problems) from None
+
+
+def _bounds(repeat: Format) -> _Bounds:
+    match repeat.kind:
+        case "optional":
+            return _Bounds(0, 1)
+        case "plus":
+            return _Bounds(1, None)
+        case "star":
+            return _Bounds(0, None)
+    least = repeat.fields["min"]
+    most = repeat.fields["max"]
+    if most == _NO_MAXIMUM:
+        return _Bounds(least, None)
+    if most < least:
+        raise repeat.invalid("max", 'must be -1, or at least "min".')
+    return _Bounds(least, most)
+
+
+def _excludes(text: Format, ends: _Ends) -> list[str]:
+    return [*text.fields.get("excludes", ()), *filter(None, ends or ())]
+
+
+def _role_of_text(ends: _Ends) -> int:
+    return op.TEXT if ends is None else op.PROSE
+
+
+class _Writer:
+    def __init__(self, linker: schemas.Linker, style: JsonStyle) -> None:
+        self._linker = linker
+        self._asm = linker.asm
+        self._style = style
+        # A list of tools repeats these for each tool.
+        self._tries: dict[tuple[_Opening, ...], Address] = {}
+        self._rules: dict[tuple[str, str], Address] = {}  # of regexes and grammars
+
+    def write(self, part: Format, ends: _Ends, then: Address) -> Address:
+        asm = self._asm
+        match part.kind:
+            case "const_string" | "tag" | "sequence" | "or":
+                return self._any_of(self._openings(part, ends, then))
+            case "json_schema":
+                return self._schema(part, then)
+            case "regex":
+                return asm.call(self._rule(part, "pattern", patterns.for_regex), then)
+            case "grammar" if part.fields.get("syntax") == "lark":
+                return asm.call(self._lark(part), then)
+            case "grammar":
+                return asm.call(self._rule(part, "grammar", gbnf.for_grammar), then)
+            case "any_text" if "max_chars" in part.fields:
+                return self._counted_text(part, ends, then)
+            case "any_text":
+                return self._free_text(part, {}, ends, then)
+            case "optional" | "plus" | "star" | "repeat":
+                least, most = _bounds(part)
+                return asm.repeat(partial(self.write, part.children[0], ends), least, most, then)
+            case "triggered_tags":
+                return self._triggered_tags(part, ends, then)
+            case "tags_with_separator":
+                return self._tags_with_separator(part, then)
+            case "dispatch":
+                return self._dispatch(part, ends, then)
+        raise AssertionError(f"{part.kind} is supported, and so needs a case above")
+
+    def _openings(self, part: Format, ends: _Ends, then: Address) -> list[_Opening]:
+        """Writes all of the part but the markup that it starts with."""
+        match part.kind:
+            case "const_string":
+                return [_Opening(part.fields["value"].encode(), then)]
+            case "tag":
+                return [_Opening(part.fields["begin"].encode(), self._content_and_end(part, then))]
+            case "sequence":
+                for child in reversed(part.children[1:]):
+                    then = self.write(child, ends, then)
+                return self._openings(part.children[0], ends, then)
+            case "or":
+                return self._openings_of_all(part.children, ends, then)
+        return [_Opening(b"", self.write(part, ends, then))]
+
+    def _openings_of_all(self, parts: list[Format], ends: _Ends, then: Address) -> list[_Opening]:
+        return [opening for part in parts for opening in self._openings(part, ends, then)]
+
+    def _any_of(self, openings: Iterable[_Opening]) -> Address:
+        """As a trie, so that any number of tools are one thread while a name is read."""
+        key = tuple(openings)
+        if key not in self._tries:
+            self._tries[key] = self._asm.trie(op.MARKUP, self._by_text(key))
+        return self._tries[key]
+
+    def _by_text(self, openings: Iterable[_Opening]) -> dict[bytes, Address]:
+        targets: dict[bytes, Address] = {}
+        for text, then in openings:
+            targets[text] = self._asm.fork((targets.get(text, self._asm.fail), then))
+        return targets
+
+    def _rule(self, part: Format, field: str, translate: Callable[[str], Program]) -> Address:
+        key = (field, part.fields[field])
+        if key not in self._rules:
+            with located(part, field):
+                self._rules[key] = self._asm.link(translate(part.fields[field]))
+        return self._rules[key]
+
+    def _lark(self, part: Format) -> Address:
+        locate = partial(within, part, "grammar")
+        write_schema = partial(self._linker.rule, style=self._style, locate=locate)
+        with located(part, "grammar"):
+            return gbnf.write(self._asm, lark_syntax.parse(part.fields["grammar"], write_schema))
+
+    def _schema(self, part: Format, then: Address) -> Address:
+        rule = self._linker.rule(
+            part.fields["json_schema"],
+            style_of(part, self._style),
+            notation=part.fields.get("style", "json"),
+            locate=partial(within, part, part.schema_field),
+        )
+        return self._asm.call(rule, then)
+
+    def _content_and_end(self, tag: Format, then: Address) -> Address:
+        given = tag.fields["end"]
+        ends = (given,) if isinstance(given, str) else tuple(given)
+        closing = self._any_of(_Opening(end.encode(), then) for end in ends)
+        return self.write(tag.children[0], ends, closing)
+
+    def _free_text(
+        self, part: Format, triggers: Mapping[bytes, Address], ends: _Ends, then: Address
+    ) -> Address:
+        excludes = [text.encode() for text in _excludes(part, ends)]
+        return free_text.write(self._asm, _role_of_text(ends), triggers, excludes, then)
+
+    def _counted_text(self, part: Format, ends: _Ends, then: Address) -> Address:
+        if part.fields["max_chars"] == 0:
+            return then
+        texts = Language(free_text.without(_excludes(part, ends)), longest=part.fields["max_chars"])
+        rule = self._asm.link(regular.for_language(texts, _role_of_text(ends)))
+        return self._asm.call(rule, then)
+
+    def _triggered_tags(self, part: Format, ends: _Ends, then: Address) -> Address:
+        """Free text, in which a trigger must go on as one of the tags that begin with it."""
+        asm = self._asm
+        text = asm.label()
+        after_tag = then if part.fields.get("stop_after_first") else text
+        tags = self._openings_of_all(part.children, ends, after_tag)
+        rests: dict[bytes, list[_Opening]] = {  # what is left of each tag after a trigger
+            trigger.encode(): [] for trigger in part.fields["triggers"]
+        }
+        lengths = sorted(set(map(len, rests)))
+        for child, (begin, after_begin) in zip(part.children, tags, strict=True):
+            starts = (begin[:length] for length in lengths[: bisect_right(lengths, len(begin))])
+            triggers = [start for start in starts if start in rests]
+            if not triggers:
+                raise child.invalid("begin", 'must start with one of the "triggers".')
+            spend(len(begin) * (len(triggers) - 1))
+            for trigger in triggers:
+                rests[trigger].append(_Opening(begin.removeprefix(trigger), after_begin))
+
+        after_trigger = {trigger: self._any_of(rest) for trigger, rest in rests.items()}
+        asm.bind(text, self._free_text(part, after_trigger, ends, then))
+        if part.fields.get("at_least_one"):  # which also rules out text before the first
+            return self._any_of(tags)
+        return text
+
+    def _tags_with_separator(self, part: Format, then: Address) -> Address:
+        asm = self._asm
+        again = asm.label()
+        after_tag = then if part.fields.get("stop_after_first") else again
+        any_tag = self._any_of(self._openings_of_all(part.children, ends=None, then=after_tag))
+        another = asm.literal(op.MARKUP, part.fields["separator"].encode(), any_tag)
+        asm.bind(again, asm.fork((another, then)))
+        if part.fields.get("at_least_one"):
+            return any_tag
+        return asm.fork((any_tag, then))
+
+    def _dispatch(self, part: Format, ends: _Ends, then: Address) -> Address:
+        """Free text, in which each trigger is followed by a format of its own."""
+        text = self._asm.label()
+        after_format = text if part.fields.get("loop", True) else then
+        inner_ends = ends or ()  # a rule is never outside all tags
+        rules = [
+            _Opening(trigger.encode(), self.write(child, inner_ends, after_format))
+            for (trigger, _), child in zip(part.fields["rules"], part.children, strict=True)
+        ]
+        return self._asm.bind(text, self._free_text(part, self._by_text(rules), ends, then))

@@ -1,0 +1,120 @@
+"""The processes in which a grammar library computes masks. `hosted.py` is the other end.
+
+Neither library can be stopped within a mask, and their own limits let one take many seconds. A
+process can be stopped. There are three kinds, each forked from the one above:
+
+- The *host* has imported the library and indexed the vocabulary, which takes seconds.
+- A *keeper* has loaded one grammar, which may take seconds too.
+- Its *runner* has that grammar's matchers. A call that passes its deadline kills it, and the keeper
+  forks another.
+
+Each ends when the server closes its socket.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import os
+import resource
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
+
+import numpy as np
+
+from vllm_structured_plugin.common.errors import MatchError
+from vllm_structured_plugin.libraries import interface
+from vllm_structured_plugin.libraries.host_protocol import INTERRUPTED, Call, Reply
+from vllm_structured_plugin.libraries.interface import Library, Matcher, Template
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the server
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crash leaves no core file
+    server = Connection(int(sys.argv[1]))
+    with suppress(EOFError, OSError):  # the server has gone
+        name, vocabulary = server.recv()
+        library = interface.create(name, vocabulary)
+        gc.freeze()  # a collection would copy every page into the process that runs it
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that keepers need no waiting for
+        while True:
+            with Connection(recv_handle(server)) as client:
+                _fork(partial(_keep, server, client, library, vocabulary.words))
+
+
+def _fork(work: Callable[[], None]) -> int:
+    """Returns the id of a process that does the work, and then exits."""
+    process_id = os.fork()
+    if process_id == 0:
+        try:
+            work()
+        except (EOFError, OSError):
+            pass  # the server has closed the socket
+        except BaseException as error:  # a panic in Rust is no Exception
+            traceback.print_tb(error.__traceback__)  # without the message, which may quote a client
+        os._exit(0)
+    return process_id
+
+
+def _keep(server: Connection, client: Connection, library: Library, words: int) -> None:
+    server.close()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    template = library.load(client.recv_bytes().decode())
+    with suppress(AttributeError):  # only glibc has this, and keeps what the parser has freed
+        ctypes.CDLL(None).malloc_trim(0)
+    client.send(template.size_bytes)
+    while True:
+        _, status = os.waitpid(_fork(_Runner(client, template, words).serve), 0)
+        if os.waitstatus_to_exitcode(status) != -signal.SIGPROF:
+            return
+        client.send(INTERRUPTED)
+
+
+class _Runner:
+    def __init__(self, client: Connection, template: Template, words: int) -> None:
+        self._client = client
+        self._template = template
+        self._matchers: dict[int, Matcher] = {}
+        self._row = np.zeros(words, np.int32)
+
+    def serve(self) -> None:
+        while True:
+            call = Call(*self._client.recv())
+            for number in call.dropped:
+                self._matchers.pop(number, None)
+            signal.setitimer(signal.ITIMER_PROF, call.deadline_s)
+            reply: tuple[object, ...] | str
+            try:
+                reply = tuple(self._run(call))
+            except MatchError as error:
+                reply = str(error)
+            signal.setitimer(signal.ITIMER_PROF, 0)
+            self._client.send(reply)
+
+    def _run(self, call: Call) -> Reply:
+        started = time.thread_time()
+        if call.number not in self._matchers:
+            self._matchers[call.number] = self._template.matcher()
+        current = self._matchers[call.number]
+        if call.undone:
+            current.rollback(call.undone)
+        taken = 0
+        while taken < len(call.tokens) and current.consume(call.tokens[taken]):
+            taken += 1
+        mask = b""
+        if call.wants_mask:
+            current.fill(self._row)
+            mask = self._row.tobytes()
+        return Reply(taken, current.is_complete(), mask, cpu_s=time.thread_time() - started)
+
+
+if __name__ == "__main__":
+    main()

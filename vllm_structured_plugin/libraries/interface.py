@@ -1,0 +1,95 @@
+"""What the rest of the package asks of a grammar library.
+
+A library lives as long as its vocabulary, a template as long as its grammar is cached, and a
+matcher as long as one output.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from vllm_structured_plugin.common.constraint import LibraryName
+from vllm_structured_plugin.common.errors import MatchError
+from vllm_structured_plugin.common.vocabulary import Vocabulary
+
+if TYPE_CHECKING:  # a compile process for our own compiler starts faster without numpy
+    import numpy as np
+    from numpy.typing import NDArray
+
+
+# A library's own message is cut to this many characters, since it may quote a whole grammar.
+LONGEST_REFUSAL = 600
+LONGEST_FAILURE = 200
+
+
+class TimeLimit(NamedTuple):
+    """The work limit, in CPU time. A library's work cannot be counted as the table's is."""
+
+    usual_s: float  # a call that takes no longer counts for nothing
+    forgiven_s: float  # a matcher's credit, from which any slower call is paid in full
+    earned_s: float  # what each token adds to the credit, up to `forgiven_s`
+
+
+class Credit:
+    """What is left of a `TimeLimit`. The samples of one request share it."""
+
+    def __init__(self) -> None:
+        self.used_s = 0.0
+        self.is_spent = False
+
+
+class TooSlowError(MatchError):
+    """A call has used up the matcher's credit, and was cut off."""
+
+
+class Matcher(Protocol):
+    """One output's progress. It knows nothing of end tokens.
+
+    All but `rollback` raise MatchError when the library has failed, never a mask that hides it.
+    """
+
+    def consume(self, token: int) -> bool:
+        """Take a token of the vocabulary. False leaves the matcher as it was."""
+
+    def rollback(self, count: int) -> None:
+        """Undo that many tokens, so that they leave no trace in later masks."""
+
+    def fill(self, row: NDArray[np.int32]) -> None:
+        """Write the mask of the tokens that may come next."""
+
+    def is_complete(self) -> bool:
+        """Whether the output may end here."""
+
+
+class Template(Protocol):
+    """A compiled grammar, shared by the requests that use it."""
+
+    size_bytes: int
+
+    def matcher(self, credit: Credit | None = None) -> Matcher:
+        """The credit counts only where there is a time limit. With none, it gets its own."""
+
+
+class Loader(Protocol):
+    def load(self, prepared: str) -> Template:
+        """Take up what `Library.prepare` returned, perhaps in another process."""
+
+
+class Library(Loader, Protocol):
+    """A grammar library in this process, set up for one vocabulary."""
+
+    def prepare(self, source: str, syntax: str) -> str:
+        """Compile a client's grammar, or raise RefusalError. This may crash the process."""
+
+
+def create(name: LibraryName, vocabulary: Vocabulary) -> Library:
+    """Takes seconds: it imports the library, and indexes the vocabulary for it."""
+    match name:
+        case "llguidance":
+            from vllm_structured_plugin.libraries.llguidance_library import Llguidance
+
+            return Llguidance(vocabulary)
+        case "xgrammar":
+            from vllm_structured_plugin.libraries.xgrammar_library import Xgrammar
+
+            return Xgrammar(vocabulary)

@@ -1,0 +1,1 @@
+"""Filters narrow the shared masks for one request."""

@@ -1,0 +1,1 @@
+"""Describes the sets and maps that an output is in."""

@@ -1,0 +1,410 @@
+"""The entry points: the kernels that Python calls, through `Table`.
+
+Each call gets its own fuel, and may raise ArenaFullError or TooComplexError. A state that it is
+given must be in the table, or else DEAD, from which nothing leads on. `handle.py` says what the
+first argument is.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vllm_structured_plugin.device.records import UNMASKED
+from vllm_structured_plugin.program import instructions as op
+from vllm_structured_plugin.program.instructions import Address
+from vllm_structured_plugin.runtime.table.ids import (
+    DEAD,
+    NO_FAMILY,
+    NO_MASK,
+    NO_SET,
+    NO_STATE,
+    MaskId,
+    SetId,
+    StateId,
+)
+from vllm_structured_plugin.runtime.table.kernels import (
+    bloom,
+    completions,
+    crossings,
+    masks,
+    outbox,
+    records,
+    room,
+    states,
+    steering,
+    threads,
+)
+from vllm_structured_plugin.runtime.table.kernels.data import arena as at
+from vllm_structured_plugin.runtime.table.kernels.data.arena import Arena
+from vllm_structured_plugin.runtime.table.kernels.data.handle import Contents, load, store
+from vllm_structured_plugin.runtime.table.kernels.data.scratch import THREAD_WORDS
+from vllm_structured_plugin.runtime.table.kernels.data.tokens import (
+    Tokens,
+    row_words,
+    spelling_of,
+    token_count,
+)
+from vllm_structured_plugin.runtime.table.kernels.outbox import Outbox
+from vllm_structured_plugin.runtime.table.kernels.support.jit import (
+    entry_point,
+    inlined,
+    kernel,
+    view,
+)
+from vllm_structured_plugin.runtime.table.kernels.threads import Thread
+
+# The plan of a step has a line for each request, with these columns. A request has a row for each
+# of its drafts, and one more. Its caller writes them, but `fill` adds to SPENT and sets WATCHED.
+STATE = 0  # NO_STATE if its rows are filled elsewhere
+TOKENS_LEFT = 1  # how many tokens it may still produce
+FIRST_FED = 2  # drafts before this one are reasoning, which the constraint does not see
+FIRST_MASKED = 3  # rows before this one get FREE_MASK
+FREE_MASK = 4  # NO_MASK allows everything
+SPENT = 5  # the fuel that its rows took
+FAMILY = 6  # the samples of one request share the fuel for their slow masks
+WATCHED = 7  # whether its rows may allow a repeated entry, which its cursor must see to
+TALLY = 8  # its address, if the request has one
+DRAFTS = 9  # and onwards, padded with -1
+
+_MOST_SYNTAX_BYTES = 62  # a bit for each must fit in a signed 64-bit integer
+
+
+@entry_point
+def set_handle(handle: int, contents: Contents) -> None:
+    store(handle, contents)
+
+
+@entry_point
+def fill(
+    handle: int,
+    plan: NDArray[np.int64],
+    out: Outbox,
+    first_row: int,
+    work_limit: int,
+) -> tuple[int, int, int, int]:
+    """Put each request's masks into the outbox. Those after a forbidden draft allow everything.
+
+    Returns how many masks were new, the most fuel that a request took, how many requests are
+    WATCHED, and the bytes in use.
+    """
+    arena, tokens = _open(handle)
+    scratch = arena.scratch
+    fuel = scratch.fuel
+    rows_per_request = plan.shape[1] - DRAFTS + 1
+    end_row = first_row + len(plan) * rows_per_request
+    assert rows_per_request >= 1, "the plan lacks columns"
+    assert end_row <= len(out.ids) and end_row <= len(out.own_rows), (
+        "the plan has more rows than fit"
+    )
+    assert out.own_rows.shape[1] == row_words(tokens), "the rows are not as wide as the vocabulary"
+
+    new_masks = 0
+    most_spent = 0
+    watched = 0
+    for request in range(len(plan)):
+        scratch.requests_filled = request
+        line = plan[request]
+        scratch.fuel = fuel - line[SPENT]
+        if line[STATE] != NO_STATE:
+            row = first_row + request * rows_per_request
+            new_masks += _fill_request(arena, tokens, line, out, row)
+        spent = fuel - scratch.fuel - line[SPENT]
+        if line[FAMILY] == NO_FAMILY:
+            line[SPENT] += spent
+        else:
+            line[SPENT] = spent  # its family's work left it less fuel, but is not held against it
+            if spent > work_limit:
+                _take_from_family(plan[request + 1 :], int(line[FAMILY]), int(spent))
+        most_spent = max(most_spent, line[SPENT])
+        watched += line[WATCHED]
+    return new_masks, most_spent, watched, arena.pool.itemsize * scratch.pool_used
+
+
+@inlined
+def _take_from_family(plan: NDArray[np.int64], family: int, fuel: int) -> None:
+    for request in range(len(plan)):
+        if plan[request, FAMILY] == family:
+            plan[request, SPENT] += fuel
+
+
+@inlined
+def _fill_request(
+    arena: Arena,
+    tokens: Tokens,
+    line: NDArray[np.int64],
+    out: Outbox,
+    first_row: int,
+) -> int:
+    """Returns how many masks were new."""
+    state = StateId(line[STATE])
+    _check(arena, state)
+    draft_count = len(line) - DRAFTS
+    new_masks = 0
+    has_budget = steering.has_budget(int(line[TOKENS_LEFT]))
+    # Outside all scopes, it is about those that the output has left.
+    own_tally = int(line[TALLY]) if states.place(arena, state) & at.IN_SCOPE else bloom.NO_TALLY
+    pen = bloom.pen_at(arena, state, own_tally)
+    for position in range(draft_count + 1):
+        is_free = position < line[FIRST_MASKED]
+        if state == DEAD:
+            mask = NO_MASK
+        elif is_free:
+            mask = MaskId(line[FREE_MASK])
+        else:
+            mask = MaskId(arena.pool[state + at.MASK])
+            if mask == NO_MASK or has_budget:
+                first_new_id = arena.scratch.pool_used
+                tokens_left = int(line[TOKENS_LEFT]) - position
+                mask = steering.mask_within(arena, tokens, state, tokens_left)
+                new_masks += mask >= first_new_id
+            if _may_need_watching(arena, tokens, state, has_budget) and (
+                has_budget or bloom.may_be_stuck(arena, tokens, state, pen, own_tally)
+            ):
+                line[WATCHED] = 1
+
+        assert 0 <= mask < arena.scratch.pool_used, "the mask is not in the table"
+        outbox.put(arena, tokens, out, first_row + position, mask)
+
+        if state != DEAD and position < draft_count:
+            draft = int(line[DRAFTS + position])
+            is_fed = position >= line[FIRST_FED]
+            # A state's own mask allows just the tokens that it can advance by.
+            has_own_mask = not (is_free or has_budget)
+            if not (is_fed and has_own_mask) and not _allows(arena, tokens, mask, draft):
+                state = DEAD
+            elif is_fed:
+                target = states.advance_avoiding(arena, tokens, state, draft, at.IN_SCOPE)
+                if target == DEAD:
+                    target = states.advance(arena, tokens, state, draft)
+                    if target != DEAD:
+                        pen, may_repeat = bloom.read(
+                            arena, tokens, state, draft, pen, own_tally, True
+                        )
+                        line[WATCHED] |= may_repeat
+                state = target
+    return new_masks
+
+
+@inlined
+def _may_need_watching(arena: Arena, tokens: Tokens, state: StateId, has_budget: bool) -> bool:
+    place = states.place(arena, state)
+    if has_budget:
+        if place & at.IN_SCOPE:  # then it must keep tokens in hand
+            return True
+        masks.mask_of(arena, tokens, state)  # a steered mask comes without CROSSINGS
+    return bool(place & at.IN_ENTRY or arena.pool[state + at.CROSSINGS] != crossings.NO_LIST)
+
+
+@inlined
+def _allows(arena: Arena, tokens: Tokens, mask: MaskId, token: int) -> bool:
+    record = UNMASKED if mask == NO_MASK else mask + at.RECORD
+    return records.allows(arena.pool, record, row_words(tokens), token)
+
+
+@entry_point
+def advance(handle: int, state: StateId, token: int) -> StateId:
+    """The state after a token, or DEAD."""
+    arena, tokens = _open(handle)
+    _check(arena, state)
+    if state == DEAD:
+        return DEAD
+    return states.advance(arena, tokens, state, token)
+
+
+@entry_point
+def advance_outside_scopes(handle: int, state: StateId, token: int) -> StateId:
+    """Like `advance`, but DEAD also if any part of the token is in a scope."""
+    arena, tokens = _open(handle)
+    _check(arena, state)
+    if state == DEAD:
+        return DEAD
+    return states.advance_avoiding(arena, tokens, state, token, at.IN_SCOPE)
+
+
+@entry_point
+def advance_unwatched(handle: int, state: StateId, token: int, own_tally: int) -> StateId:
+    """Like `advance`, for a request's output, but DEAD also if its ledger has to follow."""
+    arena, tokens = _open(handle)
+    assert states.is_in_table(arena, state), "the state is not in the table"
+    target = states.advance_avoiding(arena, tokens, state, token, at.IN_SCOPE)
+    if own_tally == bloom.NO_TALLY:
+        return target
+    if target == DEAD:
+        return bloom.advance(arena, tokens, state, token, own_tally)
+    bloom.fall_behind(own_tally, state)
+    return target
+
+
+@entry_point
+def step(handle: int, state: StateId, symbol: int) -> StateId:
+    """The state after a byte or AS_MARKUP, or DEAD."""
+    arena, _ = _open(handle)
+    _check(arena, state)
+    assert 0 <= symbol <= at.AS_MARKUP, "not a symbol"
+    if state == DEAD:
+        return DEAD
+    return states.step(arena, state, symbol)
+
+
+@entry_point
+def crossing_list(handle: int, state: StateId) -> int:
+    arena, tokens = _open(handle)
+    assert states.is_in_table(arena, state), "the state is not in the table"
+    masks.mask_of(arena, tokens, state)
+    return int(arena.pool[state + at.CROSSINGS])
+
+
+@entry_point
+def free_characters(handle: int, state: StateId) -> int:
+    arena, _ = _open(handle)
+    assert states.is_in_table(arena, state), "the state is not in the table"
+    return crossings.free_characters(arena, state)
+
+
+@entry_point
+def room_of(handle: int, state: StateId) -> int:
+    arena, _ = _open(handle)
+    assert states.is_in_table(arena, state), "the state is not in the table"
+    return room.of(arena, state)
+
+
+@entry_point
+def is_steered(handle: int, state: StateId, tokens_left: int) -> bool:
+    arena, tokens = _open(handle)
+    _check(arena, state)
+    return state != DEAD and steering.is_steered(arena, tokens, state, tokens_left)
+
+
+@entry_point
+def tokens_needed(handle: int, state: StateId) -> int:
+    arena, tokens = _open(handle)
+    _check(arena, state)
+    if state == DEAD:  # as for any other state that has no completion
+        raise at.TooComplexError
+    return completions.tokens_needed(arena, tokens, state)
+
+
+@entry_point
+def syntax_bytes(handle: int, state: StateId, token: int) -> int:
+    """A bit for each byte of a valid token, set if it is JSON's syntax there rather than data."""
+    arena, tokens = _open(handle)
+    _check(arena, state)
+    assert 0 <= token < token_count(tokens), "not a token"
+    spelling = spelling_of(tokens, token)
+    syntax = 0
+    for index in range(min(len(spelling), _MOST_SYNTAX_BYTES)):
+        symbol = int(spelling[index])
+        if state == DEAD or symbol == at.AS_MARKUP:
+            return 0
+        if _is_syntax(arena, state, symbol):
+            syntax |= 1 << index
+        state = states.step(arena, state, symbol)
+    return syntax
+
+
+@kernel
+def _is_syntax(arena: Arena, state: StateId, byte: int) -> bool:
+    pool = arena.pool
+    readers = states.expanded(arena, state)
+    for index in range(threads.size(arena, readers)):
+        address = threads.member(arena, readers, index).address
+        if pool[address + op.OP] != op.SYNTAX:
+            continue
+        while address != op.NO_ADDRESS:
+            if pool[address + op.A] <= byte <= pool[address + op.B]:
+                return True
+            address = op.next_range(pool, address)
+    return False
+
+
+@entry_point
+def all_but(handle: int, forbidden: NDArray[np.int64]) -> MaskId:
+    arena, tokens = _open(handle)
+    return masks.all_but(arena, tokens, forbidden)
+
+
+@entry_point
+def start(handle: int, entry: Address, ends: SetId) -> StateId:
+    arena, _ = _open(handle)
+    return states.start(arena, entry, ends)
+
+
+@entry_point
+def intern(handle: int, words: NDArray[np.int64]) -> SetId:
+    arena, _ = _open(handle)
+    return threads.intern(arena, words, len(words) // THREAD_WORDS)
+
+
+@entry_point
+def state_of(handle: int, set_id: SetId) -> StateId:
+    arena, _ = _open(handle)
+    return states.state_of(arena, set_id)
+
+
+@entry_point
+def reachable_sets(handle: int, state: StateId, found: NDArray[np.int64]) -> int:
+    """List the state's set and all that it returns to. Returns how many; it stops once full."""
+    arena, _ = _open(handle)
+    _check(arena, state)
+    if state == DEAD:
+        return 0
+    arena.scratch.save_number += 1
+    found[0] = states.set_of(arena, state)
+    done = 0
+    count = 1
+    while done < count:
+        set_id = SetId(found[done])
+        done += 1
+        for index in range(threads.size(arena, set_id)):
+            callers = threads.member(arena, set_id, index).callers
+            is_listed = arena.wide[callers + at.REACHED_IN] == arena.scratch.save_number
+            if callers != NO_SET and not is_listed and count < len(found):
+                arena.wide[callers + at.REACHED_IN] = arena.scratch.save_number
+                found[count] = callers
+                count += 1
+    return count
+
+
+@entry_point
+def restore(
+    handle: int,
+    sizes: NDArray[np.int64],
+    words: NDArray[np.int64],
+    new_ids: NDArray[np.int64],
+) -> StateId:
+    """The arguments are those of a `SavedState`. `new_ids` has room for each set's number."""
+    arena, _ = _open(handle)
+    new_ids[0] = NO_SET
+    first = 0
+    for number in range(1, len(new_ids)):
+        size = int(sizes[number - 1])
+        for index in range(size):
+            address, callers, register = threads.read(words, first + index)
+            thread = Thread(address, SetId(new_ids[callers]), register)
+            threads.write(arena.scratch.new_set, index, thread)
+        new_ids[number] = threads.intern(arena, arena.scratch.new_set, size)
+        first += size
+    return states.state_of(arena, SetId(new_ids[-1]))
+
+
+@entry_point
+def expanded(handle: int, state: StateId) -> SetId:
+    arena, _ = _open(handle)
+    _check(arena, state)
+    if state == DEAD:
+        return NO_SET
+    return states.expanded(arena, state)
+
+
+@view
+def _open(handle: int) -> tuple[Arena, Tokens]:
+    memory, tokens, fuel = load(handle)
+    arena = Arena(memory.pool, memory.wide, memory.slots, memory.scratch[0])
+    arena.scratch.fuel = fuel
+    return arena, tokens
+
+
+@inlined
+def _check(arena: Arena, state: StateId) -> None:
+    assert state == DEAD or states.is_in_table(arena, state), "the state is not in the table"

@@ -1,0 +1,1 @@
+"""Describes the memory that the kernels work in."""

@@ -1,0 +1,265 @@
+"""States. A state is a set of threads, and its transitions are computed as they are tried."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vllm_structured_plugin.program import instructions as op
+from vllm_structured_plugin.program.instructions import Address
+from vllm_structured_plugin.runtime.table.ids import DEAD, NO_SET, NO_STATE, SetId, StateId
+from vllm_structured_plugin.runtime.table.kernels import classes, closure, threads
+from vllm_structured_plugin.runtime.table.kernels.data import arena as at
+from vllm_structured_plugin.runtime.table.kernels.data.arena import Arena, allocate, burn
+from vllm_structured_plugin.runtime.table.kernels.data.tokens import (
+    Tokens,
+    spelling_of,
+    token_count,
+)
+from vllm_structured_plugin.runtime.table.kernels.support.jit import inlined, kernel
+from vllm_structured_plugin.runtime.table.kernels.threads import Thread
+
+_FUEL_PER_STATE = 80  # measured: about 1.3 µs, mostly in cache misses, with its set and class map
+_RANGES_PER_FUEL = 4  # comparing a byte with a range is less work than running a thread
+
+
+@inlined
+def set_of(arena: Arena, state: StateId) -> SetId:
+    return SetId(arena.pool[state + at.SET])
+
+
+@inlined
+def status(arena: Arena, state: StateId) -> int:
+    return int(arena.pool[state + at.STATUS])
+
+
+@inlined
+def place(arena: Arena, state: StateId) -> int:
+    return int(arena.pool[state + at.PLACE])
+
+
+@inlined
+def distance(arena: Arena, state: StateId) -> int:
+    """The bytes in the state's shortest completion."""
+    return int(arena.wide[set_of(arena, state) + at.DISTANCE])
+
+
+@inlined
+def end_tokens(arena: Arena, state: StateId) -> SetId:
+    """The set whose registers are the tokens that end this state's output."""
+    return SetId(arena.wide[set_of(arena, state) + at.END_TOKENS])
+
+
+@inlined
+def is_in_table(arena: Arena, state: StateId) -> bool:
+    """An id from before the table was cleared fails this, unless a new state has the same."""
+    if not at.RESERVED <= state <= arena.scratch.pool_used - at.STATE_SIZE:
+        return False
+    set_id = set_of(arena, state)
+    return NO_SET < 2 * set_id < state and arena.wide[set_id + at.STATE] == state
+
+
+@kernel
+def state_of(arena: Arena, set_id: SetId) -> StateId:
+    if set_id == NO_SET:
+        return DEAD
+    if arena.wide[set_id + at.STATE] == NO_STATE:
+        state = allocate(arena, at.STATE_SIZE)
+        record = arena.pool[state : state + at.STATE_SIZE]
+        for field in range(at.STATE_SIZE):
+            record[field] = 0
+        record[at.SET] = set_id
+        record[at.PLACE] = arena.wide[set_id + at.WITHIN]
+        for index in range(threads.size(arena, set_id)):
+            address = threads.member(arena, set_id, index).address
+            if address == at.AT_BOTTOM:
+                record[at.STATUS] = at.COMPLETE
+            elif address == at.AT_FINISH:
+                record[at.STATUS] = at.FINISHED
+            elif arena.pool[address + op.OP] == op.BEGIN_ENTRY:
+                record[at.PLACE] |= at.AT_ENTRY_START
+            elif arena.pool[address + op.OP] == op.END_ENTRY:
+                record[at.PLACE] |= at.AT_ENTRY_END
+        arena.wide[set_id + at.STATE] = state
+        burn(arena.scratch, _FUEL_PER_STATE)
+    return StateId(arena.wide[set_id + at.STATE])
+
+
+@kernel
+def start(arena: Arena, entry: Address, ends: SetId) -> StateId:
+    bottom = _marker_set(arena, at.AT_BOTTOM, ends)
+    closure.begin(arena.scratch)
+    closure.visit(arena.scratch, entry, bottom, 0)
+    return state_of(arena, closure.finish(arena))
+
+
+@inlined
+def _marker_set(arena: Arena, marker: Address, ends: SetId) -> SetId:
+    threads.write(arena.scratch.new_set, 0, Thread(marker, ends, 0))
+    return threads.intern(arena, arena.scratch.new_set, 1)
+
+
+@kernel
+def expanded(arena: Arena, state: StateId) -> SetId:
+    """The state's threads, once each has gone on to what it reads."""
+    if arena.pool[state + at.EXPANDED] == NO_SET:
+        set_id = set_of(arena, state)
+        while _has_waiting(arena, set_id):  # a shortcut may follow an entry
+            set_id = _past_waiting(arena, set_id)
+        arena.pool[state + at.EXPANDED] = set_id
+    return SetId(arena.pool[state + at.EXPANDED])
+
+
+@inlined
+def _has_waiting(arena: Arena, set_id: SetId) -> bool:
+    for index in range(threads.size(arena, set_id)):
+        if threads.waits_to_expand(arena, threads.member(arena, set_id, index)):
+            return True
+    return False
+
+
+@inlined
+def _past_waiting(arena: Arena, set_id: SetId) -> SetId:
+    closure.begin(arena.scratch)
+    for index in range(threads.size(arena, set_id)):
+        thread = threads.member(arena, set_id, index)
+        address = thread.address
+        if threads.waits_to_expand(arena, thread):
+            address = op.next_address(arena.pool, address)
+        closure.visit(arena.scratch, address, thread.callers, thread.register)
+    readers = closure.finish(arena)
+    if readers == NO_SET:  # in EXPANDED that would mean "not computed", so store an empty set
+        return threads.intern(arena, arena.scratch.new_set, 0)
+    return readers
+
+
+@inlined
+def class_map_of(arena: Arena, state: StateId) -> int:
+    """It is built at the first step from the state, which most leaves of a trie never take."""
+    if arena.pool[state + at.CLASS_MAP] == 0:
+        arena.pool[state + at.CLASS_MAP] = classes.build(arena, expanded(arena, state))
+    return int(arena.pool[state + at.CLASS_MAP])
+
+
+@inlined
+def step(arena: Arena, state: StateId, symbol: int) -> StateId:
+    """The state after a symbol, or DEAD."""
+    return step_by(arena, state, class_map_of(arena, state), symbol)
+
+
+@inlined
+def step_by(arena: Arena, state: StateId, class_map: int, symbol: int) -> StateId:
+    """The same, for a loop that has looked the state's class map up."""
+    transition = classes.transition_at(arena, class_map, symbol)
+    if arena.pool[transition] == NO_STATE:
+        arena.pool[transition] = _compute_transition(arena, state, symbol)
+    return StateId(arena.pool[transition])
+
+
+@kernel
+def _compute_transition(arena: Arena, state: StateId, symbol: int) -> StateId:
+    assert is_in_table(arena, state), "a transition from what is no state"
+    pool = arena.pool
+    scratch = arena.scratch
+    readers = expanded(arena, state)
+    if symbol < at.AS_MARKUP and _is_within_literal(arena, readers):
+        return _along_literal(arena, threads.member(arena, readers, 0))
+    range_count = 0
+    closure.begin(scratch)
+    for index in range(threads.size(arena, readers)):
+        address, callers, register = threads.member(arena, readers, index)
+        if at.is_marker(address):
+            continue
+        if symbol >= at.AS_MARKUP:
+            if classes.survives(pool[address + op.OP], symbol):
+                closure.visit(scratch, address, callers, register)
+            continue
+        while address != op.NO_ADDRESS:
+            if pool[address + op.A] <= symbol <= pool[address + op.B]:
+                closure.visit(scratch, op.next_address(pool, address), callers, register)
+            range_count += 1
+            address = op.next_range(pool, address)
+    burn(scratch, 1 + range_count // _RANGES_PER_FUEL)
+    return state_of(arena, closure.finish(arena))
+
+
+@inlined
+def _is_within_literal(arena: Arena, readers: SetId) -> bool:
+    """Whether its one thread can read only one byte, and then only one byte further on."""
+    if threads.size(arena, readers) != 1:
+        return False
+    pool = arena.pool
+    address = threads.member(arena, readers, 0).address
+    if not _reads_one_byte(pool, address):
+        return False
+    following = op.next_address(pool, address)
+    return following > address and _reads_one_byte(pool, following)
+
+
+@inlined
+def _reads_one_byte(pool: NDArray[np.int32], address: Address) -> bool:
+    if not op.reads_a_byte(pool[address + op.OP]) or pool[address + op.A] != pool[address + op.B]:
+        return False
+    return op.next_range(pool, address) == op.NO_ADDRESS
+
+
+@inlined
+def _along_literal(arena: Arena, reader: Thread) -> StateId:
+    """Most states of a new schema are these, so they skip the closure and the search for an equal.
+
+    One that is stored twice does not multiply: it has one way on, and any loop goes backwards.
+    """
+    following = Thread(op.next_address(arena.pool, reader.address), reader.callers, reader.register)
+    threads.write(arena.scratch.new_set, 0, following)
+    return state_of(arena, threads.append(arena, arena.scratch.new_set, 1))
+
+
+@inlined
+def advance(arena: Arena, tokens: Tokens, state: StateId, token: int) -> StateId:
+    """The state after a token, or DEAD."""
+    return advance_avoiding(arena, tokens, state, token, 0)
+
+
+@inlined
+def advance_avoiding(
+    arena: Arena, tokens: Tokens, state: StateId, token: int, avoided: int
+) -> StateId:
+    """DEAD also if a state on the way has one of these bits of PLACE."""
+    if not 0 <= token < token_count(tokens) or place(arena, state) & avoided:
+        return DEAD
+    ends = end_tokens(arena, state)
+    is_end = _is_end_token(arena, ends, token)
+    if is_end and status(arena, state) != at.INCOMPLETE:
+        return _finished(arena, ends)
+
+    spelling = spelling_of(tokens, token)
+    if len(spelling) == 0:
+        return DEAD
+    for symbol in spelling:
+        if is_end and symbol == at.AS_MARKUP:
+            state = step(arena, state, at.AS_END_MARKUP)
+        else:
+            state = step(arena, state, int(symbol))
+        if state == DEAD or place(arena, state) & avoided:
+            return DEAD
+    # Within the value an ordinary end token is just text. A special one may only be the last of
+    # a tag's markup, as some chat formats have it.
+    is_special = spelling[0] == at.AS_MARKUP
+    if not (is_end and is_special):
+        return state
+    if status(arena, state) == at.COMPLETE:
+        return _finished(arena, ends)
+    return DEAD
+
+
+@inlined
+def _is_end_token(arena: Arena, ends: SetId, token: int) -> bool:
+    for index in range(threads.size(arena, ends)):
+        if threads.member(arena, ends, index).register == token:
+            return True
+    return False
+
+
+@kernel
+def _finished(arena: Arena, ends: SetId) -> StateId:
+    return state_of(arena, _marker_set(arena, at.AT_FINISH, ends))

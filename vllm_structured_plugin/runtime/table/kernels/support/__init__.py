@@ -1,0 +1,1 @@
+"""Sets numba up to compile and cache the kernels."""

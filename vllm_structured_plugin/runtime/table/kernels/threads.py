@@ -1,0 +1,177 @@
+"""Threads, and the sets that they are stored in.
+
+A stored thread is two 64-bit words: its frame, and its register. The frame packs the thread's
+address in the pool with the set of its callers, the threads that it becomes when it returns.
+Those have callers of their own, so all call stacks form one graph and share their common parts.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vllm_structured_plugin.program import instructions as op
+from vllm_structured_plugin.program.instructions import Address
+from vllm_structured_plugin.runtime.table.ids import NO_SET, NO_STATE, SetId
+from vllm_structured_plugin.runtime.table.kernels.data import arena as at
+from vllm_structured_plugin.runtime.table.kernels.data.arena import (
+    Arena,
+    ArenaFullError,
+    allocate_wide,
+)
+from vllm_structured_plugin.runtime.table.kernels.data.scratch import THREAD_WORDS
+from vllm_structured_plugin.runtime.table.kernels.support.jit import inlined, kernel
+
+CALLERS_BITS = 32  # the low ones of a frame
+FAR = 2**30  # a distance or a number of tokens that stands for "never", and fits in the pool
+_GOLDEN_RATIO = 0x9E3779B1  # the prime next to 2**32 / 1.618..., as in Knuth's multiplicative hash
+
+# The register of a count that no token can bring to its limit. It stays so, which spares states.
+FORGOTTEN = -1
+
+
+class Thread(NamedTuple):
+    address: Address
+    callers: SetId
+    register: int
+
+
+@inlined
+def frame(address: Address, callers: SetId) -> int:
+    return address << CALLERS_BITS | callers
+
+
+@inlined
+def address_of(packed_frame: int) -> Address:
+    return Address(packed_frame >> CALLERS_BITS)
+
+
+@inlined
+def callers_of(packed_frame: int) -> SetId:
+    return SetId(packed_frame & ((1 << CALLERS_BITS) - 1))
+
+
+@inlined
+def read(words: NDArray[np.int64], index: int) -> Thread:
+    """From an array of threads."""
+    packed_frame = int(words[THREAD_WORDS * index])
+    register = int(words[THREAD_WORDS * index + 1])
+    return Thread(address_of(packed_frame), callers_of(packed_frame), register)
+
+
+@inlined
+def write(words: NDArray[np.int64], index: int, thread: Thread) -> None:
+    words[THREAD_WORDS * index] = frame(thread.address, thread.callers)
+    words[THREAD_WORDS * index + 1] = thread.register
+
+
+@inlined
+def size(arena: Arena, set_id: SetId) -> int:
+    return int(arena.wide[set_id + at.SIZE])
+
+
+@inlined
+def member(arena: Arena, set_id: SetId, index: int) -> Thread:
+    start = set_id + at.THREADS + THREAD_WORDS * index
+    packed_frame = int(arena.wide[start])
+    return Thread(address_of(packed_frame), callers_of(packed_frame), int(arena.wide[start + 1]))
+
+
+@inlined
+def is_at_shortcut(arena: Arena, thread: Thread) -> bool:
+    return bool(arena.pool[thread.address + op.OP] == op.SHORTCUT)
+
+
+@inlined
+def distance(arena: Arena, thread: Thread) -> int:
+    """The fewest bytes that take this thread to the end of the output."""
+    to_return = int(arena.pool[thread.address + op.DISTANCE])
+    after_return = int(arena.wide[thread.callers + at.DISTANCE])
+    return min(to_return + after_return, FAR)
+
+
+@inlined
+def _within(arena: Arena, thread: Thread) -> int:
+    within = int(arena.wide[thread.callers + at.WITHIN])
+    opcode = arena.pool[thread.address + op.OP]
+    if opcode == op.END_SCOPE:
+        within |= at.IN_SCOPE
+    elif opcode == op.END_LOOSE_SCOPE:
+        within |= at.IN_LOOSE_SCOPE
+    elif op.bounds_an_entry(opcode):
+        within |= at.IN_ENTRY
+    return within
+
+
+@inlined
+def waits_to_expand(arena: Arena, thread: Thread) -> bool:
+    """Whether it stands at an instruction that a state shows, though it reads nothing."""
+    opcode = arena.pool[thread.address + op.OP]
+    is_at_bound = op.bounds_an_entry(opcode) or op.bounds_a_loose_entry(opcode)
+    return bool(opcode == op.SHORTCUT or is_at_bound)
+
+
+@inlined
+def mix(value: int) -> int:
+    """One round of the hash of a thread or a set."""
+    folded = (value ^ (value >> 31)) & 0x7FFFFFFF
+    return (folded * _GOLDEN_RATIO) >> 16
+
+
+@kernel
+def intern(arena: Arena, words: NDArray[np.int64], count: int) -> SetId:
+    """The id of the first `count` threads. In another order, they would be another set."""
+    slot = 0
+    for index in range(THREAD_WORDS * count):
+        slot = mix(slot + int(words[index]))
+    while True:
+        slot = (slot + 1) & (len(arena.slots) - 1)
+        set_id = SetId(arena.slots[slot])
+        if set_id == NO_SET:
+            break
+        if _equals(arena, set_id, words, count):
+            return set_id
+    if 2 * arena.scratch.set_count > len(arena.slots):
+        raise ArenaFullError
+    set_id = append(arena, words, count)
+    arena.scratch.set_count += 1
+    arena.slots[slot] = set_id
+    return set_id
+
+
+@inlined
+def _equals(arena: Arena, set_id: SetId, words: NDArray[np.int64], count: int) -> bool:
+    if size(arena, set_id) != count:
+        return False
+    for index in range(THREAD_WORDS * count):
+        if arena.wide[set_id + at.THREADS + index] != words[index]:
+            return False
+    return True
+
+
+@inlined
+def append(arena: Arena, words: NDArray[np.int64], count: int) -> SetId:
+    """A new set, even if an equal one is there. That is no error, but the two share nothing."""
+    sets = arena.wide
+    set_id = SetId(allocate_wide(arena, at.THREADS + THREAD_WORDS * count))
+    for index in range(THREAD_WORDS * count):
+        sets[set_id + at.THREADS + index] = words[index]
+    nearest = FAR
+    within = 0
+    end_tokens = set_id  # if its threads have no callers, it is the set of end tokens itself
+    for index in range(count):
+        thread = read(words, index)
+        assert thread.callers < set_id, "a thread returns to a set that is not in the table"
+        nearest = min(nearest, distance(arena, thread))
+        within |= _within(arena, thread)
+        if index == 0 and thread.callers != NO_SET:  # all its threads have the same end tokens
+            end_tokens = SetId(sets[thread.callers + at.END_TOKENS])
+    sets[set_id + at.SIZE] = count
+    sets[set_id + at.STATE] = NO_STATE
+    sets[set_id + at.DISTANCE] = nearest
+    sets[set_id + at.REACHED_IN] = 0
+    sets[set_id + at.END_TOKENS] = end_tokens
+    sets[set_id + at.WITHIN] = within
+    return set_id
