@@ -19,16 +19,16 @@ from typing import NamedTuple
 from tqdm import tqdm
 
 from benchmarks import maskbench
-from vllm_structured_plugin.common.constraint import Constraint, JsonStyle
+from vllm_structured_plugin.common.constraint import Constraint, JsonStyle, KeyOrder
 from vllm_structured_plugin.common.errors import RefusalError
 from vllm_structured_plugin.common.options import Options
 from vllm_structured_plugin.common.stats import Stats
 from vllm_structured_plugin.common.vocabulary import Vocabulary
 from vllm_structured_plugin.runtime.table.table import Table
-from vllm_structured_plugin.runtime.table_matcher import TableCursor
+from vllm_structured_plugin.runtime.table_matcher import TableMatcher
 from vllm_structured_plugin.serving.compiler import Compiler
 
-LONGEST_DETAIL = 160
+MAX_DETAIL_LENGTH = 160
 
 
 class Grade(NamedTuple):
@@ -49,7 +49,8 @@ class Grader:
 
     def __init__(self, *, intended):
         options = Options()
-        self._style = JsonStyle(intended=intended, any_key_order=not intended)
+        key_order = KeyOrder.OPTIONAL_LATE if intended else KeyOrder.ANY
+        self._style = JsonStyle(intended=intended, key_order=key_order)
         self._vocabulary = Vocabulary.of_bytes()
         self._table = Table(self._vocabulary, options.table_bytes, options.mask_budget_ms)
         self._compiler = Compiler(self._vocabulary, options, Stats())
@@ -74,8 +75,8 @@ class Grader:
 
     def _can_generate(self, program, text):
         end = self._vocabulary.eos
-        cursor = TableCursor(self._table, program, frozenset({end}))
-        return cursor.accept([*text.encode(errors="surrogatepass"), end])
+        matcher = TableMatcher(self._table, program, frozenset({end}))
+        return matcher.accept([*text.encode(errors="surrogatepass"), end])
 
 
 def can_be_graded(case, *, intended):
@@ -103,7 +104,7 @@ def main(argv=None):
             grade = grader.grade(case)
             counts[grade.name] += 1
             if grade.name == "unsound" or (arguments.verbose and grade.name != "exact"):
-                tqdm.write(f"{grade.name:9}{case.name}: {grade.detail[:LONGEST_DETAIL]!a}")
+                tqdm.write(f"{grade.name:9}{case.name}: {grade.detail[:MAX_DETAIL_LENGTH]!a}")
     reading = "intended" if arguments.intended else "literal"
     print(f"{len(cases):,} schemas, in the {reading} reading:")
     for name in ("exact", "narrower", "unsound", "refused"):

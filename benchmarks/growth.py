@@ -135,7 +135,7 @@ def _drafting(core, rng):
     }
     for name in ("no map", "the map", "the map with masks"):
         if name != "no map":
-            core.manager.send_map(with_masks=name.endswith("masks"))
+            core.manager.send_draft_automaton(with_masks=name.endswith("masks"))
         for batch, make_jobs in batches.items():
             core.manager.service.table.clear()
             first, *later = (replay(core, make_jobs(), rng) for _ in range(1 + WAVES))

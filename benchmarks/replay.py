@@ -10,7 +10,7 @@ from vllm_structured_plugin.runtime.table.bits import allows
 
 ACCEPTANCE = 0.7  # the chance that a draft is right, if those before it are
 # llguidance narrows some masks to one way of splitting the text, which may not be the tokenizer's.
-_MOST_WRONG_ROWS = 0.02
+_MAX_WRONG_ROWS = 0.02
 _CHECK_EVERY = 8  # steps. Writing out whole rows empties the CPU's caches, as no engine does.
 
 
@@ -97,5 +97,5 @@ def replay(core, jobs, rng, deliver=None, **sampling):
             for row, step in zip(first_rows, running.values(), strict=True):
                 wrong_rows += not allows(row, step.committed[0])
         del masks  # or the next step could not use their buffer
-    assert wrong_rows <= _MOST_WRONG_ROWS * checked_rows, f"{wrong_rows} rows forbid their token"
+    assert wrong_rows <= _MAX_WRONG_ROWS * checked_rows, f"{wrong_rows} rows forbid their token"
     return Timing(step_seconds, full_step_seconds, rows, admission)

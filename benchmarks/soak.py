@@ -24,7 +24,7 @@ from benchmarks import heavy, workloads
 from harness.text import mask
 from vllm_structured_plugin.runtime.table.bits import allows
 from vllm_structured_plugin.runtime.table.table import Table
-from vllm_structured_plugin.runtime.table_matcher import TableCursor
+from vllm_structured_plugin.runtime.table_matcher import TableMatcher
 
 if TYPE_CHECKING:
     from vllm.v1.request import Request
@@ -39,9 +39,9 @@ AGENTS = [(10, "json"), (30, "json"), (30, "qwen_xml"), (100, "qwen_xml"), (300,
 BUSY_TENTH = 3  # of the requests: other processes then want every core
 ABORT_CHANCE = 0.005  # for each request in each step
 COMPARE_CHANCE = 0.005
-MOST_GROWTH_MIB = 64
+MAX_GROWTH_MIB = 64
 # Compile processes come and go, in the front end and in the engine, and one takes about 40 MiB.
-MOST_COMPILE_GROWTH_MIB = 2 * MOST_GROWTH_MIB
+MAX_COMPILE_GROWTH_MIB = 2 * MAX_GROWTH_MIB
 
 
 @dataclass
@@ -172,18 +172,18 @@ class Soak:
         self.counts["rows"] += len(tokens)
         if not all(map(allows, rows, tokens)):
             self.counts["wrong"] += 1
-        cursor = _cursor_of(request)
+        matcher = _matcher_of(request)
         has_budget = "finish_within_budget" in (request.sampling_params.extra_args or {})
-        is_comparable = isinstance(cursor, TableCursor) and not has_budget
-        if self._rng.random() < COMPARE_CHANCE and is_comparable and not cursor.failure:
+        is_comparable = isinstance(matcher, TableMatcher) and not has_budget
+        if self._rng.random() < COMPARE_CHANCE and is_comparable and not matcher.failure:
             self.counts["compared"] += 1
-            if not np.array_equal(rows[0], self._mask_from_an_empty_table(cursor)):
+            if not np.array_equal(rows[0], self._mask_from_an_empty_table(matcher)):
                 self.counts["wrong"] += 1
 
     def _goes_on(self, running, tokens):
         """Commits the tokens. If the request ends, counts how."""
         if not self._core.manager.accept_tokens(running.request, tokens):
-            cause = _cursor_of(running.request).failure or "a valid token was rejected"
+            cause = _matcher_of(running.request).failure or "a valid token was rejected"
             self._count_error(running.kind, "failed", cause)
         elif not running.to_come:
             self.counts["finished"] += 1
@@ -193,15 +193,15 @@ class Soak:
             return True
         return False
 
-    def _mask_from_an_empty_table(self, cursor):
+    def _mask_from_an_empty_table(self, matcher):
         self._spare_table.clear()
-        twin = TableCursor(self._spare_table, cursor.program, cursor.ends)
-        twin.accept(cursor.tokens)
+        twin = TableMatcher(self._spare_table, matcher.program, matcher.stop_tokens)
+        twin.accept(matcher.tokens)
         return mask(twin)
 
 
-def _cursor_of(request):
-    return request.structured_output_request.grammar.cursor
+def _matcher_of(request):
+    return request.structured_output_request.grammar.matcher
 
 
 def faults(soak, samples):
@@ -213,9 +213,9 @@ def faults(soak, samples):
         yield f"{count} honest: {error}"
     if soak.counts["wrong"]:
         yield f"{soak.counts['wrong']} wrong"
-    if own_growth > MOST_GROWTH_MIB:
+    if own_growth > MAX_GROWTH_MIB:
         yield f"this process grew by {own_growth:.0f} MiB in the second half"
-    if compile_growth > MOST_COMPILE_GROWTH_MIB:
+    if compile_growth > MAX_COMPILE_GROWTH_MIB:
         yield f"the compile processes grew by {compile_growth:.0f} MiB in the second half"
 
 

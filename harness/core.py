@@ -17,7 +17,7 @@ from vllm.v1.request import Request
 from harness.text import allowed
 from vllm_structured_plugin.common.constraint import Change
 from vllm_structured_plugin.integration.shared import messages, selection, submission
-from vllm_structured_plugin.serving import serialized
+from vllm_structured_plugin.serving import serialization
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT = 1024
@@ -156,7 +156,7 @@ class Core:
             compiled = submitted.compiling.result()
             if self.drops_repeats and Change.REPEATS in compiled.changes:
                 messages.set_dropped_by(params, messages.BY_OUTPUT_PROCESSOR)
-            messages.attach_parcel(params, serialized.pack(submitted.constraint, compiled))
+            messages.attach_grammar(params, serialization.pack(submitted.constraint, compiled))
 
     @staticmethod
     def wait(request):
@@ -203,7 +203,7 @@ class Core:
     def walk(self, request, rng, favour=""):
         """Sample under the masks until the request ends, and return its text.
 
-        The end token and the tokens of `favour` are often preferred, so that the walk ends.
+        The stop token and the tokens of `favour` are often preferred, so that the walk ends.
         """
         favoured = {*self.encode(favour), self.eos}
         while not request.is_finished():

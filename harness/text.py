@@ -11,9 +11,9 @@ from vllm_structured_plugin.common.options import Options
 from vllm_structured_plugin.common.vocabulary import Vocabulary
 from vllm_structured_plugin.compiler import translate
 from vllm_structured_plugin.runtime.table.table import Table
-from vllm_structured_plugin.runtime.table_matcher import TableCursor
+from vllm_structured_plugin.runtime.table_matcher import TableMatcher
 
-END = 256  # the end token, which follows the tokens of the bytes
+END = 256  # the stop token, which follows the tokens of the bytes
 # A random walk often prefers one of these: the first so that it ends, and the second so that it
 # writes the keys and values that the tests' schemas name.
 _CLOSERS = frozenset([*b'"]},:<>', END])
@@ -44,12 +44,22 @@ def allowed(row):
     return np.flatnonzero(np.unpackbits(row.view(np.uint8), bitorder="little")).tolist()
 
 
-def mask(cursor):
-    """For the cursor's next token."""
-    row = np.zeros(cursor.vocabulary.words, np.int32)
-    cursor.fill(row)
-    assert cursor.failure is None, cursor.failure
+def mask(matcher):
+    """For the matcher's next token."""
+    row = np.zeros(matcher.vocabulary.words, np.int32)
+    matcher.fill(row)
+    assert matcher.failure is None, matcher.failure
     return row
+
+
+def json_style(*, strict_key_order=None, any_key_order=False, **fields):
+    """Return a JsonStyle whose key order is the one that a server with these options picks."""
+    options = Options(
+        schema_reading="intended" if fields.get("intended") else "literal",
+        strict_key_order=strict_key_order,
+        any_key_order=any_key_order,
+    )
+    return JsonStyle(key_order=options.key_order, **fields)
 
 
 class Language:
@@ -57,31 +67,31 @@ class Language:
 
     def __init__(self, kind, spec, *, limits=None, steerable=False, **style):
         text = spec if isinstance(spec, str) else json.dumps(spec)
-        constraint = Constraint(kind, text, JsonStyle(**style), steerable)
+        constraint = Constraint(kind, text, json_style(**style), steerable)
         translation = translate.translate(constraint, (limits or Options()).compile_limits)
         self.program = translation.target
         self.dropped = translation.dropped
         self.changes = translation.changes
 
-    def cursor(self):
-        return TableCursor(table(), self.program, frozenset({END}))
+    def matcher(self):
+        return TableMatcher(table(), self.program, frozenset({END}))
 
     def __contains__(self, text):
-        return self.cursor().accept([*text.encode(), END])
+        return self.matcher().accept([*text.encode(), END])
 
     def sample(self, rng, longest=300):
         """A random output, or None if it ran too long. No walk may meet a dead end."""
-        cursor = self.cursor()
+        matcher = self.matcher()
         for _ in range(longest):
-            candidates = allowed(mask(cursor))
-            assert candidates, f"dead end after {bytes(cursor.tokens)}"
+            candidates = allowed(mask(matcher))
+            assert candidates, f"dead end after {bytes(matcher.tokens)}"
             preferred = sorted(rng.choice((_CLOSERS, _FAMILIAR)).intersection(candidates))
             if preferred and rng.random() < 0.6:
                 candidates = preferred
             token = rng.choice(candidates)
             if token == END:
-                return bytes(cursor.tokens)
-            assert cursor.accept([token])
+                return bytes(matcher.tokens)
+            assert matcher.accept([token])
         return None
 
 

@@ -61,13 +61,13 @@ def test_verdicts_and_programs_are_the_same_in_any_process_and_order():
         assert "max_expanded_size" not in cold[f"{sizes[-1]} {text}"]
 
 
-@pytest.mark.parametrize("most_bytes", [0, 400, 10**6])
-def test_a_meter_pays_once_for_each_result_whatever_the_cache_holds(most_bytes):
-    @cached(most_bytes)
+@pytest.mark.parametrize("max_bytes", [0, 400, 10**6])
+def test_a_meter_pays_once_for_each_result_whatever_the_cache_holds(max_bytes):
+    @cached(max_bytes)
     def inner(units):
         spend(units)
 
-    @cached(most_bytes)
+    @cached(max_bytes)
     def outer(units):
         spend(units)
         inner(100)

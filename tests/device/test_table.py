@@ -51,7 +51,7 @@ def test_masks_worked_out_by_hand(device):
 
 def random_step(number, start, known, sizes, rng):
     """`known` are the ids that the table has. This step's are added."""
-    patch_counts = rng.choice([0, 1, 15, 16, 17, 200, records.MOST_PATCHES], 3)
+    patch_counts = rng.choice([0, 1, 15, 16, 17, 200, records.MAX_PATCHES], 3)
     new_words, new_ids = check.random_masks(sizes.row_words, patch_counts, start, rng)
     known += new_ids
     own_rows = check.random_words(2 * sizes.row_words, rng).reshape(2, -1)

@@ -6,7 +6,7 @@ import torch
 
 from vllm_structured_plugin.device.drafting import check, kernels
 from vllm_structured_plugin.device.drafting import records as at
-from vllm_structured_plugin.device.drafting.step import MapStep
+from vllm_structured_plugin.device.drafting.step import DraftUpdate
 from vllm_structured_plugin.device.drafting.walker import Walker, spell
 from vllm_structured_plugin.device.step import MaskStep
 from vllm_structured_plugin.device.table import DeviceTable, MissingMaskError, Sizes
@@ -16,12 +16,12 @@ END, QUOTE, A, AB, QUOTE_COMMA, COMMA, X, B_QUOTE, NEWLINE = range(len(PIECES))
 SPELLINGS = spell(PIECES, {END})
 SIZES = Sizes(2**20, len(PIECES), requests=2, rows_per_request=4)
 
-# The map of `"[a-z]*",x`. Each place has room for two edges.
+# The map of `"[a-z]*",x`. Each node has room for two edges.
 START, STRING, CLOSED, BEFORE_X = (len(at.NOWHERE_RECORD) + 9 * number for number in range(4))
 STRING_MASK = 2  # it follows its row, which has one word
 
 
-def place(guess, after_guess, kind, mask, *edges):
+def node(guess, after_guess, kind, mask, *edges):
     words = [guess, after_guess, kind, mask, len(edges)]
     for letters, target in edges:
         words += [at.symbols(ord(letters[0]), ord(letters[-1])), target]
@@ -30,10 +30,10 @@ def place(guess, after_guess, kind, mask, *edges):
 
 MAP = [
     *at.NOWHERE_RECORD,
-    *place(QUOTE, STRING, at.SURE, 0, ('"', STRING)),
-    *place(QUOTE_COMMA, BEFORE_X, at.OPEN, STRING_MASK, ('"', CLOSED), ("az", STRING)),
-    *place(COMMA, BEFORE_X, at.SURE, 0, (",", BEFORE_X)),
-    *place(X, at.NOWHERE, at.SURE, 0, ("x", at.NOWHERE)),
+    *node(QUOTE, STRING, at.SURE, 0, ('"', STRING)),
+    *node(QUOTE_COMMA, BEFORE_X, at.OPEN, STRING_MASK, ('"', CLOSED), ("az", STRING)),
+    *node(COMMA, BEFORE_X, at.SURE, 0, (",", BEFORE_X)),
+    *node(X, at.NOWHERE, at.SURE, 0, ("x", at.NOWHERE)),
 ]
 IN_STRING = [QUOTE, A, AB, QUOTE_COMMA, X, B_QUOTE]
 
@@ -42,10 +42,10 @@ def words(values):
     return np.array(values, np.int32)
 
 
-def map_step(start_place, number=0, changes=((), ())):
+def draft_update(start_node, number=0, changes=((), ())):
     new_words = MAP if number == 0 else []
     start = len(MAP) - len(new_words)
-    return MapStep(number, start, words(new_words), words(changes), words([start_place]))
+    return DraftUpdate(number, start, words(new_words), words(changes), words([start_node]))
 
 
 @pytest.fixture
@@ -88,28 +88,28 @@ def improved(walker, looked_up, score=1):
     ],
 )
 def test_drafts_worked_out_by_hand(walker, produced, looked_up, score, expected):
-    produce(walker, map_step(START), produced)
+    produce(walker, draft_update(START), produced)
     assert improved(walker, looked_up, score) == expected
 
 
 def test_a_later_step_changes_a_guess(walker):
-    produce(walker, map_step(START), [QUOTE])
+    produce(walker, draft_update(START), [QUOTE])
     changes = [STRING + at.GUESS, STRING + at.AFTER_GUESS], [QUOTE, CLOSED]
-    produce(walker, map_step(STRING, 1, changes), [A])
+    produce(walker, draft_update(STRING, 1, changes), [A])
     assert improved(walker, [A] * 3, score=0) == [QUOTE, COMMA, X]
 
 
 def test_a_step_with_no_constrained_request_is_left_alone(walker, table):
-    produce(walker, map_step(START), [QUOTE])
+    produce(walker, draft_update(START), [QUOTE])
     walker.lose()
     assert improved(walker, [NEWLINE] * 3) == [NEWLINE] * 3
     assert DraftModel(walker, table).run([NEWLINE]) == [NEWLINE] * 3
 
 
 def test_a_step_that_builds_on_a_missed_one_is_refused(walker):
-    produce(walker, map_step(START), [QUOTE])
+    produce(walker, draft_update(START), [QUOTE])
     with pytest.raises(MissingMaskError):
-        produce(walker, map_step(START, 2), [QUOTE])
+        produce(walker, draft_update(START, 2), [QUOTE])
 
 
 class DraftModel:
@@ -137,18 +137,18 @@ class DraftModel:
 
 
 def test_a_draft_model_picks_among_allowed_tokens_and_is_told_the_rest(walker, table):
-    produce(walker, map_step(START), [QUOTE])
+    produce(walker, draft_update(START), [QUOTE])
     assert DraftModel(walker, table).run([NEWLINE, B_QUOTE]) == [B_QUOTE, COMMA, X]
 
 
 def test_a_draft_model_that_knows_no_allowed_token_gets_the_guess(walker, table):
-    produce(walker, map_step(START), [QUOTE])
+    produce(walker, draft_update(START), [QUOTE])
     model = DraftModel(walker, table)
     assert model.run([NEWLINE], others=-torch.inf) == [QUOTE_COMMA, X, NEWLINE]
 
 
 def test_padding_is_left_alone(walker, table):
-    produce(walker, map_step(START), [QUOTE])
+    produce(walker, draft_update(START), [QUOTE])
     model = DraftModel(walker, table)
     model.slots[1] = -1
     assert model.run([NEWLINE]) == [NEWLINE] * 3
@@ -170,7 +170,7 @@ def test_launches_that_were_recorded_once_serve_every_draft(walker, table, monke
         monkeypatch.setattr(kernels, name, Recorder(getattr(kernels, name)))
     model.guide()  # before any step
     model.guide = lambda: [launch(*args, **kwargs) for launch, args, kwargs in launches]
-    produce(walker, map_step(START), [QUOTE])
+    produce(walker, draft_update(START), [QUOTE])
     assert model.run([NEWLINE, B_QUOTE]) == [B_QUOTE, COMMA, X]
 
 
@@ -184,7 +184,7 @@ def test_a_cuda_graph_serves_every_draft(device, walker, table):
     with torch.cuda.graph(graph):
         model.guide()
     model.guide = graph.replay
-    produce(walker, map_step(START), [QUOTE])
+    produce(walker, draft_update(START), [QUOTE])
     assert model.run([NEWLINE, B_QUOTE]) == [B_QUOTE, COMMA, X]
 
 
@@ -197,7 +197,7 @@ def test_a_step_does_not_wait_for_the_device(device, walker, table):
     changes = [STRING + at.GUESS], [QUOTE]
     torch.cuda.set_sync_debug_mode("error")
     try:
-        for step in (map_step(START), map_step(START, 1, changes)):
+        for step in (draft_update(START), draft_update(START, 1, changes)):
             walker.locate(step, [1], model.drafts, counts)
             walker.improve(model.drafts, counts[:, None])
             model.guide()

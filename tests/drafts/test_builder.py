@@ -30,16 +30,16 @@ class Engine:
         self.core = core
         self.walker = plain_walker(core.manager.service.vocabulary)
         self.table = np.zeros(2**23, np.int32)
-        core.manager.send_map(with_masks=True)
+        core.manager.send_draft_automaton(with_masks=True)
 
-    def place_of(self, request, drafts=()):
+    def node_of(self, request, drafts=()):
         """Before this step's tokens."""
         key = request.request_id
         sent = self.core.manager.grammar_bitmask({key: request}, [key], {key: list(drafts)})
         plain.rows_of(sent.masks, self.table)
-        self.walker.install(sent.map_step)
+        self.walker.install(sent.draft_update)
         self.step = sent
-        return int(sent.map_step.places[0])
+        return int(sent.draft_update.nodes[0])
 
     def decode(self, text, constraint=None, prompt="Hi", **sampling):
         """Produce the text. Gives the drafts of each step."""
@@ -48,12 +48,12 @@ class Engine:
         to_come = [*core.encode(text), core.eos]
         steps = [[]]
         while to_come:
-            place = self.place_of(request, steps[-1])
+            node = self.node_of(request, steps[-1])
             tokens = produced(steps[-1], to_come)
             to_come = to_come[len(tokens) :]
             assert core.commit(request, tokens)
-            place = self.walker.after(place, tokens)
-            steps.append(self.walker.improved(place, *look_up(list(request.all_token_ids), WIDTH)))
+            node = self.walker.after(node, tokens)
+            steps.append(self.walker.improved(node, *look_up(list(request.all_token_ids), WIDTH)))
         return steps[:-1]
 
     def rate(self, text, *args, **kwargs):
@@ -63,17 +63,17 @@ class Engine:
         """`last` is what only the device has seen."""
         core = self.core
         request = core.start(constraint or {"json": SCHEMA}, head, **sampling)
-        place = self.walker.after(self.place_of(request), core.encode(last))
+        node = self.walker.after(self.node_of(request), core.encode(last))
         found = (core.encode(looked_up) + [0] * WIDTH)[:WIDTH]
-        return core.tokenizer.decode(self.walker.improved(place, found, bool(looked_up)))
+        return core.tokenizer.decode(self.walker.improved(node, found, bool(looked_up)))
 
     def kind_after(self, head, constraint):
-        place = self.place_of(self.core.start(constraint, head))
-        return self.walker.words[place + at.KIND]
+        node = self.node_of(self.core.start(constraint, head))
+        return self.walker.words[node + at.KIND]
 
-    def mask_at(self, place):
+    def mask_at(self, node):
         masks = self.step.masks
-        ids = np.array([self.walker.words[place + at.MASK]])
+        ids = np.array([self.walker.words[node + at.MASK]])
         alone = MaskStep(0, masks.end, masks.new_words[:0], masks.own_rows[:0], ids)
         return allowed(plain.rows_of(alone, self.table)[0])
 
@@ -139,8 +139,8 @@ OTHERS = {
         "The customer is known to us, and is 41 years of age.",
     ),
     "keys with spaces": (
-        {"json": record(**{"Date of birth": TEXT, "Place of birth, if known": TEXT})},
-        '{"Date of birth": "May", "Place of birth, if known": "Lodz"}',
+        {"json": record(**{"Date of birth": TEXT, "Node of birth, if known": TEXT})},
+        '{"Date of birth": "May", "Node of birth, if known": "Lodz"}',
     ),
     "a list of records": ({"json": {"type": "array", "items": SCHEMA}}, json.dumps([VALUE] * 3)),
 }
@@ -192,7 +192,7 @@ def test_one_clients_values_are_never_drafted_for_another(engine):
 def drafts_after_a_clear_at(engine, schema, secret, head, last):
     """Another client's output stands at `secret` when the map begins again."""
     engine.core.manager.resend_masks()
-    engine.place_of(engine.core.start({"json": schema}, secret))
+    engine.node_of(engine.core.start({"json": schema}, secret))
     return engine.drafts_after(head, last, constraint={"json": schema})
 
 
@@ -219,7 +219,7 @@ def test_one_clients_set_changes_no_draft_for_another(engine):
     assert drafts.pop().startswith('den", "')
 
 
-def test_a_new_subset_of_a_set_adds_few_places(engine):
+def test_a_new_subset_of_a_set_adds_few_nodes(engine):
     engine.decode(json.dumps(LABELS[:2]), {"json": LABEL_SET})
     engine.decode(json.dumps(LABELS[:2]), {"json": LABEL_SET})
     size = len(engine.walker.words)
@@ -229,9 +229,9 @@ def test_a_new_subset_of_a_set_adds_few_places(engine):
 
 def test_a_string_near_its_limit_narrows_no_other_strings_mask(engine):
     schema = {"json": {**TEXT, "maxLength": 40}}
-    engine.place_of(engine.core.start(schema, '"' + "a" * 39))
-    place = engine.place_of(engine.core.start(schema, '"abc'))
-    assert engine.core.encode(" something")[0] in engine.mask_at(place)
+    engine.node_of(engine.core.start(schema, '"' + "a" * 39))
+    node = engine.node_of(engine.core.start(schema, '"abc'))
+    assert engine.core.encode(" something")[0] in engine.mask_at(node)
 
 
 def test_a_known_schema_adds_nothing_to_a_step(engine):
@@ -244,16 +244,16 @@ def test_a_known_schema_adds_nothing_to_a_step(engine):
 
 def test_a_clear_of_the_table_costs_only_what_was_learnt(engine):
     request = engine.core.start({"json": SCHEMA}, '{"customer_name": "Zofia", "addr')
-    engine.place_of(request)
+    engine.node_of(request)
     engine.core.manager.service.table.clear()
-    drafts = engine.walker.improved(engine.place_of(request), [0] * WIDTH, has_match=False)
-    assert engine.step.map_step.start == 0
+    drafts = engine.walker.improved(engine.node_of(request), [0] * WIDTH, has_match=False)
+    assert engine.step.draft_update.start == 0
     assert engine.core.tokenizer.decode(drafts).startswith('ess": {"postal_town"')
 
 
 @pytest.mark.parametrize("words", [20, 600])
 def test_a_full_map_fails_no_request(engine, monkeypatch, words):
-    monkeypatch.setattr(at, "MAP_WORDS", words)
+    monkeypatch.setattr(at, "AUTOMATON_WORDS", words)
     engine.decode(json.dumps(VALUE))
     assert len(engine.walker.words) <= words
     assert words == 20 or engine.core.manager.service.stats.drain()["counts"]["draft_map_clears"]
@@ -261,27 +261,27 @@ def test_a_full_map_fails_no_request(engine, monkeypatch, words):
 
 def test_many_changes_are_sent_as_a_whole_map(engine, monkeypatch):
     expected = engine.decode(json.dumps(VALUE))
-    monkeypatch.setattr(automaton, "MOST_CHANGES", 0)
-    engine.core.manager.send_map(with_masks=True)
+    monkeypatch.setattr(automaton, "MAX_CHANGES", 0)
+    engine.core.manager.send_draft_automaton(with_masks=True)
     assert engine.decode(json.dumps(VALUE)) == expected
 
 
 def test_a_step_explores_only_so_much_of_a_wide_schema(engine):
     wide = {"properties": {f"{number}_{'key' * 9}": SCHEMA for number in range(300)}}
     request = engine.core.start({"json": wide}, '{"')
-    engine.place_of(request)
-    assert 0 < len(engine.step.map_step.new_words) < 4000
+    engine.node_of(request)
+    assert 0 < len(engine.step.draft_update.new_words) < 4000
 
 
 def test_reasoning_and_a_grammar_library_are_off_the_map(wide):
     engine = Engine(wide)
     wide.manager.resend_masks()
     request = wide.start({"json": SCHEMA}, 'hm {"', prompt=thinking.START)
-    assert engine.place_of(request) == at.NOWHERE
+    assert engine.node_of(request) == at.NOWHERE
     assert wide.commit(request, wide.encode(thinking.END))
-    assert engine.place_of(request) != at.NOWHERE
+    assert engine.node_of(request) != at.NOWHERE
     library = {"grammar": for_llguidance('start: "abc"')}
-    assert engine.place_of(wide.start(library, prompt=thinking.END)) == at.NOWHERE
+    assert engine.node_of(wide.start(library, prompt=thinking.END)) == at.NOWHERE
 
 
 @pytest.mark.parametrize(
@@ -297,14 +297,14 @@ def test_a_draft_model_gets_the_real_mask_unless_the_guess_is_sure(engine, last,
     core = engine.core
     engine.decode(json.dumps(VALUE))
     head = '{"customer_name":'
-    place = engine.place_of(core.start({"json": SCHEMA}, head))
-    place = engine.walker.after(place, core.encode(last))
-    assert engine.walker.words[place + at.KIND] == kind
-    mask = engine.mask_at(place)
+    node = engine.node_of(core.start({"json": SCHEMA}, head))
+    node = engine.walker.after(node, core.encode(last))
+    assert engine.walker.words[node + at.KIND] == kind
+    mask = engine.mask_at(node)
     there = core.start({"json": SCHEMA}, head + last)
-    engine.place_of(there)
+    engine.node_of(there)
     expected = allowed(np.asarray(engine.step.masks)[0])
-    assert engine.walker.words[place + at.GUESS] in expected
+    assert engine.walker.words[node + at.GUESS] in expected
     assert kind == at.SURE or mask == expected
 
 
@@ -339,10 +339,10 @@ def test_a_draft_model_may_open_a_string_with_its_first_character(engine):
     schema = {"json": record(price=TEXT)}
     for _ in range(6):
         engine.decode('{"price": "low"}', schema)
-    place = engine.place_of(engine.core.start(schema, '{"price":'))
+    node = engine.node_of(engine.core.start(schema, '{"price":'))
     (quote_and_dollar,) = engine.core.encode(' "$')
-    assert engine.walker.words[place + at.KIND] == at.CHOICE
-    assert quote_and_dollar in engine.mask_at(place)
+    assert engine.walker.words[node + at.KIND] == at.CHOICE
+    assert quote_and_dollar in engine.mask_at(node)
 
 
 def test_a_draft_model_picks_the_spacing_until_the_output_has_shown_its_own(engine):

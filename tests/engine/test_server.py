@@ -321,7 +321,7 @@ def test_a_stop_string_may_share_its_token_with_half_a_character(server, token):
     assert reply.choices[0].text == "a b"
 
 
-def test_an_end_token_stays_hidden_where_markup_is_shown(server):
+def test_a_stop_token_stays_hidden_where_markup_is_shown(server):
     grammar = {"grammar": 'root ::= "<repo_name>" "1"'}
     assert (
         content(server.chat(PROMPT, structured_outputs=grammar, ignore_eos=True, max_tokens=9))

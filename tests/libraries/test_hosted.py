@@ -13,7 +13,7 @@ from tests.support.constraints import for_llguidance
 from vllm_structured_plugin.common.vocabulary import Vocabulary
 from vllm_structured_plugin.libraries import interface
 from vllm_structured_plugin.libraries.hosted import HostedLibrary
-from vllm_structured_plugin.runtime.library_matcher import LibraryCursor, time_limit
+from vllm_structured_plugin.runtime.library_matcher import LibraryMatcher, time_limit
 from vllm_structured_plugin.runtime.table.limits import TOO_COMPLEX
 
 BYTES = Vocabulary.of_bytes()
@@ -36,26 +36,26 @@ def test_a_mask_that_would_stall_ends_only_its_own_request(core, grammar):
         core.rows(culprit)
         if not core.commit(culprit, [token]):
             break
-    assert culprit.structured_output_request.grammar.cursor.failure == TOO_COMPLEX
+    assert culprit.structured_output_request.grammar.matcher.failure == TOO_COMPLEX
     assert core.commit(bystander, core.encode(" two"))
     assert core.allowed(bystander) == [core.eos]
     assert core.allowed(core.start(constraint, "one")) == before
 
 
-def cursor_of(request):
-    return request.structured_output_request.grammar.cursor
+def matcher_of(request):
+    return request.structured_output_request.grammar.matcher
 
 
 def test_the_samples_of_a_request_are_cut_off_once(core):
     constraint = {"grammar": STALLS["llguidance"]}
     bystander = core.start(constraint, "one", request_id="0_other")
     samples = [core.start(constraint, "!1", request_id=f"{n}_parent") for n in range(4)]
-    template = cursor_of(bystander)._matcher._template
+    template = matcher_of(bystander)._matcher._template
     generation = template.generation
     core.batch_rows({request.request_id: request for request in [*samples, bystander]}, {})
-    assert [cursor_of(sample).failure for sample in samples] == [TOO_COMPLEX] * 4
+    assert [matcher_of(sample).failure for sample in samples] == [TOO_COMPLEX] * 4
     assert template.generation == generation + 1
-    assert cursor_of(bystander).failure is None
+    assert matcher_of(bystander).failure is None
 
 
 def test_a_long_list_of_names_is_served(core):
@@ -75,14 +75,14 @@ def hosted():
     return HostedLibrary("llguidance", BYTES, time_limit(10), cache_bytes=0)
 
 
-def new_cursor(template):
-    return LibraryCursor(template.matcher(), BYTES, frozenset({END}))
+def new_matcher(template):
+    return LibraryMatcher(template.matcher(), BYTES, frozenset({END}))
 
 
 def test_a_hosted_matcher_answers_as_one_in_this_process_does(local, hosted):
     prepared = local.prepare(BRACKETS, "lark")
-    ours = new_cursor(hosted.load(prepared))
-    judge = new_cursor(local.load(prepared))
+    ours = new_matcher(hosted.load(prepared))
+    judge = new_matcher(local.load(prepared))
     rng = random.Random(0)
     for _ in range(1000):
         action = rng.choice(["fill", "accept", "accept", "accept", "ask", "rollback"])
@@ -105,7 +105,7 @@ def load_with_processes(local, hosted):
     hosted.load(prepared)  # starts the host
     before = set(psutil.Process().children(recursive=True))
     template = hosted.load(prepared)
-    mask(new_cursor(template))
+    mask(new_matcher(template))
     started = set(psutil.Process().children(recursive=True)) - before
     (runner,) = (process for process in started if process.parent() in started)
     return template, runner.parent(), runner
@@ -121,11 +121,11 @@ def test_a_grammars_processes_end_with_it(local, hosted):
 def test_a_grammar_whose_process_is_killed_is_loaded_again(local, hosted):
     template, _, runner = load_with_processes(local, hosted)
     runner.kill()
-    cursor = new_cursor(template)
-    assert not cursor.accept(b"(")
-    assert "Try again" in cursor.failure
+    matcher = new_matcher(template)
+    assert not matcher.accept(b"(")
+    assert "Try again" in matcher.failure
     for _ in range(6000):
-        if new_cursor(template).accept(b"("):
+        if new_matcher(template).accept(b"("):
             return
         time.sleep(0.01)
     pytest.fail("it was not loaded again")
@@ -135,7 +135,7 @@ def test_a_bystander_may_take_longer_than_the_limit_to_read_its_output_again(loc
     library = HostedLibrary("llguidance", BYTES, time_limit(2), cache_bytes=0)
     grammar = STALLS["llguidance"].replace('"one two"', "digit*") + '\ndigit: "0" | "1"'
     template = library.load(local.prepare(grammar, "lark"))
-    bystander, culprit = new_cursor(template), new_cursor(template)
+    bystander, culprit = new_matcher(template), new_matcher(template)
     for _ in range(15_000):
         assert bystander.accept(b"0")
     assert culprit.accept(b"!1")

@@ -10,7 +10,7 @@ from tests.support.sets import FLAG, TEXT, between, map_of, set_of
 from vllm_structured_plugin.common.vocabulary import Vocabulary
 from vllm_structured_plugin.runtime.batch.fill import Filler, Step
 from vllm_structured_plugin.runtime.table.table import Table
-from vllm_structured_plugin.runtime.table_matcher import TableCursor
+from vllm_structured_plugin.runtime.table_matcher import TableMatcher
 
 DRAFTS = 4
 ONE = {"const": 1}
@@ -53,7 +53,7 @@ def test_rows_and_verdicts_are_those_of_the_ledger(schema, pieces):
     favoured = [all_pieces.index(piece) for piece in pieces]
     vocabulary = Vocabulary(all_pieces, frozenset({END}), END)
     table = Table(vocabulary, 2**23, mask_budget_ms=1000)
-    filler = Filler(table, most_requests=1, drafts=DRAFTS, mirror_bytes=2**20)
+    filler = Filler(table, max_requests=1, drafts=DRAFTS, mirror_bytes=2**20)
     program = Language("json", schema, max_whitespace=1).program
 
     def pick(row):
@@ -68,7 +68,7 @@ def test_rows_and_verdicts_are_those_of_the_ledger(schema, pieces):
         return rng.choices(preferred, weights)[0]
 
     for _ in range(25):
-        cursor, judge = (TableCursor(table, program, frozenset({END})) for _ in range(2))
+        matcher, judge = (TableMatcher(table, program, frozenset({END})) for _ in range(2))
         while not judge.is_finished and len(judge.tokens) < 50:
             drafts = []
             expected = [mask(judge)]  # `fill` always asks the ledger
@@ -78,37 +78,37 @@ def test_rows_and_verdicts_are_those_of_the_ledger(schema, pieces):
                 expected.append(mask(judge))
             text = b"".join(all_pieces[token] for token in judge.tokens)
 
-            filler.fill(Step([cursor], [drafts], {}))
+            filler.fill(Step([matcher], [drafts], {}))
             assert np.array_equal(
                 np.asarray(filler.mirror.end_step())[: len(expected)], expected
             ), text
             kept = rng.randint(1, len(drafts))
             judge.rollback(len(drafts) - kept)
-            assert cursor.accept(drafts[:kept]), text
+            assert matcher.accept(drafts[:kept]), text
 
             match rng.randrange(30):
                 case 0:
                     table.clear()
                 case 1:
                     count = rng.randint(1, 8)
-                    cursor.rollback(count)
+                    matcher.rollback(count)
                     judge.rollback(count)
                 case 2:
                     tokens = rng.choices(favoured, k=2)
-                    assert cursor.accept(tokens) == judge.accept(tokens), text
+                    assert matcher.accept(tokens) == judge.accept(tokens), text
                     if not allowed(mask(judge)):
                         break
 
 
 def test_a_repeat_is_known_after_many_entries_and_a_clear():
     table = Table(Vocabulary.of_bytes(), 2**22, mask_budget_ms=10)
-    cursor = TableCursor(table, Language("json", set_of(TEXT)).program, frozenset({END}))
-    cursor.table_state()
-    assert cursor.accept(list(b"[" + b"".join(b'"item %03d",' % n for n in range(300))))
+    matcher = TableMatcher(table, Language("json", set_of(TEXT)).program, frozenset({END}))
+    matcher.table_state()
+    assert matcher.accept(list(b"[" + b"".join(b'"item %03d",' % n for n in range(300))))
     table.clear()
-    cursor.table_state()
-    assert cursor.accept(list(b'"last",'))
+    matcher.table_state()
+    assert matcher.accept(list(b'"last",'))
     table.clear()
     for repeat in (b'"item 000"', b'"item 299"', b'"last"'):
-        assert not cursor.accept(list(repeat))
-    assert cursor.accept([*b'"item 300"]', END])
+        assert not matcher.accept(list(repeat))
+    assert matcher.accept([*b'"item 300"]', END])

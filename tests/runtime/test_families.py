@@ -6,7 +6,7 @@ from vllm_structured_plugin.runtime.batch.fill import Filler, Step
 from vllm_structured_plugin.runtime.families import Family
 from vllm_structured_plugin.runtime.table.limits import TOO_CROWDED
 from vllm_structured_plugin.runtime.table.table import Table
-from vllm_structured_plugin.runtime.table_matcher import TableCursor
+from vllm_structured_plugin.runtime.table_matcher import TableMatcher
 
 SAMPLES = 40
 
@@ -15,11 +15,11 @@ def failures(family):
     """Of one step, in which each sample's mask costs a little over the work limit."""
     table = Table(Vocabulary.of_bytes(), 2**24, mask_budget_ms=0.003)
     programs = [Language("regex", f"a{number}|b-|c_|d!").program for number in range(SAMPLES + 1)]
-    *samples, bystander = (TableCursor(table, program, frozenset({END})) for program in programs)
+    *samples, bystander = (TableMatcher(table, program, frozenset({END})) for program in programs)
     for sample in samples if family else ():
         sample.join(family)
-    cursors = [*samples, bystander]
-    Filler(table, len(cursors), 0, 2**20).fill(Step(cursors, [()] * len(cursors), {}))
+    matchers = [*samples, bystander]
+    Filler(table, len(matchers), 0, 2**20).fill(Step(matchers, [()] * len(matchers), {}))
     assert bystander.failure is None
     return sum(sample.failure is not None for sample in samples)
 
@@ -34,14 +34,14 @@ def ended_in_a_crowd(size, mask_budget_ms):
     table = Table(Vocabulary.of_bytes(), 2**26, mask_budget_ms)
     programs = [Language("regex", f"{'[ab]' * 60}{number}").program for number in range(size)]
     programs.append(Language("regex", "a*").program)
-    cursors = [TableCursor(table, program, frozenset({END})) for program in programs]
-    filler = Filler(table, len(cursors), 0, 2**20)
+    matchers = [TableMatcher(table, program, frozenset({END})) for program in programs]
+    filler = Filler(table, len(matchers), 0, 2**20)
     for _ in range(60):
-        filler.fill(Step(cursors, [()] * len(cursors), {}))
-        for cursor in cursors:
-            cursor.accept([ord("a")])
-    assert cursors[-1].failure is None
-    return {cursor.failure for cursor in cursors[:-1]}
+        filler.fill(Step(matchers, [()] * len(matchers), {}))
+        for matcher in matchers:
+            matcher.accept([ord("a")])
+    assert matchers[-1].failure is None
+    return {matcher.failure for matcher in matchers[:-1]}
 
 
 def test_a_crowd_may_not_do_what_one_request_may_not():

@@ -47,7 +47,7 @@ def test_it_is_served_to_its_end(core, schema, items, is_used_up, reading):
 def test_steering_does_not_count_on_a_short_key_that_is_used(core, options):
     schema = {"properties": {"a": between(0, 9), "a_much_longer_key": between(0, 9)}}
     sampling = {"extra_args": {"finish_within_budget": True, **options}, "max_tokens": 900}
-    cursor = core.start(
+    matcher = core.start(
         {"json": schema}, '{"a":1,', **sampling
-    ).structured_output_request.grammar.cursor
-    assert cursor.tokens_needed <= len(core.encode('"a_much_longer_key":0}')) + 1
+    ).structured_output_request.grammar.matcher
+    assert matcher.tokens_needed <= len(core.encode('"a_much_longer_key":0}')) + 1

@@ -1,4 +1,4 @@
-"""A worker that is sent only ids and new masks has the very rows that the cursors would write."""
+"""A worker that is sent only ids and new masks has the very rows that the matchers would write."""
 
 import json
 import pickle
@@ -17,7 +17,7 @@ from vllm_structured_plugin.device.table import DeviceTable, MissingMaskError, S
 from vllm_structured_plugin.runtime.batch.buffers import Buffers
 from vllm_structured_plugin.runtime.batch.fill import Filler, Step
 from vllm_structured_plugin.runtime.table.table import Table
-from vllm_structured_plugin.runtime.table_matcher import TableCursor
+from vllm_structured_plugin.runtime.table_matcher import TableMatcher
 
 DRAFTS = 2
 PERSON = record(name={"type": "string"}, age={"type": "integer"})
@@ -34,15 +34,15 @@ def sent(step):
     return pickle.loads(pickle.dumps(step))
 
 
-def rows_by_cursor(cursor, drafts):
+def rows_by_matcher(matcher, drafts):
     """One at a time, with no mirror."""
-    length = len(cursor.tokens)
-    rows = np.full((1 + len(drafts), cursor.vocabulary.words), -1, np.int32)
+    length = len(matcher.tokens)
+    rows = np.full((1 + len(drafts), matcher.vocabulary.words), -1, np.int32)
     for position, draft in enumerate([*drafts, -1]):
-        rows[position] = mask(cursor)
-        if not cursor.accept([draft]):
+        rows[position] = mask(matcher)
+        if not matcher.accept([draft]):
             break
-    cursor.rollback_to(length)
+    matcher.rollback_to(length)
     return rows
 
 
@@ -65,8 +65,8 @@ def test_the_rows_are_exact_through_clears_and_overflows(core, table_bytes, mirr
         if kind == "regex":  # a new program, which has masks of its own
             constraint += f"(!{rng.random()})?"
         program = Language(kind, constraint).program
-        cursors = TableCursor(table, program, ends), TableCursor(judge_table, program, ends)
-        return *cursors, core.encode(text)
+        matchers = TableMatcher(table, program, ends), TableMatcher(judge_table, program, ends)
+        return *matchers, core.encode(text)
 
     running = []
     history = []
@@ -75,15 +75,15 @@ def test_the_rows_are_exact_through_clears_and_overflows(core, table_bytes, mirr
         running += [start(*job) for job in rng.sample(JOBS, len(JOBS) - len(running))]
         rng.shuffle(running)
         drafts = [[to_come[0], rng.choice(to_come)] for *_, to_come in running]
-        filler.fill(Step([cursor for cursor, *_ in running], drafts, {}))
+        filler.fill(Step([matcher for matcher, *_ in running], drafts, {}))
         step = filler.mirror.end_step()
         judges = [judge for _, judge, _ in running]
-        expected = np.concatenate(list(map(rows_by_cursor, judges, drafts)))
+        expected = np.concatenate(list(map(rows_by_matcher, judges, drafts)))
         assert np.array_equal(plain.rows_of(sent(step), workers_table), expected)
         assert np.array_equal(buffers.rows_of(step), expected)
         history.append((step, expected))
-        for cursor, judge, to_come in running:
-            assert cursor.accept(to_come[:1]) and judge.accept([to_come.pop(0)])
+        for matcher, judge, to_come in running:
+            assert matcher.accept(to_come[:1]) and judge.accept([to_come.pop(0)])
 
     assert all(np.array_equal(step, expected) for step, expected in history)
     assert (table.generation > 1) == (table_bytes < 2**20)

@@ -53,7 +53,7 @@ def test_each_row_is_that_of_a_request_that_saw_no_draft(any_core, constraint):
 
 
 @each_engine
-def test_the_end_token_is_one_step_and_later_tokens_are_none(any_core, constraint):
+def test_the_stop_token_is_one_step_and_later_tokens_are_none(any_core, constraint):
     core = any_core
     request = core.start(constraint, OUTPUT)
     grammar, before = request.structured_output_request.grammar, core.allowed(request)

@@ -14,7 +14,7 @@ from vllm_structured_plugin.program.interpreter import Interpreter
 from vllm_structured_plugin.runtime.filters.unique.configurations import Follower
 from vllm_structured_plugin.runtime.filters.unique.filter import Watcher
 from vllm_structured_plugin.runtime.table.table import Table
-from vllm_structured_plugin.runtime.table_matcher import TableCursor
+from vllm_structured_plugin.runtime.table_matcher import TableMatcher
 
 NUMBER = {"type": "number"}
 SHORT = {**TEXT, "pattern": "^(|a|ab|,)$"}
@@ -91,14 +91,14 @@ def test_a_mask_allows_just_the_tokens_that_lead_to_a_valid_text(schema, texts):
     program = Language("json", schema, max_whitespace=0, any_key_order=True).program
 
     for _ in range(40):
-        cursor = TableCursor(table, program, frozenset({END}))
+        matcher = TableMatcher(table, program, frozenset({END}))
         text = b""
-        while not cursor.is_finished:
+        while not matcher.is_finished:
             expected = [token for token, piece in enumerate(pieces) if text + piece in starts]
             expected = sorted(expected + [END] * (text in valid))
-            assert allowed(mask(cursor)) == expected, text
+            assert allowed(mask(matcher)) == expected, text
             token = rng.choice(expected)
-            assert cursor.accept([token])
+            assert matcher.accept([token])
             text += pieces[token]
 
 
@@ -134,9 +134,9 @@ def test_items_are_equal_as_json_schema_says(first, second, are_equal):
     language = Language("json", schema)
     assert (text in language) != are_equal
 
-    cursor = language.cursor()
+    matcher = language.matcher()
     is_sampled = all(
-        token in allowed(mask(cursor)) and cursor.accept([token]) for token in text.encode()
+        token in allowed(mask(matcher)) and matcher.accept([token]) for token in text.encode()
     )
     assert is_sampled != are_equal
 
@@ -161,9 +161,9 @@ def test_what_can_only_become_a_repeat_is_masked(schema, start, stuck):
     language = Language("json", schema)
     without_set = Language("json", {**schema, "uniqueItems": False})
     rows = []
-    for cursor in (without_set.cursor(), language.cursor()):
-        assert cursor.accept(list(start.encode()))
-        rows.append(set(allowed(mask(cursor))))
+    for matcher in (without_set.matcher(), language.matcher()):
+        assert matcher.accept(list(start.encode()))
+        rows.append(set(allowed(mask(matcher))))
     assert rows[0] - rows[1] - set(b"\t\n\r") == set(stuck.encode())
 
 
@@ -213,7 +213,7 @@ def test_an_output_that_would_repeat_ends_validly_within_any_budget(core, schema
     rng = random.Random(0)
     options = {"finish_within_budget": True, "max_whitespace": 2}
     roomy = core.start({"json": schema}, extra_args=options)
-    least = roomy.structured_output_request.grammar.cursor.tokens_needed
+    least = roomy.structured_output_request.grammar.matcher.tokens_needed
     for spare in (0, 1, 2, 3, 5, 8, 13, 21, 34, 55):
         request = core.start({"json": schema}, max_tokens=least + spare, extra_args=options)
         while not request.is_finished():
@@ -235,17 +235,17 @@ def test_the_rows_for_drafts_are_those_of_a_request_that_wrote_them(core, schema
     options = {"finish_within_budget": budget, "max_whitespace": 1}
     request = core.start({"json": schema}, max_tokens=160, extra_args=options)
     twin = core.start({"json": schema}, max_tokens=160, extra_args=options)
-    cursor = twin.structured_output_request.grammar.cursor
-    while not request.is_finished() and len(cursor.tokens) < 60:
+    matcher = twin.structured_output_request.grammar.matcher
+    while not request.is_finished() and len(matcher.tokens) < 60:
         drafts = []
-        expected = [mask(cursor)]
-        while len(drafts) < 3 and not cursor.is_finished:
-            drafts.append(repetitive_token(core, rng, allowed(expected[-1]), cursor.tokens))
-            assert cursor.accept(drafts[-1:])
-            expected.append(mask(cursor))
+        expected = [mask(matcher)]
+        while len(drafts) < 3 and not matcher.is_finished:
+            drafts.append(repetitive_token(core, rng, allowed(expected[-1]), matcher.tokens))
+            assert matcher.accept(drafts[-1:])
+            expected.append(mask(matcher))
         assert np.array_equal(core.rows(request, drafts)[: len(expected)], expected)
         kept = rng.randint(1, len(drafts))
-        cursor.rollback(len(drafts) - kept)
+        matcher.rollback(len(drafts) - kept)
         assert core.commit(request, drafts[:kept])
 
 
@@ -267,17 +267,17 @@ def test_a_set_of_new_strings_needs_no_rows_of_its_own(core):
 
 def test_what_was_written_is_known_after_a_clear_and_after_a_long_rollback():
     table = Table(Vocabulary.of_bytes(), 2**22, mask_budget_ms=10)
-    cursor = TableCursor(table, Language("json", map_of(set_of(TEXT))).program, frozenset({END}))
+    matcher = TableMatcher(table, Language("json", map_of(set_of(TEXT))).program, frozenset({END}))
     start = b'{"k": ["a", "b"], "l": ["a", '
-    assert cursor.accept(list(start))
+    assert matcher.accept(list(start))
     table.clear()
-    assert not cursor.accept(list(b'"a"'))
-    assert not cursor.accept(list(b'"b"], "k"'))
+    assert not matcher.accept(list(b'"a"'))
+    assert not matcher.accept(list(b'"b"], "k"'))
     more = json.dumps([f"item {n}" for n in range(40)])[1:-1].encode()
-    assert cursor.accept(list(more))
-    cursor.rollback(len(more))
-    assert not cursor.accept(list(b'"a"'))
-    assert cursor.accept([*more, *b"]}", END])
+    assert matcher.accept(list(more))
+    matcher.rollback(len(more))
+    assert not matcher.accept(list(b'"a"'))
+    assert matcher.accept([*more, *b"]}", END])
 
 
 def test_new_strings_are_written_without_a_look_from_the_ledger(core, monkeypatch):
@@ -306,9 +306,9 @@ def test_entries_that_were_rolled_back_leave_no_trace_under_a_budget(core):
     start = '["1111-11-11","1111-11-1'
     options = {"finish_within_budget": True}
     request = core.start({"json": schema}, start, max_tokens=43, extra_args=options)
-    cursor = request.structured_output_request.grammar.cursor
-    before = allowed(mask(cursor))
+    matcher = request.structured_output_request.grammar.matcher
+    before = allowed(mask(matcher))
     tokens = core.encode('0","')
-    assert cursor.accept(tokens)
-    cursor.rollback(len(tokens))
-    assert allowed(mask(cursor)) == before
+    assert matcher.accept(tokens)
+    matcher.rollback(len(tokens))
+    assert allowed(mask(matcher)) == before

@@ -131,10 +131,10 @@ def test_an_ambiguous_grammar_ends_alone_with_an_error(grammar):
 def test_a_request_that_is_dropped_leaves_nothing(core):
     request = core.start({"json": record(a={})}, '{"a"', stop=["x"])
     core.rows(request)
-    cursor = weakref.ref(request.structured_output_request.grammar.cursor)
+    matcher = weakref.ref(request.structured_output_request.grammar.matcher)
     del request
     gc.collect()
-    assert cursor() is None
+    assert matcher() is None
 
 
 def test_a_grammar_that_floods_the_table_fails_and_no_other(core):

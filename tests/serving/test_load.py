@@ -111,7 +111,7 @@ def test_queued_compiles_take_no_thread_and_go_with_their_requests():
 def short_queue(monkeypatch):
     """With the real figures, it takes a quarter of a minute to congest the slow lane."""
     monkeypatch.setattr(pool, "_VERY_SLOW_S", 0)
-    monkeypatch.setattr(pool, "_MOST_WAITING_IF_CONGESTED", 1)
+    monkeypatch.setattr(pool, "_MAX_WAITING_IF_CONGESTED", 1)
 
 
 def test_overload_sheds_only_slow_compiles_whose_clients_can_try_again(short_queue):

@@ -53,7 +53,7 @@ def test_every_relaxed_tool_is_still_known_and_every_problem_counted():
     ]
     text = json.dumps({"type": "structural_tag", "format": {"type": "or", "elements": calls}})
     with compiler() as shared:
-        tag = Constraint("structural_tag", text, JsonStyle(forgives_tools=True))
+        tag = Constraint("structural_tag", text, JsonStyle(best_effort_tools=True))
         dropped = shared.submit(tag).result().dropped
     assert len({problem.tool for problem in dropped}) == 50
     assert len(dropped) < count(dropped) == 100

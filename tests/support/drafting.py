@@ -3,13 +3,13 @@
 from vllm_structured_plugin.device.drafting.plain import PlainWalker
 from vllm_structured_plugin.device.drafting.walker import spell
 
-LONGEST_MATCH = 5
+MAX_MATCH_LENGTH = 5
 
 
 def look_up(tokens, width):
     """As vLLM's n-gram kernels do. Gives the drafts, and whether there was a match."""
     padding = tokens[-1:] * width
-    for length in range(LONGEST_MATCH, 0, -1):
+    for length in range(MAX_MATCH_LENGTH, 0, -1):
         for end in range(len(tokens) - 1, length - 1, -1):
             if tokens[end - length : end] == tokens[-length:]:
                 return (tokens[end:] + padding)[:width], True

@@ -103,7 +103,7 @@ def markdown() -> str:
     for name, parser in PARSERS.items():
         rows.setdefault((_start(parser), _early_end(parser)), []).append(f"`{name}`")
     lines = [
-        "| reasoning parser | the constraint starts | an end token in reasoning "
+        "| reasoning parser | the constraint starts | a stop token in reasoning "
         "| `finish_within_budget` |",
         "| --- | --- | --- | --- |",
     ]

@@ -5,7 +5,7 @@ import xgrammar
 
 from harness.text import END, allowed, mask
 
-# The end token spells nothing: xgrammar would also allow it wherever its text fits.
+# The stop token spells nothing: xgrammar would also allow it wherever its text fits.
 _TOKENS = [*(bytes([byte]) for byte in range(END)), b""]
 COMPILER = xgrammar.GrammarCompiler(
     xgrammar.TokenizerInfo(_TOKENS, stop_token_ids=[END]), max_threads=1, cache_enabled=False
@@ -19,11 +19,11 @@ def walk_together(language, compiled, alphabet, rng, longest):
     Returns the output, or None if it ran too long.
     """
     compared = {*alphabet.encode(), END}
-    cursor = language.cursor()
+    matcher = language.matcher()
     judge = xgrammar.GrammarMatcher(compiled)
     output = b""
     for _ in range(longest):
-        ours = compared.intersection(allowed(mask(cursor)))
+        ours = compared.intersection(allowed(mask(matcher)))
         theirs = compared.intersection(_allowed_by(judge))
         assert ours == theirs, (
             f"after {output}, only we allow {_spelled(ours - theirs)}, "
@@ -32,7 +32,7 @@ def walk_together(language, compiled, alphabet, rng, longest):
         token = _choose(sorted(ours), rng)
         if token == END:
             return output
-        assert cursor.accept([token])
+        assert matcher.accept([token])
         assert judge.accept_token(token)
         output += bytes([token])
     return None

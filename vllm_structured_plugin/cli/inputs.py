@@ -19,7 +19,7 @@ _ENVELOPES = ("body", "request", "request_body", "params", "result")  # of batch
 _SCHEMA_KEYWORDS = KEYWORDS.keys()
 # A log's entry may have a "type" or a "format" of its own.
 _SIGNS_OF_A_SCHEMA = _SCHEMA_KEYWORDS - {"type", "format"}
-_MOST_KEYS_SHOWN = 8
+_MAX_KEYS_SHOWN = 8
 
 
 def is_request(document: Json) -> bool:
@@ -124,7 +124,7 @@ def _single_constraint(document: JsonObject) -> Found:
             raise InputError(f"must set exactly one of {', '.join(CONSTRAINT_FIELDS)}")
         return Found.of_fields(document)
     if document and _SCHEMA_KEYWORDS.isdisjoint(document):
-        keys = ", ".join(list(document)[:_MOST_KEYS_SHOWN])
+        keys = ", ".join(list(document)[:_MAX_KEYS_SHOWN])
         raise InputError(f"has no keyword that constrains anything, only {keys}")
     return Found.of_schema(document)
 

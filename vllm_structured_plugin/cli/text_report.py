@@ -23,7 +23,7 @@ _CHANGES = {
     Change.DISCRIMINATOR: "the discriminator required",
     Change.NULLABLE: "null allowed by nullable",
     Change.DIGITS: "digits bounded",
-    Change.SLIP: "a slip read as meant",
+    Change.REPAIR: "a slip read as meant",
     Change.OVERLAP: "a oneOf read as anyOf",
     Change.REPEATS: "repeats dropped",
 }

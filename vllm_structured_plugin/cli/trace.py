@@ -7,13 +7,13 @@ import string
 from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 
 from vllm_structured_plugin.compiler.regex import charset
-from vllm_structured_plugin.libraries.interface import Matcher
+from vllm_structured_plugin.libraries.interface import NativeMatcher
 from vllm_structured_plugin.program.instructions import WHITESPACE
 
 State = TypeVar("State")
 
-_MOST_CONTINUATIONS = 12  # more are shown as ranges of characters
-_LONGEST_CONTINUATION = 40
+_MAX_CONTINUATIONS = 12  # more are shown as ranges of characters
+_MAX_CONTINUATION_LENGTH = 40
 _DIGITS = frozenset(string.digits.encode())
 _PRINTABLE = frozenset(range(ord("!"), ord("~") + 1))
 _ANY_TEXT = "more text"
@@ -55,7 +55,7 @@ class LibraryMachine:
 
     start: _Path = (-1,)  # a placeholder, since the empty path is falsy and means "forbidden"
 
-    def __init__(self, matcher: Matcher) -> None:
+    def __init__(self, matcher: NativeMatcher) -> None:
         self._matcher = matcher
         self._path = self.start
 
@@ -119,7 +119,7 @@ def _expected(machine: Machine[State], state: State) -> list[str]:
     allowed = {byte for byte in machine.next_bytes(state) if machine.step(state, byte)}
     whitespace = allowed & set(WHITESPACE.encode())
     others = allowed - whitespace
-    if len(others) > _MOST_CONTINUATIONS or others.issuperset(_DIGITS):
+    if len(others) > _MAX_CONTINUATIONS or others.issuperset(_DIGITS):
         expected = _as_ranges(others)
     else:
         expected = [_quoted(_continuation(machine, state, byte)) for byte in sorted(others)]
@@ -145,7 +145,7 @@ def _continuation(machine: Machine[State], state: State, byte: int) -> bytes:
     """The byte, and those that must follow it."""
     text = bytes([byte])
     state = machine.step(state, byte)
-    while len(text) < _LONGEST_CONTINUATION and not machine.is_complete(state):
+    while len(text) < _MAX_CONTINUATION_LENGTH and not machine.is_complete(state):
         next_bytes = machine.next_bytes(state)
         if len(next_bytes) != 1:
             break

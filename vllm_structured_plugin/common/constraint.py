@@ -26,7 +26,7 @@ class Change(StrEnum):
     DISCRIMINATOR = "discriminator"  # the discriminator is required
     NULLABLE = "nullable"  # OpenAPI's `nullable` allows null
     DIGITS = "digits"  # a number's digits are bounded
-    SLIP = "slip"  # a common mistake is read as it was meant
+    REPAIR = "slip"  # a common mistake is read as it was meant
     OVERLAP = "overlap"  # a `oneOf` branch that could never be chosen may overlap the others
     REPEATS = "repeats"  # a repeated item or key is left out of the text, and is not forbidden
 
@@ -56,33 +56,21 @@ class JsonStyle:
     whitespace_pattern: str | None = None
     closed_objects: bool = False  # vLLM's `disable_additional_properties`
     relax: bool = False  # keywords that cannot be enforced are dropped, not refused
-    strict_key_order: bool | None = None
-    any_key_order: bool = False
+    key_order: KeyOrder = KeyOrder.FREE
     intended: bool = False  # the intended reading, not the literal one
-    forgives_tools: bool = False  # a tool that is not strict is never refused
+    best_effort_tools: bool = False  # a tool that is not strict is never refused
 
     # Set by a front end that will leave repeats out of the text. Else the masks forbid them.
     drops_repeats: bool = False
 
     # Set for a second compile, after the first was too slow or too large: a tool that is not
     # strict then gets only a part of `max_expanded_size`.
-    is_hurried: bool = False
+    has_reduced_limits: bool = False
 
     # Set for one schema within a constraint.
     is_arguments: bool = False  # it describes a tool's arguments
-    is_forgiven: bool = False  # that tool is not strict, and `forgives_tools` is set
+    is_best_effort: bool = False  # that tool is not strict, and `best_effort_tools` is set
     excludes: tuple[str, ...] = ()  # no string or key may hold one of these
-
-    @property
-    def key_order(self) -> KeyOrder:
-        if self.any_key_order:
-            return KeyOrder.ANY
-        if self.strict_key_order is not None:
-            return KeyOrder.DECLARED if self.strict_key_order else KeyOrder.FREE
-        if not self.intended:
-            return KeyOrder.FREE
-        # Models have an order of their own for a tool's optional arguments.
-        return KeyOrder.OPTIONAL_FREE if self.is_arguments else KeyOrder.OPTIONAL_LATE
 
 
 @dataclass(frozen=True)

@@ -20,11 +20,11 @@ Category = Literal[
     "budget",  # its shortest output does not fit the token budget
 ]
 
-_MOST_PROBLEMS_SHOWN = 5
+_MAX_PROBLEMS_SHOWN = 5
 # In characters. A client chooses the keys in a pointer, and a reason may quote any of its values.
-_LONGEST_POINTER = 400
-_LONGEST_NAME = 100
-_LONGEST_REASON = 800  # a grammar library's own message takes up to 600
+_MAX_POINTER_LENGTH = 400
+_MAX_NAME_LENGTH = 100
+_MAX_REASON_LENGTH = 800  # a grammar library's own message takes up to 600
 
 
 class OptionError(ValueError):
@@ -54,8 +54,8 @@ class Problem:
         """Fit to be sent to a client, whatever it quotes."""
         return replace(
             self,
-            reason=excerpt(self.reason, _LONGEST_REASON),
-            pointer=self.pointer and excerpt(self.pointer, _LONGEST_POINTER),
+            reason=excerpt(self.reason, _MAX_REASON_LENGTH),
+            pointer=self.pointer and excerpt(self.pointer, _MAX_POINTER_LENGTH),
             keyword=self.keyword and excerpt(self.keyword),
             tool=self.tool and excerpt(self.tool),
         )
@@ -83,12 +83,12 @@ class RefusalError(ValueError):
 
     def __str__(self) -> str:
         parts = []
-        shown = map(Problem.shortened, self.problems[:_MOST_PROBLEMS_SHOWN])
+        shown = map(Problem.shortened, self.problems[:_MAX_PROBLEMS_SHOWN])
         for tool, problems in groupby(shown, attrgetter("tool")):
             if tool is not None:
                 parts.append(f'In the parameters of tool "{tool}", at')
             parts.extend(map(str, problems))
-        hidden = count(self.problems) - _MOST_PROBLEMS_SHOWN
+        hidden = count(self.problems) - _MAX_PROBLEMS_SHOWN
         if hidden > 0:
             parts.append(f"(And {hidden} more.)")
         return " ".join(parts)
@@ -99,7 +99,7 @@ def count(problems: Iterable[Problem]) -> int:
     return sum(1 + problem.unlisted for problem in problems)
 
 
-def excerpt(text: str, longest: int = _LONGEST_NAME) -> str:
+def excerpt(text: str, longest: int = _MAX_NAME_LENGTH) -> str:
     """Its two ends, if it is too long. Half of a surrogate pair is escaped: it cannot be sent."""
     if len(text) > longest:
         kept = (longest - len("...")) // 2

@@ -75,8 +75,8 @@ class _Meter:
 class _Cache(Generic[_Result]):
     """Drops the entries that were used least recently."""
 
-    def __init__(self, most_bytes: int) -> None:
-        self._most_bytes = most_bytes
+    def __init__(self, max_bytes: int) -> None:
+        self._most_bytes = max_bytes
         self._bytes = 0
         self._entries: OrderedDict[_Call, _Entry[_Result]] = OrderedDict()
         self._lock = Lock()
@@ -124,16 +124,16 @@ def spend(units: int) -> None:
 
 
 def cached(
-    most_bytes: int,
+    max_bytes: int,
 ) -> Callable[[Callable[_Parameters, _Result]], Callable[_Parameters, _Result]]:
     """Cache a function's results. Each meter pays once for each result that it uses.
 
-    `most_bytes` bounds the arguments and results as they are pickled. In memory a program takes
+    `max_bytes` bounds the arguments and results as they are pickled. In memory a program takes
     about as much as that, and an automaton up to twenty times more.
     """
 
     def decorate(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
-        cache: _Cache[_Result] = _Cache(most_bytes)
+        cache: _Cache[_Result] = _Cache(max_bytes)
 
         @wraps(function)
         def look_up(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:

@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, PrivateAttr, ValidationError
 
 from vllm_structured_plugin.common.compile_limits import Limits
-from vllm_structured_plugin.common.constraint import DEFAULT_MAX_WHITESPACE, LoopEnding
+from vllm_structured_plugin.common.constraint import DEFAULT_MAX_WHITESPACE, KeyOrder, LoopEnding
 from vllm_structured_plugin.common.errors import OptionError, excerpt
 
 BACKEND = "structured_plugin"
@@ -62,6 +62,14 @@ class Options(BaseModel):
     max_expanded_size: int = Field(default=1_000_000, ge=1, le=_INT32_MAX)
 
     _set_by_request: frozenset[str] = PrivateAttr(default=frozenset())
+
+    @property
+    def key_order(self) -> KeyOrder:
+        if self.any_key_order:
+            return KeyOrder.ANY
+        if self.strict_key_order is not None:
+            return KeyOrder.DECLARED if self.strict_key_order else KeyOrder.FREE
+        return KeyOrder.OPTIONAL_LATE if self.schema_reading == "intended" else KeyOrder.FREE
 
     @property
     def loop_ending(self) -> LoopEnding:

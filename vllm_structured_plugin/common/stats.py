@@ -8,7 +8,7 @@ from threading import Lock
 from typing import TypedDict
 
 # Nobody collects them when vLLM's statistics are off, so only the latest are kept.
-_MOST_TIMINGS = 4096
+_MAX_TIMINGS = 4096
 
 
 class Report(TypedDict):
@@ -26,11 +26,11 @@ class Stats:
         self._lock = Lock()
         self._counts: Counter[str] = Counter()
         self._timings: defaultdict[str, deque[float]] = defaultdict(
-            partial(deque, maxlen=_MOST_TIMINGS)
+            partial(deque, maxlen=_MAX_TIMINGS)
         )
         self._levels: dict[str, int] = {}
         # The arguments of `step`. A named tuple would add 0.2 µs to each of the scheduler's steps.
-        self._steps: deque[tuple[float, int, int, int, int]] = deque(maxlen=_MOST_TIMINGS)
+        self._steps: deque[tuple[float, int, int, int, int]] = deque(maxlen=_MAX_TIMINGS)
 
     def count(self, name: str, amount: int = 1) -> None:
         """A name may carry one label's value, after a slash: `refusals/invalid`."""

@@ -17,7 +17,7 @@ class Vocabulary:
 
     @classmethod
     def of_bytes(cls, *special: str) -> Vocabulary:
-        """One token for each byte, and an end token: enough to judge text without a model."""
+        """One token for each byte, and a stop token: enough to judge text without a model."""
         pieces = [bytes([byte]) for byte in range(256)]
         eos = len(pieces)
         pieces.append(b"<|end of output|>")

@@ -181,7 +181,7 @@ def _tag_for_xgrammar(root: tag_syntax.Format, tag_style: JsonStyle, limits: Lim
         if style.whitespace_pattern is not None or style.max_whitespace == 0:
             reason = "cannot have its white space ruled out or patterned in this kind of tag."
             beyond_xgrammar.append(Problem("unsupported", reason, part.pointer, "json_schema"))
-        if not (style.relax or style.is_forgiven):
+        if not (style.relax or style.is_best_effort):
             refused += beyond_xgrammar
         dropped += _placed_in(part, plan.dropped)
         dropped += beyond_xgrammar

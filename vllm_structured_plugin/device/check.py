@@ -13,7 +13,7 @@ from vllm_structured_plugin.device import plain, records
 from vllm_structured_plugin.device.step import MaskStep
 from vllm_structured_plugin.device.table import DeviceTable
 
-_PATCH_COUNTS = (records.MOST_PATCHES, 37, 0, 1)  # of the mask that each step adds
+_PATCH_COUNTS = (records.MAX_PATCHES, 37, 0, 1)  # of the mask that each step adds
 _PADDING = 3  # after each row of logits
 
 

@@ -19,7 +19,7 @@ _PATCHES = tl.constexpr(records.PATCHES)
 _PATCH_INDEX = tl.constexpr(records.PATCH_INDEX)
 _PATCH_WORD = tl.constexpr(records.PATCH_WORD)
 _PATCH_SIZE = tl.constexpr(records.PATCH_SIZE)
-_MOST_PATCHES = tl.constexpr(records.MOST_PATCHES)
+_MAX_PATCHES = tl.constexpr(records.MAX_PATCHES)
 _UNMASKED = tl.constexpr(records.UNMASKED)
 
 
@@ -94,7 +94,7 @@ def table_words(
     patches = record + _PATCHES
     end_word = first_word + BLOCK_WORDS
     # The patches are sorted, so counting finds those of this block.
-    numbers = tl.arange(0, _MOST_PATCHES)
+    numbers = tl.arange(0, _MAX_PATCHES)
     exists = numbers < tl.load(record + _PATCH_COUNT)
     places = tl.load(patches + numbers * _PATCH_SIZE + _PATCH_INDEX, mask=exists, other=end_word)
     done = tl.sum((places < first_word).to(tl.int32))

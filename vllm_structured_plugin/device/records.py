@@ -18,13 +18,13 @@ PATCH_SIZE = 2
 
 # Beyond this, a mask gets a row of its own. So many patches take as much memory as a row of 32,768
 # tokens. The Triton kernel needs a power of two.
-MOST_PATCHES = 512
+MAX_PATCHES = 512
 
 # A mask's id is where its record lies. An id below zero, `~n`, stands for the step's nth own row.
 UNMASKED = 0  # every token is allowed
 FIRST_ADDRESS = 1
 
 
-def most_new_words(rows: int, row_words: int) -> int:
+def max_new_words(rows: int, row_words: int) -> int:
     """What one step may add to a table: a row and a record for each of its rows."""
-    return rows * (row_words + PATCHES + MOST_PATCHES * PATCH_SIZE)
+    return rows * (row_words + PATCHES + MAX_PATCHES * PATCH_SIZE)

@@ -1,4 +1,4 @@
-"""The map: its places, their records, and what of those the workers have yet to get."""
+"""The map: its nodes, their records, and what of those the workers have yet to get."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from vllm_structured_plugin.device.drafting import records as at
 from vllm_structured_plugin.device.drafting.records import FORBIDDEN, NO_GUESS, NOWHERE
-from vllm_structured_plugin.device.drafting.step import MOST_CHANGES
+from vllm_structured_plugin.device.drafting.step import MAX_CHANGES
 from vllm_structured_plugin.device.records import UNMASKED
 from vllm_structured_plugin.drafts.first_sets import Options, Outlook, Outlooks, Span
 from vllm_structured_plugin.drafts.signatures import Likenesses
@@ -23,9 +23,9 @@ from vllm_structured_plugin.runtime.table.table import Table
 
 MaskOf = Callable[[StateId], int]  # gives the id of a state's mask in the workers' table
 
-_FUEL_PER_PLACE = 1900  # Python's share of making one, and of its guess
-_MOST_ALIASES = 100_000
-_ROOM_STEP = 8  # a string has one place for room under 8 characters, one under 16, and one more
+_FUEL_PER_NODE = 1900  # Python's share of making one, and of its guess
+_MAX_ALIASES = 100_000
+_ROOM_STEP = 8  # a string has one node for room under 8 characters, one under 16, and one more
 _FULL_SHARE = 7 / 8
 _CLOSERS = frozenset(b'",]}')
 # A guess that outputs have taken that often, and with that few exceptions, counts as sure.
@@ -33,11 +33,11 @@ _SURE_COUNT = 4
 _SURE_SHARE = 0.95
 
 
-class MapFullError(Exception):
+class AutomatonFullError(Exception):
     """It is cleared before the next step."""
 
 
-class Place:
+class Node:
     """A state, reached by an output with this spacing. It may stand for similar states too."""
 
     __slots__ = (
@@ -78,7 +78,7 @@ class Place:
         self.may_be_habit = False
         self.lead = b""  # the bytes since a token likely began
         # For the explorer.
-        self.ways: tuple[tuple[int, int], ...] | None = None  # each next place's cost and address
+        self.ways: tuple[tuple[int, int], ...] | None = None  # each next node's cost and address
         self.reach = 0  # the cost up to which all ways from here are explored
         self.is_searched = False
         # By token, of those that outputs have taken from here.
@@ -91,31 +91,31 @@ def _may_close(outlook: Outlook, spacing: Spacing) -> bool:
     return outlook.is_syntax and outlook.byte in _CLOSERS and not spacing.is_between_values
 
 
-class Places:
+class DraftAutomaton:
     """Valid until the mask table is cleared. Its methods raise what the table's do."""
 
     def __init__(self, table: Table, mask_of: MaskOf | None) -> None:
         self.outlooks = Outlooks(table)
-        self.by_address: dict[int, Place] = {}
+        self.by_address: dict[int, Node] = {}
         self._mask_of = mask_of
         self._table = table
         self._likenesses = Likenesses(table, self.outlooks)
         # Keys are plain numbers where they can be, since the garbage collector skips those.
-        self._by_state: dict[Spacing, dict[StateId, Place]] = defaultdict(dict)
-        self._values: dict[Hashable, Place] = {}  # those that stand for any length of a value
-        self._aliases: dict[tuple[StateId, Spacing], Place] = {}  # the states that they stand for
-        self._keys: dict[tuple[int, Spacing], Place] = {}  # by likeness
+        self._by_state: dict[Spacing, dict[StateId, Node]] = defaultdict(dict)
+        self._values: dict[Hashable, Node] = {}  # those that stand for any length of a value
+        self._aliases: dict[tuple[StateId, Spacing], Node] = {}  # the states that they stand for
+        self._keys: dict[tuple[int, Spacing], Node] = {}  # by likeness
         self._words = array("i", at.NOWHERE_RECORD)
         self._sent = 0  # of the words
         self._changed: set[int] = set()  # addresses among those
 
     @property
     def is_nearly_full(self) -> bool:
-        return len(self._words) > _FULL_SHARE * at.MAP_WORDS
+        return len(self._words) > _FULL_SHARE * at.AUTOMATON_WORDS
 
     def take_news(self) -> tuple[int, NDArray[np.int32], NDArray[np.int32]]:
-        """A `MapStep`'s `start`, `new_words` and `changes`."""
-        if len(self._changed) > MOST_CHANGES:
+        """A `DraftUpdate`'s `start`, `new_words` and `changes`."""
+        if len(self._changed) > MAX_CHANGES:
             self._sent = 0
             self._changed.clear()
         start = self._sent
@@ -125,37 +125,37 @@ class Places:
         self._changed.clear()
         return start, np.frombuffer(self._words[start:], np.int32), changes
 
-    def at(self, state: StateId, spacing: Spacing) -> Place:
+    def at(self, state: StateId, spacing: Spacing) -> Node:
         known = self._by_state[spacing].get(state) or self._aliases.get((state, spacing))
         return known or self._find(state, spacing)
 
-    def after(self, place: Place, byte: int) -> Place | None:
+    def after(self, node: Node, byte: int) -> Node | None:
         """Draws the edge. None if the byte is forbidden."""
-        options = place.outlook.options
+        options = node.outlook.options
         index = options.index_of.get(byte)
         if index is None:
             return None
         span = options.spans[index]
         if span.is_detail:
-            return place
-        if index in place.targets:
-            return self.by_address[place.targets[index]]
-        state = self.outlooks.step(place.state, byte)
+            return node
+        if index in node.targets:
+            return self.by_address[node.targets[index]]
+        state = self.outlooks.step(node.state, byte)
         if state == DEAD:
-            self.draw_edge(place, index, FORBIDDEN)
+            self.draw_edge(node, index, FORBIDDEN)
             return None
-        spacing = place.spacing.after(byte, is_syntax=span.role == op.SYNTAX)
+        spacing = node.spacing.after(byte, is_syntax=span.role == op.SYNTAX)
         if options.is_wide_choice and span.low == span.high and not span.is_blank:
-            target = self._stand_in(place, span, state, spacing)
+            target = self._stand_in(node, span, state, spacing)
         else:
             target = self.at(state, spacing)
-        place.targets[index] = target.address
-        self.draw_edge(place, index, target.address)
+        node.targets[index] = target.address
+        self.draw_edge(node, index, target.address)
         return target
 
-    def path(self, place: Place, text: bytes) -> list[Place] | None:
-        """The place before each byte, and after the last. None if the text is forbidden."""
-        path = [place]
+    def path(self, node: Node, text: bytes) -> list[Node] | None:
+        """The node before each byte, and after the last. None if the text is forbidden."""
+        path = [node]
         for byte in text:
             target = self.after(path[-1], byte)
             if target is None:
@@ -163,66 +163,66 @@ class Places:
             path.append(target)
         return path
 
-    def gap_before(self, place: Place, byte: int) -> bytes:
+    def gap_before(self, node: Node, byte: int) -> bytes:
         """The white space that is likely to come first, if the grammar has room for it."""
-        options = place.outlook.options
-        gap = place.spacing.before(byte) if options.has_blanks else b""
+        options = node.outlook.options
+        gap = node.spacing.before(byte) if options.has_blanks else b""
         if not gap:
             return gap
         index = options.index_of.get(gap[0])
         if index is None or not options.spans[index].is_blank:
             return b""
-        state = place.state
+        state = node.state
         for onward in (*gap, byte):
             state = self.outlooks.step(state, onward)
         return b"" if state == DEAD else gap
 
-    def draw_edge(self, place: Place, index: int, target: int) -> None:
+    def draw_edge(self, node: Node, index: int, target: int) -> None:
         """For the span with that index."""
-        self._write(place.address + at.EDGES + index * at.EDGE_SIZE + at.EDGE_TARGET, target)
+        self._write(node.address + at.EDGES + index * at.EDGE_SIZE + at.EDGE_TARGET, target)
 
-    def set_guess(self, token: int, path: Sequence[Place]) -> None:
-        """`path` is that of the token's bytes. An end token or NO_GUESS has only its place."""
-        place = path[0]
+    def set_guess(self, token: int, path: Sequence[Node]) -> None:
+        """`path` is that of the token's bytes. A stop token or NO_GUESS has only its node."""
+        node = path[0]
         has_bytes = len(path) > 1
-        place.is_forecast = True
-        place.guess = token
-        place.after_guess = path[-1].address if has_bytes else NOWHERE
+        node.is_forecast = True
+        node.guess = token
+        node.after_guess = path[-1].address if has_bytes else NOWHERE
         # A token that opens a text has rivals that go on into it, such as `"$` and `"/`.
         may_be_sure = has_bytes and not path[-1].outlook.options.is_text
-        place.is_guess_forced = may_be_sure and _is_forced(path)
-        place.may_be_habit = may_be_sure and not _passes_data(path)
-        self._write(place.address + at.GUESS, token)
-        self._write(place.address + at.AFTER_GUESS, place.after_guess)
-        self._rate(place)
+        node.is_guess_forced = may_be_sure and _is_forced(path)
+        node.may_be_habit = may_be_sure and not _passes_data(path)
+        self._write(node.address + at.GUESS, token)
+        self._write(node.address + at.AFTER_GUESS, node.after_guess)
+        self._rate(node)
 
-    def count(self, place: Place, token: int, piece: bytes) -> None:
+    def count(self, node: Node, token: int, piece: bytes) -> None:
         """The guess becomes the commonest token, and of equals the latest."""
-        counts = place.counts
+        counts = node.counts
         counts[token] = counts.get(token, 0) + 1
-        if token == place.guess and place.kind == at.SURE:
+        if token == node.guess and node.kind == at.SURE:
             return
-        if token != place.guess and counts[token] >= counts.get(place.guess, 0):
-            if path := self.path(place, piece):
+        if token != node.guess and counts[token] >= counts.get(node.guess, 0):
+            if path := self.path(node, piece):
                 self.set_guess(token, path)
         elif self._mask_of:  # only a draft model tells a choice from a sure guess
-            self._rate(place)
+            self._rate(node)
 
-    def _rate(self, place: Place) -> None:
+    def _rate(self, node: Node) -> None:
         """Write its kind, and its mask if a draft model needs that."""
-        if place.outlook.options.is_open:
+        if node.outlook.options.is_open:
             kind = at.OPEN
-        elif place.is_guess_forced or _is_habit(place):
+        elif node.is_guess_forced or _is_habit(node):
             kind = at.SURE
         else:
             kind = at.CHOICE
-        place.kind = kind
-        self._write(place.address + at.KIND, kind)
-        if self._mask_of and kind != at.SURE and self._words[place.address + at.MASK] == UNMASKED:
-            self._write(place.address + at.MASK, self._mask_of(place.state))
+        node.kind = kind
+        self._write(node.address + at.KIND, kind)
+        if self._mask_of and kind != at.SURE and self._words[node.address + at.MASK] == UNMASKED:
+            self._write(node.address + at.MASK, self._mask_of(node.state))
 
-    def _stand_in(self, choice: Place, span: Span, state: StateId, spacing: Spacing) -> Place:
-        """The place for one option of a wide choice: see `likeness.py`."""
+    def _stand_in(self, choice: Node, span: Span, state: StateId, spacing: Spacing) -> Node:
+        """The node for one option of a wide choice: see `likeness.py`."""
         if span.role != op.SYNTAX:  # what follows an item must not tell what another client took
             return self.at(self._likenesses.as_if_first(choice.state, state), spacing)
         # A key leads to where it first did, which is most often in the usual order.
@@ -231,13 +231,13 @@ class Places:
             self._keys[key] = self.at(state, spacing)
         return self._keys[key]
 
-    def _find(self, state: StateId, spacing: Spacing) -> Place:
+    def _find(self, state: StateId, spacing: Spacing) -> Node:
         outlook = self.outlooks.of(state)
-        place = Place(len(self._words), state, spacing, outlook)
-        if not (place.is_in_value and outlook.options.has_a_range and outlook.byte):
-            self._append(place)
-            self._by_state[spacing][state] = place
-            return place
+        node = Node(len(self._words), state, spacing, outlook)
+        if not (node.is_in_value and outlook.options.has_a_range and outlook.byte):
+            self._append(node)
+            self._by_state[spacing][state] = node
+            return node
         # However long a value is so far, it closes in the same way. Only near its limit does it
         # need another mask.
         room = min(self._table.free_characters(state) // _ROOM_STEP, 2) if self._mask_of else 0
@@ -246,22 +246,22 @@ class Places:
         closed = self.outlooks.step(state, outlook.byte)
         key = closed, spacing, outlook.options.spans, room, branch
         if key not in self._values:
-            self._append(place)
-            self._values[key] = place
-        if len(self._aliases) >= _MOST_ALIASES:
+            self._append(node)
+            self._values[key] = node
+        if len(self._aliases) >= _MAX_ALIASES:
             self._aliases.clear()
         self._aliases[state, spacing] = self._values[key]
         return self._values[key]
 
-    def _append(self, place: Place) -> None:
-        record, loops = _new_record(place.outlook.options)
-        if place.address + len(record) > at.MAP_WORDS:
-            raise MapFullError
+    def _append(self, node: Node) -> None:
+        record, loops = _new_record(node.outlook.options)
+        if node.address + len(record) > at.AUTOMATON_WORDS:
+            raise AutomatonFullError
         self._words.extend(record)
         for offset in loops:
-            self._words[place.address + offset] = place.address
-        self.by_address[place.address] = place
-        self.outlooks.fuel_spent += _FUEL_PER_PLACE
+            self._words[node.address + offset] = node.address
+        self.by_address[node.address] = node
+        self.outlooks.fuel_spent += _FUEL_PER_NODE
 
     def _write(self, address: int, word: int) -> None:
         if self._words[address] != word:
@@ -270,27 +270,27 @@ class Places:
                 self._changed.add(address)
 
 
-def _is_forced(path: Sequence[Place]) -> bool:
+def _is_forced(path: Sequence[Node]) -> bool:
     """White space aside, once the output has shown how it is spaced."""
     is_spacing_borrowed = path[0].spacing.first_gap is not None
-    if is_spacing_borrowed and any(place.outlook.options.has_blanks for place in path):
+    if is_spacing_borrowed and any(node.outlook.options.has_blanks for node in path):
         return False
-    return all(place.outlook.is_forced for place in path[:-1])
+    return all(node.outlook.is_forced for node in path[:-1])
 
 
-def _passes_data(path: Sequence[Place]) -> bool:
+def _passes_data(path: Sequence[Node]) -> bool:
     """Data, such as `null`, is never counted. So counts cannot show that it is rare."""
-    return any(place.outlook.options.data_bytes for place in path[:-1])
+    return any(node.outlook.options.data_bytes for node in path[:-1])
 
 
-def _is_habit(place: Place) -> bool:
-    count = place.counts.get(place.guess, 0) if place.may_be_habit else 0
-    return count >= _SURE_COUNT and count >= _SURE_SHARE * sum(place.counts.values())
+def _is_habit(node: Node) -> bool:
+    count = node.counts.get(node.guess, 0) if node.may_be_habit else 0
+    return count >= _SURE_COUNT and count >= _SURE_SHARE * sum(node.counts.values())
 
 
 @lru_cache(maxsize=1024)
 def _new_record(options: Options) -> tuple[array[int], list[int]]:
-    """A place's words, and the offsets of the targets that are to be the place itself."""
+    """A node's words, and the offsets of the targets that are to be the node itself."""
     edges = [(span.low, span.high, span.stays) for span in options.spans]
     if options.has_markup:
         edges.append((at.SPECIAL, at.SPECIAL, True))

@@ -10,8 +10,8 @@ from contextlib import suppress
 import numpy as np
 
 from vllm_structured_plugin.device.drafting.records import NOWHERE
-from vllm_structured_plugin.device.drafting.step import MapStep
-from vllm_structured_plugin.drafts.automaton import MapFullError, Place, Places
+from vllm_structured_plugin.device.drafting.step import DraftUpdate
+from vllm_structured_plugin.drafts.automaton import AutomatonFullError, DraftAutomaton, Node
 from vllm_structured_plugin.drafts.explorer import Explorer
 from vllm_structured_plugin.drafts.forecast import Forecaster
 from vllm_structured_plugin.drafts.spacing import Spacing
@@ -21,37 +21,37 @@ from vllm_structured_plugin.runtime.table.ids import StateId
 from vllm_structured_plugin.runtime.table.kernels.data.arena import ArenaFullError, TooComplexError
 from vllm_structured_plugin.runtime.table.limits import FUEL_PER_MS
 from vllm_structured_plugin.runtime.table.table import Table
-from vllm_structured_plugin.runtime.table_matcher import TableCursor
+from vllm_structured_plugin.runtime.table_matcher import TableMatcher
 
 # What a step may spend on exploring. The forward pass, which hides it, grows with the batch too.
 _FUEL_PER_STEP = 8 * FUEL_PER_MS
 _FUEL_PER_OUTPUT = FUEL_PER_MS // 10
 _EMPTY_STRING = b'""'  # all punctuation, and yet a value
 _FIRST_SPACING = Spacing(unit=b"  ")  # until an output shows the model's own
-_MOST_SALTS = 4096  # whose spacing is remembered
+_MAX_SALTS = 4096  # whose spacing is remembered
 
 
 class Output:
     """One request, as the mapper follows it."""
 
-    __slots__ = ("cursor", "is_given_up", "salt", "seen", "spacing")
+    __slots__ = ("is_given_up", "matcher", "salt", "seen", "spacing")
 
-    def __init__(self, cursor: TableCursor, cache_salt: str | None = None) -> None:
-        self.cursor = cursor
+    def __init__(self, matcher: TableMatcher, cache_salt: str | None = None) -> None:
+        self.matcher = matcher
         self.salt = b""
         if cache_salt:
             self.salt = hashlib.sha256(cache_salt.encode(errors="surrogatepass")).digest()
-        self.seen = 0  # of the cursor's tokens
+        self.seen = 0  # of the matcher's tokens
         self.spacing: Spacing | None = None  # after those
         self.is_given_up = False  # since its grammar takes too much work
 
     @property
     def has_ended(self) -> bool:
-        cursor = self.cursor
-        return cursor.is_in_table and cursor.is_finished and not self.is_given_up
+        matcher = self.matcher
+        return matcher.is_in_table and matcher.is_finished and not self.is_given_up
 
 
-class Mapper:
+class DraftBuilder:
     """Only the table's thread may use it.
 
     It never fails a request, and leaves a full table for the next fill to clear. Its work is
@@ -62,7 +62,7 @@ class Mapper:
     def __init__(
         self, table: Table, encode: Encode, draft_count: int, mirror: Mirror | None = None
     ) -> None:
-        """With a mirror, places get their masks, and `step` belongs within the mirror's step."""
+        """With a mirror, nodes get their masks, and `step` belongs within the mirror's step."""
         self.clears = 0  # because the map was full
         self._table = table
         self._splitter = Splitter(encode, table.vocabulary)
@@ -76,20 +76,20 @@ class Mapper:
     def clear(self) -> None:
         """Forget what was learnt. The next step assumes nothing of what the workers have."""
         self._versions = self._current_versions()
-        self._places = Places(self._table, self._mask_of if self._mirror else None)
-        forecaster = Forecaster(self._table, self._places, self._splitter)
-        self._explorer = Explorer(self._places, forecaster, self._draft_count)
+        self._nodes = DraftAutomaton(self._table, self._mask_of if self._mirror else None)
+        forecaster = Forecaster(self._table, self._nodes, self._splitter)
+        self._explorer = Explorer(self._nodes, forecaster, self._draft_count)
 
-    def step(self, outputs: Sequence[Output | None]) -> MapStep:
+    def step(self, outputs: Sequence[Output | None]) -> DraftUpdate:
         """None stands for a request that is not within a grammar of ours."""
-        if self._places.is_nearly_full:
+        if self._nodes.is_nearly_full:
             self.clears += 1
             self.clear()
         elif self._versions != self._current_versions():
             self.clear()
-        # An output that runs ahead of the map makes places too, and leaves less for exploring.
+        # An output that runs ahead of the map makes nodes too, and leaves less for exploring.
         fuel = _FUEL_PER_STEP + _FUEL_PER_OUTPUT * len(outputs)
-        limit = self._places.outlooks.fuel_spent + fuel
+        limit = self._nodes.outlooks.fuel_spent + fuel
         # An output that has ended is in no further step, but its last tokens count too.
         present = set(outputs)
         for output in self._latest_outputs:
@@ -101,39 +101,39 @@ class Mapper:
         due = []
         is_due = self._explorer.is_due
         for output in outputs:
-            place = output and self._locate(output)
-            addresses.append(place.address if place else NOWHERE)
-            if output and place and is_due(place):
-                due.append((output, place))
+            node = output and self._locate(output)
+            addresses.append(node.address if node else NOWHERE)
+            if output and node and is_due(node):
+                due.append((output, node))
         number = next(self._step_numbers)
         if due:
             first = number % len(due)  # they take turns
             self._explore(due[first:] + due[:first], limit)
-        return MapStep(number, *self._places.take_news(), np.array(addresses, np.int32))
+        return DraftUpdate(number, *self._nodes.take_news(), np.array(addresses, np.int32))
 
     def _current_versions(self) -> tuple[int, int]:
         """The map holds the table's ids, and may hold the mirror's."""
         return self._table.generation, self._mirror.epoch if self._mirror else 0
 
     def _mask_of(self, state: StateId) -> int:
-        assert self._mirror is not None, "else no place asks"
+        assert self._mirror is not None, "else no node asks"
         mask = self._mirror.id_of(state)
-        self._places.outlooks.fuel_spent += self._table.fuel_spent
+        self._nodes.outlooks.fuel_spent += self._table.fuel_spent
         return mask
 
     def _learn_from(self, output: Output) -> None:
-        with suppress(ArenaFullError, MapFullError, TooComplexError):
+        with suppress(ArenaFullError, AutomatonFullError, TooComplexError):
             self._follow(output)
 
-    def _locate(self, output: Output) -> Place | None:
-        cursor = output.cursor
-        if output.is_given_up or not cursor.is_in_table:
+    def _locate(self, output: Output) -> Node | None:
+        matcher = output.matcher
+        if output.is_given_up or not matcher.is_in_table:
             return None
         try:
-            return self._places.at(cursor.state, self._follow(output))
+            return self._nodes.at(matcher.state, self._follow(output))
         except TooComplexError:
             output.is_given_up = True
-        except (ArenaFullError, MapFullError):
+        except (ArenaFullError, AutomatonFullError):
             pass
         return None
 
@@ -141,11 +141,11 @@ class Mapper:
         """Take the tokens that the output has added, and give its spacing after them."""
         spacing = output.spacing or self._expected_spacing(output.salt)
         seen = output.seen
-        output.seen = len(output.cursor.tokens)
+        output.seen = len(output.matcher.tokens)
         syntax_bytes = self._table.syntax_bytes
-        for state, token in output.cursor.moves_since(seen):
+        for state, token in output.matcher.moves_since(seen):
             if syntax_bits := syntax_bytes(state, token):
-                spacing = self._learn(self._places.at(state, spacing), token, syntax_bits)
+                spacing = self._learn(self._nodes.at(state, spacing), token, syntax_bits)
             else:
                 spacing = spacing.after_data()
         output.spacing = spacing
@@ -155,35 +155,35 @@ class Mapper:
 
     def _expected_spacing(self, salt: bytes) -> Spacing:
         latest = self._latest_spacings
-        while len(latest) > _MOST_SALTS:
+        while len(latest) > _MAX_SALTS:
             del latest[next(iter(latest))]
         return (latest.get(salt) or _FIRST_SPACING._replace(salt=salt)).at_start()
 
-    def _learn(self, place: Place, token: int, syntax_bits: int) -> Spacing:
+    def _learn(self, node: Node, token: int, syntax_bits: int) -> Spacing:
         """Gives the spacing after the token."""
         piece = self._table.vocabulary.pieces[token]
-        if token not in place.spacing_after:
-            self._places.path(place, piece)  # its white space may be off the explorer's ways
-            spacing = place.spacing
+        if token not in node.spacing_after:
+            self._nodes.path(node, piece)  # its white space may be off the explorer's ways
+            spacing = node.spacing
             for index, byte in enumerate(piece):
                 spacing = spacing.after(byte, is_syntax=bool(syntax_bits >> index & 1))
-            place.spacing_after[token] = spacing
+            node.spacing_after[token] = spacing
         if syntax_bits == (1 << len(piece)) - 1 and _EMPTY_STRING not in piece:
-            self._places.count(place, token, piece)
-        return place.spacing_after[token]
+            self._nodes.count(node, token, piece)
+        return node.spacing_after[token]
 
-    def _explore(self, due: list[tuple[Output, Place]], limit: int) -> None:
-        outlooks = self._places.outlooks
-        for output, place in due:
+    def _explore(self, due: list[tuple[Output, Node]], limit: int) -> None:
+        outlooks = self._nodes.outlooks
+        for output, node in due:
             if outlooks.fuel_spent >= limit:
                 return
             try:
-                if self._explorer.is_due(place):
-                    self._explorer.explore(place, limit)
+                if self._explorer.is_due(node):
+                    self._explorer.explore(node, limit)
             except TooComplexError:
                 output.is_given_up = True
                 return
-            except (ArenaFullError, MapFullError):
+            except (ArenaFullError, AutomatonFullError):
                 return
             if outlooks.fuel_spent > limit + self._table.fuel_per_mask:
                 output.is_given_up = True

@@ -19,12 +19,12 @@ _BACKSLASH = ord("\\")
 _CLOSING_BRACE = ord("}")
 _PLAIN_TEXT = ord("0")  # no marker is likely to have it
 _FIRST_NON_ASCII = 0x80
-_MOST_GUESSABLE_BYTES = 16  # data with more first bytes than this is not guessed at
-_LEAST_TEXT_BYTES = 96  # more than printable ASCII has
-_LEAST_RANGE_BYTES = 10  # the digits
-_LEAST_WIDE_CHOICE = 3
-_MOST_RANGES = 2048  # of one state
-_MOST_KEPT = 50_000  # outlooks: a string with a limit has a state for each length
+_MAX_GUESSABLE_BYTES = 16  # data with more first bytes than this is not guessed at
+_MIN_TEXT_BYTES = 96  # more than printable ASCII has
+_MIN_RANGE_BYTES = 10  # the digits
+_MIN_WIDE_CHOICE = 3
+_MAX_RANGES = 2048  # of one state
+_MAX_KEPT = 50_000  # outlooks: a string with a limit has a state for each length
 
 # What Python's share of the work is worth.
 _FUEL_PER_STEP = 150
@@ -43,7 +43,7 @@ class Span(NamedTuple):
 
     @property
     def stays(self) -> bool:
-        """Whether its edge leads back to its own place, until another target is drawn."""
+        """Whether its edge leads back to its own node, until another target is drawn."""
         return self.is_blank or self.is_detail
 
 
@@ -86,7 +86,7 @@ class Outlooks:
     def of(self, state: StateId) -> Outlook:
         outlook = self._known.get(state)
         if outlook is None:
-            if len(self._known) >= _MOST_KEPT:
+            if len(self._known) >= _MAX_KEPT:
                 self._known.clear()
             outlook = self._within_literal(state) or self._look(state)
             self._known[state] = outlook
@@ -102,8 +102,8 @@ class Outlooks:
         return _of_one_byte(pool[address + op.OP], pool[address + op.A], pool[address + op.B])
 
     def _ranges(self, state: StateId) -> list[ByteRange]:
-        ranges = list(itertools.islice(self._table.byte_ranges(state), _MOST_RANGES))
-        if len(ranges) == _MOST_RANGES:
+        ranges = list(itertools.islice(self._table.byte_ranges(state), _MAX_RANGES))
+        if len(ranges) == _MAX_RANGES:
             raise TooComplexError
         self.fuel_spent += _FUEL_PER_OUTLOOK + _FUEL_PER_RANGE * len(ranges)
         return ranges
@@ -124,7 +124,7 @@ class Outlooks:
             byte = self._likeliest_in_text(state, ranges)
         elif markup:
             byte = markup[0]
-        elif 0 < options.data_bytes <= _MOST_GUESSABLE_BYTES:
+        elif 0 < options.data_bytes <= _MAX_GUESSABLE_BYTES:
             byte = max(low for _, role, low, _ in ranges if role != op.SYNTAX)
         return Outlook(options, byte, bool(syntax), options.has_one_way)
 
@@ -170,7 +170,7 @@ def _options(ranges: frozenset[tuple[int, int, int]]) -> Options:
             roles.setdefault(byte, set()).add(role)
     data_bytes = sum(bool(of_byte - {op.SYNTAX, op.MARKUP}) for of_byte in roles.values())
     markup_bytes = sum(op.MARKUP in of_byte for of_byte in roles.values())
-    is_text = data_bytes >= _LEAST_TEXT_BYTES and max(roles) >= _FIRST_NON_ASCII
+    is_text = data_bytes >= _MIN_TEXT_BYTES and max(roles) >= _FIRST_NON_ASCII
     has_exit = any(role in (op.SYNTAX, op.MARKUP) for role, _, _ in ranges)
     if is_text:
         firsts = {first for first in firsts if first < _FIRST_NON_ASCII} | {_FIRST_NON_ASCII, 256}
@@ -182,7 +182,7 @@ def _options(ranges: frozenset[tuple[int, int, int]]) -> Options:
     for low, end in itertools.pairwise(sorted(firsts)):
         if low in roles:
             role = next((role for role in (op.SYNTAX, op.MARKUP) if role in roles[low]), op.VALUE)
-            # Escapes, the bytes of a character and the lengths of a text are many places, which
+            # Escapes, the bytes of a character and the lengths of a text are many nodes, which
             # tell nothing new.
             is_minor = has_exit or low == _FIRST_NON_ASCII or low == end - 1 == _BACKSLASH
             is_detail = is_text and role == op.VALUE and is_minor
@@ -200,8 +200,8 @@ def _options(ranges: frozenset[tuple[int, int, int]]) -> Options:
         has_one_way=widths == [1],
         has_blanks=bool(blanks),
         has_markup=markup_bytes > 0,
-        has_a_range=max(widths, default=0) >= _LEAST_RANGE_BYTES,
-        is_wide_choice=widths.count(1) >= _LEAST_WIDE_CHOICE,
+        has_a_range=max(widths, default=0) >= _MIN_RANGE_BYTES,
+        is_wide_choice=widths.count(1) >= _MIN_WIDE_CHOICE,
     )
 
 

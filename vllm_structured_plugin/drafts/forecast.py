@@ -1,39 +1,39 @@
-"""Gives places their first guesses: the text that the grammar forces, and then makes likely."""
+"""Gives nodes their first guesses: the text that the grammar forces, and then makes likely."""
 
 from __future__ import annotations
 
 from vllm_structured_plugin.device.drafting.records import NO_GUESS
-from vllm_structured_plugin.drafts.automaton import Place, Places
+from vllm_structured_plugin.drafts.automaton import DraftAutomaton, Node
 from vllm_structured_plugin.drafts.splitting import Splitter
 from vllm_structured_plugin.runtime.table import token_trie
 from vllm_structured_plugin.runtime.table.kernels.data.arena import COMPLETE
 from vllm_structured_plugin.runtime.table.table import Table
 
-_LONGEST_TEXT = 32  # in bytes; the place where it is cut gets a forecast of its own
+_MAX_TEXT_LENGTH = 32  # in bytes; the node where it is cut gets a forecast of its own
 _FUEL_PER_SPLIT = 8000  # a call of the tokenizer
 
 
 class Forecaster:
-    def __init__(self, table: Table, places: Places, splitter: Splitter) -> None:
+    def __init__(self, table: Table, nodes: DraftAutomaton, splitter: Splitter) -> None:
         self._table = table
-        self._places = places
+        self._nodes = nodes
         self._splitter = splitter
         self._branches = token_trie.of(table.vocabulary)
 
-    def forecast(self, start: Place) -> None:
-        """For this place, and for those along its likely text that have no guess."""
-        places = self._places
+    def forecast(self, start: Node) -> None:
+        """For this node, and for those along its likely text that have no guess."""
+        nodes = self._nodes
         text, path = self._likely_text(start)
         if not text:
             is_complete = self._table.status(start.state) == COMPLETE
-            places.set_guess(self._table.vocabulary.eos if is_complete else NO_GUESS, [start])
+            nodes.set_guess(self._table.vocabulary.eos if is_complete else NO_GUESS, [start])
             return
 
         # Offsets are in the text, so those of the lead are below zero.
         lead = start.lead
-        places.outlooks.fuel_spent += _FUEL_PER_SPLIT
+        nodes.outlooks.fuel_spent += _FUEL_PER_SPLIT
         tokens = self._splitter.tokens_of(lead + text)
-        if len(text) >= _LONGEST_TEXT and len(tokens) > 1:
+        if len(text) >= _MAX_TEXT_LENGTH and len(tokens) > 1:
             tokens.pop()  # what follows might have been a part of it
         first = -len(lead)
         for token in tokens:
@@ -46,29 +46,29 @@ class Forecaster:
         if not start.is_forecast:
             self._guess_start_of(text, path)
 
-    def _guess_within(self, token: int, piece: bytes, done: int, path: list[Place]) -> None:
-        """The model may split the text otherwise, so a place within a token needs a guess too."""
+    def _guess_within(self, token: int, piece: bytes, done: int, path: list[Node]) -> None:
+        """The model may split the text otherwise, so a node within a token needs a guess too."""
         path[0].lead = piece[:done]
         if done:
             self._guess_start_of(piece[done:], path)
         else:
-            self._places.set_guess(token, path)
+            self._nodes.set_guess(token, path)
 
-    def _guess_start_of(self, text: bytes, path: list[Place]) -> None:
+    def _guess_start_of(self, text: bytes, path: list[Node]) -> None:
         token, length = self._branches.longest_token(text) or (NO_GUESS, 0)
-        self._places.set_guess(token, path[: length + 1])
+        self._nodes.set_guess(token, path[: length + 1])
 
-    def _likely_text(self, start: Place) -> tuple[bytes, list[Place]]:
-        """Up to the next free value. Also gives the place before each byte, and after the last."""
+    def _likely_text(self, start: Node) -> tuple[bytes, list[Node]]:
+        """Up to the next free value. Also gives the node before each byte, and after the last."""
         text = b""
         path = [start]
-        while len(text) < _LONGEST_TEXT:
-            place = path[-1]
-            byte = place.outlook.byte
-            if byte is None or (text and enters_value(path[-2], place)):
+        while len(text) < _MAX_TEXT_LENGTH:
+            node = path[-1]
+            byte = node.outlook.byte
+            if byte is None or (text and enters_value(path[-2], node)):
                 break
-            more = self._places.gap_before(place, byte) + bytes([byte])
-            onward = self._places.path(place, more)
+            more = self._nodes.gap_before(node, byte) + bytes([byte])
+            onward = self._nodes.path(node, more)
             if onward is None:
                 break
             text += more
@@ -76,7 +76,7 @@ class Forecaster:
         return text, path
 
 
-def enters_value(before: Place, place: Place) -> bool:
+def enters_value(before: Node, node: Node) -> bool:
     """Whether the model's own bytes are likely to come here, and so to end any token so far."""
-    enters_text = place.outlook.options.is_text and not before.outlook.options.is_text
-    return place.is_in_value or (enters_text and not place.outlook.is_syntax)
+    enters_text = node.outlook.options.is_text and not before.outlook.options.is_text
+    return node.is_in_value or (enters_text and not node.outlook.is_syntax)

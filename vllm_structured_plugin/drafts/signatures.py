@@ -16,8 +16,8 @@ from vllm_structured_plugin.runtime.table.kernels.pruning import IS_SET
 from vllm_structured_plugin.runtime.table.kernels.threads import Thread
 from vllm_structured_plugin.runtime.table.table import Table
 
-_DEEPEST = 32  # of the callers that are compared without their registers
-_MOST_KEPT = 50_000  # sets: a value with a limit has one for each length
+_MAX_DEPTH = 32  # of the callers that are compared without their registers
+_MAX_KEPT = 50_000  # sets: a value with a limit has one for each length
 _FUEL_PER_SET = 400
 _FUEL_PER_THREAD = 120
 
@@ -33,9 +33,9 @@ class Likenesses:
 
     def of(self, state: StateId) -> int:
         """A number, which states share if their threads are at the same instructions."""
-        if len(self._of_set) >= _MOST_KEPT:
+        if len(self._of_set) >= _MAX_KEPT:
             self._of_set.clear()
-        return self._read(self._table.set_of(state), _DEEPEST)
+        return self._read(self._table.set_of(state), _MAX_DEPTH)
 
     def as_if_first(self, choice: StateId, option: StateId) -> StateId:
         """The state of one option of a choice, if no item of its set had been taken before."""
@@ -54,7 +54,7 @@ class Likenesses:
             return -set_id  # which only this set has
         if set_id not in self._of_set:
             frames = {
-                # Below a marker lie a request's end tokens, which are in the registers.
+                # Below a marker lie a request's stop tokens, which are in the registers.
                 (address, self._read(callers, 0 if is_marker(address) else depth_left - 1))
                 for address, callers, _ in self._threads_of(set_id)
             }

@@ -19,7 +19,7 @@ class Spacing(NamedTuple):
     punctuation: bytes = b""  # the bracket, comma or colon just before, if any
     gap: bytes = b""  # the white space since
     first_gap: bytes | None = None  # what is expected after the first bracket, until that is seen
-    # A hash of the request's `cache_salt`. The map has places for each spacing, so what it learns
+    # A hash of the request's `cache_salt`. The map has nodes for each spacing, so what it learns
     # from one salt's outputs never shows in the drafts of another.
     salt: bytes = b""
 
@@ -68,7 +68,7 @@ class Spacing(NamedTuple):
         return b""
 
 
-# These are cached, so that the many places with one spacing share one object.
+# These are cached, so that the many nodes with one spacing share one object.
 
 
 @lru_cache(maxsize=4096)

@@ -32,7 +32,7 @@ import numpy as np
 from vllm_structured_plugin.common.errors import MatchError
 from vllm_structured_plugin.libraries import interface
 from vllm_structured_plugin.libraries.host_protocol import INTERRUPTED, Call, Reply
-from vllm_structured_plugin.libraries.interface import Library, Matcher, Template
+from vllm_structured_plugin.libraries.interface import Library, NativeMatcher, Template
 
 
 def main() -> None:
@@ -82,7 +82,7 @@ class _Runner:
     def __init__(self, client: Connection, template: Template, words: int) -> None:
         self._client = client
         self._template = template
-        self._matchers: dict[int, Matcher] = {}
+        self._matchers: dict[int, NativeMatcher] = {}
         self._row = np.zeros(words, np.int32)
 
     def serve(self) -> None:

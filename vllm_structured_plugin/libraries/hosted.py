@@ -26,8 +26,8 @@ from vllm_structured_plugin.libraries.host_protocol import INTERRUPTED, Call, Re
 from vllm_structured_plugin.libraries.interface import Credit, TimeLimit, TooSlowError
 
 _PROCESSES_BYTES = 6 * 2**20  # what a grammar's keeper and runner add to the grammar's own size
-_MOST_UNCACHED = 256  # grammars that only requests hold. Each has processes, so any more must wait.
-_LONGEST_WAIT_S = 600.0  # for one of those to end
+_MAX_UNCACHED = 256  # grammars that only requests hold. Each has processes, so any more must wait.
+_MAX_WAIT_S = 600.0  # for one of those to end
 _REPLAY_SLACK = 4  # reading an output again may take this many times what it first took
 _LOST = "The process that ran this grammar has died. Try again."
 
@@ -39,13 +39,13 @@ class HostedLibrary:
         """`cache_bytes` is the size of the cache that keeps templates."""
         self.limit = limit
         self._setup = (name, vocabulary)
-        self._places = Semaphore(_MOST_UNCACHED + cache_bytes // _PROCESSES_BYTES)
+        self._places = Semaphore(_MAX_UNCACHED + cache_bytes // _PROCESSES_BYTES)
         self._lock = Lock()
         self._host: _Host | None = None
 
     def load(self, prepared: str) -> _Template:
         """Blocks. Raises RefusalError if the host is at fault."""
-        if not self._places.acquire(timeout=_LONGEST_WAIT_S):
+        if not self._places.acquire(timeout=_MAX_WAIT_S):
             raise host_fault("is running too many grammars")
         try:
             template = _Template(self, prepared)
@@ -196,9 +196,9 @@ class _Matcher:
             self._generation = self._template.generation
             self._sent = 0
             self._undone = 0
-            deadline_s = self._limit.forgiven_s + _REPLAY_SLACK * self._cpu_s
+            deadline_s = self._limit.allowance_s + _REPLAY_SLACK * self._cpu_s
             self._send([], wants_mask=False, deadline_s=deadline_s)
-        deadline_s = max(self._limit.forgiven_s - self._credit.used_s, self._limit.usual_s)
+        deadline_s = max(self._limit.allowance_s - self._credit.used_s, self._limit.usual_s)
         try:
             reply = self._send(tried, wants_mask=wants_mask, deadline_s=deadline_s)
         except TooSlowError:

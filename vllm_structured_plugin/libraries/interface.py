@@ -18,16 +18,16 @@ if TYPE_CHECKING:  # a compile process for our own compiler starts faster withou
 
 
 # A library's own message is cut to this many characters, since it may quote a whole grammar.
-LONGEST_REFUSAL = 600
-LONGEST_FAILURE = 200
+MAX_REFUSAL_LENGTH = 600
+MAX_FAILURE_LENGTH = 200
 
 
 class TimeLimit(NamedTuple):
     """The work limit, in CPU time. A library's work cannot be counted as the table's is."""
 
     usual_s: float  # a call that takes no longer counts for nothing
-    forgiven_s: float  # a matcher's credit, from which any slower call is paid in full
-    earned_s: float  # what each token adds to the credit, up to `forgiven_s`
+    allowance_s: float  # a matcher's credit, from which any slower call is paid in full
+    earned_s: float  # what each token adds to the credit, up to `allowance_s`
 
 
 class Credit:
@@ -42,8 +42,8 @@ class TooSlowError(MatchError):
     """A call has used up the matcher's credit, and was cut off."""
 
 
-class Matcher(Protocol):
-    """One output's progress. It knows nothing of end tokens.
+class NativeMatcher(Protocol):
+    """One output's progress. It knows nothing of stop tokens.
 
     All but `rollback` raise MatchError when the library has failed, never a mask that hides it.
     """
@@ -66,7 +66,7 @@ class Template(Protocol):
 
     size_bytes: int
 
-    def matcher(self, credit: Credit | None = None) -> Matcher:
+    def matcher(self, credit: Credit | None = None) -> NativeMatcher:
         """The credit counts only where there is a time limit. With none, it gets its own."""
 
 

@@ -11,7 +11,11 @@ from numpy.typing import NDArray
 from vllm_structured_plugin.common.errors import MatchError, refusal
 from vllm_structured_plugin.common.vocabulary import Vocabulary
 from vllm_structured_plugin.libraries import lark_tokens
-from vllm_structured_plugin.libraries.interface import LONGEST_FAILURE, LONGEST_REFUSAL, Credit
+from vllm_structured_plugin.libraries.interface import (
+    MAX_FAILURE_LENGTH,
+    MAX_REFUSAL_LENGTH,
+    Credit,
+)
 
 # Forcing narrows a mask to one way of splitting the text, so rows would depend on token boundaries.
 _NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
@@ -35,7 +39,7 @@ class Llguidance:
         # llguidance warns where it drops a part of an embedded schema.
         faults = [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings()
         if faults:
-            cause = _NO_FORCING_QUOTED.sub("", faults[0])[:LONGEST_REFUSAL]
+            cause = _NO_FORCING_QUOTED.sub("", faults[0])[:MAX_REFUSAL_LENGTH]
             raise refusal("invalid", f"is not a Lark grammar that can be enforced: {cause}")
         return grammar
 
@@ -130,7 +134,7 @@ class _Matcher:
     def _restart_alone(self) -> None:
         """An error may be another copy's fault, so replay the output once. A second is our own."""
         if self._template is None:
-            cause = self._matcher.get_error().splitlines()[0][:LONGEST_FAILURE]
+            cause = self._matcher.get_error().splitlines()[0][:MAX_FAILURE_LENGTH]
             if cause.startswith("NoExtension"):
                 cause = "it allows no text at this point."
             raise MatchError(f"llguidance could not go on with this grammar: {cause}")

@@ -17,7 +17,11 @@ from numpy.typing import NDArray
 
 from vllm_structured_plugin.common.errors import MatchError, RefusalError, excerpt, refusal
 from vllm_structured_plugin.common.vocabulary import Vocabulary
-from vllm_structured_plugin.libraries.interface import LONGEST_FAILURE, LONGEST_REFUSAL, Credit
+from vllm_structured_plugin.libraries.interface import (
+    MAX_FAILURE_LENGTH,
+    MAX_REFUSAL_LENGTH,
+    Credit,
+)
 
 _WORD_BITS = 32
 _LOG_PREFIX = re.compile(r"^\[[\d:]+\] \S+:\d+: ")  # the time, and a place in xgrammar's source
@@ -54,7 +58,7 @@ class Xgrammar:
         except RefusalError:
             raise
         except (RuntimeError, ValueError) as error:
-            cause = _LOG_PREFIX.sub("", str(error)).strip()[:LONGEST_REFUSAL]
+            cause = _LOG_PREFIX.sub("", str(error)).strip()[:MAX_REFUSAL_LENGTH]
             raise refusal("invalid", f"cannot be compiled by xgrammar: {cause}") from None
         return f"{json.dumps([banned, hidden])}\n{compiled.serialize_json()}"
 
@@ -140,5 +144,5 @@ class _Matcher:
 
 
 def _failure(error: Exception) -> MatchError:
-    cause = _LOG_PREFIX.sub("", str(error))[:LONGEST_FAILURE]
+    cause = _LOG_PREFIX.sub("", str(error))[:MAX_FAILURE_LENGTH]
     return MatchError(f"xgrammar could not go on with this grammar: {cause}")

@@ -22,7 +22,7 @@ from vllm_structured_plugin.program.program import Program
 
 LOOSE = -1  # in place of a reserve, for an entry that may repeat
 
-_MOST_UNMETERED = 4096  # integers of code; to meter each instruction by itself would be slow
+_MAX_UNMETERED = 4096  # integers of code; to meter each instruction by itself would be slow
 _TEXTS_IN_A_PAGE = range(8, 1024)  # fewer are not worth a program of their own
 
 
@@ -61,7 +61,7 @@ class Assembler:
         """One instruction, with the operands A and B. Its DISTANCE is left to `distances`."""
         here = len(self._code)
         self._code.fromlist([opcode, a, b, then - here, 0])
-        if here - self._metered > _MOST_UNMETERED:
+        if here - self._metered > _MAX_UNMETERED:
             self._meter()
         return Address(here)
 

@@ -21,9 +21,9 @@ class _Entry(NamedTuple, Generic[Value]):
 class ProgramCache(Generic[Value]):
     """A rule that a thousand tools import, such as a format's, counts once. The oldest use goes."""
 
-    def __init__(self, most_bytes: int) -> None:
+    def __init__(self, max_bytes: int) -> None:
         self.size_bytes = 0
-        self._most_bytes = most_bytes
+        self._most_bytes = max_bytes
         self._entries: OrderedDict[Hashable, _Entry[Value]] = OrderedDict()
         self._holders: Counter[Program] = Counter()  # the entries and programs that hold each
         self._lock = Lock()

@@ -9,17 +9,17 @@ from itertools import takewhile
 from vllm_structured_plugin.common.vocabulary import Vocabulary
 from vllm_structured_plugin.program.instructions import UNLIMITED
 from vllm_structured_plugin.runtime.families import Family
-from vllm_structured_plugin.runtime.table.bits import ALL_ALLOWED, Row
+from vllm_structured_plugin.runtime.table.bits import ALL_ALLOWED, Bitmask
 from vllm_structured_plugin.runtime.table.ids import NO_FAMILY, NO_STATE, StateId
 from vllm_structured_plugin.runtime.table.kernels.bloom import NO_TALLY
 from vllm_structured_plugin.runtime.table.limits import (
     CROWDED_SHARE,
-    FORGIVEN_OVERRUNS,
+    OVERRUN_ALLOWANCE,
     TOO_CROWDED,
 )
 
 PADDING = -1  # what vLLM pads drafts with: a token that no mask allows
-TOKENS_PER_FORGIVEN_OVERRUN = 100  # a long output meets new states all along
+TOKENS_PER_EXTRA_OVERRUN = 100  # a long output meets new states all along
 _QUIET_TOKENS = 2  # since its latest overrun, for a request to count as a bystander
 
 
@@ -27,14 +27,14 @@ def without_padding(drafts: Sequence[int]) -> list[int]:
     return list(takewhile(lambda draft: draft != PADDING, drafts))
 
 
-class Cursor(ABC):
-    """Only a cursor's own methods change it.
+class Matcher(ABC):
+    """Only a matcher's own methods change it.
 
-    None of them raises for the constraint's sake: a cursor that cannot go on has a `failure`,
+    None of them raises for the constraint's sake: a matcher that cannot go on has a `failure`,
     and from then on accepts nothing.
     """
 
-    # Each step meets every cursor with a cold cache, where an instance dictionary costs a miss.
+    # Each step meets every matcher with a cold cache, where an instance dictionary costs a miss.
     __slots__ = (
         "__dict__",
         "__weakref__",
@@ -47,9 +47,9 @@ class Cursor(ABC):
         "tokens_left",
     )
 
-    def __init__(self, vocabulary: Vocabulary, ends: frozenset[int]) -> None:
+    def __init__(self, vocabulary: Vocabulary, stop_tokens: frozenset[int]) -> None:
         self.vocabulary = vocabulary
-        self.ends = ends  # the tokens that may end a complete output
+        self.stop_tokens = stop_tokens  # the tokens that may end a complete output
         # Plain attributes, since each step reads them for every request.
         self.state = NO_STATE  # in the mask table, if it is there now and has not failed
         self.tokens_left = UNLIMITED  # of the budget of `finish_within_budget`
@@ -72,13 +72,13 @@ class Cursor(ABC):
         """Undo that many of `tokens`."""
 
     @abstractmethod
-    def fill(self, row: Row) -> None:
+    def fill(self, bitmask: Bitmask) -> None:
         """Write the mask for the next token."""
 
     @property
     @abstractmethod
     def is_finished(self) -> bool:
-        """Whether an end token has ended the output."""
+        """Whether a stop token has ended the output."""
 
     @property
     @abstractmethod
@@ -92,12 +92,12 @@ class Cursor(ABC):
 
     @property
     def tokens(self) -> Sequence[int]:
-        """Those accepted, up to and with the end token."""
+        """Those accepted, up to and with the stop token."""
         return self._tokens
 
     @property
     def failure(self) -> str | None:
-        """Why the cursor cannot go on, in words for the client."""
+        """Why the matcher cannot go on, in words for the client."""
         return self._failure
 
     @property
@@ -109,11 +109,11 @@ class Cursor(ABC):
         """Its state, if the mask table's kernel can fill its rows. May raise ArenaFullError."""
         return NO_STATE
 
-    def spend_token(self) -> None:  # noqa: B027 - most cursors have no budget
+    def spend_token(self) -> None:  # noqa: B027 - most matchers have no budget
         """Charge the budget for a token that the constraint does not see, such as reasoning."""
 
     def join(self, family: Family) -> None:
-        self._family = family  # which lives as long as its cursors do
+        self._family = family  # which lives as long as its matchers do
         self.family_number = family.number
 
     def fail(self, cause: str) -> None:
@@ -128,7 +128,7 @@ class Cursor(ABC):
         """
         self._overruns += work_limits
         self._latest_overrun_at = len(self._tokens)
-        forgiven = FORGIVEN_OVERRUNS + len(self._tokens) / TOKENS_PER_FORGIVEN_OVERRUN
+        forgiven = OVERRUN_ALLOWANCE + len(self._tokens) / TOKENS_PER_EXTRA_OVERRUN
         if self._overruns > forgiven:
             self.fail(cause)
 
@@ -137,7 +137,7 @@ class Cursor(ABC):
         share = CROWDED_SHARE * max(len(self._tokens) - self._crowded_at, 0)
         self._crowding = max(self._crowding - share, 0) + work_limits
         self._crowded_at = len(self._tokens)
-        if self._crowding > FORGIVEN_OVERRUNS + CROWDED_SHARE:
+        if self._crowding > OVERRUN_ALLOWANCE + CROWDED_SHARE:
             self.fail(TOO_CROWDED)
 
     def start_afresh(self) -> None:
@@ -153,7 +153,7 @@ class Cursor(ABC):
         self.rollback(len(self._tokens) - length)
 
     def valid_prefix(self, tokens: Sequence[int]) -> int:
-        """How many of the tokens would be accepted, up to and with an end token."""
+        """How many of the tokens would be accepted, up to and with a stop token."""
         count = 0
         for token in tokens:
             if self.is_finished or not self.accept([token]):
@@ -173,7 +173,7 @@ class Cursor(ABC):
         return may_stop
 
 
-class Unconstrained(Cursor):
+class Unconstrained(Matcher):
     """Fills the rows of a request whose next token will be thrown away."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
@@ -185,8 +185,8 @@ class Unconstrained(Cursor):
     def rollback(self, count: int) -> None:
         pass
 
-    def fill(self, row: Row) -> None:
-        row.fill(ALL_ALLOWED)
+    def fill(self, bitmask: Bitmask) -> None:
+        bitmask.fill(ALL_ALLOWED)
 
     @property
     def is_finished(self) -> bool:

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from vllm_structured_plugin.runtime.matcher import Cursor
+from vllm_structured_plugin.runtime.matcher import Matcher
 
 
 class Hit(NamedTuple):
@@ -19,7 +19,7 @@ class Hit(NamedTuple):
 
 class _Token(NamedTuple):
     length: int  # in bytes
-    cursor_index: int | None  # None for reasoning, which the cursor does not see
+    matcher_index: int | None  # None for reasoning, which the matcher does not see
 
 
 class _Match(NamedTuple):
@@ -34,20 +34,20 @@ class _Match(NamedTuple):
 class StopStrings:
     """They match on bytes, so it does not matter how the text was split into tokens."""
 
-    def __init__(self, stops: Sequence[str], cursor: Cursor) -> None:
+    def __init__(self, stops: Sequence[str], matcher: Matcher) -> None:
         self._stops = {stop: stop.encode(errors="surrogatepass") for stop in stops}
         self._longest = max(map(len, self._stops.values()))
-        self._cursor = cursor
+        self._matcher = matcher
         # The output's tail: the latest token, and enough whole tokens for any stop to begin in.
         self._text = b""
         self._tokens: deque[_Token] = deque()
 
-    def add(self, piece: bytes, cursor_index: int | None) -> None:
+    def add(self, piece: bytes, matcher_index: int | None) -> None:
         while self._tokens and len(self._text) - self._tokens[0].length >= self._longest:
             oldest = self._tokens.popleft()
             self._text = self._text[oldest.length :]
         self._text += piece
-        self._tokens.append(_Token(len(piece), cursor_index))
+        self._tokens.append(_Token(len(piece), matcher_index))
 
     def hit(self) -> Hit | None:
         """The first stop string to end in the latest token at a place where the output may."""
@@ -70,14 +70,14 @@ class StopStrings:
             token_start -= token.length
             if token_start <= offset:
                 break
-        if token.cursor_index is None:
+        if token.matcher_index is None:
             return True
-        return self._cursor.may_stop_at(token.cursor_index, self._text[token_start:offset])
+        return self._matcher.may_stop_at(token.matcher_index, self._text[token_start:offset])
 
     def _filler(self) -> int | None:
         if self._text[-1:].isascii():
             return None
-        return self._cursor.vocabulary.byte_tokens.get(ord("a"))
+        return self._matcher.vocabulary.byte_tokens.get(ord("a"))
 
 
 def _occurrences(text: bytes, part: bytes, start: int) -> Iterator[int]:

@@ -1,4 +1,4 @@
-"""A cursor on a program: a state in the mask table, and the states that led to it."""
+"""A matcher on a program: a state in the mask table, and the states that led to it."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from vllm_structured_plugin.runtime.batch.mirror import RequestRows
 from vllm_structured_plugin.runtime.filters.unique.configurations import Place
 from vllm_structured_plugin.runtime.filters.unique.filter import Watcher
 from vllm_structured_plugin.runtime.filters.unique.history import Ledger
-from vllm_structured_plugin.runtime.matcher import Cursor
-from vllm_structured_plugin.runtime.table.bits import Row
+from vllm_structured_plugin.runtime.matcher import Matcher
+from vllm_structured_plugin.runtime.table.bits import Bitmask
 from vllm_structured_plugin.runtime.table.ids import DEAD, NO_STATE, StateId
 from vllm_structured_plugin.runtime.table.kernels.bloom import NO_TALLY
 from vllm_structured_plugin.runtime.table.kernels.data.arena import (
@@ -33,7 +33,7 @@ Result = TypeVar("Result")
 _LEFT_TO_CAREFUL = (ArenaFullError, TooComplexError, OverflowError)
 
 
-class TableCursor(Cursor):
+class TableMatcher(Matcher):
     """Any thread may create one. Only the table's thread may use it.
 
     Its state is NO_STATE until its first use, and again after each clear of the table, when
@@ -45,9 +45,9 @@ class TableCursor(Cursor):
     __slots__ = ("_has_budget", "_ledger", "_trail", "table")
 
     def __init__(
-        self, table: Table, program: Program, ends: frozenset[int], budget: int | None = None
+        self, table: Table, program: Program, stop_tokens: frozenset[int], budget: int | None = None
     ) -> None:
-        super().__init__(table.vocabulary, ends)
+        super().__init__(table.vocabulary, stop_tokens)
         self.table = table
         self.program = program
         self._saved: SavedState | None = None
@@ -69,7 +69,7 @@ class TableCursor(Cursor):
         try:
             for token in tokens:
                 trail.append(state)
-                if token in self.ends:
+                if token in self.stop_tokens:
                     break
                 state = advance(state, token, self.tally)
                 if state == DEAD:
@@ -132,22 +132,22 @@ class TableCursor(Cursor):
                         return index
                     target = place[0]
                 state = target
-                if token in self.ends and self.table.status(state) == FINISHED:
+                if token in self.stop_tokens and self.table.status(state) == FINISHED:
                     return index + 1
             return len(tokens)
 
         return self.ask(count, if_failed=0)
 
-    def fill(self, row: Row) -> None:
+    def fill(self, bitmask: Bitmask) -> None:
         def write(state: StateId) -> None:
             watcher = Watcher.of(self.table)
             watcher.refuel()
             place = self._place(state)
             narrowing = watcher.narrowing(place, self.tokens_left)
             tokens_left = narrowing.tokens_left if narrowing else self.tokens_left
-            self.table.write_mask(state, tokens_left, row)
+            self.table.write_mask(state, tokens_left, bitmask)
             if narrowing:
-                watcher.apply(narrowing, place, row)
+                watcher.apply(narrowing, place, bitmask)
 
         self.ask(write, if_failed=None)
 
@@ -193,7 +193,7 @@ class TableCursor(Cursor):
 
     @property
     def is_in_table(self) -> bool:
-        """If so, the table has not been cleared since the cursor's last use."""
+        """If so, the table has not been cleared since the matcher's last use."""
         return self.state != NO_STATE
 
     def table_state(self) -> StateId:
@@ -214,7 +214,7 @@ class TableCursor(Cursor):
         self.state = NO_STATE
         self._trail = []
 
-    def is_twin_of(self, other: TableCursor) -> bool:
+    def is_twin_of(self, other: TableMatcher) -> bool:
         """Whether the two are sure to get the same mask, as one request's samples may be."""
         return (
             self.program is other.program
@@ -227,7 +227,7 @@ class TableCursor(Cursor):
         later = len(self._tokens) - length
         if later <= len(self._trail):
             return self._trail[-later] if later else self.state
-        state = self.table.start(self.program, self.ends)  # a clear has taken the trail
+        state = self.table.start(self.program, self.stop_tokens)  # a clear has taken the trail
         for token in self._tokens[:length]:
             state = self.table.advance(state, token)
         return state
@@ -240,7 +240,7 @@ class TableCursor(Cursor):
         return zip(self._trail[-count:], self._tokens[-count:], strict=True)
 
     def ask(self, question: Callable[[StateId], Result], *, if_failed: Result) -> Result:
-        """Do some work on the cursor's state. If the table fills, it is asked again."""
+        """Do some work on the matcher's state. If the table fills, it is asked again."""
         if self._failure:
             return if_failed
         try:
@@ -260,12 +260,12 @@ class TableCursor(Cursor):
         self.start_afresh()
 
     def _enter(self) -> StateId:
-        """The cursor's state, put into the table if it is not there. The table may prove full."""
+        """The matcher's state, put into the table if it is not there. The table may prove full."""
         if not self.state:
             if self._saved:
                 self.state = self.table.restore(self._saved)
             else:
-                self.state = self.table.start(self.program, self.ends)
+                self.state = self.table.start(self.program, self.stop_tokens)
             self._saved = None
             self.table.holders.add(self)
         return self.state

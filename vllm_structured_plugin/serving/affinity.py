@@ -10,12 +10,12 @@ from itertools import islice
 
 _CUT_AT = "properties"
 _PIECES_OF_A_JOB = 32
-_LONGEST_SAMPLE = 2**16
+_MAX_SAMPLE_LENGTH = 2**16
 _PIECES_REMEMBERED = 256 * _PIECES_OF_A_JOB
 
 
 def pieces_of(text: str) -> frozenset[int]:
-    pieces = text[:_LONGEST_SAMPLE].split(_CUT_AT, _PIECES_OF_A_JOB)
+    pieces = text[:_MAX_SAMPLE_LENGTH].split(_CUT_AT, _PIECES_OF_A_JOB)
     return frozenset(map(hash, pieces[:_PIECES_OF_A_JOB]))
 
 

@@ -37,9 +37,9 @@ class _Kept(NamedTuple):
 class Cache:
     """For one thread at a time."""
 
-    def __init__(self, most_bytes: int) -> None:
+    def __init__(self, max_bytes: int) -> None:
         self._entries: TLRUCache[bytes, _Kept] = TLRUCache(
-            most_bytes,
+            max_bytes,
             ttu=lambda _key, kept, now: now + kept.lifetime_s,
             getsizeof=lambda kept: kept.size_bytes,
         )

@@ -26,7 +26,7 @@ class Compiled:
     spells_special: bool = False  # whether a literal in it holds the text of a special token
     template: interface.Template | None = None  # of a Source, in an engine
     tokens_needed: int | None = None  # by the shortest output, once it is known; 0 if too many
-    most_tokens: int | None = None  # that an output has use for, once it is known
+    longest_output: int | None = None  # that an output has use for, once it is known
 
     @cached_property
     def identity(self) -> bytes:

@@ -21,12 +21,12 @@ from vllm_structured_plugin.compiler import translate
 from vllm_structured_plugin.compiler.translate import Source
 from vllm_structured_plugin.libraries import interface
 from vllm_structured_plugin.libraries.hosted import HostedLibrary
-from vllm_structured_plugin.serving import serialized as parcels
+from vllm_structured_plugin.serving import serialization
 from vllm_structured_plugin.serving.background import Background, Work
 from vllm_structured_plugin.serving.cache import Cache, Entry, Outcome
 from vllm_structured_plugin.serving.compiled import Compiled
 from vllm_structured_plugin.serving.sandbox import Sandbox
-from vllm_structured_plugin.serving.serialized import Parcel
+from vllm_structured_plugin.serving.serialization import SerializedGrammar
 
 logger = logging.getLogger("vllm.structured_plugin")  # under vLLM's, to share its handlers
 
@@ -81,16 +81,16 @@ class Compiler:
             return _resolved(error.problems)
         return self._share(constraint.key, partial(self._compile, constraint, may_shed))
 
-    def adopt(self, parcel: Parcel) -> Future[Compiled]:
+    def adopt(self, serialized: SerializedGrammar) -> Future[Compiled]:
         """Take up what another process has compiled. A program is ready at once."""
-        known = self._contents_of(parcel)
-        if known is None and not parcel.is_program:
-            return self._share(parcel.identity, partial(self._load, parcel))
+        known = self._contents_of(serialized)
+        if known is None and not serialized.is_program:
+            return self._share(serialized.identity, partial(self._load, serialized))
         self._count_lookup(is_hit=known is not None)
         if known is None:
-            known = parcels.unpack(parcel)
+            known = serialization.unpack(serialized)
             with self._lock:
-                self._keep(parcel.identity, Entry(known))
+                self._keep(serialized.identity, Entry(known))
         return _resolved(known)
 
     def template(self, compiled: Compiled) -> interface.Template:
@@ -124,12 +124,12 @@ class Compiler:
         cache_bytes = self._options.compile_cache_bytes
         return HostedLibrary(name, self._vocabulary, self.library_limit, cache_bytes)
 
-    def _contents_of(self, parcel: Parcel) -> Compiled | None:
+    def _contents_of(self, serialized: SerializedGrammar) -> Compiled | None:
         """They are under the constraint's key if the front end is in this same process."""
         with self._lock:
-            for key in (parcel.identity, parcel.constraint_key):
+            for key in (serialized.identity, serialized.constraint_key):
                 outcome = self._cache.get(key)
-                if isinstance(outcome, Compiled) and outcome.identity == parcel.identity:
+                if isinstance(outcome, Compiled) and outcome.identity == serialized.identity:
                     return outcome
         return None
 
@@ -211,8 +211,8 @@ class Compiler:
             self._stats.time("compile_seconds", time.perf_counter() - started)
         return Entry(compiled, obstacle)
 
-    async def _load(self, parcel: Parcel) -> Entry:
-        compiled = parcels.unpack(parcel)
+    async def _load(self, serialized: SerializedGrammar) -> Entry:
+        compiled = serialization.unpack(serialized)
         await self._load_template(compiled)
         return Entry(compiled)
 

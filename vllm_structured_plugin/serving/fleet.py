@@ -12,8 +12,8 @@ from vllm_structured_plugin.serving.handle import LostProcessError, ProcessHandl
 from vllm_structured_plugin.serving.protocol import Setup
 
 # docs/operating.md gives these figures to operators.
-_MOST_IDLE = 4
-_MOST_IDLE_OF_A_LIBRARY = 1
+_MAX_IDLE = 4
+_MAX_IDLE_OF_A_LIBRARY = 1
 
 
 class Fleet(Generic[Result]):
@@ -22,7 +22,7 @@ class Fleet(Generic[Result]):
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self._starts_quickly = setup.library is None
-        self._most_idle = _MOST_IDLE if self._starts_quickly else _MOST_IDLE_OF_A_LIBRARY
+        self._most_idle = _MAX_IDLE if self._starts_quickly else _MAX_IDLE_OF_A_LIBRARY
         self._idle: list[ProcessHandle[Result]] = []  # the least recently used first
         self._busy: set[ProcessHandle[Result]] = set()
         self._reaping: set[asyncio.Task[None]] = set()

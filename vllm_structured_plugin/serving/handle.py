@@ -22,11 +22,11 @@ Result = TypeVar("Result")
 # What a process gets for overflowing its stack or failing to allocate. Others come from outside.
 _CRASH_SIGNALS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGTRAP)
 _STALLED_S = 120.0  # a process that gets no CPU time for this long is taken for lost
-_SHORTEST_WAIT_S = 0.02  # its CPU time is read in ticks of 10 ms
-_LONGEST_WAIT_S = 5.0
+_MIN_WAIT_S = 0.02  # its CPU time is read in ticks of 10 ms
+_MAX_WAIT_S = 5.0
 _EXIT_POLL_S = 0.005
 # Its caches and its heap keep memory from past jobs. 500 tools leave less than half of this.
-_MOST_GROWTH_BYTES = 128 * 2**20
+_MAX_GROWTH_BYTES = 128 * 2**20
 
 
 class LostProcessError(Exception):
@@ -60,7 +60,7 @@ class ProcessHandle(asyncio.Protocol, Generic[Result]):
     def is_reusable(self) -> bool:
         if self._is_working or self._latest is None or self._when_ready is None:
             return False
-        return self._latest.resident_bytes - self._when_ready.resident_bytes < _MOST_GROWTH_BYTES
+        return self._latest.resident_bytes - self._when_ready.resident_bytes < _MAX_GROWTH_BYTES
 
     async def send(self, job: object) -> None:
         self._is_working = True
@@ -80,7 +80,7 @@ class ProcessHandle(asyncio.Protocol, Generic[Result]):
         progressed_at = time.monotonic()
         while job_s < cpu_s:
             # A job has one thread, so it cannot use up its time any sooner.
-            await self._wait(min(max(cpu_s - job_s, _SHORTEST_WAIT_S), _LONGEST_WAIT_S))
+            await self._wait(min(max(cpu_s - job_s, _MIN_WAIT_S), _MAX_WAIT_S))
             if not self._is_working or not self.is_alive:
                 return True
             before_s = process_s

@@ -19,14 +19,14 @@ class Lane:
         self._free_places -= 1
         return True
 
-    async def enter(self, *, may_shed: bool, most_waiting: int) -> bool:
+    async def enter(self, *, may_shed: bool, max_waiting: int) -> bool:
         """Wait for a place. False if this waiter was shed."""
         if self.enter_if_free():
             return True
         turn: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         self._waiting[turn] = may_shed
         if may_shed:
-            self.shed(most_waiting)
+            self.shed(max_waiting)
         try:
             return await turn
         except asyncio.CancelledError:
@@ -43,9 +43,9 @@ class Lane:
                 return
         self._free_places += 1
 
-    def shed(self, most_waiting: int) -> None:
+    def shed(self, max_waiting: int) -> None:
         """Turn away the oldest waiters, who would be served last, until only that many are left."""
-        excess = len(self._waiting) - most_waiting
+        excess = len(self._waiting) - max_waiting
         if excess <= 0:
             return
         sheddable = [turn for turn, may_shed in self._waiting.items() if may_shed]

@@ -32,12 +32,12 @@ _SLOW_PLACES = 3
 _LONG_TEXT = 8192  # characters: about a dozen tools
 _QUICK_S = 0.15  # a usual schema takes a few milliseconds (docs/benchmarks.md)
 _S_PER_CHARACTER = 1e-5  # a list of tools takes about a third of this
-_LONGEST_ALLOWANCE_S = 3.0
+_MAX_ALLOWANCE_S = 3.0
 # A job that goes on for this much longer than its allowance is very slow. Once as many in a row
 # are as the slow lane has places, the lane is congested, and waiting for it would take minutes.
 _VERY_SLOW_S = 1.0
-_MOST_WAITING = 2048  # for one lane
-_MOST_WAITING_IF_CONGESTED = 32
+_MAX_WAITING = 2048  # for one lane
+_MAX_WAITING_IF_CONGESTED = 32
 
 
 class Job(Protocol):
@@ -76,7 +76,7 @@ class Pool(Generic[Result]):
             return await self._run_in(self._slow_lane, job, may_shed)
 
     async def _run_in(self, lane: Lane, job: Job, may_shed: bool) -> Result:
-        if not await lane.enter(may_shed=may_shed, most_waiting=self._most_waiting(lane)):
+        if not await lane.enter(may_shed=may_shed, max_waiting=self._most_waiting(lane)):
             raise host_fault("has too many constraints to compile")
         place = _Place(lane)
         try:
@@ -128,7 +128,7 @@ class Pool(Generic[Result]):
 
     def _most_waiting(self, lane: Lane) -> int:
         is_congested = lane is self._slow_lane and self._very_slow_in_a_row >= _SLOW_PLACES
-        return _MOST_WAITING_IF_CONGESTED if is_congested else _MOST_WAITING
+        return _MAX_WAITING_IF_CONGESTED if is_congested else _MAX_WAITING
 
 
 async def _is_quick(process: ProcessHandle[Result]) -> bool:
@@ -142,4 +142,4 @@ async def _is_quick(process: ProcessHandle[Result]) -> bool:
 
 
 def _allowance_s(job: Job) -> float:
-    return min(_QUICK_S + len(job.text) * _S_PER_CHARACTER, _LONGEST_ALLOWANCE_S)
+    return min(_QUICK_S + len(job.text) * _S_PER_CHARACTER, _MAX_ALLOWANCE_S)

@@ -47,7 +47,7 @@ _LIBRARY_STACK_BYTES = 4 * 2**20
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000  # a compile builds many small objects, and keeps most
 # The scheduler thread comes first. At 5 a compile still gets a quarter of a core that is busy.
 _NICENESS = 5
-_LONGEST_TIMER_S = 10**8  # the most that `setitimer` takes everywhere
+_MAX_TIMER_S = 10**8  # the most that `setitimer` takes everywhere
 _RECEIVE_BYTES = 2**16
 
 
@@ -162,7 +162,7 @@ def _run_within(limits: Limits, work: Callable[[], object], memory: _Memory) -> 
         with suppress(OSError, ValueError):  # under a lower cap already
             cap = memory.mapped_bytes + limits.compile_memory_bytes
             resource.setrlimit(resource.RLIMIT_AS, (cap, hard_cap))
-    signal.setitimer(signal.ITIMER_PROF, min(limits.compile_timeout_s, _LONGEST_TIMER_S))
+    signal.setitimer(signal.ITIMER_PROF, min(limits.compile_timeout_s, _MAX_TIMER_S))
     try:
         return work()
     finally:

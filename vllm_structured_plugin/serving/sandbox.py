@@ -6,7 +6,7 @@ one for each step that can fail:
 - A grammar library refuses a grammar that we wrote. Our compiler had finished, so it has already
   written the simpler grammars to try next: `Translation.fallback`.
 - A compile is too slow or too large. It may have been killed and have left nothing, so the whole
-  constraint is compiled once more, with tighter limits on those tools: `JsonStyle.is_hurried`.
+  constraint is compiled once more, with tighter limits on those tools.
 
 A fault of the host says nothing about the constraint, and is no reason for either.
 """
@@ -59,7 +59,7 @@ class Sandbox:
             constraint.digest,
             problem.category,
         )
-        hurried = replace(constraint, style=replace(constraint.style, is_hurried=True))
+        hurried = replace(constraint, style=replace(constraint.style, has_reduced_limits=True))
         outcome = await self._translate_with_fallbacks(hurried, may_shed)
         return outcome._replace(obstacle=problem)
 
@@ -92,4 +92,4 @@ def _may_succeed_if_hurried(constraint: Constraint, problem: Problem) -> bool:
         return False
     if problem.tool:  # only a strict tool is ever blamed, and hurrying leaves those as they are
         return False
-    return constraint.style.forgives_tools and marks.has_lenient_tool(constraint.text)
+    return constraint.style.best_effort_tools and marks.has_lenient_tool(constraint.text)

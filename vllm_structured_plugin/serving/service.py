@@ -14,10 +14,10 @@ from vllm_structured_plugin.program.instructions import UNLIMITED
 from vllm_structured_plugin.program.program import Program
 from vllm_structured_plugin.runtime import answer_room
 from vllm_structured_plugin.runtime.families import Family
-from vllm_structured_plugin.runtime.library_matcher import LibraryCursor, time_limit
-from vllm_structured_plugin.runtime.matcher import Cursor
+from vllm_structured_plugin.runtime.library_matcher import LibraryMatcher, time_limit
+from vllm_structured_plugin.runtime.matcher import Matcher
 from vllm_structured_plugin.runtime.table.table import Table
-from vllm_structured_plugin.runtime.table_matcher import TableCursor
+from vllm_structured_plugin.runtime.table_matcher import TableMatcher
 from vllm_structured_plugin.serving.compiled import Compiled
 from vllm_structured_plugin.serving.compiler import Compiler
 
@@ -32,7 +32,7 @@ class Service:
         self.compiler = Compiler(vocabulary, options, self.stats)
         self.compiler.library_limit = time_limit(options.mask_budget_ms)
         self.side_lock = RLock()
-        self._usual_ends: frozenset[int] = frozenset()
+        self._usual_stop_tokens: frozenset[int] = frozenset()
         self.close = weakref.finalize(self, self.compiler.close)
 
     @cached_property
@@ -45,53 +45,55 @@ class Service:
         """For any other thread, while it holds `side_lock`."""
         return Table(self.vocabulary, self.options.side_table_bytes, self.options.mask_budget_ms)
 
-    def cursor(
+    def matcher(
         self,
         compiled: Compiled,
         table: Table,
-        ends: frozenset[int],
+        stop_tokens: frozenset[int],
         budget: int | None = None,
         family: Family | None = None,
-    ) -> Cursor:
+    ) -> Matcher:
         """`budget` is that of `finish_within_budget`, which only a program is compiled for."""
-        known_ends = frozenset(end for end in ends if 0 <= end < len(self.vocabulary.pieces))
-        ends = known_ends or frozenset({self.vocabulary.eos})
-        if ends == self._usual_ends:  # one set for most requests, which stays in the CPU's cache
-            ends = self._usual_ends
-        self._usual_ends = ends
-        cursor: Cursor
+        known = frozenset(end for end in stop_tokens if 0 <= end < len(self.vocabulary.pieces))
+        stop_tokens = known or frozenset({self.vocabulary.eos})
+        if (
+            stop_tokens == self._usual_stop_tokens
+        ):  # one set for most requests, which stays in the CPU's cache
+            stop_tokens = self._usual_stop_tokens
+        self._usual_stop_tokens = stop_tokens
+        matcher: Matcher
         if isinstance(compiled.target, Program):
-            cursor = TableCursor(table, compiled.target, ends, budget)
+            matcher = TableMatcher(table, compiled.target, stop_tokens, budget)
         else:
-            matcher = self.compiler.template(compiled).matcher(family.credit if family else None)
-            cursor = LibraryCursor(matcher, self.vocabulary, ends)
+            native = self.compiler.template(compiled).matcher(family.credit if family else None)
+            matcher = LibraryMatcher(native, self.vocabulary, stop_tokens)
         if family:
-            cursor.join(family)
-        return cursor
+            matcher.join(family)
+        return matcher
 
     def tokens_needed(self, compiled: Compiled) -> int:
-        """By the shortest output of a steerable constraint, with its end token."""
+        """By the shortest output of a steerable constraint, with its stop token."""
         if compiled.tokens_needed is None:
             assert isinstance(compiled.target, Program)
             with self.side_lock:
-                ends = frozenset({self.vocabulary.eos})
-                cursor = TableCursor(self.side_table, compiled.target, ends)
-                compiled.tokens_needed = cursor.tokens_needed
-        if not compiled.tokens_needed:  # the cursor has failed
+                stop_tokens = frozenset({self.vocabulary.eos})
+                matcher = TableMatcher(self.side_table, compiled.target, stop_tokens)
+                compiled.tokens_needed = matcher.tokens_needed
+        if not compiled.tokens_needed:  # the matcher has failed
             reason = '"finish_within_budget" cannot plan an output this long. Set it to false.'
             raise refusal("budget", reason)
         return compiled.tokens_needed
 
-    def most_tokens(self, compiled: Compiled) -> int:
+    def longest_output(self, compiled: Compiled) -> int:
         """That an output of a steerable constraint has use for. UNLIMITED if it is not small."""
-        if compiled.most_tokens is None:
+        if compiled.longest_output is None:
             assert isinstance(compiled.target, Program)
             with self.side_lock:
                 table = self.side_table
-                cursor = TableCursor(table, compiled.target, frozenset({self.vocabulary.eos}))
-                measure = partial(answer_room.most_tokens, table)
-                compiled.most_tokens = cursor.ask(measure, if_failed=UNLIMITED)
-        return compiled.most_tokens
+                matcher = TableMatcher(table, compiled.target, frozenset({self.vocabulary.eos}))
+                measure = partial(answer_room.longest_output, table)
+                compiled.longest_output = matcher.ask(measure, if_failed=UNLIMITED)
+        return compiled.longest_output
 
     def check_budget(self, compiled: Compiled, budget: int, to_end_reasoning: int = 0) -> None:
         needed = self.tokens_needed(compiled) + to_end_reasoning

@@ -7,7 +7,7 @@ from dataclasses import replace
 from vllm_structured_plugin.common.errors import Problem, RefusalError
 from vllm_structured_plugin.compiler.translate import Translation
 
-_MOST_PROBLEMS = 32  # a refusal shows five, and a line of the log three
+_MAX_PROBLEMS = 32  # a refusal shows five, and a line of the log three
 
 
 def of_outcome(outcome: object) -> object:
@@ -19,7 +19,7 @@ def of_outcome(outcome: object) -> object:
 
 
 def _of_refusal(error: RefusalError) -> RefusalError:
-    kept = list(error.problems[:_MOST_PROBLEMS])
+    kept = list(error.problems[:_MAX_PROBLEMS])
     return RefusalError(*_shortened(kept, len(error.problems)))
 
 
@@ -38,7 +38,7 @@ def _of_dropped(dropped: tuple[Problem, ...]) -> tuple[Problem, ...]:
     kept: list[Problem] = []
     tools = set()
     for problem in dropped:
-        if len(kept) < _MOST_PROBLEMS or problem.tool not in tools:
+        if len(kept) < _MAX_PROBLEMS or problem.tool not in tools:
             kept.append(problem)
             tools.add(problem.tool)
     return _shortened(kept, len(dropped))

@@ -12,7 +12,7 @@ from tests.support.yields import Yield, seeded_generators
 from vllm_structured_plugin.common.errors import RefusalError
 from vllm_structured_plugin.common.vocabulary import Vocabulary
 from vllm_structured_plugin.runtime.table.table import Table
-from vllm_structured_plugin.runtime.table_matcher import TableCursor
+from vllm_structured_plugin.runtime.table_matcher import TableMatcher
 
 ALPHABET = "abé"
 LONGEST = 4  # characters in the texts that are judged
@@ -166,9 +166,9 @@ def derivable(rules):
         known = grown
 
 
-def producible(cursor, text=""):
-    """The short texts that the masks let a model write, from a cursor that has read `text`."""
-    candidates = allowed(mask(cursor))
+def producible(matcher, text=""):
+    """The short texts that the masks let a model write, from a matcher that has read `text`."""
+    candidates = allowed(mask(matcher))
     assert candidates, f"dead end after {text!r}"
     if END in candidates:
         yield text
@@ -177,9 +177,9 @@ def producible(cursor, text=""):
     for character in ALPHABET:
         tokens = list(character.encode())
         if tokens[0] in candidates:
-            assert cursor.accept(tokens), f"the mask allows {text + character!r} in vain"
-            yield from producible(cursor, text + character)
-            cursor.rollback(len(tokens))
+            assert matcher.accept(tokens), f"the mask allows {text + character!r} in vain"
+            yield from producible(matcher, text + character)
+            matcher.rollback(len(tokens))
 
 
 def test_a_grammar_allows_just_the_texts_that_it_derives():
@@ -192,7 +192,7 @@ def test_a_grammar_allows_just_the_texts_that_it_derives():
         seen.note("example")
         language = Language("grammar", grammar)  # none may be refused
         expected = derivable(rules)
-        assert set(producible(language.cursor())) == expected, grammar
+        assert set(producible(language.matcher())) == expected, grammar
         seen.note("compiled", *maker.kinds)
         if 0 < len(expected) < every_text:
             seen.note("some texts but not all")
@@ -215,8 +215,8 @@ def test_so_does_one_with_any_kind_of_left_recursion():
         except RefusalError as error:
             assert not expected and "never end" in str(error), grammar
             continue
-        cursor = TableCursor(patient_table, language.program, frozenset({END}))
-        assert set(producible(cursor)) == expected, grammar
+        matcher = TableMatcher(patient_table, language.program, frozenset({END}))
+        assert set(producible(matcher)) == expected, grammar
         seen.note("may be empty" if "" in expected else "is never empty")
         if 1 < len(expected) < 100:
             seen.note("some texts but not all")

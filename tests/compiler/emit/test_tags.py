@@ -157,14 +157,14 @@ def test_xml_arguments_are_in_the_models_own_notation(style):
 
 def _guided(language, rng, closing):
     """A random output whose free text is empty."""
-    cursor = language.cursor()
-    while END not in (options := allowed(mask(cursor))):
+    matcher = language.matcher()
+    while END not in (options := allowed(mask(matcher))):
         is_free_text = len(options) > 200
         if is_free_text:
-            assert cursor.accept(closing.encode())
+            assert matcher.accept(closing.encode())
         else:
-            assert cursor.accept([rng.choice(options)])
-    return bytes(cursor.tokens).decode()
+            assert matcher.accept([rng.choice(options)])
+    return bytes(matcher.tokens).decode()
 
 
 def test_xml_arguments_obey_their_schema():

@@ -18,7 +18,7 @@ from vllm_structured_plugin.compiler.schema.keywords import KEYWORDS
 from vllm_structured_plugin.program.program import flattened
 
 TEXT, INTEGER = {"type": "string"}, {"type": "integer"}
-DEFAULTS = {"intended": True, "forgives_tools": True}
+DEFAULTS = {"intended": True, "best_effort_tools": True}
 
 
 def marked(name, schema, strict=False):
@@ -132,12 +132,12 @@ def test_a_hurried_tool_with_many_problems_takes_any_object():
     schema = marked("f", record(**{f"p{n}": {"enum": [0, 1]} for n in range(20)}))
     limits = Options(max_choices=1)  # each keyword that is over a limit costs an attempt
     assert "{}" not in Language("json", schema, limits=limits, **DEFAULTS)
-    assert "{}" in Language("json", schema, limits=limits, **DEFAULTS, is_hurried=True)
+    assert "{}" in Language("json", schema, limits=limits, **DEFAULTS, has_reduced_limits=True)
 
 
 def test_dangling_references_cost_no_attempts():
     schema = marked("f", record(**{f"p{n}": {"$ref": f"#/gone{n}"} for n in range(200)}))
-    language = Language("json", schema, **DEFAULTS, is_hurried=True)
+    language = Language("json", schema, **DEFAULTS, has_reduced_limits=True)
     assert len(language.dropped) == 200
     assert "{}" not in language
 

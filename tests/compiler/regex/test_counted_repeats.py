@@ -151,8 +151,8 @@ def test_a_host_name_keeps_to_both_its_format_and_its_pattern():
 
 
 def test_a_high_lower_bound_is_narrowed_under_a_wide_upper_one_too():
-    cursor = Language("regex", r"(\S+\s*){400,1400}").cursor()
-    assert cursor.accept(b"word " * 399)
-    assert not cursor.is_complete
-    assert cursor.accept(b"last")
-    assert cursor.is_complete
+    matcher = Language("regex", r"(\S+\s*){400,1400}").matcher()
+    assert matcher.accept(b"word " * 399)
+    assert not matcher.is_complete
+    assert matcher.accept(b"last")
+    assert matcher.is_complete

@@ -42,9 +42,9 @@ def test_there_may_be_more_keys_than_the_register_has_bits():
     assert text_of(names) in language
     assert text_of(["k9", "k5", "k9", "k1"]) not in language
     assert text_of(["k9", "k5"]) not in language
-    cursor = language.cursor()
-    assert cursor.accept(list(text_of(names)[:-1].encode()))
-    assert ord(",") not in allowed(mask(cursor))
+    matcher = language.matcher()
+    assert matcher.accept(list(text_of(names)[:-1].encode()))
+    assert ord(",") not in allowed(mask(matcher))
 
 
 @pytest.mark.parametrize(("strict", "is_free"), [(None, True), (False, True), (True, False)])

@@ -23,7 +23,7 @@ STYLE = {"max_whitespace": MAX_WHITESPACE, "strict_key_order": True}
 # Otherwise llguidance narrows a mask to one way of splitting the text that must follow.
 NO_FORCING = '%llguidance {"no_forcing": true}'
 LONGEST = 40  # tokens in an output
-END_MARK = b"\xff"  # stands for the end token in a text, and is no part of any UTF-8
+END_MARK = b"\xff"  # stands for the stop token in a text, and is no part of any UTF-8
 
 BETWEEN_STRINGS = rb'(?:[^"]|"(?:[^"\\]|\\.)*+")*'
 IN_A_STRING = BETWEEN_STRINGS + rb'"(?:[^"\\]|\\.)*'
@@ -210,18 +210,18 @@ class Judge:
         options = {"schema_reading": "literal", **STYLE}
         request = core.start({"json": schema_text}, extra_args=options)
         grammar = LLMatcher.grammar_from_lark(f"{NO_FORCING}\nstart: %json {schema_text}")
-        matcher = LLMatcher(self._tokenizer, grammar)
-        assert not matcher.is_error(), matcher.get_error()
+        judge = LLMatcher(self._tokenizer, grammar)
+        assert not judge.is_error(), judge.get_error()
         # Only to find the byte for which we refuse a token.
-        by_bytes = Language("json", schema, **STYLE).cursor()
+        by_bytes = Language("json", schema, **STYLE).matcher()
         seen.note("example")
 
         output = b""
         for _ in range(LONGEST):
             ours = bits(core.rows(request)[0].tobytes())
-            theirs = bits(matcher.compute_bitmask())[: len(ours)]
+            theirs = bits(judge.compute_bitmask())[: len(ours)]
             only_ours = {
-                output + self._refused_by_llguidance(matcher, token)
+                output + self._refused_by_llguidance(judge, token)
                 for token in np.flatnonzero(ours & ~theirs)
             }
             only_theirs = {
@@ -238,16 +238,16 @@ class Judge:
                 seen.note("complete output")
                 return
             assert core.commit(request, [token])
-            assert matcher.consume_token(token)
+            assert judge.consume_token(token)
             assert by_bytes.accept(list(self._pieces[token]))
             output += self._pieces[token]
 
-    def _refused_by_llguidance(self, matcher, token):
+    def _refused_by_llguidance(self, judge, token):
         """The token's bytes, up to and with the first that is refused."""
         if token == self._core.eos:
             return END_MARK
         piece = self._pieces[token]
-        taken = matcher.validate_tokens([self._byte_tokens[byte] for byte in piece])
+        taken = judge.validate_tokens([self._byte_tokens[byte] for byte in piece])
         assert taken < len(piece), f"llguidance takes {piece} byte by byte, but not as a token"
         return piece[: taken + 1]
 

@@ -74,7 +74,7 @@ def test_every_problem_is_found_in_a_few_attempts(mistake):
         "properties": {name: copy.deepcopy(mistake) for name in names},
         "required": names[:100],
     }
-    language = Language("json", schema, is_hurried=True, is_forgiven=True)
+    language = Language("json", schema, has_reduced_limits=True, is_best_effort=True)
     inner = "/not" if "not" in mistake else ""
     assert {problem.pointer for problem in language.dropped} == {
         f"/properties/{n}{inner}" for n in names

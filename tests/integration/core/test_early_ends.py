@@ -1,4 +1,4 @@
-"""An end token that the model picks while it reasons, from the scheduler to the client's text."""
+"""A stop token that the model picks while it reasons, from the scheduler to the client's text."""
 
 import pytest
 from vllm.sampling_params import RequestOutputKind
@@ -46,12 +46,12 @@ def test_the_client_gets_the_marker_in_its_place(engine, drafted, sampling):
         assert [token for entry in chunk.logprobs for token in entry] == chunk.token_ids
 
 
-def test_a_stop_string_that_spells_the_end_token_does_not_cut_the_answer(engine):
+def test_a_stop_string_that_spells_the_stop_token_does_not_cut_the_answer(engine):
     chunks = generate(engine, script(engine.core), stop=[engine.core.tokenizer.eos_token], **SHOWN)
     assert text_of(chunks) == EXPECTED
 
 
-def test_a_whole_reply_shows_no_end_token(engine):
+def test_a_whole_reply_shows_no_stop_token(engine):
     whole = RequestOutputKind.FINAL_ONLY
     (reply,) = generate(engine, script(engine.core), output_kind=whole, **SHOWN)
     assert reply.text == EXPECTED

@@ -39,7 +39,7 @@ TOOLS = {
 @pytest.mark.parametrize(
     "constraint", [NOTE, {"grammar": for_llguidance(f"start: %json {json.dumps(NOTE['json'])}")}]
 )
-def test_an_end_token_ends_a_whole_value_and_cuts_none(core, constraint):
+def test_a_stop_token_ends_a_whole_value_and_cuts_none(core, constraint):
     (special,), (word,) = core.encode("<|endoftext|>"), core.encode(" the")
     request = core.start(constraint, '{"note": "a the', stop_token_ids=[special, word])
     assert not request.is_finished()
@@ -57,7 +57,7 @@ def test_a_stop_token_that_is_text_does_not_hide_max_tokens(core):
     assert (request.status, request.stop_reason) == (RequestStatus.FINISHED_LENGTH_CAPPED, None)
 
 
-def test_with_ignore_eos_only_end_tokens_follow(core):
+def test_with_ignore_eos_only_stop_tokens_follow(core):
     request = core.start(NOTE, '{"note": ""}', ignore_eos=True)
     assert core.commit(request, [core.eos])
     assert [allowed(row) for row in core.rows(request, [core.eos] * 3)] == [[core.eos]] * 4

@@ -58,7 +58,7 @@ def test_a_prefill_server_that_verifies_no_drafts_gets_one_row_and_no_map():
     settings = engine_config(drafts=3)
     settings.speculative_config.prefill_skip_draft_verification = True
     settings.speculative_config.custom_method = "grammar"
-    assert not selection.sends_map(settings)
+    assert not selection.sends_draft_automaton(settings)
     with core_with(settings) as core:
         assert len(next_step(core)) == 1
 

@@ -164,7 +164,7 @@ def test_an_early_end_starts_the_answer(chat):
     text = text_of(chat.chunks)
     assert "junk" not in text
     assert (THOUGHT in text) == bool(chat.row.closer)
-    # Drafts that are all accepted cross the end token and the marker within single steps.
+    # Drafts that are all accepted cross the stop token and the marker within single steps.
     drafts = tokens_of(chat.chunks)
     if chat.row.closer:
         drafts.insert(script.index(chat.eos), chat.eos)

@@ -14,20 +14,20 @@ from tests.support.with_vllm.scripted import text_of
 from vllm_structured_plugin.common.constraint import Constraint
 from vllm_structured_plugin.common.errors import RefusalError
 from vllm_structured_plugin.integration.shared import messages
-from vllm_structured_plugin.serving import serialized
+from vllm_structured_plugin.serving import serialization
 
 REFUSED = Constraint("regex", "(refused")
 
 
 def parcel_of(core, compiled_from, sent_as):
     compiled = core.front_end_service.compiler.submit(compiled_from).result()
-    return serialized.pack(sent_as, compiled)
+    return serialization.pack(sent_as, compiled)
 
 
 def received(core, regex, sent):
     """A request that has come through vLLM's encoding."""
     params = SamplingParams(structured_outputs=StructuredOutputsParams(regex=regex))
-    messages.attach_parcel(params, sent)
+    messages.attach_grammar(params, sent)
     params = MsgpackDecoder(SamplingParams).decode(MsgpackEncoder().encode(params))
     request = Request("id", [1], params, None)
     core.manager.grammar_init(request)
@@ -55,8 +55,8 @@ def test_nothing_that_json_can_spell_is_taken_for_a_parcel(core):
     seven = Constraint("regex", "7")
     spelled = json.dumps(parcel_of(core, seven, seven), default=lambda data: data.decode("latin-1"))
     params = SamplingParams()
-    messages.attach_parcel(params, json.loads(spelled))
-    assert messages.read_parcel(params) is None
+    messages.attach_grammar(params, json.loads(spelled))
+    assert messages.read_grammar(params) is None
 
 
 def test_no_turn_of_streaming_input_is_compiled_in_the_engine(scripted):

@@ -13,7 +13,7 @@ from tests.support.sets import TEXT, between, is_valid, map_of, set_of
 from tests.support.with_vllm import thinking, tokenizers
 from tests.support.with_vllm.scripted import Engine, text_of, tokens_of
 from vllm_structured_plugin.integration.shared import messages
-from vllm_structured_plugin.runtime.dropping.readings import MOST_REPEATS
+from vllm_structured_plugin.runtime.dropping.readings import MAX_REPEATS
 from vllm_structured_plugin.runtime.table.bits import allows
 
 WHOLE = {"type": "integer"}
@@ -314,7 +314,7 @@ def test_a_model_that_only_repeats_is_closed(engine, style, schema, before, repe
     chunks = engine.run_model(Stubborn(engine.core, before, repeat, after), drafts)
     written = engine.core.tokenizer.decode(tokens_of(chunks))
     assert text_of(chunks) == before + after
-    assert MOST_REPEATS <= written.count(repeat) <= MOST_REPEATS + 4
+    assert MAX_REPEATS <= written.count(repeat) <= MAX_REPEATS + 4
 
 
 def test_sentencepiece(tmp_path):

@@ -56,7 +56,7 @@ def kernels_run_on_the_device(monkeypatch):
 def mapping():
     with Core(drafts=WIDTH, batch=2) as started:
         started.config.speculative_config.prompt_lookup_min = 1
-        started.manager.send_map()
+        started.manager.send_draft_automaton()
         yield started
 
 
@@ -65,7 +65,7 @@ def propose(core, prompt, head, last):
     vocabulary = core.manager.service.vocabulary
     request = core.start(SCHEMA, head, prompt=prompt)
     core.manager.resend_masks()
-    step = core.manager.grammar_bitmask({"a": request}, ["a"], {}).map_step
+    step = core.manager.grammar_bitmask({"a": request}, ["a"], {}).draft_update
 
     new_tokens = core.encode(last)
     sequence = [*request.all_token_ids, *new_tokens]

@@ -18,7 +18,7 @@ from vllm_structured_plugin.common.vocabulary import Vocabulary
 from vllm_structured_plugin.program.interpreter import Interpreter
 from vllm_structured_plugin.runtime.batch.fill import Filler, Step
 from vllm_structured_plugin.runtime.table.table import Table
-from vllm_structured_plugin.runtime.table_matcher import TableCursor
+from vllm_structured_plugin.runtime.table_matcher import TableMatcher
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +37,7 @@ def table(core):
 def check_walk(table, language, rng, steps):
     fresh = Interpreter(language.program)
     step, state = cache(fresh.step), fresh.start
-    cursor, pieces = TableCursor(table, language.program, frozenset({0})), table.vocabulary.pieces
+    matcher, pieces = TableMatcher(table, language.program, frozenset({0})), table.vocabulary.pieces
 
     def after(piece):
         onward = state
@@ -47,12 +47,12 @@ def check_walk(table, language, rng, steps):
 
     for _ in range(steps):
         expected = [token for token, piece in enumerate(pieces) if token and piece and after(piece)]
-        assert allowed(mask(cursor)) == [0] * fresh.is_complete(state) + expected
+        assert allowed(mask(matcher)) == [0] * fresh.is_complete(state) + expected
         if not expected:
             break
         marks = [t for t in expected if pieces[t].strip() and not pieces[t].strip().isalpha()]
         token = rng.choice(marks if marks and rng.random() < 0.6 else expected)
-        assert cursor.accept([token])
+        assert matcher.accept([token])
         state = after(pieces[token])
 
 
@@ -114,9 +114,9 @@ def test_a_steered_string_allows_just_the_tokens_that_leave_enough(table, bounds
     head = [table.vocabulary.byte_tokens[byte] for byte in b'{"a":"Once']
 
     def started(tokens_left):
-        cursor = TableCursor(table, program, frozenset({0}), len(head) + tokens_left)
-        assert cursor.accept(head)
-        return cursor
+        matcher = TableMatcher(table, program, frozenset({0}), len(head) + tokens_left)
+        assert matcher.accept(head)
+        return matcher
 
     free, needs = started(10**6), {}
     for token in allowed(mask(free)):
@@ -151,7 +151,7 @@ def test_a_table_that_is_emptied_under_live_requests_gives_the_same_rows(core):
     fillers = [Filler(table, 8, 2, 2**20) for table in tables]
     schemas = [{"items": record(text={"maxLength": 500 + n}), "minItems": 50} for n in range(8)]
     programs = [Language("json", {**schema, "type": "array"}).program for schema in schemas]
-    groups = [[TableCursor(t, p, frozenset({core.eos})) for p in programs] for t in tables]
+    groups = [[TableMatcher(t, p, frozenset({core.eos})) for p in programs] for t in tables]
     output = core.encode(json.dumps([{"text": "some words " * 9}] * 5))
     for index, token in enumerate(output[:-1]):
         drafts = [[token, rng.choice(output[index:])] for _ in programs]
@@ -159,7 +159,7 @@ def test_a_table_that_is_emptied_under_live_requests_gives_the_same_rows(core):
             filler.fill(Step(group, drafts, {}))
         small, large = (filler.mirror.end_step() for filler in fillers)
         assert np.array_equal(small, large)
-        assert all(cursor.accept([token]) for group in groups for cursor in group)
+        assert all(matcher.accept([token]) for group in groups for matcher in group)
     assert tables[0].generation > 5
     for group in groups:
         group[0].rollback(100)

@@ -10,7 +10,7 @@ from harness.text import END, Language, allowed, mask, table
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.assembler import Assembler
 from vllm_structured_plugin.program.interpreter import Interpreter
-from vllm_structured_plugin.runtime.table_matcher import TableCursor
+from vllm_structured_plugin.runtime.table_matcher import TableMatcher
 
 
 def counted(bodies):
@@ -32,15 +32,15 @@ BODIES = st.recursive(
 def assert_masks_are_the_interpreters(language, rng, steps):
     """The interpreter keeps every thread."""
     judge = Interpreter(language.program)
-    state, cursor = judge.start, language.cursor()
+    state, matcher = judge.start, language.matcher()
     for _ in range(steps):
         options = sorted(judge.next_bytes(state))
-        assert allowed(mask(cursor)) == options + [END] * judge.is_complete(state)
+        assert allowed(mask(matcher)) == options + [END] * judge.is_complete(state)
         if not options:
             return
         byte = rng.choice(options)
         state = judge.step(state, byte)
-        assert cursor.accept([byte])
+        assert matcher.accept([byte])
 
 
 @given(body=counted(BODIES), seed=st.integers())
@@ -56,9 +56,9 @@ def test_a_register_of_bits_is_not_compared_as_a_count():
     then_c = asm.claim(1, asm.literal(op.VALUE, b"c", asm.done))
     first = asm.literal(op.VALUE, b"a", asm.fork((then_b, then_c)))
     program = asm.finish(asm.fork((asm.claim(0, first), asm.claim(1, first))))
-    cursor = TableCursor(table(), program, frozenset({END}))
-    assert cursor.accept(b"a")
-    assert bytes(allowed(mask(cursor))) == b"bc"
+    matcher = TableMatcher(table(), program, frozenset({END}))
+    assert matcher.accept(b"a")
+    assert bytes(allowed(mask(matcher))) == b"bc"
 
 
 @pytest.mark.parametrize(
@@ -72,12 +72,12 @@ def test_a_register_of_bits_is_not_compared_as_a_count():
     ],
 )
 def test_an_ambiguous_count_leaves_few_threads(grammar):
-    cursor = Language("grammar", grammar).cursor()
-    assert cursor.accept(b"some plain words " * 30)
-    assert table().save(cursor.table_state()).sizes.sum() < 40
+    matcher = Language("grammar", grammar).matcher()
+    assert matcher.accept(b"some plain words " * 30)
+    assert table().save(matcher.table_state()).sizes.sum() < 40
 
 
 def test_a_lower_bound_leaves_about_a_thread_for_each_count_below_it():
-    cursor = Language("grammar", 'root ::= ([a-z]+ " "?){200,300}').cursor()
-    assert cursor.accept(b"some plain words " * 10)
-    assert table().save(cursor.table_state()).sizes.sum() < 3 * 200
+    matcher = Language("grammar", 'root ::= ([a-z]+ " "?){200,300}').matcher()
+    assert matcher.accept(b"some plain words " * 10)
+    assert table().save(matcher.table_state()).sizes.sum() < 3 * 200

@@ -14,7 +14,7 @@ from vllm_structured_plugin.program.cache import ProgramCache
 from vllm_structured_plugin.runtime.batch.fill import Filler, Step
 from vllm_structured_plugin.runtime.table.bits import allows
 from vllm_structured_plugin.runtime.table.table import Table
-from vllm_structured_plugin.runtime.table_matcher import TableCursor
+from vllm_structured_plugin.runtime.table_matcher import TableMatcher
 
 BYTES = Vocabulary.of_bytes()
 ENDS = frozenset({END})
@@ -41,14 +41,18 @@ def agent(name, count):
 def serve(table, jobs):
     """Run the programs side by side, each through its text. Returns the filler."""
     filler = Filler(table, len(jobs), 0, 2**20)
-    outputs = [(TableCursor(table, program, ENDS), [*text.encode(), END]) for program, text in jobs]
+    outputs = [
+        (TableMatcher(table, program, ENDS), [*text.encode(), END]) for program, text in jobs
+    ]
     for position in range(max(len(tokens) for _, tokens in outputs)):
-        live = [(cursor, tokens[position]) for cursor, tokens in outputs if position < len(tokens)]
-        filler.fill(Step([cursor for cursor, _ in live], [()] * len(live), {}))
+        live = [
+            (matcher, tokens[position]) for matcher, tokens in outputs if position < len(tokens)
+        ]
+        filler.fill(Step([matcher for matcher, _ in live], [()] * len(live), {}))
         rows = np.asarray(filler.mirror.end_step())
-        for row, (cursor, token) in zip(rows, live, strict=False):
+        for row, (matcher, token) in zip(rows, live, strict=False):
             assert allows(row, token)
-            assert cursor.accept([token]), cursor.failure
+            assert matcher.accept([token]), matcher.failure
     return filler
 
 
@@ -95,7 +99,7 @@ def test_the_table_loads_only_the_branches_of_a_long_choice_that_are_reached():
 
 def test_a_cache_counts_a_shared_rule_once_and_frees_it_with_its_last_holder():
     programs = [Language("json", record(**{f"k{n}": LINK})).program for n in range(50)]
-    cache = ProgramCache(most_bytes=5 * programs[0].size_bytes)
+    cache = ProgramCache(max_bytes=5 * programs[0].size_bytes)
     for program in programs:
         cache.put(program.identity, "value", program, other_bytes=0)
     assert all(cache.get(program.identity) for program in programs)
@@ -118,23 +122,23 @@ def test_a_deep_stack_comes_back_whole_after_a_clear():
     program = Language("grammar", 'root ::= "(" root ")" | "[" root "]" | "x"').program
     table = Table(BYTES, 2**24, 10)
     openers = bytes(random.Random(0).choices(b"([", k=5000))
-    cursor = TableCursor(table, program, ENDS)
-    assert cursor.accept([*openers, ord("x")])
+    matcher = TableMatcher(table, program, ENDS)
+    assert matcher.accept([*openers, ord("x")])
     table.clear()
     closers = openers[::-1].translate(bytes.maketrans(b"([", b")]"))
-    assert not cursor.accept([*closers[:-1], END])
-    assert cursor.accept([*closers, END])
+    assert not matcher.accept([*closers[:-1], END])
+    assert matcher.accept([*closers, END])
 
 
 @pytest.mark.parametrize(("quiet_tokens", "is_served"), [(5, True), (0, False)])
 def test_a_clear_forgives_the_slow_masks_of_a_bystander_only(quiet_tokens, is_served):
     table = Table(BYTES, 2**20, 10)
-    cursor = TableCursor(table, Language("regex", "a*").program, ENDS)
-    expected = mask(cursor)
+    matcher = TableMatcher(table, Language("regex", "a*").program, ENDS)
+    expected = mask(matcher)
     for _ in range(3):
-        cursor.accept(b"a")
-        cursor.overran(10, "too slow")
-        cursor.accept(b"a" * quiet_tokens)
+        matcher.accept(b"a")
+        matcher.overran(10, "too slow")
+        matcher.accept(b"a" * quiet_tokens)
         table.clear()
-    assert (cursor.failure is None) == is_served
-    assert not is_served or np.array_equal(mask(cursor), expected)
+    assert (matcher.failure is None) == is_served
+    assert not is_served or np.array_equal(mask(matcher), expected)

@@ -77,7 +77,7 @@ def test_a_closure_with_too_many_threads_fails_and_leaves_the_table_usable(table
         ]
         return program(instructions, entry=5)
 
-    most = scratch.MOST_THREADS // 3 - 1
+    most = scratch.MAX_THREADS // 3 - 1
     with pytest.raises(TooComplexError):
         table.start(counting_to(most + 1), ENDS)
     assert allowed_in(table, table.start(counting_to(most), ENDS)) == [ord("a")]
@@ -85,12 +85,12 @@ def test_a_closure_with_too_many_threads_fails_and_leaves_the_table_usable(table
 
 def test_steering_plans_completions_up_to_its_limit_and_no_further():
     table = Table(BYTES, 2**28, NO_WORK_LIMIT_MS)
-    length = scratch.MOST_COMPLETION_BYTES + 1
+    length = scratch.MAX_COMPLETION_BYTES + 1
     letters = [read(op.VALUE, "a", then=op.WIDTH * index) for index in range(length)]
     start = table.start(program([RETURN, *letters], entry=op.WIDTH * length), ENDS)
     with pytest.raises(TooComplexError):
         table.tokens_needed(start)
-    assert table.tokens_needed(table.step(start, ord("a"))) == scratch.MOST_COMPLETION_BYTES + 1
+    assert table.tokens_needed(table.step(start, ord("a"))) == scratch.MAX_COMPLETION_BYTES + 1
 
 
 def test_tokens_outside_the_vocabulary_get_no_bit(table):

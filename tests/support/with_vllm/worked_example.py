@@ -9,7 +9,7 @@ from harness.text import Language, allowed, mask
 from vllm_structured_plugin.integration.shared import tokenizers
 from vllm_structured_plugin.program.printer import dump
 from vllm_structured_plugin.runtime.table.table import Table
-from vllm_structured_plugin.runtime.table_matcher import TableCursor
+from vllm_structured_plugin.runtime.table_matcher import TableMatcher
 
 SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
 OUTPUT = '{"ok":true}'
@@ -33,11 +33,11 @@ def program():
 def masks():
     tokenizer, table = _table()
     ends = frozenset({tokenizer.eos_token_id})
-    free = TableCursor(table, _program(), ends)
-    steered = TableCursor(table, _program(), ends, BUDGET)
+    free = TableMatcher(table, _program(), ends)
+    steered = TableMatcher(table, _program(), ends, BUDGET)
 
-    def listed(cursor):
-        spellings = sorted(tokenizer.decode([token]) for token in allowed(mask(cursor)))
+    def listed(matcher):
+        spellings = sorted(tokenizer.decode([token]) for token in allowed(mask(matcher)))
         return " ".join(f"`{spelling}`".replace("|", r"\|") for spelling in spellings)
 
     lines = [

@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from vllm_structured_plugin.common.constraint import Change, JsonStyle
+from vllm_structured_plugin.common.constraint import Change, JsonStyle, KeyOrder
 from vllm_structured_plugin.common.errors import Problem, RefusalError
 from vllm_structured_plugin.common.meter import cached
 from vllm_structured_plugin.compiler.emit import items, members, patterns, regular, remainders
@@ -155,7 +155,7 @@ class Writer:
         if form.is_loose and not style.drops_repeats:
             form = replace(form, is_loose=False)
         order = members.order_of(form, notation, style)
-        if style.intended and style.strict_key_order is None and members.is_reordered(form, order):
+        if style.key_order is KeyOrder.OPTIONAL_LATE and members.is_reordered(form, order):
             self._changes.add(Change.KEY_ORDER)
         if style.excludes:
             for member in form.members:

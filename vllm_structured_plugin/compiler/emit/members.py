@@ -21,6 +21,8 @@ from vllm_structured_plugin.program.instructions import Address
 def order_of(form: ObjectForm, notation: ObjectNotation, style: JsonStyle) -> KeyOrder:
     """The style's order if the object can be written in that, and else the nearest stricter one."""
     order = style.key_order
+    if order is KeyOrder.OPTIONAL_LATE and style.is_arguments:
+        order = KeyOrder.OPTIONAL_FREE  # models order a tool's optional arguments in their own way
     if form.is_map and style.intended and order is not KeyOrder.DECLARED:
         order = KeyOrder.ANY
     if order is KeyOrder.ANY and not unordered.is_possible(form, notation, order):

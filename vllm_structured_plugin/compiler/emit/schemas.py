@@ -34,7 +34,7 @@ from vllm_structured_plugin.program.program import Program
 _Result = TypeVar("_Result")
 
 ANY_ARGUMENTS = {"type": "object"}  # what is left of a forgiven tool that cannot be compiled
-_HURRIED_SHARE = 20  # of the default limit, a twentieth takes well under a second
+_REDUCED_SHARE = 20  # of the default limit, a twentieth takes well under a second
 _CACHE_BYTES = 2**26  # some 30,000 tools of eight arguments
 _ENTRY_BYTES = 512  # an allowance for the objects of an entry, its program aside
 _UNREADABLE = Problem("invalid", "is nested too deeply, or holds half of a surrogate pair.", "")
@@ -125,7 +125,9 @@ def style_for(schema: Json, style: JsonStyle) -> JsonStyle:
     tool = marks.tool_of(schema)
     if tool is None:
         return style
-    return replace(style, is_arguments=True, is_forgiven=style.forgives_tools and not tool.strict)
+    return replace(
+        style, is_arguments=True, is_best_effort=style.best_effort_tools and not tool.strict
+    )
 
 
 def named(schema: Json, problems: Iterable[Problem]) -> tuple[Problem, ...]:
@@ -153,8 +155,8 @@ def _compile(schema: Json, style: JsonStyle, limits: Limits, notation: str) -> _
 
 def _compile_anew(schema: Json, style: JsonStyle, limits: Limits, notation: str) -> _Compiled:
     style = style_for(schema, style)
-    if style.is_hurried and style.is_forgiven:
-        limits = replace(limits, max_expanded_size=limits.max_expanded_size // _HURRIED_SHARE)
+    if style.has_reduced_limits and style.is_best_effort:
+        limits = replace(limits, max_expanded_size=limits.max_expanded_size // _REDUCED_SHARE)
 
     def write(plan: Plan) -> _Compiled:
         with metered(limits.max_expanded_size):
@@ -182,11 +184,11 @@ def _with_plan(
     try:
         return planner.plan(schema, style, limits, use_as_given)
     except RefusalError as error:
-        if not style.is_forgiven:
+        if not style.is_best_effort:
             raise RefusalError(*named(schema, error.problems)) from None
         problems = error.problems
     except (RecursionError, UnicodeEncodeError):
-        if not style.is_forgiven:
+        if not style.is_best_effort:
             raise
         problems = (_UNREADABLE,)
     dropped = named(schema, problems)

@@ -17,7 +17,7 @@ from vllm_structured_plugin.compiler.schema.plan.forms import Extra, ObjectForm
 from vllm_structured_plugin.program.assembler import LOOSE, Assembler
 from vllm_structured_plugin.program.instructions import REGISTER_BITS, Address
 
-_MOST_CLAIMS = 40_000  # in one object's code, which has one for each member at each count
+_MAX_CLAIMS = 40_000  # in one object's code, which has one for each member at each count
 
 
 class _Count(NamedTuple):
@@ -35,7 +35,7 @@ class _Optional(NamedTuple):
 def is_possible(form: ObjectForm, notation: ObjectNotation, order: KeyOrder) -> bool:
     required = _required_count(form)
     choices = len(form.members) if order is KeyOrder.ANY else len(form.members) - required + 1
-    if (required + 1) * (_highest_count(form) + 1) * choices > _MOST_CLAIMS:
+    if (required + 1) * (_highest_count(form) + 1) * choices > _MAX_CLAIMS:
         return False
     if not _lacks_bits(form, order):
         return True

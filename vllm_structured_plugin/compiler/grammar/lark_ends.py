@@ -16,7 +16,7 @@ _NOT_UNDERSTOOD = (Kind.EMBEDDING, Kind.TILDE_REPEAT, Kind.UNKNOWN)
 _OPTIONAL_IN_GBNF = {"[": "(", "]": ")?"}
 _ANY_TERMINAL = '"x"'
 _PREFIX = "_"  # for the name of each rule, so that none is called "root"
-_MOST_NAMED = 10  # rules in a refusal
+_MAX_NAMED = 10  # rules in a refusal
 
 
 def check(grammar: str) -> None:
@@ -34,7 +34,7 @@ def check(grammar: str) -> None:
         name.removeprefix(_PREFIX) for name in rule_analysis.endless(rules) if name != "root"
     ]
     if endless:
-        names = ", ".join(endless[:_MOST_NAMED])
+        names = ", ".join(endless[:_MAX_NAMED])
         raise refusal("unsatisfiable", f"has rules that can never end: {names}.")
 
 

@@ -34,7 +34,7 @@ _PREFIX = "_"  # for the name of each rule, so that none is called "root"
 _IGNORED = Reference("ignored")
 _CLOSERS = {"(": ")", "[": "]"}
 _REPEATS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
-_LONGEST_COUNT = 9  # digits
+_MAX_COUNT_LENGTH = 9  # digits
 _MAX_NESTING = 250  # of brackets, each level of which takes three frames of Python's stack
 
 
@@ -222,7 +222,7 @@ def _bounds(lexeme: _Lexeme) -> tuple[int, int | None] | None:
     if lexeme.kind not in (Kind.TILDE_REPEAT, Kind.OPERATOR) or lexeme.text[0] not in "~{":
         return None
     counts = [count.strip() for count in re.split(r",|\.\.", lexeme.text.strip("~{}"))]
-    if max(map(len, counts)) > _LONGEST_COUNT:
+    if max(map(len, counts)) > _MAX_COUNT_LENGTH:
         raise _error(lexeme, "this count is too large")
     least = int(counts[0] or 0)
     most = int(counts[-1]) if counts[-1] else None

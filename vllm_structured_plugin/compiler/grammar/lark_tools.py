@@ -77,7 +77,7 @@ def _parts(grammar: str, style: JsonStyle, limits: Limits) -> Iterator[_Part]:
             continue
         yield _unchanged("".join(between))
         between.clear()
-        if schemas.style_for(schema, style).is_forgiven:
+        if schemas.style_for(schema, style).is_best_effort:
             yield _lenient(schema, style, limits)
         else:
             yield _strict(schema, style, limits)

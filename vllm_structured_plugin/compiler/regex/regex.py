@@ -23,7 +23,7 @@ from vllm_structured_plugin.compiler.regex.subsets import Subsets, TooManyStates
 _STATES_FOR_ANY_REGEX = 300
 _STATES_PER_SET = 1.5  # for each character or class of the regex, with its repeats written out
 _STATES_FOR_LOWER_BOUNDS = 25_000  # at most; enough for a limit of 100 to 200 words
-_MOST_WRITTEN_OUT = 4000  # characters and classes; an automaton for so many takes a quarter second
+_MAX_WRITTEN_OUT = 4000  # characters and classes; an automaton for so many takes a quarter second
 # In a DFA each character of a run has a mask of its own. In a loop, those far from its end share.
 _WIDE_RUN = 200
 # In loops, an ambiguous repeat has a thread for each count short of its lower bound.
@@ -80,7 +80,7 @@ def expression(
     None if an automaton serves better, since it is small, or if only an automaton will do.
     """
     regex = _lifted(pattern, dialect, whole=whole, within=None).rest
-    is_small = sizes.written_out(regex.items) <= _MOST_WRITTEN_OUT
+    is_small = sizes.written_out(regex.items) <= _MAX_WRITTEN_OUT
     # Cheaper masks are no reason to leave characters out.
     prefers_loops = not but and sizes.widest_run(regex.items) >= _WIDE_RUN
     if (
@@ -114,17 +114,17 @@ def _lifted(pattern: str, dialect: Dialect, *, whole: bool, within: int | None) 
 def _small_dfa(pattern: str, dialect: Dialect, *, whole: bool, within: int | None) -> Dfa | None:
     regex = _lifted(pattern, dialect, whole=whole, within=within).rest
     size = min(sizes.written_out(regex.items), sys.maxsize)  # nested counts can overflow a float
-    most_states = _STATES_FOR_ANY_REGEX + _STATES_PER_SET * size
+    max_states = _STATES_FOR_ANY_REGEX + _STATES_PER_SET * size
     for_lower_bounds = sizes.ranges_of_counts(regex.items)
     with suppress(TooManyStatesError):
         exact = Subsets(nfa.build(regex, dialect, whole=whole))
-        return exact.deterministic(most_states + min(for_lower_bounds, _STATES_FOR_LOWER_BOUNDS))
+        return exact.deterministic(max_states + min(for_lower_bounds, _STATES_FOR_LOWER_BOUNDS))
     if for_lower_bounds <= _STATES_FOR_LOWER_BOUNDS or dialect is Dialect.EITHER:
         return None
     # No other way would do either: the mask table would have a thread for each count.
     with suppress(TooManyStatesError):
         nodes = nfa.build(regex, dialect, whole=whole, counts_low=True)
-        narrowed = Subsets(nodes).deterministic(most_states)
+        narrowed = Subsets(nodes).deterministic(max_states)
         if narrowed.has_path():
             return narrowed
     return None

@@ -65,12 +65,12 @@ class Subsets:
         first: _Thread = (nodes.start, (), _NONE_PENDING)
         self._start = self._closure(first, _NO_CHARACTER, self._histories.start)
 
-    def deterministic(self, most_states: float = math.inf) -> Dfa:
+    def deterministic(self, max_states: float = math.inf) -> Dfa:
         explored = 0
 
         def successors(state: _State) -> list[tuple[CharSet, _State]]:
             nonlocal explored
-            if explored > most_states:
+            if explored > max_states:
                 raise TooManyStatesError
             explored += 1
             return [(self._alphabet.chars(classes), to) for classes, to in self._edges(state)]

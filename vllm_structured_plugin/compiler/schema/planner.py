@@ -29,7 +29,7 @@ from vllm_structured_plugin.compiler.schema.terms import Term
 
 _Result = TypeVar("_Result")
 
-_HURRIED_ATTEMPTS = 8  # each takes as long as the first, and may find only one more problem
+_REDUCED_ATTEMPTS = 8  # each takes as long as the first, and may find only one more problem
 
 
 def plan(schema: Json, style: JsonStyle, limits: Limits, use: Callable[[Plan], _Result]) -> _Result:
@@ -41,7 +41,7 @@ def plan(schema: Json, style: JsonStyle, limits: Limits, use: Callable[[Plan], _
         raise RefusalError(Problem("invalid", "a schema must be an object, true or false.", ""))
     document = Document(schema)
     problems: Problems = {}
-    tries_again = (style.relax or style.is_forgiven) and not style.is_hurried
+    tries_again = (style.relax or style.is_best_effort) and not style.has_reduced_limits
     while True:
         found = _plan(document, problems, style, limits)
         try:
@@ -62,7 +62,7 @@ def _plan(document: Document, problems: Problems, style: JsonStyle, limits: Limi
         raise RefusalError(*_located(document, problems), fatal) from None
     dropped = _located(document, problems)
     has_mistakes = any(problem.category not in ("unsupported", "limit") for problem in dropped)
-    may_drop = style.is_forgiven or (style.relax and not has_mistakes)
+    may_drop = style.is_best_effort or (style.relax and not has_mistakes)
     if found is None or (dropped and not may_drop):
         raise RefusalError(*dropped)
     return replace(found, dropped=dropped)
@@ -72,8 +72,10 @@ def _attempt_until_planned(
     document: Document, problems: Problems, style: JsonStyle, limits: Limits
 ) -> Plan | None:
     """Adds to `problems`. None if it gives up."""
-    relaxes = style.relax or style.is_forgiven
-    attempts = range(_HURRIED_ATTEMPTS) if style.is_hurried and style.is_forgiven else count()
+    relaxes = style.relax or style.is_best_effort
+    attempts = (
+        range(_REDUCED_ATTEMPTS) if style.has_reduced_limits and style.is_best_effort else count()
+    )
     for _ in attempts:
         attempt = _Attempt(document, problems, style, limits)
         try:
@@ -190,7 +192,9 @@ class _Attempt:
             trial = _Attempt(self._document, self._problems | dropped, self._style, self._limits)
             return trial._algebra.is_void(trial._reader.term(place))
 
-        dropped = contradictions.to_drop(schema, is_void_without) if self._style.is_forgiven else {}
+        dropped = (
+            contradictions.to_drop(schema, is_void_without) if self._style.is_best_effort else {}
+        )
         if dropped.keys() <= self._problems.keys():  # another attempt would end the same way
             raise RefusalError(contradictions.explain(self._document, schema))
         self._problems.update(dropped)

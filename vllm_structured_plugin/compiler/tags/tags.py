@@ -16,7 +16,7 @@ from typing import NamedTuple, TypeAlias
 
 from vllm_structured_plugin.common import marks
 from vllm_structured_plugin.common.compile_limits import Limits
-from vllm_structured_plugin.common.constraint import JsonStyle
+from vllm_structured_plugin.common.constraint import JsonStyle, KeyOrder
 from vllm_structured_plugin.common.errors import Problem, RefusalError
 from vllm_structured_plugin.common.meter import spend
 from vllm_structured_plugin.compiler.emit import free_text, gbnf, patterns, regular, schemas
@@ -77,10 +77,10 @@ def for_tag(root: Format, style: JsonStyle, limits: Limits) -> schemas.Linked:
 def style_of(part: Format, style: JsonStyle) -> JsonStyle:
     """For a schema in a tag, which is a tool's arguments unless it is marked as the answer."""
     own_whitespace = part.fields.get("max_whitespace_cnt", op.UNLIMITED)
-    may_reorder = part.fields.get("any_order", False) and not style.strict_key_order
+    may_reorder = part.fields.get("any_order", False) and style.key_order is not KeyOrder.DECLARED
     return replace(
         style,
-        any_key_order=style.any_key_order or may_reorder,
+        key_order=KeyOrder.ANY if may_reorder else style.key_order,
         excludes=tuple(dict.fromkeys(_as_characters(part.fields.get("excludes", ())))),
         max_whitespace=min(style.max_whitespace, own_whitespace),
         is_arguments=not marks.is_answer(part.fields["json_schema"]),

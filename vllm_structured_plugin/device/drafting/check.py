@@ -12,16 +12,16 @@ from vllm_structured_plugin.device import plain
 from vllm_structured_plugin.device.check import fault_of, random_masks
 from vllm_structured_plugin.device.drafting import records as at
 from vllm_structured_plugin.device.drafting.plain import PlainWalker
-from vllm_structured_plugin.device.drafting.step import MapStep
+from vllm_structured_plugin.device.drafting.step import DraftUpdate
 from vllm_structured_plugin.device.drafting.walker import Walker
 from vllm_structured_plugin.device.records import FIRST_ADDRESS, UNMASKED
 from vllm_structured_plugin.device.step import MaskStep
 from vllm_structured_plugin.device.table import DeviceTable
 
-_PLACES = 9
+_NODES = 9
 _EDGES = 40  # of each; more than a kernel compares at once
-_MOST_REQUESTS = 4
-_MOST_GUIDED_DRAFTS = 3
+_MAX_REQUESTS = 4
+_MAX_GUIDED_DRAFTS = 3
 _PADDING = 3  # logits that a draft model has beyond the vocabulary
 
 
@@ -32,40 +32,40 @@ class Trial:
         self._walker = walker
         self._plain = PlainWalker(spellings)
         self._rng = np.random.default_rng(seed)
-        self._requests = min(walker.sizes.requests, _MOST_REQUESTS)
+        self._requests = min(walker.sizes.requests, _MAX_REQUESTS)
         self._tokens = self._rng.integers(len(spellings), size=6)
 
     def improves(self) -> bool:
-        places = self._locate([UNMASKED])
+        nodes = self._locate([UNMASKED])
         looked_up = self._random_tokens(self._walker.draft_count)
         has_match = [request != 1 for request in range(self._requests)]
         drafts = torch.tensor(looked_up, device=self._walker.device)
         matches = torch.tensor(has_match, dtype=torch.int64, device=self._walker.device)
         self._walker.improve(drafts, matches[:, None])
-        expected = map(self._plain.improved, places, looked_up.tolist(), has_match)
+        expected = map(self._plain.improved, nodes, looked_up.tolist(), has_match)
         return drafts.tolist() == list(expected)
 
     def guides(self, table: DeviceTable, dtype: torch.dtype) -> bool:
         rows = self._install_masks(table)
-        places = self._locate(list(rows))
+        nodes = self._locate(list(rows))
         device = table.device
         tokens = self._random_tokens(self._walker.draft_count)
         drafts = torch.tensor(tokens, device=device)
         slots = torch.arange(self._requests, device=device)
         if self._requests > 1:
             slots[-1] = -1
-            places[-1] = at.NOWHERE
-        for step in range(min(self._walker.draft_count, _MOST_GUIDED_DRAFTS)):
-            values = self._rng.choice([1.0, -np.inf], (len(places), table.sizes.tokens + _PADDING))
+            nodes[-1] = at.NOWHERE
+        for step in range(min(self._walker.draft_count, _MAX_GUIDED_DRAFTS)):
+            values = self._rng.choice([1.0, -np.inf], (len(nodes), table.sizes.tokens + _PADDING))
             logits = torch.tensor(values, dtype=dtype, device=device)
             expected = [
-                self._plain.guided(place, line, rows[self._plain.words[place + at.MASK]])
-                for place, line in zip(places, logits, strict=True)
+                self._plain.guided(node, line, rows[self._plain.words[node + at.MASK]])
+                for node, line in zip(nodes, logits, strict=True)
             ]
             self._walker.guide(logits, table, slots, torch.tensor(step, device=device), drafts)
             if not torch.equal(logits.cpu(), torch.stack(expected)):
                 return False
-            places = list(map(self._plain.after, places, tokens[:, step : step + 1].tolist()))
+            nodes = list(map(self._plain.after, nodes, tokens[:, step : step + 1].tolist()))
         return True
 
     def _install_masks(self, table: DeviceTable) -> dict[int, NDArray[np.int32]]:
@@ -79,13 +79,13 @@ class Trial:
         return dict(zip(all_ids.tolist(), rows, strict=True))
 
     def _locate(self, masks: list[int]) -> list[int]:
-        """Gives the places after a step, on a new map that a second step has changed."""
+        """Gives the nodes after a step, on a new map that a second step has changed."""
         rng = self._rng
         words, addresses = self._random_map(masks)
         starts = rng.choice(addresses, self._requests).astype(np.int32)
         changes = np.array([starts[:1] + at.AFTER_GUESS, addresses[-1:]], np.int32)
-        first = MapStep(0, 0, words, changes[:, :0], starts)
-        second = MapStep(1, first.end, words[:0], changes, starts)
+        first = DraftUpdate(0, 0, words, changes[:, :0], starts)
+        second = DraftUpdate(1, first.end, words[:0], changes, starts)
 
         sampled = self._random_tokens(2)
         counts = rng.integers(1, 3, self._requests)
@@ -100,10 +100,10 @@ class Trial:
     def _random_map(self, masks: list[int]) -> tuple[NDArray[np.int32], list[int]]:
         rng = self._rng
         size = at.EDGES + _EDGES * at.EDGE_SIZE
-        addresses = [len(at.NOWHERE_RECORD) + size * number for number in range(_PLACES)]
+        addresses = [len(at.NOWHERE_RECORD) + size * number for number in range(_NODES)]
         targets = [at.FORBIDDEN, *addresses * 3]
         words = list(at.NOWHERE_RECORD)
-        for number in range(_PLACES):
+        for number in range(_NODES):
             guess = [rng.choice(self._tokens), rng.choice(addresses)]
             if number == 0:
                 guess = [at.NO_GUESS, at.NOWHERE]

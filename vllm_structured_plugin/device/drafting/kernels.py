@@ -1,6 +1,6 @@
 """The Triton kernels that walk the map. `plain.py` says what each gives.
 
-`places` has a line for each request of the batch, with the place before each of its drafts.
+`nodes` has a line for each request of the batch, with the node before each of its drafts.
 `spellings` begins with where each token's symbols lie in it, and then where the last one's end.
 """
 
@@ -29,15 +29,15 @@ _NOWHERE = tl.constexpr(records.NOWHERE)
 _OPEN = tl.constexpr(records.OPEN)
 _SURE = tl.constexpr(records.SURE)
 _FORBIDDEN_LOGIT = tl.constexpr(records.FORBIDDEN_LOGIT)
-_LEAST_GUESS_LOGIT = tl.constexpr(records.LEAST_GUESS_LOGIT)
+_MIN_GUESS_LOGIT = tl.constexpr(records.MIN_GUESS_LOGIT)
 _UNMASKED = tl.constexpr(mask_records.UNMASKED)
 _EDGES_AT_ONCE = tl.constexpr(32)  # a warp
 
 
 @triton.jit  # type: ignore[untyped-decorator]
 def locate(
-    places: tl.tensor,
-    starts: tl.tensor,  # each request's place before the step
+    nodes: tl.tensor,
+    starts: tl.tensor,  # each request's node before the step
     sampled: tl.tensor,  # a line for each request
     sampled_counts: tl.tensor,
     words: tl.tensor,
@@ -45,55 +45,55 @@ def locate(
     token_count: tl.tensor,
     DRAFTS: tl.constexpr,
 ) -> None:
-    """Walks the tokens that a step has produced, to the place before the first draft."""
+    """Walks the tokens that a step has produced, to the node before the first draft."""
     request = tl.program_id(0)
-    place = tl.load(starts + request)
+    node = tl.load(starts + request)
     count = tl.load(sampled_counts + request)
     done = tl.zeros_like(count)
-    while (done < count) & (place != _NOWHERE):
+    while (done < count) & (node != _NOWHERE):
         token = tl.load(sampled + request * (DRAFTS + 1) + done)
-        place = tl.maximum(_follow(words, spellings, token_count, place, token), _NOWHERE)
+        node = tl.maximum(_follow(words, spellings, token_count, node, token), _NOWHERE)
         done += 1
-    tl.store(places + request * DRAFTS, place)
+    tl.store(nodes + request * DRAFTS, node)
 
 
 @triton.jit  # type: ignore[untyped-decorator]
 def improve(
     drafts: tl.tensor,  # a line for each request, with what n-gram look-up has found
     scores: tl.tensor,  # for each request: 0 if it has found nothing
-    places: tl.tensor,
+    nodes: tl.tensor,
     words: tl.tensor,
     spellings: tl.tensor,
     token_count: tl.tensor,
     DRAFTS: tl.constexpr,
 ) -> None:
     request = tl.program_id(0)
-    place = tl.load(places + request * DRAFTS)
-    if place == _NOWHERE:
+    node = tl.load(nodes + request * DRAFTS)
+    if node == _NOWHERE:
         return
     line = drafts + request * DRAFTS
     is_looking = tl.load(scores + request) > 0
-    position = tl.zeros_like(place)
-    while (position < DRAFTS) & (place != _NOWHERE):
-        token = tl.load(words + place + _GUESS)
-        target = tl.load(words + place + _AFTER_GUESS)
+    position = tl.zeros_like(node)
+    while (position < DRAFTS) & (node != _NOWHERE):
+        token = tl.load(words + node + _GUESS)
+        target = tl.load(words + node + _AFTER_GUESS)
         found = tl.load(line + position).to(tl.int32)
         if is_looking & (found != token):
-            is_looking = (tl.load(words + place + _KIND) == _OPEN) | (token == _NO_GUESS)
+            is_looking = (tl.load(words + node + _KIND) == _OPEN) | (token == _NO_GUESS)
             if is_looking:
-                after_found = _follow(words, spellings, token_count, place, found)
+                after_found = _follow(words, spellings, token_count, node, found)
                 is_looking = after_found != _FORBIDDEN
                 token = tl.where(is_looking, found, token)
                 target = tl.where(is_looking, after_found, target)
         tl.store(line + position, token, mask=token != _NO_GUESS)
-        place = target
+        node = target
         position += 1
 
 
 @triton.jit(do_not_specialize=["drafts_stride"])  # type: ignore[untyped-decorator]
 def advance(
-    here: tl.tensor,  # gets each request's place before this draft
-    places: tl.tensor,
+    here: tl.tensor,  # gets each request's node before this draft
+    nodes: tl.tensor,
     slots: tl.tensor,  # below zero for a row that is only padding
     draft_step: tl.tensor,
     drafts: tl.tensor,  # a line for each request, with the draft model's tokens so far
@@ -106,14 +106,14 @@ def advance(
     """Walks the previous draft. The step is read here, since a CUDA graph serves them all."""
     request = tl.program_id(0)
     step = tl.load(draft_step).to(tl.int32)
-    line = places + request * DRAFTS
+    line = nodes + request * DRAFTS
     is_real = (tl.load(slots + request) >= 0) & (step < DRAFTS)
-    place = tl.load(line + tl.maximum(step - 1, 0), mask=is_real, other=_NOWHERE)
-    if (step > 0) & (place != _NOWHERE):
+    node = tl.load(line + tl.maximum(step - 1, 0), mask=is_real, other=_NOWHERE)
+    if (step > 0) & (node != _NOWHERE):
         token = tl.load(drafts + request * drafts_stride + step - 1).to(tl.int32)
-        place = tl.maximum(_follow(words, spellings, token_count, place, token), _NOWHERE)
-    tl.store(line + step, place, mask=is_real)
-    tl.store(here + request, place)
+        node = tl.maximum(_follow(words, spellings, token_count, node, token), _NOWHERE)
+    tl.store(line + step, node, mask=is_real)
+    tl.store(here + request, node)
 
 
 @triton.jit(  # type: ignore[untyped-decorator]
@@ -148,8 +148,8 @@ def guide(
     is_lowered = forbidden_tokens(allowed, BLOCK_WORDS) & (tokens < logit_count) & (tokens != guess)
     tl.store(row + tokens, _FORBIDDEN_LOGIT, mask=is_lowered)
     if (tl.program_id(1) == 0) & (guess != _NO_GUESS) & (guess < logit_count):
-        is_too_low = tl.load(row + guess).to(tl.float32) < _LEAST_GUESS_LOGIT
-        tl.store(row + guess, _LEAST_GUESS_LOGIT, mask=is_too_low)
+        is_too_low = tl.load(row + guess).to(tl.float32) < _MIN_GUESS_LOGIT
+        tl.store(row + guess, _MIN_GUESS_LOGIT, mask=is_too_low)
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -157,26 +157,26 @@ def _follow(
     words: tl.tensor,
     spellings: tl.tensor,
     token_count: tl.tensor,
-    place: tl.tensor,
+    node: tl.tensor,
     token: tl.tensor,
 ) -> tl.tensor:
-    """The place after a token, or FORBIDDEN."""
-    if token == tl.load(words + place + _GUESS):
-        place = tl.load(words + place + _AFTER_GUESS)
+    """The node after a token, or FORBIDDEN."""
+    if token == tl.load(words + node + _GUESS):
+        node = tl.load(words + node + _AFTER_GUESS)
     elif (token < 0) | (token >= token_count):
-        place = tl.zeros_like(place) + _FORBIDDEN
+        node = tl.zeros_like(node) + _FORBIDDEN
     else:
         done = tl.load(spellings + token)
         end = tl.load(spellings + token + 1)
-        while (done < end) & (place > _NOWHERE):
-            place = _read(words + place, tl.load(spellings + done))
+        while (done < end) & (node > _NOWHERE):
+            node = _read(words + node, tl.load(spellings + done))
             done += 1
-    return place
+    return node
 
 
 @triton.jit  # type: ignore[untyped-decorator]
 def _read(record: tl.tensor, symbol: tl.tensor) -> tl.tensor:
-    """The place after a symbol, or FORBIDDEN."""
+    """The node after a symbol, or FORBIDDEN."""
     count = tl.load(record + _EDGE_COUNT)
     done = tl.zeros_like(count)
     target = done + _FORBIDDEN

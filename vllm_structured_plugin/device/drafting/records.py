@@ -1,21 +1,21 @@
 """How the map is stored, in the engine core and on the device alike.
 
-It is an array of 32-bit words that holds *places*. A place is known by its address. Places are
-appended, and their fields are filled in as the core finds out more.
+It is an array of 32-bit words that holds nodes. A node is known by its address. Nodes are appended,
+and their fields are filled in as the core finds out more.
 """
 
-MAP_WORDS = 2**20  # about 100,000 places
+AUTOMATON_WORDS = 2**20  # about 100,000 nodes
 
-# A place.
+# A node.
 GUESS = 0  # the likeliest next token, or NO_GUESS
-AFTER_GUESS = 1  # the place that it leads to
+AFTER_GUESS = 1  # the node that it leads to
 KIND = 2
 MASK = 3  # its id in the table of masks; only a draft model has use for it
 EDGE_COUNT = 4
 EDGES = 5  # and onwards. A symbol that no edge has is forbidden.
 # An edge.
 EDGE_SYMBOLS = 0  # the lowest, and above SYMBOL_BITS the highest
-EDGE_TARGET = 1  # a place, or FORBIDDEN
+EDGE_TARGET = 1  # a node, or FORBIDDEN
 EDGE_SIZE = 2
 
 NO_GUESS = -1
@@ -30,14 +30,14 @@ SURE = 2  # it will hardly write anything but the guess
 SPECIAL = 256
 SYMBOL_BITS = 16
 
-# Off the map. This place allows everything, guesses nothing, and leads only to itself.
+# Off the map. This node allows everything, guesses nothing, and leads only to itself.
 NOWHERE = 0
 NOWHERE_RECORD = (NO_GUESS, NOWHERE, OPEN, 0, 1, SPECIAL << SYMBOL_BITS, NOWHERE)
 
 # What a draft model's forbidden logits are set to, and the least that the guess's is raised to.
 # Neither is minus infinity: EAGLE3 may know none of the allowed tokens, and must still draft one.
 FORBIDDEN_LOGIT = -8192.0
-LEAST_GUESS_LOGIT = -4096.0
+MIN_GUESS_LOGIT = -4096.0
 
 
 def symbols(low: int, high: int) -> int:

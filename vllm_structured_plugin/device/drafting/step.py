@@ -7,17 +7,17 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-MOST_CHANGES = 2**15  # in a step. If there are more, the whole map is sent.
+MAX_CHANGES = 2**15  # in a step. If there are more, the whole map is sent.
 
 
-class MapStep(NamedTuple):
+class DraftUpdate(NamedTuple):
     """Each sampling rank must get every step, in order. `records.py` describes the contents."""
 
     number: int  # one more than the step before
     start: int  # where `new_words` go in the map; 0 if they are all of it
     new_words: NDArray[np.int32]
     changes: NDArray[np.int32]  # two rows: addresses before `start`, and their words
-    places: NDArray[np.int32]  # of each constrained request, before this step's tokens
+    nodes: NDArray[np.int32]  # of each constrained request, before this step's tokens
 
     @property
     def end(self) -> int:
@@ -25,4 +25,4 @@ class MapStep(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return self.new_words.nbytes + self.changes.nbytes + self.places.nbytes
+        return self.new_words.nbytes + self.changes.nbytes + self.nodes.nbytes

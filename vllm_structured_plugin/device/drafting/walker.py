@@ -10,11 +10,11 @@ import torch
 
 from vllm_structured_plugin.device import kernel
 from vllm_structured_plugin.device.drafting import kernels, records
-from vllm_structured_plugin.device.drafting.step import MOST_CHANGES, MapStep
+from vllm_structured_plugin.device.drafting.step import MAX_CHANGES, DraftUpdate
 from vllm_structured_plugin.device.staging import upload
 from vllm_structured_plugin.device.table import DeviceTable, MissingMaskError, Sizes
 
-_ONE_WARP = 1  # a walk has nothing to do in parallel but compare a place's edges
+_ONE_WARP = 1  # a walk has nothing to do in parallel but compare a node's edges
 
 
 def spell(pieces: Sequence[bytes], special: Collection[int]) -> list[Sequence[int]]:
@@ -37,17 +37,17 @@ class Walker:
         self.sizes = sizes
         self.device = device
         self.draft_count = sizes.rows_per_request - 1
-        self._words = self._allocate(records.MAP_WORDS)
+        self._words = self._allocate(records.AUTOMATON_WORDS)
         self._spellings = _packed(spellings).to(device)
         self._token_count = len(spellings)
-        self._changed_addresses = self._allocate(MOST_CHANGES)
-        self._changed_words = self._allocate(MOST_CHANGES)
+        self._changed_addresses = self._allocate(MAX_CHANGES)
+        self._changed_words = self._allocate(MAX_CHANGES)
 
         # These are by a request's index in the batch.
         self._starts = self._allocate(sizes.requests)
         self._sampled = self._allocate(sizes.requests, sizes.rows_per_request)
         self._sampled_counts = self._allocate(sizes.requests)
-        self._places = self._allocate(sizes.requests, self.draft_count)
+        self._nodes = self._allocate(sizes.requests, self.draft_count)
         self._here = self._allocate(sizes.requests)
 
         self._is_lost = True
@@ -57,7 +57,7 @@ class Walker:
 
     def locate(
         self,
-        step: MapStep,
+        step: DraftUpdate,
         batch_indices: list[int],
         sampled: torch.Tensor,
         sampled_counts: torch.Tensor,
@@ -69,13 +69,13 @@ class Walker:
         self._install(step)
         requests, width = sampled.shape
         starts = np.full(requests, records.NOWHERE, np.int32)
-        starts[batch_indices] = step.places
+        starts[batch_indices] = step.nodes
         upload(starts, self._starts)
         # Samplers differ in their types and strides, each of which would cost a compile.
         self._sampled[:requests, :width].copy_(sampled)
         self._sampled_counts[:requests].copy_(sampled_counts)
         kernels.locate[(requests,)](
-            self._places,
+            self._nodes,
             self._starts,
             self._sampled,
             self._sampled_counts,
@@ -90,7 +90,7 @@ class Walker:
     def lose(self) -> None:
         """For a step with no request on the map."""
         if not self._is_lost:
-            self._places.fill_(records.NOWHERE)
+            self._nodes.fill_(records.NOWHERE)
             self._is_lost = True
 
     def improve(self, drafts: torch.Tensor, matches: torch.Tensor) -> None:
@@ -101,7 +101,7 @@ class Walker:
         kernels.improve[(len(drafts),)](
             drafts,
             matches.amax(dim=1),
-            self._places,
+            self._nodes,
             self._words,
             self._spellings,
             self._token_count,
@@ -125,7 +125,7 @@ class Walker:
         requests, logit_count = logits.shape
         kernels.advance[(requests,)](
             self._here,
-            self._places,
+            self._nodes,
             slots,
             draft_step,
             drafts,
@@ -153,7 +153,7 @@ class Walker:
         self._step_number = None
         self.lose()
 
-    def _install(self, step: MapStep) -> None:
+    def _install(self, step: DraftUpdate) -> None:
         if step.start > 0 and self._step_number != step.number - 1:
             raise MissingMaskError(
                 f"Step {step.number} builds on a map of drafts that never arrived: the latest "

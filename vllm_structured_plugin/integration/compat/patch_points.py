@@ -70,7 +70,7 @@ PROCESS_INPUTS = PatchPoint(
 REQUEST_STATE = PatchPoint(
     f"{_OUTPUTS}:RequestState.from_new_request",
     "tokenizer request",
-    "a subclass cuts and aligns the text, and hides an end token that only ended reasoning",
+    "a subclass cuts and aligns the text, and hides a stop token that only ended reasoning",
 )
 CHECK_STOP = PatchPoint(
     f"{_SCHEDULER}:check_stop",
@@ -167,7 +167,7 @@ TAG_PROBE = PatchPoint(
 QUEUE_TURN = PatchPoint(
     f"{_OUTPUTS}:OutputProcessor._update_streaming_request_state",
     "req_state request",
-    "each turn of streaming input has end tokens of its own",
+    "each turn of streaming input has stop tokens of its own",
 )
 NEXT_TURN = PatchPoint(
     f"{_SCHEDULER}:Scheduler._update_request_as_session", "self session", _KEEPS_FIRST_TURN

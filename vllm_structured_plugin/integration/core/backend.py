@@ -40,8 +40,8 @@ class PluginBackend(StructuredOutputBackend):
         options = service.options.for_request({"finish_within_budget": False, "end_loops": False})
         constraint = params.build(_KINDS[request_type], grammar_spec, self.config, options)
         compiled = service.compiler.submit(constraint).result()
-        ends = frozenset(stop_token_ids or ())
-        return PluginGrammar(service.cursor(compiled, service.table, ends))
+        stop_tokens = frozenset(stop_token_ids or ())
+        return PluginGrammar(service.matcher(compiled, service.table, stop_tokens))
 
     def destroy(self) -> None:
         self.service.close()

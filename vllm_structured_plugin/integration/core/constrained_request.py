@@ -7,7 +7,7 @@ In each step the scheduler reaches these methods, in this order:
 3. `check_stop`, once for each sampled token;
 4. `accept`, once, with those tokens. Only this sets a stop reason of ours.
 
-A *plain* request has no stop strings, ordinary end tokens, bans, reasoning, budget, `end_loops` or
+A *plain* request has no stop strings, ordinary stop tokens, bans, reasoning, budget, `end_loops` or
 repeats to drop. Most are plain, and for speed they skip 2 and 3.
 """
 
@@ -31,9 +31,9 @@ from vllm_structured_plugin.runtime.batch.mirror import RequestRows
 from vllm_structured_plugin.runtime.dropping.dropper import Dropper
 from vllm_structured_plugin.runtime.filters.bans import Bans
 from vllm_structured_plugin.runtime.filters.loops.filter import Breaker
-from vllm_structured_plugin.runtime.matcher import Cursor
+from vllm_structured_plugin.runtime.matcher import Matcher
 from vllm_structured_plugin.runtime.stop_strings import Hit, StopStrings
-from vllm_structured_plugin.runtime.table_matcher import TableCursor
+from vllm_structured_plugin.runtime.table_matcher import TableMatcher
 
 if TYPE_CHECKING:
     import torch
@@ -59,11 +59,17 @@ def constrained(request: Request) -> ConstrainedRequest | None:
 class ConstrainedRequest(PluginGrammar):
     """vLLM's request holds it as its grammar, and is passed to each method to avoid a cycle."""
 
-    __slots__ = ("adjusts_rows", "breaker", "checks_stops", "cursor", "is_plain")  # as in `Cursor`
+    __slots__ = (
+        "adjusts_rows",
+        "breaker",
+        "checks_stops",
+        "is_plain",
+        "matcher",
+    )  # as in `Matcher`
 
     def __init__(
         self,
-        cursor: Cursor,
+        matcher: Matcher,
         params: SamplingParams,
         stats: Stats,
         *,
@@ -76,24 +82,24 @@ class ConstrainedRequest(PluginGrammar):
         cache_salt: str | None,
     ) -> None:
         """`asked_for` names the options that the request has set itself."""
-        super().__init__(cursor)
+        super().__init__(matcher)
         self._params = params
         self._stats = stats
         self._reasoning = reasoning  # until the step in which it ends
         self._thinking_budget = thinking_budget  # likewise
         self._was_reasoning_cut = False
         self.breaker = breaker
-        self._output = Output(cursor, cache_salt) if isinstance(cursor, TableCursor) else None
+        self._output = Output(matcher, cache_salt) if isinstance(matcher, TableMatcher) else None
         self._asked_for = asked_for
         self._dropper = None
-        if isinstance(cursor, TableCursor) and messages.dropped_by(params):
-            self._dropper = Dropper(cursor, bans.permitted if bans else None)
-        self._tokens_before_cursor = 0  # those of the reasoning
+        if isinstance(matcher, TableMatcher) and messages.dropped_by(params):
+            self._dropper = Dropper(matcher, bans.permitted if bans else None)
+        self._tokens_before_matcher = 0  # those of the reasoning
         self._has_budget = has_budget
         self._bans = bans
         if breaker and self._bans:
             breaker.permitted = self._bans.permitted
-        self._stop_strings = StopStrings(params.stop, cursor) if params.stop else None
+        self._stop_strings = StopStrings(params.stop, matcher) if params.stop else None
 
         # What `adjust_rows` and `check_stop` leave for `accept`.
         self._bans_left_nothing = False
@@ -121,9 +127,9 @@ class ConstrainedRequest(PluginGrammar):
             if plan is None or plan.first_fed >= len(drafts):
                 return drafts
             first_fed = plan.first_fed
-        if self.cursor.is_finished:
+        if self.matcher.is_finished:
             return drafts[:first_fed]
-        valid = first_fed + self.cursor.valid_prefix(drafts[first_fed:])
+        valid = first_fed + self.matcher.valid_prefix(drafts[first_fed:])
         # The first invalid draft is kept: its row is the one that samples the correction.
         return drafts[: valid + 1]
 
@@ -143,8 +149,8 @@ class ConstrainedRequest(PluginGrammar):
             first_fed, first_masked, _ = plan or NOT_REASONING
             self.breaker.narrow(rows, first_fed, first_masked)
         if self._bans:
-            # In reasoning an ordinary end token is only text, unless the answer may be empty.
-            free_rows = plan.first_masked if plan and not self.cursor.is_complete else 0
+            # In reasoning an ordinary stop token is only text, unless the answer may be empty.
+            free_rows = plan.first_masked if plan and not self.matcher.is_complete else 0
             self._bans_left_nothing = not self._bans.apply(
                 rows, request.output_token_ids, free_rows
             )
@@ -158,10 +164,10 @@ class ConstrainedRequest(PluginGrammar):
 
         To tell, the token has to be fed here, before `accept` hears of it.
         """
-        cursor = self.cursor
+        matcher = self.matcher
         token = request.output_token_ids[-1]
-        was_complete = cursor.is_complete
-        cursor_index = len(cursor.tokens)
+        was_complete = matcher.is_complete
+        matcher_index = len(matcher.tokens)
         self._tokens_fed += 1
         if not self._feed(request, [token]):
             self._was_rejected = True
@@ -170,16 +176,16 @@ class ConstrainedRequest(PluginGrammar):
         status = request.status
         stops = stock(request, max_model_len)
         if stops and request.status == RequestStatus.FINISHED_STOPPED:
-            if was_complete or cursor.is_finished:
+            if was_complete or matcher.is_finished:
                 return True
             stops = _overrule_stop(request, status, max_model_len)
         elif stops and request.status == RequestStatus.FINISHED_REPETITION and self._ends_loops:
             stops = _overrule_stop(request, status, max_model_len)
-        if is_early_end(token, cursor):  # it only ends reasoning, and is not in the text
+        if is_early_end(token, matcher):  # it only ends reasoning, and is not in the text
             return stops
 
-        was_fed = len(cursor.tokens) > cursor_index
-        self._hit = self._find_stop_string(request, token, cursor_index if was_fed else None)
+        was_fed = len(matcher.tokens) > matcher_index
+        self._hit = self._find_stop_string(request, token, matcher_index if was_fed else None)
         if self._hit:
             request.status = RequestStatus.FINISHED_STOPPED
             return True
@@ -188,7 +194,7 @@ class ConstrainedRequest(PluginGrammar):
     def accept(self, request: Request, tokens: list[int]) -> bool:
         """Take a step's tokens. False fails the request."""
         if self.is_plain:
-            return self.cursor.accept(tokens) or self._fail(request)
+            return self.matcher.accept(tokens) or self._fail(request)
         unfed = tokens[self._tokens_fed :]
         self._tokens_fed = 0
         if self._was_rejected or not self._feed(request, unfed):
@@ -204,7 +210,7 @@ class ConstrainedRequest(PluginGrammar):
         news = self._news_of_the_end(request) if is_over else _NO_NEWS
         if self._dropper:
             news = self._with_drops(news, self._dropper, request, is_over=is_over)
-            if self.cursor.failure:
+            if self.matcher.failure:
                 return self._fail(request)
         if is_over or self._dropper:
             request.stop_reason = messages.pack(news)
@@ -214,15 +220,15 @@ class ConstrainedRequest(PluginGrammar):
     def _ends_loops(self) -> bool:
         """Whether a repeat is the breaker's to end. Before and after the answer, vLLM ends it."""
         is_reasoning = self._reasoning is not None and not self._reasoning.has_ended
-        return self.breaker is not None and not is_reasoning and not self.cursor.is_finished
+        return self.breaker is not None and not is_reasoning and not self.matcher.is_finished
 
     def _choose_path(self) -> None:
         """Keep the request off the slower paths, unless it needs them."""
-        # Special end tokens need no check: the masks see to them.
-        has_ordinary_ends = not self.cursor.ends <= self.cursor.vocabulary.special
+        # Special stop tokens need no check: the masks see to them.
+        has_ordinary_stop_tokens = not self.matcher.stop_tokens <= self.matcher.vocabulary.special
         overrules_repeats = self.breaker and self._params.repetition_detection
         self.checks_stops = bool(
-            self._reasoning or self._stop_strings or has_ordinary_ends or overrules_repeats
+            self._reasoning or self._stop_strings or has_ordinary_stop_tokens or overrules_repeats
         )
         is_closing = self._dropper and self._dropper.is_closing
         self.adjusts_rows = bool(
@@ -234,43 +240,43 @@ class ConstrainedRequest(PluginGrammar):
     def _feed(self, request: Request, tokens: list[int]) -> bool:
         if tokens and self._reasoning and not self._reasoning.has_ended:
             return self._reasoning.accept(request, tokens)
-        return self.cursor.accept(tokens)
+        return self.matcher.accept(tokens)
 
     def _find_stop_string(
-        self, request: Request, token: int, cursor_index: int | None
+        self, request: Request, token: int, matcher_index: int | None
     ) -> Hit | None:
-        vocabulary = self.cursor.vocabulary
+        vocabulary = self.matcher.vocabulary
         piece = vocabulary.pieces[token]
         is_hidden = self._params.skip_special_tokens and token in vocabulary.special
         if self._stop_strings is None or is_hidden or not piece:
             return None
-        self._stop_strings.add(piece, cursor_index)
+        self._stop_strings.add(piece, matcher_index)
         if request.num_output_tokens <= self._params.min_tokens:
             return None
         return self._stop_strings.hit()
 
     def _with_drops(self, news: News, dropper: Dropper, request: Request, *, is_over: bool) -> News:
-        cursor = self.cursor
+        matcher = self.matcher
         was_closing = dropper.is_closing
         dropper.follow()
-        if cursor.failure:
+        if matcher.failure:
             return news
         if dropper.is_closing != was_closing:
             self._choose_path()
-        if not cursor.is_finished:  # after that the output may go on, under `ignore_eos`
-            self._tokens_before_cursor = request.num_output_tokens - len(cursor.tokens)
-        before = self._tokens_before_cursor
+        if not matcher.is_finished:  # after that the output may go on, under `ignore_eos`
+            self._tokens_before_matcher = request.num_output_tokens - len(matcher.tokens)
+        before = self._tokens_before_matcher
         if drops := dropper.take_drops(before, is_over=is_over):
             self._stats.count("repeats_dropped", len(drops.cuts))
             news = news._replace(drops=drops)
         if not is_over and self._params.output_kind != RequestOutputKind.FINAL_ONLY:
             certain = dropper.certain_tokens()
-            if certain < len(cursor.tokens):
+            if certain < len(matcher.tokens):
                 news = news._replace(certain_tokens=before + certain)
         return news
 
     def _news_of_the_end(self, request: Request) -> News:
-        is_whole = request.status == RequestStatus.FINISHED_STOPPED or self.cursor.is_finished
+        is_whole = request.status == RequestStatus.FINISHED_STOPPED or self.matcher.is_finished
         # An output that is cut may still hold a call that parses.
         is_cut = request.status == RequestStatus.FINISHED_LENGTH_CAPPED
         marks = self._marks() if is_whole or is_cut else []
@@ -284,7 +290,7 @@ class ConstrainedRequest(PluginGrammar):
     def _marks(self) -> list[str]:
         """Counts each way in which the output was shortened. The budget's mark comes first."""
         marks = []
-        if self.cursor.was_steered or self._was_reasoning_cut:
+        if self.matcher.was_steered or self._was_reasoning_cut:
             self._stats.count("outputs_steered")
             marks.append(messages.STEERED)
         if self.breaker and self.breaker.has_closed_a_loop():
@@ -296,7 +302,7 @@ class ConstrainedRequest(PluginGrammar):
         if self._bans and self._bans_left_nothing:
             cause = f"Every token that the constraint allows is ruled out by {self._bans.settings}."
         else:
-            cause = self.cursor.failure or _FORBIDDEN_TOKEN
+            cause = self.matcher.failure or _FORBIDDEN_TOKEN
         request.stop_reason = cause
         self._stats.count("requests_failed")
         return False

@@ -44,8 +44,8 @@ def _ask_workers(stock: Callable[[EngineCore], None], engine: EngineCore) -> Non
     ):
         report = WorkerReport.of_obstacle(loss)
     _settle_masks(manager, report.ids_obstacle)
-    if selection.sends_map(engine.vllm_config):
-        _settle_map(manager, report.map_obstacle)
+    if selection.sends_draft_automaton(engine.vllm_config):
+        _settle_map(manager, report.drafts_obstacle)
 
 
 def _settle_masks(manager: PluginManager, obstacle: str | None) -> None:
@@ -66,7 +66,7 @@ def _settle_map(manager: PluginManager, obstacle: str | None) -> None:
     """Drafts never change an answer, so the engine can do without the map."""
     is_guiding = manager.service.options.guide_drafts
     if obstacle is None:
-        manager.send_map(with_masks=is_guiding)
+        manager.send_draft_automaton(with_masks=is_guiding)
         logger.info("Drafts follow the grammar.")
     elif is_guiding:
         logger.warning('Option "guide_drafts" has no effect, since %s.', obstacle)

@@ -21,7 +21,7 @@ from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 from vllm_structured_plugin.common.errors import OptionError, RefusalError
 from vllm_structured_plugin.common.options import BACKEND
 from vllm_structured_plugin.device.step import MaskStep
-from vllm_structured_plugin.drafts.builder import Mapper, Output
+from vllm_structured_plugin.drafts.builder import DraftBuilder, Output
 from vllm_structured_plugin.integration.compat import versions
 from vllm_structured_plugin.integration.core import reasoning, sampler_bans, thinking_budget
 from vllm_structured_plugin.integration.core.backend import PluginBackend
@@ -39,10 +39,10 @@ from vllm_structured_plugin.runtime.batch.fill import Filler, Step
 from vllm_structured_plugin.runtime.families import Family
 from vllm_structured_plugin.runtime.filters.loops.filter import Breaker
 from vllm_structured_plugin.runtime.filters.loops.repeats import Thresholds
-from vllm_structured_plugin.runtime.matcher import Cursor, Unconstrained, without_padding
-from vllm_structured_plugin.runtime.table.bits import Rows
-from vllm_structured_plugin.runtime.table_matcher import TableCursor
-from vllm_structured_plugin.serving.serialized import Parcel
+from vllm_structured_plugin.runtime.matcher import Matcher, Unconstrained, without_padding
+from vllm_structured_plugin.runtime.table.bits import Bitmasks
+from vllm_structured_plugin.runtime.table_matcher import TableMatcher
+from vllm_structured_plugin.serving.serialization import SerializedGrammar
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -75,7 +75,7 @@ class PluginManager(StructuredOutputManager):
             self.service.compiler.library_limit = None
         self._filler = self._new_filler(versions.verified_drafts(vllm_config))
         self.is_handover_settled = False  # see `handover.py`
-        self._mapper: Mapper | None = None  # if the workers draft by the map
+        self._draft_builder: DraftBuilder | None = None  # if the workers draft by the map
         # Workers get whole rows until they have said that they can take ids. A manager that has
         # no workers, as in a benchmark, has nobody to write rows out for.
         has_workers = getattr(vllm_config.cache_config, "num_gpu_blocks", 0) is not None
@@ -97,17 +97,19 @@ class PluginManager(StructuredOutputManager):
         self._sends_ids = False
         _ = self._row_buffers  # so that no step waits for them to be made
 
-    def send_map(self, *, with_masks: bool = False) -> None:
+    def send_draft_automaton(self, *, with_masks: bool = False) -> None:
         """From now on. A draft model needs the masks of its places too."""
         encode = partial(self.tokenizer.encode, add_special_tokens=False)
         mirror = self._filler.mirror if with_masks else None
-        self._mapper = Mapper(self.service.table, encode, self._filler.stride - 1, mirror)
+        self._draft_builder = DraftBuilder(
+            self.service.table, encode, self._filler.stride - 1, mirror
+        )
 
     def resend_masks(self) -> None:
         """A step may not have reached the workers."""
         self._filler.mirror.clear()
-        if self._mapper:
-            self._mapper.clear()
+        if self._draft_builder:
+            self._draft_builder.clear()
 
     def grammar_init(self, request: Request) -> None:
         """vLLM calls this on the thread that receives requests."""
@@ -117,20 +119,20 @@ class PluginManager(StructuredOutputManager):
         request.structured_output_request.grammar = ready
         params = _params(request)
         if not request.resumable:  # a turn is set up again once it begins
-            request.sampling_params = messages.without_parcel(params)  # no worker needs it
-        self._admit(request, messages.read_parcel(params), ready)
+            request.sampling_params = messages.without_grammar(params)  # no worker needs it
+        self._admit(request, messages.read_grammar(params), ready)
 
     def start_turn(self, session: Request) -> None:
         """`grammar_init` for the scheduler's thread, which must do none of the work."""
         assert session.structured_output_request is not None
         ready: Future[StructuredOutputGrammar] = Future()
         session.structured_output_request.grammar = ready
-        parcel = messages.read_parcel(_params(session))
-        session.sampling_params = messages.without_parcel(_params(session))
+        serialized = messages.read_grammar(_params(session))
+        session.sampling_params = messages.without_grammar(_params(session))
         if self._use_async_grammar_compilation:
-            self.executor.submit(self._admit, session, parcel, ready)
+            self.executor.submit(self._admit, session, serialized, ready)
         else:
-            self._admit(session, parcel, ready)
+            self._admit(session, serialized, ready)
 
     def trim_spec_tokens(self, request: Request, spec_tokens: list[int]) -> list[int]:
         if request.structured_output_request is None:
@@ -145,13 +147,13 @@ class PluginManager(StructuredOutputManager):
         requests: dict[str, Request],
         structured_output_request_ids: list[str],
         scheduled_spec_decode_tokens: dict[str, list[int]],
-    ) -> MaskStep | Rows | messages.MasksAndMap | None:
+    ) -> MaskStep | Bitmasks | messages.MasksAndDrafts | None:
         if not structured_output_request_ids:
             return None
         started = time.perf_counter()
-        cursors: list[Cursor] = []
+        matchers: list[Matcher] = []
         all_drafts: list[Sequence[int]] = []
-        step = Step(cursors, all_drafts, {})
+        step = Step(matchers, all_drafts, {})
         to_adjust = []
         for request_id in structured_output_request_ids:
             request = requests[request_id]
@@ -160,29 +162,31 @@ class PluginManager(StructuredOutputManager):
             ours = constrained(request)
             if ours is None:
                 # The step was scheduled before its turn ended, and what it samples is dropped.
-                cursors.append(self._between_turns)
+                matchers.append(self._between_turns)
                 continue
             if ours.adjusts_rows:
-                to_adjust.append((len(cursors), request, ours))
+                to_adjust.append((len(matchers), request, ours))
                 if plan := ours.plan_reasoning(request, drafts):
-                    step.reasoning[len(cursors)] = plan
+                    step.reasoning[len(matchers)] = plan
             elif ours.breaker and ours.breaker.is_due(len(drafts)):
-                to_adjust.append((len(cursors), request, ours))
-            cursors.append(ours.cursor)
+                to_adjust.append((len(matchers), request, ours))
+            matchers.append(ours.matcher)
 
         self._filler.fill(step)
         for index, request, ours in to_adjust:
             ours.adjust_rows(request, self._filler.rows_of(step, index), step.reasoning.get(index))
 
-        map_step = None
-        if self._mapper:
-            map_step = self._mapper.step(_outputs(requests, structured_output_request_ids))
+        draft_update = None
+        if self._draft_builder:
+            draft_update = self._draft_builder.step(
+                _outputs(requests, structured_output_request_ids)
+            )
 
         filled = self._filler.mirror.end_step()
         masks = filled if self._sends_ids else self._row_buffers.rows_of(filled)
-        sent_bytes = masks.nbytes + (map_step.nbytes if map_step else 0)
+        sent_bytes = masks.nbytes + (draft_update.nbytes if draft_update else 0)
         self._report_step(time.perf_counter() - started, len(filled.ids), sent_bytes)
-        return messages.MasksAndMap(masks, map_step) if map_step else masks
+        return messages.MasksAndDrafts(masks, draft_update) if draft_update else masks
 
     def accept_tokens(self, request: Request, new_token_ids: list[int]) -> bool:
         if request.structured_output_request is None:
@@ -192,22 +196,25 @@ class PluginManager(StructuredOutputManager):
         return ours.accept(request, new_token_ids)
 
     def _new_filler(self, drafts: int) -> Filler:
-        most_requests = self.vllm_config.scheduler_config.max_num_seqs
+        max_requests = self.vllm_config.scheduler_config.max_num_seqs
         table_bytes = self.service.options.device_table_bytes
-        return Filler(self.service.table, most_requests, drafts, table_bytes)
+        return Filler(self.service.table, max_requests, drafts, table_bytes)
 
     @cached_property
     def _row_buffers(self) -> Buffers:
-        most_rows = self.vllm_config.scheduler_config.max_num_seqs * self._filler.stride
-        return Buffers(most_rows, self.service.vocabulary.words)
+        max_rows = self.vllm_config.scheduler_config.max_num_seqs * self._filler.stride
+        return Buffers(max_rows, self.service.vocabulary.words)
 
     def _admit(
-        self, request: Request, parcel: Parcel | None, ready: Future[StructuredOutputGrammar]
+        self,
+        request: Request,
+        serialized: SerializedGrammar | None,
+        ready: Future[StructuredOutputGrammar],
     ) -> None:
         """Resolves `ready` whatever happens. Cancelling that cancels a compile."""
         try:
             submitted = submission.receive(
-                self.service, _params(request), self._backend.config, parcel
+                self.service, _params(request), self._backend.config, serialized
             )
         except Exception as error:
             if ready.set_running_or_notify_cancel():
@@ -244,9 +251,11 @@ class PluginManager(StructuredOutputManager):
         if submitted.options.finish_within_budget:
             max_model_len = self.vllm_config.model_config.max_model_len
             budget = token_budget(request.max_tokens, request.num_prompt_tokens, max_model_len)
-        ends = frozenset({*params.all_stop_token_ids, *params.stop_token_ids_set})
-        cursor = service.cursor(compiled, service.table, ends, budget, self._family_of(request))
-        phase = reasoning.begin(self, request, cursor)
+        stop_tokens = frozenset({*params.all_stop_token_ids, *params.stop_token_ids_set})
+        matcher = service.matcher(
+            compiled, service.table, stop_tokens, budget, self._family_of(request)
+        )
+        phase = reasoning.begin(self, request, matcher)
         if budget is not None:
             to_end_reasoning = phase.marker_tokens.shortest_reasoning() if phase else 0
             service.check_budget(compiled, budget, to_end_reasoning)
@@ -256,23 +265,23 @@ class PluginManager(StructuredOutputManager):
                     budget,
                     closer=len(phase.marker_tokens.closer),
                     shortest=service.tokens_needed(compiled),
-                    longest=service.most_tokens(compiled),
+                    longest=service.longest_output(compiled),
                 )
         breaker = None
-        if submitted.options.end_loops and isinstance(cursor, TableCursor):
-            breaker = Breaker(cursor, _thresholds(params))
-        thinking = thinking_budget.of_request(self, request, cursor, submitted.constraint, phase)
+        if submitted.options.end_loops and isinstance(matcher, TableMatcher):
+            breaker = Breaker(matcher, _thresholds(params))
+        thinking = thinking_budget.of_request(self, request, matcher, submitted.constraint, phase)
         is_narrowed = bool(phase or thinking or breaker) or budget is not None
         # Only such a row can hold nothing but special tokens, or long ones.
-        has_sparse_rows = is_narrowed or not isinstance(cursor, TableCursor)
+        has_sparse_rows = is_narrowed or not isinstance(matcher, TableMatcher)
         return ConstrainedRequest(
-            cursor,
+            matcher,
             params,
             service.stats,
             reasoning=phase,
             thinking_budget=thinking,
             breaker=breaker,
-            bans=sampler_bans.take_over(params, cursor, self._masked, has_sparse_rows),
+            bans=sampler_bans.take_over(params, matcher, self._masked, has_sparse_rows),
             has_budget=budget is not None,
             asked_for=submitted.options.set_by_request,
             cache_salt=request.cache_salt,
@@ -308,9 +317,9 @@ class PluginManager(StructuredOutputManager):
         if device_clears and self._sends_ids:
             stats.count("device_table_clears", device_clears)
             self._reported_device_clears += device_clears
-        if self._mapper and self._mapper.clears > self._reported_map_clears:
-            stats.count("draft_map_clears", self._mapper.clears - self._reported_map_clears)
-            self._reported_map_clears = self._mapper.clears
+        if self._draft_builder and self._draft_builder.clears > self._reported_map_clears:
+            stats.count("draft_map_clears", self._draft_builder.clears - self._reported_map_clears)
+            self._reported_map_clears = self._draft_builder.clears
 
 
 def _outputs(requests: dict[str, Request], request_ids: list[str]) -> list[Output | None]:

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from vllm_structured_plugin.runtime.matcher import Cursor
+from vllm_structured_plugin.runtime.matcher import Matcher
 
 logger = logging.getLogger("vllm.structured_plugin")
 
@@ -15,15 +15,15 @@ _Result = TypeVar("_Result")
 
 
 def guarded(
-    cursor: Cursor,
+    matcher: Matcher,
     ask_parser: Callable[_Arguments, _Result],
     *args: _Arguments.args,
     **kwargs: _Arguments.kwargs,
 ) -> _Result | None:
-    """An error would end the engine. Here it fails the request's cursor, and gives None."""
+    """An error would end the engine. Here it fails the request's matcher, and gives None."""
     try:
         return ask_parser(*args, **kwargs)
     except Exception as error:
         logger.exception("The reasoning parser failed.")
-        cursor.fail(f"The reasoning parser failed with {type(error).__name__}.")
+        matcher.fail(f"The reasoning parser failed with {type(error).__name__}.")
         return None

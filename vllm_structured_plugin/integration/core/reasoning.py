@@ -1,6 +1,6 @@
 """A constrained request while its model reasons, and the constraint has not begun.
 
-An *early end* is an end token that the model picks in reasoning. The worker has fed it to the
+An *early end* is a stop token that the model picks in reasoning. The worker has fed it to the
 model by the time that the scheduler sees it, so it stays in the sequence. It does not end the
 request: the masks that follow allow only the marker that closes reasoning.
 """
@@ -22,7 +22,7 @@ from vllm_structured_plugin.integration.shared.markers import (
 )
 from vllm_structured_plugin.runtime.batch.fill import ReasoningPlan
 from vllm_structured_plugin.runtime.batch.mirror import RequestRows
-from vllm_structured_plugin.runtime.matcher import Cursor, without_padding
+from vllm_structured_plugin.runtime.matcher import Matcher, without_padding
 from vllm_structured_plugin.runtime.table.bits import allow_only, set_bit
 
 if TYPE_CHECKING:
@@ -51,20 +51,20 @@ _SKIPPED = _Bounds(first_fed=0, first_masked=1)
 
 
 def begin(
-    manager: StructuredOutputManager, request: Request, cursor: Cursor
+    manager: StructuredOutputManager, request: Request, matcher: Matcher
 ) -> ReasoningPhase | None:
     """None if the constraint holds from the first token."""
     if manager.reasoner_cls is None or manager.enable_in_reasoning:
         return None
     if _structured(request).reasoning_ended:
         return None
-    markers = guarded(cursor, _read_prompt, manager, request, cursor.vocabulary)
-    if cursor.failure:
-        raise MatchError(cursor.failure)
+    markers = guarded(matcher, _read_prompt, manager, request, matcher.vocabulary)
+    if matcher.failure:
+        raise MatchError(matcher.failure)
     _structured(request).reasoning_ended = markers is None
     if markers is None:
         return None
-    return ReasoningPhase(manager, markers, cursor)
+    return ReasoningPhase(manager, markers, matcher)
 
 
 def _read_prompt(
@@ -85,14 +85,16 @@ def _read_prompt(
 class ReasoningPhase:
     """A part of a `ConstrainedRequest`. It makes sure that reasoning is followed by an answer."""
 
-    def __init__(self, manager: StructuredOutputManager, markers: Markers, cursor: Cursor) -> None:
+    def __init__(
+        self, manager: StructuredOutputManager, markers: Markers, matcher: Matcher
+    ) -> None:
         self.has_ended = False
         self.answer_tokens: int | None = None  # what `finish_within_budget` keeps for the answer
         self.was_cut = False  # for their sake
         self._manager = manager
         self.markers = markers
-        self._cursor = cursor
-        tokens = markers.in_tokens(manager.tokenizer, cursor.vocabulary)
+        self._matcher = matcher
+        tokens = markers.in_tokens(manager.tokenizer, matcher.vocabulary)
         self.marker_tokens = tokens
         self._closer = tokens.closer
         self._false_end = tokens.false_end
@@ -102,22 +104,22 @@ class ReasoningPhase:
 
     def plan(self, request: Request, drafts: Sequence[int]) -> ReasoningPlan | None:
         """Where among this step's drafts the constraint begins. None if the parser fails."""
-        return guarded(self._cursor, self._plan, request, drafts)
+        return guarded(self._matcher, self._plan, request, drafts)
 
     def narrow(self, request: Request, rows: RequestRows, first_masked: int) -> None:
         """Restrict the rows that the constraint does not mask, as the markers require."""
-        cursor = self._cursor
+        matcher = self._matcher
         parser = _structured(request).reasoner
         forced = self._forced
         for position, draft in rows.walk():
             if position >= first_masked:
                 break
             if position == 0 and self._first_markers:
-                cursor.fill(rows.edit(position))
+                matcher.fill(rows.edit(position))
                 for token in self._first_markers:
                     set_bit(rows.edit(position), token, True)
                 continue
-            if not forced and self._is_out_of_tokens(cursor.tokens_left - position):
+            if not forced and self._is_out_of_tokens(matcher.tokens_left - position):
                 forced = self._closer
             if forced:
                 allow_only(rows.edit(position), forced[:1])
@@ -128,12 +130,12 @@ class ReasoningPhase:
                     set_bit(rows.edit(position), token, False)
             if self._false_end:
                 self._forbid_false_end(request, rows, position)
-            if is_early_end(draft, cursor):
+            if is_early_end(draft, matcher):
                 forced = self._closer
 
     def accept(self, request: Request, tokens: list[int]) -> bool:
-        """Take the request's latest tokens, and feed the cursor those that follow reasoning."""
-        bounds = guarded(self._cursor, self._bounds, request, tokens, are_committed=True)
+        """Take the request's latest tokens, and feed the matcher those that follow reasoning."""
+        bounds = guarded(self._matcher, self._bounds, request, tokens, are_committed=True)
         if bounds is None:
             return False
         first_fed = bounds.first_fed
@@ -145,7 +147,7 @@ class ReasoningPhase:
             return True
         self.has_ended = True
         _structured(request).reasoning_ended = True
-        return self._cursor.accept(tokens[first_fed:])
+        return self._matcher.accept(tokens[first_fed:])
 
     def _forbid_false_end(self, request: Request, rows: RequestRows, position: int) -> None:
         *head, last = self._false_end
@@ -181,20 +183,20 @@ class ReasoningPhase:
 
     def _take(self, request: Request, token: int, *, ends_reasoning: bool) -> bool:
         """Follow one token of reasoning, by the same rules that `narrow` masked it by."""
-        cursor = self._cursor
-        if not self._forced and self._is_out_of_tokens(cursor.tokens_left):
+        matcher = self._matcher
+        if not self._forced and self._is_out_of_tokens(matcher.tokens_left):
             self.was_cut = True
             self._close(request)
-        cursor.spend_token()
+        matcher.spend_token()
         if self._forced:
             expected, *self._forced = self._forced
             if token != expected:
                 return False
             if self._is_closing and not self._forced and not ends_reasoning:
-                cursor.fail(_NOT_CLOSED)
-        elif not ends_reasoning and is_early_end(token, cursor):
+                matcher.fail(_NOT_CLOSED)
+        elif not ends_reasoning and is_early_end(token, matcher):
             self._close(request)
-        return not cursor.failure
+        return not matcher.failure
 
     def _is_out_of_tokens(self, tokens_left: int) -> bool:
         if self.answer_tokens is None:
@@ -202,14 +204,14 @@ class ReasoningPhase:
         return tokens_left <= self.answer_tokens + len(self._closer)
 
     def _close(self, request: Request) -> None:
-        cursor = self._cursor
+        matcher = self._matcher
         if not self._closer:
-            cursor.fail(_NO_CLOSER)
+            matcher.fail(_NO_CLOSER)
         elif self.markers.needs_opener:
             # The latest token is left out, as it may be a closer that the budget has forced.
-            text = text_of(request.all_token_ids[:-1], cursor.vocabulary)
+            text = text_of(request.all_token_ids[:-1], matcher.vocabulary)
             if not self.markers.is_open(text):
-                cursor.fail(_NOT_OPENED)
+                matcher.fail(_NOT_OPENED)
         self._forced = self._closer
         self._is_closing = True
 
@@ -226,9 +228,13 @@ def _sequence(
     return view
 
 
-def is_early_end(token: int, cursor: Cursor) -> bool:
-    """If the constraint allows an empty answer, an end token is simply the end."""
-    return token in cursor.ends and token in cursor.vocabulary.special and not cursor.is_complete
+def is_early_end(token: int, matcher: Matcher) -> bool:
+    """If the constraint allows an empty answer, a stop token is simply the end."""
+    return (
+        token in matcher.stop_tokens
+        and token in matcher.vocabulary.special
+        and not matcher.is_complete
+    )
 
 
 def _structured(request: Request) -> StructuredOutputRequest:

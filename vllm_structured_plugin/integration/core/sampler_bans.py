@@ -9,7 +9,7 @@ import numpy as np
 
 from vllm_structured_plugin.common.vocabulary import Vocabulary
 from vllm_structured_plugin.runtime.filters.bans import Bans
-from vllm_structured_plugin.runtime.matcher import Cursor
+from vllm_structured_plugin.runtime.matcher import Matcher
 from vllm_structured_plugin.runtime.table.bits import ALL_ALLOWED, allow_only, set_bit
 
 if TYPE_CHECKING:
@@ -27,35 +27,35 @@ class MaskedTokens:
             set_bit(self.permitted, token, False)
         self._has_byte_token = not self.tokens.isdisjoint(vocabulary.byte_tokens.values())
 
-    def may_empty_a_usual_row(self, cursor: Cursor) -> bool:
+    def may_empty_a_usual_row(self, matcher: Matcher) -> bool:
         """A row that allows a long token also allows the token of its first byte."""
-        return self._has_byte_token or not self.tokens.isdisjoint(cursor.ends)
+        return self._has_byte_token or not self.tokens.isdisjoint(matcher.stop_tokens)
 
 
 def take_over(
-    params: SamplingParams, cursor: Cursor, masked: MaskedTokens, has_sparse_rows: bool
+    params: SamplingParams, matcher: Matcher, masked: MaskedTokens, has_sparse_rows: bool
 ) -> Bans | None:
     """Return the request's bans, if any could matter. One is taken out of the parameters."""
-    special_ends = cursor.ends & cursor.vocabulary.special
-    ordinary_ends: frozenset[int] = frozenset()
-    if params.min_tokens and special_ends:
-        ordinary_ends = cursor.ends - special_ends
-        _hide_from_sampler(params, ordinary_ends)
+    special_stop_tokens = matcher.stop_tokens & matcher.vocabulary.special
+    ordinary_stop_tokens: frozenset[int] = frozenset()
+    if params.min_tokens and special_stop_tokens:
+        ordinary_stop_tokens = matcher.stop_tokens - special_stop_tokens
+        _hide_from_sampler(params, ordinary_stop_tokens)
     impossible = [token for token, bias in (params.logit_bias or {}).items() if bias == -math.inf]
     settings = {
         "allowed_token_ids": params.allowed_token_ids,
         "bad_words": params.bad_words_token_ids,
         "logit_bias": impossible,
-        "min_tokens": ordinary_ends,
+        "min_tokens": ordinary_stop_tokens,
     }
     names = [name for name, value in settings.items() if value]
     # Bans take a request off the quick path, which a server's setting should not do to them all.
-    if masked.tokens and (names or has_sparse_rows or masked.may_empty_a_usual_row(cursor)):
+    if masked.tokens and (names or has_sparse_rows or masked.may_empty_a_usual_row(matcher)):
         names.append("the server's masked_token_ids")
     if not names:
         return None
 
-    permitted = np.full(cursor.vocabulary.words, ALL_ALLOWED, np.int32)
+    permitted = np.full(matcher.vocabulary.words, ALL_ALLOWED, np.int32)
     if params.allowed_token_ids:
         allow_only(permitted, params.allowed_token_ids)
     permitted &= masked.permitted
@@ -65,14 +65,16 @@ def take_over(
         settings=" and ".join(names),
         permitted=permitted,
         bad_words=params.bad_words_token_ids or (),
-        special_ends=special_ends,
-        ordinary_ends=ordinary_ends,
+        special_stop_tokens=special_stop_tokens,
+        ordinary_stop_tokens=ordinary_stop_tokens,
         min_tokens=params.min_tokens,
     )
 
 
-def _hide_from_sampler(params: SamplingParams, ends: frozenset[int]) -> None:
+def _hide_from_sampler(params: SamplingParams, stop_tokens: frozenset[int]) -> None:
     """Below `min_tokens` it would ban these everywhere, though within the value they are text."""
-    params._all_stop_token_ids = params.all_stop_token_ids - ends
+    params._all_stop_token_ids = params.all_stop_token_ids - stop_tokens
     # Unpickling in a worker adds these to the set above. The scheduler has a set of its own.
-    params.stop_token_ids = [token for token in params.stop_token_ids or () if token not in ends]
+    params.stop_token_ids = [
+        token for token in params.stop_token_ids or () if token not in stop_tokens
+    ]

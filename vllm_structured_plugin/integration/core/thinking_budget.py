@@ -16,7 +16,7 @@ from vllm_structured_plugin.integration.core.reasoning import ReasoningPhase
 from vllm_structured_plugin.integration.shared import messages
 from vllm_structured_plugin.integration.shared.markers import Markers, encode, markers_of
 from vllm_structured_plugin.runtime.batch.mirror import RequestRows
-from vllm_structured_plugin.runtime.matcher import Cursor
+from vllm_structured_plugin.runtime.matcher import Matcher
 from vllm_structured_plugin.runtime.table.bits import allow_only
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ _KINDS_WITH_REASONING = ("grammar", "structural_tag")
 def of_request(
     manager: StructuredOutputManager,
     request: Request,
-    cursor: Cursor,
+    matcher: Matcher,
     constraint: Constraint,
     phase: ReasoningPhase | None,
 ) -> ThinkingBudget | None:
@@ -42,11 +42,11 @@ def of_request(
         return None
     if phase is None and constraint.kind not in _KINDS_WITH_REASONING:
         return None
-    known = phase.markers if phase else guarded(cursor, _markers, manager, request)
+    known = phase.markers if phase else guarded(matcher, _markers, manager, request)
     markers = known or Markers()
 
     def tokens_of(text: str | None) -> tuple[int, ...]:
-        return tuple(encode(text, manager.tokenizer, cursor.vocabulary))
+        return tuple(encode(text, manager.tokenizer, matcher.vocabulary))
 
     return ThinkingBudget(
         budget,

@@ -32,7 +32,7 @@ from vllm_structured_plugin.integration.shared.messages import Attachment
 from vllm_structured_plugin.integration.shared.params import constraint_if_readable
 from vllm_structured_plugin.integration.shared.request_log import RequestLog
 from vllm_structured_plugin.integration.shared.submission import Submission, submit, token_budget
-from vllm_structured_plugin.serving import serialized
+from vllm_structured_plugin.serving import serialization
 from vllm_structured_plugin.serving.compiled import Compiled
 from vllm_structured_plugin.serving.service import Service
 
@@ -171,7 +171,7 @@ class Admission:
         submission = self._submission()
         compiled = submission.compiling.result()
         self.pin(params)
-        messages.attach_parcel(params, serialized.pack(submission.constraint, compiled))
+        messages.attach_grammar(params, serialization.pack(submission.constraint, compiled))
         if submission.constraint.style.drops_repeats and Change.REPEATS in compiled.changes:
             messages.set_dropped_by(params, self._dropped_by)
 

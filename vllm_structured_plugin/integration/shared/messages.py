@@ -24,11 +24,11 @@ from numpy.typing import NDArray
 from pydantic import NegativeInt, NonNegativeInt, TypeAdapter
 
 from vllm_structured_plugin.common.options import BACKEND
-from vllm_structured_plugin.device.drafting.step import MapStep
+from vllm_structured_plugin.device.drafting.step import DraftUpdate
 from vllm_structured_plugin.device.step import MaskStep
 from vllm_structured_plugin.runtime.dropping.dropper import Drops, Position
 from vllm_structured_plugin.runtime.stop_strings import Hit
-from vllm_structured_plugin.serving.serialized import Parcel
+from vllm_structured_plugin.serving.serialization import SerializedGrammar
 
 if TYPE_CHECKING:
     from vllm.sampling_params import BeamSearchParams, SamplingParams
@@ -53,27 +53,27 @@ def drop_private_keys(params: SamplingParams) -> None:
 # The compiled constraint. It goes with every request: which engine gets the request, and what that
 # engine still has cached, the front end cannot know.
 
-_PARCEL = f"{_PRIVATE}compiled"
+_GRAMMAR = f"{_PRIVATE}compiled"
 
 
-def attach_parcel(params: SamplingParams, parcel: Parcel) -> None:
-    params.extra_args = {**(params.extra_args or {}), _PARCEL: tuple(parcel)}
+def attach_grammar(params: SamplingParams, serialized: SerializedGrammar) -> None:
+    params.extra_args = {**(params.extra_args or {}), _GRAMMAR: tuple(serialized)}
 
 
-def read_parcel(params: SamplingParams) -> Parcel | None:
+def read_grammar(params: SamplingParams) -> SerializedGrammar | None:
     """JSON has no bytes, so not even a front end that drops no keys lets a client's through."""
-    match (params.extra_args or {}).get(_PARCEL):
+    match (params.extra_args or {}).get(_GRAMMAR):
         case [bytes(key), bytes(identity), bool(is_program), bytes(contents), tokens_needed, drops]:
-            return Parcel(key, identity, is_program, contents, tokens_needed, drops)
+            return SerializedGrammar(key, identity, is_program, contents, tokens_needed, drops)
     return None
 
 
-def without_parcel(params: SamplingParams) -> SamplingParams:
+def without_grammar(params: SamplingParams) -> SamplingParams:
     """A copy, since the samples of one request may share their parameters."""
-    if not params.extra_args or _PARCEL not in params.extra_args:
+    if not params.extra_args or _GRAMMAR not in params.extra_args:
         return params
     lighter = copy.copy(params)
-    others = {key: value for key, value in params.extra_args.items() if key != _PARCEL}
+    others = {key: value for key, value in params.extra_args.items() if key != _GRAMMAR}
     lighter.extra_args = others or None
     return lighter
 
@@ -170,9 +170,9 @@ def unpack_for_derender(
 
 
 @dataclass(eq=False)
-class MasksAndMap:
+class MasksAndDrafts:
     masks: MaskStep | NDArray[np.int32]
-    map_step: MapStep
+    draft_update: DraftUpdate
 
 
 # A constrained request's `thinking_token_budget`, which the masks enforce in the sampler's place.

@@ -21,12 +21,12 @@ _OPTIONS = tuple(Options.model_fields)
 # `structured_outputs` does not.
 _SIMILARITY = 0.8
 # A client chooses a request's keys, so the work and the log lines that they cause are bounded.
-_LONGEST_KEY = 48
-_MOST_KEYS = 32
-_MOST_WARNINGS = 32
+_MAX_KEY_LENGTH = 48
+_MAX_KEYS = 32
+_MAX_WARNINGS = 32
 _QUIET_S = 600
 
-_recently_warned: TTLCache[str, bool] = TTLCache(_MOST_WARNINGS, _QUIET_S)
+_recently_warned: TTLCache[str, bool] = TTLCache(_MAX_WARNINGS, _QUIET_S)
 _lock = Lock()
 
 
@@ -57,7 +57,7 @@ def check_config(additional_config: object, *, is_selected: bool) -> None:
 
 def check_request(extra_args: Mapping[str, object] | None) -> None:
     """Only warns, since the key may be another plugin's."""
-    for key in islice(extra_args or (), _MOST_KEYS):
+    for key in islice(extra_args or (), _MAX_KEYS):
         if key in _OPTIONS:
             continue
         meant = _closest(key, (*_OPTIONS, BACKEND))
@@ -77,7 +77,7 @@ def _hint(meant: str) -> str:
 
 def _may_warn(key: str) -> bool:
     with _lock:
-        if key in _recently_warned or len(_recently_warned) >= _MOST_WARNINGS:
+        if key in _recently_warned or len(_recently_warned) >= _MAX_WARNINGS:
             return False
         _recently_warned[key] = True
     return True
@@ -90,7 +90,7 @@ def _warn_once(message: str) -> None:
 
 
 def _closest(name: object, names: tuple[str, ...]) -> str | None:
-    if not isinstance(name, str) or len(name) > _LONGEST_KEY:
+    if not isinstance(name, str) or len(name) > _MAX_KEY_LENGTH:
         return None
     return _closest_by_letters(name, names)
 

@@ -85,10 +85,9 @@ def _json_style(structured: _Request | None, config: _Server, options: Options) 
         whitespace_pattern=pattern,
         closed_objects=is_set("disable_additional_properties"),
         relax=options.on_unsupported == "relax",
-        strict_key_order=options.strict_key_order,
-        any_key_order=options.any_key_order,
+        key_order=options.key_order,
         intended=options.schema_reading == "intended",
-        forgives_tools=options.on_unsupported != "refuse",
+        best_effort_tools=options.on_unsupported != "refuse",
     )
 
 

@@ -22,10 +22,10 @@ logger = logging.getLogger("vllm.structured_plugin")
 
 _ATTACHED: Attachment[RequestLog] = Attachment("log")
 # An agent sends the same tools with every request, so a line stays under 1,000 characters.
-_LONGEST_ID = 100
-_LONGEST_TOOL_LIST = 300
-_LONGEST_PROBLEM = 140
-_MOST_PROBLEMS = 3
+_MAX_ID_LENGTH = 100
+_MAX_TOOL_LIST_LENGTH = 300
+_MAX_PROBLEM_LENGTH = 140
+_MAX_PROBLEMS = 3
 
 
 class RequestLog:
@@ -58,7 +58,7 @@ class RequestLog:
             details = "option"
         logger.warning(
             "Request %s: constraint %s is refused: %s",
-            _one_line(self._request_id, _LONGEST_ID),
+            _one_line(self._request_id, _MAX_ID_LENGTH),
             constraint.digest if constraint else "(unreadable)",
             details,
         )
@@ -72,7 +72,7 @@ class RequestLog:
         stats.count("relaxed_tools", len(tools))
         logger.warning(
             "Request %s: constraint %s is relaxed%s. Dropped: %s",
-            _one_line(self._request_id, _LONGEST_ID),
+            _one_line(self._request_id, _MAX_ID_LENGTH),
             digest,
             _in_tools(tools),
             _problems(dropped),
@@ -89,14 +89,14 @@ def _in_tools(tools: Sequence[str]) -> str:
     if not tools:
         return ""
     noun = "tool" if len(tools) == 1 else "tools"
-    names = _one_line(", ".join(tools), _LONGEST_TOOL_LIST)
+    names = _one_line(", ".join(tools), _MAX_TOOL_LIST_LENGTH)
     return f" in {len(tools)} {noun} ({names})"
 
 
 def _problems(problems: Sequence[Problem]) -> str:
-    shown = [_problem(problem) for problem in problems[:_MOST_PROBLEMS]]
-    if len(problems) > _MOST_PROBLEMS:
-        shown.append(f"and {count(problems) - _MOST_PROBLEMS} more")
+    shown = [_problem(problem) for problem in problems[:_MAX_PROBLEMS]]
+    if len(problems) > _MAX_PROBLEMS:
+        shown.append(f"and {count(problems) - _MAX_PROBLEMS} more")
     return "; ".join(shown)
 
 
@@ -110,7 +110,7 @@ def _problem(problem: Problem) -> str:
         words.append(problem.keyword)
     if not words:
         return problem.category
-    return f"{_one_line(' '.join(words), _LONGEST_PROBLEM)} ({problem.category})"
+    return f"{_one_line(' '.join(words), _MAX_PROBLEM_LENGTH)} ({problem.category})"
 
 
 def _one_line(text: str, longest: int) -> str:

@@ -56,7 +56,7 @@ def sends_ids(vllm_config: VllmConfig) -> bool:
     return takes_constraints(vllm_config) and options_of(vllm_config).send_masks_as == "ids"
 
 
-def sends_map(vllm_config: VllmConfig) -> bool:
+def sends_draft_automaton(vllm_config: VllmConfig) -> bool:
     """Whether its workers draft by the map."""
     if not takes_constraints(vllm_config) or versions.verified_drafts(vllm_config) == 0:
         return False

@@ -11,7 +11,7 @@ from vllm_structured_plugin.common.options import Options
 from vllm_structured_plugin.integration.shared.params import constraint_of
 from vllm_structured_plugin.integration.shared.request_options import request_options
 from vllm_structured_plugin.serving.compiled import Compiled
-from vllm_structured_plugin.serving.serialized import Parcel
+from vllm_structured_plugin.serving.serialization import SerializedGrammar
 from vllm_structured_plugin.serving.service import Service
 
 if TYPE_CHECKING:
@@ -45,14 +45,17 @@ def submit(
 
 
 def receive(
-    service: Service, params: SamplingParams, config: StructuredOutputsConfig, parcel: Parcel | None
+    service: Service,
+    params: SamplingParams,
+    config: StructuredOutputsConfig,
+    serialized: SerializedGrammar | None,
 ) -> Submission:
     """`submit` for an engine, which compiles only what no front end has compiled for it."""
     options, constraint = _read(service, params, config)
-    if parcel is not None:
-        sent = constraint.dropping_repeats() if parcel.drops_repeats else constraint
-        if parcel.constraint_key == sent.key:
-            return Submission(options, sent, service.compiler.adopt(parcel))
+    if serialized is not None:
+        sent = constraint.dropping_repeats() if serialized.drops_repeats else constraint
+        if serialized.constraint_key == sent.key:
+            return Submission(options, sent, service.compiler.adopt(serialized))
     return Submission(options, constraint, service.compiler.submit(constraint))
 
 

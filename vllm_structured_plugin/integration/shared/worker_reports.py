@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 @dataclass
 class WorkerReport:
     ids_obstacle: str | None = None  # why it cannot take masks as ids
-    map_obstacle: str | None = None  # why it cannot take the map of drafts
+    drafts_obstacle: str | None = None  # why it cannot take the map of drafts
     stride: int | None = None  # the rows that it expects for each request, if it samples
 
     @classmethod
@@ -47,6 +47,6 @@ def combined(reports: list[WorkerReport]) -> WorkerReport:
     """All ranks are sent the same, so one rank's obstacle holds for all."""
     return WorkerReport(
         next((report.ids_obstacle for report in reports if report.ids_obstacle), None),
-        next((report.map_obstacle for report in reports if report.map_obstacle), None),
+        next((report.drafts_obstacle for report in reports if report.drafts_obstacle), None),
         next((report.stride for report in reports if report.stride), None),
     )

@@ -14,7 +14,7 @@ from vllm_structured_plugin.integration.shared import selection
 if TYPE_CHECKING:
     from vllm.config import SpeculativeConfig, VllmConfig
 
-_LONGEST_LOOKUP = 5  # as for "ngram"
+_MAX_LOOKUP_LENGTH = 5  # as for "ngram"
 
 
 class GrammarDraftConfig(NgramSpeculatorConfig):
@@ -32,7 +32,7 @@ class GrammarDraftConfig(NgramSpeculatorConfig):
         # One token is enough to find the rest of a name in the prompt. Longer matches still win.
         spec.prompt_lookup_min = spec.prompt_lookup_min or 1
         spec.prompt_lookup_max = spec.prompt_lookup_max or max(
-            _LONGEST_LOOKUP, spec.prompt_lookup_min
+            _MAX_LOOKUP_LENGTH, spec.prompt_lookup_min
         )
         super().configure(spec)
 

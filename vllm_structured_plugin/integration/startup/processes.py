@@ -89,7 +89,7 @@ def _features_in_use(config: VllmConfig) -> list[Feature]:
     has_server = _has_loaded_any(_SERVER_MODULES)
     has_masks = selection.takes_constraints(config)
     sends_ids = selection.sends_ids(config)
-    sends_map = selection.sends_map(config)
+    sends_draft_automaton = selection.sends_draft_automaton(config)
     has_cohere_route = has_server and _cohere_route_is_on()
     is_in_use = {
         features.BACKEND: True,
@@ -97,10 +97,10 @@ def _features_in_use(config: VllmConfig) -> list[Feature]:
         features.REASONING: bool(config.structured_outputs_config.reasoning_parser),
         features.WORKER_REPORTS: has_masks,
         features.FAULT_TOLERANCE: has_masks and selection.tolerates_faults(config),
-        features.MODEL_RUNNER: sends_ids or sends_map,
+        features.MODEL_RUNNER: sends_ids or sends_draft_automaton,
         features.MASKS_BY_ID: sends_ids,
-        features.GRAMMAR_DRAFTS: sends_map and selection.drafts_from_grammar(config),
-        features.GUIDED_DRAFTS: sends_map and not selection.drafts_from_grammar(config),
+        features.GRAMMAR_DRAFTS: sends_draft_automaton and selection.drafts_from_grammar(config),
+        features.GUIDED_DRAFTS: sends_draft_automaton and not selection.drafts_from_grammar(config),
         features.EARLY_REFUSALS: has_server,
         features.RETRY_AFTER: has_server,
         features.FRONT_END_ABORTS: has_server,

@@ -17,7 +17,7 @@ from vllm_structured_plugin.device.step import MaskStep
 from vllm_structured_plugin.device.table import MissingMaskError
 from vllm_structured_plugin.integration.compat import features, installation, patch_points, patching
 from vllm_structured_plugin.integration.shared import selection, worker_reports
-from vllm_structured_plugin.integration.shared.messages import MasksAndMap
+from vllm_structured_plugin.integration.shared.messages import MasksAndDrafts
 from vllm_structured_plugin.integration.shared.worker_reports import WorkerReport
 from vllm_structured_plugin.integration.worker import masks
 from vllm_structured_plugin.integration.worker.sizes import batch_indices
@@ -71,10 +71,10 @@ def _set_up(runner: GPUModelRunner) -> WorkerReport:
         return WorkerReport.of_obstacle(f"{type(runner).__name__} samples in a way of its own")
     if selection.sends_ids(runner.vllm_config):
         report.ids_obstacle = installation.loss_of(features.MASKS_BY_ID) or masks.add_table(runner)
-    if selection.sends_map(runner.vllm_config):
+    if selection.sends_draft_automaton(runner.vllm_config):
         match _new_walker(runner):
             case str(obstacle):
-                report.map_obstacle = obstacle
+                report.drafts_obstacle = obstacle
             case walker:
                 _walkers[runner] = walker
     return report
@@ -103,22 +103,22 @@ def _sample(
 ) -> _Sampled:
     """Ahead of the batch sharder, which gives nothing to a rank with no constrained request."""
     sent: object = grammar_output and grammar_output.grammar_bitmask
-    if grammar_output is None or not isinstance(sent, MaskStep | MasksAndMap):
+    if grammar_output is None or not isinstance(sent, MaskStep | MasksAndDrafts):
         if walker := _walkers.get(runner):
             walker.lose()
         return stock(runner, input_batch, grammar_output)
     request_ids = grammar_output.structured_output_request_ids
-    map_step = sent.map_step if isinstance(sent, MasksAndMap) else None
-    step = sent.masks if isinstance(sent, MasksAndMap) else sent
+    draft_update = sent.draft_update if isinstance(sent, MasksAndDrafts) else None
+    step = sent.masks if isinstance(sent, MasksAndDrafts) else sent
     try:
         rows = masks.receive(runner, step) if isinstance(step, MaskStep) else step
         with_rows = copy.copy(grammar_output)  # and with whatever else vLLM has put there
         with_rows.grammar_bitmask = rows
         sampled = stock(runner, input_batch, with_rows)
-        if map_step:
+        if draft_update:
             sampler_output, counts, *_ = sampled
             indices = batch_indices(input_batch, request_ids)
-            _walkers[runner].locate(map_step, indices, sampler_output.sampled_token_ids, counts)
+            _walkers[runner].locate(draft_update, indices, sampler_output.sampled_token_ids, counts)
     except MissingMaskError:
         if runner.vllm_config.parallel_config.world_size == 1:
             raise

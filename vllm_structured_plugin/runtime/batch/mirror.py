@@ -13,12 +13,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from vllm_structured_plugin.device.records import FIRST_ADDRESS, UNMASKED, most_new_words
+from vllm_structured_plugin.device.records import FIRST_ADDRESS, UNMASKED, max_new_words
 from vllm_structured_plugin.device.step import MaskStep
 from vllm_structured_plugin.program.instructions import UNLIMITED
 from vllm_structured_plugin.runtime.matcher import PADDING
 from vllm_structured_plugin.runtime.table import bits
-from vllm_structured_plugin.runtime.table.bits import Row, Rows
+from vllm_structured_plugin.runtime.table.bits import Bitmask, Bitmasks
 from vllm_structured_plugin.runtime.table.ids import StateId
 from vllm_structured_plugin.runtime.table.kernels import outbox as box
 from vllm_structured_plugin.runtime.table.kernels import records
@@ -39,14 +39,14 @@ class FilledStep(MaskStep):
     table: NDArray[np.int32]
     epoch: int
 
-    def write_rows(self, held: NDArray[np.int32], out: Rows) -> None:
+    def write_rows(self, held: NDArray[np.int32], out: Bitmasks) -> None:
         """See `records.expand`."""
         records.expand(self.table, self.ids, self.own_rows, held, out)
 
     def __len__(self) -> int:
         return len(self.ids)
 
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Rows:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Bitmasks:
         rows = np.empty((len(self), self.own_rows.shape[1]), np.int32)
         self.write_rows(np.full(len(self), records.UNKNOWN, np.int32), rows)
         return rows
@@ -58,7 +58,7 @@ class FilledStep(MaskStep):
 class Mirror:
     """Call `begin_step`, have the rows filled and edited, and then call `end_step`."""
 
-    def __init__(self, table: Table, size_bytes: int, most_rows: int) -> None:
+    def __init__(self, table: Table, size_bytes: int, max_rows: int) -> None:
         self.clears = 0  # because it was full
         self._table = table
         self._row_words = table.vocabulary.words
@@ -66,8 +66,8 @@ class Mirror:
         self.outbox = Outbox(
             words=np.full(size_bytes // 4, 0, np.int32),
             marks=np.zeros(box.ROW_ADDRESSES + table.row_count, np.int64),
-            ids=np.full(most_rows, UNMASKED, np.int32),
-            own_rows=np.zeros((most_rows, self._row_words), np.int32),
+            ids=np.full(max_rows, UNMASKED, np.int32),
+            own_rows=np.zeros((max_rows, self._row_words), np.int32),
         )
         self._no_words = np.zeros(0, np.int32)
         self._no_rows = np.zeros((0, self._row_words), np.int32)
@@ -113,7 +113,7 @@ class Mirror:
             )
         self._row_count = row_count
         self._start = marks[box.USED]
-        marks[box.LIMIT] = min(self._start + most_new_words(row_count, self._row_words), capacity)
+        marks[box.LIMIT] = min(self._start + max_new_words(row_count, self._row_words), capacity)
         marks[box.HAS_OWN_ROWS] = False
 
     def end_step(self) -> FilledStep:
@@ -135,8 +135,8 @@ class Mirror:
 
     def id_of(self, state: StateId) -> int:
         """Send a state's mask in this step, though no row has it. UNMASKED if it has no room."""
-        most_words = most_new_words(len(self.outbox.ids), self._row_words)
-        self._marks[box.LIMIT] = min(self._start + most_words, len(self.outbox.words))
+        max_words = max_new_words(len(self.outbox.ids), self._row_words)
+        self._marks[box.LIMIT] = min(self._start + max_words, len(self.outbox.words))
         one_row = self.outbox._replace(ids=np.zeros(1, np.int32), own_rows=self._spare_row)
         self._table.put_mask(state, UNLIMITED, one_row)
         return max(one_row.ids.item(0), UNMASKED)
@@ -147,28 +147,28 @@ class Mirror:
             return bits.allows(self.outbox.own_rows[row], token)
         return self._mask_allows(self.outbox.words, mask, self._row_words, token)
 
-    def read(self, row: int) -> Row:
+    def read(self, row: int) -> Bitmask:
         """Valid until the next `read`."""
         if self.outbox.ids[row] == OWN_ROW:
             return self.edit(row)
         self._write(row, self._spare_row)
-        spare: Row = self._spare_row[0]
+        spare: Bitmask = self._spare_row[0]
         return spare
 
-    def edit(self, row: int) -> Row:
+    def edit(self, row: int) -> Bitmask:
         """Makes the row its request's own, so that it travels whole."""
         if self.outbox.ids[row] != OWN_ROW:
             self._write(row, self.outbox.own_rows[row : row + 1])
         return self.overwrite(row)
 
-    def overwrite(self, row: int) -> Row:
+    def overwrite(self, row: int) -> Bitmask:
         """`edit` for a caller that writes all of the row."""
         self.outbox.ids[row] = OWN_ROW
         self._marks[box.HAS_OWN_ROWS] = True
-        own: Row = self.outbox.own_rows[row]
+        own: Bitmask = self.outbox.own_rows[row]
         return own
 
-    def _write(self, row: int, out: Rows) -> None:
+    def _write(self, row: int, out: Bitmasks) -> None:
         held = np.full(1, records.UNKNOWN, np.int32)
         self._expand(self.outbox.words, self.outbox.ids[row : row + 1], self._no_rows, held, out)
 
@@ -196,15 +196,15 @@ class RequestRows:
     def allows(self, position: int, token: int) -> bool:
         return self._mirror.allows(self._first + position, token)
 
-    def read(self, position: int) -> Row:
+    def read(self, position: int) -> Bitmask:
         """Valid until the next `read`."""
         return self._mirror.read(self._first + position)
 
-    def edit(self, position: int) -> Row:
+    def edit(self, position: int) -> Bitmask:
         """A row, for a change that the table does not know of."""
         return self._mirror.edit(self._first + position)
 
-    def overwrite(self, position: int) -> Row:
+    def overwrite(self, position: int) -> Bitmask:
         """`edit` for a caller that writes all of the row."""
         return self._mirror.overwrite(self._first + position)
 

@@ -16,12 +16,12 @@ from vllm_structured_plugin.common.vocabulary import Vocabulary
 from vllm_structured_plugin.program.instructions import UNLIMITED
 from vllm_structured_plugin.runtime.dropping.outlines import Outlines
 from vllm_structured_plugin.runtime.table import token_trie
-from vllm_structured_plugin.runtime.table.bits import Row, allowed_tokens
+from vllm_structured_plugin.runtime.table.bits import Bitmask, allowed_tokens
 from vllm_structured_plugin.runtime.table.ids import DEAD, SetId, StateId
 from vllm_structured_plugin.runtime.table.table import Table
 from vllm_structured_plugin.runtime.table.token_trie import Ban
 
-_MOST_BANS = 4096
+_MAX_BANS = 4096
 _MAY_SEPARATE = re.compile(rb"[,<\]]")  # in every notation, a separator begins with one of these
 
 
@@ -46,7 +46,7 @@ class Closer:
     def ban(self, spot: Spot) -> Ban:
         """The tokens after which the scope must have one more item or member."""
         if spot not in self._bans:
-            if len(self._bans) > _MOST_BANS:
+            if len(self._bans) > _MAX_BANS:
                 self._bans.clear()
                 self._held.clear()
             self._bans[spot] = Ban.of([t for t in self._suspects(spot) if self.follow(spot, t)[1]])
@@ -81,10 +81,10 @@ class Closer:
         return allowed_tokens(row)
 
 
-_known: WeakKeyDictionary[Vocabulary, Row] = WeakKeyDictionary()
+_known: WeakKeyDictionary[Vocabulary, Bitmask] = WeakKeyDictionary()
 
 
-def _separating(vocabulary: Vocabulary) -> Row:
+def _separating(vocabulary: Vocabulary) -> Bitmask:
     """The tokens in which a separator may begin."""
     if vocabulary not in _known:
         row = np.zeros(vocabulary.words, np.int32)

@@ -13,10 +13,10 @@ from vllm_structured_plugin.runtime.batch.mirror import RequestRows
 from vllm_structured_plugin.runtime.dropping import readings
 from vllm_structured_plugin.runtime.dropping.closing import Closer, Spot
 from vllm_structured_plugin.runtime.dropping.outlines import Outlines
-from vllm_structured_plugin.runtime.dropping.readings import MOST_REPEATS, Cut, Reading, Scope
+from vllm_structured_plugin.runtime.dropping.readings import MAX_REPEATS, Cut, Reading, Scope
 from vllm_structured_plugin.runtime.matcher import PADDING
 from vllm_structured_plugin.runtime.table import token_trie
-from vllm_structured_plugin.runtime.table.bits import Row
+from vllm_structured_plugin.runtime.table.bits import Bitmask
 from vllm_structured_plugin.runtime.table.ids import DEAD, StateId
 from vllm_structured_plugin.runtime.table.kernels.data.arena import (
     AS_MARKUP,
@@ -25,11 +25,11 @@ from vllm_structured_plugin.runtime.table.kernels.data.arena import (
     TooComplexError,
 )
 from vllm_structured_plugin.runtime.table.saving import SavedState
-from vllm_structured_plugin.runtime.table_matcher import TableCursor
+from vllm_structured_plugin.runtime.table_matcher import TableMatcher
 
-_MOST_READINGS = 64
+_MAX_READINGS = 64
 _SHORT_ENTRY = 16  # bytes. A shorter one is held back until it ends, which is cheaper to know.
-_LONGEST_CHARACTER = 4
+_MAX_CHARACTER_LENGTH = 4
 
 
 class Position(NamedTuple):
@@ -50,13 +50,13 @@ class Drops(NamedTuple):
 class Dropper:
     """Only the table's thread may use it. It follows only tokens that will not be rolled back."""
 
-    def __init__(self, cursor: TableCursor, permitted: Row | None = None) -> None:
+    def __init__(self, matcher: TableMatcher, permitted: Bitmask | None = None) -> None:
         """`permitted` has the tokens that the sampler allows, if it bans any."""
         self._permitted = permitted
         self.is_closing = False  # whether the rows need `narrow`
-        self._cursor = cursor
-        self._table = cursor.table
-        self._has_punctuation = token_trie.of(cursor.vocabulary).has_punctuation
+        self._matcher = matcher
+        self._table = matcher.table
+        self._has_punctuation = token_trie.of(matcher.vocabulary).has_punctuation
         self._text = bytearray()
         self._token_starts = [0]  # in `_text`, and after the last token
         self._readings: list[Reading] = []  # the one with the fewest cuts first
@@ -65,18 +65,18 @@ class Dropper:
         self._cuts_taken = 0
 
     def follow(self) -> None:
-        """Take the tokens that the cursor has added. If that is too much work, the cursor fails."""
-        self._cursor.ask(self._catch_up, if_failed=None)
+        """Read the matcher's new tokens. If that is too much work, the matcher fails."""
+        self._matcher.ask(self._catch_up, if_failed=None)
 
     def certain_tokens(self) -> int:
         """How many tokens lie before any text that may yet be cut."""
         return bisect_right(self._token_starts, self._certain_bytes()) - 1
 
     def take_drops(self, earlier_tokens: int, *, is_over: bool) -> Drops | None:
-        """Those that have become certain, in an output that has so many before the cursor's."""
+        """Those that have become certain, in an output that has so many before the matcher's."""
         cuts: tuple[Cut, ...] = self._readings[0].cuts
         if is_over:
-            cuts = self._cursor.ask(self._final_cuts, if_failed=cuts)
+            cuts = self._matcher.ask(self._final_cuts, if_failed=cuts)
         elif len(cuts) > self._cuts_taken:
             cuts = cuts[: bisect_right(cuts, self._certain_bytes(), key=attrgetter("end"))]
         new = cuts[self._cuts_taken :]
@@ -110,7 +110,7 @@ class Dropper:
                     spots = [spot for spot in onward if spot]
             rows.allow_all_from(reached)
 
-        self._cursor.ask(narrow_rows, if_failed=None)
+        self._matcher.ask(narrow_rows, if_failed=None)
 
     def save(self) -> None:
         """The table calls this before it is cleared."""
@@ -118,13 +118,13 @@ class Dropper:
 
     def _catch_up(self, _: StateId) -> None:
         table = self._table
-        cursor = self._cursor
+        matcher = self._matcher
         if self._saved or not self._readings:
             self._enter()
         outlines = table.companion(Outlines)
-        pieces = cursor.vocabulary.pieces
+        pieces = matcher.vocabulary.pieces
         text = self._text
-        for token in cursor.tokens[len(self._token_starts) - 1 :]:
+        for token in matcher.tokens[len(self._token_starts) - 1 :]:
             del text[self._token_starts[-1] :]  # in case the table filled up within this token
             text += pieces[token]
             self._read(outlines, token)
@@ -138,7 +138,7 @@ class Dropper:
             pairs = zip(self._readings, states, strict=True)
             self._readings = [reading._replace(state=state) for reading, state in pairs]
         else:
-            state = table.start(self._cursor.program, self._cursor.ends)
+            state = table.start(self._matcher.program, self._matcher.stop_tokens)
             scopes = table.companion(Outlines)[state].view.scopes
             self._readings = [Reading(state, tuple(Scope(readings.Values()) for _ in scopes))]
         self._saved = []
@@ -148,7 +148,7 @@ class Dropper:
         table = self._table
         start = self._token_starts[-1]
         current = self._readings
-        if token in self._cursor.ends:
+        if token in self._matcher.stop_tokens:
             for reading in current:
                 target = table.advance(reading.state, token)
                 if target != DEAD and table.status(target) == FINISHED:
@@ -185,7 +185,7 @@ class Dropper:
                 for found in readings.after_symbol(outlines, self._text, reading, offset, symbol):
                     by_state.setdefault(found.state, found)
             onward = list(by_state.values())
-        if len(onward) > _MOST_READINGS:
+        if len(onward) > _MAX_READINGS:
             raise TooComplexError
         if not onward:
             raise MatchError(readings.LOST_TRACK)
@@ -212,11 +212,7 @@ class Dropper:
             values, kept, _, separator, entry, is_cutting = scopes[index]
             if separator < 0:
                 continue
-            if (
-                is_cutting
-                or entry <= separator
-                or kept >= outlines.most_entries(view.scopes[index])
-            ):
+            if is_cutting or entry <= separator or kept >= outlines.max_entries(view.scopes[index]):
                 certain = separator
             elif index in notations:  # else it has turned out to be a named member
                 is_short = certain - entry < _SHORT_ENTRY
@@ -241,7 +237,7 @@ class Dropper:
             yield index, spell(readings.shown(self._text, starts[index], starts[index + 1], cuts))
 
     def _ends_within_character(self, offset: int) -> bool:
-        tail = self._text[max(offset - _LONGEST_CHARACTER, 0) : offset]
+        tail = self._text[max(offset - _MAX_CHARACTER_LENGTH, 0) : offset]
         return tail.decode(errors="replace").endswith("\N{REPLACEMENT CHARACTER}")
 
     def _closing_scopes(self, outlines: Outlines) -> list[int]:
@@ -253,7 +249,7 @@ class Dropper:
         return [
             index
             for index, scope in enumerate(scopes)
-            if scope.repeats >= MOST_REPEATS or scope.kept >= outlines.most_entries(ids[index])
+            if scope.repeats >= MAX_REPEATS or scope.kept >= outlines.max_entries(ids[index])
         ]
 
     def _spots(self, closer: Closer) -> list[Spot]:

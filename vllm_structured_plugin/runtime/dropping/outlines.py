@@ -11,7 +11,7 @@ from vllm_structured_plugin.runtime.table.kernels.data.arena import IN_LOOSE_SCO
 from vllm_structured_plugin.runtime.table.kernels.threads import Thread
 from vllm_structured_plugin.runtime.table.table import Table
 
-_MOST_STATES = 2**16  # about which anything is remembered
+_MAX_STATES = 2**16  # about which anything is remembered
 
 
 class Outline(NamedTuple):
@@ -39,7 +39,7 @@ class Outlines(dict[StateId, Outline]):
         self._most: dict[SetId, int] = {}
 
     def __missing__(self, state: StateId) -> Outline:
-        if len(self) > _MOST_STATES:
+        if len(self) > _MAX_STATES:
             self.clear()
             self._most.clear()
         view = self.views[state]
@@ -47,7 +47,7 @@ class Outlines(dict[StateId, Outline]):
         outline = self[state] = Outline(view, separators, not (separators or view.ending))
         return outline
 
-    def most_entries(self, scope: SetId) -> int:
+    def max_entries(self, scope: SetId) -> int:
         if scope not in self._most:
             pool = self.table.pool
             self._most[scope] = min(

@@ -23,7 +23,7 @@ from vllm_structured_plugin.runtime.table.ids import DEAD, StateId
 from vllm_structured_plugin.runtime.table.kernels.data.arena import AS_MARKUP
 from vllm_structured_plugin.runtime.table.token_trie import BLANKS
 
-MOST_REPEATS = 8  # in a row; then the scope has to close
+MAX_REPEATS = 8  # in a row; then the scope has to close
 # No program should lead to this. If one does, only its request ends.
 LOST_TRACK = 'The repeats in the output could not be dropped. Try schema_reading "literal".'
 
@@ -60,7 +60,7 @@ class Values:
 class Scope(NamedTuple):
     values: Values
     kept: int = 0  # entries
-    repeats: int = 0  # in a row. Once it is MOST_REPEATS, it stays.
+    repeats: int = 0  # in a row. Once it is MAX_REPEATS, it stays.
     separator: int = -1  # where the latest began, if a cut may yet begin there
     entry: int = 0  # where the latest began
     is_cutting: bool = False  # whether that is a repeat, whose cut ends at the next separator
@@ -89,8 +89,8 @@ def after_symbol(
             continue
         scope = scopes[index]
         is_new = scope.values.add(notation, shown(text, scope.entry, offset, cuts), scope.entry)
-        if is_new and scope.kept < outlines.most_entries(view.scopes[index]):
-            repeats = scope.repeats if scope.repeats >= MOST_REPEATS else 0
+        if is_new and scope.kept < outlines.max_entries(view.scopes[index]):
+            repeats = scope.repeats if scope.repeats >= MAX_REPEATS else 0
             scopes = _with(scopes, index, Scope(scope.values, scope.kept + 1, repeats))
         else:
             repeating.append(index)

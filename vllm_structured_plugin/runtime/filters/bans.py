@@ -8,16 +8,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from vllm_structured_plugin.runtime.batch.mirror import RequestRows
-from vllm_structured_plugin.runtime.table.bits import Row, set_bit
+from vllm_structured_plugin.runtime.table.bits import Bitmask, set_bit
 
 
 @dataclass(frozen=True)
 class Bans:
     settings: str  # their names, for the client
-    permitted: Row  # by `allowed_token_ids`, `logit_bias` and `masked_token_ids`
+    permitted: Bitmask  # by `allowed_token_ids`, `logit_bias` and `masked_token_ids`
     bad_words: Sequence[list[int]]  # the last token of each is banned after the others
-    special_ends: Collection[int]
-    ordinary_ends: Collection[int]  # which we ban below `min_tokens`, in the sampler's place
+    special_stop_tokens: Collection[int]
+    ordinary_stop_tokens: Collection[int]  # which we ban below `min_tokens`, in the sampler's place
     min_tokens: int
 
     def apply(self, rows: RequestRows, output: Sequence[int], free_rows: int) -> bool:
@@ -30,7 +30,7 @@ class Bans:
         for position, draft in rows.walk():
             is_too_early = len(output) + position < self.min_tokens
             if is_too_early and position >= free_rows and self._may_end(rows, position):
-                for token in self.ordinary_ends:
+                for token in self.ordinary_stop_tokens:
                     set_bit(rows.edit(position), token, False)
             if self._leave_nothing(rows.read(position), latest, is_too_early=is_too_early):
                 # Give the sampler something to pick; the constraint will then reject it.
@@ -40,16 +40,16 @@ class Bans:
         return True
 
     def _may_end(self, rows: RequestRows, position: int) -> bool:
-        return any(rows.allows(position, end) for end in self.special_ends)
+        return any(rows.allows(position, end) for end in self.special_stop_tokens)
 
-    def _leave_nothing(self, row: Row, latest: list[int], *, is_too_early: bool) -> bool:
-        left = row & self.permitted
-        most_banned = len(self.bad_words) + len(self.special_ends)
-        if np.count_nonzero(left) > most_banned:
+    def _leave_nothing(self, bitmask: Bitmask, latest: list[int], *, is_too_early: bool) -> bool:
+        left = bitmask & self.permitted
+        max_banned = len(self.bad_words) + len(self.special_stop_tokens)
+        if np.count_nonzero(left) > max_banned:
             return False
-        if is_too_early:  # vLLM then bans the end tokens, unless only they are left
+        if is_too_early:  # vLLM then bans the stop tokens, unless only they are left
             without_ends = left.copy()
-            for end in self.special_ends:
+            for end in self.special_stop_tokens:
                 set_bit(without_ends, end, False)
             if without_ends.any():
                 left = without_ends

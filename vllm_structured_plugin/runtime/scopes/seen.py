@@ -11,7 +11,7 @@ from vllm_structured_plugin.program.entries import WHOLE, Label, Lexeme, Positio
 
 _BETWEEN_LEXEMES: Lexeme = (b"", WHOLE)
 _ALL = -1
-_MOST_DEAD_ENDS = 2**14
+_MAX_DEAD_ENDS = 2**14
 
 
 class Entry(NamedTuple):
@@ -86,13 +86,13 @@ class Seen:
     `settled` has stored, and each knows how many of those are its own.
     """
 
-    __slots__ = ("_count", "_readings", "_store", "longest", "most_lexemes", "recent")
+    __slots__ = ("_count", "_readings", "_store", "longest", "max_lexemes", "recent")
 
-    def __init__(self, store: _Store, count: int, most_lexemes: int, longest: int) -> None:
+    def __init__(self, store: _Store, count: int, max_lexemes: int, longest: int) -> None:
         self._store = store
         self._count = count
         self.recent: tuple[Entry, ...] = ()  # not stored yet
-        self.most_lexemes = most_lexemes  # in one entry; 0 if there is none
+        self.max_lexemes = max_lexemes  # in one entry; 0 if there is none
         self.longest = longest  # of the lexemes
         # Ever longer starts of the latest text, so that a long entry is not read anew at each byte.
         self._readings: list[tuple[bytes, _Reading]] = []
@@ -115,14 +115,14 @@ class Seen:
     def note_dead_end(self, start: Hashable) -> None:
         dead_ends = self._store.dead_ends
         if self._count:  # else the store is the one that all new scopes share
-            if len(dead_ends) >= _MOST_DEAD_ENDS:
+            if len(dead_ends) >= _MAX_DEAD_ENDS:
                 dead_ends.clear()
             dead_ends[start] = self._count, tuple(entry.value for entry in self.recent)
 
     def adding(self, entry: Entry) -> Seen:
-        most_lexemes = max(self.most_lexemes, len(entry.lexemes))
+        max_lexemes = max(self.max_lexemes, len(entry.lexemes))
         longest = max(self.longest, *map(len, entry.lexemes), 0)
-        grown = Seen(self._store, self._count, most_lexemes, longest)
+        grown = Seen(self._store, self._count, max_lexemes, longest)
         grown.recent = (*self.recent, entry)
         return grown
 
@@ -133,11 +133,11 @@ class Seen:
         for entry in self.recent:
             if entry.value not in store.ordinals:
                 store.append(entry)
-        return Seen(store, len(store.ordinals), self.most_lexemes, self.longest)
+        return Seen(store, len(store.ordinals), self.max_lexemes, self.longest)
 
     def risk(self, notation: int, text: bytes) -> Lexeme | None:
         """The last lexeme of an open entry. None if the entry differs from these, come what may."""
-        if self.most_lexemes == 0:
+        if self.max_lexemes == 0:
             return None
         readings = self._readings
         while readings and not text.startswith(readings[-1][0]):
@@ -185,7 +185,7 @@ class Seen:
             spelling, known = last
             count += 1
             nearest = self.first_from(spelling)
-            if count > self.most_lexemes or nearest is None or not nearest.startswith(spelling):
+            if count > self.max_lexemes or nearest is None or not nearest.startswith(spelling):
                 return None
             if known == WHOLE:
                 label, position = entries.label_of(spelling, position)
@@ -202,4 +202,4 @@ class Seen:
         return holders
 
 
-NOTHING_SEEN = Seen(_Store(), count=0, most_lexemes=0, longest=0)
+NOTHING_SEEN = Seen(_Store(), count=0, max_lexemes=0, longest=0)

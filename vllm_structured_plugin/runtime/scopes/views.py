@@ -17,7 +17,7 @@ from vllm_structured_plugin.runtime.table.table import Table
 
 _Held = TypeVar("_Held")
 
-_MOST_SIZE = 2**19  # of all that is remembered: some 50 MB
+_MAX_SIZE = 2**19  # of all that is remembered: some 50 MB
 _SIZE_OF_ONE = 8  # and one more for each scope
 
 
@@ -67,7 +67,7 @@ class Views(dict[StateId, View]):
         self._size = 0
 
     def __missing__(self, state: StateId) -> View:
-        if self._size > _MOST_SIZE:
+        if self._size > _MAX_SIZE:
             self.clear()
             self._stacks.clear()
             self._quiet.clear()

@@ -8,15 +8,15 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-Row: TypeAlias = NDArray[np.int32]  # a bit for each token: bit `t % 32` of word `t // 32`
-Rows: TypeAlias = NDArray[np.int32]  # two-dimensional
+Bitmask: TypeAlias = NDArray[np.int32]  # a bit for each token: bit `t % 32` of word `t // 32`
+Bitmasks: TypeAlias = NDArray[np.int32]  # two-dimensional
 
 ALL_ALLOWED = -1  # as a word of a row: every bit is set
 
 
-def allows(row: Row, token: int) -> bool:
+def allows(bitmask: Bitmask, token: int) -> bool:
     """Python calls this in every step, so it calls no other function."""
-    return 0 <= token < 32 * len(row) and bool(int(row[token >> 5]) >> (token & 31) & 1)
+    return 0 <= token < 32 * len(bitmask) and bool(int(bitmask[token >> 5]) >> (token & 31) & 1)
 
 
 def word_of(token: int) -> int:
@@ -32,26 +32,26 @@ def bit_of(token: int) -> np.int32:
 KERNEL_FUNCTIONS = (allows, word_of, bit_of)
 
 
-def set_bit(row: Row, token: int, allowed: bool) -> None:
-    if 0 <= token < 32 * len(row) and allows(row, token) != allowed:
-        row[word_of(token)] ^= bit_of(token)
+def set_bit(bitmask: Bitmask, token: int, allowed: bool) -> None:
+    if 0 <= token < 32 * len(bitmask) and allows(bitmask, token) != allowed:
+        bitmask[word_of(token)] ^= bit_of(token)
 
 
-def allow_only(row: Row, tokens: Iterable[int]) -> None:
-    row.fill(0)
+def allow_only(bitmask: Bitmask, tokens: Iterable[int]) -> None:
+    bitmask.fill(0)
     for token in tokens:
-        set_bit(row, token, True)
+        set_bit(bitmask, token, True)
 
 
-def pack(allowed: NDArray[np.bool_], words: int) -> Row:
+def pack(allowed: NDArray[np.bool_], words: int) -> Bitmask:
     """The row of a boolean for each token."""
     padded = np.zeros(32 * words, np.bool_)
     padded[: len(allowed)] = allowed
     return np.packbits(padded, bitorder="little").view(np.int32)
 
 
-def allowed_tokens(row: Row) -> list[int]:
+def allowed_tokens(bitmask: Bitmask) -> list[int]:
     tokens: list[int] = np.flatnonzero(
-        np.unpackbits(row.view(np.uint8), bitorder="little")
+        np.unpackbits(bitmask.view(np.uint8), bitorder="little")
     ).tolist()
     return tokens

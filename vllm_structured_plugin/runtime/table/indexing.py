@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from vllm_structured_plugin.common.vocabulary import Vocabulary
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.runtime.table import bits, slice_automata
-from vllm_structured_plugin.runtime.table.bits import Rows
+from vllm_structured_plugin.runtime.table.bits import Bitmasks
 from vllm_structured_plugin.runtime.table.kernels.data.arena import AS_MARKUP
-from vllm_structured_plugin.runtime.table.kernels.data.scratch import MOST_TRIE_NODES, MOST_WORDS
+from vllm_structured_plugin.runtime.table.kernels.data.scratch import MAX_TRIE_NODES, MAX_WORDS
 from vllm_structured_plugin.runtime.table.kernels.data.tokens import (
     FIRST_CHILD,
     FIRST_ROW,
@@ -49,7 +49,7 @@ class VocabularyTooLargeError(ValueError):
 
 class Index(NamedTuple):
     tokens: Tokens
-    rows: Rows  # EMPTY_ROW, FULL_ROW, TWINS_ROW, and then those of each promise
+    rows: Bitmasks  # EMPTY_ROW, FULL_ROW, TWINS_ROW, and then those of each promise
 
 
 class _Spellings(NamedTuple):
@@ -70,7 +70,7 @@ def index(vocabulary: Vocabulary) -> Index:
 
 def _build(vocabulary: Vocabulary) -> Index:
     words = vocabulary.words
-    _check_size("tokens", len(vocabulary.pieces), 32 * MOST_WORDS)
+    _check_size("tokens", len(vocabulary.pieces), 32 * MAX_WORDS)
     spellings = _spell(vocabulary)
     starts = spellings.spans[:, START]
     # No shortcut promises a special token.
@@ -107,7 +107,7 @@ def _build(vocabulary: Vocabulary) -> Index:
 
     # One mask may walk a shortcut's trie, and then the whole vocabulary's.
     largest_of_a_shortcut = max(len(tries[kind]) for kind in (op.IN_STRING, op.IN_GAP, op.IN_TEXT))
-    _check_size("trie nodes", largest_of_a_shortcut + len(tries[NO_PROMISE]), MOST_TRIE_NODES)
+    _check_size("trie nodes", largest_of_a_shortcut + len(tries[NO_PROMISE]), MAX_TRIE_NODES)
     tokens = Tokens(spellings.symbols, spellings.spans, np.concatenate(tries), promises, automata)
     return Index(tokens, np.stack(rows))
 

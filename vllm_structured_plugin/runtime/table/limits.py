@@ -4,7 +4,7 @@
 # So a millisecond is nominal: how long its fuel takes depends on the machine and the kind of work.
 FUEL_PER_MS = 60_000
 # A request's first masks may be slow: together, they may take this many times the work limit.
-FORGIVEN_OVERRUNS = 15
+OVERRUN_ALLOWANCE = 15
 # A step is *crowded* if all its requests together take more than that. In such steps a request may
 # take only this share of the work limit for each token, on average.
 CROWDED_SHARE = 0.2

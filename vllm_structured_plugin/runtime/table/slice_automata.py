@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from vllm_structured_plugin.runtime.table.kernels.data.arena import AS_MARKUP
 from vllm_structured_plugin.runtime.table.kernels.data.tokens import (
-    LONGEST_IN_SLICE,
+    MAX_SLICE_LENGTH,
     SLICE_REJECTED,
     SLICE_START,
 )
@@ -33,7 +33,7 @@ class _Slice(NamedTuple):
 
 _ANY = (0x80, 0xBF)  # as a later byte of a character
 # Up to U+CFFF, less the blocks with white space in them, which \S and the dot omit.
-_MOST_CHARACTERS = (
+_MAX_CHARACTERS = (
     ((0xC3, 0xDF), _ANY),
     ((0xE0, 0xE0), (0xA0, 0xBF), _ANY),
     ((0xE4, 0xEC), _ANY, _ANY),
@@ -59,12 +59,12 @@ _LETTERS = (
 
 # The first that is proven is used, so the largest come first. The last is a part of every other.
 _SLICES = (
-    _Slice(ascii_letters + "._-(", _MOST_CHARACTERS, may_start_with_space=True),
-    _Slice(ascii_letters, _MOST_CHARACTERS, may_start_with_space=True),
+    _Slice(ascii_letters + "._-(", _MAX_CHARACTERS, may_start_with_space=True),
+    _Slice(ascii_letters, _MAX_CHARACTERS, may_start_with_space=True),
     _Slice(ascii_letters, _LETTERS, may_start_with_space=True),
     _Slice(ascii_letters, may_start_with_space=True),
     _Slice(ascii_lowercase, may_start_with_space=True),
-    _Slice(ascii_letters + "._-(", _MOST_CHARACTERS),
+    _Slice(ascii_letters + "._-(", _MAX_CHARACTERS),
     _Slice(ascii_letters + "._-(/"),
     _Slice(ascii_letters + "._-"),
     _Slice(ascii_letters + "_", _LETTERS),
@@ -74,12 +74,12 @@ _SLICES = (
 )
 
 _BETWEEN_CHARACTERS = 2  # the state after SLICE_REJECTED and SLICE_START
-_MOST_STATES = 24
+_MAX_STATES = 24
 
 
 def build() -> NDArray[np.int8]:
     """[slice, state, symbol] -> state."""
-    automata = np.full((len(_SLICES), _MOST_STATES, AS_MARKUP + 1), SLICE_REJECTED, np.int8)
+    automata = np.full((len(_SLICES), _MAX_STATES, AS_MARKUP + 1), SLICE_REJECTED, np.int8)
     for automaton, definition in zip(automata, _SLICES, strict=True):
         singles = [((byte, byte),) for byte in definition.ascii.encode()]
         _write(automaton, [*singles, *definition.wide])
@@ -109,10 +109,10 @@ def members(
 ) -> NDArray[np.bool_]:
     """For each token, whether it is in the slice. It may stop within a character."""
     lengths = np.diff(starts)
-    is_member = (lengths > 0) & (lengths <= LONGEST_IN_SLICE)
+    is_member = (lengths > 0) & (lengths <= MAX_SLICE_LENGTH)
     tokens = np.flatnonzero(is_member)
     states = np.full(len(tokens), SLICE_START, np.int8)
-    for depth in range(LONGEST_IN_SLICE):
+    for depth in range(MAX_SLICE_LENGTH):
         states = automaton[states, symbols[starts[tokens] + depth]]
         is_member[tokens[states == SLICE_REJECTED]] = False
         goes_on = (states != SLICE_REJECTED) & (lengths[tokens] > depth + 1)

@@ -2,7 +2,7 @@
 
 It is a lazy DFA, like RE2's. A program (`program/instructions.py`) is a non-deterministic
 automaton, so after some bytes it is in a set of threads. Each set that turns up is stored once, as
-a state, whose id is where it lies. Requests with the same program and end tokens therefore meet
+a state, whose id is where it lies. Requests with the same program and stop tokens therefore meet
 the same states, and whatever is computed for a state is computed once for all of them:
 
 - A transition, the state after a byte, is computed when it is first tried. The threads that can
@@ -37,7 +37,7 @@ from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.instructions import Address
 from vllm_structured_plugin.program.program import Program
 from vllm_structured_plugin.runtime.table import indexing, saving
-from vllm_structured_plugin.runtime.table.bits import Row
+from vllm_structured_plugin.runtime.table.bits import Bitmask
 from vllm_structured_plugin.runtime.table.ids import (
     DEAD,
     NO_MASK,
@@ -57,8 +57,8 @@ from vllm_structured_plugin.runtime.table.kernels.support.intrinsics import Call
 from vllm_structured_plugin.runtime.table.kernels.support.jit import compiled
 from vllm_structured_plugin.runtime.table.kernels.threads import Thread
 from vllm_structured_plugin.runtime.table.limits import (
-    FORGIVEN_OVERRUNS,
     FUEL_PER_MS,
+    OVERRUN_ALLOWANCE,
     TOO_COMPLEX,
     TOO_LARGE,
 )
@@ -70,7 +70,7 @@ Result = TypeVar("Result")
 # See `calls.fill`.
 Fill: TypeAlias = Callable[[NDArray[np.int64], Outbox, int, int], tuple[int, int, int, int]]
 
-_LONGEST_WORK_LIMIT_MS = 1e9  # as good as none, and its fuel still fits in 64 bits
+_MAX_WORK_LIMIT_MS = 1e9  # as good as none, and its fuel still fits in 64 bits
 _USUAL_SET_COUNT = 64  # more than most states reach
 
 
@@ -109,8 +109,8 @@ class Table:
 
     def __init__(self, vocabulary: Vocabulary, size_bytes: int, mask_budget_ms: float) -> None:
         self.vocabulary = vocabulary
-        self.fuel_per_mask = int(min(mask_budget_ms, _LONGEST_WORK_LIMIT_MS) * FUEL_PER_MS)
-        self.fuel = self.fuel_per_mask * FORGIVEN_OVERRUNS  # for one call, or one request of `fill`
+        self.fuel_per_mask = int(min(mask_budget_ms, _MAX_WORK_LIMIT_MS) * FUEL_PER_MS)
+        self.fuel = self.fuel_per_mask * OVERRUN_ALLOWANCE  # for one call, or one request of `fill`
         self.generation = 0  # an id is valid while this stays the same
         self.holders: WeakSet[Holder] = WeakSet()  # each is told once, of the next clearing
         self._companions: dict[object, object] = {}
@@ -131,7 +131,7 @@ class Table:
         self._loader = Loader(self._memory)
         self._starts: dict[tuple[bytes, SetId], StateId] = {}
         self._end_sets: dict[bytes, SetId] = {}
-        self._latest_ends: frozenset[int] | None = None
+        self._latest_stop_tokens: frozenset[int] | None = None
         self._latest_end_set = NO_SET
         self._free_masks: dict[tuple[int, ...], MaskId] = {}
 
@@ -163,7 +163,7 @@ class Table:
         self._loader.clear()
         self._starts.clear()
         self._end_sets.clear()
-        self._latest_ends = None
+        self._latest_stop_tokens = None
         self._free_masks.clear()
 
     def companion(self, make: Callable[[Table], Result]) -> Result:
@@ -186,18 +186,18 @@ class Table:
                 self.clear()
         raise MatchError(TOO_LARGE)
 
-    def start(self, program: Program, ends: frozenset[int]) -> StateId:
+    def start(self, program: Program, stop_tokens: frozenset[int]) -> StateId:
         """The state before the first byte of an output that one of the tokens `ends` will end."""
-        end_set = self._end_set(ends)
+        end_set = self._end_set(stop_tokens)
         key = program.identity, end_set
         if key not in self._starts:
             entry = self._loader.entry_of(program)
             self._starts[key] = self._start(entry, end_set)
         return self._starts[key]
 
-    def write_mask(self, state: StateId, tokens_left: int, row: Row) -> None:
+    def write_mask(self, state: StateId, tokens_left: int, bitmask: Bitmask) -> None:
         self.put_mask(state, tokens_left, self._for_one_row)
-        row[:] = self._for_one_row.own_rows[0]
+        bitmask[:] = self._for_one_row.own_rows[0]
 
     def put_mask(self, state: StateId, tokens_left: int, out: Outbox) -> None:
         """As its first row."""
@@ -306,20 +306,20 @@ class Table:
         start = set_id + at.THREADS
         return self._sets[start : start + THREAD_WORDS * self._sets[set_id + at.SIZE]].tolist()
 
-    def _end_set(self, ends: frozenset[int]) -> SetId:
-        if ends is not self._latest_ends:  # most requests share one object
-            self._latest_end_set = self._intern_ends(ends)
-            self._latest_ends = ends
+    def _end_set(self, stop_tokens: frozenset[int]) -> SetId:
+        if stop_tokens is not self._latest_stop_tokens:  # most requests share one object
+            self._latest_end_set = self._intern_stop_tokens(stop_tokens)
+            self._latest_stop_tokens = stop_tokens
         return self._latest_end_set
 
-    def _intern_ends(self, ends: frozenset[int]) -> SetId:
-        # Kernels set the bit of each end token, so it has to lie within a row.
-        tokens = sorted(filter(self._is_token, ends))
+    def _intern_stop_tokens(self, stop_tokens: frozenset[int]) -> SetId:
+        # Kernels set the bit of each stop token, so it has to lie within a row.
+        tokens = sorted(filter(self._is_token, stop_tokens))
         key = np.array(tokens, np.int32).tobytes()  # a client's set would outweigh its words here
         if key not in self._end_sets:
             words = []
             for end in tokens:
-                words += [threads.frame(at.AT_END_TOKEN, NO_SET), end]
+                words += [threads.frame(at.AT_STOP_TOKEN, NO_SET), end]
             self._end_sets[key] = self._intern(np.array(words, np.int64))
         return self._end_sets[key]
 

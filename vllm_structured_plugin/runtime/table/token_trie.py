@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from vllm_structured_plugin.common.vocabulary import Vocabulary
 from vllm_structured_plugin.program import entries
 from vllm_structured_plugin.program.instructions import WHITESPACE
-from vllm_structured_plugin.runtime.table.bits import Row
+from vllm_structured_plugin.runtime.table.bits import Bitmask
 
 BLANKS = WHITESPACE.encode()
 
@@ -36,11 +36,11 @@ class Ban(NamedTuple):
         np.bitwise_or.at(banned_bits, places, (1 << (ids & 31)).astype(np.uint32))
         return Ban(words, (~banned_bits).view(np.int32))
 
-    def apply(self, row: Row) -> None:
-        row[self.words] &= self.kept_bits
+    def apply(self, bitmask: Bitmask) -> None:
+        bitmask[self.words] &= self.kept_bits
 
-    def lift(self, row: Row) -> None:
-        row[self.words] |= ~self.kept_bits
+    def lift(self, bitmask: Bitmask) -> None:
+        bitmask[self.words] |= ~self.kept_bits
 
 
 class Branch:

@@ -34,7 +34,7 @@ from vllm_structured_plugin.program import entries
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.instructions import Address
 
-_LEAST_GAP = 8  # these formats need line ends even where JSON may have no white space
+_MIN_GAP = 8  # these formats need line ends even where JSON may have no white space
 _JSON_TYPES = {Number: "number", ListForm: "array", SetForm: "array", ObjectForm: "object"}
 
 # Patterns for the texts that a parser reads back unchanged.
@@ -86,7 +86,7 @@ class Elements:
         self._asm = self._writer.asm
         self._plan = plan
         self._style = style
-        longest_gap = max(json_style.max_whitespace, _LEAST_GAP)
+        longest_gap = max(json_style.max_whitespace, _MIN_GAP)
         self._gap_rule = self._asm.link(regular.for_gap(None, longest_gap))
 
     def write(self, style_name: str) -> Written:

@@ -64,7 +64,7 @@ _Result = TypeVar("_Result")
 _Slips: TypeAlias = dict[Branches, frozenset[int]]  # of each `oneOf`, the indices of some branches
 
 # Every alternative stays alive while an output is matched, so their number bounds a mask's cost.
-MOST_ALTERNATIVES = 2048
+MAX_ALTERNATIVES = 2048
 
 
 class _Exclusion(NamedTuple):
@@ -514,9 +514,9 @@ def _one_of_origins(exclusions: Iterable[_Exclusion]) -> list[Origin]:
 
 
 def _check_width(alternatives: int) -> None:
-    if alternatives > MOST_ALTERNATIVES:
+    if alternatives > MAX_ALTERNATIVES:
         reason = (
-            f"expands to more than {MOST_ALTERNATIVES:,} alternatives. Give the branches a "
+            f"expands to more than {MAX_ALTERNATIVES:,} alternatives. Give the branches a "
             'required "const" property that tells them apart, or combine fewer conditions.'
         )
         raise refusal("unsupported", reason)

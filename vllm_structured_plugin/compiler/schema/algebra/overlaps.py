@@ -31,7 +31,7 @@ from vllm_structured_plugin.compiler.schema.terms import (
 )
 
 _Constants: TypeAlias = tuple[Hashable, ...]  # every value is one of these
-_DEEPEST = 16  # terms within a term in which constants are looked for; references may be cyclic
+_MAX_DEPTH = 16  # terms within a term in which constants are looked for; references may be cyclic
 
 
 class Overlaps:
@@ -106,7 +106,7 @@ class Overlaps:
         """None unless the term plainly lists its values."""
         if term not in self._known_constants:
             self._known_constants[term] = None
-            if depth < _DEEPEST:
+            if depth < _MAX_DEPTH:
                 self._known_constants[term] = self._find_constants(term, depth + 1)
         return self._known_constants[term]
 

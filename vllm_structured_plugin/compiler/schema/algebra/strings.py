@@ -15,7 +15,7 @@ from vllm_structured_plugin.compiler.regex.regex import Language
 from vllm_structured_plugin.compiler.schema.lexical.formats import FORMATS
 from vllm_structured_plugin.compiler.schema.terms import Among, String, TextTest, tighter
 
-_MOST_NODES_FOR_MARKERS = 300  # that can start one; so many take about half a second
+_MAX_NODES_FOR_MARKERS = 300  # that can start one; so many take about half a second
 
 
 def other_than(texts: tuple[str, ...]) -> String:
@@ -46,7 +46,7 @@ def _markers_to_avoid(shape: String, markers: tuple[str, ...]) -> String:
     """A marker multiplies each node by its length, so a large shape avoids only its start."""
     if any(isinstance(test, TextTest) and test.kind == "pattern" for test in shape.tests):
         openers = charset.of("".join(marker[0] for marker in markers))
-        if _nodes_reading(language(shape).automaton, openers) > _MOST_NODES_FOR_MARKERS:
+        if _nodes_reading(language(shape).automaton, openers) > _MAX_NODES_FOR_MARKERS:
             starts = _without_any(marker[:2] for marker in markers)
             if not is_empty(intersect(shape, starts)):
                 return starts

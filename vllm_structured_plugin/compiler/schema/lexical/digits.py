@@ -11,7 +11,7 @@ from vllm_structured_plugin.compiler.schema.algebra import strings
 from vllm_structured_plugin.compiler.schema.lexical import multiples, numerals
 from vllm_structured_plugin.compiler.schema.terms import Number, String, TextTest
 
-_LONGEST_NUMBER = 40  # characters: a signed 128-bit integer fits
+_MAX_NUMBER_LENGTH = 40  # characters: a signed 128-bit integer fits
 _SPARE_DIGITS = 20  # beyond a bound that is itself long; a double has 17
 _TIME_FORMATS = frozenset(TextTest("format", name) for name in ("time", "date-time", "duration"))
 _NO_LONG_RUN = String(tests=(TextTest("pattern", "[0-9]{19}", wanted=False),))  # attoseconds fit
@@ -24,7 +24,7 @@ def bounded_number(shape: Number) -> Number:
     if shape.step:
         named.append(shape.step)
     needed = (len(numerals.spell(value)) + _SPARE_DIGITS for value in named)
-    bounded = replace(shape, longest=max((_LONGEST_NUMBER, *needed)))
+    bounded = replace(shape, longest=max((_MAX_NUMBER_LENGTH, *needed)))
     return shape if numerals.language(bounded).is_empty() else bounded
 
 

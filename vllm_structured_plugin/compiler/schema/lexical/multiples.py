@@ -16,8 +16,8 @@ from vllm_structured_plugin.compiler.schema.lexical import numerals
 from vllm_structured_plugin.compiler.schema.terms import Number
 from vllm_structured_plugin.program.instructions import UNLIMITED
 
-_MOST_REMAINDERS = 2000  # in an automaton
-_MOST_DIGITS = 40  # of an integer, unless its bounds have more
+_MAX_REMAINDERS = 2000  # in an automaton
+_MAX_DIGITS = 40  # of an integer, unless its bounds have more
 
 
 class Pattern(NamedTuple):
@@ -32,7 +32,7 @@ class Pattern(NamedTuple):
 
 
 def is_large(shape: Number) -> bool:
-    return not shape.avoided_steps and _modulus(shape) > _MOST_REMAINDERS
+    return not shape.avoided_steps and _modulus(shape) > _MAX_REMAINDERS
 
 
 def is_beyond_register(shape: Number) -> bool:
@@ -43,7 +43,7 @@ def patterns(shape: Number) -> Iterator[Pattern]:
     """Each of them has a numeral."""
     assert shape.step is not None
     bounds = [len(numerals.spell(bound.value)) for bound in (shape.low, shape.high) if bound]
-    longest = max(_MOST_DIGITS, *bounds, 0) if shape.whole else numerals.LONGEST_EXACT
+    longest = max(_MAX_DIGITS, *bounds, 0) if shape.whole else numerals.MAX_EXACT_LENGTH
     # One place even for a whole step, as in 100003.0.
     most_places = 0 if shape.whole else max(numerals.decimal_places(shape.step), 1)
     for sign in ("", "-"):
@@ -77,7 +77,7 @@ def _magnitudes(shape: Number, sign: str, unit: Fraction) -> range:
     if near:
         units = near.value / unit
         start = max(start, math.floor(units) + 1 if near.exclusive else math.ceil(units))
-    stop = start + 10**_MOST_DIGITS
+    stop = start + 10**_MAX_DIGITS
     if far:
         units = far.value / unit
         stop = math.ceil(units) if far.exclusive else math.floor(units) + 1

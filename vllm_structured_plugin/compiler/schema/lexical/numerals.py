@@ -33,7 +33,7 @@ _DECIMAL = r"(?!-[0.]*$)-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?"
 _FRACTION = r"(?!-[0.]*$)-?(?:0|[1-9][0-9]*)\.[0-9]+"
 _ALPHABET = {character: charset.of(character) for character in "-.0123456789"}
 # Any longer, and a parser that reads doubles could round a numeral onto a multiple, or off it.
-LONGEST_EXACT = 16
+MAX_EXACT_LENGTH = 16
 _EXACT_INTEGERS = 2**53  # a double holds every integer up to here
 _NEAREST_TO_ZERO = Fraction(1, 10**30)  # the double next to zero has over 300 decimal places
 
@@ -87,7 +87,7 @@ def language(shape: Number) -> Language:
     else:
         parts = [_without_exponent(fractions, _DECIMAL)]
     if shape.step or shape.avoided_steps:
-        return Language(automata.union(parts), longest=LONGEST_EXACT)
+        return Language(automata.union(parts), longest=MAX_EXACT_LENGTH)
     return Language(automata.union([*parts, scientific.within(*_signed(shape, fractions))]))
 
 

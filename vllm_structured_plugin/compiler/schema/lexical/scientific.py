@@ -17,8 +17,8 @@ from vllm_structured_plugin.compiler.regex.charset import CharSet
 from vllm_structured_plugin.compiler.regex.graph import explore
 from vllm_structured_plugin.compiler.schema.terms import Bound
 
-_MOST_DIGITS = 17  # as many as a double has; so a model that meant no exponent soon comes to one
-_MOST_EXPONENT_DIGITS = 3
+_MAX_DIGITS = 17  # as many as a double has; so a model that meant no exponent soon comes to one
+_MAX_EXPONENT_DIGITS = 3
 _LEAST = Fraction(1, 10**307)  # further out, a double loses digits or is infinite
 _GREATEST = Fraction(10**308)
 _DIGITS = [charset.of(str(digit)) for digit in range(10)]
@@ -96,7 +96,7 @@ def _moves(state: _Mantissa | _Sign | _Exponent) -> Iterator[tuple[CharSet, _Sta
     else:
         if state.expects == "point":
             yield charset.of("."), state._replace(expects="digit")
-        elif state.length < _MOST_DIGITS:
+        elif state.length < _MAX_DIGITS:
             for digit in range(1 if state.length == 0 else 0, 10):
                 yield _DIGITS[digit], _after_digit(state, str(digit))
         if state.expects != "digit":
@@ -118,7 +118,7 @@ def _after_digit(state: _Mantissa, digit: str) -> _Mantissa:
 
 
 def _by_length(values: range) -> tuple[range, ...]:
-    lengths = range(1, _MOST_EXPONENT_DIGITS + 1)
+    lengths = range(1, _MAX_EXPONENT_DIGITS + 1)
     return range(0), *(_clipped(values, length, less=0) for length in lengths)
 
 

@@ -29,7 +29,7 @@ from vllm_structured_plugin.compiler.schema.plan.forms import (
 from vllm_structured_plugin.compiler.schema.terms import Number, String, Term
 
 _SHORT_IN_JSON = charset.subtract(((0x20, 0x7E),), charset.of('"\\'))
-_MOST_PLACES = 15  # after the point
+_MAX_PLACES = 15  # after the point
 _as_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
@@ -136,7 +136,7 @@ def _characters(chars: CharSet) -> Iterator[str]:
 
 def _numbers(shape: Number, count: int) -> Iterator[Fraction]:
     """From those next to zero outwards, and with ever more places if it has no step."""
-    tenths = (Fraction(1, 10**places) for places in range(_MOST_PLACES))
+    tenths = (Fraction(1, 10**places) for places in range(_MAX_PLACES))
     nearest = Fraction(0)
     if shape.low and shape.low.value > 0:
         nearest = shape.low.value

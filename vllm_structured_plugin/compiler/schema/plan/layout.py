@@ -25,10 +25,10 @@ from vllm_structured_plugin.compiler.schema.terms import (
 )
 from vllm_structured_plugin.program.instructions import REGISTER_BITS
 
-_MOST_UNIQUE_ITEMS = REGISTER_BITS  # a thread's register has one bit for each
+_MAX_UNIQUE_ITEMS = REGISTER_BITS  # a thread's register has one bit for each
 # To recognise multiples takes a state for each remainder, so those of a large step are listed.
 _LARGE_STEP = 100
-_MOST_LISTED_MULTIPLES = 4096
+_MAX_LISTED_MULTIPLES = 4096
 _as_json = json.JSONEncoder(ensure_ascii=False).encode  # `dumps` would make one for each value
 
 
@@ -63,22 +63,22 @@ def _array(shape: Array, algebra: Algebra) -> Form:
 
 def _small_set(shapes: Iterable[Shape]) -> tuple[str, ...] | None:
     """One spelling of each value of the shapes, if a SetForm can hold them all."""
-    groups = [_spellings(shape, _MOST_UNIQUE_ITEMS) for shape in shapes]
+    groups = [_spellings(shape, _MAX_UNIQUE_ITEMS) for shape in shapes]
     texts: dict[str, None] = {}
     for group in groups:
         if group is None:
             return None
         texts.update(dict.fromkeys(group))
-    return tuple(texts) if len(texts) <= _MOST_UNIQUE_ITEMS else None
+    return tuple(texts) if len(texts) <= _MAX_UNIQUE_ITEMS else None
 
 
 def _literals(shape: Shape) -> list[str] | None:
     """The texts of a shape that is better listed than recognised by an automaton."""
     if isinstance(shape, Number) and multiples.is_beyond_register(shape):
-        return examples.numerals_of(shape, _MOST_LISTED_MULTIPLES)
+        return examples.numerals_of(shape, _MAX_LISTED_MULTIPLES)
     if isinstance(shape, Number) and shape.whole:
         has_large_step = shape.step is not None and shape.step > _LARGE_STEP
-        return _spellings(shape, _MOST_LISTED_MULTIPLES if has_large_step else 1)
+        return _spellings(shape, _MAX_LISTED_MULTIPLES if has_large_step else 1)
     texts = _spellings(shape, most_numbers=1)
     if isinstance(shape, Number) and texts:
         (text,) = texts

@@ -24,9 +24,9 @@ _Types: TypeAlias = frozenset[str]
 _EVERY_TYPE: _Types = frozenset(TYPES)
 _MAX_DEPTH = 32  # what lies deeper counts as having any type
 # What a reference leads to is copied to where it stands, which a recursive schema does without end.
-_MOST_COPIES = 1000
-_DEEPEST_COPY = 6
-_LONGEST_INDEX = 8  # digits in a pointer; int() raises on a very long numeral
+_MAX_COPIES = 1000
+_MAX_COPY_DEPTH = 6
+_MAX_INDEX_LENGTH = 8  # digits in a pointer; int() raises on a very long numeral
 _UNIONS = ("anyOf", "oneOf")
 # Parsers differ in how they combine these with `type`, so they go when `type` says it all.
 _FOLDED_INTO_TYPE = ("$ref", "allOf", *_UNIONS, "enum", "const")
@@ -58,7 +58,7 @@ class _TypeReader:
     def __init__(self, root: JsonObject) -> None:
         self._root = root
         self._known_types: dict[int, _Types] = {}  # by the id() of a schema
-        self._copies_left = _MOST_COPIES
+        self._copies_left = _MAX_COPIES
 
     def parts(
         self, schema: Json, seen: set[int], depth: int = 0, always_applies: bool = True
@@ -102,7 +102,7 @@ class _TypeReader:
             written["type"] = names[0] if len(names) == 1 else names
 
         parts = [_Part(schema, always_applies=True)]
-        if self._copies_left > 0 and depth < _DEEPEST_COPY:
+        if self._copies_left > 0 and depth < _MAX_COPY_DEPTH:
             parts = list(self.parts(schema, seen=set()))
             self._copies_left -= sum(1 + len(_properties(part.schema)) for part in parts[1:])
         if any("properties" in part.schema for part in parts):
@@ -160,7 +160,7 @@ class _TypeReader:
         for step in unquote(reference).split("/")[1:]:
             if isinstance(found, dict):
                 found = found.get(step.replace("~1", "/").replace("~0", "~"))
-            elif isinstance(found, list) and step.isdecimal() and len(step) <= _LONGEST_INDEX:
+            elif isinstance(found, list) and step.isdecimal() and len(step) <= _MAX_INDEX_LENGTH:
                 found = found[int(step)] if int(step) < len(found) else None
             else:
                 return None

@@ -144,7 +144,7 @@ class Reader:
     def _mended(self, place: Place, written: JsonObject) -> JsonObject:
         mended = repairs.mended(written, partial(self._document.is_property, place.node))
         if mended != written:
-            self.changes.add(Change.SLIP)
+            self.changes.add(Change.REPAIR)
         return mended
 
     def _read(self, place: Place) -> Term:

@@ -15,8 +15,8 @@ from vllm_structured_plugin.compiler.translate import Source
 from vllm_structured_plugin.integration.frontend.admission import Admission
 from vllm_structured_plugin.integration.shared import near_misses, selection
 from vllm_structured_plugin.integration.shared.request_log import RequestLog
-from vllm_structured_plugin.runtime.matcher import Cursor
-from vllm_structured_plugin.runtime.table.bits import Row
+from vllm_structured_plugin.runtime.matcher import Matcher
+from vllm_structured_plugin.runtime.table.bits import Bitmask
 from vllm_structured_plugin.serving.service import Service
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 # MAX_NUM_ALLOWED_TOKEN_IDS in vLLM's sampler. Where the constraint allows more tokens, a step is
 # given the first so many, so that a beam has a candidate even if it allows no top token.
-MOST_ALLOWED_IDS = 1024
+MAX_ALLOWED_IDS = 1024
 
 
 def admit(
@@ -60,19 +60,19 @@ class BeamConstraint:
         )
         self.words = service.vocabulary.words  # in a mask
 
-    def new_cursor(self) -> Cursor:
+    def new_matcher(self) -> Matcher:
         """At the start of the output. Beams fork, so each step replays its beam's tokens."""
-        return self._service.cursor(self._compiled, self._service.side_table, self._ends)
+        return self._service.matcher(self._compiled, self._service.side_table, self._ends)
 
-    def mask_after(self, generated: list[int]) -> Row:
+    def mask_after(self, generated: list[int]) -> Bitmask:
         """For any thread. Allows nothing if the constraint forbids one of the tokens."""
         row = np.zeros(self.words, np.int32)
         with self._service.side_lock:
-            cursor = self.new_cursor()
-            if cursor.accept(generated):
-                cursor.fill(row)
-        if cursor.failure:
-            raise MatchError(cursor.failure)
+            matcher = self.new_matcher()
+            if matcher.accept(generated):
+                matcher.fill(row)
+        if matcher.failure:
+            raise MatchError(matcher.failure)
         return row
 
 

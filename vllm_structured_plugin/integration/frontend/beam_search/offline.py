@@ -12,7 +12,7 @@ from vllm.v1.structured_output.request import get_structured_output_key
 
 from vllm_structured_plugin.integration.compat import patch_points, patching
 from vllm_structured_plugin.integration.frontend.beam_search.constraint import (
-    MOST_ALLOWED_IDS,
+    MAX_ALLOWED_IDS,
     BeamConstraint,
     admit,
 )
@@ -49,7 +49,7 @@ class _SearchBackend(StructuredOutputBackend):
         grammar_spec: str,
         stop_token_ids: set[int] | None = None,
     ) -> PluginGrammar:
-        return PluginGrammar(self.constraint.new_cursor())
+        return PluginGrammar(self.constraint.new_matcher())
 
     def destroy(self) -> None:
         """The service outlives the search."""
@@ -82,5 +82,5 @@ def _keep_beams_alive(
         for step in steps:
             if step is not None:
                 params, allowed = step
-                params.allowed_token_ids = allowed[:MOST_ALLOWED_IDS]
+                params.allowed_token_ids = allowed[:MAX_ALLOWED_IDS]
     return steps

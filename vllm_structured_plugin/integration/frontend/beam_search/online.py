@@ -13,7 +13,7 @@ from vllm_structured_plugin.common.json_types import JsonObject
 from vllm_structured_plugin.integration.compat import patch_points, patching
 from vllm_structured_plugin.integration.frontend import generations
 from vllm_structured_plugin.integration.frontend.beam_search.constraint import (
-    MOST_ALLOWED_IDS,
+    MAX_ALLOWED_IDS,
     BeamConstraint,
     admit,
 )
@@ -21,7 +21,7 @@ from vllm_structured_plugin.integration.frontend.prompts import tokens_of
 from vllm_structured_plugin.integration.shared import selection
 from vllm_structured_plugin.integration.shared.messages import Attachment
 from vllm_structured_plugin.integration.shared.request_log import RequestLog
-from vllm_structured_plugin.runtime.table.bits import Row, allowed_tokens, allows
+from vllm_structured_plugin.runtime.table.bits import Bitmask, allowed_tokens, allows
 
 if TYPE_CHECKING:
     from vllm.engine.protocol import EngineClient
@@ -126,20 +126,22 @@ def _constrained_steps(
         beam: EngineInput, params: SamplingParams, /, *args: _Rest.args, **kwargs: _Rest.kwargs
     ) -> _Outputs:
         """One step of one beam, with only the candidates that the constraint allows."""
-        row = await asyncio.to_thread(constraint.mask_after, tokens_of(beam)[prompt_length:])
-        allowed = allowed_tokens(row)
+        bitmask = await asyncio.to_thread(constraint.mask_after, tokens_of(beam)[prompt_length:])
+        allowed = allowed_tokens(bitmask)
         if allowed:
             params = params.clone()  # all beams share it
-            params.allowed_token_ids = allowed[:MOST_ALLOWED_IDS]
+            params.allowed_token_ids = allowed[:MAX_ALLOWED_IDS]
         async for result in generate(beam, params, *args, **kwargs):
-            _drop_forbidden_candidates(result.outputs[0], row)
+            _drop_forbidden_candidates(result.outputs[0], bitmask)
             yield result
 
     return step
 
 
-def _drop_forbidden_candidates(output: CompletionOutput, row: Row) -> None:
+def _drop_forbidden_candidates(output: CompletionOutput, bitmask: Bitmask) -> None:
     """The logprobs list the model's top tokens, whether they could be sampled or not."""
     if output.logprobs:
         candidates = output.logprobs[0]
-        output.logprobs = [{token: candidates[token] for token in candidates if allows(row, token)}]
+        output.logprobs = [
+            {token: candidates[token] for token in candidates if allows(bitmask, token)}
+        ]

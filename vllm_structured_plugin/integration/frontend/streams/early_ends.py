@@ -1,6 +1,6 @@
-"""Takes an end token that only ended reasoning out of an output.
+"""Takes a stop token that only ended reasoning out of an output.
 
-A model may give its end token while it reasons. The engine core then goes on to the answer, and a
+A model may give its stop token while it reasons. The engine core then goes on to the answer, and a
 client that sees special tokens would find an end in the middle of the text. The token's id goes
 with its text, since vLLM's parsers wait for the text of an id that they see.
 """
@@ -29,7 +29,7 @@ def find(
     ends: Collection[int],
     tokenizer: TokenizerLike,
 ) -> EarlyEnd | None:
-    """The first of a step's tokens that is a special end token, and did not end the output."""
+    """The first of a step's tokens that is a special stop token, and did not end the output."""
     passed = new_tokens[:-1] if finish_reason == FinishReason.STOP else new_tokens
     for index, token in enumerate(passed):
         if token in ends and _is_special(token, tokenizer):

@@ -44,13 +44,13 @@ class _Turn(NamedTuple):
             return cls()
         if params.structured_outputs._backend != BACKEND:
             return cls()
-        # With `ignore_eos`, an end token in the text is what the client asked for.
+        # With `ignore_eos`, a stop token in the text is what the client asked for.
         ends = params.stop_token_ids if params.ignore_eos else params.all_stop_token_ids
         return cls(is_constrained=True, ends=frozenset(ends or ()))
 
 
 class _ShownEnds(NamedTuple):
-    """What it takes to remove an early end from a text that shows end tokens."""
+    """What it takes to remove an early end from a text that shows stop tokens."""
 
     tokenizer: TokenizerLike
     detokenizer: BaseIncrementalDetokenizer

@@ -1,4 +1,4 @@
-"""Tells a request's state of each turn of streaming input, which has end tokens of its own."""
+"""Tells a request's state of each turn of streaming input, which has stop tokens of its own."""
 
 from __future__ import annotations
 

@@ -42,7 +42,7 @@ if TYPE_CHECKING:
     from vllm.tool_parsers.utils import Tool
 
 _ANY_ARGUMENTS: Schema = {"type": "object", "additionalProperties": True}
-_LONGEST_GRAMMAR = 8192  # in characters, since it is parsed on the event loop
+_MAX_GRAMMAR_LENGTH = 8192  # in characters, since it is parsed on the event loop
 
 
 class EnforcingParser(Parser):
@@ -223,7 +223,7 @@ def _runs_on_table(answer: FormatJson) -> bool:
     try:
         root = tag_syntax.parse({"format": answer})
         size = sum(len(part.fields.get("grammar", "")) for part in root.walk())
-        return size <= _LONGEST_GRAMMAR and tags.is_supported(root)
+        return size <= _MAX_GRAMMAR_LENGTH and tags.is_supported(root)
     except (RefusalError, RecursionError, UnicodeEncodeError):  # the backend will say why
         return False
 

@@ -17,11 +17,11 @@ from vllm_structured_plugin.runtime.filters.loops import repeats
 from vllm_structured_plugin.runtime.filters.loops.guide import Closing, Guide, Outcome, Wait
 from vllm_structured_plugin.runtime.filters.loops.repeats import Repeat, Thresholds
 from vllm_structured_plugin.runtime.matcher import PADDING
-from vllm_structured_plugin.runtime.table.bits import Row
+from vllm_structured_plugin.runtime.table.bits import Bitmask
 from vllm_structured_plugin.runtime.table.ids import StateId
 from vllm_structured_plugin.runtime.table.kernels.data.arena import FINISHED, TooComplexError
-from vllm_structured_plugin.runtime.table.limits import FORGIVEN_OVERRUNS
-from vllm_structured_plugin.runtime.table_matcher import TableCursor
+from vllm_structured_plugin.runtime.table.limits import OVERRUN_ALLOWANCE
+from vllm_structured_plugin.runtime.table_matcher import TableMatcher
 
 # Dashes, box drawing, shapes, stars and their wide forms. One may take three tokens, so their span
 # is counted in characters.
@@ -41,11 +41,11 @@ class _Stage(NamedTuple):
 
 
 class _Output:
-    """A cursor's tokens, and after them the drafts that have been walked."""
+    """A matcher's tokens, and after them the drafts that have been walked."""
 
-    def __init__(self, cursor: TableCursor) -> None:
-        self.length = len(cursor.tokens)
-        self._cursor = cursor
+    def __init__(self, matcher: TableMatcher) -> None:
+        self.length = len(matcher.tokens)
+        self._matcher = matcher
         self._committed = self.length
         self._drafts: list[int] = []
 
@@ -54,27 +54,27 @@ class _Output:
         self.length += 1
 
     def tokens(self, first: int, end: int) -> Sequence[int]:
-        committed = self._cursor.tokens[max(first, 0) : end]
+        committed = self._matcher.tokens[max(first, 0) : end]
         if end <= self._committed:
             return committed
         drafted = self._drafts[max(first - self._committed, 0) : end - self._committed]
         return [*committed, *drafted]
 
     def state_after(self, length: int) -> StateId:
-        state = self._cursor.state_after(min(length, self._committed))
+        state = self._matcher.state_after(min(length, self._committed))
         for draft in self.tokens(self._committed, length):
-            state = self._cursor.table.advance(state, draft)
+            state = self._matcher.table.advance(state, draft)
         return state
 
 
 class Breaker:
-    """Only the table's thread may use it. The cursor's program needs its distances."""
+    """Only the table's thread may use it. The matcher's program needs its distances."""
 
-    __slots__ = ("_cursor", "_due", "_overruns", "_stages", "_thresholds", "permitted")
+    __slots__ = ("_due", "_matcher", "_overruns", "_stages", "_thresholds", "permitted")
 
-    def __init__(self, cursor: TableCursor, thresholds: Thresholds) -> None:
-        self.permitted: Row | None = None  # by the sampler, if it bans any tokens
-        self._cursor = cursor
+    def __init__(self, matcher: TableMatcher, thresholds: Thresholds) -> None:
+        self.permitted: Bitmask | None = None  # by the sampler, if it bans any tokens
+        self._matcher = matcher
         self._thresholds = thresholds
         self._overruns = 0.0  # in work limits
         self._stages = [_Stage(length=0, due=thresholds.span_of(thresholds.shortest_period))]
@@ -82,7 +82,7 @@ class Breaker:
 
     def is_due(self, drafts: int) -> bool:
         """Whether a step with that many drafts needs `narrow`."""
-        return len(self._cursor.tokens) + drafts >= self._due
+        return len(self._matcher.tokens) + drafts >= self._due
 
     def narrow(self, rows: RequestRows, first_fed: int, first_masked: int) -> None:
         """All of the request's rows. The last two arguments are as in the table's plan."""
@@ -102,15 +102,17 @@ class Breaker:
             rows.allow_all_from(reached)
 
         self._catch_up(narrow_rows)
-        if self._cursor.failure:
+        if self._matcher.failure:
             rows.allow_all_from(0)
 
-    def narrow_next(self, row: Row) -> None:
-        """The row that the cursor has filled."""
+    def narrow_next(self, bitmask: Bitmask) -> None:
+        """The row that the matcher has filled."""
 
         def narrow_row(stage: _Stage, output: _Output, guide: Guide) -> None:
             if stage.closing:
-                self._narrow(row, guide.allowed(stage.closing, output.state_after(output.length)))
+                self._narrow(
+                    bitmask, guide.allowed(stage.closing, output.state_after(output.length))
+                )
 
         self._catch_up(narrow_row)
 
@@ -119,44 +121,44 @@ class Breaker:
         return bool(self._stages[-1].catches)
 
     def rollback(self) -> None:
-        """Call it when the cursor has been rolled back."""
-        while self._stages[-1].length > len(self._cursor.tokens):
+        """Call it when the matcher has been rolled back."""
+        while self._stages[-1].length > len(self._matcher.tokens):
             self._stages.pop()
         self._note_due()
 
-    def _narrow(self, row: Row, allowed: Row) -> None:
+    def _narrow(self, bitmask: Bitmask, allowed: Bitmask) -> None:
         """A budget may have no room for the closing, or a set or a ban may rule it out."""
-        allowed &= row
+        allowed &= bitmask
         left = allowed if self.permitted is None else allowed & self.permitted
         if left.any():
-            row[:] = allowed
+            bitmask[:] = allowed
 
     def _catch_up(self, then: Callable[[_Stage, _Output, Guide], None] | None) -> None:
-        cursor = self._cursor
+        matcher = self._matcher
         stages = self._stages
 
         def work(_: StateId) -> None:
-            output = _Output(cursor)
-            guide = Guide(cursor.table, cursor.ends)
+            output = _Output(matcher)
+            guide = Guide(matcher.table, matcher.stop_tokens)
             try:
                 while stages[-1].due <= output.length:
                     stages.append(self._next_stage(stages[-1], output, guide))
                 if then:
                     then(stages[-1], output, guide)
             except TooComplexError:
-                self._overruns += FORGIVEN_OVERRUNS
-            work_limits = guide.reader.fuel_spent / cursor.table.fuel_per_mask
+                self._overruns += OVERRUN_ALLOWANCE
+            work_limits = guide.reader.fuel_spent / matcher.table.fuel_per_mask
             if work_limits > 1:
                 self._overruns += work_limits
 
         if not self._has_given_up:
-            cursor.ask(work, if_failed=None)
+            matcher.ask(work, if_failed=None)
         self._note_due()
 
     @property
     def _has_given_up(self) -> bool:
         """If its own work is too much, the request goes on without it."""
-        return self._overruns >= FORGIVEN_OVERRUNS
+        return self._overruns >= OVERRUN_ALLOWANCE
 
     def _note_due(self) -> None:
         stage = self._stages[-1]
@@ -196,7 +198,7 @@ class Breaker:
         return _Stage(length, length + wait, catches=catches)
 
     def _is_honest(self, repeat: Repeat, length: int, output: _Output) -> bool:
-        table = self._cursor.table
+        table = self._matcher.table
         state = output.state_after(length)
         if table.status(state) == FINISHED:
             return True

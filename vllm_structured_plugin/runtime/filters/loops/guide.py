@@ -20,14 +20,14 @@ import numpy as np
 
 from vllm_structured_plugin.runtime.filters.loops.reader import Reader
 from vllm_structured_plugin.runtime.table import token_trie
-from vllm_structured_plugin.runtime.table.bits import Row, set_bit
+from vllm_structured_plugin.runtime.table.bits import Bitmask, set_bit
 from vllm_structured_plugin.runtime.table.ids import StateId
 from vllm_structured_plugin.runtime.table.table import Table
 from vllm_structured_plugin.runtime.table.token_trie import BLANKS
 
 _COPIES_AHEAD = 2  # a value with no room for that many more is about to end anyway
-_MOST_BYTES_AHEAD = 1024
-_LONGEST_DETOUR = 8  # in bytes: an escape, or the rest of a character
+_MAX_BYTES_AHEAD = 1024
+_MAX_DETOUR_LENGTH = 8  # in bytes: an escape, or the rest of a character
 _PROBE_BYTES = 16  # of a period: enough to tell whether it can go on
 _CLOSING_BRACKET = ord("]")
 
@@ -67,10 +67,10 @@ class _Fork(NamedTuple):
 class Guide:
     """For one piece of work on the table: it must not outlast a clear."""
 
-    def __init__(self, table: Table, ends: frozenset[int]) -> None:
+    def __init__(self, table: Table, stop_tokens: frozenset[int]) -> None:
         self.reader = Reader(table)
         self._table = table
-        self._ends = ends
+        self._stop_tokens = stop_tokens
         self._pieces = table.vocabulary.pieces
         self._returns: dict[tuple[Loop, StateId], bool] = {}
 
@@ -93,7 +93,7 @@ class Guide:
             for start, token in zip(starts, period, strict=True)
         )
         # An array whose `maxItems` is near is taken to be meant that long.
-        if has_syntax and not self.reader.path(state, (text * copies)[:_MOST_BYTES_AHEAD]):
+        if has_syntax and not self.reader.path(state, (text * copies)[:_MAX_BYTES_AHEAD]):
             return None
         loop = Loop(text[turn:] + text[:turn], floor, spans_values=has_syntax or rise > 0)
         return Closing(loop, lead=text[:turn])
@@ -120,7 +120,7 @@ class Guide:
             return None
         return Closing(Loop(text, floor, spans_values=True), closing.lead)
 
-    def allowed(self, closing: Closing, state: StateId) -> Row:
+    def allowed(self, closing: Closing, state: StateId) -> Bitmask:
         """The tokens that keep to the closing. The constraint forbids some of them."""
         row = np.zeros(self._table.vocabulary.words, np.int32)
         root = token_trie.of(self._table.vocabulary).root
@@ -129,7 +129,7 @@ class Guide:
             for byte in fork.exits.intersection(branch.children):
                 branch.children[byte].ban_of_all.lift(row)
             if fork.may_end and branch is root:
-                for end in self._ends:
+                for end in self._stop_tokens:
                     set_bit(row, end, True)
             if fork.onward is None or fork.onward not in branch.children:
                 break
@@ -138,7 +138,7 @@ class Guide:
         return row
 
     def follow(self, closing: Closing, state: StateId, token: int) -> Closing | Outcome:
-        if token in self._ends and self.reader.is_complete(state):
+        if token in self._stop_tokens and self.reader.is_complete(state):
             return Outcome.LEFT
         piece = self._pieces[token]
         for byte, fork in zip(piece, self._forks(closing, state), strict=False):
@@ -203,7 +203,7 @@ class Guide:
         distance = self._table.distance
         # The period's first byte may happen to complete a marker, as in `</p>` and `</parameter>`.
         probes = loop.text[:_PROBE_BYTES], (loop.text[1:] + loop.text[:1])[:_PROBE_BYTES]
-        for _ in range(_LONGEST_DETOUR):
+        for _ in range(_MAX_DETOUR_LENGTH):
             # A later field may take the same text, but it is nearer to the end.
             for probe in probes:
                 path = reader.path(state, probe)

@@ -15,7 +15,7 @@ from vllm_structured_plugin.runtime.table.kernels.room import ENDLESS
 from vllm_structured_plugin.runtime.table.table import Table
 from vllm_structured_plugin.runtime.table.token_trie import Branch
 
-_MOST_STATES = 2**14  # about which anything is remembered
+_MAX_STATES = 2**14  # about which anything is remembered
 _QUOTE = ord('"')
 
 
@@ -106,7 +106,7 @@ class Suspects:
         return False
 
     def _sort_crossings(self, state: StateId) -> _Crossings:
-        if len(self._crossings) > _MOST_STATES:
+        if len(self._crossings) > _MAX_STATES:
             self._crossings.clear()
         always = []
         within_budget = []

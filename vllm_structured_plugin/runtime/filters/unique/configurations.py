@@ -103,7 +103,7 @@ class Follower:
         repeating = set()
         for index, notation, _ in view.ending:
             seen, start = scopes[index]
-            if seen.most_lexemes and seen.holds(self._entry(notation, text[start:]).value):
+            if seen.max_lexemes and seen.holds(self._entry(notation, text[start:]).value):
                 repeating.add(view.scopes[index])
         if not repeating:
             return place

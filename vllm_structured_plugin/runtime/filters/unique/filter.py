@@ -11,7 +11,7 @@ from vllm_structured_plugin.runtime.filters.unique.configurations import Followe
 from vllm_structured_plugin.runtime.filters.unique.witnesses import Escape, Search, Wanted
 from vllm_structured_plugin.runtime.matcher import PADDING
 from vllm_structured_plugin.runtime.table import token_trie
-from vllm_structured_plugin.runtime.table.bits import Row, set_bit
+from vllm_structured_plugin.runtime.table.bits import Bitmask, set_bit
 from vllm_structured_plugin.runtime.table.kernels.steering import has_budget
 from vllm_structured_plugin.runtime.table.table import Table
 from vllm_structured_plugin.runtime.table.token_trie import Ban, Branch
@@ -103,14 +103,14 @@ class Watcher:
             found.is_steered = True
         return found if found.bans or is_short else None
 
-    def apply(self, narrowing: Narrowing, place: Place, row: Row) -> None:
+    def apply(self, narrowing: Narrowing, place: Place, bitmask: Bitmask) -> None:
         """To the table's row for `narrowing.tokens_left`."""
         for ban in narrowing.bans:
-            ban.apply(row)
-        if has_budget(narrowing.tokens_left) and not row.any():
+            ban.apply(bitmask)
+        if has_budget(narrowing.tokens_left) and not bitmask.any():
             # The table's shortest way was a repeat, so take ours.
             for token in self._branches.spell(self._search.way_out(place))[:1]:
-                set_bit(row, token, True)
+                set_bit(bitmask, token, True)
 
     def _try(self, root: Branch, start: Place, risks: list[Risk] | None, found: Narrowing) -> None:
         """Ban the tokens of the trie that are stuck. With `risks`, look only where those last."""

@@ -21,7 +21,7 @@ from vllm_structured_plugin.runtime.table.kernels import bloom
 from vllm_structured_plugin.runtime.table.saving import SavedState
 from vllm_structured_plugin.runtime.table.table import Table
 
-_MOST_UNDONE = 64  # changes; each holds a copy of the open entry. More than any step's drafts.
+_MAX_UNDONE = 64  # changes; each holds a copy of the open entry. More than any step's drafts.
 # In tokens, so that catching up takes a few milliseconds, or some tens under a new schema. Requests
 # that start together get different ones, or they would all catch up in the same step.
 _most_lags = itertools.cycle(range(256, 768, 2))
@@ -34,7 +34,7 @@ class Ledger:
         words = np.zeros(bloom.SIZE, np.int64)
         tail_bytes = token_trie.of(table.vocabulary).tail_bytes
         words[bloom.TAIL_BYTES : bloom.TAIL_BYTES + len(tail_bytes)] = tail_bytes
-        words[bloom.MOST_LAG] = next(_most_lags)
+        words[bloom.MAX_LAG] = next(_most_lags)
         self.tally_address: int = words.ctypes.data
         self._tally = words.data
         self._table = table
@@ -129,7 +129,7 @@ class Ledger:
         if scopes is self._scopes and text is self._text:
             return
         self._earlier.append((token_index, self._text, self._scopes))
-        if len(self._earlier) > _MOST_UNDONE:
+        if len(self._earlier) > _MAX_UNDONE:
             self._forgotten, _, _ = self._earlier.popleft()
         self._text = text
         if scopes is not self._scopes:

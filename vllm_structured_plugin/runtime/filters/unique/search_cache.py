@@ -16,10 +16,10 @@ from vllm_structured_plugin.runtime.scopes.views import Views
 from vllm_structured_plugin.runtime.table.ids import SetId, StateId
 from vllm_structured_plugin.runtime.table.table import Table
 
-_MOST_SETS = 2**16  # about which anything is remembered
-_MOST_ESCAPES = 2**14  # for one scope
-_DEEPEST = 32  # of the callers that are compared
-_LONGEST_START = 256  # in bytes
+_MAX_SETS = 2**16  # about which anything is remembered
+_MAX_ESCAPES = 2**14  # for one scope
+_MAX_DEPTH = 32  # of the callers that are compared
+_MAX_START_LENGTH = 256  # in bytes
 _numbers = itertools.count()  # never used twice, since a request's notes outlast the table's ids
 
 
@@ -62,7 +62,7 @@ class Findings:
         """Only one that stays within the entry says the same of a later entry."""
         seen = self._only_scope(place)
         if seen and end[1] == place[1] + text and self._only_scope(end) is seen:
-            if len(seen.escapes) >= _MOST_ESCAPES:
+            if len(seen.escapes) >= _MAX_ESCAPES:
                 seen.escapes.clear()
             seen.escapes[self._start(place)] = text, bool(self._views[end[0]].ending)
 
@@ -70,16 +70,16 @@ class Findings:
         """Where entries lie within each other, more than one scope decides, and nothing is kept."""
         state, text, scopes = place
         opened = self._views[state].open
-        if len(opened) != 1 or len(text) > _LONGEST_START:
+        if len(opened) != 1 or len(text) > _MAX_START_LENGTH:
             return None
         return scopes[opened[0][0]][0]
 
     def number_of(self, state: StateId) -> int:
         """States share it if they read the same texts up to the end of their entry."""
-        if len(self._of_set) > _MOST_SETS:
+        if len(self._of_set) > _MAX_SETS:
             self._of_set.clear()
             self._by_threads.clear()
-        return self._number(self._table.set_of(state), _DEEPEST)
+        return self._number(self._table.set_of(state), _MAX_DEPTH)
 
     def _start(self, place: Place) -> tuple[int, bytes]:
         return self.number_of(place[0]), place[1]

@@ -29,8 +29,8 @@ _FUEL_PER_STEP = 480  # one byte and the risks after it take about 8 µs
 _FUEL_PER_BYTE = 16  # of an entry, where all of it is read
 _FUEL_PER_STATE = 1200  # to find what a new one can read
 _READ_IN_PARTS = (entries.JSON, entries.GEMMA, entries.BARE_KEY)
-_LONGEST_TOKEN = 24  # in bytes, of those that are worth looking for
-_MOST_STATES = 2**15  # about which anything is remembered
+_MAX_TOKEN_LENGTH = 24  # in bytes, of those that are worth looking for
+_MAX_STATES = 2**15  # about which anything is remembered
 _FURTHEST_FREE_STRING = 64  # states, in the search for one
 # Closers come first, so that the search tries short values before long ones.
 _PREFERRED = b'"]}<:>,1234567890abcdefghijklmnopqrstuvwxyz'
@@ -39,7 +39,7 @@ _RANKS[: ord("!")] = range(512, 512 + ord("!"))  # blanks and control characters
 _DIGITS = b"0123456789"
 _COMMA = ord(",")
 _ZERO_WITH_EXPONENT = re.compile(rb"(?<![0-9.eE+-])-?0(?:\.0+)?[eE][+-]?(?P<digits>[0-9]*)\Z")
-_LONGEST_ZERO = 64  # in bytes, of those that are looked for
+_MAX_ZERO_LENGTH = 64  # in bytes, of those that are looked for
 
 
 class Wanted(Enum):
@@ -89,7 +89,7 @@ class Search:
 
     def next_bytes(self, state: StateId) -> NextBytes:
         if state not in self._next_bytes:
-            if len(self._next_bytes) > _MOST_STATES:
+            if len(self._next_bytes) > _MAX_STATES:
                 self._next_bytes.clear()
             self.fuel -= _FUEL_PER_STATE
             self._next_bytes[state] = self._find_next_bytes(state)
@@ -157,7 +157,7 @@ class Search:
     def way_out(self, place: Place) -> bytes:
         """The start of the shortest way to the end of the output, as far as any token reaches."""
         text = b""
-        while len(text) < _LONGEST_TOKEN and self._table.status(place[0]) == INCOMPLETE:
+        while len(text) < _MAX_TOKEN_LENGTH and self._table.status(place[0]) == INCOMPLETE:
             escape = self.escape(place, list(self._follower.risks(place)), Wanted.SHORTEST)
             if escape is None:
                 break
@@ -173,7 +173,7 @@ class Search:
         """Whether a free string can come before any entry ends, and so make them all new."""
         number = self._findings.number_of(start)
         if number not in self._before_free_string:
-            if len(self._before_free_string) > _MOST_STATES:
+            if len(self._before_free_string) > _MAX_STATES:
                 self._before_free_string.clear()
             queue = [start]
             is_found = False
@@ -244,7 +244,7 @@ class Search:
 
 def _less_exponents_of_zero(text: bytes, next_bytes: bytes) -> bytes:
     """Every exponent of a zero gives the same value, so one digit is enough to try."""
-    found = _ZERO_WITH_EXPONENT.search(text, max(len(text) - _LONGEST_ZERO, 0))
+    found = _ZERO_WITH_EXPONENT.search(text, max(len(text) - _MAX_ZERO_LENGTH, 0))
     if not found or b"0" not in next_bytes:
         return next_bytes
     return next_bytes.translate(None, _DIGITS) if found["digits"] else b"0"

@@ -34,7 +34,7 @@ LONGEST = 4
 LAG = 5  # how many of the latest tokens the ledger has not followed
 BEHIND = 6  # the state before those
 IS_FRESH = 7  # whether that state is outside all scopes, so that the ledger must start again
-MOST_LAG = 8
+MAX_LAG = 8
 TAIL_BYTES = 9  # a bit for each byte that a token may have before a closing quote, 32 in a word
 _FILTER = 17
 _FILTER_WORDS = 512  # after 1,000 entries, about one new stem in 200 seems known
@@ -79,7 +79,7 @@ def advance(arena: Arena, tokens: Tokens, state: StateId, token: int, tally: int
     set_word_at(tally, _STEM, pen.stem)
     set_word_at(tally, _LENGTH, pen.length)
     set_word_at(tally, LONGEST, pen.longest)
-    if may_repeat or word_at(tally, LAG) >= word_at(tally, MOST_LAG):
+    if may_repeat or word_at(tally, LAG) >= word_at(tally, MAX_LAG):
         return DEAD
     fall_behind(tally, state)
     return target
@@ -122,11 +122,11 @@ def read(
     mode, hashed, stem, length, longest, drafted = pen
     may_repeat = False
     for symbol in spelling_of(tokens, token):
-        was_at_start = states.place(arena, state) & at.AT_ENTRY_START
+        was_at_start = states.flags_of(arena, state) & at.AT_ENTRY_START
         state = states.step(arena, state, int(symbol))
-        if state == DEAD:  # an end token, which is not read as its bytes
+        if state == DEAD:  # a stop token, which is not read as its bytes
             break
-        place = states.place(arena, state)
+        place = states.flags_of(arena, state)
         bounds = place & (at.AT_ENTRY_START | at.AT_ENTRY_END)
 
         if mode == _IN_STRING:
@@ -172,7 +172,7 @@ def may_be_stuck(arena: Arena, tokens: Tokens, state: StateId, pen: Pen, tally: 
             return True
         if room.after_crossing(arena, tokens, state) <= max(pen.longest, pen.length):
             return True
-    place = states.place(arena, state)
+    place = states.flags_of(arena, state)
     if not place & at.IN_ENTRY or pen.longest == 0:
         return False
     if pen.mode == UNSURE:
@@ -188,7 +188,7 @@ def may_be_stuck(arena: Arena, tokens: Tokens, state: StateId, pen: Pen, tally: 
 
 @inlined
 def _is_in_scope(arena: Arena, state: StateId) -> bool:
-    return bool(states.place(arena, state) & at.IN_SCOPE)
+    return bool(states.flags_of(arena, state) & at.IN_SCOPE)
 
 
 @inlined

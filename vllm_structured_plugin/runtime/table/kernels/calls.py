@@ -63,11 +63,11 @@ FIRST_MASKED = 3  # rows before this one get FREE_MASK
 FREE_MASK = 4  # NO_MASK allows everything
 SPENT = 5  # the fuel that its rows took
 FAMILY = 6  # the samples of one request share the fuel for their slow masks
-WATCHED = 7  # whether its rows may allow a repeated entry, which its cursor must see to
+WATCHED = 7  # whether its rows may allow a repeated entry, which its matcher must see to
 TALLY = 8  # its address, if the request has one
 DRAFTS = 9  # and onwards, padded with -1
 
-_MOST_SYNTAX_BYTES = 62  # a bit for each must fit in a signed 64-bit integer
+_MAX_SYNTAX_BYTES = 62  # a bit for each must fit in a signed 64-bit integer
 
 
 @entry_point
@@ -100,7 +100,7 @@ def fill(
     assert out.own_rows.shape[1] == row_words(tokens), "the rows are not as wide as the vocabulary"
 
     new_masks = 0
-    most_spent = 0
+    max_spent = 0
     watched = 0
     for request in range(len(plan)):
         scratch.requests_filled = request
@@ -116,9 +116,9 @@ def fill(
             line[SPENT] = spent  # its family's work left it less fuel, but is not held against it
             if spent > work_limit:
                 _take_from_family(plan[request + 1 :], int(line[FAMILY]), int(spent))
-        most_spent = max(most_spent, line[SPENT])
+        max_spent = max(max_spent, line[SPENT])
         watched += line[WATCHED]
-    return new_masks, most_spent, watched, arena.pool.itemsize * scratch.pool_used
+    return new_masks, max_spent, watched, arena.pool.itemsize * scratch.pool_used
 
 
 @inlined
@@ -143,7 +143,7 @@ def _fill_request(
     new_masks = 0
     has_budget = steering.has_budget(int(line[TOKENS_LEFT]))
     # Outside all scopes, it is about those that the output has left.
-    own_tally = int(line[TALLY]) if states.place(arena, state) & at.IN_SCOPE else bloom.NO_TALLY
+    own_tally = int(line[TALLY]) if states.flags_of(arena, state) & at.IN_SCOPE else bloom.NO_TALLY
     pen = bloom.pen_at(arena, state, own_tally)
     for position in range(draft_count + 1):
         is_free = position < line[FIRST_MASKED]
@@ -188,7 +188,7 @@ def _fill_request(
 
 @inlined
 def _may_need_watching(arena: Arena, tokens: Tokens, state: StateId, has_budget: bool) -> bool:
-    place = states.place(arena, state)
+    place = states.flags_of(arena, state)
     if has_budget:
         if place & at.IN_SCOPE:  # then it must keep tokens in hand
             return True
@@ -293,7 +293,7 @@ def syntax_bytes(handle: int, state: StateId, token: int) -> int:
     assert 0 <= token < token_count(tokens), "not a token"
     spelling = spelling_of(tokens, token)
     syntax = 0
-    for index in range(min(len(spelling), _MOST_SYNTAX_BYTES)):
+    for index in range(min(len(spelling), _MAX_SYNTAX_BYTES)):
         symbol = int(spelling[index])
         if state == DEAD or symbol == at.AS_MARKUP:
             return 0
@@ -325,9 +325,9 @@ def all_but(handle: int, forbidden: NDArray[np.int64]) -> MaskId:
 
 
 @entry_point
-def start(handle: int, entry: Address, ends: SetId) -> StateId:
+def start(handle: int, entry: Address, stop_tokens: SetId) -> StateId:
     arena, _ = _open(handle)
-    return states.start(arena, entry, ends)
+    return states.start(arena, entry, stop_tokens)
 
 
 @entry_point

@@ -20,7 +20,7 @@ from vllm_structured_plugin.runtime.table.kernels.data.arena import (
     burn,
 )
 from vllm_structured_plugin.runtime.table.kernels.data.scratch import (
-    MOST_THREADS,
+    MAX_THREADS,
     VISITED_SLOTS,
     Scratch,
 )
@@ -38,17 +38,17 @@ _FEW_THREADS = 12
 # number of an earlier closure is free.
 @inlined
 def _slot_value(closure_number: int, index: int) -> int:
-    return closure_number * MOST_THREADS + index
+    return closure_number * MAX_THREADS + index
 
 
 @inlined
 def _closure_number_in(slot_value: int) -> int:
-    return slot_value // MOST_THREADS
+    return slot_value // MAX_THREADS
 
 
 @inlined
 def _index_in(slot_value: int) -> int:
-    return slot_value % MOST_THREADS
+    return slot_value % MAX_THREADS
 
 
 @inlined
@@ -82,7 +82,7 @@ def _claim_slot(scratch: Scratch, thread: Thread) -> bool:
             break
         if threads.read(scratch.visited, _index_in(slot_value)) == thread:
             return False
-    if scratch.visited_count == MOST_THREADS:
+    if scratch.visited_count == MAX_THREADS:
         raise TooComplexError
     scratch.visited_slots[slot] = _slot_value(scratch.closure_number, scratch.visited_count)
     return True

@@ -14,7 +14,7 @@ from vllm_structured_plugin.runtime.table.ids import DEAD, StateId
 from vllm_structured_plugin.runtime.table.kernels import classes, states, threads
 from vllm_structured_plugin.runtime.table.kernels.data import arena as at
 from vllm_structured_plugin.runtime.table.kernels.data.arena import Arena, TooComplexError
-from vllm_structured_plugin.runtime.table.kernels.data.scratch import MOST_COMPLETION_BYTES
+from vllm_structured_plugin.runtime.table.kernels.data.scratch import MAX_COMPLETION_BYTES
 from vllm_structured_plugin.runtime.table.kernels.data.tokens import (
     FIRST_CHILD,
     NO_PROMISE,
@@ -63,7 +63,7 @@ def tokens_needed(arena: Arena, tokens: Tokens, state: StateId) -> int:
     length = 0
     onward = state
     while pool[onward + at.TOKENS_NEEDED] == 0 and states.status(arena, onward) == at.INCOMPLETE:
-        if length == MOST_COMPLETION_BYTES:
+        if length == MAX_COMPLETION_BYTES:
             raise TooComplexError
         completion[length] = onward
         length += 1
@@ -100,7 +100,7 @@ def _fewest_after_a_token(arena: Arena, tokens: Tokens, state: StateId) -> int:
 @inlined
 def _reserve_at(arena: Arena, state: StateId) -> int:
     reserve = 0
-    if states.place(arena, state) & at.AT_ENTRY_END:
+    if states.flags_of(arena, state) & at.AT_ENTRY_END:
         set_id = states.set_of(arena, state)
         for index in range(threads.size(arena, set_id)):
             address = threads.member(arena, set_id, index).address

@@ -58,7 +58,7 @@ def find(arena: Arena, tokens: Tokens, state: StateId, node_count: int) -> int:
 @inlined
 def _meets_an_entry(arena: Arena, node_count: int) -> bool:
     for index in range(node_count):
-        if states.place(arena, StateId(arena.scratch.walk_states[index])) & at.AT_ENTRY_START:
+        if states.flags_of(arena, StateId(arena.scratch.walk_states[index])) & at.AT_ENTRY_START:
             return True
     return False
 
@@ -67,27 +67,27 @@ def _meets_an_entry(arena: Arena, node_count: int) -> bool:
 def _ends_an_entry(arena: Arena, tokens: Tokens, state: StateId, token: int) -> bool:
     for symbol in spelling_of(tokens, token):
         state = states.step(arena, state, int(symbol))
-        if states.place(arena, state) & at.AT_ENTRY_END:
+        if states.flags_of(arena, state) & at.AT_ENTRY_END:
             return True
     return False
 
 
 @kernel
 def _crosses(arena: Arena, tokens: Tokens, state: StateId, token: int) -> bool:
-    is_in_first_gap = bool(states.place(arena, state) & at.AT_ENTRY_START)
+    is_in_first_gap = bool(states.flags_of(arena, state) & at.AT_ENTRY_START)
     has_begun = False
     for symbol in spelling_of(tokens, token):
         state = states.step(arena, state, int(symbol))
         if state == DEAD:
             return False
-        place = states.place(arena, state)
+        place = states.flags_of(arena, state)
         if has_begun and place & at.AT_ENTRY_END:
             return True
         if not place & at.AT_ENTRY_START:
             is_in_first_gap = False
         elif not is_in_first_gap:
             has_begun = True
-    if not has_begun or not states.place(arena, state) & at.IN_ENTRY:  # as after `{}`
+    if not has_begun or not states.flags_of(arena, state) & at.IN_ENTRY:  # as after `{}`
         return False
     if free_characters(arena, state) > 0:
         return False

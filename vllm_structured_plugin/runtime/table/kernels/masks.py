@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from vllm_structured_plugin.device.records import (
     BASE,
-    MOST_PATCHES,
+    MAX_PATCHES,
     PATCH_COUNT,
     PATCH_INDEX,
     PATCH_SIZE,
@@ -100,7 +100,7 @@ def finish(arena: Arena, tokens: Tokens, base: int) -> MaskId:
     patch_count = 0
     for group in range(_group_count(tokens)):
         patch_count += bit_count(int(scratch.flipped_words[group]))
-    if patch_count > MOST_PATCHES:
+    if patch_count > MAX_PATCHES:
         return _store_as_row(arena, tokens, base)
     return _store_as_patches(arena, tokens, base, patch_count)
 
@@ -165,9 +165,9 @@ def _compute_mask(arena: Arena, tokens: Tokens, state: StateId) -> None:
     base = begin(arena, tokens, allowed.row)
     for index in range(allowed.node_count):
         allow_node(arena, tokens, base, int(arena.scratch.walk_nodes[index]))
-    ends = states.end_tokens(arena, state)
-    for index in range(threads.size(arena, ends)):
-        end = threads.member(arena, ends, index).register
+    stop_tokens = states.stop_tokens_of(arena, state)
+    for index in range(threads.size(arena, stop_tokens)):
+        end = threads.member(arena, stop_tokens, index).register
         set_allowed(arena, base, end, states.advance(arena, tokens, state, end) != DEAD)
     mask = finish(arena, tokens, base)
     arena.pool[state + at.CROSSINGS] = crossings.find(arena, tokens, state, allowed.node_count)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vllm_structured_plugin.device.records import BASE, UNMASKED
-from vllm_structured_plugin.runtime.table.bits import Rows
+from vllm_structured_plugin.runtime.table.bits import Bitmasks
 from vllm_structured_plugin.runtime.table.ids import NO_MASK, MaskId
 from vllm_structured_plugin.runtime.table.kernels import records
 from vllm_structured_plugin.runtime.table.kernels.data import arena as at
@@ -37,7 +37,7 @@ class Outbox(NamedTuple):
     words: NDArray[np.int32]  # what the workers' table will hold once they have this step
     marks: NDArray[np.int64]
     ids: NDArray[np.int32]  # for each row
-    own_rows: Rows
+    own_rows: Bitmasks
 
 
 @inlined

@@ -17,14 +17,14 @@ from vllm_structured_plugin.program.instructions import Address
 from vllm_structured_plugin.runtime.table.ids import SetId
 from vllm_structured_plugin.runtime.table.kernels import threads
 from vllm_structured_plugin.runtime.table.kernels.data.arena import Arena, burn
-from vllm_structured_plugin.runtime.table.kernels.data.scratch import MOST_COVER_PAIRS, Scratch
+from vllm_structured_plugin.runtime.table.kernels.data.scratch import MAX_COVER_PAIRS, Scratch
 from vllm_structured_plugin.runtime.table.kernels.support.jit import inlined, kernel
 from vllm_structured_plugin.runtime.table.kernels.threads import Thread
 
 # A CLAIM sets this bit too, which tells a register that is a set from one that is a count.
 IS_SET = 1 << op.REGISTER_BITS
 
-_MOST_RIVALS = 8  # the latest threads at its address that a thread is compared with
+_MAX_RIVALS = 8  # the latest threads at its address that a thread is compared with
 _MEMBERS_PER_FUEL = 4  # comparing a thread is less work than running one
 _NO_THREAD = -1
 _DROPPED = Address(-1)
@@ -76,7 +76,7 @@ def _compare_with_rivals(arena: Arena, words: NDArray[np.int64], index: int) -> 
     thread = threads.read(words, index)
     link = index
     compared = 0
-    while previous_rival[link] != _NO_THREAD and compared < _MOST_RIVALS:
+    while previous_rival[link] != _NO_THREAD and compared < _MAX_RIVALS:
         rival_index = int(previous_rival[link])
         rival = threads.read(words, rival_index)
         if rival.address == _DROPPED:
@@ -117,7 +117,7 @@ def _covers(arena: Arena, wide: Thread, narrow: Thread) -> bool:
                 return False
             callers = threads.member(arena, wide_set, match).callers
             if callers != caller.callers:
-                if count == MOST_COVER_PAIRS:
+                if count == MAX_COVER_PAIRS:
                     return False
                 wide_sets[count] = callers
                 narrow_sets[count] = caller.callers

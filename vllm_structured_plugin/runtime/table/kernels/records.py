@@ -18,7 +18,7 @@ from vllm_structured_plugin.device.records import (
     UNMASKED,
 )
 from vllm_structured_plugin.runtime.table import bits
-from vllm_structured_plugin.runtime.table.bits import Row, Rows
+from vllm_structured_plugin.runtime.table.bits import Bitmask, Bitmasks
 from vllm_structured_plugin.runtime.table.kernels.support.jit import entry_point, inlined, kernel
 
 UNKNOWN = -1  # what a row holds, if that is no record's mask
@@ -56,7 +56,7 @@ def allows(words: NDArray[np.int32], record: int, row_words: int, token: int) ->
 
 
 @kernel
-def write(words: NDArray[np.int32], record: int, held: int, row: Row) -> None:
+def write(words: NDArray[np.int32], record: int, held: int, row: Bitmask) -> None:
     """Make the row hold the mask. If `held`, which it holds, has the same base, little changes."""
     if record == UNMASKED:
         for index in range(len(row)):
@@ -86,9 +86,9 @@ def mask_allows(words: NDArray[np.int32], record: int, row_words: int, token: in
 def expand(
     words: NDArray[np.int32],
     ids: NDArray[np.int32],
-    own_rows: Rows,
+    own_rows: Bitmasks,
     held: NDArray[np.int32],
-    out: Rows,
+    out: Bitmasks,
 ) -> None:
     """Write a step's masks as whole rows.
 

@@ -17,9 +17,9 @@ ENDLESS = 2**30
 QUOTE = ord('"')
 BACKSLASH = ord("\\")
 
-_DEEPEST = 64  # bytes. The search stops there, or after this many states:
-_MOST_STATES = 256
-_LONGEST_ESCAPE = len(r"\u0041")  # for one byte of the value
+_MAX_DEPTH = 64  # bytes. The search stops there, or after this many states:
+_MAX_STATES = 256
+_MAX_ESCAPE_LENGTH = len(r"\u0041")  # for one byte of the value
 _FUEL_PER_STATE = 32  # to try every byte
 
 
@@ -61,7 +61,7 @@ def _after_token(arena: Arena, tokens: Tokens, state: StateId, token: int) -> in
         if has_begun and symbol == QUOTE and index == len(spelling) - 1:
             break
         state = states.step(arena, state, symbol)
-        is_at_start = bool(states.place(arena, state) & at.AT_ENTRY_START)
+        is_at_start = bool(states.flags_of(arena, state) & at.AT_ENTRY_START)
         is_in_gap = is_at_start and symbol <= ord(" ")
         if has_begun and _is_in_entry(arena, state) and not is_in_gap:
             return 0
@@ -88,7 +88,7 @@ def _search(arena: Arena, start: StateId) -> int:
         state = StateId(abs(queue[done]))
         done += 1
         reached = depth // bytes_for_one
-        if depth == _DEEPEST or count > _MOST_STATES:
+        if depth == _MAX_DEPTH or count > _MAX_STATES:
             return min(least, reached)
         free = crossings.free_characters(arena, state)
         if free > 0:
@@ -104,7 +104,7 @@ def _search(arena: Arena, start: StateId) -> int:
             queued = int(target)
             if byte == BACKSLASH and not is_escaped:
                 queued = -queued
-                bytes_for_one = _LONGEST_ESCAPE
+                bytes_for_one = _MAX_ESCAPE_LENGTH
             if queued != latest and not _is_queued(arena, count, queued):
                 queue[count] = queued
                 count += 1
@@ -124,4 +124,4 @@ def _is_queued(arena: Arena, count: int, queued: int) -> bool:
 
 @inlined
 def _is_in_entry(arena: Arena, state: StateId) -> bool:
-    return state != DEAD and bool(states.place(arena, state) & at.IN_ENTRY)
+    return state != DEAD and bool(states.flags_of(arena, state) & at.IN_ENTRY)

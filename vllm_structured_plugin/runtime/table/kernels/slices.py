@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from vllm_structured_plugin.runtime.table.ids import DEAD, StateId
 from vllm_structured_plugin.runtime.table.kernels import states
 from vllm_structured_plugin.runtime.table.kernels.data.arena import Arena
-from vllm_structured_plugin.runtime.table.kernels.data.scratch import MOST_PAIRS
+from vllm_structured_plugin.runtime.table.kernels.data.scratch import MAX_PAIRS
 from vllm_structured_plugin.runtime.table.kernels.data.tokens import (
     FIRST_SLICE,
     LONGEST,
@@ -92,7 +92,7 @@ def _prove(arena: Arena, tokens: Tokens, slice_index: int, start: StateId) -> Pr
                 target = states.step_by(arena, state, class_map, byte)
                 has_dead |= target == DEAD
                 has_live |= target != DEAD
-                if (has_dead and (has_live or has_merged or depth == 0)) or count == MOST_PAIRS:
+                if (has_dead and (has_live or has_merged or depth == 0)) or count == MAX_PAIRS:
                     return Proof(NO_PROMISE, 0, 0)
                 pair = _pair(target, slice_target)
                 # As for most neighbours, which saves the search.

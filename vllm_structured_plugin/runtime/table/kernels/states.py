@@ -34,8 +34,8 @@ def status(arena: Arena, state: StateId) -> int:
 
 
 @inlined
-def place(arena: Arena, state: StateId) -> int:
-    return int(arena.pool[state + at.PLACE])
+def flags_of(arena: Arena, state: StateId) -> int:
+    return int(arena.pool[state + at.FLAGS])
 
 
 @inlined
@@ -45,9 +45,9 @@ def distance(arena: Arena, state: StateId) -> int:
 
 
 @inlined
-def end_tokens(arena: Arena, state: StateId) -> SetId:
+def stop_tokens_of(arena: Arena, state: StateId) -> SetId:
     """The set whose registers are the tokens that end this state's output."""
-    return SetId(arena.wide[set_of(arena, state) + at.END_TOKENS])
+    return SetId(arena.wide[set_of(arena, state) + at.STOP_TOKENS])
 
 
 @inlined
@@ -69,7 +69,7 @@ def state_of(arena: Arena, set_id: SetId) -> StateId:
         for field in range(at.STATE_SIZE):
             record[field] = 0
         record[at.SET] = set_id
-        record[at.PLACE] = arena.wide[set_id + at.WITHIN]
+        record[at.FLAGS] = arena.wide[set_id + at.WITHIN]
         for index in range(threads.size(arena, set_id)):
             address = threads.member(arena, set_id, index).address
             if address == at.AT_BOTTOM:
@@ -77,25 +77,25 @@ def state_of(arena: Arena, set_id: SetId) -> StateId:
             elif address == at.AT_FINISH:
                 record[at.STATUS] = at.FINISHED
             elif arena.pool[address + op.OP] == op.BEGIN_ENTRY:
-                record[at.PLACE] |= at.AT_ENTRY_START
+                record[at.FLAGS] |= at.AT_ENTRY_START
             elif arena.pool[address + op.OP] == op.END_ENTRY:
-                record[at.PLACE] |= at.AT_ENTRY_END
+                record[at.FLAGS] |= at.AT_ENTRY_END
         arena.wide[set_id + at.STATE] = state
         burn(arena.scratch, _FUEL_PER_STATE)
     return StateId(arena.wide[set_id + at.STATE])
 
 
 @kernel
-def start(arena: Arena, entry: Address, ends: SetId) -> StateId:
-    bottom = _marker_set(arena, at.AT_BOTTOM, ends)
+def start(arena: Arena, entry: Address, stop_tokens: SetId) -> StateId:
+    bottom = _marker_set(arena, at.AT_BOTTOM, stop_tokens)
     closure.begin(arena.scratch)
     closure.visit(arena.scratch, entry, bottom, 0)
     return state_of(arena, closure.finish(arena))
 
 
 @inlined
-def _marker_set(arena: Arena, marker: Address, ends: SetId) -> SetId:
-    threads.write(arena.scratch.new_set, 0, Thread(marker, ends, 0))
+def _marker_set(arena: Arena, marker: Address, stop_tokens: SetId) -> SetId:
+    threads.write(arena.scratch.new_set, 0, Thread(marker, stop_tokens, 0))
     return threads.intern(arena, arena.scratch.new_set, 1)
 
 
@@ -224,13 +224,13 @@ def advance(arena: Arena, tokens: Tokens, state: StateId, token: int) -> StateId
 def advance_avoiding(
     arena: Arena, tokens: Tokens, state: StateId, token: int, avoided: int
 ) -> StateId:
-    """DEAD also if a state on the way has one of these bits of PLACE."""
-    if not 0 <= token < token_count(tokens) or place(arena, state) & avoided:
+    """DEAD also if a state on the way has one of these bits of FLAGS."""
+    if not 0 <= token < token_count(tokens) or flags_of(arena, state) & avoided:
         return DEAD
-    ends = end_tokens(arena, state)
-    is_end = _is_end_token(arena, ends, token)
+    stop_tokens = stop_tokens_of(arena, state)
+    is_end = _is_stop_token(arena, stop_tokens, token)
     if is_end and status(arena, state) != at.INCOMPLETE:
-        return _finished(arena, ends)
+        return _finished(arena, stop_tokens)
 
     spelling = spelling_of(tokens, token)
     if len(spelling) == 0:
@@ -240,26 +240,26 @@ def advance_avoiding(
             state = step(arena, state, at.AS_END_MARKUP)
         else:
             state = step(arena, state, int(symbol))
-        if state == DEAD or place(arena, state) & avoided:
+        if state == DEAD or flags_of(arena, state) & avoided:
             return DEAD
-    # Within the value an ordinary end token is just text. A special one may only be the last of
+    # Within the value an ordinary stop token is just text. A special one may only be the last of
     # a tag's markup, as some chat formats have it.
     is_special = spelling[0] == at.AS_MARKUP
     if not (is_end and is_special):
         return state
     if status(arena, state) == at.COMPLETE:
-        return _finished(arena, ends)
+        return _finished(arena, stop_tokens)
     return DEAD
 
 
 @inlined
-def _is_end_token(arena: Arena, ends: SetId, token: int) -> bool:
-    for index in range(threads.size(arena, ends)):
-        if threads.member(arena, ends, index).register == token:
+def _is_stop_token(arena: Arena, stop_tokens: SetId, token: int) -> bool:
+    for index in range(threads.size(arena, stop_tokens)):
+        if threads.member(arena, stop_tokens, index).register == token:
             return True
     return False
 
 
 @kernel
-def _finished(arena: Arena, ends: SetId) -> StateId:
-    return state_of(arena, _marker_set(arena, at.AT_FINISH, ends))
+def _finished(arena: Arena, stop_tokens: SetId) -> StateId:
+    return state_of(arena, _marker_set(arena, at.AT_FINISH, stop_tokens))

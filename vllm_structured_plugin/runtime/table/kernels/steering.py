@@ -17,7 +17,7 @@ from vllm_structured_plugin.runtime.table.kernels import classes, masks, states,
 from vllm_structured_plugin.runtime.table.kernels.completions import tokens_needed
 from vllm_structured_plugin.runtime.table.kernels.data import arena as at
 from vllm_structured_plugin.runtime.table.kernels.data.arena import Arena, allocate
-from vllm_structured_plugin.runtime.table.kernels.data.scratch import MOST_PLAIN_STATES
+from vllm_structured_plugin.runtime.table.kernels.data.scratch import MAX_PLAIN_STATES
 from vllm_structured_plugin.runtime.table.kernels.data.tokens import (
     EMPTY_ROW,
     LONGEST,
@@ -29,7 +29,7 @@ from vllm_structured_plugin.runtime.table.kernels.data.tokens import (
 from vllm_structured_plugin.runtime.table.kernels.support.jit import inlined, kernel
 from vllm_structured_plugin.runtime.table.kernels.threads import FAR
 
-_LONGEST_CHARACTER = len(r"\u0000")  # in bytes, as a completion spells it
+_MAX_CHARACTER_LENGTH = len(r"\u0000")  # in bytes, as a completion spells it
 # An output with no budget has UNLIMITED tokens left, less the position of a draft.
 _NO_BUDGET = op.UNLIMITED // 2
 _FIRST_PRINTABLE = 0x20
@@ -47,7 +47,7 @@ def has_budget(tokens_left: int) -> bool:
 def _longest_completion(arena: Arena, tokens: Tokens, state: StateId) -> int:
     """A bound on the distance after any one token. It uses the promises, so it is quick."""
     pool = arena.pool
-    if pool[state + at.LONGEST_COMPLETION] == 0:
+    if pool[state + at.MAX_COMPLETION_LENGTH] == 0:
         allowed = trie_walk.find_allowed(arena, tokens, state)
         longest = allowed.slice_completion
         for index in range(allowed.node_count):
@@ -59,19 +59,19 @@ def _longest_completion(arena: Arena, tokens: Tokens, state: StateId) -> int:
             if threads.is_at_shortcut(arena, thread):
                 # A promised token may stop within a character, and make the whole margin due.
                 characters = 1 + op.shortcut_margin(pool, thread.address)
-                setback = characters * _LONGEST_CHARACTER
+                setback = characters * _MAX_CHARACTER_LENGTH
                 longest = max(longest, threads.distance(arena, thread) + setback)
-        pool[state + at.LONGEST_COMPLETION] = 1 + longest
-    return int(pool[state + at.LONGEST_COMPLETION]) - 1
+        pool[state + at.MAX_COMPLETION_LENGTH] = 1 + longest
+    return int(pool[state + at.MAX_COMPLETION_LENGTH]) - 1
 
 
 @kernel
 def _most_tokens_needed(arena: Arena, tokens: Tokens, state: StateId) -> int:
     """The highest need after any one token. It tries every token, so it is slow."""
-    if arena.pool[state + at.MOST_TOKENS_NEEDED] == 0:
+    if arena.pool[state + at.MAX_TOKENS_NEEDED] == 0:
         most = _most_needed_in_walk(arena, tokens, trie_walk.walk_all(arena, tokens, state))
-        arena.pool[state + at.MOST_TOKENS_NEEDED] = 1 + most
-    return int(arena.pool[state + at.MOST_TOKENS_NEEDED]) - 1
+        arena.pool[state + at.MAX_TOKENS_NEEDED] = 1 + most
+    return int(arena.pool[state + at.MAX_TOKENS_NEEDED]) - 1
 
 
 @kernel
@@ -122,7 +122,7 @@ def _most_needed_after_plain_text(arena: Arena, tokens: Tokens, start: StateId) 
                 target = states.step_by(arena, state, class_map, byte)
                 byte = classes.next_class(arena, class_map, byte)
                 if target != DEAD and not _is_among(reached, count, target):
-                    if count == MOST_PLAIN_STATES:
+                    if count == MAX_PLAIN_STATES:
                         return FAR
                     reached[count] = target
                     count += 1
@@ -146,7 +146,7 @@ def is_steered(arena: Arena, tokens: Tokens, state: StateId, tokens_left: int) -
         return False
     representative = trie_walk.representative(arena, tokens, state)
     left_after_a_token = tokens_left - 1
-    # At worst, a completion takes a token for each of its bytes, and then the end token.
+    # At worst, a completion takes a token for each of its bytes, and then the stop token.
     if left_after_a_token >= _longest_completion(arena, tokens, representative) + 1:
         return False
     if left_after_a_token >= _need_bound(arena, tokens, representative):
@@ -185,9 +185,9 @@ def _compute_steered_mask(arena: Arena, tokens: Tokens, state: StateId, tokens_l
         is_token = tokens.trie[node, TOKEN] != NO_TOKEN
         if is_token and tokens_needed(arena, tokens, target) < tokens_left:
             masks.allow_node(arena, tokens, base, node)
-    ends = states.end_tokens(arena, state)
-    for index in range(threads.size(arena, ends)):
-        end = threads.member(arena, ends, index).register
+    stop_tokens = states.stop_tokens_of(arena, state)
+    for index in range(threads.size(arena, stop_tokens)):
+        end = threads.member(arena, stop_tokens, index).register
         target = states.advance(arena, tokens, state, end)
         fits = target != DEAD and tokens_needed(arena, tokens, target) < tokens_left
         masks.set_allowed(arena, base, end, fits)

@@ -160,18 +160,18 @@ def append(arena: Arena, words: NDArray[np.int64], count: int) -> SetId:
         sets[set_id + at.THREADS + index] = words[index]
     nearest = FAR
     within = 0
-    end_tokens = set_id  # if its threads have no callers, it is the set of end tokens itself
+    stop_tokens = set_id  # if its threads have no callers, it is the set of stop tokens itself
     for index in range(count):
         thread = read(words, index)
         assert thread.callers < set_id, "a thread returns to a set that is not in the table"
         nearest = min(nearest, distance(arena, thread))
         within |= _within(arena, thread)
-        if index == 0 and thread.callers != NO_SET:  # all its threads have the same end tokens
-            end_tokens = SetId(sets[thread.callers + at.END_TOKENS])
+        if index == 0 and thread.callers != NO_SET:  # all its threads have the same stop tokens
+            stop_tokens = SetId(sets[thread.callers + at.STOP_TOKENS])
     sets[set_id + at.SIZE] = count
     sets[set_id + at.STATE] = NO_STATE
     sets[set_id + at.DISTANCE] = nearest
     sets[set_id + at.REACHED_IN] = 0
-    sets[set_id + at.END_TOKENS] = end_tokens
+    sets[set_id + at.STOP_TOKENS] = stop_tokens
     sets[set_id + at.WITHIN] = within
     return set_id

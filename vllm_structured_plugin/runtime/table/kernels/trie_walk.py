@@ -45,7 +45,7 @@ class _Shortcut(NamedTuple):
 
 @kernel
 def find_allowed(arena: Arena, tokens: Tokens, state: StateId) -> Allowed:
-    """End tokens are taken for the text that they spell, so the caller must see to them."""
+    """Stop tokens are taken for the text that they spell, so the caller must see to them."""
     promise, characters = _best_shortcut(arena, tokens, state)
     if promise == NO_PROMISE:
         proof = slices.largest_allowed(arena, tokens, state)

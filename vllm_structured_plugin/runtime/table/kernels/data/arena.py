@@ -23,9 +23,9 @@ from vllm_structured_plugin.runtime.table.kernels.support.jit import inlined
 
 # The pool begins with markers: instructions of all zeros, at which a thread waits for ever.
 MARKER = 0  # their opcode, which no program uses
-AT_END_TOKEN = Address(WIDTH)  # the thread's register is a token that ends the output
+AT_STOP_TOKEN = Address(WIDTH)  # the thread's register is a token that ends the output
 AT_BOTTOM = Address(2 * WIDTH)  # the thread has returned from the program
-AT_FINISH = Address(3 * WIDTH)  # the thread has read an end token
+AT_FINISH = Address(3 * WIDTH)  # the thread has read a stop token
 RESERVED = 16 * WIDTH  # where the markers end
 
 # A set of threads, in `wide`. `threads.intern` writes it, and stores equal sets only once. A set is
@@ -34,7 +34,7 @@ RESERVED = 16 * WIDTH  # where the markers end
 SIZE = 0  # in threads
 STATE = 1  # `states.state_of`: the set's state. Sets of callers usually have none.
 DISTANCE = 2  # the fewest bytes that complete the output
-END_TOKENS = 3  # the set of AT_END_TOKEN threads, which lies below AT_BOTTOM in every stack
+STOP_TOKENS = 3  # the set of AT_STOP_TOKEN threads, which lies below AT_BOTTOM in every stack
 REACHED_IN = 4  # the latest call of `calls.reachable_sets` that came to it; rewritten by each
 WITHIN = 5  # IN_SCOPE, IN_LOOSE_SCOPE and IN_ENTRY, if any thread or any of its callers is
 THREADS = 6  # and onwards
@@ -51,25 +51,25 @@ EXPANDED = 2  # `states.expanded`: its threads once they have gone on to what th
 STATUS = 3  # `states.state_of`
 MASK = 4  # `masks.mask_of`
 CROSSINGS = 5  # `masks.mask_of`: its list of crossing tokens (see `crossings.py`), if it has any
-PLACE = 6  # `states.state_of`: its set's WITHIN, and AT_ENTRY_START and AT_ENTRY_END
+FLAGS = 6  # `states.state_of`: its set's WITHIN, and AT_ENTRY_START and AT_ENTRY_END
 # Where 0 is a possible value, 1 is added to it. `room.py` writes these two,
 ROOM = 7  # 1 + the bytes that its JSON string is sure to have room for
 CROSSING_ROOM = 8  # 1 + the least such room after a crossing token
 # and `completions.py` and `steering.py` the rest.
 NEXT_BYTE = 9  # 1 + the next byte of the shortest completion
-TOKENS_NEEDED = 10  # by the shortest completion, with its end token
-LONGEST_COMPLETION = 11  # 1 + a bound on the DISTANCE after any one token
+TOKENS_NEEDED = 10  # by the shortest completion, with its stop token
+MAX_COMPLETION_LENGTH = 11  # 1 + a bound on the DISTANCE after any one token
 NEED_BOUND = 12  # 1 + a bound on the TOKENS_NEEDED after any one token
-MOST_TOKENS_NEEDED = 13  # 1 + the highest TOKENS_NEEDED after any one token
+MAX_TOKENS_NEEDED = 13  # 1 + the highest TOKENS_NEEDED after any one token
 STEERED_MASKS = 14  # the newest link in its list of steered masks; rewritten for each new link
 STATE_SIZE = 15
 
 # The values of STATUS.
 INCOMPLETE = 0
-COMPLETE = 1  # an end token may come
-FINISHED = 2  # an end token has come
+COMPLETE = 1  # a stop token may come
+FINISHED = 2  # a stop token has come
 
-# The bits of WITHIN and PLACE. `instructions.py` says what scopes and entries are.
+# The bits of WITHIN and FLAGS. `instructions.py` says what scopes and entries are.
 IN_SCOPE = 1
 IN_ENTRY = 2
 AT_ENTRY_START = 4
@@ -95,7 +95,7 @@ RECORD = 2
 
 # The table is full when the pool is, or half of the slots are.
 _BYTES_PER_SLOT = 64  # so the slots take at most a sixteenth of the memory
-_MOST_POOL_WORDS = 2**31 - 1  # ids are stored in 32 bits
+_MAX_POOL_WORDS = 2**31 - 1  # ids are stored in 32 bits
 
 
 class Arena(NamedTuple):
@@ -125,7 +125,7 @@ class TooComplexError(Exception):
 def create(size_bytes: int) -> Memory:
     slot_count = _power_of_two_within(size_bytes // _BYTES_PER_SLOT)
     wide_words = (size_bytes - 4 * slot_count) // 8
-    if 2 * wide_words > _MOST_POOL_WORDS:
+    if 2 * wide_words > _MAX_POOL_WORDS:
         raise ValueError(f"A mask table of {size_bytes:,} bytes is too large for 32-bit ids.")
     # Unlike `zeros`, `full` touches the pages, so no step waits for the system to map them.
     wide = np.full(wide_words, 0, np.int64)

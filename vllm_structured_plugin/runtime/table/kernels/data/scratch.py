@@ -8,19 +8,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 # A constraint can exceed these five. Each is only a round number, which can be raised.
-MOST_THREADS = 2**16  # in one epsilon closure; past it, TooComplexError
-MOST_COMPLETION_BYTES = 2**17  # that steering plans ahead; past it, TooComplexError
-MOST_PAIRS = 1024  # in the proof of a slice; past it, the slice's tokens are tried one by one
-MOST_PLAIN_STATES = 2048  # in steering's bound for a string; past it, every token is tried
-MOST_COVER_PAIRS = 32  # in the proof that one thread covers another; past it, both are kept
+MAX_THREADS = 2**16  # in one epsilon closure; past it, TooComplexError
+MAX_COMPLETION_BYTES = 2**17  # that steering plans ahead; past it, TooComplexError
+MAX_PAIRS = 1024  # in the proof of a slice; past it, the slice's tokens are tried one by one
+MAX_PLAIN_STATES = 2048  # in steering's bound for a string; past it, every token is tried
+MAX_COVER_PAIRS = 32  # in the proof that one thread covers another; past it, both are kept
 
 # `indexing.py` refuses a vocabulary that exceeds these two.
-MOST_TRIE_NODES = 2**22  # in the walks for one mask. SmolLM2's 49,152 tokens need 200,761.
-MOST_WORDS = 2**16  # in a row: 2,097,152 tokens
+MAX_TRIE_NODES = 2**22  # in the walks for one mask. SmolLM2's 49,152 tokens need 200,761.
+MAX_WORDS = 2**16  # in a row: 2,097,152 tokens
 
 THREAD_WORDS = 2  # see `threads.py`
 _USUAL_LENGTH = 2**18  # of an array; most of the longer ones is never used
-VISITED_SLOTS = 2 * MOST_THREADS  # a power of two, and never more than half full
+VISITED_SLOTS = 2 * MAX_THREADS  # a power of two, and never more than half full
 
 
 class Scratch(Protocol):
@@ -84,22 +84,22 @@ SCRATCH = np.dtype(
         ("requests_filled", np.int64),
         ("closure_number", np.int64),
         ("visited_count", np.int64),
-        ("visited", np.int64, THREAD_WORDS * MOST_THREADS),
+        ("visited", np.int64, THREAD_WORDS * MAX_THREADS),
         ("visited_slots", np.int64, VISITED_SLOTS),
-        ("waiting", np.int64, THREAD_WORDS * MOST_THREADS),
-        ("pending_calls", np.int64, THREAD_WORDS * MOST_THREADS),
-        ("new_set", np.int64, THREAD_WORDS * MOST_THREADS),
+        ("waiting", np.int64, THREAD_WORDS * MAX_THREADS),
+        ("pending_calls", np.int64, THREAD_WORDS * MAX_THREADS),
+        ("new_set", np.int64, THREAD_WORDS * MAX_THREADS),
         ("rival_slots", np.int32, VISITED_SLOTS),
-        ("previous_rival", np.int32, MOST_THREADS),
-        ("covering_sets", np.int32, MOST_COVER_PAIRS),
-        ("covered_sets", np.int32, MOST_COVER_PAIRS),
-        ("slice_pairs", np.int64, MOST_PAIRS),
-        ("walk_nodes", np.int32, MOST_TRIE_NODES),
-        ("walk_states", np.int32, MOST_TRIE_NODES),
-        ("flipped", np.int32, MOST_WORDS),
-        ("flipped_words", np.int64, MOST_WORDS // 32),
-        ("completion", np.int32, MOST_COMPLETION_BYTES),
-        ("plain_states", np.int32, MOST_PLAIN_STATES),
+        ("previous_rival", np.int32, MAX_THREADS),
+        ("covering_sets", np.int32, MAX_COVER_PAIRS),
+        ("covered_sets", np.int32, MAX_COVER_PAIRS),
+        ("slice_pairs", np.int64, MAX_PAIRS),
+        ("walk_nodes", np.int32, MAX_TRIE_NODES),
+        ("walk_states", np.int32, MAX_TRIE_NODES),
+        ("flipped", np.int32, MAX_WORDS),
+        ("flipped_words", np.int64, MAX_WORDS // 32),
+        ("completion", np.int32, MAX_COMPLETION_BYTES),
+        ("plain_states", np.int32, MAX_PLAIN_STATES),
     ],
     align=True,
 )

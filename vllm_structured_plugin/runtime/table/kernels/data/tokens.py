@@ -46,7 +46,7 @@ TWINS_ROW = 2  # the tokens that have a TWIN. Unlike `spans`, it stays in the CP
 # Two states of every slice's automaton.
 SLICE_REJECTED = 0
 SLICE_START = 1
-LONGEST_IN_SLICE = 20  # bytes, and so the depth of a proof. 90 of SmolLM2's tokens are longer.
+MAX_SLICE_LENGTH = 20  # bytes, and so the depth of a proof. 90 of SmolLM2's tokens are longer.
 
 
 class Tokens(NamedTuple):

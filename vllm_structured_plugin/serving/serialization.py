@@ -14,7 +14,7 @@ from vllm_structured_plugin.program.program import Program
 from vllm_structured_plugin.serving.compiled import Compiled
 
 
-class Parcel(NamedTuple):
+class SerializedGrammar(NamedTuple):
     constraint_key: bytes  # of what was compiled
     identity: bytes  # of the contents, so that an engine that has them need not unpack
     is_program: bool
@@ -23,14 +23,14 @@ class Parcel(NamedTuple):
     drops_repeats: bool  # as in the constraint's style, which only the front end can know
 
 
-def pack(constraint: Constraint, compiled: Compiled) -> Parcel:
+def pack(constraint: Constraint, compiled: Compiled) -> SerializedGrammar:
     target = compiled.target
     if isinstance(target, Program):
         contents = wire.pack(target)
     else:
         contents = f"{target.library} {target.syntax} {target.text}".encode(errors="surrogatepass")
     is_program = isinstance(target, Program)
-    return Parcel(
+    return SerializedGrammar(
         constraint.key,
         compiled.identity,
         is_program,
@@ -40,8 +40,8 @@ def pack(constraint: Constraint, compiled: Compiled) -> Parcel:
     )
 
 
-def unpack(parcel: Parcel) -> Compiled:
-    if parcel.is_program:
-        return Compiled(wire.unpack(parcel.contents), tokens_needed=parcel.tokens_needed)
-    library, syntax, text = parcel.contents.decode(errors="surrogatepass").split(" ", 2)
+def unpack(serialized: SerializedGrammar) -> Compiled:
+    if serialized.is_program:
+        return Compiled(wire.unpack(serialized.contents), tokens_needed=serialized.tokens_needed)
+    library, syntax, text = serialized.contents.decode(errors="surrogatepass").split(" ", 2)
     return Compiled(Source(cast(LibraryName, library), syntax, text))
