@@ -14,14 +14,13 @@ from vllm_structured_plugin.compiler.grammar import (
     rule_analysis,
 )
 from vllm_structured_plugin.compiler.grammar.rules import (
-    Characters,
     Embedded,
     Expression,
     Items,
     Reference,
-    Repeat,
     Rules,
 )
+from vllm_structured_plugin.compiler.regex.expressions import Characters, Repeat
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.assembler import Assembler
 from vllm_structured_plugin.program.instructions import Address

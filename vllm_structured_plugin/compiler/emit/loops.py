@@ -9,13 +9,7 @@ from functools import partial
 
 from vllm_structured_plugin.compiler.emit import regular
 from vllm_structured_plugin.compiler.regex import charset
-from vllm_structured_plugin.compiler.regex.expressions import (
-    Character,
-    Choice,
-    Expression,
-    Repeat,
-    Sequence,
-)
+from vllm_structured_plugin.compiler.regex.expressions import Characters, Expression, Group, Repeat
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.assembler import Assembler
 from vllm_structured_plugin.program.instructions import Address
@@ -42,16 +36,17 @@ def _write(
     """`before_plain` says whether a plain character may come right after the expression."""
     write = partial(_write, asm, in_json=in_json)
     match expression:
-        case Character(chars):
+        case Characters(chars):
             return regular.characters(asm, [(chars, then)], op.VALUE, in_json=in_json)
-        case Choice(options):
-            return asm.fork(write(option, then, before_plain=before_plain) for option in options)
-        case Sequence(parts):
+        case Group((parts,)):
             for part in reversed(parts):
                 then = write(part, then, before_plain=before_plain)
                 before_plain = _may_start_plain(part, before_plain)
             return then
-        case Repeat(Character(chars), least, most) if most != 1:
+        case Group(options):
+            sequences = (Group((parts,)) for parts in options)
+            return asm.fork(write(one, then, before_plain=before_plain) for one in sequences)
+        case Repeat(Characters(chars), least, most) if most != 1:
             run = regular.for_run(chars, least, most, in_json=in_json, before_plain=before_plain)
             return asm.call(asm.link(run), then)
     before_plain = _may_start_plain(expression.body, before_plain) or before_plain
@@ -62,14 +57,16 @@ def _write(
 def _may_start_plain(expression: Expression, before_plain: bool) -> bool:
     """Whether a plain character may come first, in the expression or after an empty match."""
     match expression:
-        case Character(chars):
+        case Characters(chars):
             return bool(charset.intersect(chars, regular.PLAIN))
-        case Choice(options):
-            return any(_may_start_plain(option, before_plain) for option in options)
-        case Sequence(parts):
-            for part in reversed(parts):
-                before_plain = _may_start_plain(part, before_plain)
-            return before_plain
+        case Group(options):
+            for parts in options:
+                is_plain = before_plain
+                for part in reversed(parts):
+                    is_plain = _may_start_plain(part, is_plain)
+                if is_plain:
+                    return True
+            return False
     if expression.least == 0 and before_plain:
         return True
     return _may_start_plain(expression.body, before_plain)

@@ -6,16 +6,10 @@ from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
 
 from vllm_structured_plugin.compiler.emit import free_text
-from vllm_structured_plugin.compiler.grammar.rules import (
-    Characters,
-    Expression,
-    Group,
-    Items,
-    Reference,
-    add_rule,
-)
+from vllm_structured_plugin.compiler.grammar.rules import Expression, Items, Reference, add_rule
 from vllm_structured_plugin.compiler.regex import automata, charset, regex, wide_escapes
 from vllm_structured_plugin.compiler.regex.dialect import Dialect
+from vllm_structured_plugin.compiler.regex.expressions import Characters, Group
 
 Value: TypeAlias = "str | bool | Reference | tuple[Value, ...]"
 

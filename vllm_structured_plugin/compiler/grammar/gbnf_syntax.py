@@ -10,16 +10,10 @@ from typing import TypeAlias
 from vllm_structured_plugin.common.errors import RefusalError, refusal
 from vllm_structured_plugin.compiler.grammar import gbnf_macros
 from vllm_structured_plugin.compiler.grammar.gbnf_macros import Macro, Value
-from vllm_structured_plugin.compiler.grammar.rules import (
-    Characters,
-    Expression,
-    Group,
-    Reference,
-    Repeat,
-    Rules,
-)
+from vllm_structured_plugin.compiler.grammar.rules import Expression, Reference, Rules
 from vllm_structured_plugin.compiler.regex import charset, wide_escapes
 from vllm_structured_plugin.compiler.regex.charset import CharSet
+from vllm_structured_plugin.compiler.regex.expressions import Characters, Group, Repeat
 
 _Lexeme: TypeAlias = re.Match[str]  # of _LEXEME, whose groups are the kinds
 
@@ -114,7 +108,7 @@ class _Parser:
             raise refusal("invalid", 'has no rule named "root", where GBNF starts.')
         return rules
 
-    def _group(self, depth: int) -> Group:
+    def _group(self, depth: int) -> Expression:
         """Reads up to a closing bracket, the next rule, or the end."""
         options = []
         items: list[Expression] = []
@@ -207,7 +201,7 @@ class _Parser:
         return True
 
 
-def _repeated(body: Expression, lexeme: _Lexeme) -> Repeat:
+def _repeated(body: Expression, lexeme: _Lexeme) -> Expression:
     match lexeme["repeat"]:
         case "*":
             return Repeat(body, least=0, most=None)

@@ -19,12 +19,11 @@ from vllm_structured_plugin.compiler.grammar.lark_lexer import Kind
 from vllm_structured_plugin.compiler.grammar.rules import (
     Embedded,
     Expression,
-    Group,
     Items,
     Reference,
-    Repeat,
     Rules,
 )
+from vllm_structured_plugin.compiler.regex.expressions import Group, Repeat
 from vllm_structured_plugin.program.instructions import Address
 
 _SKIPPED = (Kind.BLANK, Kind.COMMENT, Kind.ALIAS)
@@ -137,7 +136,7 @@ class _Parser:
             if self._rules.get(_PREFIX + (found["alias"] or name)) != body:  # it may come twice
                 self._define(found["alias"] or name, body, directive)
 
-    def _group(self, depth: int) -> Group:
+    def _group(self, depth: int) -> Expression:
         """Reads up to a closing bracket, the next statement, or the end."""
         options = []
         items: list[Expression] = []

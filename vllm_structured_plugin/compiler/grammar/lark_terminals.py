@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 
 from vllm_structured_plugin.common.errors import refusal
-from vllm_structured_plugin.compiler.grammar.rules import Characters, Expression, Group, Repeat
+from vllm_structured_plugin.compiler.grammar.rules import Expression
 from vllm_structured_plugin.compiler.regex import charset, expressions, syntax, wide_escapes
 from vllm_structured_plugin.compiler.regex.dialect import Dialect
+from vllm_structured_plugin.compiler.regex.expressions import Characters
 
 _EXPONENT = "[eE][+-]?[0-9]+"
 _DECIMAL = r"(?:[0-9]+\.[0-9]*|\.[0-9]+)"
@@ -82,15 +83,4 @@ def of_regex(pattern: str, flags: str = "") -> Expression:
     expression = expressions.of_regex(regex, Dialect.PYTHON, whole=True, but=())
     if expression is None:
         raise refusal("invalid", "a regex must match some text, and have no look-around and no \\b")
-    return _in_tree(expression)
-
-
-def _in_tree(expression: expressions.Expression) -> Expression:
-    match expression:
-        case expressions.Character(chars):
-            return Characters(chars)
-        case expressions.Sequence(parts):
-            return Group((tuple(map(_in_tree, parts)),))
-        case expressions.Choice(options):
-            return Group(tuple((_in_tree(option),) for option in options))
-    return Repeat(_in_tree(expression.body), expression.least, expression.most)
+    return expression

@@ -27,17 +27,15 @@ from typing import NamedTuple
 from vllm_structured_plugin.common.meter import spend
 from vllm_structured_plugin.compiler.grammar import rule_analysis
 from vllm_structured_plugin.compiler.grammar.rules import (
-    Characters,
     Embedded,
     Expression,
-    Group,
     Items,
     Reference,
-    Repeat,
     Rules,
     add_rule,
     references,
 )
+from vllm_structured_plugin.compiler.regex.expressions import Characters, Group, Repeat
 
 
 @dataclass

@@ -17,14 +17,13 @@ from collections.abc import Mapping
 
 from vllm_structured_plugin.compiler.grammar.rules import (
     Expression,
-    Group,
     Items,
     Reference,
-    Repeat,
     Rules,
     add_rule,
     references,
 )
+from vllm_structured_plugin.compiler.regex.expressions import Group, Repeat
 
 
 def as_loops(given: Rules) -> Rules:
@@ -62,7 +61,9 @@ def _options(body: Expression, rules: Rules, uses: Mapping[str, int]) -> tuple[I
     return tuple(found)
 
 
-def _looped(itself: Reference, options: tuple[Items, ...], rules: dict[str, Expression]) -> Group:
+def _looped(
+    itself: Reference, options: tuple[Items, ...], rules: dict[str, Expression]
+) -> Expression:
     """Adds to the rules."""
     if not any(items[:1] == (itself,) for items in options):
         return Group(options)

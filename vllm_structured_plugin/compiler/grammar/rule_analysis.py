@@ -4,21 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
-from typing import TypeAlias
 
 from vllm_structured_plugin.common.errors import refusal
 from vllm_structured_plugin.common.meter import spend
 from vllm_structured_plugin.compiler.grammar.rules import (
-    Characters,
-    Embedded,
     Expression,
-    Group,
     Reference,
-    Repeat,
     Rules,
+    Terminal,
 )
-
-_Terminal: TypeAlias = bytes | Characters | Embedded
+from vllm_structured_plugin.compiler.regex.expressions import Characters, Group, Repeat
 
 
 @dataclass(slots=True)
@@ -50,12 +45,12 @@ def nullable(rules: Rules) -> set[str]:
     return _rules_that_end(rules, lambda terminal: terminal == b"")
 
 
-def _is_readable(terminal: _Terminal) -> bool:
+def _is_readable(terminal: Terminal) -> bool:
     """Any but an empty set of characters."""
     return not isinstance(terminal, Characters) or bool(terminal.chars)
 
 
-def _rules_that_end(rules: Rules, may_use: Callable[[_Terminal], bool]) -> set[str]:
+def _rules_that_end(rules: Rules, may_use: Callable[[Terminal], bool]) -> set[str]:
     """The names of those that can end with only the terminals that they may use. In linear time."""
     goals = {name: _Goal(missing=1) for name in rules}
     ready: list[_Goal] = []  # a goal is here once for each part of it that is found to end

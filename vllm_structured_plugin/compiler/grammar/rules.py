@@ -7,13 +7,8 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from vllm_structured_plugin.common.meter import spend
-from vllm_structured_plugin.compiler.regex.charset import CharSet
+from vllm_structured_plugin.compiler.regex.expressions import Characters, Group, Repeat
 from vllm_structured_plugin.program.instructions import Address
-
-
-@dataclass(frozen=True)
-class Characters:
-    chars: CharSet
 
 
 @dataclass(frozen=True)
@@ -28,26 +23,13 @@ class Embedded:
     rule: Address
 
 
-@dataclass(frozen=True)
-class Repeat:
-    body: Expression
-    least: int
-    most: int | None
-
-
-@dataclass(frozen=True)
-class Group:
-    """Any one of the options, each of which is a sequence."""
-
-    options: tuple[Items, ...]
-
-
 # Bytes are a literal.
-Expression: TypeAlias = bytes | Characters | Embedded | Reference | Repeat | Group
+Terminal: TypeAlias = bytes | Characters | Embedded
+Expression: TypeAlias = Terminal | Reference | Repeat["Expression"] | Group["Expression"]
 Items: TypeAlias = tuple[Expression, ...]  # one after the other
 Rules: TypeAlias = Mapping[str, Expression]
 
-NOTHING = Group(())  # matches no text, not even the empty one
+NOTHING: Expression = Group(())  # matches no text, not even the empty one
 
 
 def add_rule(rules: dict[str, Expression], body: Expression = NOTHING) -> Reference:

@@ -11,39 +11,40 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Generic, TypeAlias, TypeVar
 
 from vllm_structured_plugin.common.meter import spend
 from vllm_structured_plugin.compiler.regex import charset, nfa, tree
 from vllm_structured_plugin.compiler.regex.charset import CharSet
 from vllm_structured_plugin.compiler.regex.dialect import Dialect, single_character
 
+_Child = TypeVar("_Child", covariant=True)  # a grammar's trees have more kinds of leaf
+
 
 @dataclass(frozen=True)
-class Character:
+class Characters:
+    """This matches one character of the set."""
+
     chars: CharSet
 
 
 @dataclass(frozen=True)
-class Sequence:
-    parts: tuple[Expression, ...]
+class Group(Generic[_Child]):
+    """This matches any one of the options, each of which is a sequence."""
+
+    options: tuple[tuple[_Child, ...], ...]
 
 
 @dataclass(frozen=True)
-class Choice:
-    options: tuple[Expression, ...]
-
-
-@dataclass(frozen=True)
-class Repeat:
-    body: Expression
+class Repeat(Generic[_Child]):
+    body: _Child
     least: int
     most: int | None
 
 
-Expression: TypeAlias = Character | Sequence | Choice | Repeat
+Expression: TypeAlias = Characters | Group["Expression"] | Repeat["Expression"]
 
-_EMPTY = Sequence(())
+_EMPTY: Expression = Group(((),))
 
 
 class _NotPlainError(Exception):
@@ -75,23 +76,19 @@ def of_regex(
 
 def shortest(expression: Expression) -> int:
     match expression:
-        case Character():
+        case Characters():
             return 1
-        case Sequence(parts):
-            return sum(map(shortest, parts))
-        case Choice(options):
-            return min(map(shortest, options))
+        case Group(options):
+            return min(sum(map(shortest, parts)) for parts in options)
     return expression.least * shortest(expression.body)
 
 
 def longest(expression: Expression) -> float:
     match expression:
-        case Character():
+        case Characters():
             return 1
-        case Sequence(parts):
-            return sum(map(longest, parts))
-        case Choice(options):
-            return max(map(longest, options))
+        case Group(options):
+            return max(sum(map(longest, parts)) for parts in options)
     if expression.most is None:
         return math.inf
     return float(expression.most) * longest(expression.body)
@@ -103,10 +100,10 @@ def counts_ambiguously(expression: Expression, least: int) -> bool:
     Each count short of the bound would then need a thread of its own.
     """
     match expression:
-        case Character():
+        case Characters():
             return False
-        case Sequence(parts) | Choice(parts):
-            return any(counts_ambiguously(part, least) for part in parts)
+        case Group(options):
+            return any(counts_ambiguously(part, least) for parts in options for part in parts)
     body = expression.body
     if expression.least >= least and shortest(body) < longest(body):
         first = _at_edge(body, side=1)
@@ -118,17 +115,16 @@ def counts_ambiguously(expression: Expression, least: int) -> bool:
 def _at_edge(expression: Expression, side: int) -> CharSet:
     """The characters that a text may begin with, for side 1, or end with, for -1."""
     match expression:
-        case Character(chars):
+        case Characters(chars):
             return chars
         case Repeat(body, _, _):
             return _at_edge(body, side)
-        case Choice(options):
-            return charset.union(*(_at_edge(option, side) for option in options))
     found: CharSet = ()
-    for part in expression.parts[::side]:
-        found = charset.union(found, _at_edge(part, side))
-        if shortest(part) > 0:
-            break
+    for parts in expression.options:
+        for part in parts[::side]:
+            found = charset.union(found, _at_edge(part, side))
+            if shortest(part) > 0:
+                break
     return found
 
 
@@ -140,14 +136,14 @@ def _sequence(items: tree.Items, flags: int, dialect: Dialect, but: CharSet) -> 
         if part is None:
             return None
         parts.append(part)
-    return parts[0] if len(parts) == 1 else Sequence(tuple(parts))
+    return parts[0] if len(parts) == 1 else Group((tuple(parts),))
 
 
 def _item(item: tree.Item, flags: int, dialect: Dialect, but: CharSet) -> Expression | None:
     match item:
         case tree.CharacterClass() | tree.Dot():
             chars = charset.subtract(single_character(item, flags, dialect) or (), but)
-            return Character(chars) if chars else None
+            return Characters(chars) if chars else None
         case tree.Alternatives():
             return _choice(_sequence(items, flags, dialect, but) for items in item.options)
         case tree.Group():
@@ -160,7 +156,7 @@ def _item(item: tree.Item, flags: int, dialect: Dialect, but: CharSet) -> Expres
 def _choice(options: Iterable[Expression | None]) -> Expression | None:
     possible = tuple(option for option in options if option is not None)
     if len(possible) > 1:
-        return Choice(possible)
+        return Group(tuple((option,) for option in possible))
     return possible[0] if possible else None
 
 
@@ -177,16 +173,15 @@ def _repeat(body: Expression | None, least: int, most: int | None) -> Expression
 def _not_empty(expression: Expression) -> Expression | None:
     if shortest(expression) > 0:
         return expression
-    match expression:
-        case Repeat(body, _, most):
-            return Repeat(body, 1, most)
-        case Choice(options):
-            return _choice(map(_not_empty, options))
-    assert isinstance(expression, Sequence)
-    parts = expression.parts
+    if isinstance(expression, Repeat):
+        return Repeat(expression.body, 1, expression.most)
+    assert isinstance(expression, Group)
+    if len(expression.options) > 1:  # `_choice` made it, so each option has one part
+        return _choice(_not_empty(option) for (option,) in expression.options)
+    (parts,) = expression.options
     spend(len(parts) ** 2)
     return _choice(  # by the first part that reads something
-        Sequence((first, *parts[index + 1 :]))
+        Group(((first, *parts[index + 1 :]),))
         for index, first in enumerate(map(_not_empty, parts))
         if first is not None
     )
