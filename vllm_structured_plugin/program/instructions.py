@@ -1,14 +1,14 @@
-"""The instruction set.
+"""This module defines the instruction set.
 
-A program is a non-deterministic automaton over bytes, with calls. A thread of it is an address,
-one register and the threads to return to. A rule is code that is called: it starts with a
+A program is a non-deterministic pushdown automaton over bytes. A thread of it is an address, one
+register and the threads to return to. A rule is code that is called: it starts with a
 register of 0, and its caller gets its own register back. The output is complete once a thread
 has returned from the program's entry.
 
 An instruction is `WIDTH` 32-bit integers. The addresses in it are relative to the instruction, so
 a program runs wherever it is loaded. `printer.dump` prints a program.
 
-Whoever writes a program sees to it that:
+The code that writes a program must ensure that:
 
 - every thread but a SEPARATOR's can be completed, or else a mask would lead into a dead end;
 - an ALSO stands right after a reading instruction or another ALSO, and nothing jumps to it;
@@ -17,9 +17,9 @@ Whoever writes a program sees to it that:
 - an entry is never empty, and punctuation that is no part of either stands between two;
 - no loose entry lies within an entry that is not loose.
 
-Two things run programs, and a new opcode must be added to both: `interpreter.py`, and
-`table/kernels/closure.py`. `distances.py` and `printer.py` must know of it too. An opcode may not
-favour a higher register, since `table/kernels/pruning.py` keeps only the thread with the lowest.
+Both `interpreter.py` and `runtime/table/kernels/closure.py` run programs, so a new opcode must be
+added to both, and to `distances.py` and `printer.py`. An opcode may not favour a higher register,
+since `runtime/table/kernels/pruning.py` keeps only the thread with the lowest.
 """
 
 from __future__ import annotations
@@ -66,17 +66,18 @@ REMAINDER = 17  # add B to the register, modulo A
 
 # A *scope* is a set or a map, and its *entries* are the items or the keys, which must all differ.
 # What they are depends on one request's output, so a state knows only where they begin and end.
-# To the mask table, each of these is a jump. `decoding/distinct/` keeps a repeat out of the masks.
+# To the mask table, each of these is a jump. `runtime/filters/unique/` masks out duplicates.
 END_SCOPE = 18  # a CALL that comes back here runs a scope. A is the most entries that it may keep.
 BEGIN_ENTRY = 19  # the CALL of an entry follows. A is the notation, as in `entries.py`.
 END_ENTRY = 20  # that CALL comes back here. A is the same, and B is what `entry_reserve` says.
 
-# A *loose* entry may be written again, and `decoding/dropping/` then leaves it out of the text. A
+# A *loose* entry may be written again, and `runtime/dropping/` then leaves it out of the text. A
 # loose scope has no other entries, so the masks take it for a list.
 END_LOOSE_SCOPE = 21
 BEGIN_LOOSE_ENTRY = 22
 END_LOOSE_ENTRY = 23
-# A FAIL after a second reader of a separator's first byte. It shows where a repeat's text starts.
+# This is a FAIL after a second reader of a separator's first byte. It marks where the text of a
+# duplicate starts.
 SEPARATOR = 24
 
 # A shortcut is a jump that says what the code after it accepts. Inside a JSON string, for example,
@@ -106,7 +107,7 @@ NOT_PLAIN = '"\\\u2028\u2029\x85\ufeff' + "".join(map(chr, range(32)))
 
 
 class Code(Protocol):
-    """Instructions as integers: an `array`, a `memoryview` or a numpy array."""
+    """Code is a sequence of integers: an `array`, a `memoryview` or a numpy array."""
 
     def __getitem__(self, index: int, /) -> int: ...
     def __len__(self) -> int: ...
@@ -129,7 +130,7 @@ def bounds_a_loose_entry(opcode: int) -> bool:
 
 
 def entry_reserve(code: Code, address: Address) -> int:
-    """Of an entry that must come: how many more tokens it may take if the shortest is used up."""
+    """Return how many more tokens a mandatory entry may take if its shortest value is used."""
     return code[address + B]
 
 
@@ -138,17 +139,17 @@ def next_address(code: Code, address: Address) -> Address:
 
 
 def target_address(code: Code, address: Address) -> Address:
-    """The rule of a CALL, or the other branch of a FORK."""
+    """Return the rule of a CALL, or the other branch of a FORK."""
     return Address(address + code[address + A])
 
 
 def is_tail_call(code: Code, address: Address) -> bool:
-    """Whether this CALL has nothing to come back to, so that it needs no place on the stack."""
+    """Return whether this CALL is followed by a RETURN, and so needs no stack frame."""
     return code[next_address(code, address) + OP] == RETURN
 
 
 def next_range(code: Code, address: Address) -> Address:
-    """The ALSO that follows this range of a reading instruction, or NO_ADDRESS after its last."""
+    """Return the ALSO after this range of a reading instruction, or NO_ADDRESS after the last."""
     following = address + WIDTH
     if following < len(code) and code[following + OP] == ALSO:
         return Address(following)
@@ -190,12 +191,12 @@ KERNEL_FUNCTIONS = (
 
 
 def shortcut_operand(kind: int, margin: int, horizon: int = NO_HORIZON) -> int:
-    """The A of a SHORTCUT."""
+    """Return the A operand of a SHORTCUT."""
     return kind + KINDS * (horizon + HORIZONS * margin)
 
 
 def range_addresses(code: Code, reader: Address) -> Iterator[Address]:
-    """A reading instruction, and each of its ALSOs."""
+    """Yield the address of a reading instruction, and then that of each of its ALSOs."""
     address = reader
     while address != NO_ADDRESS:
         yield address
