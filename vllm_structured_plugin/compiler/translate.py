@@ -79,8 +79,8 @@ def with_field_name(constraint: Constraint, error: RefusalError) -> RefusalError
     """A problem with no place of its own is about the request's field, such as "regex"."""
     problems = []
     for problem in error.problems:
-        has_place = problem.pointer is not None or problem.keyword is not None
-        problems.append(problem if has_place else replace(problem, keyword=constraint.kind))
+        has_location = problem.pointer is not None or problem.keyword is not None
+        problems.append(problem if has_location else replace(problem, keyword=constraint.kind))
     return RefusalError(*problems)
 
 
@@ -102,7 +102,7 @@ def _grammar(text: str, style: JsonStyle, limits: Limits) -> Translation:
     text = text.removeprefix("\ufeff")
     if not gbnf_syntax.is_gbnf(text):
         return _lark(text, style, limits)
-    if gbnf.is_supported(text):
+    if not gbnf_syntax.needs_xgrammar(text):
         return Translation(gbnf.for_grammar(text))
     return Translation(Source("xgrammar", "gbnf", gbnf_syntax.with_token_macros(text)))
 
@@ -177,13 +177,13 @@ def _tag_for_xgrammar(root: tag_syntax.Format, tag_style: JsonStyle, limits: Lim
             plan = schemas.plan_for(given, style, limits)
             exported, lost = export.for_xgrammar(plan)
 
-        beyond_xgrammar = _placed_in(part, schemas.named(given, lost))
+        beyond_xgrammar = _located_in(part, schemas.named(given, lost))
         if style.whitespace_pattern is not None or style.max_whitespace == 0:
             reason = "cannot have its white space ruled out or patterned in this kind of tag."
             beyond_xgrammar.append(Problem("unsupported", reason, part.pointer, "json_schema"))
         if not (style.relax or style.is_best_effort):
             refused += beyond_xgrammar
-        dropped += _placed_in(part, plan.dropped)
+        dropped += _located_in(part, plan.dropped)
         dropped += beyond_xgrammar
         changes |= plan.changes
 
@@ -191,15 +191,14 @@ def _tag_for_xgrammar(root: tag_syntax.Format, tag_style: JsonStyle, limits: Lim
         part.fields.update(
             json_schema=exported, any_order=False, max_whitespace_cnt=max(style.max_whitespace, 1)
         )
-    # A tag may hold the same tool several times, and each problem is told once.
     if refused:
-        raise RefusalError(*dict.fromkeys(refused))
+        raise RefusalError(*schemas.once_each(refused))
     text = json.dumps({"type": "structural_tag", "format": root.fields})
     source = Source("xgrammar", "tag", text)
-    return Translation(source, tuple(dict.fromkeys(dropped)), frozenset(changes))
+    return Translation(source, schemas.once_each(dropped), frozenset(changes))
 
 
-def _placed_in(part: tag_syntax.Format, problems: tuple[Problem, ...]) -> list[Problem]:
+def _located_in(part: tag_syntax.Format, problems: tuple[Problem, ...]) -> list[Problem]:
     return [tags.within(part, part.schema_field, problem) for problem in problems]
 
 

@@ -47,6 +47,7 @@ _MNEMONICS = {
     op.END_LOOSE_ENTRY: "end loose entry",
     op.SEPARATOR: "separator",
 }
+_FINAL = (op.RETURN, op.FAIL, op.SEPARATOR)  # nothing follows these
 _SHORTCUT_KINDS = {
     op.COUNTED: "counted",
     op.IN_STRING: "in string",
@@ -91,12 +92,8 @@ def _in_execution_order(code: Code, start: Address, printed: set[Address]) -> It
         yield address
         if opcode == op.FORK:
             pending.append(op.target_address(code, address))
-        if _goes_on(opcode):
+        if opcode not in _FINAL:
             pending.append(op.next_address(code, address))
-
-
-def _goes_on(opcode: int) -> bool:
-    return opcode not in (op.RETURN, op.FAIL, op.SEPARATOR)
 
 
 def _line(code: Code, address: Address, below: Address) -> str:
@@ -105,7 +102,7 @@ def _line(code: Code, address: Address, below: Address) -> str:
     operands = _operands(code, address)
     then = op.next_address(code, address)
     shows_its_next = opcode in (op.JUMP, op.FORK)
-    if _goes_on(opcode) and not shows_its_next and then != below:
+    if opcode not in _FINAL and not shows_its_next and then != below:
         operands += f" -> {then}"
     return f"{address:5}  {_MNEMONICS[opcode]:9} {operands}".rstrip()
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from harness.text import Language, record, refused, tag
 from vllm_structured_plugin.common.options import Options
-from vllm_structured_plugin.compiler.emit import loops
+from vllm_structured_plugin.compiler.emit import patterns
 from vllm_structured_plugin.compiler.regex import expressions, regex, syntax
 from vllm_structured_plugin.compiler.regex.dialect import Dialect
 from vllm_structured_plugin.program.interpreter import Interpreter
@@ -49,7 +49,7 @@ def test_the_automaton_matches_what_re_does(pattern, within):
 def test_the_loops_match_what_re_does(pattern, anchors):
     pattern = anchors.format(pattern)
     expression = expressions.of_regex(syntax.parse(pattern), Dialect.BOTH, whole=False, but=())
-    interpreter = Interpreter(loops.for_text(expression))
+    interpreter = Interpreter(patterns.as_loops(expression))
 
     def matches(text):
         state = interpreter.start

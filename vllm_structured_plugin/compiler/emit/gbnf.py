@@ -30,11 +30,6 @@ _ITEMS_PER_UNIT = 8  # to copy an item is less work than to write an instruction
 _LONG_RUN = 100  # characters, more than a token has: so most counts of such a run can share a mask
 
 
-def is_supported(grammar: str) -> bool:
-    """Whether it is about text alone. If not, it goes to xgrammar."""
-    return not gbnf_syntax.needs_xgrammar(grammar)
-
-
 def for_grammar(grammar: str) -> Program:
     asm = Assembler()
     return asm.finish(write(asm, gbnf_syntax.parse(grammar)))

@@ -41,11 +41,6 @@ class Written(NamedTuple):
     changes: frozenset[Change]
 
 
-def for_plan(plan: Plan, style: JsonStyle) -> Written:
-    writer = Writer(plan, style)
-    return writer.finish(writer.value(plan.root, writer.asm.done))
-
-
 def root_objects(plan: Plan) -> list[ObjectForm]:
     """The forms of the whole instance that are objects."""
     return [form for form in plan.forms[plan.root] if isinstance(form, ObjectForm)]
@@ -106,6 +101,10 @@ class Writer:
         self._unwritten: list[tuple[Address, Callable[[], Address]]] = []
         gap = gap_rule(style)
         self._gap_rule = None if gap is None else self.asm.link(gap)
+
+    def write(self) -> Written:
+        """Write the program for the plan's root."""
+        return self.finish(self.value(self._plan.root, self.asm.done))
 
     def finish(self, entry: Address) -> Written:
         while self._unwritten:
@@ -252,7 +251,7 @@ class Writer:
     def _free_value(self) -> Address:
         """Free JSON comes out the same for every schema, so as a program it is stored once."""
         writer = type(self)(replace(self._plan, root=ANYTHING), self._style, self._markers)
-        written = writer.finish(writer.value(ANYTHING, writer.asm.done))
+        written = writer.write()
         self._changes |= written.changes
         return self.asm.link(written.program)
 
@@ -262,10 +261,11 @@ def _holds_any(literal: str, parts: tuple[str, ...]) -> bool:
 
 
 class _Container:
-    def __init__(self, writer: Writer, opener: bytes, closer: bytes) -> None:
+    _opener: bytes
+    _closer: bytes
+
+    def __init__(self, writer: Writer) -> None:
         self._writer = writer
-        self._opener = opener
-        self._closer = closer
 
     def open(self, then: Address) -> Address:
         return self._writer.syntax(self._opener, then)
@@ -286,8 +286,8 @@ class _Container:
 class _Brackets(_Container):
     """JSON's own `ArrayNotation`."""
 
-    def __init__(self, writer: Writer) -> None:
-        super().__init__(writer, b"[", b"]")
+    _opener = b"["
+    _closer = b"]"
 
     def item(self, value: Term, then: Address, reserve: int | None = None) -> Address:
         writer = self._writer
@@ -309,9 +309,8 @@ class _Braces(_Container):
     """JSON's own `ObjectNotation`."""
 
     starts_with_key = True
-
-    def __init__(self, writer: Writer) -> None:
-        super().__init__(writer, b"{", b"}")
+    _opener = b"{"
+    _closer = b"}"
 
     def member(
         self, key: str | String, value: Term, then: Address, reserve: int | None = None

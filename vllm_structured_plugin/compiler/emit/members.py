@@ -38,7 +38,7 @@ def order_of(form: ObjectForm, notation: ObjectNotation, style: JsonStyle) -> Ke
 def write(asm: Assembler, form: ObjectForm, notation: ObjectNotation, order: KeyOrder) -> Address:
     """A member that was declared earlier gets a higher address, which drafting relies on."""
     if order in (KeyOrder.ANY, KeyOrder.OPTIONAL_LATE):
-        return notation.open(unordered.write(asm, form, notation, order))
+        return notation.open(unordered.Writer(asm, form, notation, order).write())
     most = None
     if form.is_loose and form.extras and not form.members and (form.most or 0) > form.fewest:
         # The scope counts a map's keys, since a repeat must not take the place of one.

@@ -6,7 +6,6 @@ the length is counted in the register, and so costs no nodes.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -17,6 +16,7 @@ from vllm_structured_plugin.compiler.regex import automata, charset, regex
 from vllm_structured_plugin.compiler.regex.automata import Automaton
 from vllm_structured_plugin.compiler.regex.charset import CharSet
 from vllm_structured_plugin.compiler.regex.dialect import Dialect
+from vllm_structured_plugin.compiler.regex.graph import breadth_first
 from vllm_structured_plugin.compiler.regex.regex import Language
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.assembler import Assembler, Range
@@ -33,7 +33,7 @@ class _Promise(NamedTuple):
     """A kind of shortcut, and how far it holds from each node."""
 
     kind: int
-    horizons: list[float]
+    horizons: dict[int, int]  # from any other node, it holds at every length
 
 
 class _Spelled(NamedTuple):
@@ -169,39 +169,29 @@ def _behind_shortcut(
 ) -> Address:
     if margin >= op.MARGINS:
         return entry
-    if promise is None or promise.horizons[node] < _FAR_HORIZON:
-        if longest == op.UNLIMITED:
-            return entry
-        return asm.shortcut(op.COUNTED, entry, margin=margin, longest=longest)
-    horizon = op.NO_HORIZON
-    if promise.horizons[node] < math.inf:
-        horizon = min(int(promise.horizons[node]), op.HORIZONS - 1)
-    return asm.shortcut(promise.kind, entry, margin=margin, longest=longest, horizon=horizon)
+    if promise is not None and node not in promise.horizons:
+        return asm.shortcut(promise.kind, entry, margin=margin, longest=longest)
+    if promise is not None and promise.horizons[node] >= _FAR_HORIZON:
+        horizon = min(promise.horizons[node], op.HORIZONS - 1)
+        return asm.shortcut(promise.kind, entry, margin=margin, longest=longest, horizon=horizon)
+    if longest == op.UNLIMITED:
+        return entry
+    return asm.shortcut(op.COUNTED, entry, margin=margin, longest=longest)
 
 
 def _margin(graph: Automaton) -> int:
     """How many characters before the length's limit the count may begin to rule some out."""
-    if _is_chain(graph) and graph.accepting[-1]:
+    is_chain = all(len(row) == 1 and row[0][1] >= node for node, row in enumerate(graph.edges))
+    if is_chain and graph.accepting[-1]:
         return 0  # there is one way on, so only the limit itself ends it
     return max(graph.distances.values(), default=0)
 
 
-def _is_chain(graph: Automaton) -> bool:
-    """Whether each node has one edge, which does not lead back."""
-    for node, edges in enumerate(graph.edges):
-        if len(edges) != 1:
-            return False
-        _, target = edges[0]
-        if target < node:
-            return False
-    return True
-
-
-def _horizons(graph: Automaton, chars: CharSet) -> list[float]:
+def _horizons(graph: Automaton, chars: CharSet) -> dict[int, int]:
     """For each node, the length up to which every run of these characters stays in the graph."""
     takes_all: dict[tuple[int, ...], bool] = {}  # by the id() of each of a node's sets
     takes_some: dict[int, bool] = {}
-    queue = []
+    stuck = []
     sources: list[list[int]] = [[] for _ in graph.edges]  # by way of the characters
     for node, edges in enumerate(graph.edges):
         sets = tuple(id(label) for label, _ in edges)
@@ -209,7 +199,7 @@ def _horizons(graph: Automaton, chars: CharSet) -> list[float]:
             taken = charset.union(*(label for label, _ in edges))
             takes_all[sets] = charset.intersect(chars, taken) == chars
         if not takes_all[sets]:
-            queue.append(node)
+            stuck.append(node)
             continue
         for label, target in edges:
             if id(label) not in takes_some:
@@ -217,12 +207,4 @@ def _horizons(graph: Automaton, chars: CharSet) -> list[float]:
             if takes_some[id(label)]:
                 sources[target].append(node)
 
-    horizons = [math.inf] * len(graph.edges)
-    for node in queue:
-        horizons[node] = 0
-    for node in queue:  # breadth first: the queue grows as it is read
-        for source in sources[node]:
-            if horizons[source] == math.inf:
-                horizons[source] = horizons[node] + 1
-                queue.append(source)
-    return horizons
+    return breadth_first(stuck, sources.__getitem__)

@@ -47,14 +47,7 @@ class Linked(NamedTuple):
     cautions: tuple[Problem, ...]
 
 
-class _Compiled(NamedTuple):
-    program: Program
-    changes: frozenset[Change]
-    dropped: tuple[Problem, ...]
-    cautions: tuple[Problem, ...]
-
-
-_cache: ProgramCache[_Compiled] = ProgramCache(_CACHE_BYTES)
+_cache: ProgramCache[Linked] = ProgramCache(_CACHE_BYTES)
 
 
 class Linker:
@@ -143,7 +136,7 @@ def once_each(problems: Iterable[Problem]) -> tuple[Problem, ...]:
     return tuple(dict.fromkeys(problems))
 
 
-def _compile(schema: Json, style: JsonStyle, limits: Limits, notation: str) -> _Compiled:
+def _compile(schema: Json, style: JsonStyle, limits: Limits, notation: str) -> Linked:
     key = hashlib.sha256(repr((json.dumps(schema), style, limits, notation)).encode()).digest()
     compiled = _cache.get(key)
     if compiled is None:
@@ -153,20 +146,15 @@ def _compile(schema: Json, style: JsonStyle, limits: Limits, notation: str) -> _
     return compiled
 
 
-def _compile_anew(schema: Json, style: JsonStyle, limits: Limits, notation: str) -> _Compiled:
+def _compile_anew(schema: Json, style: JsonStyle, limits: Limits, notation: str) -> Linked:
     style = style_for(schema, style)
     if style.has_reduced_limits and style.is_best_effort:
         limits = replace(limits, max_expanded_size=limits.max_expanded_size // _REDUCED_SHARE)
 
-    def write(plan: Plan) -> _Compiled:
+    def write(plan: Plan) -> Linked:
         with metered(limits.max_expanded_size):
             written = styles.for_plan(plan, style, notation)
-        return _Compiled(
-            written.program,
-            written.changes,
-            dropped=plan.dropped,
-            cautions=named(schema, plan.cautions),
-        )
+        return Linked(written.program, plan.dropped, written.changes, named(schema, plan.cautions))
 
     return _with_plan(schema, style, limits, use=write)
 

@@ -45,11 +45,6 @@ def is_possible(form: ObjectForm, notation: ObjectNotation, order: KeyOrder) -> 
     return notation.starts_with_key or form.is_loose
 
 
-def write(asm: Assembler, form: ObjectForm, notation: ObjectNotation, order: KeyOrder) -> Address:
-    """All that follows the object's opening."""
-    return _Writer(asm, form, notation, order).write()
-
-
 def _lacks_bits(form: ObjectForm, order: KeyOrder) -> bool:
     without_bit = 0 if order is KeyOrder.ANY else len(form.required)
     return len(form.members) + bool(form.last) - without_bit > REGISTER_BITS
@@ -61,8 +56,7 @@ def _required_count(form: ObjectForm) -> int:
 
 def _highest_count(form: ObjectForm) -> int:
     """Of the members that are not required."""
-    if _is_limited(form):
-        assert form.most is not None
+    if form.most is not None and _is_limited(form):
         return form.most - _required_count(form)
     return max(form.fewest - _required_count(form), 0)
 
@@ -73,7 +67,7 @@ def _is_limited(form: ObjectForm) -> bool:
     return bool(form.extras) or form.most < len(form.members) + bool(form.last)
 
 
-class _Writer:
+class Writer:
     """An optional name has a bit of the register, or else it is an entry, as an unnamed key is.
 
     An entry is exact until the object could close. From then on it is loose, if the form is.
@@ -92,19 +86,22 @@ class _Writer:
         drops_names = form.is_map and form.is_loose and self._fewest_others <= 1
         names_are_entries = drops_names or _lacks_bits(form, order)
 
-        self._required = [self._unnamed(form.last, form.reserve)] if form.last else []
+        def unnamed(extras: tuple[Extra, ...], reserve: int) -> Address:
+            return asm.fork([notation.member(*extra, asm.done, reserve) for extra in extras])
+
+        self._required = [unnamed(form.last, form.reserve)] if form.last else []
         self._with_bit: list[_Optional] = []
         self._exact: list[_Optional] = []
         self._loose: list[Address] = []
         turn = 0 if self._is_any_order else self._required_count
         if form.extras and form.is_loose:
-            self._loose.append(self._unnamed(form.extras, LOOSE))
+            self._loose.append(unnamed(form.extras, LOOSE))
         self._exact_extra = _Optional(asm.fail, turn)
         if self._can_be_exact(turn):
-            self._exact_extra = _Optional(self._unnamed(form.extras, reserve=0), turn)
+            self._exact_extra = _Optional(unnamed(form.extras, reserve=0), turn)
         self._owed_extra = _Optional(asm.fail, turn)
         if self._fewest_others > 0:
-            self._owed_extra = _Optional(self._unnamed(form.extras, form.reserve), turn)
+            self._owed_extra = _Optional(unnamed(form.extras, form.reserve), turn)
 
         for name, value, is_required in reversed(form.members):
             if is_required:
@@ -197,7 +194,3 @@ class _Writer:
             entry = asm.fork([rule for rule, turn in exact if turn <= count.required])
         in_scope = asm.fail if entry == asm.fail else asm.call(entry, then)
         return asm.fork((asm.fork(claims, may_run_out=True), in_scope))
-
-    def _unnamed(self, extras: tuple[Extra, ...], reserve: int) -> Address:
-        done = self._asm.done
-        return self._asm.fork([self._notation.member(*extra, done, reserve) for extra in extras])

@@ -10,7 +10,7 @@ from typing import TypeAlias
 from vllm_structured_plugin.common.errors import RefusalError, refusal
 from vllm_structured_plugin.compiler.grammar import gbnf_macros
 from vllm_structured_plugin.compiler.grammar.gbnf_macros import Macro, Value
-from vllm_structured_plugin.compiler.grammar.rules import Expression, Reference, Rules
+from vllm_structured_plugin.compiler.grammar.rules import REPEATS, Expression, Reference, Rules
 from vllm_structured_plugin.compiler.regex import charset, wide_escapes
 from vllm_structured_plugin.compiler.regex.charset import CharSet
 from vllm_structured_plugin.compiler.regex.expressions import Characters, Group, Repeat
@@ -33,17 +33,7 @@ _LEXEME = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _CHARACTER = re.compile(r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\?.", re.DOTALL)
-_ESCAPES = {
-    "a": "\a",
-    "b": "\b",
-    "e": "\x1b",
-    "f": "\f",
-    "n": "\n",
-    "r": "\r",
-    "t": "\t",
-    "v": "\v",
-    "0": "\0",
-}
+_ESCAPES = dict(zip("abefnrtv0", "\a\b\x1b\f\n\r\t\v\0", strict=True))
 _MAX_NESTING = 400  # of brackets, each level of which takes two frames of Python's stack
 
 
@@ -202,13 +192,8 @@ class _Parser:
 
 
 def _repeated(body: Expression, lexeme: _Lexeme) -> Expression:
-    match lexeme["repeat"]:
-        case "*":
-            return Repeat(body, least=0, most=None)
-        case "+":
-            return Repeat(body, least=1, most=None)
-        case "?":
-            return Repeat(body, least=0, most=1)
+    if lexeme["repeat"] in REPEATS:
+        return Repeat(body, *REPEATS[lexeme["repeat"]])
     bounds = lexeme["repeat"][1:-1].split(",")  # of {2}, {2,} or {2,5}
     least = int(bounds[0].strip())
     last = bounds[-1].strip()

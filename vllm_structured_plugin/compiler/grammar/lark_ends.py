@@ -48,16 +48,11 @@ def _lexemes_of_rules(grammar: str) -> list[Lexeme] | None:
         elif lexeme.kind is Kind.LINE_END:
             in_directive = False
         elif not in_directive and lexeme.kind not in _IGNORED:
-            if not _is_understood(lexeme):
+            has_priority = lexeme.kind is Kind.HEAD and lark_lexer.read_head(lexeme).has_priority
+            if has_priority or lexeme.kind in _NOT_UNDERSTOOD:
                 return None
             kept.append(lexeme)
     return kept
-
-
-def _is_understood(lexeme: Lexeme) -> bool:
-    if lexeme.kind is Kind.HEAD:
-        return not lark_lexer.read_head(lexeme).has_priority
-    return lexeme.kind not in _NOT_UNDERSTOOD
 
 
 def _in_gbnf(lexeme: Lexeme, defined: Container[str]) -> str:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -36,6 +37,7 @@ class Kind(Enum):
 class Lexeme(NamedTuple):
     kind: Kind
     text: str
+    line: int  # on which it starts, counted from 1
 
 
 class Head(NamedTuple):
@@ -75,18 +77,23 @@ _KINDS: dict[str | None, Kind] = {kind.name: kind for kind in Kind}
 
 
 def lexemes(grammar: str) -> Iterator[Lexeme]:
+    line = 1
+    for kind, text in _split(grammar):
+        yield Lexeme(kind, text, line)
+        line += text.count("\n")
+
+
+def _split(grammar: str) -> Iterator[tuple[Kind, str]]:
     position = 0
     while found := _LEXEME.match(grammar, position):
         kind = _KINDS[found.lastgroup]
         position = found.end()
-        yield Lexeme(kind, found[0])
+        yield kind, found[0]
         if kind is Kind.EMBEDDING:
-            try:
-                _, end = json.JSONDecoder().raw_decode(grammar, position)
-            except ValueError:
-                continue
-            yield Lexeme(Kind.JSON, grammar[position:end])
-            position = end
+            with suppress(ValueError):
+                start = position
+                _, position = json.JSONDecoder().raw_decode(grammar, start)
+                yield Kind.JSON, grammar[start:position]
 
 
 def read_head(lexeme: Lexeme) -> Head:

@@ -9,14 +9,14 @@ from __future__ import annotations
 import json
 import re
 from collections import deque
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable
 
 from vllm_structured_plugin.common.errors import RefusalError, excerpt, refusal
 from vllm_structured_plugin.common.json_types import Json
 from vllm_structured_plugin.compiler.grammar import lark_lexer, lark_terminals, rule_analysis
-from vllm_structured_plugin.compiler.grammar.lark_lexer import Kind
+from vllm_structured_plugin.compiler.grammar.lark_lexer import Kind, Lexeme
 from vllm_structured_plugin.compiler.grammar.rules import (
+    REPEATS,
     Embedded,
     Expression,
     Items,
@@ -26,27 +26,20 @@ from vllm_structured_plugin.compiler.grammar.rules import (
 from vllm_structured_plugin.compiler.regex.expressions import Group, Repeat
 from vllm_structured_plugin.program.instructions import Address
 
-_SKIPPED = (Kind.BLANK, Kind.COMMENT, Kind.ALIAS)
+_SKIPPED = (Kind.BLANK, Kind.COMMENT, Kind.ALIAS, Kind.LINE_END)
 _STARTS_A_STATEMENT = (Kind.HEAD, Kind.DIRECTIVE)
 _IMPORT = re.compile(r"common(?:\.(?P<one>\w+)(?:->(?P<alias>\w+))?|\((?P<several>[\w,]+)\))")
 _PREFIX = "_"  # for the name of each rule, so that none is called "root"
 _IGNORED = Reference("ignored")
 _CLOSERS = {"(": ")", "[": "]"}
-_REPEATS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 _MAX_COUNT_LENGTH = 9  # digits
 _MAX_NESTING = 250  # of brackets, each level of which takes three frames of Python's stack
-
-
-class _Lexeme(NamedTuple):
-    kind: Kind
-    text: str
-    line: int
 
 
 def needs_llguidance(grammar: str) -> bool:
     """Whether it has more than Lark's own notation and `%json`, such as `<token>` or `a[lazy]:`."""
     is_import = False
-    for kind, text in lark_lexer.lexemes(grammar):
+    for kind, text, _ in lark_lexer.lexemes(grammar):
         if kind in (Kind.DIRECTIVE, Kind.LINE_END):
             is_import = text.endswith("import")
         is_own = (
@@ -71,23 +64,16 @@ def parse(grammar: str, write_schema: Callable[[Json], Address]) -> Rules:
     return rules
 
 
-def _lexemes(grammar: str) -> Iterator[_Lexeme]:
-    line = 1
-    for kind, text in lark_lexer.lexemes(grammar):
-        yield _Lexeme(kind, text, line)
-        line += text.count("\n")
-
-
 def _is_terminal(name: str) -> bool:
     return name == name.upper()
 
 
 class _Parser:
     def __init__(self, grammar: str, write_schema: Callable[[Json], Address]) -> None:
-        self._ahead = deque(_lexemes(grammar))
+        self._ahead = deque(lark_lexer.lexemes(grammar))
         self._write_schema = write_schema
         self._rules: dict[str, Expression] = {}
-        self._references: list[_Lexeme] = []
+        self._references: list[Lexeme] = []
         self._ignores = any(lexeme.text.strip() == "%ignore" for lexeme in self._ahead)
         self._is_in_rule = False  # and not in a terminal
 
@@ -96,7 +82,7 @@ class _Parser:
         while lexeme := self._next():
             self._is_in_rule = False
             if lexeme.kind is Kind.HEAD:
-                name = lark_lexer.read_head(lark_lexer.Lexeme(lexeme.kind, lexeme.text)).name
+                name = lark_lexer.read_head(lexeme).name
                 self._is_in_rule = not _is_terminal(name)
                 self._define(name, self._group(depth=0), lexeme)
             elif lexeme.text.strip() == "%ignore":
@@ -117,12 +103,12 @@ class _Parser:
         any_ignored = Repeat(Group(tuple(ignored)), least=0, most=None)
         return {"root": Group(((_IGNORED, start),)), _IGNORED.name: any_ignored, **self._rules}
 
-    def _define(self, name: str, body: Expression, lexeme: _Lexeme) -> None:
+    def _define(self, name: str, body: Expression, lexeme: Lexeme) -> None:
         if _PREFIX + name in self._rules:
             raise _error(lexeme, f"{excerpt(name)!r} is defined twice")
         self._rules[_PREFIX + name] = body
 
-    def _import(self, directive: _Lexeme) -> None:
+    def _import(self, directive: Lexeme) -> None:
         words = []
         while self._ahead and self._ahead[0].kind not in (Kind.LINE_END, Kind.COMMENT):
             words += self._ahead.popleft().text.split()
@@ -157,7 +143,7 @@ class _Parser:
             items = (Repeat(items[0] if len(items) == 1 else Group((items,)), *bounds),)
         return items
 
-    def _atom(self, lexeme: _Lexeme, depth: int) -> Items:
+    def _atom(self, lexeme: Lexeme, depth: int) -> Items:
         if lexeme.text in _CLOSERS:
             if depth >= _MAX_NESTING:
                 raise _error(lexeme, f"brackets nest more than {_MAX_NESTING} deep")
@@ -180,7 +166,7 @@ class _Parser:
             raise _error(lexeme, f"this regex {reason}" if is_about_regex else reason) from None
         return (terminal, _IGNORED) if self._ignores and self._is_in_rule else (terminal,)
 
-    def _terminal(self, lexeme: _Lexeme) -> Expression:
+    def _terminal(self, lexeme: Lexeme) -> Expression:
         kind, text, _ = lexeme
         if kind is Kind.NAME:
             return self._reference(lexeme)
@@ -201,23 +187,23 @@ class _Parser:
         last = self._next()
         return lark_terminals.of_range(text.rstrip(". \t\r\n"), last.text if last else "")
 
-    def _reference(self, lexeme: _Lexeme) -> Reference:
+    def _reference(self, lexeme: Lexeme) -> Reference:
         self._references.append(lexeme)
         return Reference(_PREFIX + lexeme.text)
 
-    def _peek(self) -> _Lexeme | None:
-        while self._ahead and self._ahead[0].kind in (*_SKIPPED, Kind.LINE_END):
+    def _peek(self) -> Lexeme | None:
+        while self._ahead and self._ahead[0].kind in _SKIPPED:
             self._ahead.popleft()
         return self._ahead[0] if self._ahead else None
 
-    def _next(self) -> _Lexeme | None:
+    def _next(self) -> Lexeme | None:
         return self._ahead.popleft() if self._peek() else None
 
 
-def _bounds(lexeme: _Lexeme) -> tuple[int, int | None] | None:
+def _bounds(lexeme: Lexeme) -> tuple[int, int | None] | None:
     """Of `*`, `+`, `?`, `~2`, `~2..5`, `{2}`, `{2,}`, `{,5}` or `{2,5}`."""
-    if lexeme.text in _REPEATS:
-        return _REPEATS[lexeme.text]
+    if lexeme.text in REPEATS:
+        return REPEATS[lexeme.text]
     if lexeme.kind not in (Kind.TILDE_REPEAT, Kind.OPERATOR) or lexeme.text[0] not in "~{":
         return None
     counts = [count.strip() for count in re.split(r",|\.\.", lexeme.text.strip("~{}"))]
@@ -230,5 +216,5 @@ def _bounds(lexeme: _Lexeme) -> tuple[int, int | None] | None:
     return least, most
 
 
-def _error(lexeme: _Lexeme, reason: str) -> RefusalError:
+def _error(lexeme: Lexeme, reason: str) -> RefusalError:
     return refusal("invalid", f"is not valid Lark at line {lexeme.line}: {reason}.")

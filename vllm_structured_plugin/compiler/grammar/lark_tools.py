@@ -35,11 +35,6 @@ class Version(NamedTuple):
     dropped: tuple[Problem, ...] = ()
 
 
-class Versions(NamedTuple):
-    to_try: list[Version]  # in this order
-    to_blame: list[Problem]  # in the strict schemas, if llguidance refuses every version
-
-
 class _Part(NamedTuple):
     """A marked schema, or the text between two, as it stands in each version."""
 
@@ -49,20 +44,17 @@ class _Part(NamedTuple):
     to_blame: tuple[Problem, ...] = ()
 
 
-def versions(grammar: str, style: JsonStyle, limits: Limits) -> Versions:
+def versions(grammar: str, style: JsonStyle, limits: Limits) -> tuple[list[Version], list[Problem]]:
+    """Return the versions in the order to try them, and the problems to report if all fail."""
     if not marks.has_mark(grammar):
-        return Versions([Version(grammar)], [])
+        return [Version(grammar)], []
     parts = list(_parts(grammar, style, limits))
-    to_try = [
-        _joined([part.first for part in parts]),
-        _joined([part.second for part in parts]),
-        _joined([part.last for part in parts]),
-    ]
-    to_blame = [problem for part in parts for problem in part.to_blame]
-    return Versions(list(dict.fromkeys(to_try)), to_blame)
+    by_version = zip(*((part.first, part.second, part.last) for part in parts), strict=True)
+    to_try = list(dict.fromkeys(map(_joined, by_version)))
+    return to_try, [problem for part in parts for problem in part.to_blame]
 
 
-def _joined(parts: list[Version]) -> Version:
+def _joined(parts: tuple[Version, ...]) -> Version:
     dropped = schemas.once_each(problem for part in parts for problem in part.dropped)
     return Version("".join(part.text for part in parts), dropped)
 

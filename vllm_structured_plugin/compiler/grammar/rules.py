@@ -29,6 +29,7 @@ Expression: TypeAlias = Terminal | Reference | Repeat["Expression"] | Group["Exp
 Items: TypeAlias = tuple[Expression, ...]  # one after the other
 Rules: TypeAlias = Mapping[str, Expression]
 
+REPEATS = {"*": (0, None), "+": (1, None), "?": (0, 1)}  # the bounds of each operator
 NOTHING: Expression = Group(())  # matches no text, not even the empty one
 
 

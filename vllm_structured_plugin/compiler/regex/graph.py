@@ -27,25 +27,14 @@ class Graph(Generic[Label]):
     accepting: list[bool]
 
     @cached_property
-    def sources(self) -> list[list[int]]:
-        """For each node, the nodes that have an edge to it."""
-        sources: list[list[int]] = [[] for _ in self.edges]
-        for node, edges in enumerate(self.edges):
-            for _, target in edges:
-                sources[target].append(node)
-        return sources
-
-    @cached_property
     def distances(self) -> dict[int, int]:
         """The fewest edges to an accepting node, for each node that can reach one."""
-        queue = [node for node, accepts in enumerate(self.accepting) if accepts]
-        distances = dict.fromkeys(queue, 0)
-        for node in queue:  # breadth first: the queue grows as it is read
-            for source in self.sources[node]:
-                if source not in distances:
-                    distances[source] = distances[node] + 1
-                    queue.append(source)
-        return distances
+        predecessors: list[list[int]] = [[] for _ in self.edges]
+        for node, edges in enumerate(self.edges):
+            for _, target in edges:
+                predecessors[target].append(node)
+        ends = (node for node, accepts in enumerate(self.accepting) if accepts)
+        return breadth_first(ends, predecessors.__getitem__)
 
     def has_path(self, longest: int | None = None) -> bool:
         if START not in self.distances:
@@ -62,6 +51,11 @@ class Graph(Generic[Label]):
             return [(label, target) for label, target in self.edges[node] if target in live]
 
         return explore(START, successors, lambda node: self.accepting[node])
+
+    def restricted(self, keeps: Callable[[Label], object]) -> Graph[Label]:
+        """Return the graph with only the edges whose label is kept."""
+        edges = [[(label, target) for label, target in row if keeps(label)] for row in self.edges]
+        return Graph(edges, self.accepting)
 
     def at_least(self, shortest: int) -> Graph[Label]:
         """Only the paths of that many edges or more."""
@@ -100,3 +94,17 @@ def explore(
         edges.append(row)
         spend(1 + len(row))
     return Graph(edges, [accepts(state) for state in states])
+
+
+def breadth_first(
+    starts: Iterable[State], neighbours: Callable[[State], Iterable[State]]
+) -> dict[State, int]:
+    """Return the distance of each reachable state from the nearest start, nearest first."""
+    distances = dict.fromkeys(starts, 0)
+    queue = list(distances)
+    for state in queue:  # the queue grows as it is read
+        for neighbour in neighbours(state):
+            if neighbour not in distances:
+                distances[neighbour] = distances[state] + 1
+                queue.append(neighbour)
+    return distances

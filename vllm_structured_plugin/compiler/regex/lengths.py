@@ -45,6 +45,12 @@ def lifted(regex: tree.Regex, *, whole: bool, within: int | None) -> Lifted:
 def _without_idle_bounds(items: tree.Items, longest: int) -> tree.Items:
     """A repeat needs no count if no text of that length could pass its bound."""
 
+    def is_redundant(body: tree.Items, most: int) -> bool:
+        shortest = sizes.shortest(body)
+        if shortest == 0 and not sizes.may_be_empty(body):  # it may repeat without reading
+            return False
+        return (most + 1) * max(shortest, 1) > longest
+
     def relaxed(item: tree.Item) -> tree.Item:
         match item:
             case tree.Alternatives(options):
@@ -52,19 +58,12 @@ def _without_idle_bounds(items: tree.Items, longest: int) -> tree.Items:
             case tree.Group(body):
                 return replace(item, body=tuple(map(relaxed, body)))
             case tree.Repeat(body, _, most):
-                if most is not None and most >= _SHORT_RUN and _is_idle(body, most, longest):
+                if most is not None and most >= _SHORT_RUN and is_redundant(body, most):
                     most = None
                 return replace(item, body=tuple(map(relaxed, body)), most=most)
         return item
 
     return tuple(map(relaxed, items))
-
-
-def _is_idle(body: tree.Items, most: int, longest: int) -> bool:
-    shortest = sizes.shortest(body)
-    if shortest == 0 and not sizes.may_be_empty(body):  # it may repeat without reading
-        return False
-    return (most + 1) * max(shortest, 1) > longest
 
 
 def _lifted(regex: tree.Regex, *, whole: bool) -> Lifted:

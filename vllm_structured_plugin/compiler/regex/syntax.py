@@ -108,7 +108,7 @@ def _items(parsed: _parser.SubPattern) -> tree.Items:
             case "MAX_REPEAT" | "MIN_REPEAT":
                 least, most, body = operand
                 most = None if most == _parser.MAXREPEAT else most
-                item = tree.Repeat(_items(body), least, most, is_greedy=name == "MAX_REPEAT")
+                item = tree.Repeat(_items(body), least, most)
             case "ASSERT" | "ASSERT_NOT":
                 direction, body = operand
                 item = tree.LookAround(_items(body), direction > 0, wanted=name == "ASSERT")

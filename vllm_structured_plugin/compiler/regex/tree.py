@@ -45,7 +45,6 @@ class Repeat:
     body: Items
     least: int
     most: int | None
-    is_greedy: bool
 
 
 @dataclass(frozen=True)
@@ -93,7 +92,7 @@ Item: TypeAlias = (
 )
 Items: TypeAlias = tuple[Item, ...]  # one after the other
 
-ANY_TEXT = Repeat((CharacterClass(charset.ANY),), 0, None, is_greedy=True)
+ANY_TEXT = Repeat((CharacterClass(charset.ANY),), 0, None)
 
 
 class Regex(NamedTuple):

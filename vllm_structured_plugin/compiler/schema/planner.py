@@ -102,7 +102,7 @@ def _attempt_until_planned(
 
 def _located(document: Document, problems: Problems) -> tuple[Problem, ...]:
     return tuple(
-        replace(problem, pointer=document.pointer(origin.node), keyword=origin.keyword)
+        replace(problem, pointer=document.pointers.to(origin.node), keyword=origin.keyword)
         for origin, problem in problems.items()
     )
 

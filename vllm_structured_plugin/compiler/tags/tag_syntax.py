@@ -8,18 +8,10 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from vllm_structured_plugin.common.errors import Problem, RefusalError
 from vllm_structured_plugin.common.json_types import Json, JsonObject
-from vllm_structured_plugin.compiler.schema.keywords import Test, list_of
-
-
-class _Field(NamedTuple):
-    """What a field's value must look like."""
-
-    fits: Test
-    wanted: str  # ends the refusal's "must be ..."
+from vllm_structured_plugin.compiler.schema.keywords import Syntax, Test, list_of
 
 
 def _is(*types: type) -> Test:
@@ -31,10 +23,6 @@ def _pairs_that_begin(test: Test) -> Test:
     return list_of(lambda pair: isinstance(pair, list) and len(pair) == 2 and test(pair[0]))
 
 
-def _is_count(value: Json) -> bool:
-    return type(value) is int and value >= 0
-
-
 def _is_word(value: Json) -> bool:
     return isinstance(value, str) and value != ""
 
@@ -44,26 +32,24 @@ def _is_filled_list(value: Json) -> bool:
 
 
 def _is_end(value: Json) -> bool:
-    if _is_filled_list(value):
-        return all(isinstance(end, str) for end in value)
-    return isinstance(value, str | dict)
+    return list_of(_is(str))(value) if _is_filled_list(value) else isinstance(value, str | dict)
 
 
 _is_token = _is(int, str)  # its id or its text
 
-_TEXT = _Field(_is(str), "a string")
-_FLAG = _Field(_is(bool), "true or false")
-_WORDS = _Field(list_of(_is_word), "a list of strings that are not empty")
-_TOKENS = _Field(list_of(_is_token), "a list of tokens")
-_COUNT = _Field(_is_count, "an integer, 0 or more")
-_FORMAT = _Field(_is(dict), "a format")
-_FORMATS = _Field(_is_filled_list, "a list of formats")
-_SCHEMA = _Field(_is(dict, bool), "a JSON Schema")
-_SYNTAX = _Field(lambda value: value in ("ebnf", "lark"), '"ebnf" or "lark"')
+_TEXT = Syntax(_is(str), "a string")
+_FLAG = Syntax(_is(bool), "true or false")
+_WORDS = Syntax(list_of(_is_word), "a list of strings that are not empty")
+_TOKENS = Syntax(list_of(_is_token), "a list of tokens")
+_COUNT = Syntax(lambda value: type(value) is int and value >= 0, "an integer, 0 or more")
+_FORMAT = Syntax(_is(dict), "a format")
+_FORMATS = Syntax(_is_filled_list, "a list of formats")
+_SCHEMA = Syntax(_is(dict, bool), "a JSON Schema")
+_SYNTAX = Syntax(lambda value: value in ("ebnf", "lark"), '"ebnf" or "lark"')
 _HOW_OFTEN = {"at_least_one?": _FLAG, "stop_after_first?": _FLAG}
 
 # The fields of each type of format. A question mark makes one optional.
-FIELDS: dict[str, dict[str, _Field]] = {
+FIELDS: dict[str, dict[str, Syntax]] = {
     "const_string": {"value": _TEXT},
     "json_schema": {
         "json_schema": _SCHEMA,
@@ -81,20 +67,20 @@ FIELDS: dict[str, dict[str, _Field]] = {
     "optional": {"content": _FORMAT},
     "plus": {"content": _FORMAT},
     "star": {"content": _FORMAT},
-    "repeat": {"content": _FORMAT, "min": _COUNT, "max": _Field(_is(int), "an integer")},
+    "repeat": {"content": _FORMAT, "min": _COUNT, "max": Syntax(_is(int), "an integer")},
     "tag": {
-        "begin": _Field(_is(str, dict), "a string or a token format"),
+        "begin": Syntax(_is(str, dict), "a string or a token format"),
         "content": _FORMAT,
-        "end": _Field(_is_end, "a string, a list of strings or a token format"),
+        "end": Syntax(_is_end, "a string, a list of strings or a token format"),
     },
     "triggered_tags": {"triggers": _WORDS, "tags": _FORMATS, "excludes?": _WORDS, **_HOW_OFTEN},
     "tags_with_separator": {"tags": _FORMATS, "separator": _TEXT, **_HOW_OFTEN},
     "dispatch": {
-        "rules": _Field(_pairs_that_begin(_is_word), "a list of [trigger, format] pairs"),
+        "rules": Syntax(_pairs_that_begin(_is_word), "a list of [trigger, format] pairs"),
         "loop?": _FLAG,
         "excludes?": _WORDS,
     },
-    "token": {"token": _Field(_is_token, "a token")},
+    "token": {"token": Syntax(_is_token, "a token")},
     "exclude_token": {"exclude_tokens?": _TOKENS},
     "any_tokens": {"exclude_tokens?": _TOKENS, "max_tokens?": _COUNT},
     "token_triggered_tags": {
@@ -104,7 +90,7 @@ FIELDS: dict[str, dict[str, _Field]] = {
         **_HOW_OFTEN,
     },
     "token_dispatch": {
-        "rules": _Field(_pairs_that_begin(_is_token), "a list of [token, format] pairs"),
+        "rules": Syntax(_pairs_that_begin(_is_token), "a list of [token, format] pairs"),
         "loop?": _FLAG,
         "exclude_tokens?": _TOKENS,
     },
@@ -112,7 +98,7 @@ FIELDS: dict[str, dict[str, _Field]] = {
 # One of the "structures" of the older form, whose schema may also be a JSON text.
 _STRUCTURE_FIELDS = {
     "begin": _TEXT,
-    "schema?": _Field(_is(dict, bool, str), "a JSON Schema"),
+    "schema?": Syntax(_is(dict, bool, str), "a JSON Schema"),
     "end": _TEXT,
 }
 
@@ -204,7 +190,7 @@ def _format(fields: Json, pointer: str, *, must_be_tag: bool = False) -> Format:
     return Format(fields, pointer, children)
 
 
-def _check(fields: Json, pointer: str, expected: dict[str, _Field]) -> None:
+def _check(fields: Json, pointer: str, expected: dict[str, Syntax]) -> None:
     """Also removes the fields that are null, since those count as left out."""
     if not isinstance(fields, dict):
         raise RefusalError(Problem("invalid", "must be an object.", pointer))
@@ -214,9 +200,9 @@ def _check(fields: Json, pointer: str, expected: dict[str, _Field]) -> None:
     for declared, field in expected.items():
         name = declared.removesuffix("?")
         known.append(name)
-        is_valid = field.fits(fields[name]) if name in fields else declared.endswith("?")
+        is_valid = field.is_well_formed(fields[name]) if name in fields else declared.endswith("?")
         if not is_valid:
-            raise _invalid(pointer, name, f"must be {field.wanted}.")
+            raise _invalid(pointer, name, f"must be {field.description}.")
     for name in fields:
         if name != "type" and name not in known:
             raise _invalid(pointer, name, f"is not a field here. These are: {', '.join(known)}.")

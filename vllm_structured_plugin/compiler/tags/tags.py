@@ -21,7 +21,7 @@ from vllm_structured_plugin.common.errors import Problem, RefusalError
 from vllm_structured_plugin.common.meter import spend
 from vllm_structured_plugin.compiler.emit import free_text, gbnf, patterns, regular, schemas
 from vllm_structured_plugin.compiler.emit.arguments import styles
-from vllm_structured_plugin.compiler.grammar import lark_syntax
+from vllm_structured_plugin.compiler.grammar import gbnf_syntax, lark_syntax
 from vllm_structured_plugin.compiler.regex.regex import Language
 from vllm_structured_plugin.compiler.tags.tag_syntax import Format
 from vllm_structured_plugin.program import instructions as op
@@ -32,11 +32,6 @@ from vllm_structured_plugin.program.program import Program
 _Ends: TypeAlias = tuple[str, ...] | None
 
 _NO_MAXIMUM = -1  # as the "max" of a repeat
-
-
-class _Bounds(NamedTuple):
-    least: int
-    most: int | None
 
 
 class _Opening(NamedTuple):
@@ -63,7 +58,7 @@ def _is_supported_part(part: Format) -> bool:
         case "grammar" if fields.get("syntax") == "lark":
             return not lark_syntax.needs_llguidance(fields["grammar"])
         case "grammar":
-            return gbnf.is_supported(fields["grammar"])
+            return not gbnf_syntax.needs_xgrammar(fields["grammar"])
     return "token" not in part.kind
 
 
@@ -112,21 +107,21 @@ def located(part: Format, field: str) -> Iterator[None]:
         raise RefusalError(*problems) from None
 
 
-def _bounds(repeat: Format) -> _Bounds:
+def _bounds(repeat: Format) -> tuple[int, int | None]:
     match repeat.kind:
         case "optional":
-            return _Bounds(0, 1)
+            return 0, 1
         case "plus":
-            return _Bounds(1, None)
+            return 1, None
         case "star":
-            return _Bounds(0, None)
+            return 0, None
     least = repeat.fields["min"]
     most = repeat.fields["max"]
     if most == _NO_MAXIMUM:
-        return _Bounds(least, None)
+        return least, None
     if most < least:
         raise repeat.invalid("max", 'must be -1, or at least "min".')
-    return _Bounds(least, most)
+    return least, most
 
 
 def _excludes(text: Format, ends: _Ends) -> list[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from vllm_structured_plugin.common.errors import Problem, RefusalError
 from vllm_structured_plugin.common.meter import cached
-from vllm_structured_plugin.compiler.emit import free_text, loops, regular
+from vllm_structured_plugin.compiler.emit import free_text, patterns, regular
 from vllm_structured_plugin.compiler.regex import automata, charset, regex
 from vllm_structured_plugin.compiler.regex.dialect import Dialect
 from vllm_structured_plugin.compiler.regex.regex import Language
@@ -40,4 +40,4 @@ def of_large_pattern(shape: String, markers: tuple[str, ...]) -> Program | None:
     """None for any other shape. Loops cannot look for a marker, so they leave out its start."""
     openers = charset.of("".join(marker[0] for marker in markers))
     texts = strings.expression(shape, but=openers)
-    return None if texts is None else loops.for_text(texts)
+    return None if texts is None else patterns.as_loops(texts)

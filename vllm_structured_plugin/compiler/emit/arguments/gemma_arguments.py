@@ -24,8 +24,7 @@ _KEY = r'[^\[\]{}\s,:<>"]+'  # what the parser reads back unchanged
 
 def for_plan(plan: Plan, style: JsonStyle) -> Written:
     style = replace(style, whitespace_pattern=style.whitespace_pattern or _GAP)
-    writer = _GemmaWriter(plan, style, (_QUOTE,))
-    return writer.finish(writer.value(plan.root, writer.asm.done))
+    return _GemmaWriter(plan, style, (_QUOTE,)).write()
 
 
 class _GemmaWriter(Writer):

@@ -16,7 +16,7 @@ NAMES = ("json", "gemma", *_TREES, *xml_styles.STYLES)
 
 def for_plan(plan: Plan, style: JsonStyle, name: str) -> Written:
     if name == "json":
-        return json_value.for_plan(plan, style)
+        return json_value.Writer(plan, style).write()
     if name == "gemma":
         return gemma_arguments.for_plan(plan, style)
     if name in _TREES:

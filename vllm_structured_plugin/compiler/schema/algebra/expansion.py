@@ -417,7 +417,8 @@ class Algebra:
             return [shape]
         if isinstance(term, AnyOther):
             return self._subtract_others(shape, term, origin)
-        if not any(self._may_overlap(shape, other.shape) for other in self._subtracted(term)):
+        subtracted = self._opposite._candidates(term)
+        if not any(self._may_overlap(shape, other.shape) for other in subtracted):
             return [shape]
         if isinstance(term, Deferred):
             self._guard.begin(("subtract", term))
@@ -442,9 +443,6 @@ class Algebra:
         if not self._may_overlap(shape, other):
             return [shape]
         return operations.subtract(shape, other, origin, self)
-
-    def _subtracted(self, term: Term) -> list[_Candidate]:
-        return self._opposite._candidates(term)
 
     def _may_overlap(self, shape: Shape, subtracted: Shape) -> bool:
         return operations.intersect(shape, subtracted, self._opposite) is not None

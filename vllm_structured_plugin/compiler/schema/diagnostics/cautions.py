@@ -31,7 +31,7 @@ def find(
         if isinstance(form, String) and form.origin and _is_unanchored(form):
             reasons[Origin(form.origin.node, "pattern")] = _UNANCHORED
     found = (
-        Problem("caution", reason, document.pointer(origin.node), origin.keyword)
+        Problem("caution", reason, document.pointers.to(origin.node), origin.keyword)
         for origin, reason in reasons.items()
     )
     return tuple(sorted(found, key=str))

@@ -40,12 +40,12 @@ def explain(document: Document, schema: Subschema) -> Problem:
         f"no JSON value of finite size satisfies this ({named}). Look for keywords that contradict "
         "each other, and for a required property that must contain itself."
     )
-    if not schema.keywords.keys().isdisjoint(("not", "oneOf", "if")):
+    if schema.has_any(("not", "oneOf", "if")):
         reason += (
             " A negated keyword also rules out whatever some validator lets through, so have "
             '"$schema" name a draft that has that keyword.'
         )
-    return Problem("unsatisfiable", reason, document.pointer(schema.place.node))
+    return Problem("unsatisfiable", reason, document.pointers.to(schema.place.node))
 
 
 def to_drop(schema: Subschema, is_void_without: Callable[[Problems], bool]) -> Problems:

@@ -172,7 +172,9 @@ def _beyond(bound: Bound, side: int) -> Dfa:
             return _Comparison(is_negative, in_fraction=True, order=_ABOVE)
         digits = fraction if in_fraction else whole
         if order == _EQUAL:
-            order = _compare(character, digits[compared] if compared < len(digits) else "0")
+            digit = digits[compared] if compared < len(digits) else "0"
+            if character != digit:
+                order = _ABOVE if character > digit else _BELOW
         return _Comparison(is_negative, in_fraction, min(compared + 1, len(digits)), order)
 
     def accepts(state: _Comparison) -> bool:
@@ -244,9 +246,3 @@ def decimal_places(value: Fraction) -> int:
     while 10**places % value.denominator != 0:
         places += 1
     return places
-
-
-def _compare(digit: str, other: str) -> int:
-    if digit == other:
-        return _EQUAL
-    return _ABOVE if digit > other else _BELOW

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from vllm_structured_plugin.common.errors import refusal
-from vllm_structured_plugin.compiler.regex.graph import START
+from vllm_structured_plugin.compiler.regex.graph import START, breadth_first
 from vllm_structured_plugin.compiler.schema.algebra.objects import Judge
 from vllm_structured_plugin.compiler.schema.diagnostics.blame import blamed
 from vllm_structured_plugin.compiler.schema.logic import both
@@ -56,15 +56,11 @@ def _of_set(form: ListForm, forms: Mapping[Term, list[Form]], judge: Judge) -> i
 def _owed_items(form: ListForm) -> Iterator[tuple[int, Term]]:
     """Each item that may have to come, with the first position at which it can."""
     graph = form.items
-    positions = {START: 0}
-    queue = [START]
-    for node in queue:  # breadth first: the queue grows as it is read
+    positions = breadth_first([START], lambda node: (target for _, target in graph.edges[node]))
+    for node, position in positions.items():
         for item, target in graph.edges[node]:
             if form.is_owed(node, target):
-                yield positions[node], item
-            if target not in positions:
-                positions[target] = positions[node] + 1
-                queue.append(target)
+                yield position, item
 
 
 def _values_needed(shape: Array, position: int, item: Term, judge: Judge) -> int:

@@ -30,7 +30,7 @@ from vllm_structured_plugin.compiler.schema.terms import Number, String, Term
 
 _SHORT_IN_JSON = charset.subtract(((0x20, 0x7E),), charset.of('"\\'))
 _MAX_PLACES = 15  # after the point
-_as_json = json.JSONEncoder(ensure_ascii=False).encode
+as_json = json.JSONEncoder(ensure_ascii=False).encode  # `dumps` would make one for each value
 
 
 def texts(shape: String, count: int) -> list[str]:
@@ -65,7 +65,7 @@ class Examples:
         if isinstance(form, Literals):
             return map(_canonical, form.texts)
         if isinstance(form, String):
-            return map(_as_json, texts(form, self._count))
+            return map(as_json, texts(form, self._count))
         if isinstance(form, Number):
             return numerals_of(form, self._count)
         if isinstance(form, SetForm):
@@ -77,8 +77,7 @@ class Examples:
         return self._objects(form)
 
     def _item_lists(self, form: ListForm) -> Iterator[tuple[str, ...]]:
-        edges = [[edge for edge in row if self.of(edge[0])] for row in form.items.edges]
-        items = Graph(edges, form.items.accepting)
+        items = form.items.restricted(self.of)
         if not form.is_set:
             return _paths(items, form.shape.longest, self.of, may_repeat=True)
         # A set uses up an example for each of its items.
@@ -106,7 +105,7 @@ class Examples:
 
     def _members(self, name: str, value: Term) -> list[str]:
         spend(len(self.of(value)) // 4)
-        return [f"{_as_json(name)}:{example}" for example in self.of(value)]
+        return [f"{as_json(name)}:{example}" for example in self.of(value)]
 
 
 def _different(candidates: Iterable[str], count: int) -> list[str]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import re
 from fractions import Fraction
-from typing import NamedTuple
+from typing import TypeAlias
 
 from vllm_structured_plugin.common.errors import Problem
 from vllm_structured_plugin.common.json_types import Json, JsonObject
@@ -38,9 +38,7 @@ _LLGUIDANCE_FORMATS = "date date-time duration email hostname ipv4 ipv6 time uri
 _LOOKS_AROUND = re.compile(r"\(\?<?[=!]|\\[bB]")  # which llguidance's regexes cannot do
 
 
-class Exported(NamedTuple):
-    schema: JsonObject | bool
-    left_out: list[Problem]
+Exported: TypeAlias = tuple[JsonObject | bool, list[Problem]]  # the schema, and what it leaves out
 
 
 def for_xgrammar(plan: Plan) -> Exported:
@@ -63,7 +61,7 @@ class _Writer:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._definitions: JsonObject = {}
-        self._left_out: dict[str, None] = {}  # an ordered set
+        self._left_out: list[str] = []
         self._names: dict[Term, str] = {}  # under "$defs"
         self._in_progress: set[Term] = set()
 
@@ -71,8 +69,9 @@ class _Writer:
         root = self._schema(self._plan.root)
         if self._definitions:
             root = {**root, "$defs": self._definitions}
-        left_out = [Problem("unsupported", f"{what} {advice}", "") for what in self._left_out]
-        return Exported(root or True, left_out)
+        distinct = dict.fromkeys(self._left_out)
+        left_out = [Problem("unsupported", f"{what} {advice}", "") for what in distinct]
+        return root or True, left_out
 
     def _schema(self, term: Term) -> JsonObject:
         """Written in place, since some styles spell a value by its type. Only cycles are named."""
@@ -89,26 +88,22 @@ class _Writer:
             self._definitions[self._names[term]] = written
         return written
 
-    def _leave_out(self, what: str) -> None:
-        self._left_out[what] = None
-
     def _form(self, form: Form) -> JsonObject:
         spend(8)
-        if isinstance(form, ListForm) and form.is_set:
-            self._leave_out('"uniqueItems"')
+        if isinstance(form, SetForm) or (isinstance(form, ListForm) and form.is_set):
+            self._left_out.append('"uniqueItems"')
         if isinstance(form, Literals):
             return _literals(form.texts)
         if isinstance(form, String):
             if form != String():
-                self._leave_out('"pattern", "format", "minLength" and "maxLength"')
+                self._left_out.append('"pattern", "format", "minLength" and "maxLength"')
             return {"type": "string"}
         if isinstance(form, Number):
             step_of_its_type = 1 if form.whole else None
             if form.step != step_of_its_type or form.avoided_steps:
-                self._leave_out('"multipleOf"')
+                self._left_out.append('"multipleOf"')
             return _number(form)
         if isinstance(form, SetForm):
-            self._leave_out('"uniqueItems"')
             return _array(_literals(form.texts), form.shortest, form.longest)
         if isinstance(form, ListForm):
             return self._list(form)
@@ -119,13 +114,13 @@ class _Writer:
         if not form.items.edges[START]:
             return _array({}, shortest=0, longest=0)
         if shape.contains or shape.prefix:
-            self._leave_out('"contains" and "prefixItems"')
+            self._left_out.append('"contains" and "prefixItems"')
             return _array({}, shape.shortest, shape.longest)
         return _array(self._schema(shape.rest), shape.shortest, shape.longest)
 
     def _object(self, form: ObjectForm) -> JsonObject:
         if form.last or form.fewest or form.most is not None:
-            self._leave_out("Counts of properties")
+            self._left_out.append("Counts of properties")
         additional = self._additional_properties(form)
         return {
             "type": "object",
@@ -139,7 +134,7 @@ class _Writer:
             return False
         any_other_key = strings.other_than(tuple(member.name for member in form.members))
         if any(extra.key != any_other_key for extra in form.extras):
-            self._leave_out("Patterns for keys")
+            self._left_out.append("Patterns for keys")
             return True
         return self._schema(form.extras[0].value) or True
 
@@ -186,11 +181,11 @@ class _LlguidanceWriter(_Writer):
     def _test(self, test: TextTest | Among) -> JsonObject | None:
         """None if it is left out."""
         if isinstance(test, Among) or not test.wanted:
-            self._leave_out("A string that is ruled out")
+            self._left_out.append("A string that is ruled out")
         elif test.kind == "format" and test.argument not in _LLGUIDANCE_FORMATS:
-            self._leave_out(f'Format "{test.argument}"')
+            self._left_out.append(f'Format "{test.argument}"')
         elif test.kind == "pattern" and _LOOKS_AROUND.search(test.argument):
-            self._leave_out("A pattern that looks around")
+            self._left_out.append("A pattern that looks around")
         else:
             return {test.kind: test.argument}
         return None

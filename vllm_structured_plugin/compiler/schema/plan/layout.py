@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Iterable
 from fractions import Fraction
@@ -29,7 +28,6 @@ _MAX_UNIQUE_ITEMS = REGISTER_BITS  # a thread's register has one bit for each
 # To recognise multiples takes a state for each remainder, so those of a large step are listed.
 _LARGE_STEP = 100
 _MAX_LISTED_MULTIPLES = 4096
-_as_json = json.JSONEncoder(ensure_ascii=False).encode  # `dumps` would make one for each value
 
 
 def forms(shapes: Iterable[Shape], algebra: Algebra) -> list[Form]:
@@ -93,7 +91,7 @@ def _spellings(shape: Shape, most_numbers: int) -> list[str] | None:
     if isinstance(shape, Null):
         return ["null"]
     if isinstance(shape, Boolean | String) and shape.values is not None:
-        return list(map(_as_json, shape.values))
+        return list(map(examples.as_json, shape.values))
     if isinstance(shape, Number):
         values = numbers.members(shape, most_numbers)
         if values is not None:

@@ -11,7 +11,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from vllm_structured_plugin.common.meter import spend
-from vllm_structured_plugin.compiler.regex.graph import Graph
+from vllm_structured_plugin.compiler.regex.graph import breadth_first
 from vllm_structured_plugin.compiler.schema.plan.forms import Form, ListForm, ObjectForm, SetForm
 from vllm_structured_plugin.compiler.schema.terms import Term
 
@@ -26,13 +26,11 @@ def children(form: Form) -> Iterator[Term]:
 
 def terms_within(tops: Iterable[Form], forms: Mapping[Term, list[Form]]) -> set[Term]:
     """Their children, and all that lies within those."""
-    pending = [child for top in tops for child in children(top)]
-    found: set[Term] = set()
-    while pending:
-        term = pending.pop()
-        if term not in found:
-            found.add(term)
-            pending += (child for form in forms[term] for child in children(form))
+
+    def children_of_all(some: Iterable[Form]) -> Iterator[Term]:
+        return (child for form in some for child in children(form))
+
+    found = set(breadth_first(children_of_all(tops), lambda term: children_of_all(forms[term])))
     spend(len(found) // 4)
     return found
 
@@ -71,10 +69,7 @@ def _pruned(form: Form, writable: Container[Term]) -> Form | None:
 def _pruned_list(form: ListForm, writable: Container[Term]) -> ListForm | None:
     if all(item in writable for item in children(form)):  # its graph is already trimmed
         return form if form.items.has_path(form.shape.longest) else None
-    edges = [
-        [(item, target) for item, target in row if item in writable] for row in form.items.edges
-    ]
-    items = Graph(edges, form.items.accepting)
+    items = form.items.restricted(lambda item: item in writable)
     return ListForm(items.trimmed(), form.shape) if items.has_path(form.shape.longest) else None
 
 

@@ -29,12 +29,13 @@ _UNKNOWN_TO = [
 ]
 
 
-def is_foreign(place: Place, keyword: str) -> bool:
-    return keyword in _unknown_at(place)
+def unknown_at(place: Place) -> frozenset[str]:
+    """Return the keywords that the location's draft does not have."""
+    return next(names for draft, names in _UNKNOWN_TO if draft is place.draft)
 
 
 def of_other_drafts(place: Place, keywords: JsonObject, *, intended: bool) -> set[str]:
-    foreign = keywords.keys() & _unknown_at(place)
+    foreign = keywords.keys() & unknown_at(place)
     if place.draft is DRAFT4:
         bounds = ("exclusiveMinimum", "exclusiveMaximum")
         foreign |= {name for name in bounds if not isinstance(keywords.get(name, True), bool)}
@@ -45,7 +46,3 @@ def of_other_drafts(place: Place, keywords: JsonObject, *, intended: bool) -> se
 
 def tests_text(keywords: JsonObject) -> bool:
     return "pattern" in keywords or keywords.get("format") in FORMATS
-
-
-def _unknown_at(place: Place) -> frozenset[str]:
-    return next(names for draft, names in _UNKNOWN_TO if draft is place.draft)

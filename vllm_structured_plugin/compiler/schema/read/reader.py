@@ -12,7 +12,7 @@ from functools import partial
 
 from vllm_structured_plugin.common.constraint import Change, JsonStyle
 from vllm_structured_plugin.common.errors import over_limit, refusal
-from vllm_structured_plugin.common.json_types import Json, JsonObject
+from vllm_structured_plugin.common.json_types import Json
 from vllm_structured_plugin.common.meter import spend
 from vllm_structured_plugin.compiler.schema import intent
 from vllm_structured_plugin.compiler.schema.diagnostics.blame import Origin, Problems
@@ -36,9 +36,8 @@ from vllm_structured_plugin.compiler.schema.read import (
     screening,
     unevaluated,
 )
-from vllm_structured_plugin.compiler.schema.read.choices import Branch, Choice
 from vllm_structured_plugin.compiler.schema.read.document import Document, Place
-from vllm_structured_plugin.compiler.schema.read.subschema import Subschema
+from vllm_structured_plugin.compiler.schema.read.subschema import Branch, Choice, Subschema
 from vllm_structured_plugin.compiler.schema.terms import (
     ANYTHING,
     NOTHING,
@@ -115,7 +114,12 @@ class Reader:
     def subschema(self, place: Place) -> Subschema:
         written = place.schema if isinstance(place.schema, dict) else {}
         if self._style.intended:
-            written = self._mended(place, written)
+            repaired = repairs.mended(
+                written, lambda: self._document.pointers.is_property(place.node)
+            )
+            if repaired != written:
+                self.changes.add(Change.REPAIR)
+            written = repaired
         keywords, targets, is_partial = screening.screen(
             self._document, place, written, self._problems
         )
@@ -140,12 +144,6 @@ class Reader:
             return None
         is_meant = self._adds_intent and self._style.intended
         return (_MEANT_SCALARS if is_meant else assertions.SCALARS).get(name)
-
-    def _mended(self, place: Place, written: JsonObject) -> JsonObject:
-        mended = repairs.mended(written, partial(self._document.is_property, place.node))
-        if mended != written:
-            self.changes.add(Change.REPAIR)
-        return mended
 
     def _read(self, place: Place) -> Term:
         schema = self.subschema(place)

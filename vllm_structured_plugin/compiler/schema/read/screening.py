@@ -76,7 +76,7 @@ def _mistake(place: Place, schema: JsonObject, keyword: str) -> Problem | None:
     syntax = KEYWORDS[keyword]
     if not syntax.is_well_formed(schema[keyword]):
         return Problem("invalid", f"must be {syntax.description}.")
-    if _loosens_old_drafts(keyword, schema) and draft_differences.is_foreign(place, keyword):
+    if _loosens_old_drafts(keyword, schema) and keyword in draft_differences.unknown_at(place):
         return _FROM_A_LATER_DRAFT
     return None
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from vllm_structured_plugin.common.json_types import Json, JsonObject
 from vllm_structured_plugin.compiler.schema.diagnostics.blame import Origin
-from vllm_structured_plugin.compiler.schema.logic import one_of_shapes
+from vllm_structured_plugin.compiler.schema.logic import any_of, one_of_shapes
 from vllm_structured_plugin.compiler.schema.read.document import Place
 from vllm_structured_plugin.compiler.schema.terms import Leaning, String, Term, TextTest
 
@@ -61,3 +62,29 @@ class Subschema:
             Leaning(matching(pattern, is_wide=False), matching(pattern, is_wide=True))
             for pattern in self.keywords["patternProperties"]
         ]
+
+
+class Branch(NamedTuple):
+    term: Term
+    places: tuple[Place, ...]  # the subschemas that have evaluated the value if `term` holds
+
+
+class Choice(NamedTuple):
+    """At least one of the branches holds."""
+
+    branches: list[Branch]
+    may_overlap: bool = False  # whether several can hold at once
+
+    @property
+    def term(self) -> Term:
+        return any_of(branch.term for branch in self.branches)
+
+    @property
+    def places(self) -> list[Place]:
+        return [place for branch in self.branches for place in branch.places]
+
+    def combinations(self) -> Iterator[tuple[Branch, ...]]:
+        """Every set of branches that can hold together."""
+        most = len(self.branches) if self.may_overlap else 1
+        for size in range(1, most + 1):
+            yield from itertools.combinations(self.branches, size)

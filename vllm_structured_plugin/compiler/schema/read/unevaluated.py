@@ -7,23 +7,17 @@ which the keyword is a plain `additionalProperties` or `items`.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
 from vllm_structured_plugin.common.errors import refusal
 from vllm_structured_plugin.common.meter import spend
 from vllm_structured_plugin.compiler.schema.logic import all_of, any_of, both, if_same_type, negate
-from vllm_structured_plugin.compiler.schema.read.choices import Choice
 from vllm_structured_plugin.compiler.schema.read.document import Place
 from vllm_structured_plugin.compiler.schema.read.subschema import Subschema
 from vllm_structured_plugin.compiler.schema.terms import ANYTHING, Array, Field, Object, Rule, Term
 
-
-class Source(Protocol):
-    """What this file needs of the reader, which imports it."""
-
-    def subschema(self, place: Place) -> Subschema: ...
-    def choices(self, schema: Subschema) -> Iterator[Choice]: ...
+if TYPE_CHECKING:  # the reader imports this module
+    from vllm_structured_plugin.compiler.schema.read.reader import Reader
 
 
 class _Case(NamedTuple):
@@ -51,8 +45,8 @@ class _Case(NamedTuple):
 _ALL_EVALUATED = _Case(matched=(ANYTHING,))
 
 
-def term(source: Source, place: Place, keyword: str) -> Term:
-    schema = source.subschema(place)
+def term(reader: Reader, place: Place, keyword: str) -> Term:
+    schema = reader.subschema(place)
     rest = schema.read(schema.keywords[keyword])
 
     def shape_in(case: _Case) -> Object | Array:
@@ -63,25 +57,25 @@ def term(source: Source, place: Place, keyword: str) -> Term:
             rules=(Rule(keys=negate(any_of(case.matched)), value=rest),),
         )
 
-    cases = _cases(source, place, keyword, ancestors=())
+    cases = _cases(reader, place, keyword, ancestors=())
     return any_of(both(case.condition, if_same_type(shape_in(case))) for case in cases)
 
 
-def _cases(source: Source, place: Place, keyword: str, ancestors: tuple[int, ...]) -> list[_Case]:
+def _cases(reader: Reader, place: Place, keyword: str, ancestors: tuple[int, ...]) -> list[_Case]:
     """`ancestors` are the nodes through which the place was reached."""
-    schema = source.subschema(place)
+    schema = reader.subschema(place)
     if place.node in ancestors:
         raise refusal("unsatisfiable", "depends on a reference that leads back to itself.")
     if ancestors and keyword in schema.keywords:  # an inner one has evaluated all that was left
         return [_ALL_EVALUATED]
     cases = [_evaluated_by(schema, keyword)]
-    for choice in source.choices(schema):
+    for choice in reader.choices(schema):
         options = []
         for branches in choice.combinations():
             joined = [_Case(condition=all_of(branch.term for branch in branches))]
             for branch in branches:
                 for inner in branch.places:
-                    inner_cases = _cases(source, inner, keyword, (*ancestors, place.node))
+                    inner_cases = _cases(reader, inner, keyword, (*ancestors, place.node))
                     joined = _product(joined, inner_cases)
             options.extend(joined)
         if any(option.evaluates_something for option in options):
