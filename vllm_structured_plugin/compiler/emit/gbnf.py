@@ -12,14 +12,9 @@ from vllm_structured_plugin.compiler.grammar import (
     left_recursion,
     operator_loops,
     rule_analysis,
+    tree,
 )
-from vllm_structured_plugin.compiler.grammar.rules import (
-    Embedded,
-    Expression,
-    Items,
-    Reference,
-    Rules,
-)
+from vllm_structured_plugin.compiler.grammar.tree import Expression, Items, Reference, Rules
 from vllm_structured_plugin.compiler.regex.expressions import Characters, Repeat
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.assembler import Assembler
@@ -67,7 +62,7 @@ class _Writer:
                 return asm.literal(_role(expression), expression, then)
             case Characters(chars):
                 return regular.characters(asm, [(chars, then)], op.VALUE, in_json=False)
-            case Embedded(rule):
+            case tree.Embedded(rule):
                 return asm.call(rule, then)
             case Reference(name):
                 return asm.call(self._labels[name], then)

@@ -20,14 +20,8 @@ from vllm_structured_plugin.compiler.emit.notation import ArrayNotation, ObjectN
 from vllm_structured_plugin.compiler.schema.algebra import strings
 from vllm_structured_plugin.compiler.schema.diagnostics.blame import blamed
 from vllm_structured_plugin.compiler.schema.lexical import digits, multiples, numerals
-from vllm_structured_plugin.compiler.schema.plan.forms import (
-    Form,
-    ListForm,
-    Literals,
-    ObjectForm,
-    Plan,
-    SetForm,
-)
+from vllm_structured_plugin.compiler.schema.plan import forms
+from vllm_structured_plugin.compiler.schema.plan.forms import Form, Plan
 from vllm_structured_plugin.compiler.schema.terms import ANYTHING, Number, String, Term
 from vllm_structured_plugin.program import entries
 from vllm_structured_plugin.program import instructions as op
@@ -41,9 +35,9 @@ class Written(NamedTuple):
     changes: frozenset[Change]
 
 
-def root_objects(plan: Plan) -> list[ObjectForm]:
+def root_objects(plan: Plan) -> list[forms.ObjectForm]:
     """The forms of the whole instance that are objects."""
-    return [form for form in plan.forms[plan.root] if isinstance(form, ObjectForm)]
+    return [form for form in plan.forms[plan.root] if isinstance(form, forms.ObjectForm)]
 
 
 def gap_rule(style: JsonStyle) -> Program | None:
@@ -130,24 +124,24 @@ class Writer:
         return self.rule(term, partial(self._any_form, term))
 
     def form(self, form: Form) -> Address:
-        if isinstance(form, Literals):
+        if isinstance(form, forms.Literals):
             return self.literals(self.writable_literals(form.texts), self.asm.done)
-        if isinstance(form, ListForm | SetForm):
+        if isinstance(form, forms.ListForm | forms.SetForm):
             return self.items(form, _Brackets(self))
-        if isinstance(form, ObjectForm):
+        if isinstance(form, forms.ObjectForm):
             return self.members(form, _Braces(self))
         with blamed(form.origin):
             if isinstance(form, String):
                 return self.string(form)
             return self.asm.link(_scalar(self._writable_numbers(form)))
 
-    def items(self, form: ListForm | SetForm, notation: ArrayNotation) -> Address:
+    def items(self, form: forms.ListForm | forms.SetForm, notation: ArrayNotation) -> Address:
         if form.is_loose:
             self._changes.add(Change.REPEATS)
         form = replace(form, is_loose=form.is_loose and self._style.drops_repeats)
         return items.write(self.asm, self.writable_items(form), notation)
 
-    def members(self, form: ObjectForm, notation: ObjectNotation) -> Address:
+    def members(self, form: forms.ObjectForm, notation: ObjectNotation) -> Address:
         style = self._style
         if form.is_loose and (form.extras or form.is_map):
             self._changes.add(Change.REPEATS)
@@ -225,8 +219,10 @@ class Writer:
             raise self._avoidance_refusal()
         return kept
 
-    def writable_items(self, form: ListForm | SetForm) -> ListForm | SetForm:
-        if isinstance(form, ListForm):
+    def writable_items(
+        self, form: forms.ListForm | forms.SetForm
+    ) -> forms.ListForm | forms.SetForm:
+        if isinstance(form, forms.ListForm):
             return form
         texts = self.writable_literals(form.texts)
         if len(texts) < form.shortest:

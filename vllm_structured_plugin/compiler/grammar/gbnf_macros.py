@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
 
 from vllm_structured_plugin.compiler.emit import free_text
-from vllm_structured_plugin.compiler.grammar.rules import Expression, Items, Reference, add_rule
+from vllm_structured_plugin.compiler.grammar.tree import Expression, Items, Reference, add_rule
 from vllm_structured_plugin.compiler.regex import automata, charset, regex, wide_escapes
 from vllm_structured_plugin.compiler.regex.dialect import Dialect
 from vllm_structured_plugin.compiler.regex.expressions import Characters, Group

@@ -10,7 +10,7 @@ from typing import TypeAlias
 from vllm_structured_plugin.common.errors import RefusalError, refusal
 from vllm_structured_plugin.compiler.grammar import gbnf_macros
 from vllm_structured_plugin.compiler.grammar.gbnf_macros import Macro, Value
-from vllm_structured_plugin.compiler.grammar.rules import REPEATS, Expression, Reference, Rules
+from vllm_structured_plugin.compiler.grammar.tree import REPEATS, Expression, Reference, Rules
 from vllm_structured_plugin.compiler.regex import charset, wide_escapes
 from vllm_structured_plugin.compiler.regex.charset import CharSet
 from vllm_structured_plugin.compiler.regex.expressions import Characters, Group, Repeat

@@ -13,16 +13,9 @@ from collections.abc import Callable
 
 from vllm_structured_plugin.common.errors import RefusalError, excerpt, refusal
 from vllm_structured_plugin.common.json_types import Json
-from vllm_structured_plugin.compiler.grammar import lark_lexer, lark_terminals, rule_analysis
+from vllm_structured_plugin.compiler.grammar import lark_lexer, lark_terminals, rule_analysis, tree
 from vllm_structured_plugin.compiler.grammar.lark_lexer import Kind, Lexeme
-from vllm_structured_plugin.compiler.grammar.rules import (
-    REPEATS,
-    Embedded,
-    Expression,
-    Items,
-    Reference,
-    Rules,
-)
+from vllm_structured_plugin.compiler.grammar.tree import Expression, Items, Reference, Rules
 from vllm_structured_plugin.compiler.regex.expressions import Group, Repeat
 from vllm_structured_plugin.program.instructions import Address
 
@@ -177,7 +170,7 @@ class _Parser:
             block = self._next()
             if not block or block.kind is not Kind.JSON:
                 raise refusal("invalid", "%json must be followed by valid JSON")
-            return Embedded(self._write_schema(json.loads(block.text)))
+            return tree.Embedded(self._write_schema(json.loads(block.text)))
         if kind not in (Kind.STRING, Kind.SINGLE_QUOTED):
             raise refusal("invalid", f"unexpected {excerpt(text)!r}")
         if (following := self._peek()) and following.kind is Kind.RANGE:
@@ -202,8 +195,8 @@ class _Parser:
 
 def _bounds(lexeme: Lexeme) -> tuple[int, int | None] | None:
     """Of `*`, `+`, `?`, `~2`, `~2..5`, `{2}`, `{2,}`, `{,5}` or `{2,5}`."""
-    if lexeme.text in REPEATS:
-        return REPEATS[lexeme.text]
+    if lexeme.text in tree.REPEATS:
+        return tree.REPEATS[lexeme.text]
     if lexeme.kind not in (Kind.TILDE_REPEAT, Kind.OPERATOR) or lexeme.text[0] not in "~{":
         return None
     counts = [count.strip() for count in re.split(r",|\.\.", lexeme.text.strip("~{}"))]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from vllm_structured_plugin.common.errors import refusal
-from vllm_structured_plugin.compiler.grammar.rules import Expression
+from vllm_structured_plugin.compiler.grammar.tree import Expression
 from vllm_structured_plugin.compiler.regex import charset, expressions, syntax, wide_escapes
 from vllm_structured_plugin.compiler.regex.dialect import Dialect
 from vllm_structured_plugin.compiler.regex.expressions import Characters

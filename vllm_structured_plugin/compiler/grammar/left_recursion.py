@@ -25,16 +25,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from vllm_structured_plugin.common.meter import spend
-from vllm_structured_plugin.compiler.grammar import rule_analysis
-from vllm_structured_plugin.compiler.grammar.rules import (
-    Embedded,
-    Expression,
-    Items,
-    Reference,
-    Rules,
-    add_rule,
-    references,
-)
+from vllm_structured_plugin.compiler.grammar import rule_analysis, tree
+from vllm_structured_plugin.compiler.grammar.tree import Expression, Items, Reference, Rules
 from vllm_structured_plugin.compiler.regex.expressions import Characters, Group, Repeat
 
 
@@ -142,7 +134,7 @@ class _Transform:
             name = pending.pop()
             if name not in reached:
                 reached[name] = self._body(name)
-                pending += references(reached[name])
+                pending += tree.references(reached[name])
         return reached
 
     def _body(self, name: str) -> Expression:
@@ -161,7 +153,7 @@ class _Transform:
         if name not in self._nullable:
             return Reference(name)
         if name not in self._filled:
-            self._filled[name] = add_rule(self._rules)
+            self._filled[name] = tree.add_rule(self._rules)
             self._unwritten[self._filled[name].name] = name
         return self._filled[name]
 
@@ -170,16 +162,16 @@ class _Transform:
         for name in names:
             split = self._split(self._given[name], cycle.tails)
             if split.heads:
-                cycle.heads[name] = add_rule(self._rules, Group(tuple(split.heads)))
+                cycle.heads[name] = tree.add_rule(self._rules, Group(tuple(split.heads)))
             for first, tails in split.tails.items():
-                cycle.tails[first].append((add_rule(self._rules, Group(tuple(tails))), name))
+                cycle.tails[first].append((tree.add_rule(self._rules, Group(tuple(tails))), name))
         return cycle
 
     def _from_left_corners(self, goal: str) -> Expression:
         """The texts of that rule, but the empty one."""
         cycle = self._cycles[goal]
         spend(sum(map(len, cycle.tails.values())))
-        after = {name: add_rule(self._rules) for name in cycle.tails}
+        after = {name: tree.add_rule(self._rules) for name in cycle.tails}
         for name, tails in cycle.tails.items():
             options: list[Items] = [(tail, after[ended]) for tail, ended in tails]
             if name == goal:
@@ -192,7 +184,7 @@ class _Transform:
         match expression:
             case b"":
                 split.is_nullable = True
-            case bytes() | Characters() | Embedded():
+            case bytes() | Characters() | tree.Embedded():
                 split.heads.append((expression,))
             case Reference(name):
                 split.is_nullable = name in self._nullable
@@ -233,4 +225,4 @@ class _Transform:
         """As a rule, so that they are written once however many ways lead to them."""
         if not items:
             return items
-        return (add_rule(self._rules, Group((items,))),)
+        return (tree.add_rule(self._rules, Group((items,))),)

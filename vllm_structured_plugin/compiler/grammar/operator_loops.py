@@ -15,20 +15,14 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping
 
-from vllm_structured_plugin.compiler.grammar.rules import (
-    Expression,
-    Items,
-    Reference,
-    Rules,
-    add_rule,
-    references,
-)
+from vllm_structured_plugin.compiler.grammar import tree
+from vllm_structured_plugin.compiler.grammar.tree import Expression, Items, Reference, Rules
 from vllm_structured_plugin.compiler.regex.expressions import Group, Repeat
 
 
 def as_loops(given: Rules) -> Rules:
     """Both the given rules and the new ones have no dead ends."""
-    uses = Counter(name for body in given.values() for name in references(body))
+    uses = Counter(name for body in given.values() for name in tree.references(body))
     uses["root"] += 1
     rules = dict(given)
     pending = ["root"]
@@ -37,7 +31,7 @@ def as_loops(given: Rules) -> Rules:
         name = pending.pop()
         options = _options(given[name], given, uses)
         rules[name] = _looped(Reference(name), options, rules)
-        for called in references(Group(options)):
+        for called in tree.references(Group(options)):
             if called not in reached:
                 reached.add(called)
                 pending.append(called)
@@ -82,7 +76,7 @@ def _looped(
             prefixes.append(items[:-1])
         else:
             atoms.append(items)
-    operand = add_rule(rules, Group(((_any_number(prefixes), Group(tuple(atoms))),)))
+    operand = tree.add_rule(rules, Group(((_any_number(prefixes), Group(tuple(atoms))),)))
     if infixes:
         suffixes.append((Group(tuple(infixes)), operand))
     return Group(((operand, _any_number(suffixes)),))

@@ -7,12 +7,8 @@ from dataclasses import dataclass, field
 
 from vllm_structured_plugin.common.errors import refusal
 from vllm_structured_plugin.common.meter import spend
-from vllm_structured_plugin.compiler.grammar.rules import (
-    Expression,
-    Reference,
-    Rules,
-    Terminal,
-)
+from vllm_structured_plugin.compiler.grammar import tree
+from vllm_structured_plugin.compiler.grammar.tree import Expression, Reference, Rules
 from vllm_structured_plugin.compiler.regex.expressions import Characters, Group, Repeat
 
 
@@ -45,12 +41,12 @@ def nullable(rules: Rules) -> set[str]:
     return _rules_that_end(rules, lambda terminal: terminal == b"")
 
 
-def _is_readable(terminal: Terminal) -> bool:
+def _is_readable(terminal: tree.Terminal) -> bool:
     """Any but an empty set of characters."""
     return not isinstance(terminal, Characters) or bool(terminal.chars)
 
 
-def _rules_that_end(rules: Rules, may_use: Callable[[Terminal], bool]) -> set[str]:
+def _rules_that_end(rules: Rules, may_use: Callable[[tree.Terminal], bool]) -> set[str]:
     """The names of those that can end with only the terminals that they may use. In linear time."""
     goals = {name: _Goal(missing=1) for name in rules}
     ready: list[_Goal] = []  # a goal is here once for each part of it that is found to end

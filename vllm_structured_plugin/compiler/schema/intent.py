@@ -12,11 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from vllm_structured_plugin.common.constraint import JsonStyle
-from vllm_structured_plugin.compiler.schema.keywords import (
-    DEPENDENCIES,
-    DESCRIBING_ITEMS,
-    DESCRIBING_KEYS,
-)
+from vllm_structured_plugin.compiler.schema import keywords
 from vllm_structured_plugin.compiler.schema.read.subschema import Subschema
 from vllm_structured_plugin.compiler.schema.terms import Array, Object, Shape, Term
 
@@ -26,11 +22,11 @@ _ON_OTHER_ITEMS = ("unevaluatedItems", "contains")
 # Most schemas have none of these, and then only their type can be meant.
 _ON_CONTENTS = frozenset(
     (
-        *DESCRIBING_KEYS,
-        *DESCRIBING_ITEMS,
+        *keywords.DESCRIBING_KEYS,
+        *keywords.DESCRIBING_ITEMS,
         *_ON_OTHER_KEYS,
         *_ON_OTHER_ITEMS,
-        *DEPENDENCIES,
+        *keywords.DEPENDENCIES,
         "discriminator",
     )
 )
@@ -122,8 +118,8 @@ def attach(term: Term, schema: Subschema, style: JsonStyle, *, is_root: bool) ->
 
     is_constant = schema.has_any(_CONSTANTS)
     is_typed = is_constant or "type" in schema.keywords
-    describes_keys = schema.has_any(DESCRIBING_KEYS)
-    describes_items = schema.has_any(DESCRIBING_ITEMS)
+    describes_keys = schema.has_any(keywords.DESCRIBING_KEYS)
+    describes_items = schema.has_any(keywords.DESCRIBING_ITEMS)
     implies_type = not is_typed and (describes_keys or describes_items)
 
     declared = tuple(schema.keywords.get("properties", ()))
@@ -147,7 +143,7 @@ def attach(term: Term, schema: Subschema, style: JsonStyle, *, is_root: bool) ->
 
 def _on_keys(schema: Subschema, style: JsonStyle, *, is_root: bool) -> Intent:
     """Which keys the schema lists, and whether those are all."""
-    lists = schema.has_any(DESCRIBING_KEYS)
+    lists = schema.has_any(keywords.DESCRIBING_KEYS)
     if style.closed_objects:  # one schema is enough to close it, whatever the others say
         lists = lists and "additionalProperties" not in schema.keywords
         allows_others = False
@@ -157,7 +153,7 @@ def _on_keys(schema: Subschema, style: JsonStyle, *, is_root: bool) -> Intent:
         )
         if style.is_arguments and not is_root:
             # Many tools declare a free dictionary with empty `properties`, and `{}` is no use.
-            lists = any(schema.keywords.get(keyword) for keyword in DESCRIBING_KEYS)
+            lists = any(schema.keywords.get(keyword) for keyword in keywords.DESCRIBING_KEYS)
     return Intent(
         lists=lists,
         allows_others=allows_others,
@@ -168,7 +164,7 @@ def _on_keys(schema: Subschema, style: JsonStyle, *, is_root: bool) -> Intent:
 
 def _dependent_names(schema: Subschema) -> tuple[str, ...]:
     names = []
-    for keyword in DEPENDENCIES:
+    for keyword in keywords.DEPENDENCIES:
         for name, needs in schema.keywords.get(keyword, {}).items():
             names.append(name)
             if isinstance(needs, list):

@@ -10,17 +10,8 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
-from vllm_structured_plugin.compiler.schema.terms import (
-    ANYTHING,
-    EVERY_SHAPE,
-    NOTHING,
-    AllOf,
-    AnyOf,
-    Not,
-    Shape,
-    Shapes,
-    Term,
-)
+from vllm_structured_plugin.compiler.schema import terms
+from vllm_structured_plugin.compiler.schema.terms import ANYTHING, NOTHING, Shape, Term
 
 _Content = TypeVar("_Content", bound=Hashable)
 
@@ -29,12 +20,14 @@ _interned: WeakValueDictionary[Hashable, Term] = WeakValueDictionary()
 
 def one_of_shapes(*shapes: Shape) -> Term:
     # Not interned: equal shapes may come from different places, which refusals must tell apart.
-    return Shapes(shapes) if shapes else NOTHING
+    return terms.Shapes(shapes) if shapes else NOTHING
 
 
 def if_same_type(shape: Shape) -> Term:
     """What most keywords mean: values of other types pass."""
-    return Shapes(tuple(shape if type(other) is type(shape) else other for other in EVERY_SHAPE))
+    return terms.Shapes(
+        tuple(shape if type(other) is type(shape) else other for other in terms.EVERY_SHAPE)
+    )
 
 
 def negate(term: Term) -> Term:
@@ -42,30 +35,30 @@ def negate(term: Term) -> Term:
         return NOTHING
     if term is NOTHING:
         return ANYTHING
-    if isinstance(term, Not):
+    if isinstance(term, terms.Not):
         return term.term
-    return _intern(Not, term)
+    return _intern(terms.Not, term)
 
 
-def all_of(terms: Iterable[Term]) -> Term:
-    parts = _flattened(AllOf, terms)
+def all_of(operands: Iterable[Term]) -> Term:
+    parts = _flattened(terms.AllOf, operands)
     if NOTHING in parts:
         return NOTHING
     for part in parts:
-        if isinstance(part, Not) and part.term in parts:
+        if isinstance(part, terms.Not) and part.term in parts:
             return NOTHING
-    return _combined(AllOf, tuple(parts), if_empty=ANYTHING)
+    return _combined(terms.AllOf, tuple(parts), if_empty=ANYTHING)
 
 
-def any_of(terms: Iterable[Term]) -> Term:
-    parts = _flattened(AnyOf, terms)
+def any_of(operands: Iterable[Term]) -> Term:
+    parts = _flattened(terms.AnyOf, operands)
     if ANYTHING in parts:
         return ANYTHING
-    return _combined(AnyOf, tuple(parts), if_empty=NOTHING)
+    return _combined(terms.AnyOf, tuple(parts), if_empty=NOTHING)
 
 
 def both(left: Term, right: Term) -> Term:
-    """`all_of` for two terms, with shortcuts for the commonest cases."""
+    """`all_of` for two operands, with shortcuts for the commonest cases."""
     if left is ANYTHING or left is right:
         return right
     if right is ANYTHING:
@@ -73,10 +66,10 @@ def both(left: Term, right: Term) -> Term:
     return all_of((left, right))
 
 
-def _flattened(kind: type[AllOf | AnyOf], terms: Iterable[Term]) -> dict[Term, None]:
+def _flattened(kind: type[terms.AllOf | terms.AnyOf], operands: Iterable[Term]) -> dict[Term, None]:
     """An ordered set of the terms, in which those of that kind are replaced by their parts."""
     parts: dict[Term, None] = {}
-    for term in terms:
+    for term in operands:
         if isinstance(term, kind):
             parts.update(dict.fromkeys(term.parts))
         else:
@@ -84,7 +77,9 @@ def _flattened(kind: type[AllOf | AnyOf], terms: Iterable[Term]) -> dict[Term, N
     return parts
 
 
-def _combined(kind: type[AllOf | AnyOf], parts: tuple[Term, ...], *, if_empty: Term) -> Term:
+def _combined(
+    kind: type[terms.AllOf | terms.AnyOf], parts: tuple[Term, ...], *, if_empty: Term
+) -> Term:
     if len(parts) > 1:
         return _intern(kind, parts)
     return parts[0] if parts else if_empty

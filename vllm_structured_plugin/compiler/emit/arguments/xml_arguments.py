@@ -17,17 +17,8 @@ from vllm_structured_plugin.compiler.emit.arguments import bare_text
 from vllm_structured_plugin.compiler.emit.arguments.xml_styles import XmlStyle
 from vllm_structured_plugin.compiler.emit.json_value import Writer, Written
 from vllm_structured_plugin.compiler.schema.diagnostics.blame import blamed
-from vllm_structured_plugin.compiler.schema.plan import examples
-from vllm_structured_plugin.compiler.schema.plan.forms import (
-    Extra,
-    Form,
-    ListForm,
-    Literals,
-    Member,
-    ObjectForm,
-    Plan,
-    SetForm,
-)
+from vllm_structured_plugin.compiler.schema.plan import examples, forms
+from vllm_structured_plugin.compiler.schema.plan.forms import Form, Plan
 from vllm_structured_plugin.compiler.schema.plan.object_layout import FEW_KEYS
 from vllm_structured_plugin.compiler.schema.terms import Number, String, Term
 from vllm_structured_plugin.program import entries
@@ -35,7 +26,12 @@ from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.instructions import Address
 
 _MIN_GAP = 8  # these formats need line ends even where JSON may have no white space
-_JSON_TYPES = {Number: "number", ListForm: "array", SetForm: "array", ObjectForm: "object"}
+_JSON_TYPES = {
+    Number: "number",
+    forms.ListForm: "array",
+    forms.SetForm: "array",
+    forms.ObjectForm: "object",
+}
 
 # Patterns for the texts that a parser reads back unchanged.
 _KEY = r'[^\s<>"]+'
@@ -44,7 +40,7 @@ _NO_LINE_END_AT_EITHER_END = r"(?s)(?!\n).*(?<!\n)"
 
 
 def _has_strings(form: Form) -> bool:
-    if isinstance(form, Literals):
+    if isinstance(form, forms.Literals):
         return any(map(json_value.is_string, form.texts))
     return isinstance(form, String)
 
@@ -58,14 +54,14 @@ def _json_type(literal: str) -> str:
     return "null" if literal == "null" else "number"
 
 
-def _with_few_keys_named(form: ObjectForm) -> ObjectForm:
+def _with_few_keys_named(form: forms.ObjectForm) -> forms.ObjectForm:
     """The markup before a key would be a dead end once all such keys are used up."""
     members = list(form.members)
-    extras: list[Extra] = []
+    extras: list[forms.Extra] = []
     for extra in form.extras:
         names = examples.texts(extra.key, FEW_KEYS + form.fewest)
         if len(names) < FEW_KEYS + form.fewest:
-            members += (Member(name, extra.value, required=False) for name in names)
+            members += (forms.Member(name, extra.value, required=False) for name in names)
         else:
             extras.append(extra)
     once_each = {member.name: member for member in members}
@@ -118,7 +114,7 @@ class Elements:
         after_key = self._value(value, self._markup(self._style.closing, then))
         return self._key(key, after_key, reserve)
 
-    def _object(self, form: ObjectForm) -> Address:
+    def _object(self, form: forms.ObjectForm) -> Address:
         return self._writer.members(_with_few_keys_named(form), self)
 
     def _key(self, key: str | String, then: Address, reserve: int | None) -> Address:
@@ -134,15 +130,15 @@ class Elements:
         return self._asm.entry(entries.BARE_KEY, rule, then, reserve or 0)
 
     def _value(self, term: Term, closing: Address) -> Address:
-        forms = self._plan.forms[term]
+        value_forms = self._plan.forms[term]
         # Where only the text tells null from a string, ` null` would be read as a string.
-        may_be_string = not self._style.tells_type and any(map(_has_strings, forms))
+        may_be_string = not self._style.tells_type and any(map(_has_strings, value_forms))
         options = []
-        for form in forms:
+        for form in value_forms:
             if isinstance(form, String):
                 with blamed(form.origin):
                     options += self._strings(form, closing)
-            elif isinstance(form, Literals):
+            elif isinstance(form, forms.Literals):
                 options += self._literals(form, closing, may_be_string=may_be_string)
             else:
                 json_type = _JSON_TYPES[type(form)]
@@ -177,13 +173,17 @@ class Elements:
         padded = self._markup("\n", self._asm.call(rule, self._markup("\n", closing)))
         return self._after_key("string", padded)
 
-    def _literals(self, form: Literals, closing: Address, *, may_be_string: bool) -> list[Address]:
+    def _literals(
+        self, form: forms.Literals, closing: Address, *, may_be_string: bool
+    ) -> list[Address]:
         by_type: dict[str, list[str]] = {}
         for literal in self._writer.writable_literals(form.texts):
             by_type.setdefault(_json_type(literal), []).append(literal)
         texts = [json.loads(literal).encode() for literal in by_type.pop("string", ())]
         options = [
-            self._other(json_type, Literals(tuple(literals)), closing, may_be_string=may_be_string)
+            self._other(
+                json_type, forms.Literals(tuple(literals)), closing, may_be_string=may_be_string
+            )
             for json_type, literals in by_type.items()
         ]
         if texts:

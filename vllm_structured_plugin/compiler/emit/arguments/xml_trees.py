@@ -18,16 +18,9 @@ from vllm_structured_plugin.common.constraint import JsonStyle
 from vllm_structured_plugin.common.errors import Problem, RefusalError
 from vllm_structured_plugin.compiler.emit.arguments.xml_arguments import Elements
 from vllm_structured_plugin.compiler.emit.arguments.xml_styles import XmlStyle
-from vllm_structured_plugin.compiler.schema.plan import pruning
+from vllm_structured_plugin.compiler.schema.plan import forms, pruning
 from vllm_structured_plugin.compiler.schema.plan.examples import Examples
-from vllm_structured_plugin.compiler.schema.plan.forms import (
-    Form,
-    ListForm,
-    Literals,
-    ObjectForm,
-    Plan,
-    SetForm,
-)
+from vllm_structured_plugin.compiler.schema.plan.forms import Form, Plan
 from vllm_structured_plugin.compiler.schema.terms import Number, String, Term, tighter
 from vllm_structured_plugin.program import entries
 from vllm_structured_plugin.program.instructions import Address
@@ -38,7 +31,7 @@ _COHERE_TYPES = {"string": "raw", "object": "dict", "array": "list"}
 
 
 def _has_fractions(form: Form) -> bool:
-    if isinstance(form, Literals):
+    if isinstance(form, forms.Literals):
         return any(text[0] != '"' and not text.lstrip("-").isalnum() for text in form.texts)
     return isinstance(form, Number) and not form.whole
 
@@ -56,7 +49,7 @@ class _Tree(Elements):
     def literal_item(
         self, texts: tuple[str, ...], then: Address, reserve: int | None = None
     ) -> Address:
-        options = self._literals(Literals(texts), self._asm.done, may_be_string=False)
+        options = self._literals(forms.Literals(texts), self._asm.done, may_be_string=False)
         return self._item(self._asm.fork(options), then, reserve)
 
     def _item(self, contents: Address, then: Address, reserve: int | None) -> Address:
@@ -74,20 +67,20 @@ class _Tree(Elements):
     def _other(
         self, json_type: str, form: Form, closing: Address, *, may_be_string: bool
     ) -> Address:
-        if isinstance(form, ObjectForm):
+        if isinstance(form, forms.ObjectForm):
             rule = self._object(form)
-        elif isinstance(form, ListForm | SetForm):
+        elif isinstance(form, forms.ListForm | forms.SetForm):
             rule = self._array(form)
         else:
             return super()._other(json_type, form, closing, may_be_string=may_be_string)
         return self._after_key(json_type, self._asm.call(rule, closing))
 
-    def _array(self, form: ListForm | SetForm) -> Address:
+    def _array(self, form: forms.ListForm | forms.SetForm) -> Address:
         return self._writer.items(self._bounded(form), self)
 
-    def _bounded(self, form: ListForm | SetForm) -> ListForm | SetForm:
+    def _bounded(self, form: forms.ListForm | forms.SetForm) -> forms.ListForm | forms.SetForm:
         """The markup before an item would be a dead end once all values are used up."""
-        if isinstance(form, SetForm) or not form.is_set:
+        if isinstance(form, forms.SetForm) or not form.is_set:
             return form
         examples = Examples(self._plan.forms, _FEW_ITEMS)
         shape = form.shape
@@ -140,16 +133,16 @@ class MiniMax(_Tree):
         """Its parser keeps white space around a scalar, as if that were a string."""
         return super()._other(json_type, form, closing, may_be_string=True)
 
-    def _array(self, form: ListForm | SetForm) -> Address:
+    def _array(self, form: forms.ListForm | forms.SetForm) -> Address:
         """Only the schema tells a number from a string, and "1.10" is not the string "1.1"."""
-        forms = self._plan.forms
-        sets = [form] if isinstance(form, ListForm) and form.is_set else []
-        within = (inner for term in pruning.terms_within(sets, forms) for inner in forms[term])
+        by_term = self._plan.forms
+        sets = [form] if isinstance(form, forms.ListForm) and form.is_set else []
+        within = (inner for term in pruning.terms_within(sets, by_term) for inner in by_term[term])
         has_fractions = any(map(_has_fractions, within))
         self._item_notation = entries.MINIMAX if has_fractions else entries.MINIMAX_TEXT
         return super()._array(form)
 
-    def _object(self, form: ObjectForm) -> Address:
+    def _object(self, form: forms.ObjectForm) -> Address:
         """An element's closing tag repeats its key, so only named keys can be written."""
         if form.last or form.fewest > len(form.members):
             reason = "needs a key that it does not name, which minimax_m3_xml cannot write."

@@ -25,43 +25,20 @@ from typing import NamedTuple, TypeAlias, TypeVar
 from vllm_structured_plugin.common.constraint import Change
 from vllm_structured_plugin.common.errors import refusal
 from vllm_structured_plugin.common.meter import spend
-from vllm_structured_plugin.compiler.schema.algebra import operations, strings
+from vllm_structured_plugin.compiler.schema import terms
+from vllm_structured_plugin.compiler.schema.algebra import operations, recursion, strings
 from vllm_structured_plugin.compiler.schema.algebra.narrowing import Narrowing, narrowings
 from vllm_structured_plugin.compiler.schema.algebra.overlaps import Overlaps
-from vllm_structured_plugin.compiler.schema.algebra.recursion import (
-    CycleError,
-    RecursionGuard,
-    Task,
-    Work,
-)
-from vllm_structured_plugin.compiler.schema.diagnostics.blame import (
-    KeywordError,
-    Origin,
-    Problems,
-    blamed,
-)
+from vllm_structured_plugin.compiler.schema.diagnostics import blame
+from vllm_structured_plugin.compiler.schema.diagnostics.blame import KeywordError, Origin, blamed
 from vllm_structured_plugin.compiler.schema.intent import NO_INTENT, Intended, Intent
 from vllm_structured_plugin.compiler.schema.logic import negate
-from vllm_structured_plugin.compiler.schema.terms import (
-    EVERY_SHAPE,
-    UNKNOWN,
-    AllOf,
-    AnyOf,
-    AnyOther,
-    Array,
-    Branches,
-    Deferred,
-    Leaning,
-    Not,
-    Object,
-    Shape,
-    Shapes,
-    String,
-    Term,
-)
+from vllm_structured_plugin.compiler.schema.terms import Shape, Term
 
 _Result = TypeVar("_Result")
-_Slips: TypeAlias = dict[Branches, frozenset[int]]  # of each `oneOf`, the indices of some branches
+_Slips: TypeAlias = dict[
+    terms.Branches, frozenset[int]
+]  # of each `oneOf`, the indices of some branches
 
 # Every alternative stays alive while an output is matched, so their number bounds a mask's cost.
 MAX_ALTERNATIVES = 2048
@@ -93,8 +70,8 @@ class _Candidate(NamedTuple):
         return _Candidate(self.shape, (*self.exclusions, exclusion), self.intent)
 
 
-_EVERY_CANDIDATE = [_Candidate(shape) for shape in EVERY_SHAPE]
-_TYPE_ORDER = {type(shape): index for index, shape in enumerate(EVERY_SHAPE)}
+_EVERY_CANDIDATE = [_Candidate(shape) for shape in terms.EVERY_SHAPE]
+_TYPE_ORDER = {type(shape): index for index, shape in enumerate(terms.EVERY_SHAPE)}
 
 
 class Expansion(NamedTuple):
@@ -111,14 +88,14 @@ class Algebra:
     ) -> None:
         """With `must_close`, an object is closed even if that leaves it no instance."""
         self._must_close = must_close
-        self._guard = RecursionGuard(max_reference_depth)
+        self._guard = recursion.RecursionGuard(max_reference_depth)
         self._known_candidates: dict[Term, list[_Candidate]] = {}
         self._known_literal: dict[Term, tuple[Shape, ...]] = {}
         self._known_meant: dict[Term, Expansion] = {}
         self._known_slips: dict[Term, _Slips] = {}
-        self._known_overlaps: dict[Branches, Overlaps] = {}
-        self._failures: dict[Work, KeywordError] = {}
-        self.passed_over: Problems = {}  # if there are any, no result holds
+        self._known_overlaps: dict[terms.Branches, Overlaps] = {}
+        self._failures: dict[recursion.Work, KeywordError] = {}
+        self.passed_over: blame.Problems = {}  # if there are any, no result holds
         self._is_wide = opposite is not None
         self._opposite: Algebra = opposite or Algebra(max_reference_depth, opposite=self)
         self._opposite.passed_over = self.passed_over
@@ -133,14 +110,14 @@ class Algebra:
         """The shapes whose union is the term. Those that are plainly empty are left out."""
         try:
             return self._expand(term)
-        except CycleError:
+        except recursion.CycleError:
             self._guard.refuse_cycle()
 
     def as_meant(self, term: Term) -> Expansion:
         """The part of the term that its author meant."""
         try:
             return self._as_meant(term)
-        except CycleError:
+        except recursion.CycleError:
             self._guard.refuse_cycle()
 
     def at_widest(self, term: Term) -> Expansion:
@@ -150,7 +127,7 @@ class Algebra:
             for shape, exclusions, intent in self._candidates(term):
                 *_, widest = narrowings(shape, intent, self, must_close=self._must_close)
                 shapes += self._resolve([_Candidate(widest.shape, exclusions)])
-        except CycleError:
+        except recursion.CycleError:
             self._guard.refuse_cycle()
         return Expansion(_distinct(shapes))
 
@@ -163,7 +140,7 @@ class Algebra:
                 return False
             if self._must_close:  # the exception: closing may have taken every instance
                 return not self._expand(term)
-        except CycleError:
+        except recursion.CycleError:
             return False
         except KeywordError as error:
             self.pass_over(error)
@@ -171,7 +148,7 @@ class Algebra:
         return True
 
     def allows_text(self, term: Term, text: str) -> bool:
-        shapes = (shape for shape in self._expand(term) if isinstance(shape, String))
+        shapes = (shape for shape in self._expand(term) if isinstance(shape, terms.String))
         return any(strings.filter_allowed(shape, (text,)) for shape in shapes)
 
     def refuses_text(self, term: Term, text: str) -> bool:
@@ -184,7 +161,11 @@ class Algebra:
         return self._once("candidates", term, self._known_candidates, self._find_candidates)
 
     def _once(
-        self, task: Task, term: Term, known: dict[Term, _Result], find: Callable[[Term], _Result]
+        self,
+        task: recursion.Task,
+        term: Term,
+        known: dict[Term, _Result],
+        find: Callable[[Term], _Result],
     ) -> _Result:
         """Each task is done once for a term, whether it succeeds or fails."""
         result = known.get(term)
@@ -203,11 +184,11 @@ class Algebra:
             self._guard.end(work)
         return result
 
-    def _candidates_of_each(self, terms: Iterable[Term]) -> list[list[_Candidate]]:
+    def _candidates_of_each(self, parts: Iterable[Term]) -> list[list[_Candidate]]:
         """If one term has a problem, the others are still searched for theirs."""
         found = []
         failure = None
-        for term in terms:
+        for term in parts:
             try:
                 found.append(self._candidates(term))
             except KeywordError as error:
@@ -218,37 +199,37 @@ class Algebra:
         return found
 
     def _find_candidates(self, term: Term) -> list[_Candidate]:
-        if isinstance(term, Deferred):
+        if isinstance(term, terms.Deferred):
             return self._of_deferred(term)
         if isinstance(term, Intended):
             return [
                 _Candidate(shape, exclusions, term.on(shape).join(intent))
                 for shape, exclusions, intent in self._candidates(term.term)
             ]
-        if isinstance(term, Leaning):
+        if isinstance(term, terms.Leaning):
             return self._candidates(self._side_of(term))
-        if isinstance(term, Shapes):
+        if isinstance(term, terms.Shapes):
             return [
                 _Candidate(shape) for shape in term.shapes if not operations.is_empty(shape, self)
             ]
-        if isinstance(term, AllOf):
+        if isinstance(term, terms.AllOf):
             return self._of_all(term.parts)
-        if isinstance(term, AnyOf):
+        if isinstance(term, terms.AnyOf):
             return list(dict.fromkeys(chain.from_iterable(self._candidates_of_each(term.parts))))
-        if isinstance(term, Not):
+        if isinstance(term, terms.Not):
             exclusions = (_Exclusion(term.term, origin=None),)
-            return [_Candidate(shape, exclusions) for shape in EVERY_SHAPE]
-        if isinstance(term, AnyOther):
-            terms = term.branches.terms
-            spend(len(terms))
-            return self._candidates(AnyOf(terms[: term.own] + terms[term.own + 1 :]))
-        assert term is UNKNOWN
+            return [_Candidate(shape, exclusions) for shape in terms.EVERY_SHAPE]
+        if isinstance(term, terms.AnyOther):
+            every = term.branches.terms
+            spend(len(every))
+            return self._candidates(terms.AnyOf(every[: term.own] + every[term.own + 1 :]))
+        assert term is terms.UNKNOWN
         return _EVERY_CANDIDATE
 
-    def _side_of(self, term: Leaning) -> Term:
+    def _side_of(self, term: terms.Leaning) -> Term:
         return term.wide if self._is_wide else term.narrow
 
-    def _of_deferred(self, term: Deferred) -> list[_Candidate]:
+    def _of_deferred(self, term: terms.Deferred) -> list[_Candidate]:
         if term.origin is None:
             return self._candidates(term.term)
         with blamed(term.origin):
@@ -260,16 +241,18 @@ class Algebra:
 
     def _of_all(self, parts: tuple[Term, ...]) -> list[_Candidate]:
         product = _EVERY_CANDIDATE
-        each = iter(self._candidates_of_each(part for part in parts if not isinstance(part, Not)))
+        each = iter(
+            self._candidates_of_each(part for part in parts if not isinstance(part, terms.Not))
+        )
         for part in parts:
-            if isinstance(part, Not):  # these first two cases are products too, done quicker
+            if isinstance(part, terms.Not):  # these first two cases are products too, done quicker
                 spend(len(product))
                 product = [candidate.without(part.term) for candidate in product]
             elif product is _EVERY_CANDIDATE:
                 product = sorted(next(each), key=lambda found: _TYPE_ORDER[type(found.shape)])
                 spend(len(product))
             else:
-                with blamed(part.origin if isinstance(part, Deferred) else None):
+                with blamed(part.origin if isinstance(part, terms.Deferred) else None):
                     product = self._product(product, next(each))
         return product
 
@@ -315,7 +298,7 @@ class Algebra:
         overlaps: set[Origin] = set()
         slips: _Slips | None = None  # found only if a subtraction takes anything
         for shape, exclusions, intent in candidates:
-            if not exclusions and not isinstance(shape, (Object, Array)):
+            if not exclusions and not isinstance(shape, (terms.Object, terms.Array)):
                 shapes.append(shape)
                 continue
             for narrowed in self._narrowings(shape, intent):
@@ -360,12 +343,14 @@ class Algebra:
 
     def _without_values(self, candidates: list[_Candidate]) -> _Slips:
         """The branches to which the others leave no value that is made of its listed keys."""
-        has_value: defaultdict[Branches, dict[int, bool]] = defaultdict(dict)
+        has_value: defaultdict[terms.Branches, dict[int, bool]] = defaultdict(dict)
         for shape, exclusions, intent in candidates:
-            closing = intent._replace(allows_others=False) if isinstance(shape, Object) else intent
+            closing = (
+                intent._replace(allows_others=False) if isinstance(shape, terms.Object) else intent
+            )
             narrowed = next(self._narrowings(shape, closing), None)
             for exclusion in _rivals(exclusions) if narrowed else ():
-                assert narrowed and isinstance(exclusion.term, AnyOther)
+                assert narrowed and isinstance(exclusion.term, terms.AnyOther)
                 branches, own = exclusion.term.branches, exclusion.term.own
                 if not has_value[branches].get(own):
                     pieces = self._resolve([_Candidate(narrowed.shape, (exclusion,))])
@@ -406,35 +391,35 @@ class Algebra:
 
     def _subtract(self, shape: Shape, term: Term, origin: Origin | None) -> list[Shape]:
         """The values of the shape that are not in the term, as shapes that may overlap."""
-        if isinstance(term, Not):
+        if isinstance(term, terms.Not):
             product = self._product([_Candidate(shape)], self._candidates(term.term))
             return list(self._resolve(product))
         if isinstance(term, Intended):
             return self._subtract(shape, term.term, origin)
-        if isinstance(term, Leaning):
+        if isinstance(term, terms.Leaning):
             return self._subtract(shape, self._opposite._side_of(term), origin)
-        if term is UNKNOWN:
+        if term is terms.UNKNOWN:
             return [shape]
-        if isinstance(term, AnyOther):
+        if isinstance(term, terms.AnyOther):
             return self._subtract_others(shape, term, origin)
         subtracted = self._opposite._candidates(term)
         if not any(self._may_overlap(shape, other.shape) for other in subtracted):
             return [shape]
-        if isinstance(term, Deferred):
+        if isinstance(term, terms.Deferred):
             self._guard.begin(("subtract", term))
             try:
                 return self._subtract(shape, term.term, origin)
             finally:
                 self._guard.end(("subtract", term))
-        if isinstance(term, AllOf):  # it is enough to fail one part
+        if isinstance(term, terms.AllOf):  # it is enough to fail one part
             pieces = [piece for part in term.parts for piece in self._subtract(shape, part, origin)]
             return [shape] if shape in pieces else pieces
         pieces = [shape]
-        if isinstance(term, AnyOf):
+        if isinstance(term, terms.AnyOf):
             for part in term.parts:
                 pieces = self._subtract_from_each(pieces, part, origin)
             return pieces
-        assert isinstance(term, Shapes)
+        assert isinstance(term, terms.Shapes)
         for other in term.shapes:
             pieces = [piece for kept in pieces for piece in self._less(kept, other, origin)]
         return pieces
@@ -447,7 +432,9 @@ class Algebra:
     def _may_overlap(self, shape: Shape, subtracted: Shape) -> bool:
         return operations.intersect(shape, subtracted, self._opposite) is not None
 
-    def _subtract_others(self, shape: Shape, term: AnyOther, origin: Origin | None) -> list[Shape]:
+    def _subtract_others(
+        self, shape: Shape, term: terms.AnyOther, origin: Origin | None
+    ) -> list[Shape]:
         branches = term.branches
         if branches not in self._known_overlaps:
             each = self._opposite._candidates_of_each(branches.terms)
@@ -468,10 +455,10 @@ def _without_slips(exclusions: tuple[_Exclusion, ...], slips: _Slips) -> tuple[_
     meant = []
     for exclusion in exclusions:
         term = exclusion.term
-        if not isinstance(term, AnyOther) or not (spared := slips.get(term.branches)):
+        if not isinstance(term, terms.AnyOther) or not (spared := slips.get(term.branches)):
             meant.append(exclusion)
         elif term.own not in spared:
-            meant.append(exclusion._replace(term=AnyOther(term.branches, term.own, spared)))
+            meant.append(exclusion._replace(term=terms.AnyOther(term.branches, term.own, spared)))
     return tuple(meant)
 
 
@@ -480,7 +467,7 @@ def _rivals(exclusions: tuple[_Exclusion, ...]) -> list[_Exclusion]:
     return [
         exclusion
         for exclusion in exclusions
-        if isinstance(exclusion.term, AnyOther) and exclusion.term.branches.holder
+        if isinstance(exclusion.term, terms.AnyOther) and exclusion.term.branches.holder
     ]
 
 
@@ -489,9 +476,9 @@ def _are_rivals(left: _Candidate, right: _Candidate) -> bool:
     return any(
         one.branches is other.branches and one.own != other.own
         for other, _ in right.exclusions
-        if isinstance(other, AnyOther)
+        if isinstance(other, terms.AnyOther)
         for one, _ in left.exclusions
-        if isinstance(one, AnyOther)
+        if isinstance(one, terms.AnyOther)
     )
 
 
@@ -502,7 +489,7 @@ def _distinct(shapes: list[Shape]) -> tuple[Shape, ...]:
 
 def _calls_for_caution(shape: Shape, pieces: tuple[Shape, ...]) -> bool:
     """Whether subtracting took all of an object, or any part of a shape of another type."""
-    if isinstance(shape, Object):
+    if isinstance(shape, terms.Object):
         return not pieces
     return pieces != (shape,)
 

@@ -11,18 +11,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from vllm_structured_plugin.common.constraint import Change
+from vllm_structured_plugin.compiler.schema import terms
 from vllm_structured_plugin.compiler.schema.algebra import objects
 from vllm_structured_plugin.compiler.schema.algebra.objects import Judge
 from vllm_structured_plugin.compiler.schema.intent import Intent
 from vllm_structured_plugin.compiler.schema.logic import any_of, negate
-from vllm_structured_plugin.compiler.schema.terms import (
-    NOTHING,
-    Array,
-    Object,
-    Rule,
-    Shape,
-    tighter,
-)
+from vllm_structured_plugin.compiler.schema.terms import NOTHING, Shape
 
 _UNCHANGED: frozenset[Change] = frozenset()
 _CLOSED = frozenset({Change.CLOSED})
@@ -37,18 +31,18 @@ def narrowings(
     shape: Shape, intent: Intent, judge: Judge, *, must_close: bool
 ) -> Iterator[Narrowing]:
     """The shape as it was meant, and then wider ones, in case that leaves no instance."""
-    if isinstance(shape, Object):
+    if isinstance(shape, terms.Object):
         yield from _of_object(shape, intent, judge, must_close=must_close)
         return
-    if isinstance(shape, Array) and intent.closes:
-        longest = tighter(shape.longest, len(shape.prefix))
+    if isinstance(shape, terms.Array) and intent.closes:
+        longest = terms.tighter(shape.longest, len(shape.prefix))
         if longest != shape.longest:
             yield Narrowing(replace(shape, longest=longest), _CLOSED)
     yield Narrowing(shape, _UNCHANGED)
 
 
 def _of_object(
-    shape: Object, intent: Intent, judge: Judge, *, must_close: bool
+    shape: terms.Object, intent: Intent, judge: Judge, *, must_close: bool
 ) -> Iterator[Narrowing]:
     if any(order != shape.order for order in intent.orders):
         shape = replace(shape, order=_ordered(shape.order, intent.orders))
@@ -70,14 +64,14 @@ def _ordered(names: tuple[str, ...], orders: tuple[tuple[str, ...], ...]) -> tup
     return names
 
 
-def _closed(shape: Object, intent: Intent, judge: Judge) -> Object:
+def _closed(shape: terms.Object, intent: Intent, judge: Judge) -> terms.Object:
     names = dict.fromkeys((*shape.names, *intent.names, *intent.discriminators))
     fields = objects.fields_for(shape, names, judge)
-    no_other_keys = Rule(keys=negate(any_of(intent.patterns)), value=NOTHING)
+    no_other_keys = terms.Rule(keys=negate(any_of(intent.patterns)), value=NOTHING)
     return replace(shape, fields=fields, rules=(*shape.rules, no_other_keys))
 
 
-def _has_enough_keys(closed: Object, intent: Intent, judge: Judge) -> bool:
+def _has_enough_keys(closed: terms.Object, intent: Intent, judge: Judge) -> bool:
     """Whether the closed object can still reach its `minProperties`."""
     if intent.patterns or closed.fewest <= len(closed.required):
         return True
@@ -86,7 +80,7 @@ def _has_enough_keys(closed: Object, intent: Intent, judge: Judge) -> bool:
 
 
 def _with_and_without_discriminator(
-    shape: Object, intent: Intent, changes: frozenset[Change]
+    shape: terms.Object, intent: Intent, changes: frozenset[Change]
 ) -> Iterator[Narrowing]:
     required = tuple(dict.fromkeys((*shape.required, *intent.discriminators)))
     if required != shape.required:

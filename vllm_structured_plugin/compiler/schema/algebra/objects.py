@@ -6,17 +6,10 @@ from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 from vllm_structured_plugin.common.meter import spend
+from vllm_structured_plugin.compiler.schema import terms
 from vllm_structured_plugin.compiler.schema.diagnostics.blame import Origin
 from vllm_structured_plugin.compiler.schema.logic import all_of, both, negate
-from vllm_structured_plugin.compiler.schema.terms import (
-    ANYTHING,
-    NOTHING,
-    Field,
-    Object,
-    Term,
-    Witness,
-    tighter,
-)
+from vllm_structured_plugin.compiler.schema.terms import ANYTHING, NOTHING, Term
 
 
 class Judge(Protocol):
@@ -32,7 +25,7 @@ class Judge(Protocol):
         """Not quite the opposite of `allows_text`: where regex dialects disagree, neither holds."""
 
 
-def value_of(shape: Object, name: str, judge: Judge) -> Term:
+def value_of(shape: terms.Object, name: str, judge: Judge) -> Term:
     """What the shape allows under that key: its field, or else every rule that may apply."""
     if name in shape.by_name:
         return shape.by_name[name]
@@ -45,48 +38,50 @@ def value_of(shape: Object, name: str, judge: Judge) -> Term:
     )
 
 
-def fields_for(shape: Object, names: Iterable[str], judge: Judge) -> tuple[Field, ...]:
-    return tuple(Field(name, value_of(shape, name, judge)) for name in names)
+def fields_for(shape: terms.Object, names: Iterable[str], judge: Judge) -> tuple[terms.Field, ...]:
+    return tuple(terms.Field(name, value_of(shape, name, judge)) for name in names)
 
 
-def having(name: str, value: Term) -> Object:
-    return Object(fields=(Field(name, value),), required=(name,))
+def having(name: str, value: Term) -> terms.Object:
+    return terms.Object(fields=(terms.Field(name, value),), required=(name,))
 
 
-def intersect(left: Object, right: Object, judge: Judge) -> Object:
+def intersect(left: terms.Object, right: terms.Object, judge: Judge) -> terms.Object:
     names = left.by_name | right.by_name
     spend(len(names) // 4)
-    return Object(
+    return terms.Object(
         fields=tuple(
-            Field(name, both(value_of(left, name, judge), value_of(right, name, judge)))
+            terms.Field(name, both(value_of(left, name, judge), value_of(right, name, judge)))
             for name in names
         ),
         rules=tuple(dict.fromkeys(left.rules + right.rules)),
         required=tuple(dict.fromkeys(left.required + right.required)),
         order=tuple(dict.fromkeys(left.order + right.order)),
         fewest=max(left.fewest, right.fewest),
-        most=tighter(left.most, right.most),
+        most=terms.tighter(left.most, right.most),
         witnesses=tuple(dict.fromkeys(left.witnesses + right.witnesses)),
         origin=left.origin if left.fewest >= right.fewest else right.origin,
     )
 
 
-def complement(shape: Object, origin: Origin | None) -> Iterator[Object]:
+def complement(shape: terms.Object, origin: Origin | None) -> Iterator[terms.Object]:
     """One shape for each way to fail. `origin` is the keyword that negates."""
     assert not shape.witnesses  # only shapes as read from a schema are negated
     for name in shape.required:
-        yield Object(fields=(Field(name, NOTHING),))
+        yield terms.Object(fields=(terms.Field(name, NOTHING),))
     for name, value in shape.fields:
         yield having(name, negate(value))
     for keys, value in shape.rules:
-        yield Object(witnesses=(Witness(keys, negate(value), tuple(shape.by_name), origin),))
+        yield terms.Object(
+            witnesses=(terms.Witness(keys, negate(value), tuple(shape.by_name), origin),)
+        )
     if shape.fewest:
-        yield Object(most=shape.fewest - 1)
+        yield terms.Object(most=shape.fewest - 1)
     if shape.most is not None:
-        yield Object(fewest=shape.most + 1, origin=origin)
+        yield terms.Object(fewest=shape.most + 1, origin=origin)
 
 
-def is_empty(shape: Object, judge: Judge) -> bool:
+def is_empty(shape: terms.Object, judge: Judge) -> bool:
     if shape.most is not None and max(shape.fewest, len(shape.required)) > shape.most:
         return True
     if any(judge.is_void(value_of(shape, name, judge)) for name in shape.required):
@@ -97,7 +92,7 @@ def is_empty(shape: Object, judge: Judge) -> bool:
     )
 
 
-def named_witnesses(shape: Object, witness: Witness, judge: Judge) -> list[str]:
+def named_witnesses(shape: terms.Object, witness: terms.Witness, judge: Judge) -> list[str]:
     """The keys, of those that the shape mentions, that could be the witness."""
     return [
         name
@@ -108,7 +103,7 @@ def named_witnesses(shape: Object, witness: Witness, judge: Judge) -> list[str]:
     ]
 
 
-def _may_be_unnamed(shape: Object, witness: Witness, judge: Judge) -> bool:
+def _may_be_unnamed(shape: terms.Object, witness: terms.Witness, judge: Judge) -> bool:
     """False is certain: it looks only at the rules that plainly cover the witness's keys."""
     values = (rule.value for rule in shape.rules if rule.keys in (ANYTHING, witness.keys))
     return not judge.is_void(all_of((*values, witness.value)))

@@ -13,22 +13,10 @@ from itertools import groupby
 from typing import TypeAlias
 
 from vllm_structured_plugin.common.meter import spend
+from vllm_structured_plugin.compiler.schema import terms
 from vllm_structured_plugin.compiler.schema.diagnostics.blame import blamed
 from vllm_structured_plugin.compiler.schema.intent import Intended
-from vllm_structured_plugin.compiler.schema.terms import (
-    AllOf,
-    AnyOf,
-    Boolean,
-    Deferred,
-    Leaning,
-    Null,
-    Number,
-    Object,
-    Shape,
-    Shapes,
-    String,
-    Term,
-)
+from vllm_structured_plugin.compiler.schema.terms import Shape, Term
 
 _Constants: TypeAlias = tuple[Hashable, ...]  # every value is one of these
 _MAX_DEPTH = 16  # terms within a term in which constants are looked for; references may be cyclic
@@ -38,7 +26,9 @@ class Overlaps:
     def __init__(self, branches: list[list[Shape]]) -> None:
         """Each branch lies within the union of its shapes."""
         self._known_constants: dict[Term, _Constants | None] = {}
-        objects = [shape for shapes in branches for shape in shapes if isinstance(shape, Object)]
+        objects = [
+            shape for shapes in branches for shape in shapes if isinstance(shape, terms.Object)
+        ]
         self._discriminator = self._best_discriminator(objects)
         # Each of these lists branches, in their order.
         self._of_type: defaultdict[type, list[int]] = defaultdict(list)
@@ -79,16 +69,16 @@ class Overlaps:
             self._may_omit_discriminator.append(branch)
 
     def _may_omit(self, shape: Shape) -> bool:
-        return isinstance(shape, Object) and self._discriminator not in shape.required
+        return isinstance(shape, terms.Object) and self._discriminator not in shape.required
 
     def _telling(self, shape: Shape) -> _Constants | None:
-        if not isinstance(shape, Object):
+        if not isinstance(shape, terms.Object):
             return _of_scalar(shape)
         if self._discriminator is None or self._discriminator not in shape.by_name:
             return None
         return self._constants(shape.by_name[self._discriminator])
 
-    def _best_discriminator(self, objects: list[Object]) -> str | None:
+    def _best_discriminator(self, objects: list[terms.Object]) -> str | None:
         """The property whose constants differ among the most objects."""
         if len(objects) < 2:
             return None
@@ -111,18 +101,18 @@ class Overlaps:
         return self._known_constants[term]
 
     def _find_constants(self, term: Term, depth: int) -> _Constants | None:
-        if isinstance(term, Shapes):
+        if isinstance(term, terms.Shapes):
             return _joined(map(_of_scalar, term.shapes))
         if isinstance(term, Intended):
             return self._constants(term.term, depth)
-        if isinstance(term, Leaning):
+        if isinstance(term, terms.Leaning):
             return self._constants(term.wide, depth)
-        if isinstance(term, Deferred):
+        if isinstance(term, terms.Deferred):
             with blamed(term.origin):
                 return self._constants(term.term, depth)
-        if isinstance(term, AnyOf):
+        if isinstance(term, terms.AnyOf):
             return _joined(self._constants(part, depth) for part in term.parts)
-        if isinstance(term, AllOf):
+        if isinstance(term, terms.AllOf):
             listed = (self._constants(part, depth) for part in term.parts)
             return min((found for found in listed if found is not None), key=len, default=None)
         return None
@@ -130,11 +120,11 @@ class Overlaps:
 
 def _of_scalar(shape: Shape) -> _Constants | None:
     """To Python, true is 1. That only makes two branches seem to overlap."""
-    if isinstance(shape, String | Boolean):
+    if isinstance(shape, terms.String | terms.Boolean):
         return shape.values
-    if isinstance(shape, Number) and shape.low and shape.low == shape.high:
+    if isinstance(shape, terms.Number) and shape.low and shape.low == shape.high:
         return (shape.low.value,)
-    return (None,) if isinstance(shape, Null) else None
+    return (None,) if isinstance(shape, terms.Null) else None
 
 
 def _joined(groups: Iterable[_Constants | None]) -> _Constants | None:

@@ -19,13 +19,8 @@ from vllm_structured_plugin.compiler.regex.charset import CharSet
 from vllm_structured_plugin.compiler.regex.graph import START, Graph, Label
 from vllm_structured_plugin.compiler.schema.algebra import numbers, strings
 from vllm_structured_plugin.compiler.schema.lexical import numerals
-from vllm_structured_plugin.compiler.schema.plan.forms import (
-    Form,
-    ListForm,
-    Literals,
-    ObjectForm,
-    SetForm,
-)
+from vllm_structured_plugin.compiler.schema.plan import forms
+from vllm_structured_plugin.compiler.schema.plan.forms import Form
 from vllm_structured_plugin.compiler.schema.terms import Number, String, Term
 
 _SHORT_IN_JSON = charset.subtract(((0x20, 0x7E),), charset.of('"\\'))
@@ -48,8 +43,8 @@ def numerals_of(shape: Number, count: int) -> list[str]:
 
 
 class Examples:
-    def __init__(self, forms: Mapping[Term, list[Form]], count: int) -> None:
-        self._forms = forms
+    def __init__(self, by_term: Mapping[Term, list[Form]], count: int) -> None:
+        self._forms = by_term
         self._count = count
         self._known: dict[Term, list[str]] = {}
 
@@ -62,21 +57,21 @@ class Examples:
         return self._known[term]
 
     def _of_form(self, form: Form) -> Iterable[str]:
-        if isinstance(form, Literals):
+        if isinstance(form, forms.Literals):
             return map(_canonical, form.texts)
         if isinstance(form, String):
             return map(as_json, texts(form, self._count))
         if isinstance(form, Number):
             return numerals_of(form, self._count)
-        if isinstance(form, SetForm):
+        if isinstance(form, forms.SetForm):
             sizes = range(form.shortest, form.longest + 1)
             picks = (pick for size in sizes for pick in itertools.permutations(form.texts, size))
             return map(_list, picks)
-        if isinstance(form, ListForm):
+        if isinstance(form, forms.ListForm):
             return map(_list, self._item_lists(form))
         return self._objects(form)
 
-    def _item_lists(self, form: ListForm) -> Iterator[tuple[str, ...]]:
+    def _item_lists(self, form: forms.ListForm) -> Iterator[tuple[str, ...]]:
         items = form.items.restricted(self.of)
         if not form.is_set:
             return _paths(items, form.shape.longest, self.of, may_repeat=True)
@@ -85,7 +80,7 @@ class Examples:
         more._known = {term: [] for term, found in self._known.items() if not found}
         return _paths(items, form.shape.longest, more.of, may_repeat=False)
 
-    def _objects(self, form: ObjectForm) -> Iterator[str]:
+    def _objects(self, form: forms.ObjectForm) -> Iterator[str]:
         """With the first members that are enough, and as many of the next as have room."""
         needed = [(member.name, member.value) for member in form.members if member.required]
         others = [(member.name, member.value) for member in form.members if not member.required]

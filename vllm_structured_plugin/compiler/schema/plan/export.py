@@ -15,24 +15,11 @@ from vllm_structured_plugin.common.errors import Problem
 from vllm_structured_plugin.common.json_types import Json, JsonObject
 from vllm_structured_plugin.common.meter import spend
 from vllm_structured_plugin.compiler.regex.graph import START
+from vllm_structured_plugin.compiler.schema import terms
 from vllm_structured_plugin.compiler.schema.algebra import strings
-from vllm_structured_plugin.compiler.schema.plan.forms import (
-    Form,
-    ListForm,
-    Literals,
-    ObjectForm,
-    Plan,
-    SetForm,
-)
-from vllm_structured_plugin.compiler.schema.terms import (
-    ANYTHING,
-    Among,
-    Number,
-    String,
-    Term,
-    TextTest,
-    tighter,
-)
+from vllm_structured_plugin.compiler.schema.plan import forms
+from vllm_structured_plugin.compiler.schema.plan.forms import Form, Plan
+from vllm_structured_plugin.compiler.schema.terms import ANYTHING, Term
 
 _LLGUIDANCE_FORMATS = "date date-time duration email hostname ipv4 ipv6 time uri uuid".split()
 _LOOKS_AROUND = re.compile(r"\(\?<?[=!]|\\[bB]")  # which llguidance's regexes cannot do
@@ -90,26 +77,26 @@ class _Writer:
 
     def _form(self, form: Form) -> JsonObject:
         spend(8)
-        if isinstance(form, SetForm) or (isinstance(form, ListForm) and form.is_set):
+        if isinstance(form, forms.SetForm) or (isinstance(form, forms.ListForm) and form.is_set):
             self._left_out.append('"uniqueItems"')
-        if isinstance(form, Literals):
+        if isinstance(form, forms.Literals):
             return _literals(form.texts)
-        if isinstance(form, String):
-            if form != String():
+        if isinstance(form, terms.String):
+            if form != terms.String():
                 self._left_out.append('"pattern", "format", "minLength" and "maxLength"')
             return {"type": "string"}
-        if isinstance(form, Number):
+        if isinstance(form, terms.Number):
             step_of_its_type = 1 if form.whole else None
             if form.step != step_of_its_type or form.avoided_steps:
                 self._left_out.append('"multipleOf"')
             return _number(form)
-        if isinstance(form, SetForm):
+        if isinstance(form, forms.SetForm):
             return _array(_literals(form.texts), form.shortest, form.longest)
-        if isinstance(form, ListForm):
+        if isinstance(form, forms.ListForm):
             return self._list(form)
         return self._object(form)
 
-    def _list(self, form: ListForm) -> JsonObject:
+    def _list(self, form: forms.ListForm) -> JsonObject:
         shape = form.shape
         if not form.items.edges[START]:
             return _array({}, shortest=0, longest=0)
@@ -118,7 +105,7 @@ class _Writer:
             return _array({}, shape.shortest, shape.longest)
         return _array(self._schema(shape.rest), shape.shortest, shape.longest)
 
-    def _object(self, form: ObjectForm) -> JsonObject:
+    def _object(self, form: forms.ObjectForm) -> JsonObject:
         if form.last or form.fewest or form.most is not None:
             self._left_out.append("Counts of properties")
         additional = self._additional_properties(form)
@@ -129,7 +116,7 @@ class _Writer:
             "additionalProperties": additional,
         }
 
-    def _additional_properties(self, form: ObjectForm) -> JsonObject | bool:
+    def _additional_properties(self, form: forms.ObjectForm) -> JsonObject | bool:
         if not form.extras or (form.members and not self._mixes_named_and_unnamed_keys):
             return False
         any_other_key = strings.other_than(tuple(member.name for member in form.members))
@@ -145,31 +132,31 @@ class _LlguidanceWriter(_Writer):
     _mixes_named_and_unnamed_keys = True
 
     def _form(self, form: Form) -> JsonObject:
-        if isinstance(form, String):
+        if isinstance(form, terms.String):
             return self._string(form)
-        if isinstance(form, Number) and form.step is not None and not form.avoided_steps:
+        if isinstance(form, terms.Number) and form.step is not None and not form.avoided_steps:
             return {**_number(form), "multipleOf": _as_json(form.step)}
-        if isinstance(form, ListForm) and self._is_plain_tuple(form):
+        if isinstance(form, forms.ListForm) and self._is_plain_tuple(form):
             return self._tuple(form)
         return super()._form(form)
 
     def _is_writable(self, term: Term) -> bool:
         return bool(self._plan.forms.get(term))
 
-    def _is_plain_tuple(self, form: ListForm) -> bool:
+    def _is_plain_tuple(self, form: forms.ListForm) -> bool:
         if not form.shape.prefix or form.shape.contains or form.is_set:
             return False
         return all(map(self._is_writable, form.shape.prefix))
 
-    def _tuple(self, form: ListForm) -> JsonObject:
+    def _tuple(self, form: forms.ListForm) -> JsonObject:
         shape = form.shape
         if self._is_writable(shape.rest):
             array = _array(self._schema(shape.rest), shape.shortest, shape.longest)
         else:
-            array = _array({}, shape.shortest, tighter(shape.longest, len(shape.prefix)))
+            array = _array({}, shape.shortest, terms.tighter(shape.longest, len(shape.prefix)))
         return {**array, "prefixItems": [self._schema(item) for item in shape.prefix]}
 
-    def _string(self, shape: String) -> JsonObject:
+    def _string(self, shape: terms.String) -> JsonObject:
         written: JsonObject = {"type": "string", "minLength": shape.shortest}
         if shape.longest is not None:
             written["maxLength"] = shape.longest
@@ -178,9 +165,9 @@ class _LlguidanceWriter(_Writer):
             written["allOf"] = tests
         return written
 
-    def _test(self, test: TextTest | Among) -> JsonObject | None:
+    def _test(self, test: terms.TextTest | terms.Among) -> JsonObject | None:
         """None if it is left out."""
-        if isinstance(test, Among) or not test.wanted:
+        if isinstance(test, terms.Among) or not test.wanted:
             self._left_out.append("A string that is ruled out")
         elif test.kind == "format" and test.argument not in _LLGUIDANCE_FORMATS:
             self._left_out.append(f'Format "{test.argument}"')
@@ -209,7 +196,7 @@ def _literals(texts: tuple[str, ...]) -> JsonObject:
     return {"enum": values}
 
 
-def _number(shape: Number) -> JsonObject:
+def _number(shape: terms.Number) -> JsonObject:
     written: JsonObject = {"type": "integer" if shape.whole else "number"}
     if low := shape.low:
         written["exclusiveMinimum" if low.exclusive else "minimum"] = _as_json(low.value)

@@ -7,21 +7,14 @@ from collections.abc import Iterable
 from fractions import Fraction
 
 from vllm_structured_plugin.common.errors import refusal
+from vllm_structured_plugin.compiler.schema import terms
 from vllm_structured_plugin.compiler.schema.algebra import arrays, numbers, strings
 from vllm_structured_plugin.compiler.schema.algebra.expansion import Algebra
 from vllm_structured_plugin.compiler.schema.diagnostics.blame import blamed
 from vllm_structured_plugin.compiler.schema.lexical import multiples, numerals
 from vllm_structured_plugin.compiler.schema.plan import examples, object_layout
 from vllm_structured_plugin.compiler.schema.plan.forms import Form, ListForm, Literals, SetForm
-from vllm_structured_plugin.compiler.schema.terms import (
-    Array,
-    Boolean,
-    Null,
-    Number,
-    Object,
-    Shape,
-    String,
-)
+from vllm_structured_plugin.compiler.schema.terms import Shape
 from vllm_structured_plugin.program.instructions import REGISTER_BITS
 
 _MAX_UNIQUE_ITEMS = REGISTER_BITS  # a thread's register has one bit for each
@@ -35,14 +28,14 @@ def forms(shapes: Iterable[Shape], algebra: Algebra) -> list[Form]:
     found: list[Form] = []
     literals: list[str] = []
     for shape in shapes:
-        if isinstance(shape, Array):
+        if isinstance(shape, terms.Array):
             found.append(_array(shape, algebra))
-        elif isinstance(shape, Object):
+        elif isinstance(shape, terms.Object):
             found.extend(object_layout.forms(shape, algebra))
         elif (texts := _literals(shape)) is not None:
             literals.extend(texts)
         else:
-            assert isinstance(shape, String | Number)
+            assert isinstance(shape, terms.String | terms.Number)
             _check_automaton(shape)
             found.append(shape)
     if literals:
@@ -50,7 +43,7 @@ def forms(shapes: Iterable[Shape], algebra: Algebra) -> list[Form]:
     return found
 
 
-def _array(shape: Array, algebra: Algebra) -> Form:
+def _array(shape: terms.Array, algebra: Algebra) -> Form:
     if shape.unique and shape.may_have_two_items and not shape.prefix and not shape.contains:
         texts = _small_set(algebra.as_meant(shape.rest).shapes)
         if texts is not None:
@@ -72,13 +65,13 @@ def _small_set(shapes: Iterable[Shape]) -> tuple[str, ...] | None:
 
 def _literals(shape: Shape) -> list[str] | None:
     """The texts of a shape that is better listed than recognised by an automaton."""
-    if isinstance(shape, Number) and multiples.is_beyond_register(shape):
+    if isinstance(shape, terms.Number) and multiples.is_beyond_register(shape):
         return examples.numerals_of(shape, _MAX_LISTED_MULTIPLES)
-    if isinstance(shape, Number) and shape.whole:
+    if isinstance(shape, terms.Number) and shape.whole:
         has_large_step = shape.step is not None and shape.step > _LARGE_STEP
         return _spellings(shape, _MAX_LISTED_MULTIPLES if has_large_step else 1)
     texts = _spellings(shape, most_numbers=1)
-    if isinstance(shape, Number) and texts:
+    if isinstance(shape, terms.Number) and texts:
         (text,) = texts
         double = float(text)
         if math.isfinite(double) and numbers.exact(double) == Fraction(text):
@@ -88,23 +81,23 @@ def _literals(shape: Shape) -> list[str] | None:
 
 def _spellings(shape: Shape, most_numbers: int) -> list[str] | None:
     """The shape's values as JSON, if they are few or were listed."""
-    if isinstance(shape, Null):
+    if isinstance(shape, terms.Null):
         return ["null"]
-    if isinstance(shape, Boolean | String) and shape.values is not None:
+    if isinstance(shape, terms.Boolean | terms.String) and shape.values is not None:
         return list(map(examples.as_json, shape.values))
-    if isinstance(shape, Number):
+    if isinstance(shape, terms.Number):
         values = numbers.members(shape, most_numbers)
         if values is not None:
             return [numerals.spell(value) for value in values]
     return None
 
 
-def _check_automaton(shape: String | Number) -> None:
+def _check_automaton(shape: terms.String | terms.Number) -> None:
     """Build it here, where a refusal can still name its keyword. `codegen` finds it cached."""
-    if isinstance(shape, String) and not shape.tests and not shape.shortest:
+    if isinstance(shape, terms.String) and not shape.tests and not shape.shortest:
         return
     with blamed(shape.origin):
-        if isinstance(shape, String):
+        if isinstance(shape, terms.String):
             if strings.expression(shape) is None:
                 strings.language(shape)
         elif not _has_numerals(shape):
@@ -112,7 +105,7 @@ def _check_automaton(shape: String | Number) -> None:
             raise refusal("unsupported", reason)
 
 
-def _has_numerals(shape: Number) -> bool:
+def _has_numerals(shape: terms.Number) -> bool:
     if multiples.is_large(shape):
         return any(multiples.patterns(numerals.for_integers(shape)))
     return not numerals.language(shape).is_empty()

@@ -8,24 +8,17 @@ from typing import NamedTuple
 
 from vllm_structured_plugin.common.errors import refusal
 from vllm_structured_plugin.common.meter import spend
+from vllm_structured_plugin.compiler.schema import terms
 from vllm_structured_plugin.compiler.schema.algebra import objects, strings
 from vllm_structured_plugin.compiler.schema.algebra.expansion import Algebra
 from vllm_structured_plugin.compiler.schema.diagnostics.blame import blamed
 from vllm_structured_plugin.compiler.schema.logic import all_of, both, negate
 from vllm_structured_plugin.compiler.schema.plan import examples
 from vllm_structured_plugin.compiler.schema.plan.forms import Extra, Member, ObjectForm
-from vllm_structured_plugin.compiler.schema.terms import (
-    ANYTHING,
-    NOTHING,
-    Object,
-    Rule,
-    String,
-    Term,
-    Witness,
-)
+from vllm_structured_plugin.compiler.schema.terms import ANYTHING, NOTHING, Term
 
-_ANY_MEMBER = Rule(keys=ANYTHING, value=ANYTHING)
-_NO_MEMBER = Rule(keys=ANYTHING, value=NOTHING)  # as in every closed object
+_ANY_MEMBER = terms.Rule(keys=ANYTHING, value=ANYTHING)
+_NO_MEMBER = terms.Rule(keys=ANYTHING, value=NOTHING)  # as in every closed object
 FEW_KEYS = 64  # an output could use up so many
 _NEEDS_TWO_UNNAMED_WITNESSES = (
     "has branches that differ only in properties that they do not name. "
@@ -36,11 +29,11 @@ _NEEDS_TWO_UNNAMED_WITNESSES = (
 class _Case(NamedTuple):
     """One way to provide a shape's witnesses."""
 
-    shape: Object  # it requires the named members that are witnesses
-    unnamed_witness: Rule | None
+    shape: terms.Object  # it requires the named members that are witnesses
+    unnamed_witness: terms.Rule | None
 
 
-def forms(shape: Object, algebra: Algebra) -> Iterator[ObjectForm]:
+def forms(shape: terms.Object, algebra: Algebra) -> Iterator[ObjectForm]:
     names = dict.fromkeys((*shape.names, *_keys_to_name(shape, algebra)))
     if len(names) > len(shape.fields):
         shape = replace(shape, fields=objects.fields_for(shape, names, algebra))
@@ -60,7 +53,7 @@ def forms(shape: Object, algebra: Algebra) -> Iterator[ObjectForm]:
         yield ObjectForm(members, case.required, extras, last, case.fewest, case.most, is_map)
 
 
-def _keys_to_name(shape: Object, algebra: Algebra) -> Iterator[str]:
+def _keys_to_name(shape: terms.Object, algebra: Algebra) -> Iterator[str]:
     """Those that the schema lists, and those of a kind that could run out too soon."""
     for keys, _ in _key_classes(shape.rules, _ANY_MEMBER, algebra):
         if keys.values is not None:
@@ -69,23 +62,23 @@ def _keys_to_name(shape: Object, algebra: Algebra) -> Iterator[str]:
             with blamed(shape.origin):
                 yield from _all_if_fewer(keys, shape.fewest + len(shape.names))
     for witness in shape.witnesses:
-        for keys, _ in _key_classes(shape.rules, Rule(witness.keys, witness.value), algebra):
+        for keys, _ in _key_classes(shape.rules, terms.Rule(witness.keys, witness.value), algebra):
             with blamed(witness.origin):
                 yield from keys.values or _all_if_fewer(keys, FEW_KEYS)
 
 
-def _all_if_fewer(keys: String, count: int) -> list[str]:
+def _all_if_fewer(keys: terms.String, count: int) -> list[str]:
     texts = examples.texts(keys, count)
     return texts if len(texts) < count else []
 
 
-def _witness_cases(shape: Object, algebra: Algebra) -> list[_Case]:
+def _witness_cases(shape: terms.Object, algebra: Algebra) -> list[_Case]:
     """Decide for each witness whether it is a named member, or the one unnamed one."""
     if not shape.witnesses:
         return [_Case(shape, unnamed_witness=None)]
     cases = [_Case(replace(shape, witnesses=()), unnamed_witness=None)]
     for witness in shape.witnesses:
-        can_be_unnamed = bool(_extras(shape, Rule(witness.keys, witness.value), algebra))
+        can_be_unnamed = bool(_extras(shape, terms.Rule(witness.keys, witness.value), algebra))
         extended: list[_Case] = []
         with blamed(witness.origin):
             for case in cases:
@@ -95,7 +88,7 @@ def _witness_cases(shape: Object, algebra: Algebra) -> list[_Case]:
 
 
 def _with_witness(
-    case: _Case, witness: Witness, algebra: Algebra, *, can_be_unnamed: bool
+    case: _Case, witness: terms.Witness, algebra: Algebra, *, can_be_unnamed: bool
 ) -> list[_Case]:
     named = [
         objects.intersect(case.shape, objects.having(name, witness.value), algebra)
@@ -106,14 +99,14 @@ def _with_witness(
         return [case]
     cases = [_Case(shape, case.unnamed_witness) for shape in named]
     if can_be_unnamed:
-        wanted = Rule(witness.keys, witness.value)
+        wanted = terms.Rule(witness.keys, witness.value)
         if case.unnamed_witness not in (None, wanted):
             raise refusal("unsupported", _NEEDS_TWO_UNNAMED_WITNESSES)
         cases.append(_Case(case.shape, wanted))
     return cases
 
 
-def _extras(shape: Object, within: Rule, algebra: Algebra) -> tuple[Extra, ...]:
+def _extras(shape: terms.Object, within: terms.Rule, algebra: Algebra) -> tuple[Extra, ...]:
     """The unnamed members that the shape allows, of those with a key and a value in `within`."""
     extras = []
     for keys, value in _key_classes(shape.rules, within, algebra):
@@ -124,7 +117,9 @@ def _extras(shape: Object, within: Rule, algebra: Algebra) -> tuple[Extra, ...]:
     return tuple(extras)
 
 
-def _key_classes(rules: tuple[Rule, ...], within: Rule, algebra: Algebra) -> list[Extra]:
+def _key_classes(
+    rules: tuple[terms.Rule, ...], within: terms.Rule, algebra: Algebra
+) -> list[Extra]:
     """Split the keys by which of the rules apply to them."""
     if _NO_MEMBER in rules:
         return []
@@ -132,8 +127,8 @@ def _key_classes(rules: tuple[Rule, ...], within: Rule, algebra: Algebra) -> lis
     for rule in rules:
         halves = []
         for keys, value in classes:
-            halves.append(Rule(both(keys, rule.keys), both(value, rule.value)))
-            halves.append(Rule(all_of((keys, negate(rule.keys))), value))
+            halves.append(terms.Rule(both(keys, rule.keys), both(value, rule.value)))
+            halves.append(terms.Rule(all_of((keys, negate(rule.keys))), value))
         classes = [
             half
             for half in halves
@@ -142,5 +137,5 @@ def _key_classes(rules: tuple[Rule, ...], within: Rule, algebra: Algebra) -> lis
     return [Extra(key, value) for keys, value in classes for key in _strings_of(keys, algebra)]
 
 
-def _strings_of(term: Term, algebra: Algebra) -> list[String]:
-    return [shape for shape in algebra.expand(term) if isinstance(shape, String)]
+def _strings_of(term: Term, algebra: Algebra) -> list[terms.String]:
+    return [shape for shape in algebra.expand(term) if isinstance(shape, terms.String)]

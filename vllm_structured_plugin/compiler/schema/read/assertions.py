@@ -7,36 +7,21 @@ from collections.abc import Iterator
 
 from vllm_structured_plugin.common.errors import refusal
 from vllm_structured_plugin.common.json_types import Json
+from vllm_structured_plugin.compiler.schema import terms
 from vllm_structured_plugin.compiler.schema.algebra import numbers
 from vllm_structured_plugin.compiler.schema.keywords import TYPES
 from vllm_structured_plugin.compiler.schema.lexical.formats import FORMATS
 from vllm_structured_plugin.compiler.schema.logic import any_of, negate, one_of_shapes
 from vllm_structured_plugin.compiler.schema.read.subschema import Subschema
-from vllm_structured_plugin.compiler.schema.terms import (
-    ANYTHING,
-    NOTHING,
-    Array,
-    Boolean,
-    Bound,
-    Contains,
-    Field,
-    Null,
-    Number,
-    Object,
-    Rule,
-    Shape,
-    String,
-    Term,
-    TextTest,
-)
+from vllm_structured_plugin.compiler.schema.terms import ANYTHING, NOTHING, Shape, Term
 
-_INTEGER = Number(step=numbers.exact(1), whole=True)
+_INTEGER = terms.Number(step=numbers.exact(1), whole=True)
 SCALARS = {  # by the name of their type
-    "string": one_of_shapes(String()),
-    "number": one_of_shapes(Number()),
+    "string": one_of_shapes(terms.String()),
+    "number": one_of_shapes(terms.Number()),
     "integer": one_of_shapes(_INTEGER),
-    "boolean": one_of_shapes(Boolean()),
-    "null": one_of_shapes(Null()),
+    "boolean": one_of_shapes(terms.Boolean()),
+    "null": one_of_shapes(terms.Null()),
 }
 
 
@@ -51,13 +36,13 @@ def shapes(schema: Subschema) -> Iterator[Shape]:
     if "string" in types:
         yield _string(schema)
     if "number" in types:
-        yield _number(schema, Number())
+        yield _number(schema, terms.Number())
     elif "integer" in types:
         yield _number(schema, _INTEGER)
     if "boolean" in types:
-        yield Boolean()
+        yield terms.Boolean()
     if "null" in types:
-        yield Null()
+        yield terms.Null()
 
 
 def constants(values: list[Json]) -> Term:
@@ -65,21 +50,21 @@ def constants(values: list[Json]) -> Term:
     texts = tuple(dict.fromkeys(value for value in values if isinstance(value, str)))
     others = [_constant(value) for value in values if not isinstance(value, str)]
     if texts:
-        return one_of_shapes(String(values=texts), *others)
+        return one_of_shapes(terms.String(values=texts), *others)
     return one_of_shapes(*others)
 
 
-def _object(schema: Subschema) -> Object:
+def _object(schema: Subschema) -> terms.Object:
     properties = schema.keywords.get("properties", {})
     additional = ANYTHING
     if "additionalProperties" in schema.keywords:
         additional = schema.read(schema.keywords["additionalProperties"])
-    rules: tuple[Rule, ...] = ()
+    rules: tuple[terms.Rule, ...] = ()
     if additional is not ANYTHING:
         unmatched_keys = negate(any_of(schema.key_patterns()))
-        rules = (Rule(unmatched_keys, additional),)
-    return Object(
-        fields=tuple(Field(name, schema.read(value)) for name, value in properties.items()),
+        rules = (terms.Rule(unmatched_keys, additional),)
+    return terms.Object(
+        fields=tuple(terms.Field(name, schema.read(value)) for name, value in properties.items()),
         rules=rules,
         required=tuple(dict.fromkeys(schema.keywords.get("required", ()))),
         order=tuple(properties),
@@ -89,14 +74,14 @@ def _object(schema: Subschema) -> Object:
     )
 
 
-def _array(schema: Subschema) -> Array:
+def _array(schema: Subschema) -> terms.Array:
     items = schema.item_schemas()
-    contains: tuple[Contains, ...] = ()
+    contains: tuple[terms.Contains, ...] = ()
     if "contains" in schema.keywords:
         item = schema.read(schema.keywords["contains"])
         least = int(schema.keywords.get("minContains", 1))
-        contains = (Contains(item, least, most=schema.count("maxContains")),)
-    return Array(
+        contains = (terms.Contains(item, least, most=schema.count("maxContains")),)
+    return terms.Array(
         prefix=tuple(map(schema.read, items.prefix)),
         rest=ANYTHING if items.rest is None else schema.read(items.rest),
         shortest=schema.count("minItems") or 0,
@@ -106,13 +91,13 @@ def _array(schema: Subschema) -> Array:
     )
 
 
-def _string(schema: Subschema) -> String:
+def _string(schema: Subschema) -> terms.String:
     tests = []
     if "pattern" in schema.keywords:
-        tests.append(TextTest("pattern", schema.keywords["pattern"], is_wide=schema.is_wide))
+        tests.append(terms.TextTest("pattern", schema.keywords["pattern"], is_wide=schema.is_wide))
     if schema.keywords.get("format") in FORMATS:  # any other format is an annotation
-        tests.append(TextTest("format", schema.keywords["format"], is_wide=schema.is_wide))
-    return String(
+        tests.append(terms.TextTest("format", schema.keywords["format"], is_wide=schema.is_wide))
+    return terms.String(
         shortest=schema.count("minLength") or 0,
         longest=schema.count("maxLength"),
         tests=tuple(tests),
@@ -120,46 +105,46 @@ def _string(schema: Subschema) -> String:
     )
 
 
-def _number(schema: Subschema, shape: Number) -> Number:
+def _number(schema: Subschema, shape: terms.Number) -> terms.Number:
     """The shape, narrowed by each of the schema's keywords for numbers."""
     for keyword, value in schema.keywords.items():
         if isinstance(value, bool):
             continue  # draft 4's flag, which is read with the bound that it stands beside
         if keyword == "multipleOf":
-            limit = Number(step=numbers.exact(value), origin=schema.origin(keyword))
+            limit = terms.Number(step=numbers.exact(value), origin=schema.origin(keyword))
         elif keyword in ("minimum", "exclusiveMinimum"):
-            limit = Number(low=_bound(schema, keyword, exclusive_keyword="exclusiveMinimum"))
+            limit = terms.Number(low=_bound(schema, keyword, exclusive_keyword="exclusiveMinimum"))
         elif keyword in ("maximum", "exclusiveMaximum"):
-            limit = Number(high=_bound(schema, keyword, exclusive_keyword="exclusiveMaximum"))
+            limit = terms.Number(high=_bound(schema, keyword, exclusive_keyword="exclusiveMaximum"))
         else:
             continue
         shape = numbers.intersect(shape, limit)
     return shape
 
 
-def _bound(schema: Subschema, keyword: str, *, exclusive_keyword: str) -> Bound:
+def _bound(schema: Subschema, keyword: str, *, exclusive_keyword: str) -> terms.Bound:
     has_draft4_flag = schema.keywords.get(exclusive_keyword) is True
     exclusive = keyword == exclusive_keyword or has_draft4_flag
-    return Bound(numbers.exact(schema.keywords[keyword]), exclusive)
+    return terms.Bound(numbers.exact(schema.keywords[keyword]), exclusive)
 
 
 def _constant(value: Json) -> Shape:
     """The shape of one value that is not a string."""
     if value is None:
-        return Null()
+        return terms.Null()
     if isinstance(value, bool):
-        return Boolean((value,))
+        return terms.Boolean((value,))
     if isinstance(value, list):
         prefix = tuple(constants([item]) for item in value)
-        return Array(prefix, rest=NOTHING, shortest=len(value))
+        return terms.Array(prefix, rest=NOTHING, shortest=len(value))
     if isinstance(value, dict):
-        return Object(
-            fields=tuple(Field(name, constants([item])) for name, item in value.items()),
-            rules=(Rule(keys=ANYTHING, value=NOTHING),),
+        return terms.Object(
+            fields=tuple(terms.Field(name, constants([item])) for name, item in value.items()),
+            rules=(terms.Rule(keys=ANYTHING, value=NOTHING),),
             required=tuple(value),
             order=tuple(value),
         )
     if isinstance(value, float) and not math.isfinite(value):
         raise refusal("invalid", f"holds {value}, which JSON cannot spell.")
-    point = Bound(numbers.exact(value))
-    return Number(low=point, high=point, whole=isinstance(value, int))
+    point = terms.Bound(numbers.exact(value))
+    return terms.Number(low=point, high=point, whole=isinstance(value, int))

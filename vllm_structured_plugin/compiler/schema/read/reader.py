@@ -14,21 +14,8 @@ from vllm_structured_plugin.common.constraint import Change, JsonStyle
 from vllm_structured_plugin.common.errors import over_limit, refusal
 from vllm_structured_plugin.common.json_types import Json
 from vllm_structured_plugin.common.meter import spend
-from vllm_structured_plugin.compiler.schema import intent
+from vllm_structured_plugin.compiler.schema import intent, keywords, logic, terms
 from vllm_structured_plugin.compiler.schema.diagnostics.blame import Origin, Problems
-from vllm_structured_plugin.compiler.schema.keywords import (
-    DEPENDENCIES,
-    KEYWORDS,
-    REFERENCES,
-    UNEVALUATED,
-)
-from vllm_structured_plugin.compiler.schema.logic import (
-    all_of,
-    any_of,
-    if_same_type,
-    negate,
-    one_of_shapes,
-)
 from vllm_structured_plugin.compiler.schema.read import (
     assertions,
     draft_differences,
@@ -38,29 +25,17 @@ from vllm_structured_plugin.compiler.schema.read import (
 )
 from vllm_structured_plugin.compiler.schema.read.document import Document, Place
 from vllm_structured_plugin.compiler.schema.read.subschema import Branch, Choice, Subschema
-from vllm_structured_plugin.compiler.schema.terms import (
-    ANYTHING,
-    NOTHING,
-    UNKNOWN,
-    AnyOther,
-    Branches,
-    Deferred,
-    Field,
-    Leaning,
-    Not,
-    Null,
-    Object,
-    Rule,
-    Term,
-)
+from vllm_structured_plugin.compiler.schema.terms import ANYTHING, NOTHING, Term
 
 # These apply other schemas to the same value. `_choices_of` reads them.
-_APPLICATORS = frozenset((*REFERENCES, *DEPENDENCIES, "allOf", "anyOf", "oneOf", "if"))
+_APPLICATORS = frozenset(
+    (*keywords.REFERENCES, *keywords.DEPENDENCIES, "allOf", "anyOf", "oneOf", "if")
+)
 # These get a term of their own from `_read_keyword`. `assertions` reads the rest into shapes.
 _WITH_OWN_TERM = _APPLICATORS.union(
-    UNEVALUATED, ("not", "const", "enum", "patternProperties", "propertyNames")
+    keywords.UNEVALUATED, ("not", "const", "enum", "patternProperties", "propertyNames")
 )
-_NOT_ANNOTATIONS = frozenset((*KEYWORDS, "nullable"))
+_NOT_ANNOTATIONS = frozenset((*keywords.KEYWORDS, "nullable"))
 _MEANT_SCALARS = {name: intent.typed(term) for name, term in assertions.SCALARS.items()}
 
 
@@ -101,14 +76,14 @@ class Reader:
             return ANYTHING if place.schema else NOTHING
         if not isinstance(place.schema, dict):
             raise refusal("invalid", "must lead to a schema: an object, true or false.")
-        keywords = _NOT_ANNOTATIONS.intersection(place.schema)
-        if KEYWORDS.keys().isdisjoint(keywords):
+        present = _NOT_ANNOTATIONS.intersection(place.schema)
+        if keywords.KEYWORDS.keys().isdisjoint(present):
             return ANYTHING
-        if len(keywords) == 1 and (plain := self._plain_scalar(place)):
+        if len(present) == 1 and (plain := self._plain_scalar(place)):
             return plain
         identity = self._document.identity(place)
         if identity not in self._terms:
-            self._terms[identity] = Deferred(partial(self._read, place))
+            self._terms[identity] = terms.Deferred(partial(self._read, place))
         return self._terms[identity]
 
     def subschema(self, place: Place) -> Subschema:
@@ -120,16 +95,16 @@ class Reader:
             if repaired != written:
                 self.changes.add(Change.REPAIR)
             written = repaired
-        keywords, targets, is_partial = screening.screen(
+        screened, targets, is_partial = screening.screen(
             self._document, place, written, self._problems
         )
-        conditions = {id(keywords[name]) for name in self._condition_keywords if name in keywords}
+        conditions = {id(screened[name]) for name in self._condition_keywords if name in screened}
 
         def read(child: Json) -> Term:
             reader = self._condition_reader if id(child) in conditions else self
             return reader.term(self._document.child(place, child))
 
-        return Subschema(place, keywords, targets, is_partial, read)
+        return Subschema(place, screened, targets, is_partial, read)
 
     def choices(self, schema: Subschema) -> Iterator[Choice]:
         """What the schemas that apply to this same value ask of it."""
@@ -152,11 +127,11 @@ class Reader:
             place, schema.keywords, intended=self._style.intended
         )
         if foreign or draft_differences.tests_text(schema.keywords):
-            term = Leaning(term, Deferred(partial(self._at_widest, schema, foreign)))
+            term = terms.Leaning(term, terms.Deferred(partial(self._at_widest, schema, foreign)))
         if self._style.intended and place.schema.get("nullable") is True:
             self.changes.add(Change.NULLABLE)
-            null = one_of_shapes(Null())
-            term = any_of((term, intent.typed(null) if self._adds_intent else null))
+            null = logic.one_of_shapes(terms.Null())
+            term = logic.any_of((term, intent.typed(null) if self._adds_intent else null))
         if not self._adds_intent:
             return term
         is_root = place.node == self._document.root.node
@@ -168,40 +143,42 @@ class Reader:
         if not foreign:
             return knowing
         own = {name: value for name, value in schema.keywords.items() if name not in foreign}
-        return any_of((knowing, self._all_keywords(replace(schema, keywords=own, is_wide=True))))
+        return logic.any_of(
+            (knowing, self._all_keywords(replace(schema, keywords=own, is_wide=True)))
+        )
 
     def _all_keywords(self, schema: Subschema) -> Term:
         """The order of its parts decides that of an object's keys."""
         node = schema.place.node
         shapes = ANYTHING
         if not _WITH_OWN_TERM.issuperset(schema.keywords):
-            shapes = one_of_shapes(*assertions.shapes(schema))
+            shapes = logic.one_of_shapes(*assertions.shapes(schema))
         parts = [] if "properties" in schema.keywords or shapes is ANYTHING else [shapes]
         for keyword in schema.keywords:
             if keyword == "properties":
                 parts.append(shapes)
             elif keyword in _WITH_OWN_TERM:
                 read = partial(self._read_keyword, schema, keyword)
-                parts.append(Deferred(read, Origin(node, keyword)))
+                parts.append(terms.Deferred(read, Origin(node, keyword)))
         written = schema.place.schema
         if self._problems and any(Origin(node, keyword) in self._problems for keyword in written):
-            parts.append(UNKNOWN)
-        return parts[0] if len(parts) == 1 else all_of(parts)
+            parts.append(terms.UNKNOWN)
+        return parts[0] if len(parts) == 1 else logic.all_of(parts)
 
     def _read_keyword(self, schema: Subschema, keyword: str) -> Term:
         value = schema.keywords[keyword]
         if keyword in _APPLICATORS:
-            return all_of(choice.term for choice in self._choices_of(schema, keyword))
-        if keyword in UNEVALUATED:
+            return logic.all_of(choice.term for choice in self._choices_of(schema, keyword))
+        if keyword in keywords.UNEVALUATED:
             return unevaluated.term(self, schema.place, keyword)
         if keyword == "not":
-            return negate(schema.read(value))
+            return logic.negate(schema.read(value))
         if keyword == "propertyNames":
-            no_other_keys = Rule(keys=negate(schema.read(value)), value=NOTHING)
-            return if_same_type(Object(rules=(no_other_keys,)))
+            no_other_keys = terms.Rule(keys=logic.negate(schema.read(value)), value=NOTHING)
+            return logic.if_same_type(terms.Object(rules=(no_other_keys,)))
         if keyword == "patternProperties":
-            rules = map(Rule, schema.key_patterns(), map(schema.read, value.values()))
-            return if_same_type(Object(rules=tuple(rules)))
+            rules = map(terms.Rule, schema.key_patterns(), map(schema.read, value.values()))
+            return logic.if_same_type(terms.Object(rules=tuple(rules)))
         if keyword == "const":
             return assertions.constants([value])
         assert keyword == "enum"
@@ -211,7 +188,7 @@ class Reader:
 
     def _choices_of(self, schema: Subschema, keyword: str) -> Iterator[Choice]:
         value = schema.keywords[keyword]
-        if keyword in REFERENCES:
+        if keyword in keywords.REFERENCES:
             target = schema.targets[keyword]
             yield Choice([Branch(self.term(target), (target,))])
         elif keyword == "allOf":
@@ -227,7 +204,7 @@ class Reader:
         elif keyword == "if":
             yield self._if_then_else(schema, value)
         else:
-            assert keyword in DEPENDENCIES
+            assert keyword in keywords.DEPENDENCIES
             for name, needs in value.items():
                 yield self._dependency(schema, name, needs)
 
@@ -236,17 +213,17 @@ class Reader:
     ) -> Branch:
         """All of the children hold, and the condition too."""
         places = tuple(self._document.child(schema.place, child) for child in children)
-        return Branch(all_of((*map(self.term, places), condition)), places)
+        return Branch(logic.all_of((*map(self.term, places), condition)), places)
 
     def _one_of(self, schema: Subschema, children: list[Json]) -> Choice:
         if len(children) == 1:
             return Choice([self._branch(schema, children)])
         spend(len(children))
         holder = self.term(schema.place) if self._adds_intent and self._style.intended else None
-        every = Branches(tuple(map(schema.read, children)), holder)
+        every = terms.Branches(tuple(map(schema.read, children)), holder)
         return Choice(
             [
-                self._branch(schema, [child], Not(AnyOther(every, own=index)))
+                self._branch(schema, [child], terms.Not(terms.AnyOther(every, own=index)))
                 for index, child in enumerate(children)
             ]
         )
@@ -255,19 +232,23 @@ class Reader:
         place = self._document.child(schema.place, condition)
         holds = schema.read(condition)
         then = self._branch(schema, [schema.keywords.get("then", True)])
-        fails = negate(holds)
+        fails = logic.negate(holds)
         if self._adds_intent:  # the keys that it tests may also come where it fails
             fails = intent.listing(fails, self._condition_reader._tested_keys(place))
         otherwise = self._branch(schema, [schema.keywords.get("else", True)], fails)
-        return Choice([Branch(all_of((holds, then.term)), (place, *then.places)), otherwise])
+        return Choice([Branch(logic.all_of((holds, then.term)), (place, *then.places)), otherwise])
 
     def _dependency(self, schema: Subschema, name: str, needs: Json) -> Choice:
         """Either the key is absent, or it comes with what it needs: other keys, or a schema."""
-        absent = Branch(if_same_type(Object(fields=(Field(name, NOTHING),))), ())
+        absent = Branch(logic.if_same_type(terms.Object(fields=(terms.Field(name, NOTHING),))), ())
         if isinstance(needs, list):
-            present = self._branch(schema, [], one_of_shapes(Object(required=(name, *needs))))
+            present = self._branch(
+                schema, [], logic.one_of_shapes(terms.Object(required=(name, *needs)))
+            )
         else:
-            present = self._branch(schema, [needs], one_of_shapes(Object(required=(name,))))
+            present = self._branch(
+                schema, [needs], logic.one_of_shapes(terms.Object(required=(name,)))
+            )
         return Choice([absent, present])
 
     def _tested_keys(self, condition: Place) -> tuple[str, ...]:

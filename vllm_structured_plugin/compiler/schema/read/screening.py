@@ -10,23 +10,17 @@ from typing import NamedTuple
 
 from vllm_structured_plugin.common.errors import Problem, RefusalError
 from vllm_structured_plugin.common.json_types import JsonObject
+from vllm_structured_plugin.compiler.schema import keywords
 from vllm_structured_plugin.compiler.schema.diagnostics.blame import Origin, Problems
-from vllm_structured_plugin.compiler.schema.keywords import (
-    DEPENDENCIES,
-    KEYWORDS,
-    REFERENCES,
-    UNEVALUATED,
-    is_schema,
-)
 from vllm_structured_plugin.compiler.schema.read import draft_differences
 from vllm_structured_plugin.compiler.schema.read.document import Document, Place
 
 # Without one of these, it is no longer known which keys or items the author expects.
 _NAMING_KEYS_OR_ITEMS = frozenset(
     {
-        *REFERENCES,
-        *DEPENDENCIES,
-        *UNEVALUATED,
+        *keywords.REFERENCES,
+        *keywords.DEPENDENCIES,
+        *keywords.UNEVALUATED,
         *("allOf", "anyOf", "if", "then", "else"),
         *("additionalProperties", "propertyNames", "items", "additionalItems"),
     }
@@ -37,7 +31,7 @@ _FROM_A_LATER_DRAFT = Problem(
 
 
 class Screened(NamedTuple):
-    keywords: JsonObject  # well-formed, and in the order in which they were written
+    kept: JsonObject  # well-formed, and in the order in which they were written
     targets: dict[str, Place]  # where each reference among them leads
     is_partial: bool  # whether a keyword that could name keys or items was dropped
 
@@ -45,16 +39,16 @@ class Screened(NamedTuple):
 def screen(document: Document, place: Place, schema: JsonObject, problems: Problems) -> Screened:
     """`schema` is that of the place, with any slips mended. Adds what it finds to `problems`."""
     node = place.node
-    keywords: JsonObject = {}
+    kept: JsonObject = {}
     targets: dict[str, Place] = {}
     ignores_siblings = "$ref" in schema and place.is_old_draft
     for keyword in ("$ref",) if ignores_siblings else schema:
-        if keyword not in KEYWORDS:
+        if keyword not in keywords.KEYWORDS:
             continue
         if mistake := _mistake(place, schema, keyword):
             problems[Origin(node, keyword)] = mistake
             continue
-        if keyword in REFERENCES:
+        if keyword in keywords.REFERENCES:
             # Followed here and not in the algebra, where each broken one would cost an attempt.
             try:
                 targets[keyword] = document.follow(place, keyword)
@@ -62,18 +56,18 @@ def screen(document: Document, place: Place, schema: JsonObject, problems: Probl
                 problems[Origin(node, keyword)] = error.problems[0]
                 continue
         if not problems or Origin(node, keyword) not in problems:
-            keywords[keyword] = schema[keyword]
+            kept[keyword] = schema[keyword]
         elif keyword == "oneOf" and Origin(node, "anyOf") not in problems:
-            keywords.setdefault("anyOf", schema[keyword])  # the most of it that can be kept
+            kept.setdefault("anyOf", schema[keyword])  # the most of it that can be kept
     if not problems:
-        return Screened(keywords, targets, is_partial=False)
+        return Screened(kept, targets, is_partial=False)
     dropped = {keyword for keyword in schema if Origin(node, keyword) in problems}
-    _widen_around(dropped, schema, keywords)
-    return Screened(keywords, targets, is_partial=not dropped.isdisjoint(_NAMING_KEYS_OR_ITEMS))
+    _widen_around(dropped, schema, kept)
+    return Screened(kept, targets, is_partial=not dropped.isdisjoint(_NAMING_KEYS_OR_ITEMS))
 
 
 def _mistake(place: Place, schema: JsonObject, keyword: str) -> Problem | None:
-    syntax = KEYWORDS[keyword]
+    syntax = keywords.KEYWORDS[keyword]
     if not syntax.is_well_formed(schema[keyword]):
         return Problem("invalid", f"must be {syntax.description}.")
     if _loosens_old_drafts(keyword, schema) and keyword in draft_differences.unknown_at(place):
@@ -88,17 +82,18 @@ def _loosens_old_drafts(keyword: str, schema: JsonObject) -> bool:
     return keyword == "minContains" and schema[keyword] == 0 and "contains" in schema
 
 
-def _widen_around(dropped: set[str], schema: JsonObject, keywords: JsonObject) -> None:
+def _widen_around(dropped: set[str], schema: JsonObject, kept: JsonObject) -> None:
     """Some keywords apply to what another leaves over, which grows when that one is dropped."""
     if "patternProperties" in dropped:
-        keywords["additionalProperties"] = True  # any key might have matched
+        kept["additionalProperties"] = True  # any key might have matched
     if "prefixItems" in dropped:
-        keywords.pop("items", None)
+        kept.pop("items", None)
     if "properties" in dropped:
         properties = schema["properties"]
         if isinstance(properties, dict):  # keep the properties that do have a schema
-            keywords["properties"] = {
-                name: value if is_schema(value) else True for name, value in properties.items()
+            kept["properties"] = {
+                name: value if keywords.is_schema(value) else True
+                for name, value in properties.items()
             }
         else:
-            keywords["additionalProperties"] = True
+            kept["additionalProperties"] = True
