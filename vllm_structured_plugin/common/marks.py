@@ -1,4 +1,4 @@
-"""Marks a schema as a tool's or as the answer's, so that it is still known inside a constraint.
+"""Mark a schema as a tool's or as the answer's, so that it is still known inside a constraint.
 
 vLLM's parsers embed schemas in one tag, list or grammar, and only that text reaches the compiler.
 The mark is a `$comment`, which every parser passes on and every other reader ignores.
@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 Schema: TypeAlias = dict[str, object]
 
 _STRICT = "structured_plugin strict tool: "
-_LENIENT = "structured_plugin tool: "
+_NOT_STRICT = "structured_plugin tool: "
 _ANSWER = "structured_plugin answer"
 
 
@@ -22,24 +22,24 @@ class Tool(NamedTuple):
 
 
 def as_tool(parameters: Schema | None, tool: Tool) -> Schema:
-    """A marked copy. A tool without parameters takes an empty object."""
+    """Return a marked copy. A tool without parameters takes an empty object."""
     schema = parameters or {"type": "object", "properties": {}}
-    prefix = _STRICT if tool.strict else _LENIENT
+    prefix = _STRICT if tool.strict else _NOT_STRICT
     return {**schema, "$comment": prefix + tool.name}
 
 
 def as_answer(schema: Schema) -> Schema:
-    """A marked copy. Unmarked, a schema in a tag is taken for a tool's arguments."""
+    """Return a marked copy. Unmarked, a schema in a tag is taken for a tool's arguments."""
     return {**schema, "$comment": _ANSWER}
 
 
 def tool_of(schema: object) -> Tool | None:
-    """The tool that the schema is marked with, if any."""
+    """Return the tool that the schema is marked with, if any."""
     comment = _comment(schema)
     if comment.startswith(_STRICT):
         return Tool(comment.removeprefix(_STRICT), strict=True)
-    if comment.startswith(_LENIENT):
-        return Tool(comment.removeprefix(_LENIENT), strict=False)
+    if comment.startswith(_NOT_STRICT):
+        return Tool(comment.removeprefix(_NOT_STRICT), strict=False)
     return None
 
 
@@ -48,17 +48,17 @@ def is_answer(schema: object) -> bool:
 
 
 def has_mark(text: str) -> bool:
-    """Whether the text of a constraint holds a marked tool or answer."""
-    return _STRICT in text or _LENIENT in text or _ANSWER in text
+    """Return whether the text of a constraint holds a marked tool or answer."""
+    return _STRICT in text or _NOT_STRICT in text or _ANSWER in text
 
 
 def has_lenient_tool(text: str) -> bool:
-    """Whether the text of a constraint holds a marked tool that is not strict."""
-    return _LENIENT in text
+    """Return whether the text of a constraint holds a marked tool that is not strict."""
+    return _NOT_STRICT in text
 
 
 def has_mark_of(schema: Schema, text: str) -> bool:
-    """Whether the text of a constraint holds this schema's mark, with or without escapes."""
+    """Return whether a constraint's text holds this schema's mark, with or without escapes."""
     mark = _comment(schema)
     if not mark:
         return False

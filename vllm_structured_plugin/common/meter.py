@@ -1,4 +1,4 @@
-"""Counts what a compile builds, so that a constraint that explodes is refused early.
+"""Count what a compile builds, so that a constraint that explodes is refused early.
 
 A compile runs inside `metered(limit)`, and every loop whose length a client can choose calls
 `spend`. Unlike a deadline, the count does not depend on how busy the machine is.
@@ -26,12 +26,12 @@ from vllm_structured_plugin.common.errors import over_limit
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
-_ENTRY_BYTES = 128  # added to each entry's size, for its bill and its place in the cache
+_ENTRY_BYTES = 128  # added to each entry's size, for its bill and its slot in the cache
 _units = attrgetter("units")
 
 
 class _Call:
-    """A cached function with its arguments. They may be long, so they are hashed once."""
+    """A call is a function and its arguments. They may be long, so they are hashed once."""
 
     __slots__ = ("_hash", "_parts", "units")
 
@@ -73,10 +73,10 @@ class _Meter:
 
 
 class _Cache(Generic[_Result]):
-    """Drops the entries that were used least recently."""
+    """This cache evicts the least recently used entries."""
 
     def __init__(self, max_bytes: int) -> None:
-        self._most_bytes = max_bytes
+        self._max_bytes = max_bytes
         self._bytes = 0
         self._entries: OrderedDict[_Call, _Entry[_Result]] = OrderedDict()
         self._lock = Lock()
@@ -90,11 +90,11 @@ class _Cache(Generic[_Result]):
 
     def put(self, entry: _Entry[_Result]) -> None:
         with self._lock:
-            if entry.size > self._most_bytes or entry.call in self._entries:
+            if entry.size > self._max_bytes or entry.call in self._entries:
                 return
             self._entries[entry.call] = entry
             self._bytes += entry.size
-            while self._bytes > self._most_bytes:
+            while self._bytes > self._max_bytes:
                 _, oldest = self._entries.popitem(last=False)
                 self._bytes -= oldest.size
 
@@ -113,9 +113,9 @@ def metered(limit: int) -> Iterator[None]:
 
 
 def spend(units: int) -> None:
-    """Raises RefusalError once the limit is passed. Outside `metered` it does nothing.
+    """Count the units, and raise RefusalError past the limit. Outside `metered`, do nothing.
 
-    A unit is one state, edge, alternative or instruction. Callers weight dearer or cheaper work
+    A unit is one state, edge, alternative or instruction. Callers weight slower or quicker work
     roughly against that, so changing a weight changes which constraints are accepted.
     """
     meter = _current.get()

@@ -1,4 +1,4 @@
-"""Picks what will run a constraint, and translates the constraint for it."""
+"""Choose what will run a constraint, and translate the constraint for it."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _BRACKET = re.compile(r"[][{}]")
 
 @dataclass(frozen=True)
 class Source:
-    """A grammar for llguidance or xgrammar."""
+    """A source is a grammar for llguidance or xgrammar."""
 
     library: LibraryName
     syntax: str  # "lark", "gbnf" or "tag"
@@ -42,7 +42,7 @@ class Source:
 
 @dataclass(frozen=True)
 class Translation:
-    """What our compiler makes of a constraint, and what its user should know of that."""
+    """A translation is what will run a constraint, with what its user should be told."""
 
     target: Program | Source  # a Program runs on the mask table
     dropped: tuple[Problem, ...] = ()  # what is not enforced
@@ -54,7 +54,7 @@ class Translation:
 
 
 def translate(constraint: Constraint, limits: Limits) -> Translation:
-    """Raises RefusalError. It does not bound its own time or memory: the sandbox does."""
+    """Translate the constraint, or raise RefusalError. The sandbox bounds time and memory."""
     try:
         with metered(limits.max_expanded_size):
             translation = _translate(constraint, limits)
@@ -76,7 +76,7 @@ def translate(constraint: Constraint, limits: Limits) -> Translation:
 
 
 def with_field_name(constraint: Constraint, error: RefusalError) -> RefusalError:
-    """A problem with no place of its own is about the request's field, such as "regex"."""
+    """Blame the request's field, such as "regex", for each problem that has no location."""
     problems = []
     for problem in error.problems:
         has_location = problem.pointer is not None or problem.keyword is not None
@@ -122,7 +122,7 @@ def _lark(text: str, style: JsonStyle, limits: Limits) -> Translation:
 
 
 def _lark_for_llguidance(text: str, style: JsonStyle, limits: Limits) -> Translation:
-    """Chains the grammar's versions, so that each falls back on the next."""
+    """Chain the grammar's versions, so that each falls back on the next."""
     lark_ends.check(text)
     versions, problems_if_all_fail = lark_tools.versions(text, style, limits)
     chain: Translation | RefusalError | None = None
@@ -164,7 +164,7 @@ def _of_linked(linked: schemas.Linked) -> Translation:
 
 
 def _tag_for_xgrammar(root: tag_syntax.Format, tag_style: JsonStyle, limits: Limits) -> Translation:
-    """Its schemas go through our compiler first, because xgrammar skips what it does not know."""
+    """Rewrite the tag's schemas through our compiler: xgrammar skips what it does not know."""
     dropped: list[Problem] = []
     refused: list[Problem] = []
     changes: set[Change] = set()
@@ -192,10 +192,10 @@ def _tag_for_xgrammar(root: tag_syntax.Format, tag_style: JsonStyle, limits: Lim
             json_schema=exported, any_order=False, max_whitespace_cnt=max(style.max_whitespace, 1)
         )
     if refused:
-        raise RefusalError(*schemas.once_each(refused))
+        raise RefusalError(*schemas.deduplicated(refused))
     text = json.dumps({"type": "structural_tag", "format": root.fields})
     source = Source("xgrammar", "tag", text)
-    return Translation(source, schemas.once_each(dropped), frozenset(changes))
+    return Translation(source, schemas.deduplicated(dropped), frozenset(changes))
 
 
 def _located_in(part: tag_syntax.Format, problems: tuple[Problem, ...]) -> list[Problem]:
@@ -203,7 +203,7 @@ def _located_in(part: tag_syntax.Format, problems: tuple[Problem, ...]) -> list[
 
 
 def _parse_json(text: str, limits: Limits) -> Json:
-    """The depth is measured first, since the parser recurses."""
+    """Parse the text, but measure its depth first, since the parser recurses."""
     depth = 0
     for bracket in _BRACKET.findall(_JSON_STRING.sub("", text)):
         depth += 1 if bracket in "[{" else -1

@@ -1,4 +1,4 @@
-"""Writes a program from its end backwards.
+"""Write a program from its end backwards.
 
 Each method takes `then`, the address to go on at, and returns the address of what it has written.
 So `a` followed by `b` is `literal(VALUE, b"a", literal(VALUE, b"b", done))`. A loop, which must go
@@ -20,14 +20,14 @@ from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.instructions import WIDTH, Address
 from vllm_structured_plugin.program.program import Program
 
-LOOSE = -1  # in place of a reserve, for an entry that may repeat
+LOOSE = -1  # instead of a reserve, for an entry that may be a duplicate
 
 _MAX_UNMETERED = 4096  # integers of code; to meter each instruction by itself would be slow
 _TEXTS_IN_A_PAGE = range(8, 1024)  # fewer are not worth a program of their own
 
 
 class Range(NamedTuple):
-    """Bytes from `low` to `high`, inclusive, and where to go on after one of them."""
+    """A range reads a byte from `low` to `high`, inclusive, and goes on at `then`."""
 
     low: int
     high: int
@@ -58,7 +58,7 @@ class Assembler:
     # Control
 
     def emit(self, opcode: int, a: int, b: int, then: Address) -> Address:
-        """One instruction, with the operands A and B. Its DISTANCE is left to `distances`."""
+        """Write one instruction, with the operands A and B. Its DISTANCE is left to `distances`."""
         here = len(self._code)
         self._code.fromlist([opcode, a, b, then - here, 0])
         if here - self._metered > _MAX_UNMETERED:
@@ -66,7 +66,7 @@ class Assembler:
         return Address(here)
 
     def label(self) -> Address:
-        """An address to go to now, and to `bind` later."""
+        """Return an address to go to now, and to `bind` later."""
         return self.emit(op.JUMP, 0, 0, self.fail)
 
     def bind(self, label: Address, target: Address) -> Address:
@@ -77,7 +77,7 @@ class Assembler:
         return self.emit(op.CALL, rule - len(self._code), 0, then)
 
     def fork(self, options: Iterable[Address], *, may_run_out: bool = False) -> Address:
-        """Any one of the options. If the short ones `may_run_out`, steering expects the longest."""
+        """Take any one option. If the short ones `may_run_out`, steering expects the longest."""
         entry = self.fail
         for option in tuple(options):  # a generator may write code, which comes before the forks
             if entry == self.fail:
@@ -87,32 +87,42 @@ class Assembler:
         return entry
 
     def repeat(
-        self, body: Callable[[Address], Address], least: int, most: int | None, then: Address
+        self,
+        body: Callable[[Address], Address],
+        min_count: int,
+        max_count: int | None,
+        then: Address,
     ) -> Address:
-        """`body(then)` writes one repetition. It is called once."""
-        if most is not None and most >= op.UNLIMITED:
-            most = None
-        if least == 0 and most == 1:
+        """Write a loop. `body(then)` is called once, to write one repetition."""
+        if max_count is not None and max_count >= op.UNLIMITED:
+            max_count = None
+        if min_count == 0 and max_count == 1:
             return self.fork((then, body(then)))
-        if least <= 1 and most is None:
+        if min_count <= 1 and max_count is None:
             again = self.label()
             entry = body(again)
             self.bind(again, self.fork((then, entry)))
-            return entry if least == 1 else again
+            return entry if min_count == 1 else again
         rule = body(self.done)
         loop = self.label()
-        most_optional = None if most is None else most - least
-        another = self.count(most_optional, self.call(rule, loop))
+        max_optional = None if max_count is None else max_count - min_count
+        another = self.count(max_optional, self.call(rule, loop))
         entry = self.bind(loop, self.fork((self.done, another)))
-        for _ in range(least):
+        for _ in range(min_count):
             entry = self.call(rule, entry)
         return self.call(entry, then)  # a rule of its own has a register of its own
 
     def shortcut(
-        self, kind: int, then: Address, *, margin: int, longest: int, horizon: int = op.NO_HORIZON
+        self,
+        kind: int,
+        then: Address,
+        *,
+        margin: int,
+        max_length: int,
+        horizon: int = op.NO_HORIZON,
     ) -> Address:
-        """A promise about the text that may follow. `instructions` explains the kinds."""
-        return self.emit(op.SHORTCUT, op.shortcut_operand(kind, margin, horizon), longest, then)
+        """Promise what text may follow. `instructions` explains the kinds of shortcut."""
+        return self.emit(op.SHORTCUT, op.shortcut_operand(kind, margin, horizon), max_length, then)
 
     # The register, as a counter, a set of bits or a remainder
 
@@ -137,12 +147,17 @@ class Assembler:
     # Values that must differ
 
     def scope(
-        self, rule: Address, then: Address, *, is_loose: bool = False, most: int | None = None
+        self,
+        rule: Address,
+        then: Address,
+        *,
+        is_loose: bool = False,
+        max_entries: int | None = None,
     ) -> Address:
-        """Call a rule within which no two entries are equal. Loose ones past `most` are dropped."""
+        """Call a rule whose entries must differ. Loose ones past `max_entries` are dropped."""
         opcode = op.END_LOOSE_SCOPE if is_loose else op.END_SCOPE
-        most = op.UNLIMITED if most is None else min(most, op.UNLIMITED)
-        return self.call(rule, self.emit(opcode, most, 0, then))
+        limit = op.UNLIMITED if max_entries is None else min(max_entries, op.UNLIMITED)
+        return self.call(rule, self.emit(opcode, limit, 0, then))
 
     def entry(self, notation: int, rule: Address, then: Address, reserve: int) -> Address:
         """Call a rule that reads an entry of the nearest scope."""
@@ -154,7 +169,7 @@ class Assembler:
         return self.emit(op.BEGIN_ENTRY, notation, 0, self.call(rule, end))
 
     def marked_separator(self, role: int, first_byte: int, separator: Address) -> Address:
-        """The same separator, marked as one of the nearest scope's."""
+        """Mark a separator as one of the nearest scope's."""
         if separator == self.fail:
             return separator
         mark = self.read(role, [Range(first_byte, first_byte, self._terminal(op.SEPARATOR))])
@@ -163,7 +178,7 @@ class Assembler:
     # Reading
 
     def read(self, role: int, ranges: Sequence[Range]) -> Address:
-        """One byte, from any of the ranges."""
+        """Read one byte, from any of the ranges."""
         if not ranges:
             return self.fail
         entry = self.emit(role, *ranges[0])
@@ -181,11 +196,11 @@ class Assembler:
         return entry
 
     def one_of(self, role: int, texts: Iterable[bytes], then: Address) -> Address:
-        """As a trie, so that ten thousand texts are still one thread."""
+        """Read any of the texts, as a trie, so that ten thousand are still one thread."""
         return self._paged_trie(role, sorted(set(texts), reverse=True), then)
 
     def trie(self, role: int, targets: Mapping[bytes, Address]) -> Address:
-        """Any of the texts, and then its target. The drafter prefers the earlier texts."""
+        """Read any of the texts and go to its target. The drafter prefers the earlier texts."""
         if not targets:
             return self.fail
         if len(targets) == 1:
@@ -193,7 +208,7 @@ class Assembler:
         return self._branch(role, targets, partial(self.trie, role))
 
     def _paged_trie(self, role: int, texts: list[bytes], then: Address) -> Address:
-        """A large trie has its branches imported, so that the mask table need not hold them all."""
+        """Write a trie. Import a large one's branches, so that the mask table loads them lazily."""
 
         def write_branch(tails: Mapping[bytes, Address]) -> Address:
             if len(tails) not in _TEXTS_IN_A_PAGE:
@@ -213,7 +228,7 @@ class Assembler:
         targets: Mapping[bytes, Address],
         write_branch: Callable[[Mapping[bytes, Address]], Address],
     ) -> Address:
-        """A trie's first node. `write_branch` gets what is left of the texts after each byte."""
+        """Write a trie's first node. `write_branch` gets the texts' rests after each byte."""
         prefix = common_prefix(min(targets), max(targets))  # and so of all between them
         branches: dict[int, dict[bytes, Address]] = {}
         for text, then in targets.items():
@@ -224,7 +239,7 @@ class Assembler:
         return self.literal(role, prefix, self.fork((self.read(role, ranges), end_here)))
 
     def _terminal(self, opcode: int) -> Address:
-        """An instruction that nothing follows."""
+        """Write an instruction that nothing follows."""
         return self.emit(opcode, 0, 0, then=Address(len(self._code)))
 
     def _meter(self) -> None:

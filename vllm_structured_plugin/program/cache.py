@@ -1,4 +1,4 @@
-"""A cache of things that hold a program, bounded by the memory that they keep alive together."""
+"""Cache values that hold a program, within a bound on the memory that they keep alive together."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ class _Entry(NamedTuple, Generic[Value]):
 
 
 class ProgramCache(Generic[Value]):
-    """A rule that a thousand tools import, such as a format's, counts once. The oldest use goes."""
+    """This LRU cache counts a rule once, even if a thousand tools import it."""
 
     def __init__(self, max_bytes: int) -> None:
         self.size_bytes = 0
-        self._most_bytes = max_bytes
+        self._max_bytes = max_bytes
         self._entries: OrderedDict[Hashable, _Entry[Value]] = OrderedDict()
         self._holders: Counter[Program] = Counter()  # the entries and programs that hold each
         self._lock = Lock()
@@ -42,7 +42,7 @@ class ProgramCache(Generic[Value]):
             self._entries[key] = _Entry(value, program, other_bytes)
             self.size_bytes += other_bytes
             self._hold(program)
-            while self.size_bytes > self._most_bytes:
+            while self.size_bytes > self._max_bytes:
                 _, oldest = self._entries.popitem(last=False)
                 self.size_bytes -= oldest.other_bytes
                 self._release(oldest.program)

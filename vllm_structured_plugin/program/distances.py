@@ -1,6 +1,6 @@
-"""Fills in each instruction's DISTANCE, by which outputs are steered to a close.
+"""Fill in each instruction's DISTANCE, by which outputs are steered to a close.
 
-That is the fewest bytes from the instruction to its rule's RETURN. It is found by Dijkstra's
+That is the smallest number of bytes from the instruction to its rule's RETURN. It is found by Dijkstra's
 search, from every RETURN backwards.
 """
 
@@ -58,7 +58,7 @@ def _measure(program: Program, imports: list[_Measured]) -> _Measured:
 
 
 def _predecessors(code: array[int]) -> defaultdict[int, list[Address]]:
-    """For each address, the instructions that lead straight to it."""
+    """Return the instructions that lead straight to each address."""
     predecessors: defaultdict[int, list[Address]] = defaultdict(list)
     owner = Address(0)
     for address in map(Address, range(0, len(code), WIDTH)):
@@ -74,7 +74,7 @@ def _predecessors(code: array[int]) -> defaultdict[int, list[Address]]:
 
 
 def _distance_of(code: array[int], address: Address, onward: int) -> int:
-    """That of an instruction, by way of a successor whose distance is `onward`."""
+    """Return an instruction's distance by way of a successor whose distance is `onward`."""
     opcode = code[address + op.OP]
     if op.reads_a_byte(opcode):
         return onward + 1

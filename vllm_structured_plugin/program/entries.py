@@ -1,4 +1,4 @@
-"""Reads the text of an entry, so that equal values are known however they are spelled.
+"""Read the text of an entry, so that equal values are known however they are spelled.
 
 A text is split into *lexemes*, which are the same in every notation: `"é"`, `"\\u00e9"` and Gemma's
 `<|"|>é<|"|>` all give one, and so do `1`, `1.0` and `10e-1`. An entry's *value* is its lexemes,
@@ -100,12 +100,12 @@ _MINIMAX = re.compile(rb"(.*?)\]<\]minimax\[>\[<(/?)([^>]*)>", re.DOTALL)
 
 
 def lexemes(notation: int, text: bytes) -> Iterator[Lexeme]:
-    """Of an entry that may go on."""
+    """Split the text of an entry that may go on."""
     return _SPLITTERS[notation](text)
 
 
 def whole_lexemes(notation: int, text: bytes) -> list[bytes]:
-    """Of an entry that ends here."""
+    """Split the text of an entry that has ended."""
     if notation == JSON and (plain := _PLAIN_STRING.fullmatch(text)):
         return [plain[1]]  # as most are
     if notation != BARE_KEY:
@@ -114,13 +114,13 @@ def whole_lexemes(notation: int, text: bytes) -> list[bytes]:
 
 
 def last_break(notation: int, text: bytes, start: int) -> int:
-    """How far on from `start` the text can be cut, so that both parts give the same lexemes."""
+    """Return the last offset from `start` on at which a cut leaves the lexemes unchanged."""
     found = notation in _UP_TO_A_COMMA and _UP_TO_A_COMMA[notation].match(text, start)
     return found.end() if found else start
 
 
 def label_of(spelling: bytes, position: Position) -> tuple[Label | None, Position]:
-    """Of a whole lexeme, with the position after it. Equal values have the same labels."""
+    """Return a whole lexeme's label and the next position. Equal values have equal labels."""
     label = None
     depth = 0
     if position is not None:
@@ -137,7 +137,7 @@ def label_of(spelling: bytes, position: Position) -> tuple[Label | None, Positio
 
 
 def value_of(spellings: list[bytes]) -> bytes:
-    """From an entry's lexemes. Without recursion, since a model may nest values without end."""
+    """Join an entry's lexemes, without recursion, since a model may nest values without end."""
     if len(spellings) == 1:
         return spellings[0]
     stack: list[list[bytes]] = [[_OPEN_LIST]]  # each has its opening bracket, and then its parts
@@ -176,7 +176,7 @@ def _json(text: bytes) -> Iterator[Lexeme]:
 
 
 def _unescaped(string: bytes) -> bytes:
-    """The bytes of a character that is not complete yet come through as they are."""
+    """Decode JSON escapes. The bytes of an incomplete character come through as they are."""
     if b"\\" not in string:
         return string
     try:
@@ -229,7 +229,7 @@ def _cohere(text: bytes) -> Iterator[Lexeme]:
 
 
 def _minimax(text: bytes, *, reads_numbers: bool = True) -> Iterator[Lexeme]:
-    """An element is an object: of its children, or of its text under no key."""
+    """Read each element as an object: of its children, or of its text under no key."""
     yield _OPEN_OBJECT, WHOLE
     position = 0
     while found := _MINIMAX.match(text, position):
@@ -251,7 +251,7 @@ def _minimax(text: bytes, *, reads_numbers: bool = True) -> Iterator[Lexeme]:
 
 
 def _open_string(string: bytes, marker: bytes) -> Lexeme:
-    """Its last bytes may be the start of the marker that ends it."""
+    """Read an unfinished string, whose last bytes may be the start of its closing marker."""
     for length in range(len(marker) - 1, 0, -1):
         if string.endswith(marker[:length]):
             return STRING + string[:-length], UNSETTLED
@@ -259,7 +259,7 @@ def _open_string(string: bytes, marker: bytes) -> Lexeme:
 
 
 def _bare(text: bytes, *, may_go_on: bool) -> Lexeme:
-    """A bracket, a number, or a word such as `true`."""
+    """Read a bracket, a number, or a word such as `true`."""
     if text in _PUNCTUATION:
         return _PUNCTUATION[text], WHOLE
     if text.isalpha():  # like a string, since at its start it may yet be one of Gemma's keys
@@ -273,7 +273,7 @@ def _bare(text: bytes, *, may_go_on: bool) -> Lexeme:
 
 
 def _number(numeral: bytes) -> bytes:
-    """As a client reads it: an integer exactly, and any other as the nearest double."""
+    """Read a number as a client does: an integer exactly, and any other as the nearest double."""
     digits = numeral.lstrip(b"-")
     if digits.isdigit():
         exponent = len(digits.lstrip(b"0")) - 1

@@ -1,7 +1,7 @@
-"""Runs a program the plain way: slowly, with no table and nothing to load.
+"""Run a program the plain way: slowly, with no table and nothing to load.
 
-`check` traces texts with it, and the tests hold the mask table to it. It forbids a repeated entry
-only at its last byte, where a mask also forbids what can lead to nothing else.
+`check` traces texts with the interpreter, and the tests compare the mask table with it. It forbids
+a duplicate entry only at its last byte, whereas a mask also forbids what can lead to nothing else.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ class Interpreter:
         self.start = self._epsilon_closure([_Thread(Address(program.entry), 0, None)])
 
     def step(self, state: State, byte: int) -> State:
-        """Empty if the byte is forbidden."""
+        """Return the state after the byte, which is empty if the byte is forbidden."""
         code = self._code
         moved: list[_Thread | None] = [
             _Thread(
@@ -82,7 +82,7 @@ class Interpreter:
         return frozenset(waiting)
 
     def _successors(self, thread: _Thread) -> list[_Thread | None]:
-        """What the thread becomes by an instruction that reads nothing."""
+        """Return what the thread becomes by an instruction that reads nothing."""
         code = self._code
         address, register, caller, scopes = thread
         operand = code[address + op.A]

@@ -1,4 +1,4 @@
-"""Prints a program for people to read.
+"""Print a program for people to read.
 
     entry:
        20  value     'a'-'z' -> 15
@@ -57,7 +57,7 @@ _SHORTCUT_KINDS = {
 
 
 def dump(program: Program) -> str:
-    """The code from the entry on, and then each rule that it calls, in the order of execution."""
+    """Print the code from the entry on, and then each rule that it calls, in execution order."""
     code = flattened(program)
     printed: set[Address] = set()
     rules = [Address(program.entry)]
@@ -76,7 +76,7 @@ def dump(program: Program) -> str:
 
 
 def _in_execution_order(code: Code, start: Address, printed: set[Address]) -> Iterator[Address]:
-    """Depth first, without entering calls. What it yields is added to `printed`."""
+    """Yield addresses depth first, without entering calls, and add them to `printed`."""
     pending = [start]
     while pending:
         address = pending.pop()
@@ -97,7 +97,7 @@ def _in_execution_order(code: Code, start: Address, printed: set[Address]) -> It
 
 
 def _line(code: Code, address: Address, below: Address) -> str:
-    """`below` is the instruction on the next line."""
+    """Format one instruction. `below` is the instruction on the next line."""
     opcode = code[address + op.OP]
     operands = _operands(code, address)
     then = op.next_address(code, address)

@@ -1,4 +1,4 @@
-"""A compiled program: its code, and the other programs that it imports as rules.
+"""A compiled program is its code, and the other programs that it imports as rules.
 
 Whatever many constraints have in common is a program of its own: a tool's arguments, the strings
 of a format, white space. A process holds each once, however it got there, and the mask table loads
@@ -42,7 +42,7 @@ class Program:
 
     @property
     def code(self) -> bytes:
-        """32-bit integers. Each use decompresses them."""
+        """Decompress the instructions, as 32-bit integers. The result is not cached."""
         return zlib.decompress(self.compressed, _RAW, self.length * _INSTRUCTION_BYTES)
 
     @property
@@ -51,11 +51,11 @@ class Program:
 
     @property
     def size_bytes(self) -> int:
-        """The memory that it keeps alive, whether or not other programs share some of that."""
+        """Return the memory that it keeps alive, including what other programs share."""
         return sum(rule.own_bytes for rule in self.with_imports())
 
     def with_imports(self) -> list[Program]:
-        """Each once, and after all that it imports. So this program is the last."""
+        """Return this program and all that it imports, each once and after its own imports."""
         found: dict[Program, None] = {}
 
         def add(program: Program) -> None:
@@ -84,12 +84,12 @@ def from_compressed(
 
 
 def with_identity(identity: bytes) -> Program:
-    """Somebody must be holding that program, or one that imports it."""
+    """Look a program up. The caller must hold that program, or one that imports it."""
     return _alive[identity]
 
 
 def flattened(program: Program) -> array[int]:
-    """Its code, followed by that of its imports, with every IMPORT turned into a JUMP."""
+    """Return the program's code and that of its imports, with every IMPORT turned into a JUMP."""
     code = array("i")
     origins: dict[Program, int] = {}
     for rule in reversed(program.with_imports()):

@@ -1,4 +1,4 @@
-"""A program as bytes, for another process of the same server.
+"""Serialize a program for another process of the same server.
 
 Kernels run a program with no checks, so these bytes must never come from a client.
 """

@@ -117,12 +117,12 @@ def test_a_tag_of_junk_works_or_is_refused():
     seen.require({"refused": 0.3})
 
 
-def places(value):
+def locations(value):
     """Each list or object within a JSON value, with each of its indexes or keys."""
     if isinstance(value, list | dict):
         for key in range(len(value)) if isinstance(value, list) else value:
             yield value, key
-            yield from places(value[key])
+            yield from locations(value[key])
 
 
 def test_a_tag_with_one_fault_works_or_is_refused():
@@ -131,7 +131,7 @@ def test_a_tag_with_one_fault_works_or_is_refused():
     seen = Yield()
     for rng in seeded_generators(4):
         form = copy.deepcopy(FormatMaker(rng).format(depth=2))  # it shares its schemas
-        container, key = rng.choice(list(places(form)))
+        container, key = rng.choice(list(locations(form)))
         if rng.random() < 0.3:
             del container[key]
         else:

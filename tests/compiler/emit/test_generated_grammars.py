@@ -90,16 +90,16 @@ class GrammarMaker:
         self.kinds = set()
 
     def rules(self):
-        return {name: self._rule(place) for place, name in enumerate(self._names)}
+        return {name: self._rule(position) for position, name in enumerate(self._names)}
 
-    def _rule(self, place):
+    def _rule(self, position):
         """The first alternative calls only later rules, so every rule can end."""
-        name = self._names[place]
-        later = self._names[place + 1 :]
+        name = self._names[position]
+        later = self._names[position + 1 :]
         options = [self._sequence(later, depth=1)]
         if self._rng.random() < 0.6:
             self.kinds.add("recursion")
-            call = reference(self._rng.choice(self._names[: place + 1]))
+            call = reference(self._rng.choice(self._names[: position + 1]))
             options.append(sequence([self._item(later, 0), call, self._item(self._names, 0)]))
         if self._rng.random() < 0.2:
             self.kinds.add("left recursion")
@@ -133,7 +133,7 @@ class GrammarMaker:
 
 
 class TangleMaker(GrammarMaker):
-    """Any rule may call any other at any place, and a rule may be empty or never end."""
+    """Any rule may call any other at any position, and a rule may be empty or never end."""
 
     def rules(self):
         self._names = RULE_NAMES

@@ -1,4 +1,4 @@
-"""Marked tools in the compiler: forgiven unless strict, and named when refused."""
+"""A marked tool is compiled best-effort unless it is strict, and a refusal names it."""
 
 import json
 import random
@@ -128,7 +128,7 @@ def test_tools_that_are_too_large_together_are_cut_down():
         assert not core.takes(constraint, '<f9>{"x": "1"}</>')
 
 
-def test_a_hurried_tool_with_many_problems_takes_any_object():
+def test_under_reduced_limits_a_tool_with_many_problems_takes_any_object():
     schema = marked("f", record(**{f"p{n}": {"enum": [0, 1]} for n in range(20)}))
     limits = Options(max_choices=1)  # each keyword that is over a limit costs an attempt
     assert "{}" not in Language("json", schema, limits=limits, **DEFAULTS)
@@ -149,7 +149,7 @@ def test_a_tool_whose_base_is_missing_stays_open(more):
 
 
 @pytest.mark.parametrize("embed", [in_tag, in_list])
-def test_a_strict_tool_is_named_once_with_places_in_its_own_schema(embed):
+def test_a_strict_tool_is_named_once_with_pointers_into_its_own_schema(embed):
     faulty = record(tags=DOUBLED, when={"type": "date"})
     error = refused(*embed(marked("lax", faulty), marked("exact", faulty, True)), **DEFAULTS)
     assert {(p.tool, p.pointer) for p in error.problems} == {

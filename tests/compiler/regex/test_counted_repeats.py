@@ -40,7 +40,7 @@ def call(schema, style="qwen_xml"):
 
 @given(PLAIN | LOOKING, st.none() | st.integers(0, 9))
 def test_the_automaton_matches_what_re_does(pattern, within):
-    texts = regex.language(pattern, Dialect.PYTHON, whole=True, within=within)
+    texts = regex.language(pattern, Dialect.PYTHON, fullmatch=True, within=within)
     short = [text for text in TEXTS if within is None or len(text) <= within]
     assert list(filter(texts.holds, TEXTS)) == [t for t in short if re.fullmatch(pattern, t)]
 
@@ -48,7 +48,9 @@ def test_the_automaton_matches_what_re_does(pattern, within):
 @given(PLAIN, st.sampled_from(["{}", "^{}", "{}$", "^{}$"]))
 def test_the_loops_match_what_re_does(pattern, anchors):
     pattern = anchors.format(pattern)
-    expression = expressions.of_regex(syntax.parse(pattern), Dialect.BOTH, whole=False, but=())
+    expression = expressions.of_regex(
+        syntax.parse(pattern), Dialect.BOTH, fullmatch=False, excluded=()
+    )
     interpreter = Interpreter(patterns.as_loops(expression))
 
     def matches(text):

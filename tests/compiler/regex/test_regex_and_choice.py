@@ -27,7 +27,7 @@ def test_a_regex_allows_what_re_matches(pattern):
 @given(REGEXES)
 def test_the_non_deterministic_automaton_matches_the_same(pattern):
     graph = Subsets(
-        nfa.build(syntax.parse(pattern), Dialect.PYTHON, whole=True)
+        nfa.build(syntax.parse(pattern), Dialect.PYTHON, fullmatch=True)
     ).non_deterministic()
     matched = [text for text in TEXTS if automata.matches(graph, text)]
     assert matched == [text for text in TEXTS if re.fullmatch(pattern, text)]

@@ -234,7 +234,7 @@ def test_a_large_union_whose_discriminator_has_a_default():
 
 
 # name: schema, instances to allow, instances to forbid
-MENDED = {
+REPAIRED = {
     "nullable": ({**TEXT, "nullable": True}, ["", None], [1]),
     "nullable beside enum": ({**TEXT, "enum": ["a"], "nullable": True}, ["a", None], ["b"]),
     "nullable beside a reference": (
@@ -244,7 +244,7 @@ MENDED = {
     ),
     "nullable with no type": ({"properties": {}, "nullable": True}, [{}, None], [1]),
     "null keywords": ({**TEXT, "enum": None, "$ref": None, "nullable": True}, ["a", None], [1]),
-    "const null is no slip": ({"const": None, "items": None}, [None], [1]),
+    "const null is no mistake": ({"const": None, "items": None}, [None], [1]),
     "properties as a list": ({**OBJECT, "properties": []}, [{}], [[]]),
     "required on properties": (
         listing(a={**TEXT, "required": True}, b={**TEXT, "required": False}),
@@ -266,8 +266,8 @@ MENDED = {
 }
 
 
-@pytest.mark.parametrize(("schema", "good", "bad"), MENDED.values(), ids=MENDED)
-def test_nullable_and_slips_are_read(schema, good, bad):
+@pytest.mark.parametrize(("schema", "good", "bad"), REPAIRED.values(), ids=REPAIRED)
+def test_nullable_is_read_and_mistakes_are_repaired(schema, good, bad):
     language = Language("json", schema, intended=True)
     assert [value for value in good + bad if json.dumps(value) in language] == good
 
@@ -356,19 +356,19 @@ FLAG = {"type": "boolean"}
 ONE_FLAG = {"oneOf": [{"properties": {key: {"const": True}}} for key in "ab"]}
 CARD, BANK = listing(card=INTEGER), listing(bank=TEXT)
 # The branches, a value that only the intended reading allows, and one that neither does.
-SLIPS = [
+SHADOWED = [
     ([INTEGER, {"type": "number"}], 30.0, "30"),
     ([{"enum": ["a", "b"]}, TEXT], "a", 1),
     ([CARD, BANK], {"card": 1}, {"card": ""}),
     ([listing("a", a=TEXT), listing("a", "b", a=TEXT, b=TEXT)], {"a": "", "b": ""}, {"b": ""}),
     ([{**one, "additionalProperties": True} for one in (CARD, BANK)], {"card": 1}, 1),
-    # The last branch is a slip, but the other two still exclude each other.
+    # The last branch is shadowed, but the other two still exclude each other.
     ([{**INTEGER, "maximum": 5}, {**INTEGER, "minimum": 3}, {"const": 9}], 9, 4),
 ]
 
 
-@pytest.mark.parametrize(("branches", "meant", "invalid"), SLIPS)
-def test_a_branch_that_could_never_be_chosen_is_a_slip(branches, meant, invalid):
+@pytest.mark.parametrize(("branches", "meant", "invalid"), SHADOWED)
+def test_a_branch_that_could_never_be_chosen_is_read_as_any_of(branches, meant, invalid):
     schema = {"oneOf": branches}
     language = Language("json", schema, intended=True)
     assert json.dumps(meant) in language

@@ -382,7 +382,7 @@ REFERENCES = {
         },
         LISTS,
     ),
-    "one $dynamicRef leads to two places": (
+    "one $dynamicRef leads to two locations": (
         {
             **ROOT,
             "properties": {"a": {"$ref": "texts"}, "b": {"$ref": "integers"}},

@@ -1,7 +1,7 @@
-"""Turns triggers and excluded strings into code for the free text of a structural tag.
+"""Turn triggers and excluded strings into code for the free text of a structural tag.
 
 The text runs until a trigger, never holds an excluded string, and may end anywhere. The code is an
-Aho-Corasick automaton: a node is the longest end of the text so far that could begin a pattern.
+Aho-Corasick automaton: a node is the longest suffix of the text so far that could begin a pattern.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ def write(
     excludes: Collection[bytes],
     then: Address,
 ) -> Address:
-    """`triggers` says where to go on after each. Where the text ends without one, `then` does."""
+    """Write free text that goes on at a trigger's address after it, or at `then` if it ends."""
     patterns = [*triggers, *excludes]
     nodes = aho_corasick(patterns)
     addresses = {}
@@ -55,13 +55,13 @@ def write(
         targets = {byte: addresses[node.moves[byte]] for byte in sorted(node.moves)}
         entry = asm.read(role, _ranges(targets, default=addresses[root], fail=asm.fail))
         if node is root and all(pattern[0] in op.OPENERS for pattern in patterns):
-            entry = asm.shortcut(op.IN_TEXT, entry, margin=0, longest=op.UNLIMITED)
+            entry = asm.shortcut(op.IN_TEXT, entry, margin=0, max_length=op.UNLIMITED)
         asm.bind(addresses[node], asm.fork((entry, then)))
     return addresses[root]
 
 
 def without(excludes: Iterable[str]) -> Automaton:
-    """The same over characters, for a text whose length is counted."""
+    """Return a DFA over characters for the texts that hold none of the excluded strings."""
     root, *_ = aho_corasick(excludes)
 
     def successors(node: Node[str]) -> Iterator[tuple[CharSet, Node[str]]]:
@@ -71,14 +71,14 @@ def without(excludes: Iterable[str]) -> Automaton:
 
 
 def edges(node: Node[str], root: Node[str]) -> Iterator[tuple[CharSet, Node[str]]]:
-    """Where each character leads."""
+    """Yield the node that each character leads to."""
     yield charset.invert(charset.of("".join(node.moves))), root
     for character, target in node.moves.items():
         yield charset.of(character), target
 
 
 def after(root: Node[str], pattern: str) -> Node[str] | None:
-    """The node at the end of one of the patterns. None if another matches before that."""
+    """Return the node at the end of a pattern, or None if another pattern matches earlier."""
     node = root
     for character in pattern:
         if node.matches:
@@ -88,10 +88,10 @@ def after(root: Node[str], pattern: str) -> Node[str] | None:
 
 
 def aho_corasick(patterns: Iterable[Sequence[_Symbol]]) -> list[Node[_Symbol]]:
-    """The nodes that can be reached, from the root on. Nothing leads on from a match."""
+    """Return the reachable nodes, with the root first. A node with a match has no moves."""
     root = _trie(patterns)
     nodes = [root]
-    fallbacks = {root: Node[_Symbol]()}  # the node of the longest shorter end of the same text
+    fallbacks = {root: Node[_Symbol]()}  # the node of the longest proper suffix of the same text
     for node in nodes:  # breadth first: the list grows as it is read
         fallback = fallbacks[node]
         node.matches += fallback.matches
@@ -118,7 +118,7 @@ def _trie(patterns: Iterable[Sequence[_Symbol]]) -> Node[_Symbol]:
 
 
 def _ranges(targets: Mapping[int, Address], *, default: Address, fail: Address) -> list[Range]:
-    """For all bytes but those that fail. `targets` is in order, and the rest go to `default`."""
+    """Return ranges for the bytes that do not fail. Those not in sorted `targets` go to default."""
     ranges = []
     low = 0
     for byte, target in targets.items():

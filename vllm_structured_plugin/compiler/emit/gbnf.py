@@ -1,4 +1,4 @@
-"""Turns a GBNF grammar into a program: each rule becomes a rule, and each reference a call."""
+"""Turn the rules of a GBNF or Lark grammar into a program, with a call for each reference."""
 
 from __future__ import annotations
 
@@ -31,31 +31,28 @@ def for_grammar(grammar: str) -> Program:
 
 
 def write(asm: Assembler, rules: Rules) -> Address:
-    """Returns the rule for "root"."""
+    """Write all the rules, and return the address of "root"."""
     rules = rule_analysis.pruned(rules)
     rules = operator_loops.as_loops(rules)
     rules = left_recursion.without_left_recursion(rules)
-    return _Writer(asm, rules).root()
+    labels = {name: asm.label() for name in rules}
+    writer = _Writer(asm, labels)
+    for name, body in rules.items():
+        asm.bind(labels[name], writer.write(body, asm.done))
+    return labels["root"]
 
 
 def _role(literal: bytes) -> int:
-    """Single characters must not add up to a special token that the grammar never names."""
+    """Choose a literal's role, so that single characters cannot add up to a special token."""
     return op.MARKUP if len(literal) > 1 else op.VALUE
 
 
 class _Writer:
-    def __init__(self, asm: Assembler, rules: Rules) -> None:
-        self._rules = rules
+    def __init__(self, asm: Assembler, labels: dict[str, Address]) -> None:
         self._asm = asm
-        self._labels = {name: self._asm.label() for name in rules}
+        self._labels = labels
 
-    def root(self) -> Address:
-        asm = self._asm
-        for name, body in self._rules.items():
-            asm.bind(self._labels[name], self._write(body, asm.done))
-        return self._labels["root"]
-
-    def _write(self, expression: Expression, then: Address) -> Address:
+    def write(self, expression: Expression, then: Address) -> Address:
         asm = self._asm
         match expression:
             case bytes():
@@ -66,22 +63,24 @@ class _Writer:
                 return asm.call(rule, then)
             case Reference(name):
                 return asm.call(self._labels[name], then)
-            case Repeat(Characters(chars), least, int(most)) if most > _LONG_RUN:
-                run = regular.for_run(chars, least, most, in_json=False, before_plain=False)
+            case Repeat(Characters(chars), min_count, int(max_count)) if max_count > _LONG_RUN:
+                run = regular.for_run(
+                    chars, min_count, max_count, in_json=False, before_plain=False
+                )
                 return asm.call(asm.link(run), then)
-            case Repeat(body, least, most):
-                return asm.repeat(partial(self._write, body), least, most, then)
+            case Repeat(body, min_count, max_count):
+                return asm.repeat(partial(self.write, body), min_count, max_count, then)
         return self._any_of(expression.options, then)
 
     def _any_of(self, options: Sequence[Items], then: Address) -> Address:
-        """What several options start with is read once, and literals as a trie.
+        """Write the options with common prefixes factored out, and with literals as a trie.
 
         So a thousand names are one thread, and so is `term "+" sum | term`.
         """
         asm = self._asm
         if len(options) == 1:
             for item in reversed(options[0]):
-                then = self._write(item, then)
+                then = self.write(item, then)
             return then
         by_first: dict[Expression, list[Items]] = {}
         for items in dict.fromkeys(options):
@@ -94,6 +93,6 @@ class _Writer:
             if isinstance(first, bytes):
                 tries.setdefault(_role(first), {})[first] = after_first
             else:
-                entries.append(self._write(first, after_first))
+                entries.append(self.write(first, after_first))
         entries += (asm.trie(role, targets) for role, targets in tries.items())
         return asm.fork(entries)

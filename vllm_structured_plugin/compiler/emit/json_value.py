@@ -1,7 +1,7 @@
-"""Turns a schema's plan into the program for its instances, written as JSON.
+"""Turn a schema's plan into the program for its instances, written as JSON.
 
 Each term of the plan becomes a rule, which forks to the term's forms. Objects are left to
-`members`, arrays to `items`, and strings and numbers to `regular`.
+`members`, arrays to `items`, strings to `patterns`, and numbers to `regular`.
 """
 
 from __future__ import annotations
@@ -36,12 +36,11 @@ class Written(NamedTuple):
 
 
 def root_objects(plan: Plan) -> list[forms.ObjectForm]:
-    """The forms of the whole instance that are objects."""
     return [form for form in plan.forms[plan.root] if isinstance(form, forms.ObjectForm)]
 
 
 def gap_rule(style: JsonStyle) -> Program | None:
-    """For the white space between two JSON tokens. None if there may be none."""
+    """Return the rule for white space between JSON tokens, or None if none is allowed."""
     if style.max_whitespace == 0:
         return None
     try:
@@ -54,7 +53,7 @@ def gap_rule(style: JsonStyle) -> Program | None:
 
 
 def escaped(text: str) -> str:
-    """As it stands between the quotes of a JSON string."""
+    """Return the text as it stands between the quotes of a JSON string."""
     return json.dumps(text, ensure_ascii=False)[1:-1]
 
 
@@ -63,7 +62,6 @@ def encode(text: str) -> bytes:
 
 
 def is_string(literal: str) -> bool:
-    """Of the JSON text of a value."""
     return literal[0] == '"'
 
 
@@ -77,7 +75,7 @@ def _scalar(shape: String | Number) -> Program:
 
 
 class Writer:
-    """Writes one plan. A method that takes no `then` returns a rule."""
+    """This emits one plan. A method that takes no `then` returns a rule."""
 
     item_notation = entries.JSON
     key_notation = entries.JSON
@@ -104,12 +102,12 @@ class Writer:
         while self._unwritten:
             label, write = self._unwritten.pop()
             self.asm.bind(label, write())
-        if self.asm.has_loose_entries:  # only with this change does a request get a dropper
+        if self.asm.has_loose_entries:  # this change turns on the dropping of duplicates
             self._changes.add(Change.REPEATS)
         return Written(self.asm.finish(entry), frozenset(self._changes))
 
     def rule(self, name: Hashable, write: Callable[[], Address]) -> Address:
-        """It is written once for each name, and later."""
+        """Return a label for the named rule, which is written once, by `finish`."""
         if name not in self._rules:
             self._rules[name] = self.asm.label()
             self._unwritten.append((self._rules[name], write))
@@ -178,11 +176,11 @@ class Writer:
         return self.syntax(b'"', then)
 
     def contents(self, literal: str) -> bytes:
-        """What stands between the quotes, from the JSON of a string."""
+        """Return what stands between the quotes, given the JSON of a string."""
         return encode(literal[1:-1])
 
     def literals(self, texts: tuple[str, ...], then: Address) -> Address:
-        """Strings are kept apart from the rest, since their quotes are syntax."""
+        """Write any of the literals. Strings are written apart, since their quotes are syntax."""
         asm = self.asm
         contents = [self.contents(text) for text in texts if is_string(text)]
         others = [encode(text) for text in texts if not is_string(text)]
@@ -194,7 +192,7 @@ class Writer:
     # What can be written.
 
     def writable_strings(self, shape: String) -> String:
-        """The shape, less the strings with an endless run of digits or with what is avoided."""
+        """Remove the strings that hold an endless run of digits or an avoided text."""
         if self._style.intended:
             bounded = digits.bounded_string(shape)
             if bounded is not shape:
@@ -207,11 +205,11 @@ class Writer:
         return shape
 
     def writable_keys(self, shape: String) -> String:
-        """For a bare key, whose own pattern keeps the markers out."""
+        """Remove the excluded keys. A bare key's own pattern keeps the markers out."""
         return self.writable_strings(shape) if self._style.excludes else shape
 
     def writable_literals(self, texts: tuple[str, ...]) -> tuple[str, ...]:
-        """Less the excluded ones. Raises RefusalError if one holds a marker, or none is left."""
+        """Remove the excluded literals. Refuse if one holds a marker, or if none is left."""
         if not self.avoided:
             return texts
         kept = tuple(text for text in texts if not _holds_any(text, self._style.excludes))
@@ -225,14 +223,14 @@ class Writer:
         if isinstance(form, forms.ListForm):
             return form
         texts = self.writable_literals(form.texts)
-        if len(texts) < form.shortest:
+        if len(texts) < form.min_length:
             raise self._avoidance_refusal()
-        return replace(form, texts=texts, longest=min(form.longest, len(texts)))
+        return replace(form, texts=texts, max_length=min(form.max_length, len(texts)))
 
     def _writable_numbers(self, shape: Number) -> Number:
         if not self._style.intended:
             return shape
-        if not (shape.whole and shape.low and shape.high):
+        if not (shape.is_integer and shape.low and shape.high):
             self._changes.add(Change.DIGITS)
         return digits.bounded_number(shape)
 
@@ -245,7 +243,7 @@ class Writer:
         return self.asm.fork([self.form(form) for form in self._plan.forms[term]])
 
     def _free_value(self) -> Address:
-        """Free JSON comes out the same for every schema, so as a program it is stored once."""
+        """Import unconstrained JSON as a program of its own, which all schemas then share."""
         writer = type(self)(replace(self._plan, root=ANYTHING), self._style, self._markers)
         written = writer.write()
         self._changes |= written.changes
@@ -280,7 +278,7 @@ class _Container:
 
 
 class _Brackets(_Container):
-    """JSON's own `ArrayNotation`."""
+    """This is the `ArrayNotation` of JSON."""
 
     _opener = b"["
     _closer = b"]"
@@ -302,7 +300,7 @@ class _Brackets(_Container):
 
 
 class _Braces(_Container):
-    """JSON's own `ObjectNotation`."""
+    """This is the `ObjectNotation` of JSON."""
 
     starts_with_key = True
     _opener = b"{"

@@ -1,4 +1,4 @@
-"""Turns an object's form into a rule for its members, in the orders that they may come in.
+"""Turn an object's form into a rule for its members, in the orders that they may come in.
 
 How one member is spelled is up to a notation: JSON's braces, or a style of a tool's arguments.
 """
@@ -19,7 +19,7 @@ from vllm_structured_plugin.program.instructions import Address
 
 
 def order_of(form: ObjectForm, notation: ObjectNotation, style: JsonStyle) -> KeyOrder:
-    """The style's order if the object can be written in that, and else the nearest stricter one."""
+    """Return the style's key order if the object allows it, or else the nearest stricter one."""
     order = style.key_order
     if order is KeyOrder.OPTIONAL_LATE and style.is_arguments:
         order = KeyOrder.OPTIONAL_FREE  # models order a tool's optional arguments in their own way
@@ -36,13 +36,18 @@ def order_of(form: ObjectForm, notation: ObjectNotation, style: JsonStyle) -> Ke
 
 
 def write(asm: Assembler, form: ObjectForm, notation: ObjectNotation, order: KeyOrder) -> Address:
-    """A member that was declared earlier gets a higher address, which drafting relies on."""
+    """Write the object. Members declared earlier get higher addresses, as drafting expects."""
     if order in (KeyOrder.ANY, KeyOrder.OPTIONAL_LATE):
         return notation.open(unordered.Writer(asm, form, notation, order).write())
-    most = None
-    if form.is_loose and form.extras and not form.members and (form.most or 0) > form.fewest:
-        # The scope counts a map's keys, since a repeat must not take the place of one.
-        most, form = form.most, replace(form, most=None)
+    max_entries = None
+    if (
+        form.is_loose
+        and form.extras
+        and not form.members
+        and (form.max_properties or 0) > form.min_properties
+    ):
+        # The scope counts a map's keys, since a dropped duplicate must not count as one.
+        max_entries, form = form.max_properties, replace(form, max_properties=None)
     is_scope = form.extras or form.last
     close = asm.done if is_scope else notation.close()
     if order is KeyOrder.DECLARED:
@@ -53,13 +58,13 @@ def write(asm: Assembler, form: ObjectForm, notation: ObjectNotation, order: Key
             required_orders.append(form.required)
         body = _optional_anywhere(asm, form, notation, close, required_orders)
     if is_scope:
-        is_loose = form.is_loose and form.fewest <= len(form.required)
-        body = asm.scope(body, notation.close(), is_loose=is_loose, most=most)
+        is_loose = form.is_loose and form.min_properties <= len(form.required)
+        body = asm.scope(body, notation.close(), is_loose=is_loose, max_entries=max_entries)
     return notation.open(body)
 
 
 def is_reordered(form: ObjectForm, order: KeyOrder) -> bool:
-    """Whether the order rules out one that `KeyOrder.FREE` would allow."""
+    """Return whether the order rules out one that `KeyOrder.FREE` would allow."""
     if order in (KeyOrder.FREE, KeyOrder.ANY):
         return False
     if order is KeyOrder.DECLARED and len(form.members) > max(len(form.required), 1):
@@ -71,14 +76,18 @@ def is_reordered(form: ObjectForm, order: KeyOrder) -> bool:
 
 
 def _can_skip_a_member(form: ObjectForm) -> bool:
-    """Whether any member can be written in place of an optional one that is declared before it."""
+    """Return whether any member follows an optional one in the declared order."""
     with_successor = form.members if form.extras else form.members[:-1]
     return not all(member.required for member in with_successor)
 
 
 def _may_be_reordered(form: ObjectForm) -> bool:
-    """That takes a bit of the register for each optional member, so it cannot also count them."""
-    if form.most is not None or form.fewest > max(len(form.required), 1) or form.last:
+    """Return whether the register has a bit for each optional member, and need not count."""
+    if (
+        form.max_properties is not None
+        or form.min_properties > max(len(form.required), 1)
+        or form.last
+    ):
         return False
     return len(form.members) - len(form.required) <= op.REGISTER_BITS
 
@@ -100,7 +109,10 @@ def _optional_anywhere(
     close: Address,
     required_orders: list[tuple[str, ...]],
 ) -> Address:
-    """The address says which required member is next; the register, which others have come."""
+    """Write the required members in order, and the optional ones anywhere between them.
+
+    The address says which required member is next, and the register which others have come.
+    """
     is_loose = form.is_loose and bool(form.extras)
     extras_rule = _unnamed(asm, form.extras, notation, asm.done, LOOSE if is_loose else 0)
     rules = {
@@ -110,7 +122,7 @@ def _optional_anywhere(
     optional_rules = [rules[member.name] for member in form.members if not member.required]
 
     def or_optional(entry: Address, after_optional: Address) -> Address:
-        """The entry, or else an optional member that has not yet come."""
+        """Write the entry, or else an optional member that has not yet come."""
         claims = [
             asm.claim(bit, asm.call(rule, after_optional))
             for bit, rule in enumerate(optional_rules)
@@ -126,8 +138,8 @@ def _optional_anywhere(
         another = asm.if_fewer_claimed(len(optional_rules), another)
     asm.bind(satisfied, notation.gap(asm.fork((close, another))))
 
-    # Before that, there is a place for each required member, to which optional ones lead back.
-    may_be_empty = not form.required and form.fewest == 0
+    # Before that, there is a state for each required member, to which optional ones lead back.
+    may_be_empty = not form.required and form.min_properties == 0
     starts = [close] if may_be_empty else []
     for order in required_orders:
         next_member = any_other
@@ -142,10 +154,10 @@ def _optional_anywhere(
 
 
 class _AsDeclared:
-    """Writes the members in the order of `properties`, from the last to the first.
+    """This writes the members in the order of `properties`, from the last to the first.
 
-    The register counts members for `most`. The count up to `fewest` is in the address: there is a
-    copy of the code for each count.
+    The register counts members up to `max_properties`. The count up to `min_properties` is
+    unrolled: there is a copy of the code for each count.
     """
 
     def __init__(
@@ -155,7 +167,9 @@ class _AsDeclared:
         self._form = form
         self._notation = notation
         self._close = close
-        self._owed = 1 if form.last else 0  # the members that must come after those being written
+        self._mandatory = (
+            1 if form.last else 0
+        )  # the members that must come after those being written
         self._is_loose = form.is_loose and bool(form.extras)
 
     def write(self) -> Address:
@@ -164,42 +178,45 @@ class _AsDeclared:
         for member in reversed(self._form.members):
             by_count = self._prepend(member, by_count)
             if member.required:
-                self._owed += 1
-        may_be_empty = self._owed == 0 and self._form.fewest == 0
+                self._mandatory += 1
+        may_be_empty = self._mandatory == 0 and self._form.min_properties == 0
         return self._close_or(by_count[0], may_close=may_be_empty)
 
     def _unnamed_members(self) -> list[Address]:
-        """By count: any number of extras, and then one of `last` if there are such."""
+        """Write any extras and then one of `last`, and return an entry point for each count."""
         asm = self._asm
         form = self._form
         notation = self._notation
-        highest = max(form.fewest, 1)
+        highest = max(form.min_properties, 1)
         last = asm.fail
         if form.last:
             last = _unnamed(asm, form.last, notation, notation.gap(self._close), form.reserve)
         if not form.extras:
-            return [last if count + 1 >= form.fewest else asm.fail for count in range(highest + 1)]
+            return [
+                last if count + 1 >= form.min_properties else asm.fail
+                for count in range(highest + 1)
+            ]
 
         after_extra = asm.label()
         reserve = LOOSE if self._is_loose else 0
         extra = self._counted(_unnamed(asm, form.extras, notation, after_extra, reserve))
         by_count = [asm.fork((last, extra))]
-        asm.bind(after_extra, self._after_member(by_count[0], may_close=self._owed == 0))
+        asm.bind(after_extra, self._after_member(by_count[0], may_close=self._mandatory == 0))
         for count in reversed(range(highest)):
-            if count >= form.fewest:
+            if count >= form.min_properties:
                 by_count.append(by_count[-1])
                 continue
             extra = self._counted(_unnamed(asm, form.extras, notation, after_extra, form.reserve))
-            by_count.append(asm.fork((last, extra)) if count + 1 == form.fewest else extra)
+            by_count.append(asm.fork((last, extra)) if count + 1 == form.min_properties else extra)
             after_extra = self._after_member(by_count[-1], may_close=False)
         return by_count[::-1]
 
     def _prepend(self, member: Member, by_count: list[Address]) -> list[Address]:
-        """From the entries of what follows the member, those that begin with the member."""
+        """Write the member before what follows it, and return the new entry points."""
         asm = self._asm
         continuations = []
         for count in range(1, len(by_count)):
-            may_close = self._owed == 0 and count >= self._form.fewest
+            may_close = self._mandatory == 0 and count >= self._form.min_properties
             continuations.append(self._after_member(by_count[count], may_close=may_close))
         with_member = [self._named(member, then) for then in continuations]
         with_member.append(with_member[-1])  # the count in the address goes no higher
@@ -213,10 +230,10 @@ class _AsDeclared:
         return self._counted(self._notation.member(member.name, member.value, then))
 
     def _counted(self, member: Address) -> Address:
-        """Count a member, if those still owed can then come within `most`."""
-        if self._form.most is None:
+        """Count a member, if the mandatory ones then still fit within `max_properties`."""
+        if self._form.max_properties is None:
             return member
-        return self._asm.count(self._form.most - self._owed, member)
+        return self._asm.count(self._form.max_properties - self._mandatory, member)
 
     def _after_member(self, next_member: Address, *, may_close: bool) -> Address:
         if next_member != self._asm.fail:
@@ -224,8 +241,8 @@ class _AsDeclared:
                 separator = self._notation.marked_separator(next_member)
             else:
                 separator = self._notation.separator(next_member)
-            # At `most` members, a separator would be a dead end.
-            next_member = self._asm.count(self._form.most, separator, add=0)
+            # At `max_properties` members, a separator would be a dead end.
+            next_member = self._asm.count(self._form.max_properties, separator, add=0)
         return self._close_or(next_member, may_close=may_close)
 
     def _close_or(self, entry: Address, *, may_close: bool) -> Address:

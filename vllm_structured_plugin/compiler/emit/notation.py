@@ -1,4 +1,4 @@
-"""What a way to spell objects and arrays must tell `members` and `items`."""
+"""A notation tells `members` and `items` how objects and arrays are spelled."""
 
 from __future__ import annotations
 
@@ -12,16 +12,16 @@ class Container(Protocol):
     def open(self, then: Address) -> Address: ...
 
     def close(self) -> Address:
-        """The end of the object or the array, and so of its rule."""
+        """Write the end of the object or the array, and so of its rule."""
 
     def gap(self, then: Address) -> Address:
-        """Any white space."""
+        """Write any white space."""
 
     def separator(self, then: Address) -> Address:
-        """What stands between two members or two items."""
+        """Write what stands between two members or two items."""
 
     def marked_separator(self, then: Address) -> Address:
-        """The same, where the container could also close and a loose entry may follow."""
+        """Write a separator at which the container could close, and a loose entry may follow."""
 
 
 class ObjectNotation(Container, Protocol):
@@ -30,7 +30,7 @@ class ObjectNotation(Container, Protocol):
     def member(
         self, key: str | String, value: Term, then: Address, reserve: int | None = None
     ) -> Address:
-        """`key` is a name, or the shape of the keys that the schema does not name.
+        """Write a member. `key` is a name, or the shape of the keys that the schema does not name.
 
         With a `reserve`, the key is an entry of a scope.
         """
@@ -38,9 +38,9 @@ class ObjectNotation(Container, Protocol):
 
 class ArrayNotation(Container, Protocol):
     def item(self, value: Term, then: Address, reserve: int | None = None) -> Address:
-        """With a `reserve`, it is an entry of a scope."""
+        """Write an item. With a `reserve`, it is an entry of a scope."""
 
     def literal_item(
         self, texts: tuple[str, ...], then: Address, reserve: int | None = None
     ) -> Address:
-        """One of these scalars, each given as JSON."""
+        """Write one of these scalars, each given as JSON."""

@@ -1,7 +1,8 @@
-"""Turns a regex, or the strings of a schema, into a program.
+"""Turn a regex, or the strings of a schema, into a program.
 
-That is written from an automaton where one is small, since its masks are the cheapest. Otherwise
-it is written from the regex itself, as loops.
+The program is written from an automaton if that is small, since its masks are the cheapest.
+Otherwise each repeat of the regex becomes a counted loop. An ambiguous repeat then starts a thread
+for each count, and the mask table keeps only the lowest.
 """
 
 from __future__ import annotations
@@ -23,14 +24,14 @@ from vllm_structured_plugin.program.program import Program
 
 
 def for_regex(pattern: str) -> Program:
-    pattern = wide_escapes.mended(pattern)
-    if expression := regex.expression(pattern, Dialect.PYTHON, whole=True):
+    pattern = wide_escapes.repaired(pattern)
+    if expression := regex.expression(pattern, Dialect.PYTHON, fullmatch=True):
         return as_loops(expression)
-    texts = regex.language(pattern, Dialect.PYTHON, whole=True)
-    long_enough = texts.automaton.at_least(texts.shortest)
-    if not long_enough.has_path(texts.longest):
+    texts = regex.language(pattern, Dialect.PYTHON, fullmatch=True)
+    long_enough = texts.automaton.with_min_length(texts.min_length)
+    if not long_enough.has_path(texts.max_length):
         raise refusal("unsatisfiable", "matches no text at all.")
-    return regular.for_language(Language(long_enough, longest=texts.longest))
+    return regular.for_language(Language(long_enough, max_length=texts.max_length))
 
 
 def for_json_string(shape: String) -> Program:
@@ -40,13 +41,13 @@ def for_json_string(shape: String) -> Program:
 
 
 def as_loops(expression: Expression) -> Program:
-    """Its texts as they are, in UTF-8."""
+    """Return a program for the expression's texts, in plain UTF-8."""
     asm = Assembler()
     return asm.finish(_write(asm, expression, asm.done, in_json=False, before_plain=False))
 
 
 def _loops_in_quotes(expression: Expression) -> Program:
-    """Its texts in quotes, with JSON's escapes."""
+    """Return a program for the expression's texts as JSON strings."""
     asm = Assembler()
     closing = asm.literal(op.SYNTAX, b'"', asm.done)
     contents = _write(asm, expression, closing, in_json=True, before_plain=False)
@@ -56,7 +57,7 @@ def _loops_in_quotes(expression: Expression) -> Program:
 def _write(
     asm: Assembler, expression: Expression, then: Address, *, in_json: bool, before_plain: bool
 ) -> Address:
-    """`before_plain` says whether a plain character may come right after the expression."""
+    """Write the expression. `before_plain` says whether a plain character may follow it."""
     write = partial(_write, asm, in_json=in_json)
     match expression:
         case Characters(chars):
@@ -69,16 +70,18 @@ def _write(
         case Group(options):
             sequences = (Group((parts,)) for parts in options)
             return asm.fork(write(one, then, before_plain=before_plain) for one in sequences)
-        case Repeat(Characters(chars), least, most) if most != 1:
-            run = regular.for_run(chars, least, most, in_json=in_json, before_plain=before_plain)
+        case Repeat(Characters(chars), min_count, max_count) if max_count != 1:
+            run = regular.for_run(
+                chars, min_count, max_count, in_json=in_json, before_plain=before_plain
+            )
             return asm.call(asm.link(run), then)
     before_plain = _may_start_plain(expression.body, before_plain) or before_plain
     body = partial(write, expression.body, before_plain=before_plain)
-    return asm.repeat(body, expression.least, expression.most, then)
+    return asm.repeat(body, expression.min_count, expression.max_count, then)
 
 
 def _may_start_plain(expression: Expression, before_plain: bool) -> bool:
-    """Whether a plain character may come first, in the expression or after an empty match."""
+    """Return whether a plain character may come first, in the expression or right after it."""
     match expression:
         case Characters(chars):
             return bool(charset.intersect(chars, regular.PLAIN))
@@ -90,6 +93,6 @@ def _may_start_plain(expression: Expression, before_plain: bool) -> bool:
                 if is_plain:
                     return True
             return False
-    if expression.least == 0 and before_plain:
+    if expression.min_count == 0 and before_plain:
         return True
     return _may_start_plain(expression.body, before_plain)

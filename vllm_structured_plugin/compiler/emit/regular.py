@@ -1,4 +1,4 @@
-"""Turns a regular language into a program: a text, a JSON string or number, or white space.
+"""Turn a regular language into a program: a text, a JSON string or number, or white space.
 
 Each node of the language's automaton gets a label, and each edge reads one character. A limit on
 the length is counted in the register, and so costs no nodes.
@@ -29,58 +29,60 @@ _FAR_HORIZON = 32  # characters; every vocabulary has tokens that reach a nearer
 CACHE_BYTES = 2**24  # for each cache of programs that many schemas share, such as a format's
 
 
-class _Promise(NamedTuple):
-    """A kind of shortcut, and how far it holds from each node."""
+class _Shortcut(NamedTuple):
+    """This holds a kind of shortcut, and for how many characters it is valid from each node."""
 
     kind: int
     horizons: dict[int, int]  # from any other node, it holds at every length
 
 
 class _Spelled(NamedTuple):
-    """A `Spelling`, linked into a program."""
+    """This is a `Spelling` that has been linked into a program."""
 
     single: CharSet
     longer: Address | None
 
 
 def for_language(texts: Language, role: int = op.VALUE) -> Program:
-    """Its texts as they are, in UTF-8. Only its automaton and `longest` are read."""
+    """Return a program for the texts in plain UTF-8. Their `min_length` is ignored."""
     asm = Assembler()
     return asm.finish(_write(asm, texts, role))
 
 
 def for_json_string(texts: Language) -> Program:
-    """Its texts in quotes, with JSON's escapes."""
+    """Return a program for the texts as JSON strings."""
     asm = Assembler()
     closing = asm.literal(op.SYNTAX, b'"', asm.done)
-    promise = _Promise(op.IN_STRING, _horizons(texts.automaton, PLAIN))
-    contents = _write(asm, texts, op.VALUE, promise, in_json=True, closing=closing)
+    shortcut = _Shortcut(op.IN_STRING, _horizons(texts.automaton, PLAIN))
+    contents = _write(asm, texts, op.VALUE, shortcut, in_json=True, closing=closing)
     return asm.finish(asm.literal(op.SYNTAX, b'"', contents))
 
 
 def for_run(
-    chars: CharSet, least: int, most: int | None, *, in_json: bool, before_plain: bool
+    chars: CharSet, min_count: int, max_count: int | None, *, in_json: bool, before_plain: bool
 ) -> Program:
-    """A part of a text: some of these characters.
+    """Return a program for a run of these characters within a longer text.
 
-    A shortcut also rules out the plain tokens that are too long, so it is no good `before_plain`.
+    A shortcut also rules out the plain tokens that are too long, so it has none `before_plain`.
     """
-    graph = automata.repeating(chars).at_least(least)
-    promise = None
+    graph = automata.repeating(chars).with_min_length(min_count)
+    shortcut = None
     if in_json and not before_plain:
-        promise = _Promise(op.IN_STRING, _horizons(graph, PLAIN))
+        shortcut = _Shortcut(op.IN_STRING, _horizons(graph, PLAIN))
     asm = Assembler()
-    texts = Language(graph, longest=most)
-    return asm.finish(_write(asm, texts, op.VALUE, promise, in_json=in_json))
+    texts = Language(graph, max_length=max_count)
+    return asm.finish(_write(asm, texts, op.VALUE, shortcut, in_json=in_json))
 
 
 @cached(CACHE_BYTES)
-def for_gap(pattern: str | None, longest: int) -> Program:
-    """The white space that may stand between two JSON tokens. It may always be left out."""
+def for_gap(pattern: str | None, max_length: int) -> Program:
+    """Return a program for the optional white space between two JSON tokens."""
     blanks = _blanks(pattern)
     asm = Assembler()
-    promise = _Promise(op.IN_GAP, _horizons(blanks, _WHITESPACE)) if all(blanks.accepting) else None
-    entry = _write(asm, Language(blanks, longest=longest), op.SYNTAX, promise)
+    shortcut = (
+        _Shortcut(op.IN_GAP, _horizons(blanks, _WHITESPACE)) if all(blanks.accepting) else None
+    )
+    entry = _write(asm, Language(blanks, max_length=max_length), op.SYNTAX, shortcut)
     if not blanks.accepting[0]:
         entry = asm.fork((asm.done, entry))
     return asm.finish(entry)
@@ -110,7 +112,7 @@ def _blanks(pattern: str | None) -> Automaton:
     any_blanks = automata.repeating(_WHITESPACE)
     if pattern is None:
         return any_blanks
-    matched = regex.automaton(pattern, Dialect.PYTHON, whole=True)
+    matched = regex.automaton(pattern, Dialect.PYTHON, fullmatch=True)
     for edges in matched.edges:
         if not all(charset.intersect(chars, _WHITESPACE) for chars, _ in edges):
             raise refusal("invalid", "may match only spaces, tabs and line ends.")
@@ -122,15 +124,15 @@ def _write(
     asm: Assembler,
     texts: Language,
     role: int,
-    promise: _Promise | None = None,
+    shortcut: _Shortcut | None = None,
     *,
     in_json: bool = False,
     closing: Address | None = None,
 ) -> Address:
-    """A rule for the texts. `closing` reads what must follow one."""
+    """Write a rule for the texts. `closing` reads what must follow each."""
     graph = texts.automaton
-    longest = op.UNLIMITED if texts.longest is None else min(texts.longest, op.UNLIMITED)
-    is_counted = longest < op.UNLIMITED
+    max_length = op.UNLIMITED if texts.max_length is None else min(texts.max_length, op.UNLIMITED)
+    is_counted = max_length < op.UNLIMITED
     margin = _margin(graph)
 
     spellings: dict[int, _Spelled] = {}  # by id(): a set may have hundreds of ranges to hash
@@ -139,7 +141,7 @@ def _write(
         by_limit: dict[int | None, list[tuple[_Spelled, Address]]] = {}
         for chars, target in edges:
             # The characters that must still come count against the limit.
-            limit = longest - graph.distances[target] if is_counted else None
+            limit = max_length - graph.distances[target] if is_counted else None
             if id(chars) not in spellings:
                 spellings[id(chars)] = _linked(asm, chars, in_json=in_json)
             by_limit.setdefault(limit, []).append((spellings[id(chars)], labels[target]))
@@ -151,7 +153,9 @@ def _write(
             options.append(closing)
         entry = asm.fork(options)
         if entry != asm.fail:
-            entry = _behind_shortcut(asm, entry, promise, node, margin=margin, longest=longest)
+            entry = _behind_shortcut(
+                asm, entry, shortcut, node, margin=margin, max_length=max_length
+            )
         if graph.accepting[node] and closing is None:
             entry = asm.fork((entry, asm.done))
         asm.bind(labels[node], entry)
@@ -161,26 +165,28 @@ def _write(
 def _behind_shortcut(
     asm: Assembler,
     entry: Address,
-    promise: _Promise | None,
+    shortcut: _Shortcut | None,
     node: int,
     *,
     margin: int,
-    longest: int,
+    max_length: int,
 ) -> Address:
     if margin >= op.MARGINS:
         return entry
-    if promise is not None and node not in promise.horizons:
-        return asm.shortcut(promise.kind, entry, margin=margin, longest=longest)
-    if promise is not None and promise.horizons[node] >= _FAR_HORIZON:
-        horizon = min(promise.horizons[node], op.HORIZONS - 1)
-        return asm.shortcut(promise.kind, entry, margin=margin, longest=longest, horizon=horizon)
-    if longest == op.UNLIMITED:
+    if shortcut is not None and node not in shortcut.horizons:
+        return asm.shortcut(shortcut.kind, entry, margin=margin, max_length=max_length)
+    if shortcut is not None and shortcut.horizons[node] >= _FAR_HORIZON:
+        horizon = min(shortcut.horizons[node], op.HORIZONS - 1)
+        return asm.shortcut(
+            shortcut.kind, entry, margin=margin, max_length=max_length, horizon=horizon
+        )
+    if max_length == op.UNLIMITED:
         return entry
-    return asm.shortcut(op.COUNTED, entry, margin=margin, longest=longest)
+    return asm.shortcut(op.COUNTED, entry, margin=margin, max_length=max_length)
 
 
 def _margin(graph: Automaton) -> int:
-    """How many characters before the length's limit the count may begin to rule some out."""
+    """Return how many characters before the length limit the count may start to forbid some."""
     is_chain = all(len(row) == 1 and row[0][1] >= node for node, row in enumerate(graph.edges))
     if is_chain and graph.accepting[-1]:
         return 0  # there is one way on, so only the limit itself ends it
@@ -188,11 +194,11 @@ def _margin(graph: Automaton) -> int:
 
 
 def _horizons(graph: Automaton, chars: CharSet) -> dict[int, int]:
-    """For each node, the length up to which every run of these characters stays in the graph."""
+    """Return how long a run of these characters can be from each node, where that is finite."""
     takes_all: dict[tuple[int, ...], bool] = {}  # by the id() of each of a node's sets
     takes_some: dict[int, bool] = {}
     stuck = []
-    sources: list[list[int]] = [[] for _ in graph.edges]  # by way of the characters
+    predecessors: list[list[int]] = [[] for _ in graph.edges]  # by way of the characters
     for node, edges in enumerate(graph.edges):
         sets = tuple(id(label) for label, _ in edges)
         if sets not in takes_all:
@@ -205,6 +211,6 @@ def _horizons(graph: Automaton, chars: CharSet) -> dict[int, int]:
             if id(label) not in takes_some:
                 takes_some[id(label)] = bool(charset.intersect(label, chars))
             if takes_some[id(label)]:
-                sources[target].append(node)
+                predecessors[target].append(node)
 
-    return breadth_first(stuck, sources.__getitem__)
+    return breadth_first(stuck, predecessors.__getitem__)

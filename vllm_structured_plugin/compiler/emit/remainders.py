@@ -1,4 +1,4 @@
-"""Turns the multiples of a large step into a program.
+"""Turn the multiples of a large step into a program.
 
 Its register holds what the digits still to come must spell, modulo the step. A thread ends as soon
 as they are too few for that, so none is a dead end.
@@ -33,7 +33,7 @@ class _Writer:
         return self.asm.literal(op.VALUE, pattern.sign.encode(), digits)
 
     def _after_start(self, pattern: Pattern, start: int, left: int) -> Address:
-        """The digits so far spell `start`. The register is used once no bound is in reach."""
+        """Write the digits after those that spell `start`. Past the bounds, use the register."""
         lowest = start * 10**left
         end = lowest + 10**left
         values = range(max(lowest, pattern.values.start), min(end, pattern.values.stop))

@@ -1,10 +1,10 @@
-"""Turns the JSON Schemas of one constraint into rules of one program.
+"""Turn the JSON Schemas of one constraint into rules of one program.
 
-`schema.planner` makes a plan of each, and one of `styles` writes that. The result
-is cached, since the same tool appears in many different lists of tools.
+`schema.planner` makes a plan of each schema, and one of `arguments.styles` emits it. The result is
+cached, since the same tool appears in many different lists of tools.
 
-A tool that is not strict may be "forgiven": what cannot be enforced of its schema is dropped, and
-is no reason to refuse the request.
+A tool that is not strict may be compiled on a best-effort basis: what cannot be enforced of its
+schema is dropped, and is no reason to refuse the request.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ from vllm_structured_plugin.program.program import Program
 
 _Result = TypeVar("_Result")
 
-ANY_ARGUMENTS = {"type": "object"}  # what is left of a forgiven tool that cannot be compiled
+ANY_ARGUMENTS = {"type": "object"}  # for a best-effort tool that cannot be compiled
 _REDUCED_SHARE = 20  # of the default limit, a twentieth takes well under a second
 _CACHE_BYTES = 2**26  # some 30,000 tools of eight arguments
 _ENTRY_BYTES = 512  # an allowance for the objects of an entry, its program aside
@@ -51,7 +51,7 @@ _cache: ProgramCache[Linked] = ProgramCache(_CACHE_BYTES)
 
 
 class Linker:
-    """Gathers the schemas of one constraint into one program."""
+    """A linker gathers the schemas of one constraint into one program."""
 
     def __init__(self, limits: Limits) -> None:
         self.asm = Assembler()
@@ -69,7 +69,7 @@ class Linker:
         notation: str = "json",
         locate: Callable[[Problem], Problem] = lambda problem: problem,
     ) -> Address:
-        """`notation` is one of `styles`. `locate` places a problem in the request."""
+        """Link the schema in one of `styles`. `locate` points its problems into the request."""
         try:
             compiled = _compile(schema, style, self._limits, notation)
         except RefusalError as error:  # go on, so that one refusal names every tool at fault
@@ -78,43 +78,39 @@ class Linker:
         self._dropped += map(locate, compiled.dropped)
         self._cautions += map(locate, compiled.cautions)
         self._changes |= compiled.changes
-        self._count(compiled.program)
+        # Each schema has a meter of its own. The constraint's meter bounds the code of them all.
+        for program in compiled.program.with_imports():
+            if program not in self._counted:
+                self._counted.add(program)
+                spend(program.length)
         return self.asm.link(compiled.program)
 
     def finish(self, entry: Address) -> Linked:
-        """Raises RefusalError if any of the schemas was refused."""
+        """Return the program, or raise RefusalError if any of the schemas was refused."""
         if self._refused:
-            raise RefusalError(*once_each(self._refused))
+            raise RefusalError(*deduplicated(self._refused))
         return Linked(
             self.asm.finish(entry),
-            dropped=once_each(self._dropped),
+            dropped=deduplicated(self._dropped),
             changes=frozenset(self._changes),
-            cautions=once_each(self._cautions),
+            cautions=deduplicated(self._cautions),
         )
-
-    def _count(self, program: Program) -> None:
-        """Each schema has a meter of its own. The constraint's bounds the code of them all."""
-        if program not in self._counted:
-            self._counted.add(program)
-            spend(program.length)
-            for rule in program.imports:
-                self._count(rule)
 
 
 def for_schema(schema: Json, style: JsonStyle, limits: Limits) -> Linked:
     compiled = _compile(schema, style, limits, "json")
     spend(sum(rule.length for rule in compiled.program.with_imports()))
-    dropped = once_each(compiled.dropped)
-    return Linked(compiled.program, dropped, compiled.changes, once_each(compiled.cautions))
+    dropped = deduplicated(compiled.dropped)
+    return Linked(compiled.program, dropped, compiled.changes, deduplicated(compiled.cautions))
 
 
 def plan_for(schema: Json, style: JsonStyle, limits: Limits) -> Plan:
-    """For a schema that a grammar library will enforce."""
+    """Return the plan of a schema that a grammar library will enforce."""
     return _with_plan(schema, style_for(schema, style), limits, use=lambda plan: plan)
 
 
 def style_for(schema: Json, style: JsonStyle) -> JsonStyle:
-    """The constraint's style, with what follows from the schema's being a tool's."""
+    """Return the constraint's style, adjusted if the schema is a tool's."""
     tool = marks.tool_of(schema)
     if tool is None:
         return style
@@ -124,15 +120,15 @@ def style_for(schema: Json, style: JsonStyle) -> JsonStyle:
 
 
 def named(schema: Json, problems: Iterable[Problem]) -> tuple[Problem, ...]:
-    """The problems of a schema, with its tool's name if it has one."""
+    """Add the name of the schema's tool, if it has one, to each problem."""
     tool = marks.tool_of(schema)
     if tool is None:
         return tuple(problems)
     return tuple(replace(problem, tool=tool.name) for problem in problems)
 
 
-def once_each(problems: Iterable[Problem]) -> tuple[Problem, ...]:
-    """A constraint may hold the same tool several times, and each problem is told once."""
+def deduplicated(problems: Iterable[Problem]) -> tuple[Problem, ...]:
+    """Keep each problem once, since a constraint may hold the same tool several times."""
     return tuple(dict.fromkeys(problems))
 
 
@@ -162,7 +158,7 @@ def _compile_anew(schema: Json, style: JsonStyle, limits: Limits, notation: str)
 def _with_plan(
     schema: Json, style: JsonStyle, limits: Limits, use: Callable[[Plan], _Result]
 ) -> _Result:
-    """Plan the schema and use the plan. If either fails, a forgiven tool takes any object."""
+    """Plan the schema and use the plan. If either fails, a best-effort tool takes any object."""
 
     def use_as_given(plan: Plan) -> _Result:
         if marks.tool_of(schema):
@@ -186,7 +182,7 @@ def _with_plan(
 
 
 def _objects_only(plan: Plan) -> Plan:
-    """A call's arguments are an object, even if its schema would take other values too."""
+    """Restrict the root to objects, since a call's arguments are always one."""
     objects = json_value.root_objects(plan)
     if not objects:
         return plan

@@ -1,4 +1,4 @@
-"""Turns a set of characters into the bytes that spell one: as UTF-8, or inside a JSON string."""
+"""Turn a set of characters into the bytes that spell one: as UTF-8, or inside a JSON string."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _ByteSet: TypeAlias = CharSet  # of bytes instead of characters
 _Sequence: TypeAlias = tuple[_ByteSet, ...]  # one set for each byte of a spelling
 
 _UNESCAPED = charset.subtract(((0x20, 0x7F),), charset.of('"\\'))
-_WIDE = charset.subtract(charset.ANY, charset.ASCII)
+_NON_ASCII = charset.subtract(charset.ANY, charset.ASCII)
 # The characters that take two, three and four bytes in UTF-8.
 _BY_UTF8_LENGTH: tuple[CharSet, ...] = (
     ((0x80, 0x7FF),),
@@ -38,10 +38,10 @@ class Spelling(NamedTuple):
 
 @cached(_CACHE_BYTES)
 def spell(chars: CharSet, *, in_json: bool) -> Spelling:
-    wide = charset.intersect(chars, _WIDE)
+    non_ascii = charset.intersect(chars, _NON_ASCII)
     sequences: list[_Sequence] = []
     for of_one_length in _BY_UTF8_LENGTH:
-        for low, high in charset.intersect(wide, of_one_length):
+        for low, high in charset.intersect(non_ascii, of_one_length):
             sequences.extend(_utf8(low, high))
     if in_json:
         sequences.extend(_escapes(chars))
@@ -53,7 +53,7 @@ def spell(chars: CharSet, *, in_json: bool) -> Spelling:
 
 
 def _utf8(low: int, high: int) -> Iterator[_Sequence]:
-    """For a range of characters that all take the same number of bytes."""
+    """Yield the byte sequences of a range of characters that all have one length in UTF-8."""
     cut = _utf8_cut(low, high)
     if cut is not None:
         yield from _utf8(low, cut)
@@ -64,7 +64,7 @@ def _utf8(low: int, high: int) -> Iterator[_Sequence]:
 
 
 def _utf8_cut(low: int, high: int) -> int | None:
-    """Where to end a first part of the range. None if its bytes vary independently."""
+    """Return where to split the range, or None if its bytes already vary independently."""
     for trailing_bytes in range(1, len(chr(low).encode())):
         block = 1 << (_CONTINUATION_BITS * trailing_bytes)  # characters that differ only in those
         low_block, low_offset = divmod(low, block)
@@ -79,7 +79,7 @@ def _utf8_cut(low: int, high: int) -> int | None:
 
 
 def _escapes(chars: CharSet) -> Iterator[_Sequence]:
-    """The escapes that JSON needs, and \\uXXXX where a whole class of characters is allowed."""
+    """Yield the escapes that JSON needs, and \\uXXXX where a whole class is allowed."""
     # The letter of each is the last of its JSON, before the closing quote.
     letters = [json.dumps(char)[-2] for char in _HAVE_SHORT_ESCAPES if _holds(chars, char)]
     if letters:
@@ -92,7 +92,7 @@ def _escapes(chars: CharSet) -> Iterator[_Sequence]:
         if fourths:
             yield _escape("u", "0", "0", third, "".join(fourths))
 
-    if charset.intersect(chars, _WIDE) == _WIDE:
+    if charset.intersect(chars, _NON_ASCII) == _NON_ASCII:
         yield _escape("u", "0", "0", "89abcdefABCDEF", _HEX)
         yield _escape("u", "0", "123456789abcdefABCDEF", _HEX, _HEX)
         yield _escape("u", "123456789abcefABCEF", _HEX, _HEX, _HEX)
@@ -107,14 +107,14 @@ def _holds(chars: CharSet, char: str) -> bool:
 
 
 def _escape(*choices: str) -> _Sequence:
-    """A backslash, and then one character from each of the choices."""
+    """Return a backslash, and then one character from each of the choices."""
     return tuple(charset.of(choice) for choice in ("\\", *choices))
 
 
 def _write(
     asm: Assembler, sequences: tuple[_Sequence, ...], written: dict[tuple[_Sequence, ...], Address]
 ) -> Address:
-    """As a trie, whose equal tails are `written` once. No sequence is the start of another."""
+    """Write the sequences as a trie that shares equal tails. None is a prefix of another."""
     if sequences == ((),):  # one sequence, of which nothing is left
         return asm.done
     if sequences not in written:

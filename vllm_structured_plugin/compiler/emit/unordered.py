@@ -1,10 +1,10 @@
-"""Writes an object's members with each required one there and none twice, in one of two orders.
+"""Emit an object whose members may come out of order, with each required one and no duplicates.
 
-In `KeyOrder.ANY` each member may come at any time. In `KeyOrder.OPTIONAL_LATE` it may come once
-the required members that are declared before it have.
+In `KeyOrder.ANY` each member may come at any time. In `KeyOrder.OPTIONAL_LATE` it may come once the
+required members that are declared before it have.
 
 The register has a bit for each named member that could come twice. The address says how many
-required members have come, and how many others as far as `fewest` or `most` needs to know.
+required members have come, and how many others if a bound on their number needs that.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ _MAX_CLAIMS = 40_000  # in one object's code, which has one for each member at e
 
 
 class _Count(NamedTuple):
-    """Of the members that have come."""
+    """This counts the members that have been read."""
 
     required: int
     others: int
@@ -29,7 +29,7 @@ class _Count(NamedTuple):
 
 class _Optional(NamedTuple):
     rule: Address
-    turn: int  # how many required members must come before it
+    required_before: int  # how many required members must come before it
 
 
 def is_possible(form: ObjectForm, notation: ObjectNotation, order: KeyOrder) -> bool:
@@ -39,7 +39,7 @@ def is_possible(form: ObjectForm, notation: ObjectNotation, order: KeyOrder) -> 
         return False
     if not _lacks_bits(form, order):
         return True
-    if (order is KeyOrder.ANY and required > REGISTER_BITS) or form.fewest > required + 1:
+    if (order is KeyOrder.ANY and required > REGISTER_BITS) or form.min_properties > required + 1:
         return False
     # A mask can see that the names are used up only if nothing but a key must follow a separator.
     return notation.starts_with_key or form.is_loose
@@ -55,16 +55,16 @@ def _required_count(form: ObjectForm) -> int:
 
 
 def _highest_count(form: ObjectForm) -> int:
-    """Of the members that are not required."""
-    if form.most is not None and _is_limited(form):
-        return form.most - _required_count(form)
-    return max(form.fewest - _required_count(form), 0)
+    """Return how high the members that are not required have to be counted."""
+    if form.max_properties is not None and _is_limited(form):
+        return form.max_properties - _required_count(form)
+    return max(form.min_properties - _required_count(form), 0)
 
 
 def _is_limited(form: ObjectForm) -> bool:
-    if form.most is None:
+    if form.max_properties is None:
         return False
-    return bool(form.extras) or form.most < len(form.members) + bool(form.last)
+    return bool(form.extras) or form.max_properties < len(form.members) + bool(form.last)
 
 
 class Writer:
@@ -81,9 +81,9 @@ class Writer:
         self._notation = notation
         self._is_any_order = order is KeyOrder.ANY
         self._required_count = _required_count(form)
-        self._fewest_others = form.fewest - self._required_count
-        # A bit would make the model write another of a map's keys in place of a repeat.
-        drops_names = form.is_map and form.is_loose and self._fewest_others <= 1
+        self._min_others = form.min_properties - self._required_count
+        # A bit would make the model write another of a map's keys instead of a duplicate.
+        drops_names = form.is_map and form.is_loose and self._min_others <= 1
         names_are_entries = drops_names or _lacks_bits(form, order)
 
         def unnamed(extras: tuple[Extra, ...], reserve: int) -> Address:
@@ -93,27 +93,31 @@ class Writer:
         self._with_bit: list[_Optional] = []
         self._exact: list[_Optional] = []
         self._loose: list[Address] = []
-        turn = 0 if self._is_any_order else self._required_count
+        required_before = 0 if self._is_any_order else self._required_count
         if form.extras and form.is_loose:
             self._loose.append(unnamed(form.extras, LOOSE))
-        self._exact_extra = _Optional(asm.fail, turn)
-        if self._can_be_exact(turn):
-            self._exact_extra = _Optional(unnamed(form.extras, reserve=0), turn)
-        self._owed_extra = _Optional(asm.fail, turn)
-        if self._fewest_others > 0:
-            self._owed_extra = _Optional(unnamed(form.extras, form.reserve), turn)
+        self._exact_extra = _Optional(asm.fail, required_before)
+        if self._can_be_exact(required_before):
+            self._exact_extra = _Optional(unnamed(form.extras, reserve=0), required_before)
+        self._mandatory_extra = _Optional(asm.fail, required_before)
+        if self._min_others > 0:
+            self._mandatory_extra = _Optional(unnamed(form.extras, form.reserve), required_before)
 
         for name, value, is_required in reversed(form.members):
             if is_required:
                 self._required.append(notation.member(name, value, asm.done))
-                turn = max(turn - 1, 0)
+                required_before = max(required_before - 1, 0)
             elif not names_are_entries:
-                self._with_bit.append(_Optional(notation.member(name, value, asm.done), turn))
+                self._with_bit.append(
+                    _Optional(notation.member(name, value, asm.done), required_before)
+                )
             else:
                 if form.is_loose:
                     self._loose.append(notation.member(name, value, asm.done, LOOSE))
-                if self._can_be_exact(turn):
-                    self._exact.append(_Optional(notation.member(name, value, asm.done, 0), turn))
+                if self._can_be_exact(required_before):
+                    self._exact.append(
+                        _Optional(notation.member(name, value, asm.done, 0), required_before)
+                    )
 
         self._has_exact_entries = bool(self._exact or form.last) or (
             self._exact_extra.rule != asm.fail
@@ -138,12 +142,16 @@ class Writer:
             return start
         return asm.scope(start, self._notation.close(), is_loose=not self._has_exact_entries)
 
-    def _can_be_exact(self, turn: int) -> bool:
-        """Whether an entry with that turn can come before it would be loose."""
-        return not self._form.is_loose or turn < self._required_count or self._fewest_others > 0
+    def _can_be_exact(self, required_before: int) -> bool:
+        """Return whether such an entry can come before entries turn loose."""
+        return (
+            not self._form.is_loose
+            or required_before < self._required_count
+            or self._min_others > 0
+        )
 
     def _may_close(self, count: _Count) -> bool:
-        return count.required == self._required_count and count.others >= self._fewest_others
+        return count.required == self._required_count and count.others >= self._min_others
 
     def _separated(self, count: _Count, member: Address) -> Address:
         if member == self._asm.fail:
@@ -181,16 +189,18 @@ class Writer:
 
     def _other_member(self, count: _Count, then: Address) -> Address:
         asm = self._asm
-        is_owed = count.others < self._fewest_others
+        is_mandatory = count.others < self._min_others
         claims = [
             asm.claim(bit, asm.call(rule, then))
-            for bit, (rule, turn) in enumerate(self._with_bit, self._required_bits)
-            if turn <= count.required
+            for bit, (rule, required_before) in enumerate(self._with_bit, self._required_bits)
+            if required_before <= count.required
         ]
         if self._loose and self._may_close(count):
             entry = asm.fork(self._loose)
         else:
-            exact = (self._owed_extra if is_owed else self._exact_extra, *self._exact)
-            entry = asm.fork([rule for rule, turn in exact if turn <= count.required])
+            exact = (self._mandatory_extra if is_mandatory else self._exact_extra, *self._exact)
+            entry = asm.fork(
+                [rule for rule, required_before in exact if required_before <= count.required]
+            )
         in_scope = asm.fail if entry == asm.fail else asm.call(entry, then)
         return asm.fork((asm.fork(claims, may_run_out=True), in_scope))

@@ -1,4 +1,4 @@
-"""Expands xgrammar's macros for text into plain GBNF rules."""
+"""Expand xgrammar's macros for text into plain GBNF rules."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Macro(NamedTuple):
 
 
 def expand(macro: Macro, rules: dict[str, Expression]) -> Expression | None:
-    """Adds to the rules. None if the macro does not take such arguments."""
+    """Expand the macro and add its rules. Return None if it does not take such arguments."""
     match macro.name:
         case "Regex":
             return _regex(macro, rules)
@@ -45,10 +45,10 @@ def _regex(macro: Macro, rules: dict[str, Expression]) -> Expression | None:
             not others and set(flags) <= set("isu")
         ):
             # To xgrammar \w and \s are ASCII, with "u" too.
-            with_flags = f"(?a{flags.replace('u', '')}){wide_escapes.mended(pattern)}"
+            with_flags = f"(?a{flags.replace('u', '')}){wide_escapes.repaired(pattern)}"
         case _:
             return None
-    graph = regex.automaton(with_flags, Dialect.PYTHON, whole=True)
+    graph = regex.automaton(with_flags, Dialect.PYTHON, fullmatch=True)
     nodes = [add_rule(rules) for _ in graph.edges]
     for node, edges, accepts in zip(nodes, graph.edges, graph.accepting, strict=True):
         options: list[Items] = [()] if accepts else []
@@ -60,7 +60,7 @@ def _regex(macro: Macro, rules: dict[str, Expression]) -> Expression | None:
 
 
 def _substring(macro: Macro, rules: dict[str, Expression]) -> Expression | None:
-    """Any run of chunks that stand together, or none."""
+    """Match any run of adjacent chunks, which may be empty."""
     if macro.named:
         return None
     starts: list[Items] = []
@@ -99,7 +99,7 @@ def _free_text(
     *,
     loops: bool,
 ) -> Expression:
-    """A rule for each node of the automaton that `free_text` would write."""
+    """Add a rule for each node of the automaton that `free_text` would write."""
     nodes = free_text.aho_corasick([*triggers, *excludes])
     root = nodes[0]
     names = {node: add_rule(rules) for node in nodes}

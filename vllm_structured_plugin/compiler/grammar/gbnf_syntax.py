@@ -1,4 +1,4 @@
-"""Turns the text of GBNF, the notation of llama.cpp and xgrammar, into a tree for each rule."""
+"""Turn the text of GBNF, the notation of llama.cpp and xgrammar, into a tree for each rule."""
 
 from __future__ import annotations
 
@@ -38,13 +38,13 @@ _MAX_NESTING = 400  # of brackets, each level of which takes two frames of Pytho
 
 
 def is_gbnf(grammar: str) -> bool:
-    """GBNF begins with `name ::=`, which Lark never does."""
+    """Return whether the grammar begins with `name ::=`, which Lark never does."""
     first = next(_lexemes(grammar), None)
     return first is not None and first.lastgroup in ("rule", "attributes")
 
 
 def needs_xgrammar(grammar: str) -> bool:
-    """Whether it is about tokens rather than text, or has a rule such as `a[max_tokens=5]`."""
+    """Return whether the grammar matches token ids, or has a rule such as `a[max_tokens=5]`."""
     for lexeme in _LEXEME.finditer(grammar):
         is_no_text = (lexeme["token"] or "").startswith(("!", "<["))
         if is_no_text or lexeme.lastgroup in ("tokens", "attributes"):
@@ -53,7 +53,7 @@ def needs_xgrammar(grammar: str) -> bool:
 
 
 def with_token_macros(grammar: str) -> str:
-    """`<[7]>` as `Token(7)` and `!<s>` as `ExcludeToken(<s>)`, where the library puts in the id."""
+    """Rewrite `<[7]>` as `Token(7)`, and `!<s>` as `ExcludeToken(<s>)`, for xgrammar."""
 
     def respelled(lexeme: _Lexeme) -> str:
         if not lexeme["token"]:
@@ -66,7 +66,7 @@ def with_token_macros(grammar: str) -> str:
 
 
 def parse(grammar: str) -> Rules:
-    """The body of each rule, by its name. Raises RefusalError."""
+    """Return the body of each rule by its name, or raise RefusalError."""
     return _Parser(grammar).rules()
 
 
@@ -99,7 +99,7 @@ class _Parser:
         return rules
 
     def _group(self, depth: int) -> Expression:
-        """Reads up to a closing bracket, the next rule, or the end."""
+        """Read up to a closing bracket, the next rule, or the end."""
         options = []
         items: list[Expression] = []
         while self._ahead and not self._ahead[0]["rule"] and self._ahead[0]["other"] != ")":
@@ -137,7 +137,7 @@ class _Parser:
         return b"" if lexeme["hint"] else group
 
     def _named(self, lexeme: _Lexeme) -> Expression:
-        """Where no rule is named `a.b`, that is `a`, any character, and `b`."""
+        """Read a name. If no rule is named `a.b`, that is `a`, any character, and `b`."""
         first, *others = lexeme["name"].split(".")
         if lexeme["name"] in self._names or not self._names.issuperset((first, *others)):
             return self._reference(lexeme)
@@ -164,7 +164,7 @@ class _Parser:
         return expanded
 
     def _value(self, macro: _Lexeme) -> Value:
-        """An argument of the macro."""
+        """Read an argument of the macro."""
         if not self._takes("("):
             return self._single_value(macro)
         values = []
@@ -184,7 +184,7 @@ class _Parser:
         return self._reference(lexeme)
 
     def _takes(self, punctuation: str) -> bool:
-        """Reads it, if it is next."""
+        """Consume the punctuation if it is next, and return whether it was."""
         if not self._ahead or self._ahead[0]["other"] != punctuation:
             return False
         self._ahead.popleft()
@@ -195,12 +195,12 @@ def _repeated(body: Expression, lexeme: _Lexeme) -> Expression:
     if lexeme["repeat"] in REPEATS:
         return Repeat(body, *REPEATS[lexeme["repeat"]])
     bounds = lexeme["repeat"][1:-1].split(",")  # of {2}, {2,} or {2,5}
-    least = int(bounds[0].strip())
+    min_count = int(bounds[0].strip())
     last = bounds[-1].strip()
-    most = int(last) if last else None
-    if most is not None and most < least:
+    max_count = int(last) if last else None
+    if max_count is not None and max_count < min_count:
         raise _error(lexeme, f"{lexeme['repeat']} runs backwards")
-    return Repeat(body, least, most)
+    return Repeat(body, min_count, max_count)
 
 
 def _text(lexeme: _Lexeme) -> str:
@@ -209,7 +209,7 @@ def _text(lexeme: _Lexeme) -> str:
 
 
 def _character_set(lexeme: _Lexeme) -> CharSet:
-    body = wide_escapes.mended(lexeme["set"])[1:-1]
+    body = wide_escapes.repaired(lexeme["set"])[1:-1]
     spellings = deque(_CHARACTER.findall(body.removeprefix("^")))
     ranges = []
     while spellings:
@@ -226,7 +226,7 @@ def _character_set(lexeme: _Lexeme) -> CharSet:
 
 
 def _character(spelling: str, lexeme: _Lexeme) -> str:
-    """The one that a match of _CHARACTER stands for."""
+    """Return the character that a match of _CHARACTER stands for."""
     if len(spelling) == 1:
         return spelling
     escaped = spelling[1]
@@ -249,5 +249,5 @@ def _misused(macro: _Lexeme) -> RefusalError:
 
 def _error(lexeme: _Lexeme, reason: str) -> RefusalError:
     lines_before = lexeme.string[: lexeme.start()].split("\n")
-    place = f"line {len(lines_before)}, column {len(lines_before[-1]) + 1}"
-    return refusal("invalid", f"is not valid GBNF at {place}: {reason}.")
+    position = f"line {len(lines_before)}, column {len(lines_before[-1]) + 1}"
+    return refusal("invalid", f"is not valid GBNF at {position}: {reason}.")

@@ -1,6 +1,6 @@
-"""Finds the rules of a Lark grammar that can never end, which llguidance would run for ever.
+"""Find the unproductive rules of a Lark grammar, which llguidance would run for ever.
 
-The rules are respelled as GBNF, with one stand-in for every terminal, and `gbnf_rules` judges that.
+The rules are rewritten as GBNF, with one placeholder for every terminal, for `rule_analysis`.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ _MAX_NAMED = 10  # rules in a refusal
 
 
 def check(grammar: str) -> None:
-    """Raises RefusalError. A grammar that uses more of Lark than is understood here passes."""
+    """Refuse unproductive rules. A grammar with syntax that is not understood here passes."""
     lexemes = _lexemes_of_rules(grammar)
     if lexemes is None:
         return
@@ -30,16 +30,16 @@ def check(grammar: str) -> None:
         rules = gbnf_syntax.parse(" ".join(parts))
     except RefusalError:
         return  # llguidance will say what is wrong with it
-    endless = [
-        name.removeprefix(_PREFIX) for name in rule_analysis.endless(rules) if name != "root"
+    unproductive = [
+        name.removeprefix(_PREFIX) for name in rule_analysis.unproductive(rules) if name != "root"
     ]
-    if endless:
-        names = ", ".join(endless[:_MAX_NAMED])
+    if unproductive:
+        names = ", ".join(unproductive[:_MAX_NAMED])
         raise refusal("unsatisfiable", f"has rules that can never end: {names}.")
 
 
 def _lexemes_of_rules(grammar: str) -> list[Lexeme] | None:
-    """Without the lines of directives. None if one of the others is not understood."""
+    """Return the lexemes outside directives, or None if one of them is not understood."""
     kept = []
     in_directive = False
     for lexeme in lark_lexer.lexemes(grammar):

@@ -1,7 +1,7 @@
-"""Splits a Lark grammar, in llguidance's dialect, into lexemes.
+"""Split a Lark grammar, in llguidance's dialect, into lexemes.
 
-It judges nothing. Any text is split, and the lexemes' texts add up to it again, so a caller may
-change some and join them all.
+The lexer never fails, and the lexemes' texts add up to the grammar again. So a caller may change
+some and join them all.
 """
 
 from __future__ import annotations

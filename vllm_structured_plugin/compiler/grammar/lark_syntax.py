@@ -1,4 +1,4 @@
-"""Turns the text of a Lark grammar into the same tree for each rule as `gbnf_syntax` gives.
+"""Turn the text of a Lark grammar into the same tree for each rule as `gbnf_syntax` gives.
 
 It is read as a plain grammar, with no lexer: a terminal may end wherever the rest can go on. What
 `%ignore` names may stand at the start, and after each terminal that a rule names.
@@ -30,7 +30,7 @@ _MAX_NESTING = 250  # of brackets, each level of which takes three frames of Pyt
 
 
 def needs_llguidance(grammar: str) -> bool:
-    """Whether it has more than Lark's own notation and `%json`, such as `<token>` or `a[lazy]:`."""
+    """Return whether the grammar uses an extension other than `%json`, such as `a[lazy]:`."""
     is_import = False
     for kind, text, _ in lark_lexer.lexemes(grammar):
         if kind in (Kind.DIRECTIVE, Kind.LINE_END):
@@ -49,9 +49,9 @@ def needs_llguidance(grammar: str) -> bool:
 
 
 def parse(grammar: str, write_schema: Callable[[Json], Address]) -> Rules:
-    """`write_schema` gives the rule for a `%json` block. Raises RefusalError."""
+    """Return the rules, or raise RefusalError. `write_schema` compiles each `%json` block."""
     rules = _Parser(grammar, write_schema).rules()
-    if "root" in rule_analysis.endless(rules):
+    if "root" in rule_analysis.unproductive(rules):
         reason = 'can never end: every alternative of "start" leads to a rule that needs itself.'
         raise refusal("unsatisfiable", reason)
     return rules
@@ -93,7 +93,7 @@ class _Parser:
         start = Reference(f"{_PREFIX}start")
         if not self._ignores:
             return {"root": start, **self._rules}
-        any_ignored = Repeat(Group(tuple(ignored)), least=0, most=None)
+        any_ignored = Repeat(Group(tuple(ignored)), min_count=0, max_count=None)
         return {"root": Group(((_IGNORED, start),)), _IGNORED.name: any_ignored, **self._rules}
 
     def _define(self, name: str, body: Expression, lexeme: Lexeme) -> None:
@@ -116,7 +116,7 @@ class _Parser:
                 self._define(found["alias"] or name, body, directive)
 
     def _group(self, depth: int) -> Expression:
-        """Reads up to a closing bracket, the next statement, or the end."""
+        """Read up to a closing bracket, the next statement, or the end."""
         options = []
         items: list[Expression] = []
         while (lexeme := self._peek()) and lexeme.kind not in _STARTS_A_STATEMENT:
@@ -144,7 +144,7 @@ class _Parser:
             closer = self._next()
             if not closer or closer.text != _CLOSERS[lexeme.text]:
                 raise _error(lexeme, "this bracket is never closed")
-            return (group if lexeme.text == "(" else Repeat(group, least=0, most=1),)
+            return (group if lexeme.text == "(" else Repeat(group, min_count=0, max_count=1),)
         if lexeme.kind is Kind.NAME and not _is_terminal(lexeme.text):
             if not self._is_in_rule:
                 raise _error(lexeme, f"a terminal cannot hold the rule {excerpt(lexeme.text)!r}")
@@ -194,7 +194,7 @@ class _Parser:
 
 
 def _bounds(lexeme: Lexeme) -> tuple[int, int | None] | None:
-    """Of `*`, `+`, `?`, `~2`, `~2..5`, `{2}`, `{2,}`, `{,5}` or `{2,5}`."""
+    """Return the bounds of an operator such as `*`, `~2..5` or `{2,}`, and otherwise None."""
     if lexeme.text in tree.REPEATS:
         return tree.REPEATS[lexeme.text]
     if lexeme.kind not in (Kind.TILDE_REPEAT, Kind.OPERATOR) or lexeme.text[0] not in "~{":
@@ -202,11 +202,11 @@ def _bounds(lexeme: Lexeme) -> tuple[int, int | None] | None:
     counts = [count.strip() for count in re.split(r",|\.\.", lexeme.text.strip("~{}"))]
     if max(map(len, counts)) > _MAX_COUNT_LENGTH:
         raise _error(lexeme, "this count is too large")
-    least = int(counts[0] or 0)
-    most = int(counts[-1]) if counts[-1] else None
-    if most is not None and most < least:
+    min_count = int(counts[0] or 0)
+    max_count = int(counts[-1]) if counts[-1] else None
+    if max_count is not None and max_count < min_count:
         raise _error(lexeme, f"{lexeme.text} runs backwards")
-    return least, most
+    return min_count, max_count
 
 
 def _error(lexeme: Lexeme, reason: str) -> RefusalError:

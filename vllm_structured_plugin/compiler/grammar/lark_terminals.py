@@ -1,4 +1,4 @@
-"""Turns Lark's strings, ranges and regexes into trees, and lists its common terminals."""
+"""Turn Lark's strings, ranges and regexes into trees, and list its common terminals."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ _FLAGS = "imsxu"
 
 
 def text_of(quoted: str) -> str:
-    """As in Lark, an unknown escape keeps its backslash."""
+    """Unquote a string. As in Lark, an unknown escape keeps its backslash."""
 
     def unescaped(escape: re.Match[str]) -> str:
         return chr(int(escape[1][1:], 16)) if escape[1] else _ESCAPED.get(escape[2], escape[0])
@@ -79,8 +79,8 @@ def of_regex(pattern: str, flags: str = "") -> Expression:
         raise refusal("invalid", f"a regex takes only the flags {', '.join(_FLAGS)}")
     if flags:
         pattern = f"(?{flags}){pattern}"
-    regex = syntax.parse(wide_escapes.mended(pattern))
-    expression = expressions.of_regex(regex, Dialect.PYTHON, whole=True, but=())
+    regex = syntax.parse(wide_escapes.repaired(pattern))
+    expression = expressions.of_regex(regex, Dialect.PYTHON, fullmatch=True, excluded=())
     if expression is None:
         raise refusal("invalid", "a regex must match some text, and have no look-around and no \\b")
     return expression

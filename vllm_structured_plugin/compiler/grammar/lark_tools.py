@@ -1,8 +1,8 @@
-"""Turns a Lark grammar with marked schemas into the grammars that llguidance is to try.
+"""Turn a Lark grammar with marked schemas into the grammars that llguidance is to try.
 
 Mistral's parser writes each schema as a `%json` block. It goes through our schema compiler, and is
 exported in the form that llguidance reads. Only llguidance can say what it will take, so there are
-up to three versions of the grammar, each of which asks less of the tools than the last.
+up to three versions of the grammar, each of which enforces less than the one before.
 """
 
 from __future__ import annotations
@@ -29,14 +29,12 @@ _REFUSED = Problem("unsupported", "cannot be enforced in this Lark grammar.", ""
 
 
 class Version(NamedTuple):
-    """Of the grammar, or of a part of it."""
-
     text: str
     dropped: tuple[Problem, ...] = ()
 
 
 class _Part(NamedTuple):
-    """A marked schema, or the text between two, as it stands in each version."""
+    """A part is a marked schema, or the text between two, as it stands in each version."""
 
     first: Version
     second: Version
@@ -55,7 +53,7 @@ def versions(grammar: str, style: JsonStyle, limits: Limits) -> tuple[list[Versi
 
 
 def _joined(parts: tuple[Version, ...]) -> Version:
-    dropped = schemas.once_each(problem for part in parts for problem in part.dropped)
+    dropped = schemas.deduplicated(problem for part in parts for problem in part.dropped)
     return Version("".join(part.text for part in parts), dropped)
 
 
@@ -70,7 +68,7 @@ def _parts(grammar: str, style: JsonStyle, limits: Limits) -> Iterator[_Part]:
         yield _unchanged("".join(between))
         between.clear()
         if schemas.style_for(schema, style).is_best_effort:
-            yield _lenient(schema, style, limits)
+            yield _best_effort(schema, style, limits)
         else:
             yield _strict(schema, style, limits)
     yield _unchanged("".join(between))
@@ -82,7 +80,7 @@ def _unchanged(text: str, to_blame: tuple[Problem, ...] = ()) -> _Part:
 
 
 def _strict(schema: Json, style: JsonStyle, limits: Limits) -> _Part:
-    """Where our export would lose anything, llguidance enforces the client's own or refuses."""
+    """Export a strict schema. If that would lose anything, llguidance gets the client's own."""
     own = Version(json.dumps(schema))
     try:
         full = _exported(schema, schemas.plan_for(schema, style, limits), limits, plain=False)
@@ -95,8 +93,8 @@ def _strict(schema: Json, style: JsonStyle, limits: Limits) -> _Part:
     return _unchanged(own.text, to_blame=full.dropped)
 
 
-def _lenient(schema: Json, style: JsonStyle, limits: Limits) -> _Part:
-    """The full export, then the plain one, then any object: such a tool is never refused."""
+def _best_effort(schema: Json, style: JsonStyle, limits: Limits) -> _Part:
+    """Try the full export, then the plain one, then any object, so that nothing is refused."""
     try:
         plan = schemas.plan_for(schema, style, limits)
         full = _exported(schema, plan, limits, plain=False)

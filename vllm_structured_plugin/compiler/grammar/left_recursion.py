@@ -1,4 +1,4 @@
-"""Removes left recursion from a GBNF grammar, since a program must read before it calls itself.
+"""Remove left recursion from a grammar, since a program must read before it calls itself.
 
 This is the left-corner transform, applied to each *cycle*: a largest set of rules that can all call
 each other before they have read anything. Every text of a rule in a cycle, but the empty one, is
@@ -32,14 +32,14 @@ from vllm_structured_plugin.compiler.regex.expressions import Characters, Group,
 
 @dataclass
 class _Split:
-    """The texts of an expression, by what they start with."""
+    """A split groups the texts of an expression by what they start with."""
 
     is_nullable: bool = False
     heads: list[Items] = field(default_factory=list)  # none matches the empty text
     tails: dict[str, list[Items]] = field(default_factory=dict)  # after a rule that is not empty
 
     def add(self, first: _Split, rest: Items) -> None:
-        """The texts of `first` that are not empty, each followed by the rest."""
+        """Add the texts of `first` that are not empty, each followed by the rest."""
         spend(1 + len(first.tails))
         if first.heads:
             self.heads.append((Group(tuple(first.heads)), *rest))
@@ -48,14 +48,14 @@ class _Split:
 
 
 class _Cycle(NamedTuple):
-    """Both are by the names of its rules."""
+    """A cycle holds its heads and tails, each by the name of a rule."""
 
     heads: dict[str, Reference]
     tails: dict[str, list[tuple[Reference, str]]]  # after that rule, each with the rule it ends
 
 
 def without_left_recursion(rules: Rules) -> Rules:
-    """Both the given rules and the new ones have no dead ends."""
+    """Return equivalent rules with no left recursion. The given ones must be pruned."""
     nullable = rule_analysis.nullable(rules)
     first_calls: dict[str, list[str]] = {name: [] for name in rules}
     for name, body in rules.items():
@@ -71,13 +71,13 @@ def without_left_recursion(rules: Rules) -> Rules:
 
 
 def _find_first_calls(expression: Expression, nullable: Container[str], found: list[str]) -> bool:
-    """Adds the rules that it may call before it has read anything. Returns if it may be empty."""
+    """Add the rules that may be called before any input, and return whether it is nullable."""
     match expression:
         case Reference(name):
             found.append(name)
             return name in nullable
-        case Repeat(body, least, _):
-            return _find_first_calls(body, nullable, found) or least == 0
+        case Repeat(body, min_count, _):
+            return _find_first_calls(body, nullable, found) or min_count == 0
         case Group(options):
             is_nullable = False
             for items in options:
@@ -88,34 +88,34 @@ def _find_first_calls(expression: Expression, nullable: Container[str], found: l
 
 
 def _strongly_connected(edges: Mapping[str, list[str]]) -> Iterator[list[str]]:
-    """Gabow's path-based search, without recursion, since a chain of rules may be long."""
-    places: dict[str, int] = {}  # in `unfinished`, of each name that has been reached
+    """Yield the components by Gabow's search, without recursion, since a chain may be long."""
+    positions: dict[str, int] = {}  # in `unfinished`, of each name that has been reached
     unfinished: list[str] = []
     finished: set[str] = set()
-    starts: list[int] = []  # the places at which a component may begin
+    starts: list[int] = []  # the positions at which a component may begin
     path = [("", iter(edges))]  # the first stands for a node with an edge to every other
     while path:
         name, targets = path[-1]
         target = next(targets, None)
         if target is None:
             path.pop()
-            if path and starts[-1] == places[name]:
+            if path and starts[-1] == positions[name]:
                 component = unfinished[starts.pop() :]
-                del unfinished[places[name] :]
+                del unfinished[positions[name] :]
                 finished.update(component)
                 yield component
-        elif target not in places:
-            places[target] = len(unfinished)
+        elif target not in positions:
+            positions[target] = len(unfinished)
             starts.append(len(unfinished))
             unfinished.append(target)
             path.append((target, iter(edges[target])))
         elif target not in finished:
-            while starts[-1] > places[target]:
+            while starts[-1] > positions[target]:
                 starts.pop()
 
 
 class _Transform:
-    """Rewrites only the rules that `root` still leads to."""
+    """The transform rewrites only the rules that are still reachable from `root`."""
 
     def __init__(self, given: Rules, nullable: Container[str], cycles: list[list[str]]) -> None:
         self._given = given
@@ -139,7 +139,7 @@ class _Transform:
 
     def _body(self, name: str) -> Expression:
         if name in self._cycles and name in self._nullable:
-            return Repeat(self._without_empty(name), least=0, most=1)
+            return Repeat(self._without_empty(name), min_count=0, max_count=1)
         if name in self._cycles:
             return self._from_left_corners(name)
         if name not in self._unwritten:
@@ -168,7 +168,7 @@ class _Transform:
         return cycle
 
     def _from_left_corners(self, goal: str) -> Expression:
-        """The texts of that rule, but the empty one."""
+        """Return an expression for the rule's texts, except the empty one."""
         cycle = self._cycles[goal]
         spend(sum(map(len, cycle.tails.values())))
         after = {name: tree.add_rule(self._rules) for name in cycle.tails}
@@ -192,19 +192,19 @@ class _Transform:
                     split.tails[name] = [()]
                 else:
                     split.heads.append((self._without_empty(name),))
-            case Repeat(body, least, most):
+            case Repeat(body, min_count, max_count):
                 first = self._split(body, cycle)
-                split.is_nullable = first.is_nullable or least == 0
-                least_left = 0 if split.is_nullable else least - 1
-                most_left = None if most is None else most - 1
-                split.add(first, self._shared((Repeat(body, least_left, most_left),)))
+                split.is_nullable = first.is_nullable or min_count == 0
+                min_left = 0 if split.is_nullable else min_count - 1
+                max_left = None if max_count is None else max_count - 1
+                split.add(first, self._shared((Repeat(body, min_left, max_left),)))
             case Group(options):
                 for items in options:
                     self._add_sequence(split, items, cycle)
         return split
 
     def _add_sequence(self, split: _Split, items: Items, cycle: Container[str]) -> None:
-        """Any item may be the first to read, if those before it may be empty."""
+        """Add a sequence, in which any item may read first if those before it are nullable."""
         firsts = []
         for item in items:
             firsts.append(self._split(item, cycle))
@@ -222,7 +222,7 @@ class _Transform:
             rest = (items[index], *rest)
 
     def _shared(self, items: Items) -> Items:
-        """As a rule, so that they are written once however many ways lead to them."""
+        """Make a rule of the items, so that they are written once however they are reached."""
         if not items:
             return items
         return (tree.add_rule(self._rules, Group((items,))),)

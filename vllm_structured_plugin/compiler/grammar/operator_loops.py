@@ -1,4 +1,4 @@
-"""Turns the usual ways to write expressions in GBNF into loops.
+"""Turn the usual ways to write expressions in a grammar into loops.
 
     sum    ::= number | binary | "-" sum | sum "!"
     binary ::= sum "+" sum
@@ -21,7 +21,7 @@ from vllm_structured_plugin.compiler.regex.expressions import Group, Repeat
 
 
 def as_loops(given: Rules) -> Rules:
-    """Both the given rules and the new ones have no dead ends."""
+    """Return equivalent rules with operators as loops. The given ones must be pruned."""
     uses = Counter(name for body in given.values() for name in tree.references(body))
     uses["root"] += 1
     rules = dict(given)
@@ -40,7 +40,7 @@ def as_loops(given: Rules) -> Rules:
 
 
 def _options(body: Expression, rules: Rules, uses: Mapping[str, int]) -> tuple[Items, ...]:
-    """An option that is just a group, or the one use of a rule, is replaced by its own options."""
+    """Return the options, with each that is only a group or a rule's one use inlined."""
     found = []
     pending: list[Items] = [(body,)]
     while pending:
@@ -58,7 +58,7 @@ def _options(body: Expression, rules: Rules, uses: Mapping[str, int]) -> tuple[I
 def _looped(
     itself: Reference, options: tuple[Items, ...], rules: dict[str, Expression]
 ) -> Expression:
-    """Adds to the rules."""
+    """Rewrite one rule's options as a loop over an operand, which is added to the rules."""
     if not any(items[:1] == (itself,) for items in options):
         return Group(options)
     atoms: list[Items] = []
@@ -83,4 +83,4 @@ def _looped(
 
 
 def _any_number(options: list[Items]) -> Expression:
-    return Repeat(Group(tuple(options)), least=0, most=None) if options else b""
+    return Repeat(Group(tuple(options)), min_count=0, max_count=None) if options else b""

@@ -1,4 +1,4 @@
-"""Finds which rules of a GBNF grammar can end or be empty, and removes its dead ends."""
+"""Find the productive and the nullable rules of a grammar, and prune what is unproductive."""
 
 from __future__ import annotations
 
@@ -14,40 +14,40 @@ from vllm_structured_plugin.compiler.regex.expressions import Characters, Group,
 
 @dataclass(slots=True)
 class _Goal:
-    """A part of a rule, which can end once so many more of its own parts are known to."""
+    """A goal is a part of a rule. It is productive once `missing` more of its parts are."""
 
     missing: int
     parents: list[_Goal] = field(default_factory=list)
 
 
 def pruned(rules: Rules) -> Rules:
-    """The rules, less whatever can never end."""
-    ending = _rules_that_end(rules, _is_readable)
-    if "root" not in ending:
+    """Remove every rule and option that is unproductive, and so can never end."""
+    productive = _productive_rules(rules, _is_readable)
+    if "root" not in productive:
         reason = 'can never end: every alternative of "root" leads to a rule that needs itself.'
         raise refusal("unsatisfiable", reason)
-    bodies = ((name, _pruned(body, ending)) for name, body in rules.items())
+    bodies = ((name, _pruned(body, productive)) for name, body in rules.items())
     return {name: body for name, body in bodies if body is not None}
 
 
-def endless(rules: Rules) -> list[str]:
-    """The names of those that can never end."""
-    ending = _rules_that_end(rules, _is_readable)
-    return [name for name in rules if name not in ending]
+def unproductive(rules: Rules) -> list[str]:
+    """Return the names of the rules that can never end."""
+    productive = _productive_rules(rules, _is_readable)
+    return [name for name in rules if name not in productive]
 
 
 def nullable(rules: Rules) -> set[str]:
-    """The names of those that match the empty text."""
-    return _rules_that_end(rules, lambda terminal: terminal == b"")
+    """Return the names of the rules that match the empty text."""
+    return _productive_rules(rules, lambda terminal: terminal == b"")
 
 
 def _is_readable(terminal: tree.Terminal) -> bool:
-    """Any but an empty set of characters."""
+    """Return whether the terminal matches anything, which an empty set does not."""
     return not isinstance(terminal, Characters) or bool(terminal.chars)
 
 
-def _rules_that_end(rules: Rules, may_use: Callable[[tree.Terminal], bool]) -> set[str]:
-    """The names of those that can end with only the terminals that they may use. In linear time."""
+def _productive_rules(rules: Rules, may_use: Callable[[tree.Terminal], bool]) -> set[str]:
+    """Return the rules that can end with only the terminals that they may use, in linear time."""
     goals = {name: _Goal(missing=1) for name in rules}
     ready: list[_Goal] = []  # a goal is here once for each part of it that is found to end
 
@@ -55,7 +55,7 @@ def _rules_that_end(rules: Rules, may_use: Callable[[tree.Terminal], bool]) -> s
         match expression:
             case Reference(name):
                 goals[name].parents.append(parent)
-            case Repeat(_, least=0):
+            case Repeat(_, min_count=0):
                 ready.append(parent)
             case Repeat(body):
                 attach(body, parent)
@@ -81,20 +81,20 @@ def _rules_that_end(rules: Rules, may_use: Callable[[tree.Terminal], bool]) -> s
     return {name for name, goal in goals.items() if goal.missing <= 0}
 
 
-def _pruned(expression: Expression, ending: Container[str]) -> Expression | None:
-    """Without the options and the optional repeats that can never end. None if it cannot."""
+def _pruned(expression: Expression, productive: Container[str]) -> Expression | None:
+    """Remove the unproductive options and optional repeats. Return None if nothing is left."""
     match expression:
         case Reference(name):
-            return expression if name in ending else None
-        case Repeat(body, least, most):
-            repeated = None if most == 0 else _pruned(body, ending)
+            return expression if name in productive else None
+        case Repeat(body, min_count, max_count):
+            repeated = None if max_count == 0 else _pruned(body, productive)
             if repeated is None:
-                return b"" if least == 0 else None
-            return Repeat(repeated, least, most)
+                return b"" if min_count == 0 else None
+            return Repeat(repeated, min_count, max_count)
         case Group(options):
             kept = []
             for items in options:
-                left = [rest for item in items if (rest := _pruned(item, ending)) is not None]
+                left = [rest for item in items if (rest := _pruned(item, productive)) is not None]
                 if len(left) == len(items):
                     kept.append(tuple(left))
             return Group(tuple(kept)) if kept else None

@@ -1,4 +1,4 @@
-"""A parsed grammar, in GBNF or in Lark: a tree for each rule."""
+"""A GBNF or Lark grammar has a tree for each rule: a regex's expression with more leaves."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class Reference:
 
 @dataclass(frozen=True)
 class Embedded:
-    """A rule that is written already, and never matches the empty text."""
+    """This calls a rule that is already written, and that never matches the empty text."""
 
     rule: Address
 
@@ -34,7 +34,7 @@ NOTHING: Expression = Group(())  # matches no text, not even the empty one
 
 
 def add_rule(rules: dict[str, Expression], body: Expression = NOTHING) -> Reference:
-    """Under a name that no client can write."""
+    """Add a rule under a name that no client can write."""
     spend(1)
     name = f"#{len(rules)}"
     while name in rules:  # since rules may have been removed
@@ -44,7 +44,7 @@ def add_rule(rules: dict[str, Expression], body: Expression = NOTHING) -> Refere
 
 
 def references(expression: Expression) -> Iterator[str]:
-    """The name of a rule, for each time that it is called."""
+    """Yield the name of a rule for each time that the expression calls it."""
     pending = [expression]
     while pending:
         match pending.pop():

@@ -1,4 +1,4 @@
-"""Splits all characters into the classes that a regex tells apart.
+"""Split all characters into the classes that a regex tells apart.
 
 A set of classes is an integer with a bit for each, so that set operations take one step, however
 many ranges the characters have.
@@ -34,7 +34,7 @@ class Alphabet:
         self.everything = self._classes[charset.ANY]
 
     def classes(self, chars: CharSet) -> Classes:
-        """Of one of the sets that it was made from."""
+        """Return the classes of one of the sets that the alphabet was made from."""
         return self._classes[chars]
 
     def chars(self, classes: Classes) -> CharSet:
@@ -66,7 +66,7 @@ def disjoint_parts(sets: Iterable[Classes]) -> list[Part]:
 
 
 def _ranges_by_holders(sets: list[CharSet]) -> dict[int, list[tuple[int, int]]]:
-    """The key has a bit for each of the sets that hold the ranges."""
+    """Group ranges by the sets that hold them. A key has a bit for each of those sets."""
     flips: defaultdict[int, int] = defaultdict(int)  # the sets that begin or end at a code point
     for index, chars in enumerate(sets):
         spend(len(chars) // 8)

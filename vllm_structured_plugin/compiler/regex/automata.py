@@ -1,4 +1,4 @@
-"""Automata over characters, and their set operations.
+"""This module defines automata over characters, and their set operations.
 
 An `Automaton` may have several edges for one character from one node. A `Dfa` is an automaton that
 is known to have at most one, which `complement` depends on. Write `Dfa(...)` only around a graph
@@ -8,7 +8,7 @@ whose construction guarantees that: nothing checks it at run time.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import NewType, TypeAlias, overload
+from typing import NewType, TypeAlias
 
 from vllm_structured_plugin.common.meter import spend
 from vllm_structured_plugin.compiler.regex import charset
@@ -22,7 +22,7 @@ CACHE_BYTES = 2**21  # for each cache of automata; all the formats together take
 
 
 def repeating(chars: CharSet) -> Dfa:
-    """Any number of these characters."""
+    """Return a DFA for any number of these characters."""
     return Dfa(Graph([[(chars, START)]], [True]))
 
 
@@ -30,7 +30,7 @@ EVERYTHING = repeating(charset.ANY)
 
 
 def of_texts(texts: Iterable[str]) -> Dfa:
-    """Exactly these texts, as a trie."""
+    """Return a trie that accepts exactly these texts."""
     children: list[dict[int, int]] = [{}]  # for each node, by code point
     ends = set()
     for text in texts:
@@ -47,19 +47,15 @@ def of_texts(texts: Iterable[str]) -> Dfa:
 
 
 def grouped(edges: Iterable[tuple[CharSet, State]]) -> Iterator[tuple[CharSet, State]]:
-    """One edge for each target."""
+    """Merge the edges that have the same target."""
     by_target: dict[State, list[CharSet]] = {}
     for chars, target in edges:
         by_target.setdefault(target, []).append(chars)
     return ((charset.union(*sets), target) for target, sets in by_target.items())
 
 
-@overload
-def intersect(left: Dfa, right: Dfa) -> Dfa: ...
-@overload
-def intersect(left: Automaton, right: Automaton) -> Automaton: ...
 def intersect(left: Automaton, right: Automaton) -> Automaton:
-    """The product construction: a state is a node of each."""
+    """Return the product automaton, in which a state is a node of each side."""
     if left is EVERYTHING:
         return right
     if right is EVERYTHING:
@@ -87,7 +83,7 @@ def intersect(left: Automaton, right: Automaton) -> Automaton:
 
 
 def union(parts: list[Automaton]) -> Automaton:
-    """Its start has the edges of all their starts. So it is seldom deterministic."""
+    """Join the automata at their starts. The result is seldom deterministic."""
     if len(parts) == 1:
         return parts[0]
 
@@ -105,7 +101,7 @@ def union(parts: list[Automaton]) -> Automaton:
 
 
 def complement(automaton: Dfa) -> Dfa:
-    """Every other text. A character that had no edge leads to a new node that takes any rest."""
+    """Return a DFA for every other text. Missing edges lead to a new accepting sink."""
     sink = len(automaton.edges)
     edges = []
     known: dict[tuple[int, ...], CharSet] = {}  # by the id() of each of a node's sets

@@ -1,4 +1,4 @@
-"""Sets of Unicode characters, as sorted, disjoint, inclusive ranges of code points."""
+"""A set of Unicode characters is a tuple of sorted, disjoint, inclusive ranges of code points."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def of(characters: str) -> CharSet:
 
 
 def merge(ranges: Iterable[tuple[int, int]]) -> CharSet:
-    """The set of any ranges, which may overlap and come in any order."""
+    """Return the set of some ranges, which may overlap and come in any order."""
     merged: list[tuple[int, int]] = []
     for low, high in sorted(ranges):
         if merged:
@@ -77,11 +77,11 @@ def contains(chars: CharSet, point: int) -> bool:
 
 
 def as_regex_ranges(chars: CharSet) -> str:
-    """The set as `re` reads it between [ and ]."""
+    """Return the set as `re` reads it between [ and ]."""
     return "".join(rf"\U{low:08x}-\U{high:08x}" for low, high in chars)
 
 
 @cache
 def every_code_point() -> str:
-    """Each at its own index, so that a regex's matches in this text are ranges of a set."""
+    """Return a text with each code point at its own index, so that matches in it are ranges."""
     return array("I", range(LAST + 1)).tobytes().decode(_NATIVE_UTF32, "surrogatepass")

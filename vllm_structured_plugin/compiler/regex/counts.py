@@ -1,4 +1,4 @@
-"""Which counts of a repeat are worth a thread.
+"""Drop the threads whose repeat counts are dominated by those of another thread.
 
 After "abc", `(\\w+ ?){1,100}` may be in its first, second or third repetition. The thread in the
 first can do all that the others can, so they are dropped. Without that, a DFA would have a state
@@ -16,32 +16,32 @@ Counts: TypeAlias = tuple[int, ...]
 
 
 class Bounds(NamedTuple):
-    least: int
-    most: int | None
+    min_count: int
+    max_count: int | None
 
 
-def needed(repeats: tuple[Bounds, ...], rivals: Iterable[Counts]) -> list[Counts]:
-    """Of threads that differ only in their counts, enough to match all that they can."""
-    kept = _unbeaten(repeats, rivals)
-    for depth, (least, most) in enumerate(repeats):
-        if len(kept) > 2 and most is not None and 1 < least < most:
-            kept = _without_middles(kept, depth, slack=most - least)
+def needed(repeats: tuple[Bounds, ...], candidates: Iterable[Counts]) -> list[Counts]:
+    """Keep enough of the threads that differ only in their counts to match all that they can."""
+    kept = _undominated(repeats, candidates)
+    for depth, (min_count, max_count) in enumerate(repeats):
+        if len(kept) > 2 and max_count is not None and 1 < min_count < max_count:
+            kept = _without_middles(kept, depth, slack=max_count - min_count)
     return kept
 
 
-def _unbeaten(repeats: tuple[Bounds, ...], rivals: Iterable[Counts]) -> list[Counts]:
-    """Once its lower bound is met, a lower count is better. With no upper bound, a higher is."""
+def _undominated(repeats: tuple[Bounds, ...], candidates: Iterable[Counts]) -> list[Counts]:
+    """Keep the best counts: the lowest past the lower bound, or with no upper bound the highest."""
     ranked = []
-    for counts in rivals:
-        owed = []  # threads compare only if these are equal
+    for counts in candidates:
+        missing = []  # threads compare only if these are equal
         rank = []
-        for (least, most), count in zip(repeats, counts, strict=True):
-            if most is None:
+        for (min_count, max_count), count in zip(repeats, counts, strict=True):
+            if max_count is None:
                 rank.append(-count)
             else:
                 rank.append(count)
-                owed.append(max(least - count, 0))
-        ranked.append((rank, tuple(owed), counts))
+                missing.append(max(min_count - count, 0))
+        ranked.append((rank, tuple(missing), counts))
     kept = []
     kept_ranks: dict[Counts, list[list[int]]] = {}
     for rank, key, counts in sorted(ranked):
@@ -52,10 +52,10 @@ def _unbeaten(repeats: tuple[Bounds, ...], rivals: Iterable[Counts]) -> list[Cou
     return kept
 
 
-def _without_middles(rivals: list[Counts], depth: int, slack: int) -> list[Counts]:
-    """Each count allows a range of further repetitions. Two that meet cover those between them."""
+def _without_middles(candidates: list[Counts], depth: int, slack: int) -> list[Counts]:
+    """Drop a count if its two neighbours allow all the further repetitions that it does."""
     rows: dict[Counts, list[Counts]] = {}
-    for counts in sorted(rivals):
+    for counts in sorted(candidates):
         row = rows.setdefault(counts[:depth] + counts[depth + 1 :], [])
         if len(row) >= 2 and counts[depth] - row[-2][depth] <= slack + 1:
             row.pop()

@@ -1,4 +1,4 @@
-"""Which characters a regex's classes stand for, where Python and JavaScript disagree.
+"""Decide which characters a regex's classes stand for, where Python and JavaScript disagree.
 
 JSON Schema says that a `pattern` is JavaScript's, but many clients validate with Python. To Python
 \\w holds "é", and to JavaScript it does not. An output must be valid for both.
@@ -22,7 +22,7 @@ class Dialect(Enum):
     EITHER = auto()  # what matches in either: safe where a match is forbidden
 
     def opposite(self) -> Dialect:
-        """The dialect that is safe under a negation."""
+        """Return the dialect that is safe under a negation."""
         if self is Dialect.PYTHON:
             return self
         return Dialect.EITHER if self is Dialect.BOTH else Dialect.BOTH
@@ -48,7 +48,7 @@ _END_OF_CASED = 0x1F000  # no character from here on has another case
 
 
 def single_character(item: tree.Item, flags: int, dialect: Dialect) -> CharSet | None:
-    """The characters that the item matches, if it is a class or a dot."""
+    """Return the characters that the item matches, if it is a class or a dot."""
     if isinstance(item, tree.CharacterClass):
         if _is_one_ascii_range(item) and not flags & re.IGNORECASE:
             return item.ranges
@@ -62,7 +62,7 @@ def single_character(item: tree.Item, flags: int, dialect: Dialect) -> CharSet |
 
 
 def word_characters(flags: int, dialect: Dialect) -> list[CharSet]:
-    """The characters that make a word, for \\b, in each of the languages that count."""
+    """Return the word characters, for \\b, of each language that the dialect covers."""
     if flags & re.ASCII:
         return [_ASCII_CATEGORIES["w"]]
     if dialect is Dialect.PYTHON:
@@ -71,7 +71,7 @@ def word_characters(flags: int, dialect: Dialect) -> list[CharSet]:
 
 
 def _is_one_ascii_range(item: tree.CharacterClass) -> bool:
-    """As most items are. It is quicker to say so than to look them up."""
+    """Recognise the commonest kind of class, which is quicker than a cache look-up."""
     if item.categories or item.is_negated or len(item.ranges) != 1:
         return False
     _, high = item.ranges[0]
@@ -105,7 +105,7 @@ def _members(item: tree.CharacterClass, flags: int, dialect: Dialect) -> CharSet
 
 
 def _is_narrowest_in_ascii(item: tree.CharacterClass) -> bool:
-    """JavaScript's \\d and \\w are ASCII, and Python's hold all of that."""
+    """Return whether the class has only \\d and \\w, whose ASCII meaning is the narrowest."""
     if item.is_negated:
         return False
     return all(letter in ("d", "w") and not is_negated for letter, is_negated in item.categories)

@@ -1,4 +1,4 @@
-"""A regex without look-around, as a plain expression over sets of characters.
+"""Turn a regex without look-around into an expression over sets of characters.
 
 A program can run that as it stands, with a count in a register for each repeat. So it serves where
 an automaton would be too large: that of `(.{0,500}\\n){1,200}` has 100,000 nodes.
@@ -38,8 +38,8 @@ class Group(Generic[_Child]):
 @dataclass(frozen=True)
 class Repeat(Generic[_Child]):
     body: _Child
-    least: int
-    most: int | None
+    min_count: int
+    max_count: int | None
 
 
 Expression: TypeAlias = Characters | Group["Expression"] | Repeat["Expression"]
@@ -52,50 +52,53 @@ class _NotPlainError(Exception):
 
 
 def of_regex(
-    regex: tree.Regex, dialect: Dialect, *, whole: bool, but: CharSet
+    regex: tree.Regex, dialect: Dialect, *, fullmatch: bool, excluded: CharSet
 ) -> Expression | None:
-    """For the texts with no character of `but`. None if there are none, or if it looks around."""
+    """Return the regex as an expression, for the texts that have no `excluded` character.
+
+    Return None if there are no such texts, or if the regex has look-around.
+    """
     items = regex.items
-    if items and isinstance(items[0], tree.Start) and (whole or nfa.is_anchored(regex)):
+    if items and isinstance(items[0], tree.Start) and (fullmatch or nfa.is_anchored(regex)):
         items = items[1:]
-    elif not whole:
+    elif not fullmatch:
         items = (tree.ANY_TEXT, *items)
     if (
         items
         and isinstance(items[-1], tree.End)
-        and (whole or nfa.is_of_text(items[-1], regex.flags))
+        and (fullmatch or nfa.is_of_text(items[-1], regex.flags))
     ):
         items = items[:-1]
-    elif not whole:
+    elif not fullmatch:
         items = (*items, tree.ANY_TEXT)
     try:
-        return _sequence(items, regex.flags, dialect, but)
+        return _sequence(items, regex.flags, dialect, excluded)
     except _NotPlainError:
         return None
 
 
-def shortest(expression: Expression) -> int:
+def min_length(expression: Expression) -> int:
     match expression:
         case Characters():
             return 1
         case Group(options):
-            return min(sum(map(shortest, parts)) for parts in options)
-    return expression.least * shortest(expression.body)
+            return min(sum(map(min_length, parts)) for parts in options)
+    return expression.min_count * min_length(expression.body)
 
 
-def longest(expression: Expression) -> float:
+def max_length(expression: Expression) -> float:
     match expression:
         case Characters():
             return 1
         case Group(options):
-            return max(sum(map(longest, parts)) for parts in options)
-    if expression.most is None:
+            return max(sum(map(max_length, parts)) for parts in options)
+    if expression.max_count is None:
         return math.inf
-    return float(expression.most) * longest(expression.body)
+    return float(expression.max_count) * max_length(expression.body)
 
 
-def counts_ambiguously(expression: Expression, least: int) -> bool:
-    """Whether a repeat with a lower bound that high may split one text in many ways.
+def counts_ambiguously(expression: Expression, min_count: int) -> bool:
+    """Return whether a repeat with a lower bound that high may split one text in many ways.
 
     Each count short of the bound would then need a thread of its own.
     """
@@ -103,53 +106,59 @@ def counts_ambiguously(expression: Expression, least: int) -> bool:
         case Characters():
             return False
         case Group(options):
-            return any(counts_ambiguously(part, least) for parts in options for part in parts)
+            return any(counts_ambiguously(part, min_count) for parts in options for part in parts)
     body = expression.body
-    if expression.least >= least and shortest(body) < longest(body):
-        first = _at_edge(body, side=1)
-        if charset.intersect(first, _at_edge(body, side=-1)):
+    if expression.min_count >= min_count and min_length(body) < max_length(body):
+        first = _edge_characters(body, side=1)
+        if charset.intersect(first, _edge_characters(body, side=-1)):
             return True
-    return counts_ambiguously(body, least)
+    return counts_ambiguously(body, min_count)
 
 
-def _at_edge(expression: Expression, side: int) -> CharSet:
-    """The characters that a text may begin with, for side 1, or end with, for -1."""
+def _edge_characters(expression: Expression, side: int) -> CharSet:
+    """Return the characters that a text may begin with, for side 1, or end with, for -1."""
     match expression:
         case Characters(chars):
             return chars
         case Repeat(body, _, _):
-            return _at_edge(body, side)
+            return _edge_characters(body, side)
     found: CharSet = ()
     for parts in expression.options:
         for part in parts[::side]:
-            found = charset.union(found, _at_edge(part, side))
-            if shortest(part) > 0:
+            found = charset.union(found, _edge_characters(part, side))
+            if min_length(part) > 0:
                 break
     return found
 
 
-def _sequence(items: tree.Items, flags: int, dialect: Dialect, but: CharSet) -> Expression | None:
+def _sequence(
+    items: tree.Items, flags: int, dialect: Dialect, excluded: CharSet
+) -> Expression | None:
     spend(1 + len(items))
     parts = []
     for item in items:
-        part = _item(item, flags, dialect, but)
+        part = _item(item, flags, dialect, excluded)
         if part is None:
             return None
         parts.append(part)
     return parts[0] if len(parts) == 1 else Group((tuple(parts),))
 
 
-def _item(item: tree.Item, flags: int, dialect: Dialect, but: CharSet) -> Expression | None:
+def _item(item: tree.Item, flags: int, dialect: Dialect, excluded: CharSet) -> Expression | None:
     match item:
         case tree.CharacterClass() | tree.Dot():
-            chars = charset.subtract(single_character(item, flags, dialect) or (), but)
+            chars = charset.subtract(single_character(item, flags, dialect) or (), excluded)
             return Characters(chars) if chars else None
         case tree.Alternatives():
-            return _choice(_sequence(items, flags, dialect, but) for items in item.options)
+            return _choice(_sequence(items, flags, dialect, excluded) for items in item.options)
         case tree.Group():
-            return _sequence(item.body, (flags | item.flags_on) & ~item.flags_off, dialect, but)
+            return _sequence(
+                item.body, (flags | item.flags_on) & ~item.flags_off, dialect, excluded
+            )
         case tree.Repeat():
-            return _repeat(_sequence(item.body, flags, dialect, but), item.least, item.most)
+            return _repeat(
+                _sequence(item.body, flags, dialect, excluded), item.min_count, item.max_count
+            )
     raise _NotPlainError
 
 
@@ -160,21 +169,21 @@ def _choice(options: Iterable[Expression | None]) -> Expression | None:
     return possible[0] if possible else None
 
 
-def _repeat(body: Expression | None, least: int, most: int | None) -> Expression | None:
+def _repeat(body: Expression | None, min_count: int, max_count: int | None) -> Expression | None:
     # An empty repetition adds nothing, and would make a thread run through every count.
-    if body is not None and shortest(body) == 0:
+    if body is not None and min_length(body) == 0:
         body = _not_empty(body)
-        least = 0
-    if body is None or most == 0:
-        return _EMPTY if least == 0 else None
-    return Repeat(body, least, most)
+        min_count = 0
+    if body is None or max_count == 0:
+        return _EMPTY if min_count == 0 else None
+    return Repeat(body, min_count, max_count)
 
 
 def _not_empty(expression: Expression) -> Expression | None:
-    if shortest(expression) > 0:
+    if min_length(expression) > 0:
         return expression
     if isinstance(expression, Repeat):
-        return Repeat(expression.body, 1, expression.most)
+        return Repeat(expression.body, 1, expression.max_count)
     assert isinstance(expression, Group)
     if len(expression.options) > 1:  # `_choice` made it, so each option has one part
         return _choice(_not_empty(option) for (option,) in expression.options)

@@ -1,4 +1,4 @@
-"""Finite automata with any kind of label on their edges.
+"""A graph is a finite automaton with any kind of label on its edges.
 
 The labels are sets of characters for a text, and the terms of a schema for an array's items.
 A *path* leads from the start to an accepting node, and its length is its number of edges.
@@ -28,7 +28,7 @@ class Graph(Generic[Label]):
 
     @cached_property
     def distances(self) -> dict[int, int]:
-        """The fewest edges to an accepting node, for each node that can reach one."""
+        """Return the distance to an accepting node, for each node that can reach one."""
         predecessors: list[list[int]] = [[] for _ in self.edges]
         for node, edges in enumerate(self.edges):
             for _, target in edges:
@@ -36,13 +36,13 @@ class Graph(Generic[Label]):
         ends = (node for node, accepts in enumerate(self.accepting) if accepts)
         return breadth_first(ends, predecessors.__getitem__)
 
-    def has_path(self, longest: int | None = None) -> bool:
+    def has_path(self, max_length: int | None = None) -> bool:
         if START not in self.distances:
             return False
-        return longest is None or self.distances[START] <= longest
+        return max_length is None or self.distances[START] <= max_length
 
     def trimmed(self) -> Graph[Label]:
-        """The same language, with no node that is a dead end."""
+        """Return the graph without the nodes that cannot reach an accepting one."""
         live = self.distances
         if len(live) == len(self.edges):
             return self
@@ -57,20 +57,20 @@ class Graph(Generic[Label]):
         edges = [[(label, target) for label, target in row if keeps(label)] for row in self.edges]
         return Graph(edges, self.accepting)
 
-    def at_least(self, shortest: int) -> Graph[Label]:
-        """Only the paths of that many edges or more."""
-        if not self.has_path() or self.distances[START] >= shortest:
+    def with_min_length(self, min_length: int) -> Graph[Label]:
+        """Return a graph with only the paths of that many edges or more."""
+        if not self.has_path() or self.distances[START] >= min_length:
             return self.trimmed()
 
         # Pair each node with the length so far, which is counted no higher than it matters.
         def successors(state: tuple[int, int]) -> Iterator[tuple[Label, tuple[int, int]]]:
             node, length = state
             for label, target in self.edges[node]:
-                yield label, (target, min(length + 1, shortest))
+                yield label, (target, min(length + 1, min_length))
 
         def accepts(state: tuple[int, int]) -> bool:
             node, length = state
-            return length == shortest and self.accepting[node]
+            return length == min_length and self.accepting[node]
 
         return explore((START, 0), successors, accepts).trimmed()
 

@@ -1,4 +1,4 @@
-"""What the long look-behinds of a regex know of the text so far.
+"""Track what the long look-behinds of a regex have seen of the text so far.
 
 Each has a DFA for the texts that end in a match of it, and a *history* is a node of each.
 """
@@ -28,7 +28,7 @@ class Histories:
         return history[index] != _NEVER and self._automata[index].accepting[history[index]]
 
     def moves(self, history: History) -> list[tuple[Classes, History]]:
-        """The history after each character."""
+        """Return the history after each character."""
         if history not in self._known:
             moves: list[tuple[Classes, History]] = [(self._alphabet.everything, ())]
             for automaton, node in zip(self._automata, history, strict=False):

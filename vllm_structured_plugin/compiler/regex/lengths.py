@@ -1,4 +1,4 @@
-"""Lifts bounds on the length of the whole text out of a regex.
+"""Lift bounds on the length of the whole text out of a regex.
 
 A program counts characters in its register. Left in the regex, the 253 of `^(?=.{1,253}$)...` would
 multiply the states of all that follows it.
@@ -19,37 +19,37 @@ _SHORT_RUN = 8  # among other characters, a shorter one is as cheap in states as
 
 
 class Lifted(NamedTuple):
-    """The texts that `rest` matches, if their length in characters is within the bounds."""
+    """This stands for the texts that `rest` matches and whose length is within the bounds."""
 
     rest: tree.Regex
-    shortest: int
-    longest: int | None
+    min_length: int
+    max_length: int | None
 
 
 class _Run(NamedTuple):
     unbounded: tree.Items
-    shortest: int = 0
-    longest: int | None = None
+    min_length: int = 0
+    max_length: int | None = None
 
 
-def lifted(regex: tree.Regex, *, whole: bool, within: int | None) -> Lifted:
-    """`within` is a bound on the length that holds besides."""
-    rest, shortest, longest = _lifted(regex, whole=whole)
+def lifted(regex: tree.Regex, *, fullmatch: bool, within: int | None) -> Lifted:
+    """Lift the regex's length bounds. `within` is a further upper bound on the length."""
+    rest, min_length, max_length = _lifted(regex, fullmatch=fullmatch)
     if within is not None:
-        longest = within if longest is None else min(longest, within)
-    if longest is not None:
-        rest = rest._replace(items=_without_idle_bounds(rest.items, longest))
-    return Lifted(rest, shortest, longest)
+        max_length = within if max_length is None else min(max_length, within)
+    if max_length is not None:
+        rest = rest._replace(items=_without_redundant_bounds(rest.items, max_length))
+    return Lifted(rest, min_length, max_length)
 
 
-def _without_idle_bounds(items: tree.Items, longest: int) -> tree.Items:
-    """A repeat needs no count if no text of that length could pass its bound."""
+def _without_redundant_bounds(items: tree.Items, max_length: int) -> tree.Items:
+    """Remove each repeat's upper bound if no text of that length could exceed it."""
 
-    def is_redundant(body: tree.Items, most: int) -> bool:
-        shortest = sizes.shortest(body)
-        if shortest == 0 and not sizes.may_be_empty(body):  # it may repeat without reading
+    def is_redundant(body: tree.Items, max_count: int) -> bool:
+        min_length = sizes.min_length(body)
+        if min_length == 0 and not sizes.may_be_empty(body):  # it may repeat without reading
             return False
-        return (most + 1) * max(shortest, 1) > longest
+        return (max_count + 1) * max(min_length, 1) > max_length
 
     def relaxed(item: tree.Item) -> tree.Item:
         match item:
@@ -57,17 +57,21 @@ def _without_idle_bounds(items: tree.Items, longest: int) -> tree.Items:
                 return tree.Alternatives(tuple(tuple(map(relaxed, items)) for items in options))
             case tree.Group(body):
                 return replace(item, body=tuple(map(relaxed, body)))
-            case tree.Repeat(body, _, most):
-                if most is not None and most >= _SHORT_RUN and is_redundant(body, most):
-                    most = None
-                return replace(item, body=tuple(map(relaxed, body)), most=most)
+            case tree.Repeat(body, _, max_count):
+                if (
+                    max_count is not None
+                    and max_count >= _SHORT_RUN
+                    and is_redundant(body, max_count)
+                ):
+                    max_count = None
+                return replace(item, body=tuple(map(relaxed, body)), max_count=max_count)
         return item
 
     return tuple(map(relaxed, items))
 
 
-def _lifted(regex: tree.Regex, *, whole: bool) -> Lifted:
-    if regex.flags & re.MULTILINE or not (whole or nfa.is_anchored(regex)):
+def _lifted(regex: tree.Regex, *, fullmatch: bool) -> Lifted:
+    if regex.flags & re.MULTILINE or not (fullmatch or nfa.is_anchored(regex)):
         return Lifted(regex, 0, None)
     runs = []
     items: list[tree.Item] = []
@@ -79,11 +83,13 @@ def _lifted(regex: tree.Regex, *, whole: bool) -> Lifted:
             items.append(item)
         else:
             break
-    runs.append(_run(regex.items[len(items) :], ends_text=whole))
+    runs.append(_run(regex.items[len(items) :], ends_text=fullmatch))
     return Lifted(
         regex._replace(items=(*items, *runs[-1].unbounded)),
-        shortest=max(run.shortest for run in runs),
-        longest=min((run.longest for run in runs if run.longest is not None), default=None),
+        min_length=max(run.min_length for run in runs),
+        max_length=min(
+            (run.max_length for run in runs if run.max_length is not None), default=None
+        ),
     )
 
 
@@ -93,29 +99,29 @@ def _look_ahead_run(body: tree.Items) -> _Run:
             run = _look_ahead_run(tuple(rest))
             return run._replace(unbounded=(start, *run.unbounded))
         case (
-            tree.Repeat((tree.Dot() | tree.CharacterClass(),), least, int(most)) as repeat,
-            tree.Repeat((tree.CharacterClass(),), least=0, most=1) as tail,
+            tree.Repeat((tree.Dot() | tree.CharacterClass(),), min_count, int(max_count)) as repeat,
+            tree.Repeat((tree.CharacterClass(),), min_count=0, max_count=1) as tail,
             tree.End() as end,
-        ) if most - least >= _LONG_RUN:
-            return _Run((replace(repeat, most=None), tail, end), longest=most)
+        ) if max_count - min_count >= _LONG_RUN:
+            return _Run((replace(repeat, max_count=None), tail, end), max_length=max_count)
     return _run(body, ends_text=False)
 
 
 def _run(items: tree.Items, *, ends_text: bool) -> _Run:
-    """Bounds are lifted if the items reach the end of the text, and only one varies in length."""
+    """Lift the bounds if the items reach the end of the text, and only one varies in length."""
     has_end = items[-1:] == (tree.End(),)
     if not (ends_text or has_end):
         return _Run(items)
     reading = items[:-1] if has_end else items
     repeats = [item for item in reading if not _is_character(item)]
     match repeats:
-        case [tree.Repeat((repeated,), least, most) as repeat] if _is_character(repeated):
+        case [tree.Repeat((repeated,), min_count, max_count) as repeat] if _is_character(repeated):
             others = len(reading) - 1
-            if others and (most is None or most - least < _SHORT_RUN):
+            if others and (max_count is None or max_count - min_count < _SHORT_RUN):
                 return _Run(items)
-            unbounded = replace(repeat, least=least if others else 0, most=None)
+            unbounded = replace(repeat, min_count=min_count if others else 0, max_count=None)
             rest = tuple(unbounded if item is repeat else item for item in items)
-            return _Run(rest, least + others, None if most is None else most + others)
+            return _Run(rest, min_count + others, None if max_count is None else max_count + others)
     return _Run(items)
 
 

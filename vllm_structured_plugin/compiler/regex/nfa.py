@@ -1,4 +1,4 @@
-"""Turns a parsed regex into linked nodes, by Thompson's construction.
+"""Turn a parsed regex into linked nodes, by Thompson's construction.
 
 Only a `Read` node consumes a character. Anchors and word boundaries become look-around nodes, so
 that `subsets` has just those two kinds of condition to handle. A counted repeat is not written out:
@@ -50,7 +50,7 @@ class Enter:
 
 
 @dataclass(eq=False)
-class Ahead:
+class LookAhead:
     """Go on only if the rest of the text is (or is not) matched from `test`."""
 
     test: Node
@@ -59,7 +59,7 @@ class Ahead:
 
 
 @dataclass(eq=False)
-class Behind:
+class LookBehind:
     """Go on only if there is (or is not) a previous character from `chars`."""
 
     chars: CharSet
@@ -68,8 +68,8 @@ class Behind:
 
 
 @dataclass(eq=False)
-class FarBehind:
-    """Go on only if the text so far is (or is not) matched by the NFA's history with this index."""
+class LongLookBehind:
+    """Go on only if the text so far is (or is not) matched by the history with this index."""
 
     history: int
     wanted: bool
@@ -77,10 +77,10 @@ class FarBehind:
 
 
 class Accept:
-    """A match. There are only the two below."""
+    """This node is a match. Its only instances are the two below."""
 
 
-Node: TypeAlias = Read | Fork | Loop | Enter | Ahead | Behind | FarBehind | Accept
+Node: TypeAlias = Read | Fork | Loop | Enter | LookAhead | LookBehind | LongLookBehind | Accept
 
 AT_END = Accept()  # the text must end here
 WITH_ANY_REST = Accept()  # anything may follow
@@ -97,16 +97,18 @@ class Nfa(NamedTuple):
     histories: list[Nfa]  # for each longer one, the texts that end in a match of it
 
 
-def build(regex: tree.Regex, dialect: Dialect, *, whole: bool, counts_low: bool = False) -> Nfa:
-    """With `whole` the regex must match all of a text, and otherwise anywhere in it.
+def build(
+    regex: tree.Regex, dialect: Dialect, *, fullmatch: bool, prefers_low_counts: bool = False
+) -> Nfa:
+    """Build the NFA. With `fullmatch` it must match all of a text, and otherwise anywhere in it.
 
-    With `counts_low`, a text counts as the fewest repetitions that it can be, even towards a high
-    lower bound. That loses the texts which reach the bound only if they are split finer.
+    With `prefers_low_counts`, a text counts as the fewest repetitions that it can be, even towards
+    a high lower bound. That loses the texts which reach the bound only if they are split finer.
     """
-    builder = _Builder(counts_low=counts_low)
-    end = AT_END if whole else WITH_ANY_REST
+    builder = _Builder(prefers_low_counts=prefers_low_counts)
+    end = AT_END if fullmatch else WITH_ANY_REST
     start = builder.sequence(regex.items, end, regex.flags, dialect)
-    if not whole and not is_anchored(regex):
+    if not fullmatch and not is_anchored(regex):
         skip = Fork([start])
         skip.options.append(builder.read(charset.ANY, skip))
         start = skip
@@ -114,12 +116,12 @@ def build(regex: tree.Regex, dialect: Dialect, *, whole: bool, counts_low: bool 
 
 
 def is_anchored(regex: tree.Regex) -> bool:
-    """Whether it can match only at the start of a text."""
+    """Return whether the regex can match only at the start of a text."""
     return _begins_with_start(regex.items, regex.flags)
 
 
 def is_of_text(anchor: tree.Start | tree.End, flags: int) -> bool:
-    """Whether the anchor is that of the whole text, and not of a line."""
+    """Return whether the anchor is that of the whole text, and not of a line."""
     return anchor.of_text or not flags & re.MULTILINE
 
 
@@ -135,10 +137,10 @@ def _begins_with_start(items: tree.Items, flags: int) -> bool:
 
 
 class _Builder:
-    """Builds from the end backwards: each method takes the node that follows, `then`."""
+    """This builds from the end backwards: each method takes the node that follows, `then`."""
 
-    def __init__(self, *, counts_low: bool) -> None:
-        self._counts_low = counts_low
+    def __init__(self, *, prefers_low_counts: bool) -> None:
+        self._prefers_low_counts = prefers_low_counts
         self.reads: list[Read] = []
         self.sets_behind: list[CharSet] = []
         self.histories: list[Nfa] = []
@@ -180,18 +182,22 @@ class _Builder:
         assert_never(item)
 
     def _repeat(self, repeat: tree.Repeat, then: Node, flags: int, dialect: Dialect) -> Node:
-        least = 0 if sizes.may_be_empty(repeat.body) else repeat.least
-        if least == 0 and repeat.most == 1:
+        min_count = 0 if sizes.may_be_empty(repeat.body) else repeat.min_count
+        if min_count == 0 and repeat.max_count == 1:
             return Fork([then, self.sequence(repeat.body, then, flags, dialect)])
-        if least <= 1 and repeat.most is None:
+        if min_count <= 1 and repeat.max_count is None:
             again = Fork([then])
             body = self.sequence(repeat.body, again, flags, dialect)
             again.options.append(body)
-            return body if least == 1 else again
-        loop = Loop(Bounds(least, repeat.most), body=then, then=then)
+            return body if min_count == 1 else again
+        loop = Loop(Bounds(min_count, repeat.max_count), body=then, then=then)
         ranked_by = loop.bounds
-        if self._counts_low and least >= _HIGH_LOWER_BOUND and repeat.most is not None:
-            ranked_by = Bounds(0, repeat.most)
+        if (
+            self._prefers_low_counts
+            and min_count >= _HIGH_LOWER_BOUND
+            and repeat.max_count is not None
+        ):
+            ranked_by = Bounds(0, repeat.max_count)
         with self._inside((*self._repeats, ranked_by)):
             loop.body = self.sequence(repeat.body, loop, flags, dialect)
         return Enter(loop)
@@ -200,20 +206,20 @@ class _Builder:
         if not look.wanted:
             dialect = dialect.opposite()
         if look.is_ahead:
-            counts_low = self._counts_low
-            self._counts_low = False  # a test that missed a match could let a text through
+            prefers_low_counts = self._prefers_low_counts
+            self._prefers_low_counts = False  # a test that missed a match could let a text through
             with self._inside(()):
                 test = self.sequence(look.body, WITH_ANY_REST, flags, dialect)
-            self._counts_low = counts_low
-            return Ahead(test, look.wanted, then)
+            self._prefers_low_counts = prefers_low_counts
+            return LookAhead(test, look.wanted, then)
         chars = single_character(look.body[0], flags, dialect) if len(look.body) == 1 else None
         if chars is not None:
             return self._behind(chars, look.wanted, then)
         if _may_look_past_end(look.body):
             raise _unsupported("a look-behind that also looks ahead")
         ending_in_match = tree.Regex((tree.ANY_TEXT, *look.body), flags)
-        self.histories.append(build(ending_in_match, dialect, whole=True))
-        return FarBehind(len(self.histories) - 1, look.wanted, then)
+        self.histories.append(build(ending_in_match, dialect, fullmatch=True))
+        return LongLookBehind(len(self.histories) - 1, look.wanted, then)
 
     def _end(self, anchor: tree.End, then: Node, flags: int, dialect: Dialect) -> Node:
         chars = _not_at_anchor(anchor, flags)
@@ -221,11 +227,11 @@ class _Builder:
         if chars == charset.ANY and isinstance(then, Accept):
             at_end = AT_END
         else:
-            at_end = Ahead(self._test(chars, WITH_ANY_REST), wanted=False, then=then)
+            at_end = LookAhead(self._test(chars, WITH_ANY_REST), wanted=False, then=then)
         if anchor.of_text or dialect is not Dialect.EITHER:
             return at_end
         # Python's $ also matches before a last newline.
-        return Fork([at_end, Ahead(self._test(_NEWLINE, AT_END), wanted=True, then=then)])
+        return Fork([at_end, LookAhead(self._test(_NEWLINE, AT_END), wanted=True, then=then)])
 
     def _word_boundary(
         self, boundary: tree.WordBoundary, then: Node, flags: int, dialect: Dialect
@@ -233,7 +239,7 @@ class _Builder:
         meanings = word_characters(flags, dialect)
         if not boundary.wanted and dialect is not Dialect.EITHER:
             # To Python, \B does not match an empty text.
-            has_more = Ahead(self._test(charset.ANY, WITH_ANY_REST), wanted=True, then=then)
+            has_more = LookAhead(self._test(charset.ANY, WITH_ANY_REST), wanted=True, then=then)
             then = Fork([self._behind(charset.ANY, True, then), has_more])
         if dialect is Dialect.EITHER:
             return Fork([self._boundary_of(word, boundary.wanted, then) for word in meanings])
@@ -242,26 +248,26 @@ class _Builder:
         return then
 
     def _boundary_of(self, word: CharSet, wanted: bool, then: Node) -> Node:
-        """At a boundary, a word character stands on exactly one side."""
+        """Build a boundary, at which a word character stands on exactly one side."""
         test = self._test(word, WITH_ANY_REST)
         options: list[Node] = []
         for is_word_before in (True, False):
             is_word_after = not is_word_before if wanted else is_word_before
-            options.append(self._behind(word, is_word_before, Ahead(test, is_word_after, then)))
+            options.append(self._behind(word, is_word_before, LookAhead(test, is_word_after, then)))
         return Fork(options)
 
     def _test(self, chars: CharSet, end: Accept) -> Node:
-        """For a look-ahead of one character."""
+        """Build the test for a look-ahead of one character."""
         with self._inside(()):
             return self.read(chars, end)
 
     def _behind(self, chars: CharSet, wanted: bool, then: Node) -> Node:
         self.sets_behind.append(chars)
-        return Behind(chars, wanted, then)
+        return LookBehind(chars, wanted, then)
 
     @contextmanager
     def _inside(self, repeats: tuple[Bounds, ...]) -> Iterator[None]:
-        """A look-ahead's threads start without counts, so it is inside no loop."""
+        """Build within these loops. A look-ahead is in none: its threads start without counts."""
         outer = self._repeats
         self._repeats = repeats
         yield
@@ -269,9 +275,12 @@ class _Builder:
 
 
 def _may_look_past_end(items: tree.Items, *, is_followed: bool = False) -> bool:
-    """Of a look-behind's body. `is_followed` says that a character of it comes after the items."""
+    """Return whether a look-behind's items may test what comes after the look-behind.
+
+    `is_followed` says that another of its characters comes after these items.
+    """
     for index, item in enumerate(items):
-        has_more = is_followed or sizes.shortest(items[index + 1 :]) > 0
+        has_more = is_followed or sizes.min_length(items[index + 1 :]) > 0
         match item:
             case tree.LookAround(is_ahead=True):
                 return True
@@ -287,7 +296,7 @@ def _may_look_past_end(items: tree.Items, *, is_followed: bool = False) -> bool:
 
 
 def _not_at_anchor(anchor: tree.Start | tree.End, flags: int) -> CharSet:
-    """The characters that cannot stand before a start, or after an end."""
+    """Return the characters that cannot stand before a start, or after an end."""
     return charset.ANY if is_of_text(anchor, flags) else _NOT_NEWLINE
 
 

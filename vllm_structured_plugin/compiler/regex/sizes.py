@@ -1,29 +1,29 @@
-"""What a parsed regex shows of its size, without an automaton."""
+"""Estimate the size of a parsed regex, without building an automaton."""
 
 from __future__ import annotations
 
 from vllm_structured_plugin.compiler.regex import tree
 
 
-def written_out(items: tree.Items) -> int:
-    """How many characters, classes and anchors it has, with its repeats written out."""
+def unrolled_size(items: tree.Items) -> int:
+    """Count the characters, classes and anchors, with every repeat unrolled."""
     size = 0
     for item in items:
         match item:
             case tree.Alternatives():
-                size += sum(map(written_out, item.options))
+                size += sum(map(unrolled_size, item.options))
             case tree.Group() | tree.LookAround():
-                size += written_out(item.body)
+                size += unrolled_size(item.body)
             case tree.Repeat():
-                copies = item.least + 1 if item.most is None else item.most
-                size += copies * written_out(item.body)
+                copies = item.min_count + 1 if item.max_count is None else item.max_count
+                size += copies * unrolled_size(item.body)
             case _:
                 size += 1
     return size
 
 
 def ranges_of_counts(items: tree.Items) -> int:
-    """About how many more states lower bounds may cost.
+    """Estimate how many more states the lower bounds of repeats may cost.
 
     Short of its lower bound, an ambiguous repeat needs both its lowest and its highest count.
     """
@@ -36,18 +36,18 @@ def ranges_of_counts(items: tree.Items) -> int:
                 states += ranges_of_counts(item.body)
             case tree.Repeat((tree.Dot() | tree.CharacterClass(),)):
                 pass
-            case tree.Repeat(body, least, most) if most is not None:
-                states += least**2 * written_out(body)
+            case tree.Repeat(body, min_count, max_count) if max_count is not None:
+                states += min_count**2 * unrolled_size(body)
     return states
 
 
 def widest_run(items: tree.Items) -> int:
-    """The greatest difference between the bounds of a repeated class."""
+    """Return the greatest difference between the bounds of a repeated class."""
     widths = [0]
     for item in items:
         match item:
-            case tree.Repeat((tree.Dot() | tree.CharacterClass(),), least, int(most)):
-                widths.append(most - least)
+            case tree.Repeat((tree.Dot() | tree.CharacterClass(),), min_count, int(max_count)):
+                widths.append(max_count - min_count)
             case tree.Alternatives():
                 widths += map(widest_run, item.options)
             case tree.Group() | tree.Repeat():
@@ -55,24 +55,24 @@ def widest_run(items: tree.Items) -> int:
     return max(widths)
 
 
-def shortest(items: tree.Items) -> int:
-    """No match has fewer characters."""
+def min_length(items: tree.Items) -> int:
+    """Return a lower bound on the length of a match."""
     length = 0
     for item in items:
         match item:
             case tree.Dot() | tree.CharacterClass():
                 length += 1
             case tree.Alternatives():
-                length += min(map(shortest, item.options), default=0)
+                length += min(map(min_length, item.options), default=0)
             case tree.Group():
-                length += shortest(item.body)
+                length += min_length(item.body)
             case tree.Repeat():
-                length += item.least * shortest(item.body)
+                length += item.min_count * min_length(item.body)
     return length
 
 
 def may_be_empty(items: tree.Items) -> bool:
-    """Whether it matches the empty text wherever it stands."""
+    """Return whether the items match the empty text wherever they stand."""
     return all(map(_item_may_be_empty, items))
 
 
@@ -83,5 +83,5 @@ def _item_may_be_empty(item: tree.Item) -> bool:
         case tree.Group():
             return may_be_empty(item.body)
         case tree.Repeat():
-            return item.least == 0 or may_be_empty(item.body)
+            return item.min_count == 0 or may_be_empty(item.body)
     return False

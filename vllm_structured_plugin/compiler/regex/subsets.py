@@ -1,10 +1,10 @@
-"""The subset construction: from linked nodes with look-around and counts to a plain automaton.
+"""Turn an NFA with look-around and counts into a plain automaton, by the subset construction.
 
-A *thread* is one way through the nodes: where it stands, its counts, and the look-aheads that it
-has passed and that are still undecided. Such a look-ahead is itself a set of threads, which reads
-the same characters alongside until it has matched or died. With long look-behinds, a thread also
-carries the text's history. A state of the automaton is a set of
-threads, less those that `counts` finds needless.
+A *thread* is one path through the NFA: its node, its counts, and the look-aheads that it has passed
+and that are still undecided. Such a look-ahead is itself a set of threads, which reads the same
+characters alongside until it has matched or failed. With long look-behinds, a thread also carries
+the text's history. A state of the automaton is a set of threads, without those that `counts` finds
+dominated.
 
 Threads are numbered as they are met, and sets hold only those numbers. So nothing is ordered by an
 object's address, and the automaton is the same in every process.
@@ -55,7 +55,7 @@ class Subsets:
         self._contexts = [part for part, _ in disjoint_parts((self._alphabet.everything, *behind))]
         self._classes_read = {read: self._alphabet.classes(read.chars) for read in nodes.reads}
         self._threads = [_MATCHING]
-        self._history_of: list[History] = [()]  # each thread
+        self._history_of: list[History] = [()]  # of each thread
         self._numbers: dict[tuple[_Thread, History], int] = {(_MATCHING, ()): 0}
         self._counted: set[int] = set()  # the threads that have counts
         self._known_moves: dict[int, _Edges] = {}
@@ -78,7 +78,7 @@ class Subsets:
         return Dfa(explore(self._start, successors, self._accepts).trimmed())
 
     def non_deterministic(self) -> Automaton:
-        """One state for each thread. The mask table then merges them, but only as they are met."""
+        """Return an NFA with a state for each thread. The mask table determinises it lazily."""
 
         def successors(state: _State) -> Iterator[tuple[CharSet, _State]]:
             by_thread: dict[int, Classes] = {}
@@ -108,7 +108,7 @@ class Subsets:
         return _merged(edges)
 
     def _moves(self, thread: int) -> _Edges:
-        """Where one thread goes by reading a character."""
+        """Return where one thread goes by reading a character."""
         if thread not in self._known_moves:
             self._known_moves[thread] = self._find_moves(thread)
         return self._known_moves[thread]
@@ -143,7 +143,7 @@ class Subsets:
         )
 
     def _test_edges(self, test: _State) -> _Edges:
-        """With an edge for the characters that it dies of."""
+        """Return a look-ahead's edges, with one more for the characters on which it fails."""
         if test not in self._known_tests:
             edges = self._edges(test)
             fatal = self._alphabet.everything
@@ -179,10 +179,10 @@ class Subsets:
                 stack.append((node.loop, (*counts, 0), pending))
             elif isinstance(node, nfa.Loop):
                 stack += _around_loop(node, counts, pending, lowest)
-            elif isinstance(node, nfa.Behind):
+            elif isinstance(node, nfa.LookBehind):
                 if bool(self._alphabet.classes(node.chars) & previous) == node.wanted:
                     stack.append((node.then, counts, pending))
-            elif isinstance(node, nfa.FarBehind):
+            elif isinstance(node, nfa.LongLookBehind):
                 if self._histories.has_match(history, node.history) == node.wanted:
                     stack.append((node.then, counts, pending))
             else:
@@ -212,22 +212,22 @@ class Subsets:
         counted = state & self._counted
         if len(counted) < 2:
             return state
-        rivals: dict[tuple[nfa.Node, _Pending], dict[Counts, int]] = {}
+        candidates: dict[tuple[nfa.Node, _Pending], dict[Counts, int]] = {}
         for number in counted:
             node, counts, pending = self._threads[number]
-            rivals.setdefault((node, pending), {})[counts] = number
-        needless: list[int] = []
-        for (node, _), numbers in rivals.items():
+            candidates.setdefault((node, pending), {})[counts] = number
+        dominated: list[int] = []
+        for (node, _), numbers in candidates.items():
             if len(numbers) > 1:
                 assert isinstance(node, nfa.Read)
                 spend(len(numbers))
                 for counts in counting.needed(node.repeats, numbers):
                     del numbers[counts]
-                needless += numbers.values()
-        return state.difference(needless)
+                dominated += numbers.values()
+        return state.difference(dominated)
 
     def _accepts(self, state: _State) -> bool:
-        """Whether the text may end here, which decides every look-ahead."""
+        """Return whether the text may end here, which decides every look-ahead."""
         for number in state:
             node, _, pending = self._threads[number]
             if isinstance(node, nfa.Accept) and all(
@@ -240,28 +240,28 @@ class Subsets:
 def _around_loop(
     loop: nfa.Loop, counts: Counts, pending: _Pending, lowest: dict[_Thread, int]
 ) -> list[_Thread]:
-    """The threads that leave the loop, or begin another repetition."""
-    least, most = loop.bounds
+    """Return the threads that leave the loop, or begin another repetition."""
+    min_count, max_count = loop.bounds
     outer = counts[:-1]
     count = counts[-1]
-    if count < least:
+    if count < min_count:
         spend(1)  # a body that reads nothing comes straight back
         return [(loop.body, (*outer, count + 1), pending)]
     leaving = (loop.then, outer, pending)
-    if most is None:
+    if max_count is None:
         return [leaving, (loop.body, counts, pending)]
     # A body that reads nothing would lead through every higher count.
-    place = (loop, outer, pending)
-    if count > lowest.get(place, count):
+    visit = (loop, outer, pending)
+    if count > lowest.get(visit, count):
         return []
-    lowest[place] = count
-    if count == most:
+    lowest[visit] = count
+    if count == max_count:
         return [leaving]
     return [leaving, (loop.body, (*outer, count + 1), pending)]
 
 
 def _with_look_ahead(pending: _Pending, test: _State, wanted: bool) -> _Pending | None:
-    """The test is added only if it is undecided. None if it has failed."""
+    """Add the test if it is undecided. Return None if it has failed."""
     has_matched = test == _MATCHED
     if test and not has_matched:
         return pending | {(test, wanted)}
@@ -269,7 +269,7 @@ def _with_look_ahead(pending: _Pending, test: _State, wanted: bool) -> _Pending 
 
 
 def _merged(edges: _Edges) -> _Edges:
-    """One edge for each target that is alive."""
+    """Merge the edges that have the same target, and drop those to the dead state."""
     by_target: dict[_State, Classes] = {}
     for classes, target in edges:
         if target:

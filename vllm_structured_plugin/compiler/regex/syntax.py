@@ -1,4 +1,4 @@
-"""Parses a regex with Python's own parser, after respelling what other dialects add."""
+"""Parse a regex with Python's own parser, after respelling what other dialects add."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ _UNSUPPORTED = {
 
 
 def parse(pattern: str) -> tree.Regex:
-    if wide_escapes.mended(pattern) != pattern:
+    if wide_escapes.repaired(pattern) != pattern:
         reason = r"has a range such as \x4e00-\x9fff, but \x takes two digits. Write \u4e00-\u9fff."
         raise refusal("invalid", reason)
     try:
@@ -106,9 +106,9 @@ def _items(parsed: _parser.SubPattern) -> tree.Items:
                 _, flags_on, flags_off, body = operand
                 item = tree.Group(_items(body), flags_on, flags_off)
             case "MAX_REPEAT" | "MIN_REPEAT":
-                least, most, body = operand
-                most = None if most == _parser.MAXREPEAT else most
-                item = tree.Repeat(_items(body), least, most)
+                min_count, max_count, body = operand
+                max_count = None if max_count == _parser.MAXREPEAT else max_count
+                item = tree.Repeat(_items(body), min_count, max_count)
             case "ASSERT" | "ASSERT_NOT":
                 direction, body = operand
                 item = tree.LookAround(_items(body), direction > 0, wanted=name == "ASSERT")
@@ -138,7 +138,7 @@ def _character_class(members: Iterable[tuple[object, object]]) -> tree.Character
 
 
 def _respell(pattern: str) -> str:
-    """The same pattern in Python's syntax."""
+    """Rewrite the pattern in Python's syntax."""
     parts = []
     in_class = False
     for lexeme in _LEXEME.finditer(pattern):

@@ -1,4 +1,4 @@
-"""A parsed regex. `syntax` builds it, so that no other file depends on the internals of `re`."""
+"""A regex's parse tree is built by `syntax`, so that no other file needs the internals of `re`."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ class Dot:
 
 
 class Category(NamedTuple):
-    """One of \\d, \\s and \\w, or if negated of \\D, \\S and \\W."""
+    """A category is \\d, \\s or \\w, or if it is negated \\D, \\S or \\W."""
 
     letter: str  # in lower case
     is_negated: bool
 
 
 class CharacterClass(NamedTuple):
-    """What stands between [ and ]. A literal character is a class of one."""
+    """A class is what stands between [ and ]. A literal character is a class of one."""
 
     ranges: tuple[tuple[int, int], ...]
     categories: tuple[Category, ...] = ()
@@ -43,8 +43,8 @@ class Group:
 @dataclass(frozen=True)
 class Repeat:
     body: Items
-    least: int
-    most: int | None
+    min_count: int
+    max_count: int | None
 
 
 @dataclass(frozen=True)
@@ -56,14 +56,14 @@ class LookAround:
 
 @dataclass(frozen=True)
 class Start:
-    """^, or with `of_text` \\A, which the MULTILINE flag does not affect."""
+    """This is ^, or with `of_text` \\A, which the MULTILINE flag does not affect."""
 
     of_text: bool = False
 
 
 @dataclass(frozen=True)
 class End:
-    """$, or with `of_text` \\Z, which the MULTILINE flag does not affect."""
+    """This is $, or with `of_text` \\Z, which the MULTILINE flag does not affect."""
 
     of_text: bool = False
 

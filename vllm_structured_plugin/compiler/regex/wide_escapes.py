@@ -1,4 +1,4 @@
-"""`[\\x4e00-\\x9fff]`, which its author means as a range of Chinese characters.
+"""Repair `[\\x4e00-\\x9fff]`, which its author means as a range of Chinese characters.
 
 To Python and JavaScript `\\x` takes two digits, so this is "N", "0", a range from "0" on, and "f".
 Nobody means that: it takes in all digits and letters of ASCII, and no Chinese at all.
@@ -13,16 +13,16 @@ _ESCAPE = re.compile(r"\\x([0-9a-fA-F]{3,6})|\\.", re.DOTALL)
 _RANGE = re.compile(r"\\x([0-9a-fA-F]{2,6})-\\x([0-9a-fA-F]{3,6})|\\.", re.DOTALL)
 
 
-def mended(text: str) -> str:
-    """With `\\u` or `\\U` for each long escape in a class that has such a range."""
-    return _CLASS.sub(_mended_class, text) if "-\\x" in text else text
+def repaired(text: str) -> str:
+    """Write `\\u` or `\\U` for each long escape in a class that has such a range."""
+    return _CLASS.sub(_repaired_class, text) if "-\\x" in text else text
 
 
-def _mended_class(found: re.Match[str]) -> str:
+def _repaired_class(found: re.Match[str]) -> str:
     ranges = [ends.groups() for ends in _RANGE.finditer(found[0]) if ends[1]]
     if not any(_is_wide(low, high) for low, high in ranges):
         return found[0]
-    return _ESCAPE.sub(_mended_escape, found[0])
+    return _ESCAPE.sub(_repaired_escape, found[0])
 
 
 def _is_wide(low: str, high: str) -> bool:
@@ -31,7 +31,7 @@ def _is_wide(low: str, high: str) -> bool:
     return len(low) > 2 or len(set(surplus)) < len(surplus)
 
 
-def _mended_escape(escape: re.Match[str]) -> str:
+def _repaired_escape(escape: re.Match[str]) -> str:
     if escape[1] is None:
         return escape[0]
     point = int(escape[1], 16)

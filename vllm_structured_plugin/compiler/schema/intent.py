@@ -1,9 +1,9 @@
-"""An *intent*: what a schema's author meant beyond what the schema says.
+"""An *intent* is what a schema's author meant beyond what the schema says.
 
-Who lists `properties` rarely wants other keys. But another branch of an `allOf` may list more, so
-an object cannot be closed as it is read. The reader only notes the intent. It rides along with a
-shape through intersections and unions, and `narrowing` applies it once all that the schema asks of
-the value has met.
+An author who lists `properties` rarely wants other keys. But another branch of an `allOf` may list
+more, so an object cannot be closed as it is read. The reader only notes the intent, which stays
+with a shape through intersections and unions. `narrowing` applies it once all the schemas for the
+value have been intersected.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ _ON_CONTENTS = frozenset(
 
 
 class Intent(NamedTuple):
-    """What the schemas that meet in one shape say of it, besides which values are valid."""
+    """This holds what a shape's schemas say about it, besides which values are valid."""
 
     is_typed: bool = False  # one of them names its type
     implies_other_type: bool = False  # one names no type, and describes only values of another
@@ -45,8 +45,8 @@ class Intent(NamedTuple):
     discriminators: tuple[str, ...] = ()
 
     @property
-    def is_unmeant_type(self) -> bool:
-        """As a string is, under a schema that has only `properties`."""
+    def is_unintended_type(self) -> bool:
+        """Return True for a string, say, under a schema that has only `properties`."""
         return self.implies_other_type and not self.is_typed
 
     @property
@@ -77,7 +77,7 @@ _CONSTANT = Intent(is_typed=True, allows_others=True)
 
 @dataclass(eq=False)
 class Intended(Term):
-    """The same values as `term`, with an intent for each type of them."""
+    """This has the same values as `term`, and an intent for each type of them."""
 
     term: Term
     on_object: Intent = NO_INTENT
@@ -91,24 +91,24 @@ class Intended(Term):
 
 
 def typed(term: Term) -> Term:
-    """The term, as if a `type` had named its scalars."""
+    """Return the term, as if a `type` had named its scalars."""
     return Intended(term, on_scalar=_TYPED)
 
 
 def listing(term: Term, names: tuple[str, ...]) -> Term:
-    """The term, with these keys counted as listed."""
+    """Return the term, with these keys counted as listed."""
     return Intended(term, on_object=Intent(names=names))
 
 
 def attach(term: Term, schema: Subschema, style: JsonStyle, *, is_root: bool) -> Term:
-    """The term of one schema object, with its intent."""
-    is_plain = not schema.is_partial and _ON_CONTENTS.isdisjoint(schema.place.schema)
+    """Return the term of one schema object, with its intent."""
+    is_plain = not schema.is_partial and _ON_CONTENTS.isdisjoint(schema.location.schema)
     if is_plain and style.intended and not style.closed_objects:
         if schema.has_any(_CONSTANTS):
             return Intended(term, _CONSTANT, _CONSTANT, _TYPED)
         return Intended(term, _TYPED, _TYPED, _TYPED) if "type" in schema.keywords else term
 
-    written = schema.place.schema.get("properties")
+    written = schema.location.schema.get("properties")
     if "properties" not in schema.keywords and isinstance(written, dict):
         term = listing(term, tuple(written))  # an old draft ignores them beside a `$ref`
 
@@ -142,7 +142,7 @@ def attach(term: Term, schema: Subschema, style: JsonStyle, *, is_root: bool) ->
 
 
 def _on_keys(schema: Subschema, style: JsonStyle, *, is_root: bool) -> Intent:
-    """Which keys the schema lists, and whether those are all."""
+    """Return which keys the schema lists, and whether those are all."""
     lists = schema.has_any(keywords.DESCRIBING_KEYS)
     if style.closed_objects:  # one schema is enough to close it, whatever the others say
         lists = lists and "additionalProperties" not in schema.keywords
@@ -174,7 +174,7 @@ def _dependent_names(schema: Subschema) -> tuple[str, ...]:
 
 def _discriminators(schema: Subschema) -> tuple[str, ...]:
     """OpenAPI 3 names the property in an object, and Swagger 2 names it directly."""
-    discriminator = schema.place.schema.get("discriminator")
+    discriminator = schema.location.schema.get("discriminator")
     if isinstance(discriminator, dict):
         discriminator = discriminator.get("propertyName")
     return (discriminator,) if isinstance(discriminator, str) else ()

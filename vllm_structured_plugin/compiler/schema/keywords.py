@@ -1,4 +1,4 @@
-"""The keywords that constrain an instance, and what the value of each must look like."""
+"""List the keywords that constrain an instance, and what the value of each must look like."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Builds terms with and, or and not, simplifying where that is free.
+"""Build terms with and, or and not, simplifying where that is free.
 
 Combinations are interned: the same parts give the same object. A recursive schema therefore comes
 back to a term that has been expanded before, which is how its expansion ends.
@@ -19,12 +19,12 @@ _interned: WeakValueDictionary[Hashable, Term] = WeakValueDictionary()
 
 
 def one_of_shapes(*shapes: Shape) -> Term:
-    # Not interned: equal shapes may come from different places, which refusals must tell apart.
+    # Not interned: equal shapes may come from different locations, which refusals must tell apart.
     return terms.Shapes(shapes) if shapes else NOTHING
 
 
 def if_same_type(shape: Shape) -> Term:
-    """What most keywords mean: values of other types pass."""
+    """Return a term that also lets all values of other types pass, as most keywords do."""
     return terms.Shapes(
         tuple(shape if type(other) is type(shape) else other for other in terms.EVERY_SHAPE)
     )
@@ -58,7 +58,7 @@ def any_of(operands: Iterable[Term]) -> Term:
 
 
 def both(left: Term, right: Term) -> Term:
-    """`all_of` for two operands, with shortcuts for the commonest cases."""
+    """Return `all_of` two terms, with fast paths for the commonest cases."""
     if left is ANYTHING or left is right:
         return right
     if right is ANYTHING:
@@ -67,7 +67,7 @@ def both(left: Term, right: Term) -> Term:
 
 
 def _flattened(kind: type[terms.AllOf | terms.AnyOf], operands: Iterable[Term]) -> dict[Term, None]:
-    """An ordered set of the terms, in which those of that kind are replaced by their parts."""
+    """Return an ordered set of the terms, with those of that kind replaced by their parts."""
     parts: dict[Term, None] = {}
     for term in operands:
         if isinstance(term, kind):

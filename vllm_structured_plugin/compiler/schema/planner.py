@@ -1,8 +1,8 @@
-"""From a schema to its plan: read, expand, lay out, and prune what can never be written.
+"""Turn a schema into its plan: read, expand, lay out, and prune what can never be written.
 
-One pass through those steps is an *attempt*. A keyword that cannot be enforced spoils the attempt,
-which goes on only to find more such keywords, and the next one goes without them all. That finds
-every problem for a refusal to list, and is also what `relax` asks for.
+One pass through those steps is an *attempt*. A keyword that cannot be enforced fails the attempt,
+which goes on only to find more such keywords, and the next attempt drops them all. That finds every
+problem for a refusal to list, and is also what `relax` asks for.
 """
 
 from __future__ import annotations
@@ -33,9 +33,9 @@ _REDUCED_ATTEMPTS = 8  # each takes as long as the first, and may find only one 
 
 
 def plan(schema: Json, style: JsonStyle, limits: Limits, use: Callable[[Plan], _Result]) -> _Result:
-    """What `use` makes of the plan. It may blame a keyword too, such as a pattern's for its size.
+    """Return what `use` makes of the plan. It may blame a keyword too, such as a large pattern.
 
-    Raises RefusalError, unless the style lets it drop each keyword that has a problem.
+    Raise RefusalError, unless the style lets it drop each keyword that has a problem.
     """
     if not is_schema(schema):
         raise RefusalError(Problem("invalid", "a schema must be an object, true or false.", ""))
@@ -71,7 +71,7 @@ def _plan(document: Document, problems: Problems, style: JsonStyle, limits: Limi
 def _attempt_until_planned(
     document: Document, problems: Problems, style: JsonStyle, limits: Limits
 ) -> Plan | None:
-    """Adds to `problems`. None if it gives up."""
+    """Make attempts and add to `problems`. Return None if there is no use in another."""
     relaxes = style.relax or style.is_best_effort
     attempts = (
         range(_REDUCED_ATTEMPTS) if style.has_reduced_limits and style.is_best_effort else count()
@@ -82,21 +82,21 @@ def _attempt_until_planned(
             with metered(limits.max_expanded_size):
                 found = attempt.plan()
         except KeywordError as error:
-            failed = attempt.passed_over or {error.origin: error.problem}
+            failed = attempt.problems_found or {error.origin: error.problem}
         except RefusalError:
-            if not attempt.passed_over:
+            if not attempt.problems_found:
                 raise
-            failed = attempt.passed_over
+            failed = attempt.problems_found
         else:
             if found is not None:
                 return found
-            failed = attempt.passed_over
+            failed = attempt.problems_found
         were_dropped_already = bool(failed) and failed.keys() <= problems.keys()
         problems.update(failed)
         if were_dropped_already:
             return None
         if not relaxes and any(problem.category == "limit" for problem in failed.values()):
-            return None  # it is refused in any case, and each further attempt may be as dear
+            return None  # it is refused in any case, and each further attempt may be as slow
     return None
 
 
@@ -108,7 +108,7 @@ def _located(document: Document, problems: Problems) -> tuple[Problem, ...]:
 
 
 class _Attempt:
-    """One reading of the schema, without the keywords that have a problem."""
+    """An attempt reads the schema once, without the keywords that have a problem."""
 
     def __init__(
         self, document: Document, problems: Problems, style: JsonStyle, limits: Limits
@@ -119,21 +119,18 @@ class _Attempt:
         self._limits = limits
         self._reader = Reader(document, problems, style, limits.max_choices)
         self._algebra = Algebra(limits.max_reference_depth, must_close=style.closed_objects)
+        self.problems_found = self._algebra.problems_found
         self._forms: dict[Term, list[Form]] = {}
         self._changes: dict[Term, frozenset[Change]] = {}
         self._overlaps: set[Origin] = set()
         self._parents: dict[Term, list[Term]] = {}  # has every term that has been met
 
-    @property
-    def passed_over(self) -> Problems:
-        return self._algebra.passed_over
-
     def plan(self) -> Plan | None:
-        """None if another attempt is due: it has passed over problems, or dropped keywords."""
+        """Return the plan, or None if it found problems or dropped keywords and must be redone."""
         root = self._reader.term(self._document.root)
         self._parents[root] = []
-        self._lay_out_from(root, self._algebra.as_meant(root))
-        if self.passed_over:
+        self._lay_out_from(root, self._algebra.as_intended(root))
+        if self.problems_found:
             return None
         writable = pruning.writable_terms(self._forms, self._parents)
 
@@ -141,8 +138,8 @@ class _Attempt:
         narrowed = [term for term in reversed(self._forms) if self._changes[term]]
         for term in narrowed:
             if term not in writable:
-                self._lay_out_from(term, self._algebra.at_widest(term))
-                if self.passed_over:
+                self._lay_out_from(term, self._algebra.unnarrowed(term))
+                if self.problems_found:
                     return None
                 writable = pruning.writable_terms(self._forms, self._parents)
         if root not in writable:
@@ -152,7 +149,7 @@ class _Attempt:
         forms = {term: pruning.prune(options, writable) for term, options in self._forms.items()}
         for options in forms.values():
             options[:] = [cardinality.with_reserve(form, forms, self._algebra) for form in options]
-        if self.passed_over:
+        if self.problems_found:
             return None
         if self._style.intended:
             forms = repeats.loosened(forms)
@@ -166,12 +163,12 @@ class _Attempt:
         queue = self._lay_out(top, expansion)
         for term in queue:  # breadth first: the queue grows as it is read
             try:
-                queue.extend(self._lay_out(term, self._algebra.as_meant(term)))
+                queue.extend(self._lay_out(term, self._algebra.as_intended(term)))
             except KeywordError as error:
-                self._algebra.pass_over(error)
+                self._algebra.note_problem(error)
 
     def _lay_out(self, term: Term, expansion: Expansion) -> list[Term]:
-        """Returns the children that had not been met before."""
+        """Lay out one term, and return its children that had not been met before."""
         self._changes[term] = expansion.changes
         self._overlaps |= expansion.overlaps
         forms = layout.forms(expansion.shapes, self._algebra)
@@ -185,15 +182,17 @@ class _Attempt:
         return new_children
 
     def _drop_or_refuse_contradiction(self) -> None:
-        place = contradictions.innermost(self._document, self._reader, self._algebra)
-        schema = self._reader.subschema(place)
+        location = contradictions.innermost(self._document, self._reader, self._algebra)
+        schema = self._reader.subschema(location)
 
-        def is_void_without(dropped: Problems) -> bool:
+        def is_unsatisfiable_without(dropped: Problems) -> bool:
             trial = _Attempt(self._document, self._problems | dropped, self._style, self._limits)
-            return trial._algebra.is_void(trial._reader.term(place))
+            return trial._algebra.is_unsatisfiable(trial._reader.term(location))
 
         dropped = (
-            contradictions.to_drop(schema, is_void_without) if self._style.is_best_effort else {}
+            contradictions.to_drop(schema, is_unsatisfiable_without)
+            if self._style.is_best_effort
+            else {}
         )
         if dropped.keys() <= self._problems.keys():  # another attempt would end the same way
             raise RefusalError(contradictions.explain(self._document, schema))

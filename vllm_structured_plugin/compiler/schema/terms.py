@@ -1,4 +1,4 @@
-"""The language of the schema algebra: terms and shapes, each of which stands for a set of values.
+"""The schema algebra works on terms and shapes, each of which stands for a set of values.
 
 A *shape* describes values of one JSON type, such as "strings of at most 5 characters". A *term*
 combines shapes with and, or and not; build one with the functions of `logic`. The children of a
@@ -24,7 +24,7 @@ class Term:
 
 @dataclass(eq=False)
 class Shapes(Term):
-    """The values of any of the shapes."""
+    """This term has the values of any of the shapes."""
 
     shapes: tuple[Shape, ...]
 
@@ -41,17 +41,17 @@ class AnyOf(Term):
 
 @dataclass(eq=False)
 class AnyOther(Term):
-    """The values of any branch of a `oneOf` but one. All its branches share the one list."""
+    """This term has the values of every branch of a `oneOf` but one. All share one `Branches`."""
 
     branches: Branches
     own: int  # the index of the branch that is left out
-    spared: frozenset[int] = frozenset()  # those of any further branches that are
+    ignored: frozenset[int] = frozenset()  # the indices of any further branches to leave out
 
 
 @dataclass(eq=False)
 class Branches:
     terms: tuple[Term, ...]
-    holder: Term | None = None  # the schema that has the `oneOf`, if that is read as it was meant
+    parent: Term | None = None  # the schema that has the `oneOf`, if that is read as it was meant
 
 
 @dataclass(eq=False)
@@ -60,19 +60,20 @@ class Not(Term):
 
 
 @dataclass(eq=False)
-class Leaning(Term):
-    """Values on which validators disagree, or of which we can spell only some.
+class Approximation(Term):
+    """This term has values on which validators disagree, or of which we can spell only some.
 
-    Where an output must be one of them, `narrow` counts. Where it must not be, `wide` does.
+    The under-approximation applies where an output must be one of them, and the over-approximation
+    where it must not be.
     """
 
-    narrow: Term  # what every validator takes
-    wide: Term  # what any validator may take
+    under: Term  # what every validator takes
+    over: Term  # what any validator may take
 
 
 @dataclass(eq=False)
 class Deferred(Term):
-    """A part of the document, read when it is first needed."""
+    """This term is a part of the document, which is read when it is first needed."""
 
     read: Callable[[], Term]
     origin: Origin | None = None
@@ -111,9 +112,9 @@ class Number:
     high: Bound | None = None
     step: Fraction | None = None  # a multiple of this
     avoided_steps: tuple[Fraction, ...] = ()  # and of none of these
-    whole: bool = False  # written without a decimal point
+    is_integer: bool = False  # written without a decimal point
     origin: Origin | None = field(default=None, compare=False)  # of `step`
-    longest: int | None = None  # in characters; set by `digits`, once the algebra is done
+    max_length: int | None = None  # in characters; set by `digits`, once the algebra is done
 
 
 class TextTest(NamedTuple):
@@ -122,7 +123,7 @@ class TextTest(NamedTuple):
     kind: Literal["pattern", "format"]
     argument: str  # the regex, or the format's name
     wanted: bool = True
-    is_wide: bool = False  # as on the wide side of a `Leaning`
+    over_approximates: bool = False  # see `Approximation`
 
 
 class Among(NamedTuple):
@@ -134,19 +135,19 @@ class Among(NamedTuple):
 
 @dataclass(frozen=True)
 class String:
-    shortest: int = 0
-    longest: int | None = None
+    min_length: int = 0
+    max_length: int | None = None
     tests: tuple[TextTest | Among, ...] = ()
     values: tuple[str, ...] | None = None  # if given, the other fields are unused
     origin: Origin | None = field(default=None, compare=False)
 
 
 class Contains(NamedTuple):
-    """From `least` to `most` of an array's items are in `item`."""
+    """From `min_count` to `max_count` of an array's items are in `item`."""
 
     item: Term
-    least: int = 1
-    most: int | None = None
+    min_count: int = 1
+    max_count: int | None = None
     start: int = 0  # items before this index do not count
 
 
@@ -154,8 +155,8 @@ class Contains(NamedTuple):
 class Array:
     prefix: tuple[Term, ...] = ()  # the first items, as far as the array has them
     rest: Term = ANYTHING
-    shortest: int = 0
-    longest: int | None = None
+    min_length: int = 0
+    max_length: int | None = None
     contains: tuple[Contains, ...] = ()
     unique: Origin | None = None  # the `uniqueItems` that forbids equal items, if there is one
 
@@ -164,8 +165,8 @@ class Array:
 
     @property
     def may_have_two_items(self) -> bool:
-        """If not, uniqueness asks nothing."""
-        return self.longest is None or self.longest >= 2
+        """Return whether uniqueness can matter at all."""
+        return self.max_length is None or self.max_length >= 2
 
 
 class Field(NamedTuple):
@@ -200,10 +201,10 @@ class Object:
     rules: tuple[Rule, ...] = ()  # for the keys that are not among the fields
     required: tuple[str, ...] = ()
     order: tuple[str, ...] = ()  # the keys that the user declared, as declared
-    fewest: int = 0  # members
-    most: int | None = None
+    min_properties: int = 0
+    max_properties: int | None = None
     witnesses: tuple[Witness, ...] = ()
-    origin: Origin | None = field(default=None, compare=False)  # of `fewest`
+    origin: Origin | None = field(default=None, compare=False)  # of `min_properties`
 
     @cached_property
     def by_name(self) -> dict[str, Term]:
@@ -211,7 +212,7 @@ class Object:
 
     @property
     def names(self) -> tuple[str, ...]:
-        """Every key that the shape mentions, in the order in which they are written."""
+        """Return every key that the shape mentions, in the order in which they are written."""
         avoided = (name for witness in self.witnesses for name in witness.other_than)
         return tuple(dict.fromkeys((*self.order, *self.required, *self.by_name, *avoided)))
 
@@ -221,7 +222,7 @@ EVERY_SHAPE: tuple[Shape, ...] = (Object(), Array(), String(), Number(), Boolean
 
 
 def tighter(left: int | None, right: int | None) -> int | None:
-    """The lower of two upper bounds."""
+    """Return the lower of two upper bounds."""
     if left is None:
         return right
     if right is None:

@@ -1,4 +1,4 @@
-"""Turns a structural tag's JSON, in either form, into a checked tree of formats.
+"""Turn a structural tag's JSON, in either form, into a checked tree of formats.
 
 A new type of format needs a row in `FIELDS`, and a case in `tags`.
 """
@@ -15,7 +15,7 @@ from vllm_structured_plugin.compiler.schema.keywords import Syntax, Test, list_o
 
 
 def _is(*types: type) -> Test:
-    """By the exact type, so that `true` is no integer."""
+    """Test for the exact type, so that `true` is no integer."""
     return lambda value: type(value) in types
 
 
@@ -105,7 +105,7 @@ _STRUCTURE_FIELDS = {
 
 @dataclass
 class Format:
-    """One part of a tag. A child's `fields` is the very object that stands in its parent's."""
+    """A format is one part of a tag. A child's `fields` is the same object as in its parent's."""
 
     fields: JsonObject  # as the client gave them, less nulls and old names
     pointer: str  # to it, in the client's tag
@@ -126,7 +126,7 @@ class Format:
 
 
 def parse(tag: Json) -> Format:
-    """Raises RefusalError. It changes the JSON in place."""
+    """Return the tag's tree, or raise RefusalError. This changes the JSON in place."""
     if isinstance(tag, dict) and "structures" in tag:
         return _older_form(tag)
     _check(tag, "", {"format": _FORMAT})
@@ -134,7 +134,7 @@ def parse(tag: Json) -> Format:
 
 
 def _older_form(tag: JsonObject) -> Format:
-    """`structures` and `triggers`, which mean the same as `triggered_tags`."""
+    """Read `structures` and `triggers`, which mean the same as `triggered_tags`."""
     _check(tag, "", {"structures": _FORMATS, "triggers": _WORDS})
     tags = [
         _structure(structure, f"/structures/{index}")
@@ -191,7 +191,7 @@ def _format(fields: Json, pointer: str, *, must_be_tag: bool = False) -> Format:
 
 
 def _check(fields: Json, pointer: str, expected: dict[str, Syntax]) -> None:
-    """Also removes the fields that are null, since those count as left out."""
+    """Check the fields, and remove those that are null, since they count as left out."""
     if not isinstance(fields, dict):
         raise RefusalError(Problem("invalid", "must be an object.", pointer))
     for name in [name for name, value in fields.items() if value is None]:

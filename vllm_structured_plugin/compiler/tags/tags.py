@@ -1,4 +1,4 @@
-"""Turns a structural tag's tree of formats into a program.
+"""Turn a structural tag's tree of formats into a program.
 
 A tag describes a whole output: free text, literal markup, and parts that follow a schema, a regex
 or a grammar. One that this file cannot write goes to xgrammar instead.
@@ -35,14 +35,14 @@ _NO_MAXIMUM = -1  # as the "max" of a repeat
 
 
 class _Opening(NamedTuple):
-    """One way into a format: markup that is not yet written, and where to go on after it."""
+    """An opening is a format's first markup, not yet written, and where to go on after it."""
 
     text: bytes
     then: Address
 
 
 def is_supported(root: Format) -> bool:
-    """Whether the tag is about text alone, rather than tokens, and in a style that we write."""
+    """Return whether the tag matches only text, not token ids, and in styles that we write."""
     return all(map(_is_supported_part, root.walk()))
 
 
@@ -63,14 +63,14 @@ def _is_supported_part(part: Format) -> bool:
 
 
 def for_tag(root: Format, style: JsonStyle, limits: Limits) -> schemas.Linked:
-    """The tag must be supported."""
+    """Compile a tag that `is_supported`."""
     linker = schemas.Linker(limits)
     entry = _Writer(linker, style).write(root, ends=None, then=linker.asm.done)
     return linker.finish(entry)
 
 
 def style_of(part: Format, style: JsonStyle) -> JsonStyle:
-    """For a schema in a tag, which is a tool's arguments unless it is marked as the answer."""
+    """Return the style for a schema in a tag: a tool's arguments, unless marked as the answer."""
     own_whitespace = part.fields.get("max_whitespace_cnt", op.UNLIMITED)
     may_reorder = part.fields.get("any_order", False) and style.key_order is not KeyOrder.DECLARED
     return replace(
@@ -83,7 +83,7 @@ def style_of(part: Format, style: JsonStyle) -> JsonStyle:
 
 
 def _as_characters(excludes: Iterable[str]) -> Iterator[str]:
-    """They are given as the output would hold them, which in JSON may be as escapes."""
+    """Yield each excluded text as given, and with its JSON escapes decoded."""
     for text in excludes:
         yield text
         with suppress(ValueError):
@@ -91,7 +91,7 @@ def _as_characters(excludes: Iterable[str]) -> Iterator[str]:
 
 
 def within(part: Format, field: str, problem: Problem) -> Problem:
-    """A problem with a part's field, made to point into the whole tag."""
+    """Make a problem with a part's field point into the whole tag."""
     if problem.tool is not None:  # the client sent a tool, and has never seen this tag
         return problem
     return replace(problem, pointer=f"{part.pointer}/{field}{problem.pointer or ''}")
@@ -99,7 +99,7 @@ def within(part: Format, field: str, problem: Problem) -> Problem:
 
 @contextmanager
 def located(part: Format, field: str) -> Iterator[None]:
-    """A refusal from inside the block is about this field of the part."""
+    """Point any refusal from inside the block to this field of the part."""
     try:
         yield
     except RefusalError as error:
@@ -115,13 +115,13 @@ def _bounds(repeat: Format) -> tuple[int, int | None]:
             return 1, None
         case "star":
             return 0, None
-    least = repeat.fields["min"]
-    most = repeat.fields["max"]
-    if most == _NO_MAXIMUM:
-        return least, None
-    if most < least:
+    min_count = repeat.fields["min"]
+    max_count = repeat.fields["max"]
+    if max_count == _NO_MAXIMUM:
+        return min_count, None
+    if max_count < min_count:
         raise repeat.invalid("max", 'must be -1, or at least "min".')
-    return least, most
+    return min_count, max_count
 
 
 def _excludes(text: Format, ends: _Ends) -> list[str]:
@@ -159,8 +159,10 @@ class _Writer:
             case "any_text":
                 return self._free_text(part, {}, ends, then)
             case "optional" | "plus" | "star" | "repeat":
-                least, most = _bounds(part)
-                return asm.repeat(partial(self.write, part.children[0], ends), least, most, then)
+                min_count, max_count = _bounds(part)
+                return asm.repeat(
+                    partial(self.write, part.children[0], ends), min_count, max_count, then
+                )
             case "triggered_tags":
                 return self._triggered_tags(part, ends, then)
             case "tags_with_separator":
@@ -170,7 +172,7 @@ class _Writer:
         raise AssertionError(f"{part.kind} is supported, and so needs a case above")
 
     def _openings(self, part: Format, ends: _Ends, then: Address) -> list[_Opening]:
-        """Writes all of the part but the markup that it starts with."""
+        """Write all of the part but the markup that it starts with."""
         match part.kind:
             case "const_string":
                 return [_Opening(part.fields["value"].encode(), then)]
@@ -188,7 +190,7 @@ class _Writer:
         return [opening for part in parts for opening in self._openings(part, ends, then)]
 
     def _any_of(self, openings: Iterable[_Opening]) -> Address:
-        """As a trie, so that any number of tools are one thread while a name is read."""
+        """Write the openings as a trie, so that all tools are one thread while a name is read."""
         key = tuple(openings)
         if key not in self._tries:
             self._tries[key] = self._asm.trie(op.MARKUP, self._by_text(key))
@@ -237,12 +239,14 @@ class _Writer:
     def _counted_text(self, part: Format, ends: _Ends, then: Address) -> Address:
         if part.fields["max_chars"] == 0:
             return then
-        texts = Language(free_text.without(_excludes(part, ends)), longest=part.fields["max_chars"])
+        texts = Language(
+            free_text.without(_excludes(part, ends)), max_length=part.fields["max_chars"]
+        )
         rule = self._asm.link(regular.for_language(texts, _role_of_text(ends)))
         return self._asm.call(rule, then)
 
     def _triggered_tags(self, part: Format, ends: _Ends, then: Address) -> Address:
-        """Free text, in which a trigger must go on as one of the tags that begin with it."""
+        """Write free text in which a trigger must go on as one of the tags that begin with it."""
         asm = self._asm
         text = asm.label()
         after_tag = then if part.fields.get("stop_after_first") else text
@@ -278,7 +282,7 @@ class _Writer:
         return asm.fork((any_tag, then))
 
     def _dispatch(self, part: Format, ends: _Ends, then: Address) -> Address:
-        """Free text, in which each trigger is followed by a format of its own."""
+        """Write free text, in which each trigger is followed by a format of its own."""
         text = self._asm.label()
         after_format = text if part.fields.get("loop", True) else then
         inner_ends = ends or ()  # a rule is never outside all tags

@@ -1,4 +1,4 @@
-"""Turns vLLM's schema for a JSON list of tool calls into a program.
+"""Turn vLLM's schema for a JSON list of tool calls into a program.
 
 vLLM asks for `[{"name": "save", "parameters": {...}}, ...]` where a parser has no tag. It nests the
 tools' schemas in one, where their references would break and one faulty tool would be the fault of
@@ -31,7 +31,7 @@ class Calls(NamedTuple):
 
 
 def recognise(schema: Json) -> Calls | None:
-    """Only the very schema that vLLM builds from marked tools: no other keyword may be lost."""
+    """Match only the exact schema that vLLM builds from marked tools, so no keyword is lost."""
     match schema:
         case {"type": "array", "minItems": 1, "items": {"anyOf": [*branches], **item}, **rest}:
             is_single = rest == {"maxItems": 1}
@@ -65,7 +65,7 @@ def for_calls(calls: Calls, style: JsonStyle, limits: Limits) -> schemas.Linked:
         return asm.call(asm.link(gap_rule), then)
 
     def syntax(*texts: str, then: Address) -> Address:
-        """Each of them, with a gap after it."""
+        """Write each of the texts, with optional white space after it."""
         for text in reversed(texts):
             then = asm.literal(op.SYNTAX, text.encode(), gap(then))
         return then

@@ -1,4 +1,4 @@
-"""Turns a string's shape into a rule for its text alone, with no quotes or escapes."""
+"""Emit a string's shape as bare text, with no quotes or escapes."""
 
 from __future__ import annotations
 
@@ -19,25 +19,30 @@ ANY_TEXT = "(?s).*"
 
 @cached(regular.CACHE_BYTES)
 def matching(shape: String, pattern: str) -> Program:
-    """The strings of the shape that match the pattern."""
+    """Return a program for the strings of the shape that match the pattern."""
     texts = strings.language(shape)
-    both = automata.intersect(texts.automaton, regex.automaton(pattern, Dialect.PYTHON, whole=True))
-    if not both.has_path(texts.longest):
+    both = automata.intersect(
+        texts.automaton, regex.automaton(pattern, Dialect.PYTHON, fullmatch=True)
+    )
+    if not both.has_path(texts.max_length):
         reason = "asks for a key or a string that cannot be written in this style of tag."
         raise RefusalError(Problem("unsupported", reason, ""))
-    return regular.for_language(Language(both, longest=texts.longest))
+    return regular.for_language(Language(both, max_length=texts.max_length))
 
 
 @cached(regular.CACHE_BYTES)
 def without(markers: tuple[str, ...]) -> Program:
-    """Any text that holds none of them."""
+    """Return a program for any text that holds none of the markers."""
     asm = Assembler()
     excludes = [marker.encode() for marker in markers]
     return asm.finish(free_text.write(asm, op.PROSE, {}, excludes, asm.done))
 
 
 def of_large_pattern(shape: String, markers: tuple[str, ...]) -> Program | None:
-    """None for any other shape. Loops cannot look for a marker, so they leave out its start."""
+    """Return counted loops if the shape is one large pattern, and otherwise None.
+
+    Loops cannot look for a whole marker, so they leave out each marker's first character.
+    """
     openers = charset.of("".join(marker[0] for marker in markers))
-    texts = strings.expression(shape, but=openers)
+    texts = strings.expression(shape, excluded=openers)
     return None if texts is None else patterns.as_loops(texts)

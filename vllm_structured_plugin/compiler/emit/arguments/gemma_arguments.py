@@ -1,4 +1,4 @@
-"""Turns a schema's plan into the program for a value as Gemma writes it.
+"""Turn a schema's plan into the program for a value as Gemma writes it.
 
 That is JSON with bare keys, and strings that have no escapes: `{city:<|"|>Oslo<|"|>,days:[1]}`.
 """

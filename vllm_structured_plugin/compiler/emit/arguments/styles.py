@@ -1,4 +1,4 @@
-"""The values of a `json_schema` format's "style", and what writes each."""
+"""Choose the emitter for each value of a `json_schema` format's "style"."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Turns a schema's plan into the program for a tool's arguments, with an element for each.
+"""Turn a schema's plan into the program for a tool's arguments, with an element for each.
 
 In the style `qwen_xml`, {"city": "Oslo", "days": [1]} is written as
 `<parameter=city>Oslo</parameter><parameter=days>[1]</parameter>`. Strings are bare, and every other
@@ -46,7 +46,6 @@ def _has_strings(form: Form) -> bool:
 
 
 def _json_type(literal: str) -> str:
-    """Of the JSON text of a scalar."""
     if json_value.is_string(literal):
         return "string"
     if literal in ("true", "false"):
@@ -55,21 +54,21 @@ def _json_type(literal: str) -> str:
 
 
 def _with_few_keys_named(form: forms.ObjectForm) -> forms.ObjectForm:
-    """The markup before a key would be a dead end once all such keys are used up."""
+    """Name the keys of a kind that could run out, or the markup before one would be a dead end."""
     members = list(form.members)
     extras: list[forms.Extra] = []
     for extra in form.extras:
-        names = examples.texts(extra.key, FEW_KEYS + form.fewest)
-        if len(names) < FEW_KEYS + form.fewest:
+        names = examples.texts(extra.key, FEW_KEYS + form.min_properties)
+        if len(names) < FEW_KEYS + form.min_properties:
             members += (forms.Member(name, extra.value, required=False) for name in names)
         else:
             extras.append(extra)
-    once_each = {member.name: member for member in members}
-    return replace(form, members=tuple(once_each.values()), extras=tuple(extras))
+    deduplicated = {member.name: member for member in members}
+    return replace(form, members=tuple(deduplicated.values()), extras=tuple(extras))
 
 
 class Elements:
-    """The `ObjectNotation` of an XML style.
+    """This is the `ObjectNotation` of an XML style.
 
     The methods for values return addresses that stand right after the key, since the markup
     between a key and its value may name the value's type.
@@ -82,8 +81,8 @@ class Elements:
         self._asm = self._writer.asm
         self._plan = plan
         self._style = style
-        longest_gap = max(json_style.max_whitespace, _MIN_GAP)
-        self._gap_rule = self._asm.link(regular.for_gap(None, longest_gap))
+        max_gap = max(json_style.max_whitespace, _MIN_GAP)
+        self._gap_rule = self._asm.link(regular.for_gap(None, max_gap))
 
     def write(self, style_name: str) -> Written:
         objects = json_value.root_objects(self._plan)
@@ -105,7 +104,7 @@ class Elements:
         return then
 
     def marked_separator(self, then: Address) -> Address:
-        """The markup before a key or an item serves as the separator."""
+        """Mark the markup before a key or an item, which serves as the separator."""
         return self._asm.marked_separator(op.MARKUP, self._style.before_key.encode()[0], then)
 
     def member(
@@ -169,7 +168,7 @@ class Elements:
         return None if text is None else self._asm.link(text)
 
     def _padded_string(self, rule: Address, closing: Address) -> Address:
-        """The parser takes one line end off each side, so a string's own need padding."""
+        """Put a line end on each side of the string, since the parser takes one off each."""
         padded = self._markup("\n", self._asm.call(rule, self._markup("\n", closing)))
         return self._after_key("string", padded)
 
@@ -194,7 +193,7 @@ class Elements:
     def _other(
         self, json_type: str, form: Form, closing: Address, *, may_be_string: bool
     ) -> Address:
-        """A value that is no string."""
+        """Write a value that is not a string."""
         blanks = self._padding if may_be_string else self.gap
         value = self._asm.call(self._writer.form(form), blanks(closing))
         return self._after_key(json_type, blanks(value))
@@ -204,7 +203,7 @@ class Elements:
         return self._after_key("string", self._padding(value))
 
     def _padding(self, then: Address) -> Address:
-        """The white space that the parser takes off a string."""
+        """Write the white space that the parser takes off a string."""
         if self._style.strips_text:
             return self.gap(then)
         if self._style.pads_text:

@@ -1,4 +1,4 @@
-"""The styles in which models write a tool's arguments as a flat list of XML-like elements.
+"""List the styles in which models write a tool's arguments as a flat list of XML-like elements.
 
 To add one, add a row to `STYLES`. Its name is then a `style` of a tag's `json_schema` format, and
 `xml_arguments` writes it.
@@ -24,7 +24,7 @@ class XmlStyle(NamedTuple):
 
     @property
     def markers(self) -> tuple[str, ...]:
-        """Parsers look for these anywhere, so no value may hold them."""
+        """Return the markup that parsers look for anywhere, and that no value may hold."""
         return self.before_key, self.closing
 
     @property

@@ -1,4 +1,4 @@
-"""The XML styles in which objects and arrays are elements too, to any depth.
+"""Emit the XML styles in which objects and arrays are elements too, to any depth.
 
 {"days": [1]} is written, without the line ends, as
 
@@ -33,11 +33,11 @@ _COHERE_TYPES = {"string": "raw", "object": "dict", "array": "list"}
 def _has_fractions(form: Form) -> bool:
     if isinstance(form, forms.Literals):
         return any(text[0] != '"' and not text.lstrip("-").isalnum() for text in form.texts)
-    return isinstance(form, Number) and not form.whole
+    return isinstance(form, Number) and not form.is_integer
 
 
 class _Tree(Elements):
-    """It is the `ArrayNotation` too. An element's contents are a rule, since they may recur."""
+    """This is an `ArrayNotation` too. An element's contents are a rule, since they may recur."""
 
     _before_item: str
     _after_item: str
@@ -79,7 +79,7 @@ class _Tree(Elements):
         return self._writer.items(self._bounded(form), self)
 
     def _bounded(self, form: forms.ListForm | forms.SetForm) -> forms.ListForm | forms.SetForm:
-        """The markup before an item would be a dead end once all values are used up."""
+        """Limit a set to its number of values, or the markup before an item is a dead end."""
         if isinstance(form, forms.SetForm) or not form.is_set:
             return form
         examples = Examples(self._plan.forms, _FEW_ITEMS)
@@ -87,8 +87,8 @@ class _Tree(Elements):
         for item in {item: None for edges in form.items.edges[-1:] for item, _ in edges}:
             count = len(examples.of(item))
             if count < _FEW_ITEMS:
-                longest = max(count, len(shape.prefix), form.items.distances[0])
-                shape = replace(shape, longest=tighter(shape.longest, longest))
+                max_length = max(count, len(shape.prefix), form.items.distances[0])
+                shape = replace(shape, max_length=tighter(shape.max_length, max_length))
         return replace(form, shape=shape)
 
 
@@ -130,11 +130,11 @@ class MiniMax(_Tree):
     def _other(
         self, json_type: str, form: Form, closing: Address, *, may_be_string: bool
     ) -> Address:
-        """Its parser keeps white space around a scalar, as if that were a string."""
+        """Write no white space around a scalar: the parser would keep it, as in a string."""
         return super()._other(json_type, form, closing, may_be_string=True)
 
     def _array(self, form: forms.ListForm | forms.SetForm) -> Address:
-        """Only the schema tells a number from a string, and "1.10" is not the string "1.1"."""
+        """Compare items as numbers only if some have fractions: as strings, 1.10 is not 1.1."""
         by_term = self._plan.forms
         sets = [form] if isinstance(form, forms.ListForm) and form.is_set else []
         within = (inner for term in pruning.terms_within(sets, by_term) for inner in by_term[term])
@@ -143,8 +143,8 @@ class MiniMax(_Tree):
         return super()._array(form)
 
     def _object(self, form: forms.ObjectForm) -> Address:
-        """An element's closing tag repeats its key, so only named keys can be written."""
-        if form.last or form.fewest > len(form.members):
+        """Write only the named keys, since an element's closing tag repeats its key."""
+        if form.last or form.min_properties > len(form.members):
             reason = "needs a key that it does not name, which minimax_m3_xml cannot write."
             raise RefusalError(Problem("unsupported", reason, ""))
         return self._writer.members(replace(form, extras=()), self)

@@ -1,4 +1,4 @@
-"""Set operations on array shapes, and the sequences of items that a shape allows."""
+"""Intersect and complement array shapes, and find the sequences of items that a shape allows."""
 
 from __future__ import annotations
 
@@ -14,14 +14,12 @@ from vllm_structured_plugin.compiler.schema.terms import ANYTHING, Array, Contai
 
 
 class _Progress(NamedTuple):
-    """How far an array has got."""
-
     position: int  # the index of the next item, counted no higher than it matters
     matches: tuple[int, ...]  # for each `contains`
 
 
 class _NextItem(NamedTuple):
-    """What one `contains` lets the next item be, and its matches after that item."""
+    """This says what one `contains` lets the next item be, and its matches after that item."""
 
     term: Term
     matches: int
@@ -32,15 +30,15 @@ def intersect(left: Array, right: Array) -> Array:
     return Array(
         prefix=tuple(both(left.item(index), right.item(index)) for index in listed),
         rest=both(left.rest, right.rest),
-        shortest=max(left.shortest, right.shortest),
-        longest=tighter(left.longest, right.longest),
+        min_length=max(left.min_length, right.min_length),
+        max_length=tighter(left.max_length, right.max_length),
         contains=tuple(dict.fromkeys(left.contains + right.contains)),
         unique=left.unique or right.unique,
     )
 
 
 def complement(shape: Array, within: Array, origin: Origin | None) -> Iterator[Array]:
-    """One shape for each way to fail. `origin` is the keyword that negates.
+    """Yield one shape for each way to fail. `origin` is the keyword that negates.
 
     No shape can say "has two equal items". A `oneOf` does without the arrays that only a repeat
     keeps out of a branch. Any other keyword is refused, if an array `within` could have one.
@@ -50,35 +48,35 @@ def complement(shape: Array, within: Array, origin: Origin | None) -> Iterator[A
         with blamed(shape.unique):
             reason = 'cannot be negated by "not" or "if". Move it outside of them.'
             raise refusal("unsupported", reason)
-    if shape.shortest:
-        yield Array(longest=shape.shortest - 1)
-    if shape.longest is not None:
-        yield Array(shortest=shape.longest + 1)
+    if shape.min_length:
+        yield Array(max_length=shape.min_length - 1)
+    if shape.max_length is not None:
+        yield Array(min_length=shape.max_length + 1)
     for index, item in enumerate(shape.prefix):
-        yield Array(prefix=(ANYTHING,) * index + (negate(item),), shortest=index + 1)
+        yield Array(prefix=(ANYTHING,) * index + (negate(item),), min_length=index + 1)
     if shape.rest is not ANYTHING:
         yield Array(contains=(Contains(negate(shape.rest), start=len(shape.prefix)),))
     for wanted in shape.contains:
-        if wanted.least:
-            yield Array(contains=(wanted._replace(least=0, most=wanted.least - 1),))
-        if wanted.most is not None:
-            yield Array(contains=(wanted._replace(least=wanted.most + 1, most=None),))
+        if wanted.min_count:
+            yield Array(contains=(wanted._replace(min_count=0, max_count=wanted.min_count - 1),))
+        if wanted.max_count is not None:
+            yield Array(contains=(wanted._replace(min_count=wanted.max_count + 1, max_count=None),))
 
 
-def is_empty(shape: Array, is_void: Callable[[Term], bool]) -> bool:
-    if shape.longest is not None and shape.shortest > shape.longest:
+def is_empty(shape: Array, is_unsatisfiable: Callable[[Term], bool]) -> bool:
+    if shape.max_length is not None and shape.min_length > shape.max_length:
         return True
     items = (*shape.prefix, shape.rest)
-    if any(map(is_void, items[: shape.shortest])):
+    if any(map(is_unsatisfiable, items[: shape.min_length])):
         return True
     return any(
-        wanted.least > 0 and all(is_void(both(item, wanted.item)) for item in items)
+        wanted.min_count > 0 and all(is_unsatisfiable(both(item, wanted.item)) for item in items)
         for wanted in shape.contains
     )
 
 
 def sequences(shape: Array) -> Graph[Term]:
-    """Every path spells an array, one edge an item. `longest` and `unique` are not built in.
+    """Return a graph with an edge for each item. It ignores `max_length` and `unique`.
 
     No edge leads back to the start, so the item that needs no comma before it is known.
     """
@@ -96,21 +94,21 @@ def sequences(shape: Array) -> Graph[Term]:
 
     def accepts(progress: _Progress) -> bool:
         pairs = zip(shape.contains, progress.matches, strict=True)
-        return all(matches >= wanted.least for wanted, matches in pairs)
+        return all(matches >= wanted.min_count for wanted, matches in pairs)
 
     start = _Progress(position=0, matches=(0,) * len(shape.contains))
-    return explore(start, successors, accepts).at_least(shape.shortest)
+    return explore(start, successors, accepts).with_min_length(shape.min_length)
 
 
 def _next_items(wanted: Contains, position: int, matches: int) -> list[_NextItem]:
     if position < wanted.start:
         return [_NextItem(ANYTHING, matches)]
-    if wanted.most is None:  # a match may go uncounted, which spares a negation
+    if wanted.max_count is None:  # a match may go uncounted, which spares a negation
         options = [_NextItem(ANYTHING, matches)]
-        ceiling = wanted.least
+        ceiling = wanted.min_count
     else:
         options = [_NextItem(negate(wanted.item), matches)]
-        ceiling = wanted.most
+        ceiling = wanted.max_count
     if matches < ceiling:
         options.append(_NextItem(wanted.item, matches + 1))
     return options

@@ -1,18 +1,18 @@
-"""Expands a term into a union of shapes, by intersection, union and complement.
+"""Expand a term into a union of shapes, by intersection, union and complement.
 
 It works one level deep: the children of the shapes stay terms. There are two steps.
 
 1. A term becomes *candidates*: `AnyOf` is a union, and `AllOf` the product of its parts. A `Not` is
    only noted on each candidate, since a complement is many shapes and products multiply them.
 2. The noted terms are subtracted from each candidate. By then most are disjoint from it, as the
-   branches of a `oneOf` with a discriminator are. `overlaps` spares even a look at those.
+   branches of a `oneOf` with a discriminator are. `overlaps` skips those without a test.
 
 The intended reading narrows each candidate between the two steps. It also subtracts less where a
-branch of a `oneOf` could never be chosen: see `_slips`.
+branch of a `oneOf` could never be chosen: see `_shadowed`.
 
-Some terms are known only between two bounds: see `Leaning`. So an algebra leans one way. The one
-that makes a plan finds the values that are *surely* in a term, and whatever it subtracts, it asks
-its opposite for all that is *possibly* in that. Under a second negation they swap back.
+Some terms are known only by an under- and an over-approximation: see `Approximation`. The algebra
+that makes a plan uses the under-approximation, and asks its opposite for the over-approximation of
+whatever it subtracts. Under a second negation they swap back.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ from vllm_structured_plugin.compiler.schema.logic import negate
 from vllm_structured_plugin.compiler.schema.terms import Shape, Term
 
 _Result = TypeVar("_Result")
-_Slips: TypeAlias = dict[
+_Shadowed: TypeAlias = dict[
     terms.Branches, frozenset[int]
 ]  # of each `oneOf`, the indices of some branches
 
@@ -50,14 +50,14 @@ class _Exclusion(NamedTuple):
 
 
 class _Candidate(NamedTuple):
-    """The values of a shape that are in none of the excluded terms."""
+    """A candidate has the values of a shape that are in none of the excluded terms."""
 
     shape: Shape
     exclusions: tuple[_Exclusion, ...] = ()
     intent: Intent = NO_INTENT
 
     def inside(self, origin: Origin) -> _Candidate:
-        """The same, with that keyword to blame for the exclusions that have none yet."""
+        """Blame that keyword for each exclusion that has no origin yet."""
         if not self.exclusions:
             return self
         exclusions = tuple(_Exclusion(term, nearer or origin) for term, nearer in self.exclusions)
@@ -81,7 +81,7 @@ class Expansion(NamedTuple):
 
 
 class Algebra:
-    """Remembers its results, so it lives as long as one reader does."""
+    """An algebra caches its results, so it must live exactly as long as one reader."""
 
     def __init__(
         self, max_reference_depth: int, *, must_close: bool = False, opposite: Algebra | None = None
@@ -91,37 +91,37 @@ class Algebra:
         self._guard = recursion.RecursionGuard(max_reference_depth)
         self._known_candidates: dict[Term, list[_Candidate]] = {}
         self._known_literal: dict[Term, tuple[Shape, ...]] = {}
-        self._known_meant: dict[Term, Expansion] = {}
-        self._known_slips: dict[Term, _Slips] = {}
+        self._known_intended: dict[Term, Expansion] = {}
+        self._known_shadowed: dict[Term, _Shadowed] = {}
         self._known_overlaps: dict[terms.Branches, Overlaps] = {}
         self._failures: dict[recursion.Work, KeywordError] = {}
-        self.passed_over: blame.Problems = {}  # if there are any, no result holds
-        self._is_wide = opposite is not None
+        self.problems_found: blame.Problems = {}  # if there are any, no result holds
+        self._over_approximates = opposite is not None
         self._opposite: Algebra = opposite or Algebra(max_reference_depth, opposite=self)
-        self._opposite.passed_over = self.passed_over
+        self._opposite.problems_found = self.problems_found
 
-    def pass_over(self, error: KeywordError) -> None:
+    def note_problem(self, error: KeywordError) -> None:
         """Note the problem and go on, so that one attempt finds many. A limit stops all work."""
         if error.problem.category == "limit":
             raise error
-        self.passed_over.setdefault(error.origin, error.problem)
+        self.problems_found.setdefault(error.origin, error.problem)
 
     def expand(self, term: Term) -> tuple[Shape, ...]:
-        """The shapes whose union is the term. Those that are plainly empty are left out."""
+        """Return the shapes whose union is the term, without those that are plainly empty."""
         try:
             return self._expand(term)
         except recursion.CycleError:
             self._guard.refuse_cycle()
 
-    def as_meant(self, term: Term) -> Expansion:
-        """The part of the term that its author meant."""
+    def as_intended(self, term: Term) -> Expansion:
+        """Return the part of the term that its author meant."""
         try:
-            return self._as_meant(term)
+            return self._as_intended(term)
         except recursion.CycleError:
             self._guard.refuse_cycle()
 
-    def at_widest(self, term: Term) -> Expansion:
-        """The term with no narrowing that can be left out."""
+    def unnarrowed(self, term: Term) -> Expansion:
+        """Expand the term without any narrowing that is optional."""
         shapes: list[Shape] = []
         try:
             for shape, exclusions, intent in self._candidates(term):
@@ -131,19 +131,19 @@ class Algebra:
             self._guard.refuse_cycle()
         return Expansion(_distinct(shapes))
 
-    # What the operations on shapes ask about their children: see `objects.Judge`.
+    # What the operations on shapes ask about their children: see `objects.Oracle`.
 
-    def is_void(self, term: Term) -> bool:
+    def is_unsatisfiable(self, term: Term) -> bool:
         try:
             # What was meant can be far cheaper to expand, and is empty only if the term is.
-            if self._as_meant(term).shapes:
+            if self._as_intended(term).shapes:
                 return False
             if self._must_close:  # the exception: closing may have taken every instance
                 return not self._expand(term)
         except recursion.CycleError:
             return False
         except KeywordError as error:
-            self.pass_over(error)
+            self.note_problem(error)
             return False
         return True
 
@@ -157,7 +157,7 @@ class Algebra:
     # Step 1: from a term to its candidates.
 
     def _candidates(self, term: Term) -> list[_Candidate]:
-        """The list is shared, and must not be changed."""
+        """Return the term's candidates, in a shared list that must not be changed."""
         return self._once("candidates", term, self._known_candidates, self._find_candidates)
 
     def _once(
@@ -167,7 +167,7 @@ class Algebra:
         known: dict[Term, _Result],
         find: Callable[[Term], _Result],
     ) -> _Result:
-        """Each task is done once for a term, whether it succeeds or fails."""
+        """Do the task once for each term, and cache its result or its failure."""
         result = known.get(term)
         if result is not None:
             return result
@@ -185,14 +185,14 @@ class Algebra:
         return result
 
     def _candidates_of_each(self, parts: Iterable[Term]) -> list[list[_Candidate]]:
-        """If one term has a problem, the others are still searched for theirs."""
+        """Return each term's candidates. After a problem, still search the rest for theirs."""
         found = []
         failure = None
         for term in parts:
             try:
                 found.append(self._candidates(term))
             except KeywordError as error:
-                self.pass_over(error)
+                self.note_problem(error)
                 failure = error
         if failure:
             raise failure
@@ -206,8 +206,8 @@ class Algebra:
                 _Candidate(shape, exclusions, term.on(shape).join(intent))
                 for shape, exclusions, intent in self._candidates(term.term)
             ]
-        if isinstance(term, terms.Leaning):
-            return self._candidates(self._side_of(term))
+        if isinstance(term, terms.Approximation):
+            return self._candidates(self._approximate(term))
         if isinstance(term, terms.Shapes):
             return [
                 _Candidate(shape) for shape in term.shapes if not operations.is_empty(shape, self)
@@ -226,8 +226,8 @@ class Algebra:
         assert term is terms.UNKNOWN
         return _EVERY_CANDIDATE
 
-    def _side_of(self, term: terms.Leaning) -> Term:
-        return term.wide if self._is_wide else term.narrow
+    def _approximate(self, term: terms.Approximation) -> Term:
+        return term.over if self._over_approximates else term.under
 
     def _of_deferred(self, term: terms.Deferred) -> list[_Candidate]:
         if term.origin is None:
@@ -260,7 +260,7 @@ class Algebra:
         product: dict[_Candidate, None] = {}
         for left in lefts:
             for right in rights:
-                if left.exclusions and _are_rivals(left, right):
+                if left.exclusions and _are_sibling_branches(left, right):
                     spend(1)
                     continue
                 shape = operations.intersect(left.shape, right.shape, self)
@@ -273,45 +273,50 @@ class Algebra:
 
     # Between the steps: narrowing.
 
-    def _as_meant(self, term: Term) -> Expansion:
-        return self._once("narrow", term, self._known_meant, self._find_meant)
+    def _as_intended(self, term: Term) -> Expansion:
+        return self._once("narrow", term, self._known_intended, self._find_intended)
 
-    def _find_meant(self, term: Term) -> Expansion:
+    def _find_intended(self, term: Term) -> Expansion:
         candidates = self._candidates(term)
-        if all(found.intent == NO_INTENT and not _rivals(found.exclusions) for found in candidates):
+        if all(
+            found.intent == NO_INTENT and not _one_of_exclusions(found.exclusions)
+            for found in candidates
+        ):
             return Expansion(self._expand(term))
-        unmeant = [found for found in candidates if found.intent.is_unmeant_type]
-        meant = self._narrow([found for found in candidates if not found.intent.is_unmeant_type])
-        if not meant.shapes:
-            return self._narrow(unmeant)
-        if unmeant:
-            return meant._replace(changes=meant.changes | {Change.IMPLIED_TYPE})
-        return meant
+        unintended = [found for found in candidates if found.intent.is_unintended_type]
+        intended = self._narrow(
+            [found for found in candidates if not found.intent.is_unintended_type]
+        )
+        if not intended.shapes:
+            return self._narrow(unintended)
+        if unintended:
+            return intended._replace(changes=intended.changes | {Change.IMPLIED_TYPE})
+        return intended
 
     def _narrow(self, candidates: list[_Candidate]) -> Expansion:
-        """Take of each candidate the narrowest version that has an instance.
+        """Take the narrowest version of each candidate that has an instance.
 
         Only the shape is narrowed. What is subtracted from it stays as the standard reads it.
         """
         shapes: list[Shape] = []
         changes: set[Change] = set()
         overlaps: set[Origin] = set()
-        slips: _Slips | None = None  # found only if a subtraction takes anything
+        shadowed: _Shadowed | None = None  # found only if a subtraction takes anything
         for shape, exclusions, intent in candidates:
             if not exclusions and not isinstance(shape, (terms.Object, terms.Array)):
                 shapes.append(shape)
                 continue
             for narrowed in self._narrowings(shape, intent):
                 pieces = self._resolve([_Candidate(narrowed.shape, exclusions)])
-                meant = exclusions
-                if pieces != (narrowed.shape,) and _rivals(exclusions):
-                    slips = self._slips(candidates) if slips is None else slips
-                    meant = _without_slips(exclusions, slips)
-                if meant != exclusions:
+                intended = exclusions
+                if pieces != (narrowed.shape,) and _one_of_exclusions(exclusions):
+                    shadowed = self._shadowed(candidates) if shadowed is None else shadowed
+                    intended = _without_shadowed(exclusions, shadowed)
+                if intended != exclusions:
                     changes.add(Change.OVERLAP)
-                    pieces = self._resolve([_Candidate(narrowed.shape, meant)])
-                if _calls_for_caution(narrowed.shape, pieces):
-                    overlaps.update(_one_of_origins(meant))
+                    pieces = self._resolve([_Candidate(narrowed.shape, intended)])
+                if _needs_caution(narrowed.shape, pieces):
+                    overlaps.update(_one_of_origins(intended))
                 if pieces:
                     shapes += pieces
                     changes |= narrowed.changes
@@ -323,33 +328,35 @@ class Algebra:
             if not (narrowed.changes and operations.is_empty(narrowed.shape, self)):
                 yield narrowed
 
-    def _slips(self, candidates: list[_Candidate]) -> _Slips:
-        """Nobody writes a branch that can never be chosen, so its author meant `anyOf`.
+    def _shadowed(self, candidates: list[_Candidate]) -> _Shadowed:
+        """Find the `oneOf` branches that can never be chosen, where the author meant `anyOf`.
 
-        It must be so both here and in the schema that has the `oneOf`. What is around that may
-        list keys that give the branch a value, or may only have taken its values away.
+        A branch must be shadowed both here and in the schema that has the `oneOf`. An enclosing
+        schema may list keys that give the branch a value, or may itself have taken its values away.
         """
-        slips = {}
+        shadowed = {}
         for branches, here in self._without_values(candidates).items():
-            assert branches.holder is not None
-            in_holder = self._once("slips", branches.holder, self._known_slips, self._find_slips)
-            slips[branches] = here & in_holder.get(branches, frozenset())
-        return slips
+            assert branches.parent is not None
+            in_parent = self._once(
+                "shadowed", branches.parent, self._known_shadowed, self._find_shadowed
+            )
+            shadowed[branches] = here & in_parent.get(branches, frozenset())
+        return shadowed
 
-    def _find_slips(self, holder: Term) -> _Slips:
-        candidates = self._candidates(holder)
-        meant = [found for found in candidates if not found.intent.is_unmeant_type]
-        return self._without_values(meant or candidates)
+    def _find_shadowed(self, parent: Term) -> _Shadowed:
+        candidates = self._candidates(parent)
+        intended = [found for found in candidates if not found.intent.is_unintended_type]
+        return self._without_values(intended or candidates)
 
-    def _without_values(self, candidates: list[_Candidate]) -> _Slips:
-        """The branches to which the others leave no value that is made of its listed keys."""
+    def _without_values(self, candidates: list[_Candidate]) -> _Shadowed:
+        """Find the branches that the others leave no value made of the branch's listed keys."""
         has_value: defaultdict[terms.Branches, dict[int, bool]] = defaultdict(dict)
         for shape, exclusions, intent in candidates:
             closing = (
                 intent._replace(allows_others=False) if isinstance(shape, terms.Object) else intent
             )
             narrowed = next(self._narrowings(shape, closing), None)
-            for exclusion in _rivals(exclusions) if narrowed else ():
+            for exclusion in _one_of_exclusions(exclusions) if narrowed else ():
                 assert narrowed and isinstance(exclusion.term, terms.AnyOther)
                 branches, own = exclusion.term.branches, exclusion.term.own
                 if not has_value[branches].get(own):
@@ -370,7 +377,7 @@ class Algebra:
         return self._resolve(self._candidates(term))
 
     def _resolve(self, candidates: Iterable[_Candidate]) -> tuple[Shape, ...]:
-        """What is left of the candidates when their exclusions are subtracted."""
+        """Subtract each candidate's exclusions from its shape."""
         found: list[Shape] = []
         for candidate in candidates:
             shapes = [candidate.shape]
@@ -390,14 +397,14 @@ class Algebra:
         return list(pieces)
 
     def _subtract(self, shape: Shape, term: Term, origin: Origin | None) -> list[Shape]:
-        """The values of the shape that are not in the term, as shapes that may overlap."""
+        """Return the values of the shape that are not in the term, as shapes that may overlap."""
         if isinstance(term, terms.Not):
             product = self._product([_Candidate(shape)], self._candidates(term.term))
             return list(self._resolve(product))
         if isinstance(term, Intended):
             return self._subtract(shape, term.term, origin)
-        if isinstance(term, terms.Leaning):
-            return self._subtract(shape, self._opposite._side_of(term), origin)
+        if isinstance(term, terms.Approximation):
+            return self._subtract(shape, self._opposite._approximate(term), origin)
         if term is terms.UNKNOWN:
             return [shape]
         if isinstance(term, terms.AnyOther):
@@ -421,10 +428,12 @@ class Algebra:
             return pieces
         assert isinstance(term, terms.Shapes)
         for other in term.shapes:
-            pieces = [piece for kept in pieces for piece in self._less(kept, other, origin)]
+            pieces = [
+                piece for kept in pieces for piece in self._subtract_shape(kept, other, origin)
+            ]
         return pieces
 
-    def _less(self, shape: Shape, other: Shape, origin: Origin | None) -> list[Shape]:
+    def _subtract_shape(self, shape: Shape, other: Shape, origin: Origin | None) -> list[Shape]:
         if not self._may_overlap(shape, other):
             return [shape]
         return operations.subtract(shape, other, origin, self)
@@ -442,7 +451,7 @@ class Algebra:
             self._known_overlaps[branches] = Overlaps(shapes)
         pieces = [shape]
         for index in self._known_overlaps[branches].of(shape):
-            if index != term.own and index not in term.spared:
+            if index != term.own and index not in term.ignored:
                 spend(1)
                 pieces = self._subtract_from_each(pieces, branches.terms[index], origin)
             if not pieces:
@@ -450,29 +459,33 @@ class Algebra:
         return pieces
 
 
-def _without_slips(exclusions: tuple[_Exclusion, ...], slips: _Slips) -> tuple[_Exclusion, ...]:
-    """Less the overlaps in which either branch is a slip."""
-    meant = []
+def _without_shadowed(
+    exclusions: tuple[_Exclusion, ...], shadowed: _Shadowed
+) -> tuple[_Exclusion, ...]:
+    """Remove the exclusions between two branches of which either is shadowed."""
+    intended = []
     for exclusion in exclusions:
         term = exclusion.term
-        if not isinstance(term, terms.AnyOther) or not (spared := slips.get(term.branches)):
-            meant.append(exclusion)
-        elif term.own not in spared:
-            meant.append(exclusion._replace(term=terms.AnyOther(term.branches, term.own, spared)))
-    return tuple(meant)
+        if not isinstance(term, terms.AnyOther) or not (ignored := shadowed.get(term.branches)):
+            intended.append(exclusion)
+        elif term.own not in ignored:
+            intended.append(
+                exclusion._replace(term=terms.AnyOther(term.branches, term.own, ignored))
+            )
+    return tuple(intended)
 
 
-def _rivals(exclusions: tuple[_Exclusion, ...]) -> list[_Exclusion]:
-    """Those that come from a `oneOf` that is read as it was meant."""
+def _one_of_exclusions(exclusions: tuple[_Exclusion, ...]) -> list[_Exclusion]:
+    """Return the exclusions that come from a `oneOf` in the intended reading."""
     return [
         exclusion
         for exclusion in exclusions
-        if isinstance(exclusion.term, terms.AnyOther) and exclusion.term.branches.holder
+        if isinstance(exclusion.term, terms.AnyOther) and exclusion.term.branches.parent
     ]
 
 
-def _are_rivals(left: _Candidate, right: _Candidate) -> bool:
-    """Whether they come from different branches of one `oneOf`, and so share no value."""
+def _are_sibling_branches(left: _Candidate, right: _Candidate) -> bool:
+    """Return whether they come from different branches of one `oneOf`, and so are disjoint."""
     return any(
         one.branches is other.branches and one.own != other.own
         for other, _ in right.exclusions
@@ -483,12 +496,12 @@ def _are_rivals(left: _Candidate, right: _Candidate) -> bool:
 
 
 def _distinct(shapes: list[Shape]) -> tuple[Shape, ...]:
-    """Most terms have one shape, which is then spared its hash."""
+    """Remove duplicates. Most terms have one shape, which then need not be hashed."""
     return tuple(dict.fromkeys(shapes) if len(shapes) > 1 else shapes)
 
 
-def _calls_for_caution(shape: Shape, pieces: tuple[Shape, ...]) -> bool:
-    """Whether subtracting took all of an object, or any part of a shape of another type."""
+def _needs_caution(shape: Shape, pieces: tuple[Shape, ...]) -> bool:
+    """Return whether subtracting took all of an object, or any part of another type's shape."""
     if isinstance(shape, terms.Object):
         return not pieces
     return pieces != (shape,)

@@ -1,4 +1,4 @@
-"""Applies an intent to a shape: closes it, orders its keys and requires its discriminator.
+"""Apply an intent to a shape: close it, order its keys and require its discriminator.
 
 What is negated is never narrowed. So a schema only ever loses instances, and nothing invalid gets
 in.
@@ -13,7 +13,7 @@ from typing import NamedTuple
 from vllm_structured_plugin.common.constraint import Change
 from vllm_structured_plugin.compiler.schema import terms
 from vllm_structured_plugin.compiler.schema.algebra import objects
-from vllm_structured_plugin.compiler.schema.algebra.objects import Judge
+from vllm_structured_plugin.compiler.schema.algebra.objects import Oracle
 from vllm_structured_plugin.compiler.schema.intent import Intent
 from vllm_structured_plugin.compiler.schema.logic import any_of, negate
 from vllm_structured_plugin.compiler.schema.terms import NOTHING, Shape
@@ -28,27 +28,27 @@ class Narrowing(NamedTuple):
 
 
 def narrowings(
-    shape: Shape, intent: Intent, judge: Judge, *, must_close: bool
+    shape: Shape, intent: Intent, oracle: Oracle, *, must_close: bool
 ) -> Iterator[Narrowing]:
-    """The shape as it was meant, and then wider ones, in case that leaves no instance."""
+    """Yield the shape as it was intended, and then wider ones in case that has no instance."""
     if isinstance(shape, terms.Object):
-        yield from _of_object(shape, intent, judge, must_close=must_close)
+        yield from _of_object(shape, intent, oracle, must_close=must_close)
         return
     if isinstance(shape, terms.Array) and intent.closes:
-        longest = terms.tighter(shape.longest, len(shape.prefix))
-        if longest != shape.longest:
-            yield Narrowing(replace(shape, longest=longest), _CLOSED)
+        max_length = terms.tighter(shape.max_length, len(shape.prefix))
+        if max_length != shape.max_length:
+            yield Narrowing(replace(shape, max_length=max_length), _CLOSED)
     yield Narrowing(shape, _UNCHANGED)
 
 
 def _of_object(
-    shape: terms.Object, intent: Intent, judge: Judge, *, must_close: bool
+    shape: terms.Object, intent: Intent, oracle: Oracle, *, must_close: bool
 ) -> Iterator[Narrowing]:
     if any(order != shape.order for order in intent.orders):
         shape = replace(shape, order=_ordered(shape.order, intent.orders))
     if intent.closes:
-        closed = _closed(shape, intent, judge)
-        if must_close or _has_enough_keys(closed, intent, judge):
+        closed = _closed(shape, intent, oracle)
+        if must_close or _has_enough_keys(closed, intent, oracle):
             yield from _with_and_without_discriminator(closed, intent, _CLOSED)
         if must_close:
             return
@@ -56,7 +56,7 @@ def _of_object(
 
 
 def _ordered(names: tuple[str, ...], orders: tuple[tuple[str, ...], ...]) -> tuple[str, ...]:
-    """Each `properties` orders its own keys, and the outermost has the last word."""
+    """Let each `properties` order its own keys. The outermost one takes precedence."""
     for order in reversed(orders):
         own_keys = frozenset(order)
         in_order = iter(order)
@@ -64,19 +64,19 @@ def _ordered(names: tuple[str, ...], orders: tuple[tuple[str, ...], ...]) -> tup
     return names
 
 
-def _closed(shape: terms.Object, intent: Intent, judge: Judge) -> terms.Object:
+def _closed(shape: terms.Object, intent: Intent, oracle: Oracle) -> terms.Object:
     names = dict.fromkeys((*shape.names, *intent.names, *intent.discriminators))
-    fields = objects.fields_for(shape, names, judge)
+    fields = objects.fields_for(shape, names, oracle)
     no_other_keys = terms.Rule(keys=negate(any_of(intent.patterns)), value=NOTHING)
     return replace(shape, fields=fields, rules=(*shape.rules, no_other_keys))
 
 
-def _has_enough_keys(closed: terms.Object, intent: Intent, judge: Judge) -> bool:
-    """Whether the closed object can still reach its `minProperties`."""
-    if intent.patterns or closed.fewest <= len(closed.required):
+def _has_enough_keys(closed: terms.Object, intent: Intent, oracle: Oracle) -> bool:
+    """Return whether the closed object can still reach its `minProperties`."""
+    if intent.patterns or closed.min_properties <= len(closed.required):
         return True
-    possible = [field for field in closed.fields if not judge.is_void(field.value)]
-    return len(possible) >= closed.fewest
+    possible = [field for field in closed.fields if not oracle.is_unsatisfiable(field.value)]
+    return len(possible) >= closed.min_properties
 
 
 def _with_and_without_discriminator(

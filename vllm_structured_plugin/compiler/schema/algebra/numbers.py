@@ -1,4 +1,4 @@
-"""Set operations on number shapes, in exact arithmetic. `numerals` has their spellings."""
+"""Intersect and complement number shapes, in exact arithmetic. `numerals` spells their values."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from vllm_structured_plugin.compiler.schema.terms import Bound, Number
 
 
 def exact(value: float) -> Fraction:
-    """The number as it was written: 0.1 is a tenth, not the nearest binary fraction."""
+    """Return the number as it was written: 0.1 is a tenth, not the nearest binary fraction."""
     return Fraction(value if isinstance(value, int) else repr(value))
 
 
@@ -30,13 +30,13 @@ def intersect(left: Number, right: Number) -> Number:
         high=min(highs, key=lambda bound: (bound.value, not bound.exclusive), default=None),
         step=step,
         avoided_steps=tuple(dict.fromkeys(left.avoided_steps + right.avoided_steps)),
-        whole=left.whole or right.whole,
+        is_integer=left.is_integer or right.is_integer,
         origin=left.origin or right.origin,
     )
 
 
 def complement(shape: Number) -> Iterator[Number]:
-    """One shape for each way to fail."""
+    """Yield one shape for each way to fail."""
     if shape.low:
         yield Number(high=Bound(shape.low.value, not shape.low.exclusive))
     if shape.high:
@@ -50,11 +50,11 @@ def complement(shape: Number) -> Iterator[Number]:
 def is_empty(shape: Number) -> bool:
     if shape.step and _is_avoided(shape, shape.step):  # then so is each multiple of it
         return True
-    return members(shape, at_most=1) == []
+    return members(shape, max_count=1) == []
 
 
-def members(shape: Number, at_most: int) -> list[Fraction] | None:
-    """Every number in the shape, or None if there are more than that."""
+def members(shape: Number, max_count: int) -> list[Fraction] | None:
+    """Return every number in the shape, or None if there are more than `max_count`."""
     low = shape.low
     high = shape.high
     if not low or not high:
@@ -74,7 +74,7 @@ def members(shape: Number, at_most: int) -> list[Fraction] | None:
         spend(1)
         if value not in excluded and not _is_avoided(shape, value):
             found.append(value)
-            if len(found) > at_most:
+            if len(found) > max_count:
                 return None
     return found
 

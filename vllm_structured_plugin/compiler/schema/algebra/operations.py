@@ -1,4 +1,4 @@
-"""Set operations on shapes of any type. Each is handed on to the file for that type."""
+"""Dispatch each set operation on shapes to the module for their type."""
 
 from __future__ import annotations
 
@@ -7,15 +7,15 @@ from collections.abc import Iterable
 from vllm_structured_plugin.common.meter import spend
 from vllm_structured_plugin.compiler.schema import terms
 from vllm_structured_plugin.compiler.schema.algebra import arrays, numbers, objects, strings
-from vllm_structured_plugin.compiler.schema.algebra.objects import Judge
+from vllm_structured_plugin.compiler.schema.algebra.objects import Oracle
 from vllm_structured_plugin.compiler.schema.diagnostics.blame import Origin, blamed
 from vllm_structured_plugin.compiler.schema.terms import Shape
 
 _WHOLE_TYPE = {type(shape): shape for shape in terms.EVERY_SHAPE}
 
 
-def intersect(left: Shape, right: Shape, judge: Judge) -> Shape | None:
-    """None if the two plainly share no value."""
+def intersect(left: Shape, right: Shape, oracle: Oracle) -> Shape | None:
+    """Return the intersection, or None if it is plainly empty."""
     if type(left) is not type(right):
         return None
     spend(2)
@@ -36,18 +36,18 @@ def intersect(left: Shape, right: Shape, judge: Judge) -> Shape | None:
         shape = arrays.intersect(left, right)
     else:
         assert isinstance(left, terms.Object) and isinstance(right, terms.Object)
-        shape = objects.intersect(left, right, judge)
-    return None if is_empty(shape, judge) else shape
+        shape = objects.intersect(left, right, oracle)
+    return None if is_empty(shape, oracle) else shape
 
 
-def subtract(shape: Shape, other: Shape, origin: Origin | None, judge: Judge) -> list[Shape]:
-    """The values of `shape` that are not in `other`. `origin` is the keyword that negates."""
-    pieces = (intersect(shape, piece, judge) for piece in _complement(other, shape, origin))
+def subtract(shape: Shape, other: Shape, origin: Origin | None, oracle: Oracle) -> list[Shape]:
+    """Return the values of `shape` that are not in `other`. `origin` is the negating keyword."""
+    pieces = (intersect(shape, piece, oracle) for piece in _complement(other, shape, origin))
     return [piece for piece in pieces if piece is not None]
 
 
-def is_empty(shape: Shape, judge: Judge) -> bool:
-    """True is certain. After False, `pruning` may still find that an array or object is empty."""
+def is_empty(shape: Shape, oracle: Oracle) -> bool:
+    """Return True if the shape is plainly empty. `pruning` finds more empty arrays and objects."""
     if isinstance(shape, terms.Boolean):
         return not shape.values
     if isinstance(shape, terms.Number):
@@ -58,14 +58,14 @@ def is_empty(shape: Shape, judge: Judge) -> bool:
         with blamed(shape.origin):
             return strings.is_empty(shape)
     if isinstance(shape, terms.Array):
-        return arrays.is_empty(shape, judge.is_void)
+        return arrays.is_empty(shape, oracle.is_unsatisfiable)
     if isinstance(shape, terms.Object):
-        return objects.is_empty(shape, judge)
+        return objects.is_empty(shape, oracle)
     return False
 
 
 def _complement(shape: Shape, within: Shape, origin: Origin | None) -> Iterable[Shape]:
-    """Shapes that together hold every other value of the same type, at least those `within`."""
+    """Return shapes that hold every other value of the same type, at least those `within`."""
     if isinstance(shape, terms.Boolean):
         return [terms.Boolean(tuple(value for value in (True, False) if value not in shape.values))]
     if isinstance(shape, terms.Number):

@@ -1,4 +1,4 @@
-"""Finds the branches of a `oneOf` that may share a value with a shape, without trying each.
+"""Find the branches of a `oneOf` that may share a value with a shape, without trying each.
 
 Branches are indexed by their constants: their own, or those of the property that tells them apart.
 So thousands of such branches take linear time.
@@ -40,9 +40,9 @@ class Overlaps:
                 self._add(branch, shape)
 
     def of(self, shape: Shape) -> Iterator[int]:
-        """In their order, and lazily: the first few often leave nothing of the shape."""
+        """Yield the branches that may overlap the shape, in order. Often the first few suffice."""
         kind = type(shape)
-        constants = self._telling(shape)
+        constants = self._discriminating_constants(shape)
         if constants is None:
             lists = [self._of_type[kind]]
         else:
@@ -58,7 +58,7 @@ class Overlaps:
     def _add(self, branch: int, shape: Shape) -> None:
         kind = type(shape)
         self._of_type[kind].append(branch)
-        constants = self._telling(shape)
+        constants = self._discriminating_constants(shape)
         if constants is None:
             self._without_constants[kind].append(branch)
             return
@@ -71,7 +71,7 @@ class Overlaps:
     def _may_omit(self, shape: Shape) -> bool:
         return isinstance(shape, terms.Object) and self._discriminator not in shape.required
 
-    def _telling(self, shape: Shape) -> _Constants | None:
+    def _discriminating_constants(self, shape: Shape) -> _Constants | None:
         if not isinstance(shape, terms.Object):
             return _of_scalar(shape)
         if self._discriminator is None or self._discriminator not in shape.by_name:
@@ -79,7 +79,7 @@ class Overlaps:
         return self._constants(shape.by_name[self._discriminator])
 
     def _best_discriminator(self, objects: list[terms.Object]) -> str | None:
-        """The property whose constants differ among the most objects."""
+        """Return the property whose constants differ among the most objects."""
         if len(objects) < 2:
             return None
         seen: defaultdict[str, set[_Constants]] = defaultdict(set)
@@ -93,7 +93,7 @@ class Overlaps:
         return max(seen, key=lambda name: (len(seen[name]), name in is_required), default=None)
 
     def _constants(self, term: Term, depth: int = 0) -> _Constants | None:
-        """None unless the term plainly lists its values."""
+        """Return the term's values if it plainly lists them, and otherwise None."""
         if term not in self._known_constants:
             self._known_constants[term] = None
             if depth < _MAX_DEPTH:
@@ -105,8 +105,8 @@ class Overlaps:
             return _joined(map(_of_scalar, term.shapes))
         if isinstance(term, Intended):
             return self._constants(term.term, depth)
-        if isinstance(term, terms.Leaning):
-            return self._constants(term.wide, depth)
+        if isinstance(term, terms.Approximation):
+            return self._constants(term.over, depth)
         if isinstance(term, terms.Deferred):
             with blamed(term.origin):
                 return self._constants(term.term, depth)
@@ -119,7 +119,7 @@ class Overlaps:
 
 
 def _of_scalar(shape: Shape) -> _Constants | None:
-    """To Python, true is 1. That only makes two branches seem to overlap."""
+    """Return a scalar's constants. To Python true is 1, which at worst adds a false overlap."""
     if isinstance(shape, terms.String | terms.Boolean):
         return shape.values
     if isinstance(shape, terms.Number) and shape.low and shape.low == shape.high:

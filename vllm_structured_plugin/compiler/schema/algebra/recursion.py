@@ -1,4 +1,4 @@
-"""Stops the algebra's recursion at a cycle of references, or at too long a chain of them."""
+"""Stop the algebra's recursion at a cycle of references, or at too long a chain of them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from vllm_structured_plugin.compiler.schema.diagnostics.blame import Origin, bla
 from vllm_structured_plugin.compiler.schema.keywords import REFERENCES
 from vllm_structured_plugin.compiler.schema.terms import Term
 
-Task: TypeAlias = Literal["candidates", "expand", "narrow", "subtract", "slips"]
+Task: TypeAlias = Literal["candidates", "expand", "narrow", "subtract", "shadowed"]
 Work: TypeAlias = tuple[Task, Term]
 
 
@@ -25,7 +25,7 @@ class RecursionGuard:
         self._last_reference: Origin | None = None
 
     def begin(self, work: Work) -> None:
-        """Raises CycleError if it is already in progress. Otherwise `end` must follow."""
+        """Raise CycleError if the work is already in progress. Otherwise `end` must follow."""
         if work in self._in_progress:
             raise CycleError
         self._in_progress.add(work)
@@ -34,7 +34,7 @@ class RecursionGuard:
         self._in_progress.remove(work)
 
     def enter(self, origin: Origin) -> None:
-        """Counts the keyword if it is a reference. Unless this raises, `leave` must follow."""
+        """Count the keyword if it is a reference. Unless this raises, `leave` must follow."""
         if origin.keyword in REFERENCES:
             self._last_reference = origin
             if self._depth == self._max_depth:
@@ -47,7 +47,7 @@ class RecursionGuard:
             self._depth -= 1
 
     def refuse_cycle(self) -> NoReturn:
-        """Blames the reference that was followed last."""
+        """Blame the reference that was followed last."""
         reason = "leads back to itself before any value is read. Break the cycle."
         with blamed(self._last_reference):
             raise refusal("unsatisfiable", reason) from None

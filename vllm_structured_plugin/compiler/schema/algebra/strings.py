@@ -1,4 +1,4 @@
-"""Set operations on string shapes, and the texts that a shape allows."""
+"""Intersect and complement string shapes, and find the texts that a shape allows."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _MAX_NODES_FOR_MARKERS = 300  # that can start one; so many take about half a se
 
 
 def other_than(texts: tuple[str, ...]) -> String:
-    """Every string but these."""
+    """Return the shape of every string but these."""
     return String(tests=(Among(texts, wanted=False),)) if texts else String()
 
 
@@ -29,21 +29,21 @@ def intersect(left: String, right: String) -> String:
     if right.values is not None:
         return String(values=filter_allowed(left, right.values))
     return String(
-        shortest=max(left.shortest, right.shortest),
-        longest=tighter(left.longest, right.longest),
+        min_length=max(left.min_length, right.min_length),
+        max_length=tighter(left.max_length, right.max_length),
         tests=tuple(dict.fromkeys(left.tests + right.tests)),
         origin=left.origin or right.origin,
     )
 
 
 def without(shape: String, markers: tuple[str, ...]) -> String:
-    """The shape's strings that hold no marker. A large shape loses some others too."""
+    """Remove the strings that hold a marker. A large shape loses some others too."""
     return intersect(shape, _markers_to_avoid(shape, markers))
 
 
 @cached(automata.CACHE_BYTES)
 def _markers_to_avoid(shape: String, markers: tuple[str, ...]) -> String:
-    """A marker multiplies each node by its length, so a large shape avoids only its start."""
+    """Forbid the markers, or in a large shape their prefixes, which cost fewer states."""
     if any(isinstance(test, TextTest) and test.kind == "pattern" for test in shape.tests):
         openers = charset.of("".join(marker[0] for marker in markers))
         if _nodes_reading(language(shape).automaton, openers) > _MAX_NODES_FOR_MARKERS:
@@ -64,14 +64,14 @@ def _without_any(texts: Iterable[str]) -> String:
 
 
 def complement(shape: String) -> Iterator[String]:
-    """One shape for each way to fail."""
+    """Yield one shape for each way to fail."""
     if shape.values is not None:
         yield other_than(shape.values)
         return
-    if shape.shortest:
-        yield String(longest=shape.shortest - 1)
-    if shape.longest is not None:
-        yield String(shortest=shape.longest + 1)
+    if shape.min_length:
+        yield String(max_length=shape.min_length - 1)
+    if shape.max_length is not None:
+        yield String(min_length=shape.max_length + 1)
     for test in shape.tests:
         yield String(tests=(test._replace(wanted=not test.wanted),), origin=shape.origin)
 
@@ -80,7 +80,7 @@ def is_empty(shape: String) -> bool:
     if shape.values is not None:
         return not shape.values
     if not shape.tests:
-        return shape.longest is not None and shape.shortest > shape.longest
+        return shape.max_length is not None and shape.min_length > shape.max_length
     return expression(shape) is None and language(shape).is_empty()
 
 
@@ -88,44 +88,44 @@ def filter_allowed(shape: String, texts: tuple[str, ...]) -> tuple[str, ...]:
     if shape.values is not None:
         values = frozenset(shape.values)
         return tuple(text for text in texts if text in values)
-    lengths = Language(automata.EVERYTHING, shape.shortest, shape.longest)
-    languages = [lengths, *(_passing(test, shape.longest) for test in shape.tests)]
+    lengths = Language(automata.EVERYTHING, shape.min_length, shape.max_length)
+    languages = [lengths, *(_passing(test, shape.max_length) for test in shape.tests)]
     return tuple(text for text in texts if all(allowed.holds(text) for allowed in languages))
 
 
-def expression(shape: String, but: CharSet = ()) -> Expression | None:
-    """The texts with no character of `but`, if the shape is one pattern too large to write out."""
+def expression(shape: String, excluded: CharSet = ()) -> Expression | None:
+    """Return an expression if the shape is one pattern that is too large for an automaton."""
     match shape.tests:
         case (TextTest("pattern", pattern, wanted=True) as test,):
-            found = regex.expression(pattern, _dialect(test), whole=False, but=but)
+            found = regex.expression(pattern, _dialect(test), fullmatch=False, excluded=excluded)
         case _:
             return None
-    if found is None or expressions.shortest(found) < shape.shortest:
+    if found is None or expressions.min_length(found) < shape.min_length:
         return None
-    if shape.longest is not None and expressions.longest(found) > shape.longest:
+    if shape.max_length is not None and expressions.max_length(found) > shape.max_length:
         return None
     return found
 
 
 @cached(automata.CACHE_BYTES)
 def language(shape: String) -> Language:
-    """The texts of a shape without `values`. The lower bound on length is in the automaton."""
+    """Return the texts of a shape without `values`, with `min_length` built into the automaton."""
     automaton: Automaton = automata.EVERYTHING
-    shortest = shape.shortest
-    longest = shape.longest
+    min_length = shape.min_length
+    max_length = shape.max_length
     for test in shape.tests:
-        passing = _passing(test, shape.longest)
+        passing = _passing(test, shape.max_length)
         automaton = automata.intersect(automaton, passing.automaton)
-        shortest = max(shortest, passing.shortest)
-        longest = tighter(longest, passing.longest)
-    return Language(automaton.at_least(shortest), longest=longest)
+        min_length = max(min_length, passing.min_length)
+        max_length = tighter(max_length, passing.max_length)
+    return Language(automaton.with_min_length(min_length), max_length=max_length)
 
 
-def _passing(test: TextTest | Among, longest: int | None) -> Language:
-    """The texts that pass the test, at least those up to that length."""
+def _passing(test: TextTest | Among, max_length: int | None) -> Language:
+    """Return the texts that pass the test, at least those up to that length."""
     match test:
         case TextTest("pattern", pattern, wanted=True):
-            return regex.language(pattern, _dialect(test), whole=False, within=longest)
+            return regex.language(pattern, _dialect(test), fullmatch=False, within=max_length)
     return _passing_at_any_length(test)
 
 
@@ -135,18 +135,18 @@ def _passing_at_any_length(test: TextTest | Among) -> Language:
         listed = automata.of_texts(test.texts)
         return Language(listed if test.wanted else automata.complement(listed))
     if test.kind == "pattern":
-        matching = regex.automaton(test.argument, _dialect(test), whole=False)
+        matching = regex.automaton(test.argument, _dialect(test), fullmatch=False)
         return Language(automata.complement(matching))
     known = FORMATS[test.argument]
-    if test.is_wide:
-        matching = regex.automaton(known.widest or known.pattern, Dialect.PYTHON, whole=True)
+    if test.over_approximates:
+        matching = regex.automaton(known.superset or known.pattern, Dialect.PYTHON, fullmatch=True)
         return Language(matching if test.wanted else automata.complement(matching))
-    matching = regex.automaton(known.pattern, Dialect.PYTHON, whole=True)
+    matching = regex.automaton(known.pattern, Dialect.PYTHON, fullmatch=True)
     if test.wanted:
-        return Language(matching, longest=known.longest)
-    # Only a wide algebra comes here, so it may well count all the texts that are too long.
-    return Language(automata.EVERYTHING if known.longest else automata.complement(matching))
+        return Language(matching, max_length=known.max_length)
+    # Only an over-approximation comes here, so it may include every text of a bounded format.
+    return Language(automata.EVERYTHING if known.max_length else automata.complement(matching))
 
 
 def _dialect(test: TextTest) -> Dialect:
-    return Dialect.EITHER if test.is_wide else Dialect.BOTH
+    return Dialect.EITHER if test.over_approximates else Dialect.BOTH

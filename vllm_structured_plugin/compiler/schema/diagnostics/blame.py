@@ -1,4 +1,4 @@
-"""Ties a refusal to the keyword that caused it.
+"""Tie a refusal to the keyword that caused it.
 
 A problem often shows far from where the schema was read: in a regex, or in the product of two
 branches. So terms and shapes carry an *origin*, and work on them runs inside `blamed(origin)`.
@@ -13,7 +13,7 @@ from vllm_structured_plugin.common.errors import Problem, RefusalError
 
 
 class Origin(NamedTuple):
-    """A keyword in the user's document, to name in a refusal."""
+    """An origin is a keyword in the user's document, for a refusal to name."""
 
     node: int  # the id() of the schema object that holds it
     keyword: str
@@ -24,7 +24,7 @@ Problems: TypeAlias = dict[Origin, Problem]
 
 
 class KeywordError(Exception):
-    """A problem whose cause is known, so that the schema can be read again without it."""
+    """A known keyword has caused a problem, so the schema can be read again without it."""
 
     def __init__(self, origin: Origin, problem: Problem) -> None:
         super().__init__(origin, problem)
@@ -35,7 +35,7 @@ class KeywordError(Exception):
 class blamed:
     """Refusals raised inside are the fault of this keyword, unless a nearer one took them.
 
-    A class, since the algebra's inner loops enter it and `contextmanager` is slower.
+    This is a class, since the algebra's inner loops enter it and `contextmanager` is slower.
     """
 
     def __init__(self, origin: Origin | None) -> None:

@@ -1,4 +1,4 @@
-"""A *caution*: something that is enforced as written, but is rarely what the author wanted."""
+"""Find *cautions*: things that are enforced as written, but are rarely what the author wanted."""
 
 from __future__ import annotations
 

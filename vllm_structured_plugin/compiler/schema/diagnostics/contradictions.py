@@ -1,4 +1,4 @@
-"""Finds where a schema that nothing satisfies goes wrong, and which keywords could give way."""
+"""Find the contradiction in an unsatisfiable schema, and which keywords could be dropped."""
 
 from __future__ import annotations
 
@@ -7,31 +7,31 @@ from collections.abc import Callable
 from vllm_structured_plugin.common.errors import Problem
 from vllm_structured_plugin.compiler.schema.algebra.expansion import Algebra
 from vllm_structured_plugin.compiler.schema.diagnostics.blame import Origin, Problems
-from vllm_structured_plugin.compiler.schema.read.document import Document, Place
+from vllm_structured_plugin.compiler.schema.read.document import Document, Location
 from vllm_structured_plugin.compiler.schema.read.reader import Reader
 from vllm_structured_plugin.compiler.schema.read.subschema import Subschema
 
-_GIVES_WAY = Problem(
+_CONTRADICTS = Problem(
     "unsatisfiable", "contradicts the rest of the schema: no value satisfies both."
 )
-_DEMANDING_CHILDREN = ("required", "minItems", "minProperties")
+_REQUIRING_CHILDREN = ("required", "minItems", "minProperties")
 _DROPPED_LAST = ("required", "type")
 
 
-def innermost(document: Document, reader: Reader, algebra: Algebra) -> Place:
+def innermost(document: Document, reader: Reader, algebra: Algebra) -> Location:
     """Follow what is required down to the innermost part that has no instance."""
-    place = document.root
+    location = document.root
     seen = set()
     while True:
-        seen.add(place.node)
-        void = [
+        seen.add(location.node)
+        unsatisfiable = [
             part
-            for part in _needed_parts(document, reader.subschema(place))
-            if part.node not in seen and algebra.is_void(reader.term(part))
+            for part in _needed_parts(document, reader.subschema(location))
+            if part.node not in seen and algebra.is_unsatisfiable(reader.term(part))
         ]
-        if not void:
-            return place
-        place = void[-1]
+        if not unsatisfiable:
+            return location
+        location = unsatisfiable[-1]
 
 
 def explain(document: Document, schema: Subschema) -> Problem:
@@ -45,31 +45,31 @@ def explain(document: Document, schema: Subschema) -> Problem:
             " A negated keyword also rules out whatever some validator lets through, so have "
             '"$schema" name a draft that has that keyword.'
         )
-    return Problem("unsatisfiable", reason, document.pointers.to(schema.place.node))
+    return Problem("unsatisfiable", reason, document.pointers.to(schema.location.node))
 
 
-def to_drop(schema: Subschema, is_void_without: Callable[[Problems], bool]) -> Problems:
-    """One keyword of the schema whose loss leaves it an instance, or else all of them."""
-    node = schema.place.node
+def to_drop(schema: Subschema, is_unsatisfiable_without: Callable[[Problems], bool]) -> Problems:
+    """Return one keyword without which the schema has an instance, or else all of them."""
+    node = schema.location.node
     keywords = [name for name in schema.keywords if name not in ("properties", *_DROPPED_LAST)]
     keywords += [name for name in _DROPPED_LAST if name in schema.keywords]
-    if not is_void_without({}):  # then each value must contain another, without end
-        keywords = [name for name in keywords if name in _DEMANDING_CHILDREN]
+    if not is_unsatisfiable_without({}):  # then each value must contain another, without end
+        keywords = [name for name in keywords if name in _REQUIRING_CHILDREN]
     for keyword in keywords:
-        dropped = {Origin(node, keyword): _GIVES_WAY}
-        if not is_void_without(dropped):
+        dropped = {Origin(node, keyword): _CONTRADICTS}
+        if not is_unsatisfiable_without(dropped):
             return dropped
-    return {Origin(node, keyword): _GIVES_WAY for keyword in keywords}
+    return {Origin(node, keyword): _CONTRADICTS for keyword in keywords}
 
 
-def _needed_parts(document: Document, schema: Subschema) -> list[Place]:
-    """The subschemas that must have an instance for this one to have any."""
+def _needed_parts(document: Document, schema: Subschema) -> list[Location]:
+    """Return the subschemas that must have an instance for this one to have any."""
     properties = schema.keywords.get("properties", {})
     needed = [properties.get(name) for name in schema.keywords.get("required", ())]
     needed.extend(schema.keywords.get("allOf", ()))
     if schema.keywords.get("minItems"):
         needed.append(schema.item_schemas().rest)
-    parts = [document.child(schema.place, child) for child in needed if isinstance(child, dict)]
+    parts = [document.child(schema.location, child) for child in needed if isinstance(child, dict)]
     if "$ref" in schema.keywords:
         parts.append(schema.targets["$ref"])
     return parts

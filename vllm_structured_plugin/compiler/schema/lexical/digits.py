@@ -1,4 +1,4 @@
-"""Bounds on runs of digits, so that a model that loops in a number comes to its end.
+"""Bound the runs of digits, so that a model that loops in a number reaches its end.
 
 They are part of the intended reading. A bound that would leave no value is not applied.
 """
@@ -24,7 +24,7 @@ def bounded_number(shape: Number) -> Number:
     if shape.step:
         named.append(shape.step)
     needed = (len(numerals.spell(value)) + _SPARE_DIGITS for value in named)
-    bounded = replace(shape, longest=max((_MAX_NUMBER_LENGTH, *needed)))
+    bounded = replace(shape, max_length=max((_MAX_NUMBER_LENGTH, *needed)))
     return shape if numerals.language(bounded).is_empty() else bounded
 
 

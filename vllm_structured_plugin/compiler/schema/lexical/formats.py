@@ -1,7 +1,7 @@
-"""The standard formats as regexes, each after the grammar of the RFC that defines it.
+"""Define the standard formats as regexes, each after the grammar in its RFC.
 
 A format is enforced if it is in `FORMATS`. Its pattern is in Python's syntax and must match the
-whole string. It becomes a DFA, so write a bound on the whole length as `longest`.
+whole string. It becomes a DFA, so write a bound on the whole length as `max_length`.
 """
 
 from __future__ import annotations
@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 class Format(NamedTuple):
     pattern: str
-    longest: int | None = None  # in characters
-    widest: str | None = None  # if some validator takes more: a pattern for at least all that
+    max_length: int | None = None  # in characters
+    superset: str | None = None  # if some validator takes more: a pattern for at least all that
 
 
 # RFC 3339. Leap seconds and the year 0 are left out: few parsers take them.
@@ -41,7 +41,7 @@ _UNICODE = r"\xa0-\ud7ff\uf900-\ufdcf\ufdf0-\uffef" + "".join(
 
 
 def _ipv6() -> str:
-    """Eight groups, or fewer around a "::". The last two may be written as an IPv4 address."""
+    """Match eight groups, or fewer around a "::". The last two may be an IPv4 address."""
     last_two = f"(?:{_GROUP}:{_GROUP}|{_IPV4})"
     tails = [*(f"(?:{_GROUP}:){{{count}}}{last_two}" for count in range(5, -1, -1)), _GROUP, ""]
     heads = ["", *(f"(?:(?:{_GROUP}:){{0,{count}}}{_GROUP})?" for count in range(7))]
@@ -50,7 +50,7 @@ def _ipv6() -> str:
 
 
 def _uri(letters: str, *, relative: bool, address: str = _ipv6()) -> str:
-    """`letters` are allowed beside those of ASCII. With `relative`, the scheme is optional."""
+    """Match a URI that may also hold `letters`. With `relative`, the scheme is optional."""
 
     def char(extra: str) -> str:
         return f"(?:[A-Za-z0-9._~!$&'()*+,;={letters}{extra}-]|{_ESCAPE})"
@@ -69,24 +69,24 @@ def _uri(letters: str, *, relative: bool, address: str = _ipv6()) -> str:
 def _uri_format(letters: str, *, relative: bool) -> Format:
     """Validators also take future kinds of address, and private characters in an IRI."""
     any_letters = r"\x80-\U0010ffff" if letters else ""
-    widest = _uri(any_letters, relative=relative, address=r"[^\]]+")
-    return Format(_uri(letters, relative=relative), widest=rf"{widest}\n?")
+    superset = _uri(any_letters, relative=relative, address=r"[^\]]+")
+    return Format(_uri(letters, relative=relative), superset=rf"{superset}\n?")
 
 
 def _host(letters: str, quantifier: str) -> str:
-    """The quantifier is for the characters between the first and the last of a label."""
+    """Match a host name. The quantifier is for the inner characters of each label."""
     label = f"[{letters}](?:[{letters}-]{quantifier}[{letters}])?"
     return rf"{label}(?:\.{label})*"
 
 
 def _email(letters: str, host: str) -> str:
-    """Dotted atoms or a quoted string, then a host or an IPv4 address in brackets."""
+    """Match dotted atoms or a quoted string, then a host or an IPv4 address in brackets."""
     atom = f"[A-Za-z0-9!#$%&'*+/=?^_`{{|}}~{letters}-]+"
     return rf'(?:{atom}(?:\.{atom})*|"(?:[ !#-\[\]-~]|\\[ -~])+")@(?:{host}|\[{_IPV4}\])'
 
 
 def _regex(depth: int) -> str:
-    """Regexes that every dialect takes. Nested brackets are not regular, hence the depth."""
+    """Match regexes that every dialect takes. Nested brackets are not regular, hence the depth."""
     escape = r"\\[dDsSwWnrt.*+?^$|(){}\[\]\\/-]"
     member = rf"(?:a-z|a-f|A-Z|A-F|0-9|1-9|[^\[\]\\^-]|{escape})"
     atom = rf"[^\\^$*+?(){{}}\[\]|]|{escape}|\[\^?{member}+-?\]"
@@ -116,17 +116,19 @@ _WORD = f"(?:[A-Za-z0-9_]|{_ESCAPE})+"
 _VARIABLE = rf"{_WORD}(?:\.{_WORD})*(?::[1-9][0-9]{{0,3}}|\*)?"
 
 FORMATS = {
-    "date": Format(_DATE, widest=_ANY_DATE),
-    "time": Format(_TIME, widest=_ANY_TIME),
-    "date-time": Format(f"{_DATE}[Tt]{_TIME}", widest=rf"{_ANY_DATE}[Tt\s]{_ANY_TIME}"),
+    "date": Format(_DATE, superset=_ANY_DATE),
+    "time": Format(_TIME, superset=_ANY_TIME),
+    "date-time": Format(f"{_DATE}[Tt]{_TIME}", superset=rf"{_ANY_DATE}[Tt\s]{_ANY_TIME}"),
     "duration": Format(
         f"P(?:{_DURATION_DATE}(?:{_DURATION_TIME})?|{_DURATION_TIME}|[0-9]+W)",
-        widest="[+-]?P[0-9YMWDTHS.,:eE+-]+",
+        superset="[+-]?P[0-9YMWDTHS.,:eE+-]+",
     ),
-    "email": Format(_email("", _host("A-Za-z0-9", "*")), widest=_ANY_EMAIL),
-    "idn-email": Format(_email(_UNICODE, _host(f"A-Za-z0-9{_IDN}", "*")), widest=_ANY_EMAIL),
-    "hostname": Format(_NO_PUNYCODE + _host("A-Za-z0-9", "{0,61}"), longest=253, widest=_ANY_HOST),
-    "idn-hostname": Format(rf"{_IDN_LABEL}(?:\.{_IDN_LABEL})*", longest=48, widest=_ANY_HOST),
+    "email": Format(_email("", _host("A-Za-z0-9", "*")), superset=_ANY_EMAIL),
+    "idn-email": Format(_email(_UNICODE, _host(f"A-Za-z0-9{_IDN}", "*")), superset=_ANY_EMAIL),
+    "hostname": Format(
+        _NO_PUNYCODE + _host("A-Za-z0-9", "{0,61}"), max_length=253, superset=_ANY_HOST
+    ),
+    "idn-hostname": Format(rf"{_IDN_LABEL}(?:\.{_IDN_LABEL})*", max_length=48, superset=_ANY_HOST),
     "ipv4": Format(_IPV4),
     "ipv6": Format(_ipv6()),
     "uri": _uri_format("", relative=False),
@@ -136,15 +138,15 @@ FORMATS = {
     "uri-template": Format(
         rf"(?:[!#$&(-;=?-\[\]_a-z~{_UNICODE}]|{_ESCAPE}"
         rf"|\{{[+#./;?&]?{_VARIABLE}(?:,{_VARIABLE})*\}})*",
-        widest=r"(?:[^{}]|\{[^{}]*\})*",
+        superset=r"(?:[^{}]|\{[^{}]*\})*",
     ),
     "uuid": Format(
         f"{_HEX}{{8}}(?:-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
-        widest=f"(?i:urn:uuid:)?{_HEX}{{8}}(?:-{_HEX}{{4}}){{3}}-(?:-*{_HEX}){{12}}[-}}]*",
+        superset=f"(?i:urn:uuid:)?{_HEX}{{8}}(?:-{_HEX}{{4}}){{3}}-(?:-*{_HEX}){{12}}[-}}]*",
     ),
     "json-pointer": Format(_POINTER),
     "relative-json-pointer": Format(
-        f"(?:0|[1-9][0-9]*)(?:#|{_POINTER})", widest=f"[0-9]+(?:[+-][0-9]+)?(?:#|{_POINTER})"
+        f"(?:0|[1-9][0-9]*)(?:#|{_POINTER})", superset=f"[0-9]+(?:[+-][0-9]+)?(?:#|{_POINTER})"
     ),
-    "regex": Format(_regex(depth=3), widest="(?s).*"),
+    "regex": Format(_regex(depth=3), superset="(?s).*"),
 }

@@ -1,7 +1,7 @@
-"""The numerals of a large step, such as the multiples of 1,048,576.
+"""Describe the numerals of a large step, such as the multiples of 1,048,576.
 
 An automaton would have a state for each remainder, so a program keeps that in its register. It
-first guesses the numeral's *pattern*: its sign, its length and the place of its point.
+first guesses the numeral's *pattern*: its sign, its length and the position of its point.
 """
 
 from __future__ import annotations
@@ -40,19 +40,19 @@ def is_beyond_register(shape: Number) -> bool:
 
 
 def patterns(shape: Number) -> Iterator[Pattern]:
-    """Each of them has a numeral."""
+    """Yield the shape's patterns, each of which has at least one numeral."""
     assert shape.step is not None
     bounds = [len(numerals.spell(bound.value)) for bound in (shape.low, shape.high) if bound]
-    longest = max(_MAX_DIGITS, *bounds, 0) if shape.whole else numerals.MAX_EXACT_LENGTH
+    max_length = max(_MAX_DIGITS, *bounds, 0) if shape.is_integer else numerals.MAX_EXACT_LENGTH
     # One place even for a whole step, as in 100003.0.
-    most_places = 0 if shape.whole else max(numerals.decimal_places(shape.step), 1)
+    max_places = 0 if shape.is_integer else max(numerals.decimal_places(shape.step), 1)
     for sign in ("", "-"):
-        for places in range(most_places + 1):
+        for places in range(max_places + 1):
             unit = (shape.step * 10**places).numerator
             zeros = len(str(unit)) - len(str(unit).rstrip("0"))
             modulus = unit // 10**zeros
             allowed = _magnitudes(shape, sign, Fraction(10**zeros, 10**places))
-            for digits in range(places + 1, longest - len(sign) - bool(places) + 1):
+            for digits in range(places + 1, max_length - len(sign) - bool(places) + 1):
                 spend(1)
                 length = max(digits - zeros, 0)
                 first = 0 if digits == places + 1 else max(10 ** (digits - 1) // 10**zeros, 1)
@@ -62,14 +62,14 @@ def patterns(shape: Number) -> Iterator[Pattern]:
 
 
 def _modulus(shape: Number) -> int:
-    """The step's significant digits."""
+    """Return the step's significant digits."""
     if shape.step is None:
         return 1
     return int(numerals.spell(shape.step).replace(".", "").strip("0"))
 
 
 def _magnitudes(shape: Number, sign: str, unit: Fraction) -> range:
-    """Of the numbers with that sign within the bounds, in units."""
+    """Return the magnitudes, in units, of the numbers with that sign within the bounds."""
     near, far = (shape.high, shape.low) if sign else (shape.low, shape.high)
     if sign:
         unit = -unit

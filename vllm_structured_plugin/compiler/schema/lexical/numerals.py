@@ -1,4 +1,4 @@
-"""The *numerals* of a number shape: the decimal spellings of its values, as an automaton.
+"""Build an automaton for the *numerals* of a number shape: the decimal spellings of its values.
 
 The automaton is the intersection of one for the syntax, one for each bound and one for each step.
 Only that for the syntax checks it; the others may do anything with a malformed numeral.
@@ -42,7 +42,7 @@ _BELOW, _EQUAL, _ABOVE = -1, 0, 1
 
 
 class _Comparison(NamedTuple):
-    """How the numeral so far compares with a bound."""
+    """This state says how the numeral so far compares with a bound."""
 
     is_negative: bool = False
     in_fraction: bool = False  # also set once the whole part is longer than the bound's
@@ -51,7 +51,7 @@ class _Comparison(NamedTuple):
 
 
 class _Division(NamedTuple):
-    """The numeral so far, read as an integer and divided by a step's significant digits."""
+    """This state is the numeral so far, as an integer divided by a step's significant digits."""
 
     remainder: int
     held_zeros: int  # trailing zeros, which are not yet in the remainder
@@ -59,7 +59,7 @@ class _Division(NamedTuple):
 
 
 def spell(value: Fraction) -> str:
-    """Without an exponent. The value must have a finite decimal expansion."""
+    """Spell the value without an exponent. It must have a finite decimal expansion."""
     places = decimal_places(value)
     digits = str(abs(int(value * 10**places))).rjust(places + 1, "0")
     unsigned = f"{digits[:-places]}.{digits[-places:]}" if places else digits
@@ -68,14 +68,16 @@ def spell(value: Fraction) -> str:
 
 @cached(automata.CACHE_BYTES)
 def language(shape: Number) -> Language:
-    if shape.longest is not None:  # share the cached automaton of the shape without it
-        texts = language(replace(shape, longest=None))
-        return texts._replace(longest=tighter(texts.longest, shape.longest))
+    if shape.max_length is not None:  # share the cached automaton of the shape without it
+        texts = language(replace(shape, max_length=None))
+        return texts._replace(max_length=tighter(texts.max_length, shape.max_length))
     if shape == Number():
-        return Language(regex.automaton(_ANY_NUMBER, Dialect.PYTHON, whole=True))
+        return Language(regex.automaton(_ANY_NUMBER, Dialect.PYTHON, fullmatch=True))
     if shape == Number(low=Bound(Fraction(0))):  # any numeral will do, if it has no sign
-        return Language(regex.automaton(_ANY_NUMBER.removeprefix("-?"), Dialect.PYTHON, whole=True))
-    if shape.whole:
+        return Language(
+            regex.automaton(_ANY_NUMBER.removeprefix("-?"), Dialect.PYTHON, fullmatch=True)
+        )
+    if shape.is_integer:
         return Language(_without_exponent(for_integers(shape), _INTEGER))
 
     fractions = for_fractions(shape)
@@ -87,33 +89,33 @@ def language(shape: Number) -> Language:
     else:
         parts = [_without_exponent(fractions, _DECIMAL)]
     if shape.step or shape.avoided_steps:
-        return Language(automata.union(parts), longest=MAX_EXACT_LENGTH)
+        return Language(automata.union(parts), max_length=MAX_EXACT_LENGTH)
     return Language(automata.union([*parts, scientific.within(*_signed(shape, fractions))]))
 
 
 def for_integers(shape: Number) -> Number:
-    """With the bounds for a numeral that a parser may read exactly."""
+    """Adjust the bounds for a numeral that a parser may read exactly."""
     low = shape.low and _as_either_type(shape.low, _ABOVE)
     high = shape.high and _as_either_type(shape.high, _BELOW)
     return replace(shape, low=low, high=high)
 
 
 def for_fractions(shape: Number) -> Number:
-    """With the bounds for a numeral that a parser rounds to a double. They are inclusive."""
+    """Adjust the bounds for a numeral that a parser rounds to a double. They become inclusive."""
     low = shape.low and _at_a_double(shape.low, _ABOVE)
     high = shape.high and _at_a_double(shape.high, _BELOW)
     return replace(shape, low=low, high=high)
 
 
 def _signed(shape: Number, fractions: Number) -> tuple[Bound | None, Bound | None]:
-    """The bounds of the fractions. But with an exponent, a numeral can come as near zero as any."""
+    """Return the bounds of the fractions, but keep one at zero, which an exponent can approach."""
     low = shape.low if shape.low and shape.low.value == 0 else fractions.low
     high = shape.high if shape.high and shape.high.value == 0 else fractions.high
     return low, high
 
 
 def _as_either_type(bound: Bound, side: int) -> Bound:
-    """The schema's 1e23 may itself have been read as a double, which is a little less."""
+    """Tighten a bound such as 1e23, which may have been read as a slightly smaller double."""
     if not _EXACT_INTEGERS < abs(bound.value) < sys.float_info.max:
         return bound
     double = float(bound.value)
@@ -144,18 +146,18 @@ def _without_exponent(shape: Number, syntax: str) -> Automaton:
     if shape.low and shape.high:  # many ranges start at the same bound, which is then cached
         above = _without_exponent(replace(shape, high=None), syntax)
         return automata.intersect(above, _beyond(shape.high, _BELOW))
-    parts: list[Automaton] = [regex.automaton(syntax, Dialect.PYTHON, whole=True)]
+    parts: list[Automaton] = [regex.automaton(syntax, Dialect.PYTHON, fullmatch=True)]
     for bound, side in ((shape.low, _ABOVE), (shape.high, _BELOW)):
         if bound:
             parts.append(_beyond(bound, side))
-    if shape.step and not (shape.whole and shape.step == 1):
+    if shape.step and not (shape.is_integer and shape.step == 1):
         parts.append(_multiples(shape.step))
     parts.extend(automata.complement(_multiples(step)) for step in shape.avoided_steps)
     return reduce(automata.intersect, parts)
 
 
 def _beyond(bound: Bound, side: int) -> Dfa:
-    """The numerals on that side of the bound: _ABOVE or _BELOW."""
+    """Return a DFA for the numerals on that side of the bound: _ABOVE or _BELOW."""
     whole, _, fraction = spell(abs(bound.value)).partition(".")
 
     def advance(state: _Comparison, character: str) -> _Comparison:
@@ -193,7 +195,7 @@ def _beyond(bound: Bound, side: int) -> Dfa:
 
 
 def _multiples(step: Fraction) -> Dfa:
-    """Long division, with step and numeral both scaled to integers."""
+    """Return a DFA that does long division, with step and numeral both scaled to integers."""
     places = decimal_places(step)
     scaled = str(int(step * 10**places))
     # Counting the trailing zeros apart keeps a multiple of 1,000,000 to a few states.
@@ -232,7 +234,7 @@ def _multiples(step: Fraction) -> Dfa:
 def _machine(
     start: State, advance: Callable[[State, str], State | None], accepts: Callable[[State], bool]
 ) -> Dfa:
-    """`advance` gives the one state after a character, or None for a dead end."""
+    """Build a DFA. `advance` gives the state after a character, or None for a dead end."""
 
     def successors(state: State) -> Iterator[tuple[CharSet, State]]:
         edges = ((chars, advance(state, character)) for character, chars in _ALPHABET.items())

@@ -1,4 +1,4 @@
-"""The numerals with an exponent that lie within bounds, such as 2.5e-7.
+"""Build an automaton for the numerals with an exponent, such as 2.5e-7, that lie within bounds.
 
 No automaton can compare 0.00…025e40 with a bound. So, as programs print them, they have one digit
 before the point, which is not 0.
@@ -19,13 +19,13 @@ from vllm_structured_plugin.compiler.schema.terms import Bound
 
 _MAX_DIGITS = 17  # as many as a double has; so a model that meant no exponent soon comes to one
 _MAX_EXPONENT_DIGITS = 3
-_LEAST = Fraction(1, 10**307)  # further out, a double loses digits or is infinite
-_GREATEST = Fraction(10**308)
+_MIN_MAGNITUDE = Fraction(1, 10**307)  # further out, a double loses digits or is infinite
+_MAX_MAGNITUDE = Fraction(10**308)
 _DIGITS = [charset.of(str(digit)) for digit in range(10)]
 
 
 class _Edge(NamedTuple):
-    """One end of the range of magnitudes, as far as the mantissa has yet to be compared with it."""
+    """An edge is what the mantissa has yet to be compared with at one end of the range."""
 
     exponent: int  # the furthest that is allowed
     digits: str  # those still to come of its mantissa; none once that is settled
@@ -40,7 +40,7 @@ class _Mantissa(NamedTuple):
 
 
 class _Sign(NamedTuple):
-    """Right after the e."""
+    """This state comes right after the e."""
 
     exponents: range
 
@@ -53,9 +53,9 @@ _State: TypeAlias = _Mantissa | _Sign | _Exponent | None  # None is the start
 
 
 def within(low: Bound | None, high: Bound | None) -> Automaton:
-    """The bounds count as inclusive. Zero is never among the numerals."""
-    lowest = -_GREATEST if low is None else low.value
-    highest = _GREATEST if high is None else high.value
+    """Return the numerals within the bounds, which count as inclusive. Zero is never one."""
+    lowest = -_MAX_MAGNITUDE if low is None else low.value
+    highest = _MAX_MAGNITUDE if high is None else high.value
     positive = _first_state(lowest, highest)
     negative = _first_state(-highest, -lowest)
 
@@ -72,8 +72,8 @@ def within(low: Bound | None, high: Bound | None) -> Automaton:
 
 
 def _first_state(lowest: Fraction, highest: Fraction) -> _Mantissa | None:
-    lowest = max(lowest, _LEAST)
-    highest = min(highest, _GREATEST)
+    lowest = max(lowest, _MIN_MAGNITUDE)
+    highest = min(highest, _MAX_MAGNITUDE)
     return _Mantissa(_edge(lowest), _edge(highest)) if lowest <= highest else None
 
 
@@ -101,8 +101,8 @@ def _moves(state: _Mantissa | _Sign | _Exponent) -> Iterator[tuple[CharSet, _Sta
                 yield _DIGITS[digit], _after_digit(state, str(digit))
         if state.expects != "digit":
             # If the lower end has digits left, the mantissa has fallen short of it.
-            least = state.low.exponent + bool(state.low.digits)
-            yield charset.of("eE"), _Sign(range(least, state.high.exponent + 1))
+            min_exponent = state.low.exponent + bool(state.low.digits)
+            yield charset.of("eE"), _Sign(range(min_exponent, state.high.exponent + 1))
 
 
 def _after_digit(state: _Mantissa, digit: str) -> _Mantissa:
@@ -133,5 +133,5 @@ def _exponent_digits(by_length: tuple[range, ...]) -> Iterator[tuple[CharSet, _S
 
 
 def _clipped(values: range, length: int, *, less: int) -> range:
-    """Those that have no more digits than that, once something is taken from each."""
+    """Subtract `less` from the values, and keep those that have at most `length` digits."""
     return range(max(values.start - less, 0), min(values.stop - less, 10**length))

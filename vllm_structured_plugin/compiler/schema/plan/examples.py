@@ -1,4 +1,4 @@
-"""Finds some different values of a term, to show that it has enough for a set or a map.
+"""Find some different values of a term, to show that it has enough for a set or a map.
 
 Each is a JSON text, and equal values have the same. A list is shorter than was asked for if the
 term has no more values, or none that are easy to find.
@@ -29,16 +29,16 @@ as_json = json.JSONEncoder(ensure_ascii=False).encode  # `dumps` would make one 
 
 
 def texts(shape: String, count: int) -> list[str]:
-    """The strings themselves, shortest first."""
+    """Return some of the shape's strings, unquoted and shortest first."""
     if strings.expression(shape) is not None:  # too large to write out, and so it has plenty
         return list(map(str, range(count)))
     language = strings.language(shape)
-    paths = _paths(language.automaton, language.longest, _characters, may_repeat=True)
+    paths = _paths(language.automaton, language.max_length, _characters, may_repeat=True)
     return _different(map("".join, paths), count)
 
 
 def numerals_of(shape: Number, count: int) -> list[str]:
-    """Those next to zero first."""
+    """Return some of the shape's numerals, with those nearest to zero first."""
     return _different(map(numerals.spell, _numbers(shape, count)), count)
 
 
@@ -49,7 +49,7 @@ class Examples:
         self._known: dict[Term, list[str]] = {}
 
     def of(self, term: Term) -> list[str]:
-        """Shortest first."""
+        """Return some of the term's values, shortest first."""
         if term not in self._known:
             self._known[term] = []  # for a cycle to find
             each = [_different(self._of_form(form), self._count) for form in self._forms[term]]
@@ -64,7 +64,7 @@ class Examples:
         if isinstance(form, Number):
             return numerals_of(form, self._count)
         if isinstance(form, forms.SetForm):
-            sizes = range(form.shortest, form.longest + 1)
+            sizes = range(form.min_length, form.max_length + 1)
             picks = (pick for size in sizes for pick in itertools.permutations(form.texts, size))
             return map(_list, picks)
         if isinstance(form, forms.ListForm):
@@ -74,24 +74,24 @@ class Examples:
     def _item_lists(self, form: forms.ListForm) -> Iterator[tuple[str, ...]]:
         items = form.items.restricted(self.of)
         if not form.is_set:
-            return _paths(items, form.shape.longest, self.of, may_repeat=True)
+            return _paths(items, form.shape.max_length, self.of, may_repeat=True)
         # A set uses up an example for each of its items.
         more = Examples(self._forms, self._count + items.distances.get(START, 0))
         more._known = {term: [] for term, found in self._known.items() if not found}
-        return _paths(items, form.shape.longest, more.of, may_repeat=False)
+        return _paths(items, form.shape.max_length, more.of, may_repeat=False)
 
     def _objects(self, form: forms.ObjectForm) -> Iterator[str]:
-        """With the first members that are enough, and as many of the next as have room."""
+        """Yield objects with the first members that suffice, and with as many more as fit."""
         needed = [(member.name, member.value) for member in form.members if member.required]
         others = [(member.name, member.value) for member in form.members if not member.required]
         for key, value in form.last[:1]:
             needed += ((name, value) for name in texts(key, 1))
         for key, value in form.extras:
-            others += ((name, value) for name in texts(key, form.fewest + self._count))
+            others += ((name, value) for name in texts(key, form.min_properties + self._count))
         others = [(name, value) for name, value in others if name not in dict(needed)]
-        missing = max(form.fewest - len(needed), 0)
+        missing = max(form.min_properties - len(needed), 0)
         needed += others[:missing]
-        room = len(others) if form.most is None else form.most - len(needed)
+        room = len(others) if form.max_properties is None else form.max_properties - len(needed)
 
         optional = [["", *self._members(*member)] for member in others[missing:][:room]]
         certain = [self._members(*member) for member in needed]
@@ -129,7 +129,7 @@ def _characters(chars: CharSet) -> Iterator[str]:
 
 
 def _numbers(shape: Number, count: int) -> Iterator[Fraction]:
-    """From those next to zero outwards, and with ever more places if it has no step."""
+    """Yield numbers from zero outwards, with ever more decimal places if there is no step."""
     tenths = (Fraction(1, 10**places) for places in range(_MAX_PLACES))
     nearest = Fraction(0)
     if shape.low and shape.low.value > 0:
@@ -147,12 +147,12 @@ def _numbers(shape: Number, count: int) -> Iterator[Fraction]:
 
 def _paths(
     graph: Graph[Label],
-    longest: int | None,
+    max_length: int | None,
     spellings: Callable[[Label], Iterable[str]],
     *,
     may_repeat: bool,
 ) -> Iterator[tuple[str, ...]]:
-    """Shortest first, with one of its spellings for each edge."""
+    """Yield the graph's paths, shortest first, with one of its spellings for each edge."""
     newest_first = itertools.count(step=-1)
     # Each is a path, the node that one more edge leads to, and that edge's spellings still to try.
     queue: list[tuple[int, int, tuple[str, ...], int, Iterator[str]]] = []
@@ -160,7 +160,7 @@ def _paths(
     def extend(path: tuple[str, ...], node: int) -> None:
         for label, target in graph.edges[node]:
             length = len(path) + 1 + graph.distances.get(target, math.inf)
-            if length < math.inf and (longest is None or length <= longest):
+            if length < math.inf and (max_length is None or length <= max_length):
                 untried = iter(spellings(label))
                 heapq.heappush(queue, (int(length), next(newest_first), path, target, untried))
 

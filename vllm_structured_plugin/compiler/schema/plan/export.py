@@ -1,4 +1,4 @@
-"""Writes a plan back as a schema, in the part of JSON Schema that a grammar library enforces.
+"""Write a plan back as a schema, in the part of JSON Schema that a grammar library enforces.
 
 A library is given this, and not the client's schema, so that nothing is skipped in silence: what
 it cannot enforce is left out here, and reported.
@@ -34,13 +34,13 @@ def for_xgrammar(plan: Plan) -> Exported:
 
 
 def for_llguidance(plan: Plan, *, plain: bool = False) -> Exported:
-    """A `plain` schema has only keywords that llguidance takes with any value."""
+    """Export the plan. A `plain` schema has only keywords that llguidance always accepts."""
     writer = _Writer(plan) if plain else _LlguidanceWriter(plan)
     return writer.document("cannot be enforced in this Lark grammar.")
 
 
 class _Writer:
-    """Writes what both libraries enforce."""
+    """This writes what both libraries enforce."""
 
     # xgrammar would let an unnamed key repeat a named one, so objects with both are closed.
     _mixes_named_and_unnamed_keys = False
@@ -61,7 +61,7 @@ class _Writer:
         return root or True, left_out
 
     def _schema(self, term: Term) -> JsonObject:
-        """Written in place, since some styles spell a value by its type. Only cycles are named."""
+        """Write the term inline, since some styles spell a value by its type. Name only cycles."""
         if term is ANYTHING:
             return {}
         if term in self._in_progress or term in self._names:
@@ -86,12 +86,12 @@ class _Writer:
                 self._left_out.append('"pattern", "format", "minLength" and "maxLength"')
             return {"type": "string"}
         if isinstance(form, terms.Number):
-            step_of_its_type = 1 if form.whole else None
+            step_of_its_type = 1 if form.is_integer else None
             if form.step != step_of_its_type or form.avoided_steps:
                 self._left_out.append('"multipleOf"')
             return _number(form)
         if isinstance(form, forms.SetForm):
-            return _array(_literals(form.texts), form.shortest, form.longest)
+            return _array(_literals(form.texts), form.min_length, form.max_length)
         if isinstance(form, forms.ListForm):
             return self._list(form)
         return self._object(form)
@@ -99,14 +99,14 @@ class _Writer:
     def _list(self, form: forms.ListForm) -> JsonObject:
         shape = form.shape
         if not form.items.edges[START]:
-            return _array({}, shortest=0, longest=0)
+            return _array({}, min_length=0, max_length=0)
         if shape.contains or shape.prefix:
             self._left_out.append('"contains" and "prefixItems"')
-            return _array({}, shape.shortest, shape.longest)
-        return _array(self._schema(shape.rest), shape.shortest, shape.longest)
+            return _array({}, shape.min_length, shape.max_length)
+        return _array(self._schema(shape.rest), shape.min_length, shape.max_length)
 
     def _object(self, form: forms.ObjectForm) -> JsonObject:
-        if form.last or form.fewest or form.most is not None:
+        if form.last or form.min_properties or form.max_properties is not None:
             self._left_out.append("Counts of properties")
         additional = self._additional_properties(form)
         return {
@@ -127,7 +127,7 @@ class _Writer:
 
 
 class _LlguidanceWriter(_Writer):
-    """Adds lengths, formats, patterns, multiples and tuples."""
+    """This adds lengths, formats, patterns, multiples and tuples."""
 
     _mixes_named_and_unnamed_keys = True
 
@@ -151,22 +151,22 @@ class _LlguidanceWriter(_Writer):
     def _tuple(self, form: forms.ListForm) -> JsonObject:
         shape = form.shape
         if self._is_writable(shape.rest):
-            array = _array(self._schema(shape.rest), shape.shortest, shape.longest)
+            array = _array(self._schema(shape.rest), shape.min_length, shape.max_length)
         else:
-            array = _array({}, shape.shortest, terms.tighter(shape.longest, len(shape.prefix)))
+            array = _array({}, shape.min_length, terms.tighter(shape.max_length, len(shape.prefix)))
         return {**array, "prefixItems": [self._schema(item) for item in shape.prefix]}
 
     def _string(self, shape: terms.String) -> JsonObject:
-        written: JsonObject = {"type": "string", "minLength": shape.shortest}
-        if shape.longest is not None:
-            written["maxLength"] = shape.longest
+        written: JsonObject = {"type": "string", "minLength": shape.min_length}
+        if shape.max_length is not None:
+            written["maxLength"] = shape.max_length
         tests = [schema for schema in map(self._test, shape.tests) if schema is not None]
         if tests:
             written["allOf"] = tests
         return written
 
     def _test(self, test: terms.TextTest | terms.Among) -> JsonObject | None:
-        """None if it is left out."""
+        """Return the test as a schema, or None if it is left out."""
         if isinstance(test, terms.Among) or not test.wanted:
             self._left_out.append("A string that is ruled out")
         elif test.kind == "format" and test.argument not in _LLGUIDANCE_FORMATS:
@@ -178,10 +178,10 @@ class _LlguidanceWriter(_Writer):
         return None
 
 
-def _array(items: JsonObject, shortest: int, longest: int | None) -> JsonObject:
-    written: JsonObject = {"type": "array", "items": items, "minItems": shortest}
-    if longest is not None:
-        written["maxItems"] = longest
+def _array(items: JsonObject, min_length: int, max_length: int | None) -> JsonObject:
+    written: JsonObject = {"type": "array", "items": items, "minItems": min_length}
+    if max_length is not None:
+        written["maxItems"] = max_length
     return written
 
 
@@ -197,7 +197,7 @@ def _literals(texts: tuple[str, ...]) -> JsonObject:
 
 
 def _number(shape: terms.Number) -> JsonObject:
-    written: JsonObject = {"type": "integer" if shape.whole else "number"}
+    written: JsonObject = {"type": "integer" if shape.is_integer else "number"}
     if low := shape.low:
         written["exclusiveMinimum" if low.exclusive else "minimum"] = _as_json(low.value)
     if high := shape.high:

@@ -1,4 +1,4 @@
-"""The *layout*: turns shapes into forms, which say in what order their parts are written."""
+"""Turn shapes into forms, which say in what order their parts are written."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _MAX_LISTED_MULTIPLES = 4096
 
 
 def forms(shapes: Iterable[Shape], algebra: Algebra) -> list[Form]:
-    """The literals of all the shapes share one form."""
+    """Return the forms of the shapes. All their literals share one form."""
     found: list[Form] = []
     literals: list[str] = []
     for shape in shapes:
@@ -45,15 +45,17 @@ def forms(shapes: Iterable[Shape], algebra: Algebra) -> list[Form]:
 
 def _array(shape: terms.Array, algebra: Algebra) -> Form:
     if shape.unique and shape.may_have_two_items and not shape.prefix and not shape.contains:
-        texts = _small_set(algebra.as_meant(shape.rest).shapes)
+        texts = _small_set(algebra.as_intended(shape.rest).shapes)
         if texts is not None:
-            longest = len(texts) if shape.longest is None else min(shape.longest, len(texts))
-            return SetForm(texts, shape.shortest, longest)
+            max_length = (
+                len(texts) if shape.max_length is None else min(shape.max_length, len(texts))
+            )
+            return SetForm(texts, shape.min_length, max_length)
     return ListForm(arrays.sequences(shape), shape)
 
 
 def _small_set(shapes: Iterable[Shape]) -> tuple[str, ...] | None:
-    """One spelling of each value of the shapes, if a SetForm can hold them all."""
+    """Return one spelling of each value of the shapes, if a SetForm can hold them all."""
     groups = [_spellings(shape, _MAX_UNIQUE_ITEMS) for shape in shapes]
     texts: dict[str, None] = {}
     for group in groups:
@@ -64,13 +66,13 @@ def _small_set(shapes: Iterable[Shape]) -> tuple[str, ...] | None:
 
 
 def _literals(shape: Shape) -> list[str] | None:
-    """The texts of a shape that is better listed than recognised by an automaton."""
+    """Return the texts of a shape that is better listed than recognised by an automaton."""
     if isinstance(shape, terms.Number) and multiples.is_beyond_register(shape):
         return examples.numerals_of(shape, _MAX_LISTED_MULTIPLES)
-    if isinstance(shape, terms.Number) and shape.whole:
+    if isinstance(shape, terms.Number) and shape.is_integer:
         has_large_step = shape.step is not None and shape.step > _LARGE_STEP
         return _spellings(shape, _MAX_LISTED_MULTIPLES if has_large_step else 1)
-    texts = _spellings(shape, most_numbers=1)
+    texts = _spellings(shape, max_numbers=1)
     if isinstance(shape, terms.Number) and texts:
         (text,) = texts
         double = float(text)
@@ -79,22 +81,22 @@ def _literals(shape: Shape) -> list[str] | None:
     return texts
 
 
-def _spellings(shape: Shape, most_numbers: int) -> list[str] | None:
-    """The shape's values as JSON, if they are few or were listed."""
+def _spellings(shape: Shape, max_numbers: int) -> list[str] | None:
+    """Return the shape's values as JSON, if they are few or were listed."""
     if isinstance(shape, terms.Null):
         return ["null"]
     if isinstance(shape, terms.Boolean | terms.String) and shape.values is not None:
         return list(map(examples.as_json, shape.values))
     if isinstance(shape, terms.Number):
-        values = numbers.members(shape, most_numbers)
+        values = numbers.members(shape, max_numbers)
         if values is not None:
             return [numerals.spell(value) for value in values]
     return None
 
 
 def _check_automaton(shape: terms.String | terms.Number) -> None:
-    """Build it here, where a refusal can still name its keyword. `codegen` finds it cached."""
-    if isinstance(shape, terms.String) and not shape.tests and not shape.shortest:
+    """Build the automaton now, while a refusal can name its keyword. `emit` finds it cached."""
+    if isinstance(shape, terms.String) and not shape.tests and not shape.min_length:
         return
     with blamed(shape.origin):
         if isinstance(shape, terms.String):

@@ -1,4 +1,4 @@
-"""Lays an object shape out as forms."""
+"""Lay an object shape out as forms."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _NEEDS_TWO_UNNAMED_WITNESSES = (
 
 
 class _Case(NamedTuple):
-    """One way to provide a shape's witnesses."""
+    """A case is one way to provide a shape's witnesses."""
 
     shape: terms.Object  # it requires the named members that are witnesses
     unnamed_witness: terms.Rule | None
@@ -50,17 +50,19 @@ def forms(shape: terms.Object, algebra: Algebra) -> Iterator[ObjectForm]:
             last = _extras(case, unnamed_witness, algebra)
             if not last:
                 continue
-        yield ObjectForm(members, case.required, extras, last, case.fewest, case.most, is_map)
+        yield ObjectForm(
+            members, case.required, extras, last, case.min_properties, case.max_properties, is_map
+        )
 
 
 def _keys_to_name(shape: terms.Object, algebra: Algebra) -> Iterator[str]:
-    """Those that the schema lists, and those of a kind that could run out too soon."""
+    """Yield the keys that the schema lists, and those of a kind that could run out too soon."""
     for keys, _ in _key_classes(shape.rules, _ANY_MEMBER, algebra):
         if keys.values is not None:
             yield from keys.values
-        elif shape.fewest > 1:
+        elif shape.min_properties > 1:
             with blamed(shape.origin):
-                yield from _all_if_fewer(keys, shape.fewest + len(shape.names))
+                yield from _all_if_fewer(keys, shape.min_properties + len(shape.names))
     for witness in shape.witnesses:
         for keys, _ in _key_classes(shape.rules, terms.Rule(witness.keys, witness.value), algebra):
             with blamed(witness.origin):
@@ -107,7 +109,7 @@ def _with_witness(
 
 
 def _extras(shape: terms.Object, within: terms.Rule, algebra: Algebra) -> tuple[Extra, ...]:
-    """The unnamed members that the shape allows, of those with a key and a value in `within`."""
+    """Return the unnamed members that the shape allows and whose key and value are `within`."""
     extras = []
     for keys, value in _key_classes(shape.rules, within, algebra):
         with blamed(keys.origin):
@@ -132,7 +134,7 @@ def _key_classes(
         classes = [
             half
             for half in halves
-            if not algebra.is_void(half.value) and _strings_of(half.keys, algebra)
+            if not algebra.is_unsatisfiable(half.value) and _strings_of(half.keys, algebra)
         ]
     return [Extra(key, value) for keys, value in classes for key in _strings_of(keys, algebra)]
 

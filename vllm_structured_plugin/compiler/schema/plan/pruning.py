@@ -1,4 +1,4 @@
-"""Removes the forms, and the parts of forms, that can never be written to their end.
+"""Remove the forms, and the parts of forms, that can never be written to their end.
 
 The algebra cannot see that `{"required": ["next"], "properties": {"next": {"$ref": "#"}}}` has no
 finite object. This does, as one finds the productive rules of a grammar: a term is *writable* if
@@ -25,7 +25,7 @@ def children(form: Form) -> Iterator[Term]:
 
 
 def terms_within(tops: Iterable[Form], forms: Mapping[Term, list[Form]]) -> set[Term]:
-    """Their children, and all that lies within those."""
+    """Return every term that is reachable from these forms."""
 
     def children_of_all(some: Iterable[Form]) -> Iterator[Term]:
         return (child for form in some for child in children(form))
@@ -56,9 +56,9 @@ def prune(forms: list[Form], writable: Container[Term]) -> list[Form]:
 
 
 def _pruned(form: Form, writable: Container[Term]) -> Form | None:
-    """The form without the parts that cannot be written, or None if it needs one of them."""
+    """Remove the parts that cannot be written. Return None if the form needs one of them."""
     if isinstance(form, SetForm):
-        return form if form.shortest <= form.longest else None
+        return form if form.min_length <= form.max_length else None
     if isinstance(form, ListForm):
         return _pruned_list(form, writable)
     if isinstance(form, ObjectForm):
@@ -68,9 +68,9 @@ def _pruned(form: Form, writable: Container[Term]) -> Form | None:
 
 def _pruned_list(form: ListForm, writable: Container[Term]) -> ListForm | None:
     if all(item in writable for item in children(form)):  # its graph is already trimmed
-        return form if form.items.has_path(form.shape.longest) else None
+        return form if form.items.has_path(form.shape.max_length) else None
     items = form.items.restricted(lambda item: item in writable)
-    return ListForm(items.trimmed(), form.shape) if items.has_path(form.shape.longest) else None
+    return ListForm(items.trimmed(), form.shape) if items.has_path(form.shape.max_length) else None
 
 
 def _pruned_object(form: ObjectForm, writable: Container[Term]) -> ObjectForm | None:
@@ -83,10 +83,10 @@ def _pruned_object(form: ObjectForm, writable: Container[Term]) -> ObjectForm | 
     if form.last and not last:
         return None
 
-    needed = max(form.fewest, len(required) + 1 if last else len(required))
+    needed = max(form.min_properties, len(required) + 1 if last else len(required))
     if not extras and needed > len(members) + bool(last):
         return None
-    if form.most is not None and needed > form.most:
+    if form.max_properties is not None and needed > form.max_properties:
         return None
     if (members, extras, last) == (form.members, form.extras, form.last):
         return form

@@ -1,8 +1,8 @@
-"""Decides which sets and objects are *loose*: a repeat in them may be written, and then dropped.
+"""Decide which sets and objects are *loose*: a duplicate may be generated, and is then dropped.
 
-The text must be valid without the repeat. So an entry that has to come, or whose position matters,
-stays *exact*: the masks forbid a repeat there. All that lies within an exact entry is exact too,
-since the masks judge that entry by its tokens.
+The text must be valid without the duplicate. So an entry that is mandatory, or whose position
+matters, stays *exact*: the masks forbid a duplicate there. All that lies within an exact entry is
+exact too, since the masks compare that entry by its tokens.
 """
 
 from __future__ import annotations
@@ -26,23 +26,23 @@ def loosened(forms: dict[Term, list[Form]]) -> dict[Term, list[Form]]:
 
 
 def fixed_items(form: ListForm | SetForm) -> int:
-    """How many of a set's first items must come, or have a position of their own."""
+    """Count the first items of a set that are mandatory, or have a position of their own."""
     if isinstance(form, SetForm):
-        return form.shortest
-    return max(form.shape.shortest, len(form.shape.prefix))
+        return form.min_length
+    return max(form.shape.min_length, len(form.shape.prefix))
 
 
 def has_exact_items(form: ListForm) -> bool:
-    """A first item is never a repeat, so it need not be exact though it must come."""
-    return bool(form.shape.prefix or form.shape.contains) or form.shape.shortest > 1
+    """Return whether any item is exact. A first item need not be: it is never a duplicate."""
+    return bool(form.shape.prefix or form.shape.contains) or form.shape.min_length > 1
 
 
 def _loosened(form: Form) -> Form:
     if isinstance(form, ObjectForm) and not form.last:
         return replace(form, is_loose=True)
-    if isinstance(form, SetForm) and form.longest > max(fixed_items(form), 1):
+    if isinstance(form, SetForm) and form.max_length > max(fixed_items(form), 1):
         return replace(form, is_loose=True)
     if isinstance(form, ListForm) and form.is_set and not form.shape.contains:
-        longest = form.shape.longest
-        return replace(form, is_loose=longest is None or longest > fixed_items(form))
+        max_length = form.shape.max_length
+        return replace(form, is_loose=max_length is None or max_length > fixed_items(form))
     return form

@@ -1,11 +1,11 @@
-"""The JSON types of a tool's arguments in the intended reading, spelled out for a parser.
+"""Spell out the JSON types of a tool's arguments in the intended reading, for a tool parser.
 
 A parser turns an argument's text into a value by the `type` that it finds, so a type that stands
 behind a `$ref` or an `anyOf` is written out where the parser looks.
 
-This is not the compiler's `reader`, and cannot be: it runs on the event loop, so it takes little
-more than linear time, compiles nothing, and takes any JSON without raising. The two share the
-tables in `keywords` and `slips`.
+This cannot use the compiler's `reader`. It runs on the event loop, so it takes little more than
+linear time, compiles nothing, and takes any JSON without raising. The two share the tables in
+`keywords` and `repairs`.
 """
 
 from __future__ import annotations
@@ -41,14 +41,14 @@ _TYPES_OF_VALUE = {
 
 
 class _Part(NamedTuple):
-    """One of the schemas that describe the same value."""
+    """A part is one of the schemas that describe the same value."""
 
     schema: JsonObject
     always_applies: bool  # False in a branch of a union
 
 
 def spelled_out(parameters: JsonObject) -> JsonObject:
-    """A copy that lists every argument in `properties`, with a plain `type` where one is known."""
+    """Return a copy that has every argument in `properties`, with a plain `type` if it is known."""
     reader = _TypeReader(parameters)
     parts = list(reader.parts(parameters, seen=set()))
     return {**parameters, "properties": reader.properties(parts, depth=0)}
@@ -74,7 +74,7 @@ class _TypeReader:
                 yield from self.parts(branch, seen, depth + 1, always_applies=False)
 
     def properties(self, parts: list[_Part], depth: int) -> JsonObject:
-        """Of all the parts, with their types."""
+        """Return the properties of all the parts, with their types."""
         children: dict[str, list[tuple[Json, bool]]] = {}
         for part in sorted(parts, key=lambda part: not part.always_applies):
             for name, schema in _properties(part.schema).items():
@@ -82,7 +82,7 @@ class _TypeReader:
         return {name: self._merged(schemas, depth) for name, schemas in children.items()}
 
     def _merged(self, schemas: list[tuple[Json, bool]], depth: int) -> JsonObject:
-        """One child, from those of several parts. Each comes with whether it always applies."""
+        """Merge the schemas for one child. Each comes with whether it always applies."""
         always = [schema for schema, always_applies in schemas if always_applies]
         types = _EVERY_TYPE.intersection(*map(self.types, always))
         if types == _EVERY_TYPE:
@@ -90,7 +90,7 @@ class _TypeReader:
         return self._with_types(schemas[0][0] if len(schemas) == 1 else {}, types, depth)
 
     def _with_types(self, schema: Json, types: _Types, depth: int) -> JsonObject:
-        """A copy that names the types. So do its children, since some parsers convert those too."""
+        """Return a copy that names its types and its children's, which some parsers convert."""
         if not isinstance(schema, dict) or depth > _MAX_DEPTH:
             schema = {}
         written = dict(schema)
@@ -127,7 +127,7 @@ class _TypeReader:
         return self._known_types[id(schema)]
 
     def union(self, branches: list[Json], depth: int = 0) -> _Types:
-        """No branches say nothing of the type."""
+        """Return the types of any of the branches, or every type if there are no branches."""
         if not branches:
             return _EVERY_TYPE
         return frozenset().union(*(self.types(branch, depth) for branch in branches))
@@ -149,11 +149,11 @@ class _TypeReader:
         return types
 
     def _conjuncts(self, schema: JsonObject) -> list[Json]:
-        """The schemas that must hold as well."""
+        """Return the schemas that must hold as well."""
         return [self._target(schema.get("$ref")), *_listed(schema, "allOf")]
 
     def _target(self, reference: Json) -> Json:
-        """None, which says nothing of a type, unless it is a pointer into this schema."""
+        """Follow a pointer into this schema. For any other reference, return None."""
         if not isinstance(reference, str) or reference.partition("/")[0] != "#":
             return None
         found: Json = self._root
@@ -170,7 +170,7 @@ class _TypeReader:
 def _declared(schema: JsonObject) -> _Types:
     if schema.get("type") is None:
         return _EVERY_TYPE
-    declared = repairs.mended_type(schema["type"])
+    declared = repairs.repaired_type(schema["type"])
     names = declared if isinstance(declared, list) else [declared]
     if not all(name in TYPES for name in names):
         return _EVERY_TYPE

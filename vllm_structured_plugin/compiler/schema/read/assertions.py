@@ -1,4 +1,4 @@
-"""Reads the keywords that describe one type of value, such as `maxLength`, into shapes."""
+"""Read the keywords that describe one type of value, such as `maxLength`, into shapes."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from vllm_structured_plugin.compiler.schema.logic import any_of, negate, one_of_
 from vllm_structured_plugin.compiler.schema.read.subschema import Subschema
 from vllm_structured_plugin.compiler.schema.terms import ANYTHING, NOTHING, Shape, Term
 
-_INTEGER = terms.Number(step=numbers.exact(1), whole=True)
+_INTEGER = terms.Number(step=numbers.exact(1), is_integer=True)
 SCALARS = {  # by the name of their type
     "string": one_of_shapes(terms.String()),
     "number": one_of_shapes(terms.Number()),
@@ -26,7 +26,7 @@ SCALARS = {  # by the name of their type
 
 
 def shapes(schema: Subschema) -> Iterator[Shape]:
-    """One shape for each type that the schema allows."""
+    """Yield one shape for each type that the schema allows."""
     declared = schema.keywords.get("type", TYPES)
     types = [declared] if isinstance(declared, str) else declared
     if "object" in types:
@@ -46,7 +46,7 @@ def shapes(schema: Subschema) -> Iterator[Shape]:
 
 
 def constants(values: list[Json]) -> Term:
-    """Exactly these values, for `enum` and `const`. The strings share one shape."""
+    """Return a term for exactly these values of `enum` or `const`. Strings share one shape."""
     texts = tuple(dict.fromkeys(value for value in values if isinstance(value, str)))
     others = [_constant(value) for value in values if not isinstance(value, str)]
     if texts:
@@ -68,8 +68,8 @@ def _object(schema: Subschema) -> terms.Object:
         rules=rules,
         required=tuple(dict.fromkeys(schema.keywords.get("required", ()))),
         order=tuple(properties),
-        fewest=schema.count("minProperties") or 0,
-        most=schema.count("maxProperties"),
+        min_properties=schema.count("minProperties") or 0,
+        max_properties=schema.count("maxProperties"),
         origin=schema.origin("minProperties"),
     )
 
@@ -79,13 +79,13 @@ def _array(schema: Subschema) -> terms.Array:
     contains: tuple[terms.Contains, ...] = ()
     if "contains" in schema.keywords:
         item = schema.read(schema.keywords["contains"])
-        least = int(schema.keywords.get("minContains", 1))
-        contains = (terms.Contains(item, least, most=schema.count("maxContains")),)
+        min_count = int(schema.keywords.get("minContains", 1))
+        contains = (terms.Contains(item, min_count, max_count=schema.count("maxContains")),)
     return terms.Array(
         prefix=tuple(map(schema.read, items.prefix)),
         rest=ANYTHING if items.rest is None else schema.read(items.rest),
-        shortest=schema.count("minItems") or 0,
-        longest=schema.count("maxItems"),
+        min_length=schema.count("minItems") or 0,
+        max_length=schema.count("maxItems"),
         contains=contains,
         unique=schema.origin("uniqueItems") if schema.keywords.get("uniqueItems") else None,
     )
@@ -94,19 +94,27 @@ def _array(schema: Subschema) -> terms.Array:
 def _string(schema: Subschema) -> terms.String:
     tests = []
     if "pattern" in schema.keywords:
-        tests.append(terms.TextTest("pattern", schema.keywords["pattern"], is_wide=schema.is_wide))
+        tests.append(
+            terms.TextTest(
+                "pattern", schema.keywords["pattern"], over_approximates=schema.over_approximates
+            )
+        )
     if schema.keywords.get("format") in FORMATS:  # any other format is an annotation
-        tests.append(terms.TextTest("format", schema.keywords["format"], is_wide=schema.is_wide))
+        tests.append(
+            terms.TextTest(
+                "format", schema.keywords["format"], over_approximates=schema.over_approximates
+            )
+        )
     return terms.String(
-        shortest=schema.count("minLength") or 0,
-        longest=schema.count("maxLength"),
+        min_length=schema.count("minLength") or 0,
+        max_length=schema.count("maxLength"),
         tests=tuple(tests),
         origin=schema.origin(*(test.kind for test in tests), "minLength"),
     )
 
 
 def _number(schema: Subschema, shape: terms.Number) -> terms.Number:
-    """The shape, narrowed by each of the schema's keywords for numbers."""
+    """Narrow the shape by each of the schema's keywords for numbers."""
     for keyword, value in schema.keywords.items():
         if isinstance(value, bool):
             continue  # draft 4's flag, which is read with the bound that it stands beside
@@ -129,14 +137,14 @@ def _bound(schema: Subschema, keyword: str, *, exclusive_keyword: str) -> terms.
 
 
 def _constant(value: Json) -> Shape:
-    """The shape of one value that is not a string."""
+    """Return the shape of one value that is not a string."""
     if value is None:
         return terms.Null()
     if isinstance(value, bool):
         return terms.Boolean((value,))
     if isinstance(value, list):
         prefix = tuple(constants([item]) for item in value)
-        return terms.Array(prefix, rest=NOTHING, shortest=len(value))
+        return terms.Array(prefix, rest=NOTHING, min_length=len(value))
     if isinstance(value, dict):
         return terms.Object(
             fields=tuple(terms.Field(name, constants([item])) for name, item in value.items()),
@@ -147,4 +155,4 @@ def _constant(value: Json) -> Shape:
     if isinstance(value, float) and not math.isfinite(value):
         raise refusal("invalid", f"holds {value}, which JSON cannot spell.")
     point = terms.Bound(numbers.exact(value))
-    return terms.Number(low=point, high=point, whole=isinstance(value, int))
+    return terms.Number(low=point, high=point, is_integer=isinstance(value, int))

@@ -1,4 +1,4 @@
-"""A schema document: its draft, its references and the pointers to its parts.
+"""A document knows a schema's draft, its references and the JSON Pointers to its parts.
 
 The `referencing` library resolves the references. A *node* is the id() of one schema object of the
 document, which stays valid since the document keeps them all alive.
@@ -44,11 +44,11 @@ _REFERENCE_BY_NAME = re.compile(r"'\$(?:ref|dynamicRef|recursiveRef)': (?!'#[/']
 _IDENTIFIER = re.compile(r"""id': ['"]""")
 
 # A longer pointer loses its middle. Or else 1,000 mistakes under a long key would each copy it.
-_LONGEST = 1000
+_MAX_POINTER_LENGTH = 1000
 
 
-class Place(NamedTuple):
-    """A subschema, with what is needed to follow the references in it."""
+class Location(NamedTuple):
+    """A schema location is a subschema, with what is needed to follow its references."""
 
     schema: Json
     resolver: Resolver[Json]
@@ -71,43 +71,45 @@ class Document:
         uri = _identifier(schema, draft) or ""
         text = repr(schema)  # quick to search, and a false alarm costs only time
         self._has_dynamic_references = "$dynamicRef" in text or "$recursiveRef" in text
-        self.root = Place(schema, _registry(uri, resource, text).resolver(uri), draft)
+        self.root = Location(schema, _registry(uri, resource, text).resolver(uri), draft)
 
-    def child(self, parent: Place, schema: Json) -> Place:
-        """A subschema of the parent. With an `$id`, it has a base URI and a draft of its own."""
+    def child(self, parent: Location, schema: Json) -> Location:
+        """Locate a subschema. With an `$id`, it has a base URI and a draft of its own."""
         if not _identifier(schema, parent.draft):
-            return Place(schema, parent.resolver, parent.draft)
+            return Location(schema, parent.resolver, parent.draft)
         draft = _draft_of(schema, default=parent.draft)
         try:
             resolver = parent.resolver.in_subresource(draft.create_resource(schema))
         except (AttributeError, ValueError):
             raise refusal("invalid", "holds a schema whose identifier is not a URI.") from None
-        return Place(schema, resolver, draft)
+        return Location(schema, resolver, draft)
 
-    def follow(self, place: Place, keyword: str) -> Place:
-        """Where the reference under that keyword leads."""
-        reference = place.schema[keyword]
+    def follow(self, location: Location, keyword: str) -> Location:
+        """Return the location that the reference under that keyword leads to."""
+        reference = location.schema[keyword]
         try:
             if keyword == "$recursiveRef":
-                found = lookup_recursive_ref(place.resolver)
+                found = lookup_recursive_ref(location.resolver)
             elif "//json-schema.org/" in reference:
-                found = _lookup_with_metaschemas(place, reference)
+                found = _lookup_with_metaschemas(location, reference)
             else:
-                found = place.resolver.lookup(reference)
+                found = location.resolver.lookup(reference)
         except (Unresolvable, *_MALFORMED):
             raise _unresolvable(reference) from None
-        return Place(found.contents, found.resolver, _draft_of(found.contents, default=place.draft))
+        return Location(
+            found.contents, found.resolver, _draft_of(found.contents, default=location.draft)
+        )
 
-    def identity(self, place: Place) -> Hashable:
-        """Places with the same identity mean the same.
+    def identity(self, location: Location) -> Hashable:
+        """Return a key that is equal for locations that mean the same.
 
         Where a dynamic reference leads depends on the resources that were entered on the way.
         Only the first entry into each counts, so a recursive schema has finitely many identities.
         """
         if not self._has_dynamic_references:
-            return place.node
-        innermost_first = [uri for uri, _ in place.resolver.dynamic_scope()]
-        return place.node, tuple(dict.fromkeys(reversed(innermost_first)))
+            return location.node
+        innermost_first = [uri for uri, _ in location.resolver.dynamic_scope()]
+        return location.node, tuple(dict.fromkeys(reversed(innermost_first)))
 
     @cached_property
     def pointers(self) -> Pointers:
@@ -115,7 +117,7 @@ class Document:
 
 
 def _registry(uri: str, resource: Resource[Json], text: str) -> Registry[Json]:
-    """Left to itself, a registry searches the whole document anew for each name that it lacks."""
+    """Crawl the document once if need be, or the registry would do so for each unknown name."""
     registry: Registry[Json] = Registry().with_resource(uri, resource)
     has_inner_names = len(_IDENTIFIER.findall(text)) > bool(uri) and "'$ref'" in text
     if not has_inner_names and not _REFERENCE_BY_NAME.search(text):
@@ -124,7 +126,7 @@ def _registry(uri: str, resource: Resource[Json], text: str) -> Registry[Json]:
         crawled = registry.crawl()
     except _MALFORMED:  # then only pointers from the root can be followed
         return Registry(resources={uri: resource})  # type: ignore[call-arg]  # an alias, by attrs
-    # A part that claims the root's name must not take its place.
+    # A part that claims the root's name must not replace the root.
     return crawled if crawled.get(uri) is resource else registry
 
 
@@ -138,11 +140,11 @@ def _unresolvable(reference: str) -> RefusalError:
     return refusal("unsupported", reason)
 
 
-def _lookup_with_metaschemas(place: Place, reference: str) -> Resolved[Json]:
+def _lookup_with_metaschemas(location: Location, reference: str) -> Resolved[Json]:
     from jsonschema_specifications import REGISTRY  # slow to load, and few schemas need it
 
     try:
-        return place.resolver.lookup(reference)
+        return location.resolver.lookup(reference)
     except Unresolvable:
         metaschemas: Registry[Json] = REGISTRY
         return metaschemas.resolver().lookup(reference)
@@ -168,7 +170,7 @@ class _Step(NamedTuple):
 
 
 class Pointers:
-    """A node is the id() of an object or a list of the document."""
+    """This finds the JSON Pointer to each object and list of a document, for refusals to name."""
 
     def __init__(self, root: Json) -> None:
         self._steps: dict[int, _Step] = {}
@@ -182,20 +184,21 @@ class Pointers:
                     stack.append(child)
 
     def to(self, node: int) -> str:
-        """A node of another document has the pointer of the root."""
+        """Return the node's pointer. A node of a metaschema has that of the root."""
         if node not in self._steps:
             return ""
         if node not in self._known:
             parent, key = self._steps[node]
             escaped = str(key).replace("~", "~0").replace("/", "~1")
             pointer = f"{self.to(parent)}/{escaped}"
-            if len(pointer) > _LONGEST:
-                pointer = f"{pointer[: _LONGEST // 2]}…{pointer[-_LONGEST // 2 :]}"
+            if len(pointer) > _MAX_POINTER_LENGTH:
+                half = _MAX_POINTER_LENGTH // 2
+                pointer = f"{pointer[:half]}…{pointer[-half:]}"
             self._known[node] = pointer
         return self._known[node]
 
     def is_property(self, node: int) -> bool:
-        """Whether the node is the schema of a property."""
+        """Return whether the node is the schema of a property."""
         # A property may itself be named "properties", so those steps count in pairs.
         count = 0
         step = self._steps.get(node)

@@ -1,7 +1,7 @@
-"""The keywords on which validators disagree. The reader makes a `Leaning` of a schema with any.
+"""Find the keywords on which validators disagree. A schema with any becomes an `Approximation`.
 
-A pattern may be Python's or JavaScript's, a format has corners that we do not spell, and a keyword
-from another draft than the schema's is ignored by some validators and enforced by others.
+A pattern may be Python's or JavaScript's, a format has rare forms that we do not spell, and a
+keyword from another draft than the schema's is ignored by some validators and enforced by others.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from referencing.jsonschema import DRAFT4, DRAFT6, DRAFT7, DRAFT201909, DRAFT202
 from vllm_structured_plugin.common.json_types import JsonObject
 from vllm_structured_plugin.compiler.schema.keywords import UNEVALUATED
 from vllm_structured_plugin.compiler.schema.lexical.formats import FORMATS
-from vllm_structured_plugin.compiler.schema.read.document import Place
+from vllm_structured_plugin.compiler.schema.read.document import Location
 
 _SINCE_2020 = frozenset(("prefixItems", "$dynamicRef"))
 _SINCE_2019 = frozenset(
@@ -29,14 +29,14 @@ _UNKNOWN_TO = [
 ]
 
 
-def unknown_at(place: Place) -> frozenset[str]:
+def unknown_at(location: Location) -> frozenset[str]:
     """Return the keywords that the location's draft does not have."""
-    return next(names for draft, names in _UNKNOWN_TO if draft is place.draft)
+    return next(names for draft, names in _UNKNOWN_TO if draft is location.draft)
 
 
-def of_other_drafts(place: Place, keywords: JsonObject, *, intended: bool) -> set[str]:
-    foreign = keywords.keys() & unknown_at(place)
-    if place.draft is DRAFT4:
+def of_other_drafts(location: Location, keywords: JsonObject, *, intended: bool) -> set[str]:
+    foreign = keywords.keys() & unknown_at(location)
+    if location.draft is DRAFT4:
         bounds = ("exclusiveMinimum", "exclusiveMaximum")
         foreign |= {name for name in bounds if not isinstance(keywords.get(name, True), bool)}
     if intended:  # who tells the branches of a `oneOf` apart by it has a validator that knows it

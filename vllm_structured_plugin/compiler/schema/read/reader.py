@@ -1,7 +1,7 @@
-"""Reads a schema of draft 4 to 2020-12 into a term.
+"""Read a schema of draft 4 to 2020-12 into a term.
 
-Reading is lazy. A schema object becomes a `Deferred` term, which is read when the algebra first
-needs it, and each place has one such term. So a `$ref` that leads back is a cycle among terms.
+Reading is lazy. Each schema location has one `Deferred` term, which is read when the algebra first
+needs it. So a `$ref` that leads back is a cycle among terms.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from vllm_structured_plugin.compiler.schema.read import (
     screening,
     unevaluated,
 )
-from vllm_structured_plugin.compiler.schema.read.document import Document, Place
+from vllm_structured_plugin.compiler.schema.read.document import Document, Location
 from vllm_structured_plugin.compiler.schema.read.subschema import Branch, Choice, Subschema
 from vllm_structured_plugin.compiler.schema.terms import ANYTHING, NOTHING, Term
 
@@ -36,7 +36,7 @@ _WITH_OWN_TERM = _APPLICATORS.union(
     keywords.UNEVALUATED, ("not", "const", "enum", "patternProperties", "propertyNames")
 )
 _NOT_ANNOTATIONS = frozenset((*keywords.KEYWORDS, "nullable"))
-_MEANT_SCALARS = {name: intent.typed(term) for name, term in assertions.SCALARS.items()}
+_INTENDED_SCALARS = {name: intent.typed(term) for name, term in assertions.SCALARS.items()}
 
 
 class Reader:
@@ -49,7 +49,7 @@ class Reader:
         *,
         reads_conditions: bool = False,
     ) -> None:
-        """Keywords that have a problem are skipped, and malformed ones are added to them."""
+        """The reader skips the keywords in `problems`, and adds malformed ones to them."""
         self._document = document
         self._problems = problems
         self._style = style
@@ -58,8 +58,8 @@ class Reader:
         self._one_ofs: dict[Hashable, Choice] = {}
         self.changes: set[Change] = set()
 
-        # A condition tests a value and does not describe it, so it has no intent. One place can
-        # serve as both, and so conditions have a reader, with terms, of their own.
+        # A condition tests a value and does not describe it, so it has no intent. One location can
+        # serve as both, so conditions have their own reader and terms.
         self._adds_intent = (style.intended or style.closed_objects) and not reads_conditions
         self._condition_keywords = ["not", "if"]
         if not style.closed_objects:  # vLLM's flag closes the objects under `contains` too
@@ -71,85 +71,87 @@ class Reader:
             )
             self._condition_reader.changes = self.changes
 
-    def term(self, place: Place) -> Term:
-        if isinstance(place.schema, bool):
-            return ANYTHING if place.schema else NOTHING
-        if not isinstance(place.schema, dict):
+    def term(self, location: Location) -> Term:
+        if isinstance(location.schema, bool):
+            return ANYTHING if location.schema else NOTHING
+        if not isinstance(location.schema, dict):
             raise refusal("invalid", "must lead to a schema: an object, true or false.")
-        present = _NOT_ANNOTATIONS.intersection(place.schema)
+        present = _NOT_ANNOTATIONS.intersection(location.schema)
         if keywords.KEYWORDS.keys().isdisjoint(present):
             return ANYTHING
-        if len(present) == 1 and (plain := self._plain_scalar(place)):
+        if len(present) == 1 and (plain := self._plain_scalar(location)):
             return plain
-        identity = self._document.identity(place)
+        identity = self._document.identity(location)
         if identity not in self._terms:
-            self._terms[identity] = terms.Deferred(partial(self._read, place))
+            self._terms[identity] = terms.Deferred(partial(self._read, location))
         return self._terms[identity]
 
-    def subschema(self, place: Place) -> Subschema:
-        written = place.schema if isinstance(place.schema, dict) else {}
+    def subschema(self, location: Location) -> Subschema:
+        written = location.schema if isinstance(location.schema, dict) else {}
         if self._style.intended:
-            repaired = repairs.mended(
-                written, lambda: self._document.pointers.is_property(place.node)
+            repaired = repairs.repaired(
+                written, lambda: self._document.pointers.is_property(location.node)
             )
             if repaired != written:
                 self.changes.add(Change.REPAIR)
             written = repaired
         screened, targets, is_partial = screening.screen(
-            self._document, place, written, self._problems
+            self._document, location, written, self._problems
         )
         conditions = {id(screened[name]) for name in self._condition_keywords if name in screened}
 
         def read(child: Json) -> Term:
             reader = self._condition_reader if id(child) in conditions else self
-            return reader.term(self._document.child(place, child))
+            return reader.term(self._document.child(location, child))
 
-        return Subschema(place, screened, targets, is_partial, read)
+        return Subschema(location, screened, targets, is_partial, read)
 
     def choices(self, schema: Subschema) -> Iterator[Choice]:
-        """What the schemas that apply to this same value ask of it."""
+        """Yield the choices of the applicators, which apply other schemas to the same value."""
         for keyword in schema.keywords:
             if keyword in _APPLICATORS:
                 yield from self._choices_of(schema, keyword)
 
-    def _plain_scalar(self, place: Place) -> Term | None:
-        """Most subschemas only name a type. They share its term, which is then expanded once."""
-        name = place.schema.get("type")
-        if not isinstance(name, str) or Origin(place.node, "type") in self._problems:
+    def _plain_scalar(self, location: Location) -> Term | None:
+        """Return a shared term if the subschema only names a scalar type, as most do."""
+        name = location.schema.get("type")
+        if not isinstance(name, str) or Origin(location.node, "type") in self._problems:
             return None
-        is_meant = self._adds_intent and self._style.intended
-        return (_MEANT_SCALARS if is_meant else assertions.SCALARS).get(name)
+        is_intended = self._adds_intent and self._style.intended
+        return (_INTENDED_SCALARS if is_intended else assertions.SCALARS).get(name)
 
-    def _read(self, place: Place) -> Term:
-        schema = self.subschema(place)
+    def _read(self, location: Location) -> Term:
+        schema = self.subschema(location)
         term = self._all_keywords(schema)
         foreign = draft_differences.of_other_drafts(
-            place, schema.keywords, intended=self._style.intended
+            location, schema.keywords, intended=self._style.intended
         )
         if foreign or draft_differences.tests_text(schema.keywords):
-            term = terms.Leaning(term, terms.Deferred(partial(self._at_widest, schema, foreign)))
-        if self._style.intended and place.schema.get("nullable") is True:
+            term = terms.Approximation(
+                term, terms.Deferred(partial(self._over_approximation, schema, foreign))
+            )
+        if self._style.intended and location.schema.get("nullable") is True:
             self.changes.add(Change.NULLABLE)
             null = logic.one_of_shapes(terms.Null())
             term = logic.any_of((term, intent.typed(null) if self._adds_intent else null))
         if not self._adds_intent:
             return term
-        is_root = place.node == self._document.root.node
+        is_root = location.node == self._document.root.node
         return intent.attach(term, schema, self._style, is_root=is_root)
 
-    def _at_widest(self, schema: Subschema, foreign: set[str]) -> Term:
-        """As read by a validator that knows the foreign keywords, or by one that does not."""
-        knowing = self._all_keywords(replace(schema, is_wide=True))
+    def _over_approximation(self, schema: Subschema, foreign: set[str]) -> Term:
+        """Return what a validator may accept, whether or not it knows the foreign keywords."""
+        knowing = self._all_keywords(replace(schema, over_approximates=True))
         if not foreign:
             return knowing
         own = {name: value for name, value in schema.keywords.items() if name not in foreign}
         return logic.any_of(
-            (knowing, self._all_keywords(replace(schema, keywords=own, is_wide=True)))
+            (knowing, self._all_keywords(replace(schema, keywords=own, over_approximates=True)))
         )
 
     def _all_keywords(self, schema: Subschema) -> Term:
-        """The order of its parts decides that of an object's keys."""
-        node = schema.place.node
+        """Intersect the keywords' terms, in an order that decides that of an object's keys."""
+        node = schema.location.node
         shapes = ANYTHING
         if not _WITH_OWN_TERM.issuperset(schema.keywords):
             shapes = logic.one_of_shapes(*assertions.shapes(schema))
@@ -160,7 +162,7 @@ class Reader:
             elif keyword in _WITH_OWN_TERM:
                 read = partial(self._read_keyword, schema, keyword)
                 parts.append(terms.Deferred(read, Origin(node, keyword)))
-        written = schema.place.schema
+        written = schema.location.schema
         if self._problems and any(Origin(node, keyword) in self._problems for keyword in written):
             parts.append(terms.UNKNOWN)
         return parts[0] if len(parts) == 1 else logic.all_of(parts)
@@ -170,7 +172,7 @@ class Reader:
         if keyword in _APPLICATORS:
             return logic.all_of(choice.term for choice in self._choices_of(schema, keyword))
         if keyword in keywords.UNEVALUATED:
-            return unevaluated.term(self, schema.place, keyword)
+            return unevaluated.term(self, schema.location, keyword)
         if keyword == "not":
             return logic.negate(schema.read(value))
         if keyword == "propertyNames":
@@ -197,7 +199,7 @@ class Reader:
             yield Choice([self._branch(schema, [child]) for child in value], may_overlap=True)
         elif keyword == "oneOf":
             # `unevaluated` asks again, and the algebra must see that the branches are the same.
-            identity = self._document.identity(schema.place)
+            identity = self._document.identity(schema.location)
             if identity not in self._one_ofs:
                 self._one_ofs[identity] = self._one_of(schema, value)
             yield self._one_ofs[identity]
@@ -211,16 +213,16 @@ class Reader:
     def _branch(
         self, schema: Subschema, children: list[Json], condition: Term = ANYTHING
     ) -> Branch:
-        """All of the children hold, and the condition too."""
-        places = tuple(self._document.child(schema.place, child) for child in children)
-        return Branch(logic.all_of((*map(self.term, places), condition)), places)
+        """Return a branch in which all of the children hold, and the condition too."""
+        locations = tuple(self._document.child(schema.location, child) for child in children)
+        return Branch(logic.all_of((*map(self.term, locations), condition)), locations)
 
     def _one_of(self, schema: Subschema, children: list[Json]) -> Choice:
         if len(children) == 1:
             return Choice([self._branch(schema, children)])
         spend(len(children))
-        holder = self.term(schema.place) if self._adds_intent and self._style.intended else None
-        every = terms.Branches(tuple(map(schema.read, children)), holder)
+        parent = self.term(schema.location) if self._adds_intent and self._style.intended else None
+        every = terms.Branches(tuple(map(schema.read, children)), parent)
         return Choice(
             [
                 self._branch(schema, [child], terms.Not(terms.AnyOther(every, own=index)))
@@ -229,14 +231,16 @@ class Reader:
         )
 
     def _if_then_else(self, schema: Subschema, condition: Json) -> Choice:
-        place = self._document.child(schema.place, condition)
+        location = self._document.child(schema.location, condition)
         holds = schema.read(condition)
         then = self._branch(schema, [schema.keywords.get("then", True)])
         fails = logic.negate(holds)
         if self._adds_intent:  # the keys that it tests may also come where it fails
-            fails = intent.listing(fails, self._condition_reader._tested_keys(place))
+            fails = intent.listing(fails, self._condition_reader._tested_keys(location))
         otherwise = self._branch(schema, [schema.keywords.get("else", True)], fails)
-        return Choice([Branch(logic.all_of((holds, then.term)), (place, *then.places)), otherwise])
+        return Choice(
+            [Branch(logic.all_of((holds, then.term)), (location, *then.locations)), otherwise]
+        )
 
     def _dependency(self, schema: Subschema, name: str, needs: Json) -> Choice:
         """Either the key is absent, or it comes with what it needs: other keys, or a schema."""
@@ -251,17 +255,17 @@ class Reader:
             )
         return Choice([absent, present])
 
-    def _tested_keys(self, condition: Place) -> tuple[str, ...]:
-        """The keys that a condition names, also through `$ref`, `allOf` and the like."""
+    def _tested_keys(self, condition: Location) -> tuple[str, ...]:
+        """Return the keys that a condition names, also through `$ref`, `allOf` and the like."""
         names: list[str] = []
         queue = [condition]
         seen = {condition.node}
-        for place in queue:
-            schema = self.subschema(place)
+        for location in queue:
+            schema = self.subschema(location)
             names.extend(schema.keywords.get("properties", ()))
             names.extend(schema.keywords.get("required", ()))
             for choice in self.choices(schema):
-                for inner in choice.places:
+                for inner in choice.locations:
                     if inner.node not in seen:
                         seen.add(inner.node)
                         queue.append(inner)

@@ -1,6 +1,6 @@
-"""Mends *slips*: mistakes in a schema that have only one meaning, such as `"type": "str"`.
+"""Repair the mistakes in a schema that have only one meaning, such as `"type": "str"`.
 
-Only the intended reading mends them. What is ambiguous is left as it is, to be refused.
+Only the intended reading repairs them. What is ambiguous is left as it is, to be refused.
 """
 
 from __future__ import annotations
@@ -26,8 +26,8 @@ _TYPES_BY_LOWER_CASE_NAME = {
 }
 
 
-def mended(schema: JsonObject, is_property: Callable[[], bool]) -> JsonObject:
-    """A copy of one schema object. `is_property` is dear, so it is called only if it matters."""
+def repaired(schema: JsonObject, is_property: Callable[[], bool]) -> JsonObject:
+    """Return a repaired copy of one schema object. `is_property` is slow, so it is lazy."""
     keywords = {
         keyword: value
         for keyword, value in schema.items()
@@ -36,7 +36,7 @@ def mended(schema: JsonObject, is_property: Callable[[], bool]) -> JsonObject:
     if keywords.get("properties") == []:  # PHP writes an empty map like this
         keywords["properties"] = {}
     if "type" in keywords:
-        keywords["type"] = mended_type(keywords["type"])
+        keywords["type"] = repaired_type(keywords["type"])
 
     # Draft 3 says on each property whether it is required. Anywhere else, `true` is ambiguous.
     required = keywords.get("required")
@@ -47,14 +47,14 @@ def mended(schema: JsonObject, is_property: Callable[[], bool]) -> JsonObject:
     if flagged and isinstance(listed, list):
         keywords["required"] = [*listed, *flagged]
     if isinstance(keywords.get("pattern"), str):
-        keywords["pattern"] = wide_escapes.mended(keywords["pattern"])
-    if "pattern" in keywords and _is_time_of_its_own(keywords):
+        keywords["pattern"] = wide_escapes.repaired(keywords["pattern"])
+    if "pattern" in keywords and _has_nonstandard_time(keywords):
         del keywords["format"]
     return keywords
 
 
-def mended_type(declared: Json) -> Json:
-    """The value of a `type`: itself if it is right, and otherwise a list."""
+def repaired_type(declared: Json) -> Json:
+    """Return the value of a `type` itself if it is right, and otherwise a repaired list."""
     if declared in TYPES:
         return declared
     names = declared if isinstance(declared, list) else [declared]
@@ -71,8 +71,8 @@ def mended_type(declared: Json) -> Json:
     return types
 
 
-def _is_time_of_its_own(keywords: JsonObject) -> bool:
-    """Zod calls "09:30" a `time`, beside a pattern that rules out all the times of RFC 3339."""
+def _has_nonstandard_time(keywords: JsonObject) -> bool:
+    """Detect a `time` whose pattern rules out all of RFC 3339, as Zod writes for "09:30"."""
     name = keywords.get("format")
     pattern = keywords["pattern"]
     if name not in ("time", "date-time") or not isinstance(pattern, str):

@@ -1,7 +1,7 @@
-"""Decides which keywords of one schema object are read.
+"""Decide which keywords of one schema object are read.
 
-Annotations are passed over. A keyword that is malformed, or that an earlier attempt could not
-enforce, is *dropped*: it has an entry in the problems. To drop a keyword must only ever allow more.
+Annotations are skipped. A keyword that is malformed, or that an earlier attempt could not enforce,
+is *dropped*: it has an entry in the problems. Dropping a keyword must only ever allow more.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from vllm_structured_plugin.common.json_types import JsonObject
 from vllm_structured_plugin.compiler.schema import keywords
 from vllm_structured_plugin.compiler.schema.diagnostics.blame import Origin, Problems
 from vllm_structured_plugin.compiler.schema.read import draft_differences
-from vllm_structured_plugin.compiler.schema.read.document import Document, Place
+from vllm_structured_plugin.compiler.schema.read.document import Document, Location
 
 # Without one of these, it is no longer known which keys or items the author expects.
 _NAMING_KEYS_OR_ITEMS = frozenset(
@@ -32,26 +32,28 @@ _FROM_A_LATER_DRAFT = Problem(
 
 class Screened(NamedTuple):
     kept: JsonObject  # well-formed, and in the order in which they were written
-    targets: dict[str, Place]  # where each reference among them leads
+    targets: dict[str, Location]  # where each reference among them leads
     is_partial: bool  # whether a keyword that could name keys or items was dropped
 
 
-def screen(document: Document, place: Place, schema: JsonObject, problems: Problems) -> Screened:
-    """`schema` is that of the place, with any slips mended. Adds what it finds to `problems`."""
-    node = place.node
+def screen(
+    document: Document, location: Location, schema: JsonObject, problems: Problems
+) -> Screened:
+    """Screen `schema`, the location's own after any repairs, and add its mistakes to `problems`."""
+    node = location.node
     kept: JsonObject = {}
-    targets: dict[str, Place] = {}
-    ignores_siblings = "$ref" in schema and place.is_old_draft
+    targets: dict[str, Location] = {}
+    ignores_siblings = "$ref" in schema and location.is_old_draft
     for keyword in ("$ref",) if ignores_siblings else schema:
         if keyword not in keywords.KEYWORDS:
             continue
-        if mistake := _mistake(place, schema, keyword):
+        if mistake := _mistake(location, schema, keyword):
             problems[Origin(node, keyword)] = mistake
             continue
         if keyword in keywords.REFERENCES:
             # Followed here and not in the algebra, where each broken one would cost an attempt.
             try:
-                targets[keyword] = document.follow(place, keyword)
+                targets[keyword] = document.follow(location, keyword)
             except RefusalError as error:
                 problems[Origin(node, keyword)] = error.problems[0]
                 continue
@@ -66,24 +68,24 @@ def screen(document: Document, place: Place, schema: JsonObject, problems: Probl
     return Screened(kept, targets, is_partial=not dropped.isdisjoint(_NAMING_KEYS_OR_ITEMS))
 
 
-def _mistake(place: Place, schema: JsonObject, keyword: str) -> Problem | None:
+def _mistake(location: Location, schema: JsonObject, keyword: str) -> Problem | None:
     syntax = keywords.KEYWORDS[keyword]
     if not syntax.is_well_formed(schema[keyword]):
         return Problem("invalid", f"must be {syntax.description}.")
-    if _loosens_old_drafts(keyword, schema) and keyword in draft_differences.unknown_at(place):
+    if _loosens_old_drafts(keyword, schema) and keyword in draft_differences.unknown_at(location):
         return _FROM_A_LATER_DRAFT
     return None
 
 
 def _loosens_old_drafts(keyword: str, schema: JsonObject) -> bool:
-    """Honouring a newer keyword usually only narrows a schema. These two would widen it."""
+    """Detect the two newer keywords that would widen a schema. The others only narrow one."""
     if keyword == "prefixItems":
         return schema.get("items", True) not in (True, {})
     return keyword == "minContains" and schema[keyword] == 0 and "contains" in schema
 
 
 def _widen_around(dropped: set[str], schema: JsonObject, kept: JsonObject) -> None:
-    """Some keywords apply to what another leaves over, which grows when that one is dropped."""
+    """Relax the keywords that apply to whatever a dropped keyword would have left over."""
     if "patternProperties" in dropped:
         kept["additionalProperties"] = True  # any key might have matched
     if "prefixItems" in dropped:

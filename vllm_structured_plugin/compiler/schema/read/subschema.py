@@ -1,4 +1,9 @@
-"""One schema object after screening, as everything that reads keywords sees it."""
+"""A subschema is one schema object after screening, and its applicators are choices.
+
+`anyOf`, `oneOf`, `if` and a dependency each offer a *choice* of *branches*. `allOf` and `$ref` are
+choices of one branch. Beside its term, a branch keeps the locations of the schemas that it applies,
+since `unevaluatedProperties` must know which keys they name.
+"""
 
 from __future__ import annotations
 
@@ -10,8 +15,8 @@ from typing import NamedTuple
 from vllm_structured_plugin.common.json_types import Json, JsonObject
 from vllm_structured_plugin.compiler.schema.diagnostics.blame import Origin
 from vllm_structured_plugin.compiler.schema.logic import any_of, one_of_shapes
-from vllm_structured_plugin.compiler.schema.read.document import Place
-from vllm_structured_plugin.compiler.schema.terms import Leaning, String, Term, TextTest
+from vllm_structured_plugin.compiler.schema.read.document import Location
+from vllm_structured_plugin.compiler.schema.terms import Approximation, String, Term, TextTest
 
 
 class ItemSchemas(NamedTuple):
@@ -21,25 +26,25 @@ class ItemSchemas(NamedTuple):
 
 @dataclass
 class Subschema:
-    place: Place
+    location: Location
     keywords: JsonObject  # all well-formed, so their values need no further checks
-    targets: dict[str, Place]  # where each reference among them leads
+    targets: dict[str, Location]  # where each reference among them leads
     is_partial: bool  # whether a keyword that could name keys or items was dropped
     read: Callable[[Json], Term]  # gives the term for a schema under one of the keywords
-    is_wide: bool = False  # whether it is read for the wide side of a `Leaning`
+    over_approximates: bool = False  # see `Approximation`
 
     def has_any(self, keywords: Iterable[str]) -> bool:
         return not self.keywords.keys().isdisjoint(keywords)
 
     def origin(self, *keywords: str) -> Origin | None:
-        """That of the first of these keywords that it has."""
+        """Return the origin of the first of these keywords that the subschema has."""
         for keyword in keywords:
             if keyword in self.keywords:
-                return Origin(self.place.node, keyword)
+                return Origin(self.location.node, keyword)
         return None
 
     def count(self, keyword: str) -> int | None:
-        """A count may be written as 2.0."""
+        """Return a keyword's value as an integer, since a count may be written as 2.0."""
         return int(self.keywords[keyword]) if keyword in self.keywords else None
 
     def item_schemas(self) -> ItemSchemas:
@@ -49,24 +54,27 @@ class Subschema:
         return ItemSchemas(self.keywords.get("prefixItems", []), items)
 
     def key_patterns(self) -> list[Term]:
-        """For each of its `patternProperties`, the keys that match."""
+        """Return a term for the keys that match each of the `patternProperties`."""
         origin = self.origin("patternProperties")
         if origin is None:
             return []
 
-        def matching(pattern: str, *, is_wide: bool) -> Term:
-            test = TextTest("pattern", pattern, is_wide=is_wide)
+        def matching(pattern: str, *, over_approximates: bool) -> Term:
+            test = TextTest("pattern", pattern, over_approximates=over_approximates)
             return one_of_shapes(String(tests=(test,), origin=origin))
 
         return [
-            Leaning(matching(pattern, is_wide=False), matching(pattern, is_wide=True))
+            Approximation(
+                matching(pattern, over_approximates=False),
+                matching(pattern, over_approximates=True),
+            )
             for pattern in self.keywords["patternProperties"]
         ]
 
 
 class Branch(NamedTuple):
     term: Term
-    places: tuple[Place, ...]  # the subschemas that have evaluated the value if `term` holds
+    locations: tuple[Location, ...]  # the subschemas that have evaluated the value if `term` holds
 
 
 class Choice(NamedTuple):
@@ -80,11 +88,11 @@ class Choice(NamedTuple):
         return any_of(branch.term for branch in self.branches)
 
     @property
-    def places(self) -> list[Place]:
-        return [place for branch in self.branches for place in branch.places]
+    def locations(self) -> list[Location]:
+        return [location for branch in self.branches for location in branch.locations]
 
     def combinations(self) -> Iterator[tuple[Branch, ...]]:
-        """Every set of branches that can hold together."""
-        most = len(self.branches) if self.may_overlap else 1
-        for size in range(1, most + 1):
+        """Yield every set of branches that can hold together."""
+        max_size = len(self.branches) if self.may_overlap else 1
+        for size in range(1, max_size + 1):
             yield from itertools.combinations(self.branches, size)

@@ -1,4 +1,4 @@
-"""`unevaluatedProperties` and `unevaluatedItems`, as a union over the branches that may hold.
+"""Read `unevaluatedProperties` and `unevaluatedItems` as a union over the branches that hold.
 
 These keywords apply to the keys or items that no other keyword has *evaluated*, and which those
 are depends on the branches that the value fits. So each combination of branches is a *case*, in
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from vllm_structured_plugin.common.errors import refusal
 from vllm_structured_plugin.common.meter import spend
 from vllm_structured_plugin.compiler.schema.logic import all_of, any_of, both, if_same_type, negate
-from vllm_structured_plugin.compiler.schema.read.document import Place
+from vllm_structured_plugin.compiler.schema.read.document import Location
 from vllm_structured_plugin.compiler.schema.read.subschema import Subschema
 from vllm_structured_plugin.compiler.schema.terms import ANYTHING, Array, Field, Object, Rule, Term
 
@@ -45,8 +45,8 @@ class _Case(NamedTuple):
 _ALL_EVALUATED = _Case(matched=(ANYTHING,))
 
 
-def term(reader: Reader, place: Place, keyword: str) -> Term:
-    schema = reader.subschema(place)
+def term(reader: Reader, location: Location, keyword: str) -> Term:
+    schema = reader.subschema(location)
     rest = schema.read(schema.keywords[keyword])
 
     def shape_in(case: _Case) -> Object | Array:
@@ -57,14 +57,16 @@ def term(reader: Reader, place: Place, keyword: str) -> Term:
             rules=(Rule(keys=negate(any_of(case.matched)), value=rest),),
         )
 
-    cases = _cases(reader, place, keyword, ancestors=())
+    cases = _cases(reader, location, keyword, ancestors=())
     return any_of(both(case.condition, if_same_type(shape_in(case))) for case in cases)
 
 
-def _cases(reader: Reader, place: Place, keyword: str, ancestors: tuple[int, ...]) -> list[_Case]:
-    """`ancestors` are the nodes through which the place was reached."""
-    schema = reader.subschema(place)
-    if place.node in ancestors:
+def _cases(
+    reader: Reader, location: Location, keyword: str, ancestors: tuple[int, ...]
+) -> list[_Case]:
+    """Return the location's cases. `ancestors` are the nodes through which it was reached."""
+    schema = reader.subschema(location)
+    if location.node in ancestors:
         raise refusal("unsatisfiable", "depends on a reference that leads back to itself.")
     if ancestors and keyword in schema.keywords:  # an inner one has evaluated all that was left
         return [_ALL_EVALUATED]
@@ -74,8 +76,8 @@ def _cases(reader: Reader, place: Place, keyword: str, ancestors: tuple[int, ...
         for branches in choice.combinations():
             joined = [_Case(condition=all_of(branch.term for branch in branches))]
             for branch in branches:
-                for inner in branch.places:
-                    inner_cases = _cases(reader, inner, keyword, (*ancestors, place.node))
+                for inner in branch.locations:
+                    inner_cases = _cases(reader, inner, keyword, (*ancestors, location.node))
                     joined = _product(joined, inner_cases)
             options.extend(joined)
         if any(option.evaluates_something for option in options):
@@ -88,7 +90,7 @@ def _product(lefts: list[_Case], rights: list[_Case]) -> list[_Case]:
 
 
 def _evaluated_by(schema: Subschema, keyword: str) -> _Case:
-    """What the schema's own keywords evaluate, apart from its branches."""
+    """Return what the schema's own keywords evaluate, apart from its branches."""
     if schema.is_partial:  # what was dropped might have evaluated anything
         return _ALL_EVALUATED
     if keyword == "unevaluatedProperties":
