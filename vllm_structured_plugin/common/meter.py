@@ -141,7 +141,7 @@ def cached(
             meter = _current.get() or _Meter(math.inf)
             entry = cache.get(call)
             if entry is None:
-                # On a meter of its own, so that the bill is the same whoever comes first.
+                # A meter of its own makes the cost the same whichever compile comes first.
                 own_meter = _Meter(meter.limit)
                 token = _current.set(own_meter)
                 try:

@@ -113,13 +113,7 @@ class Assembler:
         return self.call(entry, then)  # a rule of its own has a register of its own
 
     def shortcut(
-        self,
-        kind: int,
-        then: Address,
-        *,
-        margin: int,
-        max_length: int,
-        horizon: int = op.NO_HORIZON,
+        self, kind: int, then: Address, margin: int, max_length: int, horizon: int = op.NO_HORIZON
     ) -> Address:
         """Promise what text may follow. `instructions` explains the kinds of shortcut."""
         return self.emit(op.SHORTCUT, op.shortcut_operand(kind, margin, horizon), max_length, then)
@@ -147,12 +141,7 @@ class Assembler:
     # Values that must differ
 
     def scope(
-        self,
-        rule: Address,
-        then: Address,
-        *,
-        is_loose: bool = False,
-        max_entries: int | None = None,
+        self, rule: Address, then: Address, max_entries: int | None = None, *, is_loose: bool
     ) -> Address:
         """Call a rule whose entries must differ. Loose ones past `max_entries` are dropped."""
         opcode = op.END_LOOSE_SCOPE if is_loose else op.END_SCOPE

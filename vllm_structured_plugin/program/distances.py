@@ -1,7 +1,7 @@
 """Fill in each instruction's DISTANCE, by which outputs are steered to a close.
 
-That is the smallest number of bytes from the instruction to its rule's RETURN. It is found by Dijkstra's
-search, from every RETURN backwards.
+That is the smallest number of bytes from the instruction to its rule's RETURN. It is found by
+Dijkstra's search, from every RETURN backwards.
 """
 
 from __future__ import annotations

@@ -32,7 +32,7 @@ WHOLE = 0
 GROWING = 1  # the start of a string, to which any byte but one of `SPECIAL` is added as it is
 UNSETTLED = 2  # the start of a lexeme, and no more can be said
 
-# A plain tuple, since one is made for most tokens of a map.
+# This is a plain tuple, since one is made for most tokens of a map.
 Lexeme: TypeAlias = tuple[bytes, int]
 
 # Where the next lexeme stands: the depth; the index in a list, the key in an object, or None if
@@ -156,7 +156,7 @@ def _joined(container: list[bytes]) -> bytes:
     bracket, *parts = container
     if bracket == _OPEN_OBJECT:
         members = zip_longest(parts[::2], parts[1::2], fillvalue=b"")
-        # By the key alone: MiniMax writes a list as members that are all named "item".
+        # Sort by the key alone: MiniMax writes a list as members that are all named "item".
         in_order = sorted(members, key=itemgetter(0))
         parts = list(chain.from_iterable(in_order))
     return bracket + b"".join(b"%d:%s" % (len(part), part) for part in parts)

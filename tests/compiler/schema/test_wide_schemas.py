@@ -68,7 +68,7 @@ def test_objects_with_a_discriminator_take_linear_work(keywords):
     [{"$ref": "other.json"}, {"$ref": "#gone"}, {"pattern": "("}, {"not": {"uniqueItems": True}}],
 )
 def test_every_problem_is_found_in_a_few_attempts(mistake):
-    """A tool that is compiled with reduced limits has only a few, and then loses its whole schema."""
+    """Under reduced limits a tool has only a few, and then loses its whole schema."""
     names = NAMES[:200]
     schema = {
         "properties": {name: copy.deepcopy(mistake) for name in names},

@@ -58,7 +58,7 @@ class _Writer:
             case bytes():
                 return asm.literal(_role(expression), expression, then)
             case Characters(chars):
-                return regular.characters(asm, [(chars, then)], op.VALUE, in_json=False)
+                return regular.character(asm, chars, then, in_json=False)
             case tree.Embedded(rule):
                 return asm.call(rule, then)
             case Reference(name):

@@ -15,17 +15,14 @@ def write(asm: Assembler, form: ListForm | SetForm, notation: ArrayNotation) -> 
         return notation.open(_set_of_literals(asm, form, notation))
     if isinstance(form, SetForm):
         body = _loose_set_of_literals(asm, form, notation)
-        return notation.open(
-            asm.scope(body, notation.close(), is_loose=True, max_entries=form.max_length)
-        )
+        scope = asm.scope(body, notation.close(), form.max_length, is_loose=True)
+        return notation.open(scope)
     if not form.is_set:
         return notation.open(_list(asm, form, notation, notation.close()))
     body = _list(asm, form, notation, asm.done)
     is_loose = form.is_loose and not repeats.has_exact_items(form)
-    max_entries = form.shape.max_length
-    return notation.open(
-        asm.scope(body, notation.close(), is_loose=is_loose, max_entries=max_entries)
-    )
+    scope = asm.scope(body, notation.close(), form.shape.max_length, is_loose=is_loose)
+    return notation.open(scope)
 
 
 def _list(asm: Assembler, form: ListForm, notation: ArrayNotation, close: Address) -> Address:

@@ -40,12 +40,8 @@ def write(asm: Assembler, form: ObjectForm, notation: ObjectNotation, order: Key
     if order in (KeyOrder.ANY, KeyOrder.OPTIONAL_LATE):
         return notation.open(unordered.Writer(asm, form, notation, order).write())
     max_entries = None
-    if (
-        form.is_loose
-        and form.extras
-        and not form.members
-        and (form.max_properties or 0) > form.min_properties
-    ):
+    is_loose_map = form.is_loose and form.extras and not form.members
+    if is_loose_map and (form.max_properties or 0) > form.min_properties:
         # The scope counts a map's keys, since a dropped duplicate must not count as one.
         max_entries, form = form.max_properties, replace(form, max_properties=None)
     is_scope = form.extras or form.last
@@ -167,9 +163,7 @@ class _AsDeclared:
         self._form = form
         self._notation = notation
         self._close = close
-        self._mandatory = (
-            1 if form.last else 0
-        )  # the members that must come after those being written
+        self._mandatory = 1 if form.last else 0  # how many members must follow the current one
         self._is_loose = form.is_loose and bool(form.extras)
 
     def write(self) -> Address:
@@ -192,10 +186,8 @@ class _AsDeclared:
         if form.last:
             last = _unnamed(asm, form.last, notation, notation.gap(self._close), form.reserve)
         if not form.extras:
-            return [
-                last if count + 1 >= form.min_properties else asm.fail
-                for count in range(highest + 1)
-            ]
+            counts = range(highest + 1)
+            return [last if count + 1 >= form.min_properties else asm.fail for count in counts]
 
         after_extra = asm.label()
         reserve = LOOSE if self._is_loose else 0

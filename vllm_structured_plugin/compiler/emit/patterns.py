@@ -61,7 +61,7 @@ def _write(
     write = partial(_write, asm, in_json=in_json)
     match expression:
         case Characters(chars):
-            return regular.characters(asm, [(chars, then)], op.VALUE, in_json=in_json)
+            return regular.character(asm, chars, then, in_json=in_json)
         case Group((parts,)):
             for part in reversed(parts):
                 then = write(part, then, before_plain=before_plain)

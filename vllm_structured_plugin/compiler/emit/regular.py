@@ -6,7 +6,6 @@ the length is counted in the register, and so costs no nodes.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from vllm_structured_plugin.common.errors import refusal
@@ -25,15 +24,9 @@ from vllm_structured_plugin.program.program import Program
 
 PLAIN = charset.invert(charset.of(op.NOT_PLAIN))
 _WHITESPACE = charset.of(op.WHITESPACE)
+_CHARACTERS_OF_SHORTCUT = {op.IN_STRING: PLAIN, op.IN_GAP: _WHITESPACE}
 _FAR_HORIZON = 32  # characters; every vocabulary has tokens that reach a nearer one
 CACHE_BYTES = 2**24  # for each cache of programs that many schemas share, such as a format's
-
-
-class _Shortcut(NamedTuple):
-    """This holds a kind of shortcut, and for how many characters it is valid from each node."""
-
-    kind: int
-    horizons: dict[int, int]  # from any other node, it holds at every length
 
 
 class _Spelled(NamedTuple):
@@ -53,8 +46,7 @@ def for_json_string(texts: Language) -> Program:
     """Return a program for the texts as JSON strings."""
     asm = Assembler()
     closing = asm.literal(op.SYNTAX, b'"', asm.done)
-    shortcut = _Shortcut(op.IN_STRING, _horizons(texts.automaton, PLAIN))
-    contents = _write(asm, texts, op.VALUE, shortcut, in_json=True, closing=closing)
+    contents = _write(asm, texts, op.VALUE, op.IN_STRING, in_json=True, closing=closing)
     return asm.finish(asm.literal(op.SYNTAX, b'"', contents))
 
 
@@ -66,9 +58,7 @@ def for_run(
     A shortcut also rules out the plain tokens that are too long, so it has none `before_plain`.
     """
     graph = automata.repeating(chars).with_min_length(min_count)
-    shortcut = None
-    if in_json and not before_plain:
-        shortcut = _Shortcut(op.IN_STRING, _horizons(graph, PLAIN))
+    shortcut = op.IN_STRING if in_json and not before_plain else None
     asm = Assembler()
     texts = Language(graph, max_length=max_count)
     return asm.finish(_write(asm, texts, op.VALUE, shortcut, in_json=in_json))
@@ -79,21 +69,16 @@ def for_gap(pattern: str | None, max_length: int) -> Program:
     """Return a program for the optional white space between two JSON tokens."""
     blanks = _blanks(pattern)
     asm = Assembler()
-    shortcut = (
-        _Shortcut(op.IN_GAP, _horizons(blanks, _WHITESPACE)) if all(blanks.accepting) else None
-    )
+    shortcut = op.IN_GAP if all(blanks.accepting) else None
     entry = _write(asm, Language(blanks, max_length=max_length), op.SYNTAX, shortcut)
     if not blanks.accepting[0]:
         entry = asm.fork((asm.done, entry))
     return asm.finish(entry)
 
 
-def characters(
-    asm: Assembler, edges: Iterable[tuple[CharSet, Address]], role: int, *, in_json: bool
-) -> Address:
-    """Read one character, and go on at the address given for its set."""
-    spelled = [(_linked(asm, chars, in_json=in_json), then) for chars, then in edges]
-    return _read_one(asm, spelled, role)
+def character(asm: Assembler, chars: CharSet, then: Address, *, in_json: bool) -> Address:
+    """Read one character of the set."""
+    return _read_one(asm, [(_linked(asm, chars, in_json=in_json), then)], op.VALUE)
 
 
 def _linked(asm: Assembler, chars: CharSet, *, in_json: bool) -> _Spelled:
@@ -124,7 +109,7 @@ def _write(
     asm: Assembler,
     texts: Language,
     role: int,
-    shortcut: _Shortcut | None = None,
+    shortcut: int | None = None,
     *,
     in_json: bool = False,
     closing: Address | None = None,
@@ -134,6 +119,17 @@ def _write(
     max_length = op.UNLIMITED if texts.max_length is None else min(texts.max_length, op.UNLIMITED)
     is_counted = max_length < op.UNLIMITED
     margin = _margin(graph)
+    horizons = {} if shortcut is None else _horizons(graph, _CHARACTERS_OF_SHORTCUT[shortcut])
+
+    def behind_shortcut(entry: Address, node: int) -> Address:
+        if margin >= op.MARGINS:
+            return entry
+        if shortcut is not None and node not in horizons:
+            return asm.shortcut(shortcut, entry, margin, max_length)
+        if shortcut is not None and horizons[node] >= _FAR_HORIZON:
+            horizon = min(horizons[node], op.HORIZONS - 1)
+            return asm.shortcut(shortcut, entry, margin, max_length, horizon)
+        return asm.shortcut(op.COUNTED, entry, margin, max_length) if is_counted else entry
 
     spellings: dict[int, _Spelled] = {}  # by id(): a set may have hundreds of ranges to hash
     labels = [asm.label() for _ in graph.edges]
@@ -153,36 +149,11 @@ def _write(
             options.append(closing)
         entry = asm.fork(options)
         if entry != asm.fail:
-            entry = _behind_shortcut(
-                asm, entry, shortcut, node, margin=margin, max_length=max_length
-            )
+            entry = behind_shortcut(entry, node)
         if graph.accepting[node] and closing is None:
             entry = asm.fork((entry, asm.done))
         asm.bind(labels[node], entry)
     return labels[0]
-
-
-def _behind_shortcut(
-    asm: Assembler,
-    entry: Address,
-    shortcut: _Shortcut | None,
-    node: int,
-    *,
-    margin: int,
-    max_length: int,
-) -> Address:
-    if margin >= op.MARGINS:
-        return entry
-    if shortcut is not None and node not in shortcut.horizons:
-        return asm.shortcut(shortcut.kind, entry, margin=margin, max_length=max_length)
-    if shortcut is not None and shortcut.horizons[node] >= _FAR_HORIZON:
-        horizon = min(shortcut.horizons[node], op.HORIZONS - 1)
-        return asm.shortcut(
-            shortcut.kind, entry, margin=margin, max_length=max_length, horizon=horizon
-        )
-    if max_length == op.UNLIMITED:
-        return entry
-    return asm.shortcut(op.COUNTED, entry, margin=margin, max_length=max_length)
 
 
 def _margin(graph: Automaton) -> int:

@@ -29,7 +29,7 @@ class _Count(NamedTuple):
 
 class _Optional(NamedTuple):
     rule: Address
-    required_before: int  # how many required members must come before it
+    rank: int  # how many required members must come before it
 
 
 def is_possible(form: ObjectForm, notation: ObjectNotation, order: KeyOrder) -> bool:
@@ -93,31 +93,27 @@ class Writer:
         self._with_bit: list[_Optional] = []
         self._exact: list[_Optional] = []
         self._loose: list[Address] = []
-        required_before = 0 if self._is_any_order else self._required_count
+        rank = 0 if self._is_any_order else self._required_count
         if form.extras and form.is_loose:
             self._loose.append(unnamed(form.extras, LOOSE))
-        self._exact_extra = _Optional(asm.fail, required_before)
-        if self._can_be_exact(required_before):
-            self._exact_extra = _Optional(unnamed(form.extras, reserve=0), required_before)
-        self._mandatory_extra = _Optional(asm.fail, required_before)
+        self._exact_extra = _Optional(asm.fail, rank)
+        if self._can_be_exact(rank):
+            self._exact_extra = _Optional(unnamed(form.extras, reserve=0), rank)
+        self._mandatory_extra = _Optional(asm.fail, rank)
         if self._min_others > 0:
-            self._mandatory_extra = _Optional(unnamed(form.extras, form.reserve), required_before)
+            self._mandatory_extra = _Optional(unnamed(form.extras, form.reserve), rank)
 
         for name, value, is_required in reversed(form.members):
             if is_required:
                 self._required.append(notation.member(name, value, asm.done))
-                required_before = max(required_before - 1, 0)
+                rank = max(rank - 1, 0)
             elif not names_are_entries:
-                self._with_bit.append(
-                    _Optional(notation.member(name, value, asm.done), required_before)
-                )
+                self._with_bit.append(_Optional(notation.member(name, value, asm.done), rank))
             else:
                 if form.is_loose:
                     self._loose.append(notation.member(name, value, asm.done, LOOSE))
-                if self._can_be_exact(required_before):
-                    self._exact.append(
-                        _Optional(notation.member(name, value, asm.done, 0), required_before)
-                    )
+                if self._can_be_exact(rank):
+                    self._exact.append(_Optional(notation.member(name, value, asm.done, 0), rank))
 
         self._has_exact_entries = bool(self._exact or form.last) or (
             self._exact_extra.rule != asm.fail
@@ -142,13 +138,9 @@ class Writer:
             return start
         return asm.scope(start, self._notation.close(), is_loose=not self._has_exact_entries)
 
-    def _can_be_exact(self, required_before: int) -> bool:
-        """Return whether such an entry can come before entries turn loose."""
-        return (
-            not self._form.is_loose
-            or required_before < self._required_count
-            or self._min_others > 0
-        )
+    def _can_be_exact(self, rank: int) -> bool:
+        """Return whether an entry of that rank can come before entries turn loose."""
+        return not self._form.is_loose or rank < self._required_count or self._min_others > 0
 
     def _may_close(self, count: _Count) -> bool:
         return count.required == self._required_count and count.others >= self._min_others
@@ -192,15 +184,13 @@ class Writer:
         is_mandatory = count.others < self._min_others
         claims = [
             asm.claim(bit, asm.call(rule, then))
-            for bit, (rule, required_before) in enumerate(self._with_bit, self._required_bits)
-            if required_before <= count.required
+            for bit, (rule, rank) in enumerate(self._with_bit, self._required_bits)
+            if rank <= count.required
         ]
         if self._loose and self._may_close(count):
             entry = asm.fork(self._loose)
         else:
             exact = (self._mandatory_extra if is_mandatory else self._exact_extra, *self._exact)
-            entry = asm.fork(
-                [rule for rule, required_before in exact if required_before <= count.required]
-            )
+            entry = asm.fork([rule for rule, rank in exact if rank <= count.required])
         in_scope = asm.fail if entry == asm.fail else asm.call(entry, then)
         return asm.fork((asm.fork(claims, may_run_out=True), in_scope))

@@ -63,11 +63,8 @@ def of_regex(
         items = items[1:]
     elif not fullmatch:
         items = (tree.ANY_TEXT, *items)
-    if (
-        items
-        and isinstance(items[-1], tree.End)
-        and (fullmatch or nfa.is_of_text(items[-1], regex.flags))
-    ):
+    last = items[-1] if items else None
+    if isinstance(last, tree.End) and (fullmatch or nfa.is_of_text(last, regex.flags)):
         items = items[:-1]
     elif not fullmatch:
         items = (*items, tree.ANY_TEXT)
@@ -152,13 +149,11 @@ def _item(item: tree.Item, flags: int, dialect: Dialect, excluded: CharSet) -> E
         case tree.Alternatives():
             return _choice(_sequence(items, flags, dialect, excluded) for items in item.options)
         case tree.Group():
-            return _sequence(
-                item.body, (flags | item.flags_on) & ~item.flags_off, dialect, excluded
-            )
+            inner_flags = (flags | item.flags_on) & ~item.flags_off
+            return _sequence(item.body, inner_flags, dialect, excluded)
         case tree.Repeat():
-            return _repeat(
-                _sequence(item.body, flags, dialect, excluded), item.min_count, item.max_count
-            )
+            body = _sequence(item.body, flags, dialect, excluded)
+            return _repeat(body, item.min_count, item.max_count)
     raise _NotPlainError
 
 

@@ -46,6 +46,8 @@ def _without_redundant_bounds(items: tree.Items, max_length: int) -> tree.Items:
     """Remove each repeat's upper bound if no text of that length could exceed it."""
 
     def is_redundant(body: tree.Items, max_count: int) -> bool:
+        if max_count < _SHORT_RUN:
+            return False
         min_length = sizes.min_length(body)
         if min_length == 0 and not sizes.may_be_empty(body):  # it may repeat without reading
             return False
@@ -58,11 +60,7 @@ def _without_redundant_bounds(items: tree.Items, max_length: int) -> tree.Items:
             case tree.Group(body):
                 return replace(item, body=tuple(map(relaxed, body)))
             case tree.Repeat(body, _, max_count):
-                if (
-                    max_count is not None
-                    and max_count >= _SHORT_RUN
-                    and is_redundant(body, max_count)
-                ):
+                if max_count is not None and is_redundant(body, max_count):
                     max_count = None
                 return replace(item, body=tuple(map(relaxed, body)), max_count=max_count)
         return item
@@ -84,13 +82,9 @@ def _lifted(regex: tree.Regex, *, fullmatch: bool) -> Lifted:
         else:
             break
     runs.append(_run(regex.items[len(items) :], ends_text=fullmatch))
-    return Lifted(
-        regex._replace(items=(*items, *runs[-1].unbounded)),
-        min_length=max(run.min_length for run in runs),
-        max_length=min(
-            (run.max_length for run in runs if run.max_length is not None), default=None
-        ),
-    )
+    min_length = max(run.min_length for run in runs)
+    max_length = min((run.max_length for run in runs if run.max_length is not None), default=None)
+    return Lifted(regex._replace(items=(*items, *runs[-1].unbounded)), min_length, max_length)
 
 
 def _look_ahead_run(body: tree.Items) -> _Run:

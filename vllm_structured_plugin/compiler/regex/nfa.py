@@ -192,11 +192,8 @@ class _Builder:
             return body if min_count == 1 else again
         loop = Loop(Bounds(min_count, repeat.max_count), body=then, then=then)
         ranked_by = loop.bounds
-        if (
-            self._prefers_low_counts
-            and min_count >= _HIGH_LOWER_BOUND
-            and repeat.max_count is not None
-        ):
+        is_high = min_count >= _HIGH_LOWER_BOUND and repeat.max_count is not None
+        if self._prefers_low_counts and is_high:
             ranked_by = Bounds(0, repeat.max_count)
         with self._inside((*self._repeats, ranked_by)):
             loop.body = self.sequence(repeat.body, loop, flags, dialect)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import sys
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from vllm_structured_plugin.common.errors import RefusalError
@@ -81,23 +82,19 @@ def expression(
 
     Return None if the automaton is small and so serves better, or if only an automaton will do.
     """
+    small_dfa = partial(_small_dfa, pattern, dialect, fullmatch=fullmatch, within=None)
     regex = _lifted(pattern, dialect, fullmatch=fullmatch, within=None).rest
     is_small = sizes.unrolled_size(regex.items) <= _MAX_UNROLLED_SIZE
     # Cheaper masks are no reason to leave characters out.
     prefers_loops = not excluded and sizes.widest_run(regex.items) >= _WIDE_RUN
-    if (
-        is_small
-        and not prefers_loops
-        and _small_dfa(pattern, dialect, fullmatch=fullmatch, within=None) is not None
-    ):
+    if is_small and not prefers_loops and small_dfa() is not None:
         return None
-    found = expressions.of_regex(
-        syntax.parse(pattern), dialect, fullmatch=fullmatch, excluded=excluded
-    )
+    parsed = syntax.parse(pattern)
+    found = expressions.of_regex(parsed, dialect, fullmatch=fullmatch, excluded=excluded)
     if found is None or is_small or not expressions.counts_ambiguously(found, _SLOW_LOWER_BOUND):
         return found
     try:
-        has_dfa = _small_dfa(pattern, dialect, fullmatch=fullmatch, within=None) is not None
+        has_dfa = small_dfa() is not None
     except RefusalError:
         if expressions.counts_ambiguously(found, _MAX_AMBIGUOUS_LOWER_BOUND):
             raise  # which is better than to admit it, and end it at the work limit

@@ -73,15 +73,13 @@ def min_length(items: tree.Items) -> int:
 
 def may_be_empty(items: tree.Items) -> bool:
     """Return whether the items match the empty text wherever they stand."""
-    return all(map(_item_may_be_empty, items))
-
-
-def _item_may_be_empty(item: tree.Item) -> bool:
-    match item:
-        case tree.Alternatives():
-            return any(map(may_be_empty, item.options))
-        case tree.Group():
-            return may_be_empty(item.body)
-        case tree.Repeat():
-            return item.min_count == 0 or may_be_empty(item.body)
-    return False
+    for item in items:
+        match item:
+            case tree.Alternatives(options) if any(map(may_be_empty, options)):
+                continue
+            case tree.Repeat(min_count=0):
+                continue
+            case tree.Group(body) | tree.Repeat(body) if may_be_empty(body):
+                continue
+        return False
+    return True

@@ -26,7 +26,7 @@ from vllm_structured_plugin.compiler.regex.counts import Counts
 from vllm_structured_plugin.compiler.regex.graph import explore
 from vllm_structured_plugin.compiler.regex.histories import Histories, History
 
-# Plain tuples, since the innermost loops build them and a NamedTuple is slower to build.
+# These are plain tuples, since the innermost loops build them and a NamedTuple is slower to build.
 _State: TypeAlias = frozenset[int]  # the numbers of its threads
 _Pending: TypeAlias = frozenset[tuple[_State, bool]]  # each test, and whether it must match
 _Thread: TypeAlias = tuple[nfa.Node, Counts, _Pending]

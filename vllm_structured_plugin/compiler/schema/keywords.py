@@ -37,7 +37,7 @@ def is_schema(value: Json) -> bool:
 
 
 def _is_number(value: Json) -> bool:
-    # Not isinstance: to Python, true is an integer.
+    # Avoid isinstance: to Python, true is an integer.
     return type(value) is int or (type(value) is float and math.isfinite(value))
 
 

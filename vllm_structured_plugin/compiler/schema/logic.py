@@ -19,15 +19,14 @@ _interned: WeakValueDictionary[Hashable, Term] = WeakValueDictionary()
 
 
 def one_of_shapes(*shapes: Shape) -> Term:
-    # Not interned: equal shapes may come from different locations, which refusals must tell apart.
+    # This is not interned, since refusals must tell equal shapes at different locations apart.
     return terms.Shapes(shapes) if shapes else NOTHING
 
 
 def if_same_type(shape: Shape) -> Term:
     """Return a term that also lets all values of other types pass, as most keywords do."""
-    return terms.Shapes(
-        tuple(shape if type(other) is type(shape) else other for other in terms.EVERY_SHAPE)
-    )
+    shapes = (shape if type(other) is type(shape) else other for other in terms.EVERY_SHAPE)
+    return terms.Shapes(tuple(shapes))
 
 
 def negate(term: Term) -> Term:

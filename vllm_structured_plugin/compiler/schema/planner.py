@@ -73,10 +73,8 @@ def _attempt_until_planned(
 ) -> Plan | None:
     """Make attempts and add to `problems`. Return None if there is no use in another."""
     relaxes = style.relax or style.is_best_effort
-    attempts = (
-        range(_REDUCED_ATTEMPTS) if style.has_reduced_limits and style.is_best_effort else count()
-    )
-    for _ in attempts:
+    is_reduced = style.has_reduced_limits and style.is_best_effort
+    for _ in range(_REDUCED_ATTEMPTS) if is_reduced else count():
         attempt = _Attempt(document, problems, style, limits)
         try:
             with metered(limits.max_expanded_size):
@@ -189,11 +187,9 @@ class _Attempt:
             trial = _Attempt(self._document, self._problems | dropped, self._style, self._limits)
             return trial._algebra.is_unsatisfiable(trial._reader.term(location))
 
-        dropped = (
-            contradictions.to_drop(schema, is_unsatisfiable_without)
-            if self._style.is_best_effort
-            else {}
-        )
+        dropped: Problems = {}
+        if self._style.is_best_effort:
+            dropped = contradictions.to_drop(schema, is_unsatisfiable_without)
         if dropped.keys() <= self._problems.keys():  # another attempt would end the same way
             raise RefusalError(contradictions.explain(self._document, schema))
         self._problems.update(dropped)

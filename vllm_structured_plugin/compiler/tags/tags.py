@@ -159,10 +159,8 @@ class _Writer:
             case "any_text":
                 return self._free_text(part, {}, ends, then)
             case "optional" | "plus" | "star" | "repeat":
-                min_count, max_count = _bounds(part)
-                return asm.repeat(
-                    partial(self.write, part.children[0], ends), min_count, max_count, then
-                )
+                body = partial(self.write, part.children[0], ends)
+                return asm.repeat(body, *_bounds(part), then)
             case "triggered_tags":
                 return self._triggered_tags(part, ends, then)
             case "tags_with_separator":
@@ -239,9 +237,8 @@ class _Writer:
     def _counted_text(self, part: Format, ends: _Ends, then: Address) -> Address:
         if part.fields["max_chars"] == 0:
             return then
-        texts = Language(
-            free_text.without(_excludes(part, ends)), max_length=part.fields["max_chars"]
-        )
+        automaton = free_text.without(_excludes(part, ends))
+        texts = Language(automaton, max_length=part.fields["max_chars"])
         rule = self._asm.link(regular.for_language(texts, _role_of_text(ends)))
         return self._asm.call(rule, then)
 

@@ -21,9 +21,8 @@ ANY_TEXT = "(?s).*"
 def matching(shape: String, pattern: str) -> Program:
     """Return a program for the strings of the shape that match the pattern."""
     texts = strings.language(shape)
-    both = automata.intersect(
-        texts.automaton, regex.automaton(pattern, Dialect.PYTHON, fullmatch=True)
-    )
+    matched = regex.automaton(pattern, Dialect.PYTHON, fullmatch=True)
+    both = automata.intersect(texts.automaton, matched)
     if not both.has_path(texts.max_length):
         reason = "asks for a key or a string that cannot be written in this style of tag."
         raise RefusalError(Problem("unsupported", reason, ""))

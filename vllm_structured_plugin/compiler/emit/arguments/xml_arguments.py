@@ -148,7 +148,9 @@ class Elements:
         if shape == String():
             rule = self._asm.link(bare_text.without(self._writer.avoided))
             return [self._after_key("string", self._asm.call(rule, closing))]
-        if (large := self._large_pattern(shape)) is not None:
+        avoided = self._writer.avoided
+        if not self._style.strips_text and (text := bare_text.of_large_pattern(shape, avoided)):
+            large = self._asm.link(text)
             if self._style.pads_text:
                 return [self._padded_string(large, closing)]
             return [self._string(large, closing)]
@@ -160,12 +162,6 @@ class Elements:
             return [self._string(any_text, closing)]
         needs_no_padding = self._text_rule(shape, _NO_LINE_END_AT_EITHER_END)
         return [self._string(needs_no_padding, closing), self._padded_string(any_text, closing)]
-
-    def _large_pattern(self, shape: String) -> Address | None:
-        if self._style.strips_text:
-            return None
-        text = bare_text.of_large_pattern(shape, self._writer.avoided)
-        return None if text is None else self._asm.link(text)
 
     def _padded_string(self, rule: Address, closing: Address) -> Address:
         """Put a line end on each side of the string, since the parser takes one off each."""

@@ -135,7 +135,7 @@ class Algebra:
 
     def is_unsatisfiable(self, term: Term) -> bool:
         try:
-            # What was meant can be far cheaper to expand, and is empty only if the term is.
+            # The intended reading can be far cheaper to expand, and is empty only if the term is.
             if self._as_intended(term).shapes:
                 return False
             if self._must_close:  # the exception: closing may have taken every instance
@@ -284,9 +284,8 @@ class Algebra:
         ):
             return Expansion(self._expand(term))
         unintended = [found for found in candidates if found.intent.is_unintended_type]
-        intended = self._narrow(
-            [found for found in candidates if not found.intent.is_unintended_type]
-        )
+        others = [found for found in candidates if not found.intent.is_unintended_type]
+        intended = self._narrow(others)
         if not intended.shapes:
             return self._narrow(unintended)
         if unintended:
@@ -428,12 +427,10 @@ class Algebra:
             return pieces
         assert isinstance(term, terms.Shapes)
         for other in term.shapes:
-            pieces = [
-                piece for kept in pieces for piece in self._subtract_shape(kept, other, origin)
-            ]
+            pieces = [piece for kept in pieces for piece in self._minus(kept, other, origin)]
         return pieces
 
-    def _subtract_shape(self, shape: Shape, other: Shape, origin: Origin | None) -> list[Shape]:
+    def _minus(self, shape: Shape, other: Shape, origin: Origin | None) -> list[Shape]:
         if not self._may_overlap(shape, other):
             return [shape]
         return operations.subtract(shape, other, origin, self)
@@ -469,9 +466,8 @@ def _without_shadowed(
         if not isinstance(term, terms.AnyOther) or not (ignored := shadowed.get(term.branches)):
             intended.append(exclusion)
         elif term.own not in ignored:
-            intended.append(
-                exclusion._replace(term=terms.AnyOther(term.branches, term.own, ignored))
-            )
+            others = terms.AnyOther(term.branches, term.own, ignored)
+            intended.append(exclusion._replace(term=others))
     return tuple(intended)
 
 

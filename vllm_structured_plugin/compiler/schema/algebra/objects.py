@@ -84,10 +84,8 @@ def complement(shape: terms.Object, origin: Origin | None) -> Iterator[terms.Obj
 
 
 def is_empty(shape: terms.Object, oracle: Oracle) -> bool:
-    if (
-        shape.max_properties is not None
-        and max(shape.min_properties, len(shape.required)) > shape.max_properties
-    ):
+    needed = max(shape.min_properties, len(shape.required))
+    if shape.max_properties is not None and needed > shape.max_properties:
         return True
     if any(oracle.is_unsatisfiable(value_of(shape, name, oracle)) for name in shape.required):
         return True

@@ -44,7 +44,7 @@ def patterns(shape: Number) -> Iterator[Pattern]:
     assert shape.step is not None
     bounds = [len(numerals.spell(bound.value)) for bound in (shape.low, shape.high) if bound]
     max_length = max(_MAX_DIGITS, *bounds, 0) if shape.is_integer else numerals.MAX_EXACT_LENGTH
-    # One place even for a whole step, as in 100003.0.
+    # Allow one decimal place even for a whole step, as in 100003.0.
     max_places = 0 if shape.is_integer else max(numerals.decimal_places(shape.step), 1)
     for sign in ("", "-"):
         for places in range(max_places + 1):

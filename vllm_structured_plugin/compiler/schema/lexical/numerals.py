@@ -71,12 +71,9 @@ def language(shape: Number) -> Language:
     if shape.max_length is not None:  # share the cached automaton of the shape without it
         texts = language(replace(shape, max_length=None))
         return texts._replace(max_length=tighter(texts.max_length, shape.max_length))
-    if shape == Number():
-        return Language(regex.automaton(_ANY_NUMBER, Dialect.PYTHON, fullmatch=True))
-    if shape == Number(low=Bound(Fraction(0))):  # any numeral will do, if it has no sign
-        return Language(
-            regex.automaton(_ANY_NUMBER.removeprefix("-?"), Dialect.PYTHON, fullmatch=True)
-        )
+    if shape in (Number(), Number(low=Bound(Fraction(0)))):  # only the sign is constrained
+        pattern = _ANY_NUMBER.removeprefix("-?") if shape.low else _ANY_NUMBER
+        return Language(regex.automaton(pattern, Dialect.PYTHON, fullmatch=True))
     if shape.is_integer:
         return Language(_without_exponent(for_integers(shape), _INTEGER))
 

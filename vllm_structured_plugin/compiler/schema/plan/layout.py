@@ -47,10 +47,8 @@ def _array(shape: terms.Array, algebra: Algebra) -> Form:
     if shape.unique and shape.may_have_two_items and not shape.prefix and not shape.contains:
         texts = _small_set(algebra.as_intended(shape.rest).shapes)
         if texts is not None:
-            max_length = (
-                len(texts) if shape.max_length is None else min(shape.max_length, len(texts))
-            )
-            return SetForm(texts, shape.min_length, max_length)
+            limit = len(texts) if shape.max_length is None else shape.max_length
+            return SetForm(texts, shape.min_length, min(limit, len(texts)))
     return ListForm(arrays.sequences(shape), shape)
 
 

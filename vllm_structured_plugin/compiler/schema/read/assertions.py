@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from functools import partial
 
 from vllm_structured_plugin.common.errors import refusal
 from vllm_structured_plugin.common.json_types import Json
@@ -92,19 +93,12 @@ def _array(schema: Subschema) -> terms.Array:
 
 
 def _string(schema: Subschema) -> terms.String:
+    text_test = partial(terms.TextTest, over_approximates=schema.over_approximates)
     tests = []
     if "pattern" in schema.keywords:
-        tests.append(
-            terms.TextTest(
-                "pattern", schema.keywords["pattern"], over_approximates=schema.over_approximates
-            )
-        )
+        tests.append(text_test("pattern", schema.keywords["pattern"]))
     if schema.keywords.get("format") in FORMATS:  # any other format is an annotation
-        tests.append(
-            terms.TextTest(
-                "format", schema.keywords["format"], over_approximates=schema.over_approximates
-            )
-        )
+        tests.append(text_test("format", schema.keywords["format"]))
     return terms.String(
         min_length=schema.count("minLength") or 0,
         max_length=schema.count("maxLength"),

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 _Draft: TypeAlias = Specification[Json]
 
-# By a part of the URI in "$schema". Any other URI is read as draft 2020-12.
+# These are found by a part of the URI in "$schema". Any other URI is read as draft 2020-12.
 _DRAFTS: dict[str, _Draft] = {
     "draft-04": DRAFT4,
     "draft-06": DRAFT6,
@@ -96,9 +96,8 @@ class Document:
                 found = location.resolver.lookup(reference)
         except (Unresolvable, *_MALFORMED):
             raise _unresolvable(reference) from None
-        return Location(
-            found.contents, found.resolver, _draft_of(found.contents, default=location.draft)
-        )
+        draft = _draft_of(found.contents, default=location.draft)
+        return Location(found.contents, found.resolver, draft)
 
     def identity(self, location: Location) -> Hashable:
         """Return a key that is equal for locations that mean the same.

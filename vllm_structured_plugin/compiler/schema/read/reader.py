@@ -127,9 +127,8 @@ class Reader:
             location, schema.keywords, intended=self._style.intended
         )
         if foreign or draft_differences.tests_text(schema.keywords):
-            term = terms.Approximation(
-                term, terms.Deferred(partial(self._over_approximation, schema, foreign))
-            )
+            over = terms.Deferred(partial(self._over_approximation, schema, foreign))
+            term = terms.Approximation(under=term, over=over)
         if self._style.intended and location.schema.get("nullable") is True:
             self.changes.add(Change.NULLABLE)
             null = logic.one_of_shapes(terms.Null())
@@ -238,9 +237,8 @@ class Reader:
         if self._adds_intent:  # the keys that it tests may also come where it fails
             fails = intent.listing(fails, self._condition_reader._tested_keys(location))
         otherwise = self._branch(schema, [schema.keywords.get("else", True)], fails)
-        return Choice(
-            [Branch(logic.all_of((holds, then.term)), (location, *then.locations)), otherwise]
-        )
+        if_holds = Branch(logic.all_of((holds, then.term)), (location, *then.locations))
+        return Choice([if_holds, otherwise])
 
     def _dependency(self, schema: Subschema, name: str, needs: Json) -> Choice:
         """Either the key is absent, or it comes with what it needs: other keys, or a schema."""

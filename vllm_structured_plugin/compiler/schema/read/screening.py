@@ -51,7 +51,7 @@ def screen(
             problems[Origin(node, keyword)] = mistake
             continue
         if keyword in keywords.REFERENCES:
-            # Followed here and not in the algebra, where each broken one would cost an attempt.
+            # Follow it here and not in the algebra, where each broken one would cost an attempt.
             try:
                 targets[keyword] = document.follow(location, keyword)
             except RefusalError as error:

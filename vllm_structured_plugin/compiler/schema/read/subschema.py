@@ -59,17 +59,13 @@ class Subschema:
         if origin is None:
             return []
 
-        def matching(pattern: str, *, over_approximates: bool) -> Term:
-            test = TextTest("pattern", pattern, over_approximates=over_approximates)
-            return one_of_shapes(String(tests=(test,), origin=origin))
+        def matching(test: TextTest) -> Term:
+            under = one_of_shapes(String(tests=(test,), origin=origin))
+            over_test = test._replace(over_approximates=True)
+            return Approximation(under, one_of_shapes(String(tests=(over_test,), origin=origin)))
 
-        return [
-            Approximation(
-                matching(pattern, over_approximates=False),
-                matching(pattern, over_approximates=True),
-            )
-            for pattern in self.keywords["patternProperties"]
-        ]
+        patterns = self.keywords["patternProperties"]
+        return [matching(TextTest("pattern", pattern)) for pattern in patterns]
 
 
 class Branch(NamedTuple):
