@@ -37,6 +37,12 @@ class Alphabet:
         """Return the classes of one of the sets that the alphabet was made from."""
         return self._classes[chars]
 
+    def unread_by(self, edges: Iterable[tuple[Classes, object]]) -> Classes:
+        others = self.everything
+        for classes, _ in edges:
+            others &= ~classes
+        return others
+
     def chars(self, classes: Classes) -> CharSet:
         if classes not in self._chars:
             chars = charset.merge(span for index in _bits(classes) for span in self._ranges[index])

@@ -23,8 +23,7 @@ from vllm_structured_plugin.compiler.regex.alphabet import Alphabet, Classes, Pa
 from vllm_structured_plugin.compiler.regex.automata import Automaton, Dfa
 from vllm_structured_plugin.compiler.regex.charset import CharSet
 from vllm_structured_plugin.compiler.regex.counts import Counts
-from vllm_structured_plugin.compiler.regex.graph import explore
-from vllm_structured_plugin.compiler.regex.histories import Histories, History
+from vllm_structured_plugin.compiler.regex.graph import START, explore
 
 # These are plain tuples, since the innermost loops build them and a NamedTuple is slower to build.
 _State: TypeAlias = frozenset[int]  # the numbers of its threads
@@ -38,9 +37,49 @@ _MATCHED: _State = frozenset({0})
 _DEAD: _State = frozenset()
 _NO_CHARACTER: Classes = 0  # it stands before the start of a text
 
+_History: TypeAlias = tuple[int, ...]
+
+_NEVER = -1  # the node of a look-behind that can no longer match, as one with a ^ soon cannot
+
 
 class TooManyStatesError(Exception):
     pass
+
+
+class _Histories:
+    """This tracks what the long look-behinds have seen of the text so far.
+
+    Each has a DFA for the texts that end in a match of it, and a *history* is a node of each.
+    """
+
+    def __init__(self, automata: list[Dfa], alphabet: Alphabet) -> None:
+        self.start: _History = (START,) * len(automata)
+        self._automata = automata
+        self._alphabet = alphabet
+        self._known: dict[_History, list[tuple[Classes, _History]]] = {}
+
+    def has_match(self, history: _History, index: int) -> bool:
+        return history[index] != _NEVER and self._automata[index].accepting[history[index]]
+
+    def moves(self, history: _History) -> list[tuple[Classes, _History]]:
+        """Return the history after each character."""
+        if history not in self._known:
+            moves: list[tuple[Classes, _History]] = [(self._alphabet.everything, ())]
+            for automaton, node in zip(self._automata, history, strict=False):
+                spend(len(moves))
+                moves = [
+                    (classes & read, (*so_far, target))
+                    for read, target in self._edges(automaton, node)
+                    for classes, so_far in moves
+                    if classes & read
+                ]
+            self._known[history] = moves
+        return self._known[history]
+
+    def _edges(self, automaton: Dfa, node: int) -> list[tuple[Classes, int]]:
+        row = [] if node == _NEVER else automaton.edges[node]
+        edges = [(self._alphabet.classes(chars), target) for chars, target in row]
+        return [*edges, (self._alphabet.unread_by(edges), _NEVER)]
 
 
 class Subsets:
@@ -49,18 +88,18 @@ class Subsets:
         sets = [*(read.chars for read in nodes.reads), *nodes.sets_behind]
         sets += (chars for history in histories for edges in history.edges for chars, _ in edges)
         self._alphabet = Alphabet(sets)
-        self._histories = Histories(histories, self._alphabet)
+        self._histories = _Histories(histories, self._alphabet)
         behind = map(self._alphabet.classes, nodes.sets_behind)
         # No look-behind tells apart the characters of one of these.
         self._contexts = [part for part, _ in disjoint_parts((self._alphabet.everything, *behind))]
         self._classes_read = {read: self._alphabet.classes(read.chars) for read in nodes.reads}
         self._threads = [_MATCHING]
-        self._history_of: list[History] = [()]  # of each thread
-        self._numbers: dict[tuple[_Thread, History], int] = {(_MATCHING, ()): 0}
+        self._history_of: list[_History] = [()]  # of each thread
+        self._numbers: dict[tuple[_Thread, _History], int] = {(_MATCHING, ()): 0}
         self._counted: set[int] = set()  # the threads that have counts
         self._known_moves: dict[int, _Edges] = {}
         self._known_tests: dict[_State, _Edges] = {}
-        self._known_closures: dict[tuple[_Thread, Classes, History], _State] = {}
+        self._known_closures: dict[tuple[_Thread, Classes, _History], _State] = {}
         self._known_parts: dict[tuple[Classes, ...], list[Part]] = {}
         first: _Thread = (nodes.start, (), _NONE_PENDING)
         self._start = self._closure(first, _NO_CHARACTER, self._histories.start)
@@ -146,13 +185,10 @@ class Subsets:
         """Return a look-ahead's edges, with one more for the characters on which it fails."""
         if test not in self._known_tests:
             edges = self._edges(test)
-            fatal = self._alphabet.everything
-            for classes, _ in edges:
-                fatal &= ~classes
-            self._known_tests[test] = [*edges, (fatal, _DEAD)]
+            self._known_tests[test] = [*edges, (self._alphabet.unread_by(edges), _DEAD)]
         return self._known_tests[test]
 
-    def _closure(self, thread: _Thread, previous: Classes, history: History) -> _State:
+    def _closure(self, thread: _Thread, previous: Classes, history: _History) -> _State:
         """Follow every edge that reads nothing. The last character was one of `previous`."""
         key = (thread, previous, history)
         state = self._known_closures.get(key)
@@ -160,7 +196,7 @@ class Subsets:
             state = self._known_closures[key] = self._find_closure(*key)
         return state
 
-    def _find_closure(self, first: _Thread, previous: Classes, history: History) -> _State:
+    def _find_closure(self, first: _Thread, previous: Classes, history: _History) -> _State:
         stack = [first]
         seen: set[_Thread] = set()
         waiting = []
@@ -193,7 +229,7 @@ class Subsets:
         spend(1 + len(seen) // 4)
         return self._pruned(frozenset(waiting))
 
-    def _number(self, thread: _Thread, history: History) -> int:
+    def _number(self, thread: _Thread, history: _History) -> int:
         node, counts, _ = thread
         if isinstance(node, nfa.Accept):  # no look-behind follows
             history = ()
