@@ -16,6 +16,7 @@ _NOT_UNDERSTOOD = (Kind.EMBEDDING, Kind.TILDE_REPEAT, Kind.UNKNOWN)
 _OPTIONAL_IN_GBNF = {"[": "(", "]": ")?"}
 _ANY_TERMINAL = '"x"'
 _PREFIX = "_"  # for the name of each rule, so that none is called "root"
+_ADVICE = "Give each an alternative that is not recursive."
 _MAX_NAMED = 10  # rules in a refusal
 
 
@@ -35,7 +36,7 @@ def check(grammar: str) -> None:
     ]
     if unproductive:
         names = ", ".join(unproductive[:_MAX_NAMED])
-        raise refusal("unsatisfiable", f"has rules that can never end: {names}.")
+        raise refusal("unsatisfiable", f"has rules that can never end: {names}. {_ADVICE}")
 
 
 def _lexemes_of_rules(grammar: str) -> list[Lexeme] | None:

@@ -52,8 +52,7 @@ def parse(grammar: str, write_schema: Callable[[Json], Address]) -> Rules:
     """Return the rules, or raise RefusalError. `write_schema` compiles each `%json` block."""
     rules = _Parser(grammar, write_schema).rules()
     if "root" in rule_analysis.unproductive(rules):
-        reason = 'can never end: every alternative of "start" leads to a rule that needs itself.'
-        raise refusal("unsatisfiable", reason)
+        raise rule_analysis.never_ends("start")
     return rules
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 
-from vllm_structured_plugin.common.errors import refusal
+from vllm_structured_plugin.common.errors import RefusalError, refusal
 from vllm_structured_plugin.common.meter import spend
 from vllm_structured_plugin.compiler.grammar import tree
 from vllm_structured_plugin.compiler.grammar.tree import Expression, Reference, Rules
@@ -24,10 +24,17 @@ def pruned(rules: Rules) -> Rules:
     """Remove every rule and option that is unproductive, and so can never end."""
     productive = _productive_rules(rules, _is_readable)
     if "root" not in productive:
-        reason = 'can never end: every alternative of "root" leads to a rule that needs itself.'
-        raise refusal("unsatisfiable", reason)
+        raise never_ends("root")
     bodies = ((name, _pruned(body, productive)) for name, body in rules.items())
     return {name: body for name, body in bodies if body is not None}
+
+
+def never_ends(start: str) -> RefusalError:
+    reason = (
+        f'can never end: every alternative of "{start}" leads to a rule that needs itself. '
+        "Give that rule an alternative that is not recursive."
+    )
+    return refusal("unsatisfiable", reason)
 
 
 def unproductive(rules: Rules) -> list[str]:

@@ -145,6 +145,9 @@ class MiniMax(_Tree):
     def _object(self, form: forms.ObjectForm) -> Address:
         """Write only the named keys, since an element's closing tag repeats its key."""
         if form.last or form.min_properties > len(form.members):
-            reason = "needs a key that it does not name, which minimax_m3_xml cannot write."
+            reason = (
+                "needs a key that it does not name, which minimax_m3_xml cannot write. "
+                'List that key in "properties".'
+            )
             raise RefusalError(Problem("unsupported", reason, ""))
         return self._writer.members(replace(form, extras=()), self)

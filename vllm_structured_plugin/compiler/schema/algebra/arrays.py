@@ -40,7 +40,7 @@ def intersect(left: Array, right: Array) -> Array:
 def complement(shape: Array, within: Array, origin: Origin | None) -> Iterator[Array]:
     """Yield one shape for each way to fail. `origin` is the keyword that negates.
 
-    No shape can say "has two equal items". A `oneOf` does without the arrays that only a repeat
+    No shape can say "has two equal items". A `oneOf` does without the arrays that only a duplicate
     keeps out of a branch. Any other keyword is refused, if an array `within` could have one.
     """
     may_repeat = not within.unique and within.may_have_two_items
