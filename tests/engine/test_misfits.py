@@ -32,7 +32,6 @@ IN_THE_SERVER = {
     features.ONLINE_BEAM_SEARCH: {"to_beam_search_params": "entrypoints"},
     features.RESPONSES_MARKS: {"responses_full_generator": "entrypoints"},
     features.ANTHROPIC_MARKS: {"_to_anthropic_stop_reason": "entrypoints"},
-    features.COHERE_MARKS: {"_map_finish_reason": "entrypoints"},
     features.DERENDER: {"_decode_output": "renderers"},
     features.BEAM_PARSER: {"_regex_compiles": "parser"},
     features.COHERE_PARSER: {"_apply_structural_tags": "parser"},
@@ -75,7 +74,7 @@ def start(folder, by_feature, tool_parser, **configs):
         *("--enable-auto-tool-choice", "--tool-call-parser", tool_parser, "--enable-scale-out"),
         "--load-format=dummy",
         model=small_models.write(folder / "model"),
-        environment={**renamed(folder, by_feature), "VLLM_ENABLE_COHERE_API": "1"},
+        environment=renamed(folder, by_feature),
         structured_outputs={"backend": "structured_plugin"},
         additional=OPTIONS,
         **configs,
@@ -164,11 +163,6 @@ MARKED_ROUTES = {
         "text": {"format": {**FORMAT, "name": "a"}},
     },
     "/v1/messages": {"messages": MESSAGES, "max_tokens": 2, "output_config": {"format": FORMAT}},
-    "/cohere/v2/chat": {
-        "messages": MESSAGES,
-        "max_tokens": 2,
-        "response_format": {"type": "json_object", "json_schema": FLAG},
-    },
 }
 
 
@@ -177,10 +171,9 @@ def test_a_route_that_cannot_mark_an_answer_does_not_shorten_it(server, route):
     """Under the server's default, two tokens would be refused as too few for a valid answer."""
     assert server.post("/v1/chat/completions", messages=MESSAGES, max_tokens=2, **JSON).is_error
     reply = server.post(route, **MARKED_ROUTES[route])
-    assert re.search("max_output_tokens|max_tokens|MAX_TOKENS", reply.raise_for_status().text)
-    if "cohere" not in route:  # it has no `vllm_xargs`
-        asking = server.post(route, **MARKED_ROUTES[route], vllm_xargs={"end_loops": True})
-        assert "does not work on this route" in refusal(asking)
+    assert re.search("max_output_tokens|max_tokens", reply.raise_for_status().text)
+    asking = server.post(route, **MARKED_ROUTES[route], vllm_xargs={"end_loops": True})
+    assert "does not work on this route" in refusal(asking)
 
 
 def test_only_an_unconstrained_output_is_derendered(server):

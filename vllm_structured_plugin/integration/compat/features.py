@@ -265,12 +265,6 @@ ANTHROPIC_MARKS = Feature(
     _ours("frontend.marks.anthropic"),
     patches=(points.ANTHROPIC,),
 )
-COHERE_MARKS = Feature(
-    "marks on `/cohere/v2/chat`",
-    "On `/cohere/v2/chat`, the server's `finish_within_budget` and `end_loops` do not apply.",
-    _ours("frontend.marks.cohere"),
-    patches=(points.COHERE,),
-)
 DERENDER = Feature(
     "`derender`",
     "`derender` is refused, unless it is given the original request and that has no constraint.",

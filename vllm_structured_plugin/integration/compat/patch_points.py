@@ -29,7 +29,6 @@ _ANSWERS_EARLY = "a stream's status 200 is sent before the request is validated"
 _NOTES_GENERATION = "tells us which generations a handler has set up"
 _DROPS_CONSTRAINT = "the server drops a beam search's constraint"
 _MISREADS_NULL = "the parser would read `null` or a union as another type than the mask did"
-_HIDES_MARK = "a shortened tool call would be reported as a whole one"
 _KEEPS_FIRST_TURN = "streaming input would keep its first turn's grammar and stop reason"
 
 # These five come with the package, under any backend. They act once ours is selected.
@@ -218,10 +217,7 @@ STREAMED_RESPONSE = PatchPoint(
 ANTHROPIC = PatchPoint(
     f"{_ENTRYPOINTS}.anthropic.serving:_to_anthropic_stop_reason",
     "stop_reason tool_complete",
-    _HIDES_MARK,
-)
-COHERE = PatchPoint(
-    f"{_ENTRYPOINTS}.cohere.serving:_map_finish_reason", "reason stop_reason", _HIDES_MARK
+    "a shortened tool call would be reported as a whole one",
 )
 DERENDER_TOKENS = PatchPoint(
     f"{_DERENDERER}._drop_stop_token",

@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 _MARKS_BY_ROUTE = {
     "responses": features.RESPONSES_MARKS,
     "anthropic": features.ANTHROPIC_MARKS,
-    "cohere": features.COHERE_MARKS,
 }
 
 

@@ -8,10 +8,7 @@ from __future__ import annotations
 import logging
 import sys
 from functools import cache
-from importlib.util import find_spec
 from typing import TYPE_CHECKING
-
-from vllm import envs
 
 from vllm_structured_plugin.common.options import BACKEND
 from vllm_structured_plugin.integration.compat import features, installation, versions
@@ -90,7 +87,6 @@ def _features_in_use(config: VllmConfig) -> list[Feature]:
     has_masks = selection.takes_constraints(config)
     sends_ids = selection.sends_ids(config)
     sends_draft_automaton = selection.sends_draft_automaton(config)
-    has_cohere_route = has_server and _cohere_route_is_on()
     is_in_use = {
         features.BACKEND: True,
         features.SERVER: has_server,
@@ -112,7 +108,6 @@ def _features_in_use(config: VllmConfig) -> list[Feature]:
         features.ONLINE_BEAM_SEARCH: has_server,
         features.RESPONSES_MARKS: has_server,
         features.ANTHROPIC_MARKS: has_server,
-        features.COHERE_MARKS: has_cohere_route,
         features.DERENDER: has_server,
         features.TOOL_CALLS: has_server,
     }
@@ -121,8 +116,3 @@ def _features_in_use(config: VllmConfig) -> list[Feature]:
 
 def _has_loaded_any(modules: tuple[str, ...]) -> bool:
     return any(module in sys.modules for module in modules)
-
-
-def _cohere_route_is_on() -> bool:
-    """If vLLM renames the setting, the feature is checked and patched all the same."""
-    return getattr(envs, "VLLM_ENABLE_COHERE_API", True) and find_spec("cohere") is not None
