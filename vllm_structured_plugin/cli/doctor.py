@@ -52,7 +52,12 @@ def _examine() -> _Report:
         features=[],
     )
     try:
-        from vllm_structured_plugin.integration.compat import versions
+        from vllm_structured_plugin.integration.compat import (
+            features,
+            fingerprints,
+            installation,
+            versions,
+        )
         from vllm_structured_plugin.integration.startup import diagnosis
     except Exception as error:  # a broken installation can raise anything
         report["obstacles"] = [f"vLLM cannot be imported ({type(error).__name__}: {error})."]
@@ -60,16 +65,17 @@ def _examine() -> _Report:
     report["versions"]["vllm"] = versions.installed()
     report["is_tested"] = versions.is_tested()
     report["tested_versions"] = list(versions.TESTED)
-    report["features"] = [
-        _Feature(
+    diagnosis.load_all_features()
+    for feature in features.ALL:
+        reasons = installation.reasons_for_loss(feature)
+        entry = _Feature(
             name=feature.name,
-            state="lost" if misfits else "ok",
-            misfits=misfits,
-            cost=feature.cost if misfits else None,
-            changed_functions=changed,
+            state="lost" if reasons else "ok",
+            misfits=reasons,
+            cost=feature.cost if reasons else None,
+            changed_functions=fingerprints.changed(feature),
         )
-        for feature, misfits, changed in diagnosis.findings()
-    ]
+        report["features"].append(entry)
     report["obstacles"] = diagnosis.obstacles()
     report["can_run"] = not report["obstacles"]
     return report

@@ -22,7 +22,6 @@ from vllm_structured_plugin.integration.compat import (
     checks,
     features,
     fingerprints,
-    imports,
     installation,
     patch_points,
     patching,
@@ -69,9 +68,9 @@ def as_vllms(function):
 
 @by_name
 def test_a_feature_fits_by_the_live_objects_and_by_the_source(feature, monkeypatch):
-    assert checks.misfits(feature) == []
+    assert checks.incompatibilities(feature) == []
     monkeypatch.setattr(checks, "_is_loaded", lambda target: False)
-    assert checks.misfits(feature) == []
+    assert checks.incompatibilities(feature) == []
     assert all(map(source.definition, feature.assumes))
 
 
@@ -88,39 +87,41 @@ def test_the_source_gives_the_signature_that_python_does(name):
 @pytest.mark.parametrize("name", POINTS)
 def test_a_patch_point_belongs_to_one_feature_and_is_patched_by_it_alone(name):
     (owner,) = [feature for feature in features.ALL if POINTS[name] in feature.patches]
-    modules = source.file_of(imports.INTEGRATION).parent.rglob("*.py")
+    modules = source.file_of(source.INTEGRATION).parent.rglob("*.py")
     users = {
         ".".join(path.with_suffix("").parts[path.parts.index("integration") + 1 :])
         for path in modules
         if f"patch_points.{name}," in path.read_text().replace(")", ",")
     }
-    own = {module.removeprefix(f"{imports.INTEGRATION}.") for module in owner.modules}
+    own = {module.removeprefix(f"{source.INTEGRATION}.") for module in owner.modules}
     assert users - {"startup.triggers", "startup.backend_name"} <= own
     assert users or name == "REQUEST_STATE"  # a subclass takes the place of its class
 
 
 def test_every_module_that_imports_vllm_is_checked_for_some_feature():
-    checked = imports.loaded_with(module for feature in features.ALL for module in feature.modules)
-    root = source.file_of(imports.INTEGRATION).parent
+    checked = source.loaded_with(module for feature in features.ALL for module in feature.modules)
+    root = source.file_of(source.INTEGRATION).parent
     for folder in ("frontend", "core", "worker", "shared"):
         for path in (root / folder).rglob("[a-z]*.py"):
-            module = ".".join([imports.INTEGRATION, *path.relative_to(root).with_suffix("").parts])
+            module = ".".join([source.INTEGRATION, *path.relative_to(root).with_suffix("").parts])
             assert module in checked
 
 
 @pytest.mark.parametrize("feature", OPTIONAL, ids=lambda feature: feature.name)
 def test_a_missing_function_costs_only_its_feature(feature, monkeypatch):
-    of_backend = imports.from_vllm(features.BACKEND.modules)
-    imported = [target for target in imports.from_vllm(feature.modules) if target not in of_backend]
+    of_backend = source.vllm_imports(features.BACKEND.modules)
+    imported = [
+        target for target in source.vllm_imports(feature.modules) if target not in of_backend
+    ]
     needs = [need.target for need in (*feature.patches, *feature.methods)]
     for target in [*needs, *imported]:
         if source.file_of(target.replace(":", ".")) or target.endswith("__init__"):
             continue  # neither a module nor a constructor can be taken away like this
         with monkeypatch.context() as patch:
             remove(patch, target)
-            assert f"{target} is missing." in checks.misfits(feature)
+            assert f"{target} is missing." in checks.incompatibilities(feature)
             if isinstance(source.definition(target), source.Function):
-                assert not checks.misfits(features.BACKEND) + checks.misfits(features.SERVER)
+                assert not checks.incompatibilities(features.BACKEND) + checks.incompatibilities(features.SERVER)
 
 
 @pytest.mark.parametrize(
@@ -135,7 +136,7 @@ def test_a_missing_function_costs_only_its_feature(feature, monkeypatch):
 def test_a_patch_finds_what_it_reads_and_passes_on_the_rest(monkeypatch, changed, call):
     monkeypatch.setattr(scheduler, "made_up", as_vllms(changed), raising=False)
     point = PatchPoint(f"{scheduler.__name__}:made_up", "a b", "")
-    assert checks.of_patch_points([point]) == []
+    assert checks.of_patch_point(point) is None
     patching.wrap(point, lambda stock, a, b: stock(10 * a, 10 * b))
     assert call(scheduler.made_up) == (10, 20, 3)
 
@@ -146,13 +147,13 @@ def test_a_patch_finds_what_it_reads_and_passes_on_the_rest(monkeypatch, changed
 )
 def test_a_server_does_not_need_what_only_a_feature_does(name):
     for feature in (features.BACKEND, features.SERVER):
-        needs = [*imports.from_vllm(feature.modules), *map(" ".join, feature.attributes.items())]
+        needs = [*source.vllm_imports(feature.modules), *map(" ".join, feature.attributes.items())]
         assert not [need for need in needs if name in need]
 
 
 def test_a_parameter_that_a_patch_reads_must_be_there(monkeypatch):
     monkeypatch.setattr(scheduler, "check_stop", as_vllms(lambda request, limit: False))
-    (misfit,) = checks.of_patch_points([patch_points.CHECK_STOP])
+    misfit = checks.of_patch_point(patch_points.CHECK_STOP)
     assert misfit.endswith("check_stop has no parameter `max_model_len`.")
 
 
@@ -169,12 +170,12 @@ def test_what_a_method_may_gain_depends_on_its_use(monkeypatch, changed, fitting
     monkeypatch.setattr(Request, "made_up", as_vllms(changed), raising=False)
     for use in Use:
         method = Method("vllm.v1.request:Request.made_up", "self a", use)
-        assert (not checks.misfits(Feature("", "", (), methods=(method,)))) == (use in fitting)
+        assert (not checks.incompatibilities(Feature("", "", (), methods=(method,)))) == (use in fitting)
 
 
 def test_an_attribute_that_no_instance_gets_is_a_misfit():
     attributes = {"vllm.v1.request:Request": "stop_reason stop_cause"}
-    misfits = checks.misfits(Feature("", "", (), attributes=attributes))
+    misfits = checks.incompatibilities(Feature("", "", (), attributes=attributes))
     assert misfits == ["vllm.v1.request:Request.stop_cause is missing."]
 
 
@@ -198,7 +199,7 @@ def test_another_plugins_wrapper_is_no_misfit(new_process, monkeypatch, wrap):
 def test_a_constructor_that_another_plugin_has_wrapped_is_no_misfit(monkeypatch):
     stock = Request.__init__
     monkeypatch.setattr(Request, "__init__", lambda *args, **kwargs: stock(*args, **kwargs))
-    assert checks.misfits(features.BACKEND) == []
+    assert checks.incompatibilities(features.BACKEND) == []
 
 
 ANOTHER_VALIDATOR = """

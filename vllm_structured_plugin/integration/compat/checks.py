@@ -8,30 +8,24 @@ from __future__ import annotations
 import inspect
 import operator
 import sys
-from collections.abc import Iterable, Iterator
 from inspect import Parameter
 
-from vllm_structured_plugin.integration.compat import imports, source, versions
+from vllm_structured_plugin.integration.compat import source, versions
 from vllm_structured_plugin.integration.compat.features import Feature
 from vllm_structured_plugin.integration.compat.methods import Method, Use
 from vllm_structured_plugin.integration.compat.patch_points import PatchPoint
 
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+_ABSENT = object()
 
 
-def misfits(feature: Feature) -> list[str]:
-    """Return one sentence for each."""
-    found = [
-        *of_patch_points(feature.patches),
-        *filter(None, map(_method_misfit, feature.methods)),
-        *(_missing(target) for target in imports.from_vllm(feature.modules) if not _exists(target)),
-        *(misfit for item in feature.attributes.items() for misfit in _attribute_misfits(*item)),
-    ]
-    return list(dict.fromkeys(found))
-
-
-def of_patch_points(points: Iterable[PatchPoint]) -> list[str]:
-    return list(filter(None, map(_patch_point_misfit, points)))
+def incompatibilities(feature: Feature) -> list[str]:
+    """Return one sentence for each part of vLLM that is not as the feature expects."""
+    found = [*map(of_patch_point, feature.patches), *map(_of_method, feature.methods)]
+    found += [_missing(name) for name in source.vllm_imports(feature.modules) if not _exists(name)]
+    for owner, names in feature.attributes.items():
+        found += _of_attributes(owner, names)
+    return list(dict.fromkeys(filter(None, found)))
 
 
 def signature_of(target: str) -> inspect.Signature | None:
@@ -41,7 +35,7 @@ def signature_of(target: str) -> inspect.Signature | None:
         if not callable(function):
             return None
         signature = inspect.signature(function)
-        is_vllms = imports.is_vllms(getattr(function, "__module__", None) or "")
+        is_vllms = source.is_vllms(getattr(function, "__module__", None) or "")
         passes_on = any(parameter.kind in _VARIADIC for parameter in signature.parameters.values())
         if is_vllms or not passes_on:
             return signature
@@ -50,7 +44,7 @@ def signature_of(target: str) -> inspect.Signature | None:
     return source.signature_of(declared) if isinstance(declared, source.Function) else None
 
 
-def _patch_point_misfit(point: PatchPoint) -> str | None:
+def of_patch_point(point: PatchPoint) -> str | None:
     signature = signature_of(point.target)
     if signature is None:
         return _missing(point.target)
@@ -60,7 +54,7 @@ def _patch_point_misfit(point: PatchPoint) -> str | None:
     return None
 
 
-def _method_misfit(method: Method) -> str | None:
+def _of_method(method: Method) -> str | None:
     signature = signature_of(method.target)
     if signature is None:
         return _missing(method.target)
@@ -81,14 +75,13 @@ def _is_optional(parameter: Parameter) -> bool:
     return parameter.default is not Parameter.empty or parameter.kind in _VARIADIC
 
 
-def _attribute_misfits(owner: str, names: str) -> Iterator[str]:
+def _of_attributes(owner: str, names: str) -> list[str]:
     if not _exists(owner):
-        yield _missing(owner)
-        return
+        return [_missing(owner)]
     absent = [name for name in names.split() if not _exists(f"{owner}.{name}")]
     # There is no instance to ask yet, so the source must tell what one would have.
     of_instances = source.instance_attributes(owner) if absent else set()
-    yield from (_missing(f"{owner}.{name}") for name in absent if name not in of_instances)
+    return [_missing(f"{owner}.{name}") for name in absent if name not in of_instances]
 
 
 def _exists(target: str) -> bool:
@@ -96,9 +89,6 @@ def _exists(target: str) -> bool:
         return source.definition(target) is not None
     is_submodule = source.file_of(target.replace(":", ".")) is not None
     return is_submodule or _live(target) is not _ABSENT
-
-
-_ABSENT = object()
 
 
 def _live(target: str) -> object:

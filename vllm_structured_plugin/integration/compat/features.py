@@ -1,6 +1,6 @@
 """The plugin's features, each with all that it needs of vLLM. docs/patches.md is written from it.
 
-A feature also needs whatever its modules import from vLLM, which `imports.py` finds.
+A feature also needs whatever its modules import from vLLM, which `source.py` finds.
 `startup/processes.py` decides which features are in use.
 """
 
@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 
 from vllm_structured_plugin.integration.compat import attributes, methods
 from vllm_structured_plugin.integration.compat import patch_points as points
-from vllm_structured_plugin.integration.compat.imports import INTEGRATION
 from vllm_structured_plugin.integration.compat.methods import Method
 from vllm_structured_plugin.integration.compat.patch_points import PatchPoint
+from vllm_structured_plugin.integration.compat.source import INTEGRATION
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,7 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from vllm_structured_plugin.integration.compat import features, imports, source, versions
+from vllm_structured_plugin.integration.compat import features, source, versions
 from vllm_structured_plugin.integration.compat.features import Feature
 
 _FILE = Path(__file__).with_suffix(".json")
@@ -38,7 +38,7 @@ def _relied_on(feature: Feature) -> list[str]:
     """Some of these are no functions, and have no fingerprint."""
     targets = [point.target for point in feature.patches]
     targets += [method.target for method in feature.methods]
-    targets += imports.from_vllm(feature.modules)
+    targets += source.vllm_imports(feature.modules)
     for owner, names in feature.attributes.items():
         targets += [f"{owner}.{name}" for name in names.split()]
     return sorted({*targets, *feature.assumes})

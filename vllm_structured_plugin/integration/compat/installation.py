@@ -9,7 +9,7 @@ from typing import Literal
 
 from vllm_structured_plugin.common.errors import IncompatibleVllmError
 from vllm_structured_plugin.common.options import BACKEND
-from vllm_structured_plugin.integration.compat import checks, features, imports, source, versions
+from vllm_structured_plugin.integration.compat import checks, features, source, versions
 from vllm_structured_plugin.integration.compat.features import Feature
 from vllm_structured_plugin.integration.compat.patch_points import PatchPoint
 
@@ -28,14 +28,14 @@ _reported: set[Feature] = set()
 def install(in_use: Iterable[Feature], process: Process) -> None:
     """Patch the part that one kind of process has in each feature, unless the feature is lost."""
     for feature in in_use:
-        modules = [name for name in feature.modules if _folder_of(name) == process]
+        modules = _modules_for(feature, process)
         if (feature, process) in _installed or not modules:
             continue
         _installed.add((feature, process))
         # Once its modules are loaded, a check sees live objects and not only their source.
         failure = load(feature, process)
         if not _misfits.get(feature):
-            _misfits[feature] = checks.misfits(feature) or failure
+            _misfits[feature] = checks.incompatibilities(feature) or failure
         if loss_of(feature) is None:
             for name in modules:
                 if patch := getattr(importlib.import_module(name), "install", None):
@@ -44,26 +44,22 @@ def install(in_use: Iterable[Feature], process: Process) -> None:
 
 
 def require(*points: PatchPoint) -> None:
-    """Load and check patch points of the backend. Raises IncompatibleVllmError."""
-    failures = [failure for point in points for failure in import_patched(point)]
-    if misfits := checks.of_patch_points(points) or failures:
-        raise IncompatibleVllmError(message_about({features.BACKEND: misfits}))
-
-
-def import_patched(point: PatchPoint) -> list[str]:
-    return _import_all([point.target.partition(":")[0]])
+    """Load and check patch points of the backend, or raise IncompatibleVllmError."""
+    failures = [failure for point in points for failure in import_all([point.module])]
+    if reasons := list(filter(None, map(checks.of_patch_point, points))) or failures:
+        raise IncompatibleVllmError(message_about({features.BACKEND: reasons}))
 
 
 def load(feature: Feature, process: Process) -> list[str]:
-    """Import what a feature patches, and our modules for it. Return what fails to import."""
-    patched = [point.target.partition(":")[0] for point in feature.patches]
+    """Import what a feature patches, and our modules for it. Return the failure, if any."""
+    patched = [point.module for point in feature.patches]
     if process != "worker":
         patched = [name for name in patched if not name.startswith(_WORKERS)]
-    ours = [name for name in feature.modules if _folder_of(name) == process]
-    return _import_all([*patched, *ours])
+    return import_all([*patched, *_modules_for(feature, process)])
 
 
-def _import_all(modules: list[str]) -> list[str]:
+def import_all(modules: list[str]) -> list[str]:
+    """Import modules until one fails. Return that failure, if any."""
     for name in modules:
         try:
             importlib.import_module(name)
@@ -75,7 +71,7 @@ def _import_all(modules: list[str]) -> list[str]:
 def reasons_for_loss(feature: Feature) -> list[str]:
     """Return no reasons if the feature fits. This checks it, if that has not been done."""
     if feature not in _misfits:
-        _misfits[feature] = checks.misfits(feature)
+        _misfits[feature] = checks.incompatibilities(feature)
     if feature.builds_on and reasons_for_loss(feature.builds_on):
         return [*_misfits[feature], f'It builds on the feature "{feature.builds_on.name}".']
     return _misfits[feature]
@@ -98,18 +94,21 @@ def loss_if_in_use(feature: Feature) -> str | None:
     return loss_of(feature) if is_in_use else None
 
 
+def check(in_use: Iterable[Feature]) -> dict[Feature, list[str]]:
+    """Return the lost features with the reasons. Raise IncompatibleVllmError if one is required."""
+    losses = {feature: reasons for feature in in_use if (reasons := reasons_for_loss(feature))}
+    source.tree_of.cache_clear()
+    if any(feature.is_required for feature in losses):
+        raise IncompatibleVllmError(message_about(losses))
+    return losses
+
+
 def report(in_use: Iterable[Feature]) -> None:
-    """Log the new losses in one message. Raises IncompatibleVllmError if the backend is lost."""
-    losses = _losses_among(in_use)
-    _stop_without_backend(losses)
-    if news := {feature: losses[feature] for feature in losses if feature not in _reported}:
-        _reported.update(news)
-        logger.warning("%s", message_about(news))
-
-
-def require_backend(in_use: Iterable[Feature]) -> None:
-    """This is `report` for an engine or a worker, whose front end has logged the message."""
-    _stop_without_backend(_losses_among(in_use))
+    """Run `check`, and log in one message the losses that have not been logged before."""
+    losses = check(in_use)
+    if unreported := {feature: losses[feature] for feature in losses if feature not in _reported}:
+        _reported.update(unreported)
+        logger.warning("%s", message_about(unreported))
 
 
 def message_about(losses: Mapping[Feature, list[str]]) -> str:
@@ -122,16 +121,5 @@ def message_about(losses: Mapping[Feature, list[str]]) -> str:
     return "\n".join(lines)
 
 
-def _losses_among(in_use: Iterable[Feature]) -> dict[Feature, list[str]]:
-    losses = {feature: reasons for feature in in_use if (reasons := reasons_for_loss(feature))}
-    source.tree_of.cache_clear()
-    return losses
-
-
-def _stop_without_backend(losses: Mapping[Feature, list[str]]) -> None:
-    if any(feature.is_required for feature in losses):
-        raise IncompatibleVllmError(message_about(losses))
-
-
-def _folder_of(module: str) -> str:
-    return module.removeprefix(f"{imports.INTEGRATION}.").partition(".")[0]
+def _modules_for(feature: Feature, process: Process) -> list[str]:
+    return [name for name in feature.modules if name.startswith(f"{source.INTEGRATION}.{process}.")]

@@ -10,6 +10,10 @@ class PatchPoint(NamedTuple):
     reads: str  # the parameters that our wrapper is given; no others are checked
     why: str
 
+    @property
+    def module(self) -> str:
+        return self.target.partition(":")[0]
+
 
 _ENTRYPOINTS = "vllm.entrypoints"
 _BEAM_SEARCH = f"{_ENTRYPOINTS}.generate.beam_search"

@@ -11,11 +11,13 @@ from __future__ import annotations
 import ast
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from importlib.util import resolve_name
 from inspect import Parameter
 from pathlib import Path
+
+INTEGRATION = "vllm_structured_plugin.integration"
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -36,6 +38,39 @@ def tree_of(module: str) -> ast.Module:
     """A tree is large, so whoever has finished reading should clear this cache."""
     file = file_of(module)
     return ast.parse(file.read_bytes() if file else b"")
+
+
+def is_vllms(module: str) -> bool:
+    return module.partition(".")[0] == "vllm"
+
+
+def vllm_imports(modules: Iterable[str]) -> list[str]:
+    """Return the targets that our modules import from vLLM, directly or through each other."""
+    targets = {target for module in loaded_with(modules) for target in _imports(module)}
+    return sorted(target for target in targets if is_vllms(target.partition(":")[0]))
+
+
+def loaded_with(modules: Iterable[str]) -> set[str]:
+    """Return these modules, and the others in `integration/` that importing them loads."""
+    found: set[str] = set()
+    waiting = list(modules)
+    while waiting:
+        module = waiting.pop()
+        if module in found or not module.startswith(INTEGRATION) or not file_of(module):
+            continue
+        found.add(module)
+        waiting.append(module.rpartition(".")[0])
+        for target in _imports(module):
+            # `from a import b` loads `a`, and `a.b` too if that is a module.
+            waiting += [target.partition(":")[0], target.replace(":", ".")]
+    return found
+
+
+@cache
+def _imports(module: str) -> list[str]:
+    """List the top-level imports only. Another feature's module is imported within a function."""
+    statements = [node for node in tree_of(module).body if isinstance(node, ast.ImportFrom)]
+    return [f"{node.module}:{alias.name}" for node in statements for alias in node.names]
 
 
 def definition(target: str) -> ast.AST | None:
@@ -72,24 +107,19 @@ def signature_of(function: Function) -> inspect.Signature:
     arguments = function.args
     positional = [*arguments.posonlyargs, *arguments.args]
     required = len(positional) - len(arguments.defaults)
-    parameters = [
-        _parameter(argument, Parameter.POSITIONAL_OR_KEYWORD, has_default=index >= required)
-        for index, argument in enumerate(positional)
-    ]
+    parameters = []
+    for index, argument in enumerate(positional):
+        default = Parameter.empty if index < required else None
+        parameters.append(Parameter(argument.arg, Parameter.POSITIONAL_OR_KEYWORD, default=default))
     if arguments.vararg:
         parameters.append(Parameter(arguments.vararg.arg, Parameter.VAR_POSITIONAL))
-    for argument, default in zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True):
-        parameters.append(
-            _parameter(argument, Parameter.KEYWORD_ONLY, has_default=default is not None)
-        )
+    for argument, expression in zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True):
+        default = Parameter.empty if expression is None else None
+        parameters.append(Parameter(argument.arg, Parameter.KEYWORD_ONLY, default=default))
     if arguments.kwarg:
         parameters.append(Parameter(arguments.kwarg.arg, Parameter.VAR_KEYWORD))
     is_bound = "classmethod" in map(ast.unparse, function.decorator_list)
     return inspect.Signature(parameters[1:] if is_bound else parameters)
-
-
-def _parameter(argument: ast.arg, kind: inspect._ParameterKind, *, has_default: bool) -> Parameter:
-    return Parameter(argument.arg, kind, default=None if has_default else Parameter.empty)
 
 
 def _top_level(module: str, name: str) -> tuple[str, ast.AST] | None:

@@ -3,34 +3,23 @@
 from __future__ import annotations
 
 from importlib.metadata import entry_points
-from typing import NamedTuple
+from typing import get_args
 
 from vllm import envs
 
 from vllm_structured_plugin.common.errors import IncompatibleVllmError, OptionError
 from vllm_structured_plugin.common.options import BACKEND
-from vllm_structured_plugin.integration.compat import features, fingerprints, installation
-from vllm_structured_plugin.integration.compat.features import Feature
+from vllm_structured_plugin.integration.compat import features, installation
 from vllm_structured_plugin.integration.shared import selection
+from vllm_structured_plugin.integration.startup import backend_name
 
 
-class Finding(NamedTuple):
-    feature: Feature
-    misfits: list[str]
-    changed: list[str]  # the functions whose bodies differ from those of every tested version
-
-
-def findings() -> list[Finding]:
-    """This imports all that a server could, so that the checks see live objects."""
+def load_all_features() -> None:
+    """Import all that a server could, so that the checks see live objects."""
     for feature in features.ALL:
         # What fails to import may only lack an optional package, and is then checked by its source.
-        installation.load(feature, "frontend")
-        installation.load(feature, "core")
-        installation.load(feature, "worker")
-    return [
-        Finding(feature, installation.reasons_for_loss(feature), fingerprints.changed(feature))
-        for feature in features.ALL
-    ]
+        for process in get_args(installation.Process):
+            installation.load(feature, process)
 
 
 def obstacles() -> list[str]:
@@ -48,15 +37,9 @@ def obstacles() -> list[str]:
         selection.require_python_front_end()
     except OptionError as error:
         found.append(str(error))
-    return found or _obstacles_to_selection()
-
-
-def _obstacles_to_selection() -> list[str]:
-    """Add the backend's name to vLLM's config, which takes more than a check can see."""
-    from vllm_structured_plugin.integration.startup import backend_name
-
-    try:
-        backend_name.install()
-    except IncompatibleVllmError as error:
-        return [str(error)]
-    return []
+    if not found:
+        try:
+            backend_name.install()  # this takes more of vLLM than a check can see
+        except IncompatibleVllmError as error:
+            found.append(str(error))
+    return found

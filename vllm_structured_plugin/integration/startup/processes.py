@@ -23,7 +23,6 @@ logger = logging.getLogger("vllm.structured_plugin")
 # A program that has loaded neither of these runs no server and no `AsyncLLM`.
 _SERVER_MODULES = ("vllm.entrypoints.launchers", "vllm.v1.engine.async_llm")
 _OFFLINE_MODULES = ("vllm.entrypoints.llm", "vllm.entrypoints.generate.beam_search.offline")
-_GPU_RUNNER = "vllm.v1.worker.gpu.model_runner"
 
 _started: set[installation.Process] = set()  # what this process has started as
 
@@ -53,21 +52,12 @@ def start_front_end(config: VllmConfig) -> None:
     installation.report([*used, *parsers])
 
 
-def start_core(config: VllmConfig) -> None:
-    _start_engine_process(config, "core")
-
-
-def start_worker(config: VllmConfig) -> None:
-    """The worker has made its model runner. On another platform the GPU's might not even load."""
-    if _GPU_RUNNER in sys.modules:
-        _start_engine_process(config, "worker")
-
-
-def _start_engine_process(config: VllmConfig, process: installation.Process) -> None:
+def start_engine_process(config: VllmConfig, process: installation.Process) -> None:
+    """Start the backend in an engine core or a worker, whose front end has logged the losses."""
     _started.add(process)
     used = _features_in_use(config)
     installation.install(used, process)
-    installation.require_backend(used)
+    installation.check(used)
 
 
 @cache
@@ -83,7 +73,7 @@ def _mention_untested_version() -> None:
 
 
 def _features_in_use(config: VllmConfig) -> list[Feature]:
-    has_server = _has_loaded_any(_SERVER_MODULES)
+    has_server = any(name in sys.modules for name in _SERVER_MODULES)
     has_masks = selection.takes_constraints(config)
     sends_ids = selection.sends_ids(config)
     sends_draft_automaton = selection.sends_draft_automaton(config)
@@ -104,7 +94,7 @@ def _features_in_use(config: VllmConfig) -> list[Feature]:
         features.ENGINE_METRICS: has_masks,
         features.TAG_VALIDATION: has_server,
         features.STREAMING_INPUT: has_masks,
-        features.OFFLINE_BEAM_SEARCH: _has_loaded_any(_OFFLINE_MODULES),
+        features.OFFLINE_BEAM_SEARCH: any(name in sys.modules for name in _OFFLINE_MODULES),
         features.ONLINE_BEAM_SEARCH: has_server,
         features.RESPONSES_MARKS: has_server,
         features.ANTHROPIC_MARKS: has_server,
@@ -112,7 +102,3 @@ def _features_in_use(config: VllmConfig) -> list[Feature]:
         features.TOOL_CALLS: has_server,
     }
     return [feature for feature, in_use in is_in_use.items() if in_use]
-
-
-def _has_loaded_any(modules: tuple[str, ...]) -> bool:
-    return any(module in sys.modules for module in modules)

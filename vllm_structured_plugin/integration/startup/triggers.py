@@ -6,6 +6,7 @@ Every user of vLLM loads this file, so the rest of the plugin is imported only o
 from __future__ import annotations
 
 import logging
+import sys
 from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING
@@ -37,8 +38,8 @@ def install() -> None:
     installation.require(patch_points.CONFIG, patch_points.INPUT_PROCESSOR, patch_points.MANAGER)
     patching.wrap(patch_points.CONFIG, _configure)
     patching.wrap(patch_points.INPUT_PROCESSOR, _start_front_end)
-    installation.import_patched(patch_points.WORKER)
-    if not checks.of_patch_points([patch_points.WORKER]):
+    installation.import_all([patch_points.WORKER.module])
+    if checks.of_patch_point(patch_points.WORKER) is None:
         patching.wrap(patch_points.WORKER, _start_worker)
 
     from vllm.v1.structured_output import StructuredOutputManager
@@ -63,19 +64,15 @@ def _configure(stock: Callable[[VllmConfig], None], config: VllmConfig) -> None:
     near_misses.check_config(config.additional_config, is_selected=is_selected)
     if is_selected:
         processes.note_config(config)
-        if selection.options_of(config).guide_drafts:
-            _check_guided_drafts(config)
+        guides_drafts = selection.options_of(config).guide_drafts
+        if guides_drafts and installation.loss_of(features.GUIDED_DRAFTS) is None:
+            from vllm_structured_plugin.integration.startup import guided_drafts
+
+            guided_drafts.check(config)
     if selection.drafts_from_grammar(config):
         from vllm_structured_plugin.integration.startup import draft_method
 
         draft_method.check(config)
-
-
-def _check_guided_drafts(config: VllmConfig) -> None:
-    if installation.loss_of(features.GUIDED_DRAFTS) is None:
-        from vllm_structured_plugin.integration.startup import guided_drafts
-
-        guided_drafts.check(config)
 
 
 def _start_front_end(
@@ -98,8 +95,10 @@ def _start_front_end(
 def _start_worker(stock: Callable[[WorkerWrapperBase], None], wrapper: WorkerWrapperBase) -> None:
     stock(wrapper)
     config: VllmConfig | None = getattr(wrapper, "vllm_config", None)  # this runs for any backend
-    if config is not None and selection.is_selected(config):
-        processes.start_worker(config)
+    # The worker has made its model runner by now. On another platform the GPU's might not load.
+    has_gpu_runner = patch_points.SAMPLE.module in sys.modules
+    if config is not None and selection.is_selected(config) and has_gpu_runner:
+        processes.start_engine_process(config, "worker")
 
 
 def _new_manager(
@@ -111,7 +110,7 @@ def _new_manager(
     """`cls` may be another plugin's subclass, with any arguments. A copy is made with none."""
     if vllm_config is None or not selection.is_selected(vllm_config):
         return object.__new__(cls)
-    processes.start_core(vllm_config)
+    processes.start_engine_process(vllm_config, "core")
 
     from vllm_structured_plugin.integration.core.manager import PluginManager
 

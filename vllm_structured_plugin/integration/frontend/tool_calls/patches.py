@@ -12,10 +12,10 @@ from vllm.parser.abstract_parser import DelegatingParser, Parser
 from vllm_structured_plugin.common.marks import Schema
 from vllm_structured_plugin.integration.compat import (
     features,
-    imports,
     installation,
     patch_points,
     patching,
+    source,
 )
 from vllm_structured_plugin.integration.compat.features import Feature
 from vllm_structured_plugin.integration.frontend.tag_validation import skip_probe
@@ -62,7 +62,7 @@ def _get_parser(
 def _feature_of(parser: type[Parser]) -> Feature | None:
     """Parsers are told by their modules, so that one that is not in use is not imported."""
     ancestors = [*parser.__mro__, *(parser.tool_parser_cls or object).__mro__]
-    modules = " ".join(base.__module__ for base in ancestors if imports.is_vllms(base.__module__))
+    modules = " ".join(base.__module__ for base in ancestors if source.is_vllms(base.__module__))
     return next((feature for part, feature in _FEATURES.items() if part in modules), None)
 
 
