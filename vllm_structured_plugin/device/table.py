@@ -9,7 +9,6 @@ import torch
 from numpy.typing import NDArray
 
 from vllm_structured_plugin.device import kernel, records
-from vllm_structured_plugin.device.staging import upload
 from vllm_structured_plugin.device.step import MaskStep
 
 
@@ -119,3 +118,17 @@ class DeviceTable:
 
     def _allocate(self, words: int) -> torch.Tensor:
         return torch.zeros(words, dtype=torch.int32, device=self.device)
+
+
+def upload(words: NDArray[np.int32], target: torch.Tensor) -> None:
+    """Queue a copy to the start of the target, on the current stream, without waiting for it.
+
+    The copy runs once the forward pass is done, so its source must be pinned, and left alone until
+    then. torch's allocator of pinned memory sees to that, and takes only what is in flight.
+    """
+    if words.size == 0:
+        return
+    is_pinned = target.device.type != "cpu"
+    staged = torch.empty(words.size, dtype=torch.int32, device="cpu", pin_memory=is_pinned)
+    staged.numpy()[:] = words.reshape(-1)
+    target[: words.size].copy_(staged, non_blocking=True)

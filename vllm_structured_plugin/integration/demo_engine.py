@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from vllm import LLM, SamplingParams
 from vllm.outputs import CompletionOutput
 from vllm.renderers.chat_utils import ChatCompletionMessageParam
@@ -11,11 +9,6 @@ from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.metrics.reader import Counter
 
 from vllm_structured_plugin.common.json_types import JsonObject
-
-
-class Answers(NamedTuple):
-    outputs: list[CompletionOutput]
-    tokens_per_step: float  # how many a step of the model produced for a request, on average
 
 
 class Engine:
@@ -32,7 +25,10 @@ class Engine:
             disable_log_stats=False,
         )
 
-    def answer(self, prompts: list[str], schema: JsonObject) -> Answers:
+    def answer(
+        self, prompts: list[str], schema: JsonObject
+    ) -> tuple[list[CompletionOutput], float]:
+        """Return the outputs, and how many tokens a step produced for a request on average."""
         constraint = StructuredOutputsParams(json=schema)
         params = SamplingParams(temperature=0, max_tokens=512, structured_outputs=constraint)
         conversations: list[list[ChatCompletionMessageParam]] = [
@@ -44,7 +40,7 @@ class Engine:
         tokens = sum(len(output.token_ids) for output in outputs)
         # A request's first step reads its prompt, and each later one has a draft.
         steps = len(outputs) + self._drafts() - drafts_before
-        return Answers(outputs, tokens / steps)
+        return outputs, tokens / steps
 
     def _drafts(self) -> int:
         return sum(

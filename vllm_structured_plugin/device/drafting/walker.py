@@ -11,8 +11,7 @@ import torch
 from vllm_structured_plugin.device import kernel
 from vllm_structured_plugin.device.drafting import kernels, records
 from vllm_structured_plugin.device.drafting.step import MAX_CHANGES, DraftUpdate
-from vllm_structured_plugin.device.staging import upload
-from vllm_structured_plugin.device.table import DeviceTable, MissingMaskError, Sizes
+from vllm_structured_plugin.device.table import DeviceTable, MissingMaskError, Sizes, upload
 
 _ONE_WARP = 1  # a walk has nothing to do in parallel but compare a node's edges
 

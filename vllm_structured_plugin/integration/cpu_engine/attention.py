@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import ClassVar
 
 import torch
@@ -59,12 +60,10 @@ class SpanBuilder(AttentionMetadataBuilder[BatchSpans]):
             raise NotImplementedError("The CPU engine has only causal attention")
         block_size = self.kv_cache_spec.block_size
         # The "device" lengths: under async speculation the host's are upper bounds.
-        starts = batch.query_start_loc.tolist()
+        bounds = pairwise(batch.query_start_loc[: batch.num_reqs + 1].tolist())
         lengths = batch.seq_lens.tolist()
         spans = []
-        for request in range(batch.num_reqs):
-            start = starts[request]
-            end = starts[request + 1]
+        for request, (start, end) in enumerate(bounds):
             if start == end:
                 continue
             context = torch.arange(lengths[request])

@@ -9,7 +9,7 @@ from vllm.config import VllmConfig
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.gpu_worker import Worker
 
-from vllm_structured_plugin.integration.cpu_engine import interpreter, wide_blocks
+from vllm_structured_plugin.integration.cpu_engine import interpreter
 
 
 class InterpretedWorker(CPUWorker):
@@ -28,8 +28,7 @@ class InterpretedWorker(CPUWorker):
             self, vllm_config, local_rank, rank, distributed_init_method, is_driver_worker
         )
         self.parallel_config.disable_custom_all_reduce = True
-        interpreter.tune()
-        wide_blocks.install(vllm_config.model_config.get_vocab_size())
+        interpreter.tune(vllm_config.model_config.get_vocab_size())
         # Selects vLLM's torch top-k/top-p; the Triton one is slow to interpret.
         topk_topp_sampler.HAS_TRITON = False  # type: ignore[attr-defined]  # its imported copy
         # On x86, vLLM 0.36 would then call a compiled kernel, which its CUDA wheel lacks.

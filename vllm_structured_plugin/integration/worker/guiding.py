@@ -15,7 +15,7 @@ from vllm_structured_plugin.device.drafting import check
 from vllm_structured_plugin.device.drafting.walker import Walker
 from vllm_structured_plugin.device.table import DeviceTable
 from vllm_structured_plugin.integration.compat import patch_points, patching
-from vllm_structured_plugin.integration.worker import drafts, masks
+from vllm_structured_plugin.integration.worker import masks
 from vllm_structured_plugin.integration.worker.sizes import logit_dtypes
 
 if TYPE_CHECKING:
@@ -26,11 +26,8 @@ _Drafter: TypeAlias = AutoRegressiveSpeculator | MultiModuleMTPSpeculator
 _guides: WeakKeyDictionary[object, tuple[Walker, DeviceTable]] = WeakKeyDictionary()  # by drafter
 
 
-def new_walker(runner: GPUModelRunner) -> Walker | str:
-    return drafts.new_walker(runner, _connect)
-
-
-def _connect(runner: GPUModelRunner, walker: Walker, trial: check.Trial) -> str | None:
+def connect(runner: GPUModelRunner, walker: Walker, trial: check.Trial) -> str | None:
+    """Check the kernels and give the draft model the walker. Return the obstacle, if any."""
     table = masks.table_of(runner)
     if table is None:
         return "there is no table of masks on the device"

@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 from vllm.v1.core.sched.output import GrammarOutput
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
+from vllm_structured_plugin.device.drafting.check import Trial
 from vllm_structured_plugin.device.drafting.walker import Walker
 from vllm_structured_plugin.device.step import MaskStep
 from vllm_structured_plugin.device.table import MissingMaskError
@@ -20,7 +21,7 @@ from vllm_structured_plugin.integration.shared import selection, worker_reports
 from vllm_structured_plugin.integration.shared.messages import MasksAndDrafts
 from vllm_structured_plugin.integration.shared.worker_reports import WorkerReport
 from vllm_structured_plugin.integration.worker import masks
-from vllm_structured_plugin.integration.worker.sizes import batch_indices
+from vllm_structured_plugin.integration.worker.sizes import batch_indices, sizes_of
 
 if TYPE_CHECKING:
     import torch
@@ -72,27 +73,32 @@ def _set_up(runner: GPUModelRunner) -> WorkerReport:
     if selection.sends_ids(runner.vllm_config):
         report.ids_obstacle = installation.loss_of(features.MASKS_BY_ID) or masks.add_table(runner)
     if selection.sends_draft_automaton(runner.vllm_config):
-        match _new_walker(runner):
-            case str(obstacle):
-                report.drafts_obstacle = obstacle
-            case walker:
-                _walkers[runner] = walker
+        report.drafts_obstacle = _add_walker(runner)
     return report
 
 
-def _new_walker(runner: GPUModelRunner) -> Walker | str:
-    """Returns the obstacle, if there is one. A feature that is lost may not even be imported."""
-    if selection.drafts_from_grammar(runner.vllm_config):
-        if loss := installation.loss_of(features.GRAMMAR_DRAFTS):
-            return loss
-        from vllm_structured_plugin.integration.worker import speculator
-
-        return speculator.new_walker(runner)
-    if loss := installation.loss_of(features.GUIDED_DRAFTS):
+def _add_walker(runner: GPUModelRunner) -> str | None:
+    """Give the runner's drafter a draft automaton. Return the obstacle, if any."""
+    is_grammar_method = selection.drafts_from_grammar(runner.vllm_config)
+    feature = features.GRAMMAR_DRAFTS if is_grammar_method else features.GUIDED_DRAFTS
+    if loss := installation.loss_of(feature):
         return loss
-    from vllm_structured_plugin.integration.worker import guiding
+    # The module of a feature that is lost may fail to import.
+    if is_grammar_method:
+        from vllm_structured_plugin.integration.worker.speculator import connect
+    else:
+        from vllm_structured_plugin.integration.worker.guiding import connect
+    from vllm_structured_plugin.integration.worker.drafts import token_spellings
 
-    return guiding.new_walker(runner)
+    spellings = token_spellings(runner)
+    try:
+        walker = Walker(sizes_of(runner), spellings, runner.device)
+    except RuntimeError as error:
+        return f"the draft automaton could not be allocated: {error}"
+    if obstacle := connect(runner, walker, Trial(walker, spellings)):
+        return obstacle
+    _walkers[runner] = walker
+    return None
 
 
 def _sample(

@@ -9,7 +9,6 @@ from vllm.v1.worker.gpu.spec_decode.ngram.speculator import NgramGPUSpeculator
 
 from vllm_structured_plugin.device.drafting import check
 from vllm_structured_plugin.device.drafting.walker import Walker
-from vllm_structured_plugin.integration.worker import drafts
 
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -29,11 +28,8 @@ class GrammarSpeculator(NgramGPUSpeculator):
         return proposed
 
 
-def new_walker(runner: GPUModelRunner) -> Walker | str:
-    return drafts.new_walker(runner, _connect)
-
-
-def _connect(runner: GPUModelRunner, walker: Walker, trial: check.Trial) -> str | None:
+def connect(runner: GPUModelRunner, walker: Walker, trial: check.Trial) -> str | None:
+    """Check the kernels and give the speculator the walker. Return the obstacle, if any."""
     if not isinstance(runner.speculator, GrammarSpeculator):
         return f"vLLM has made {type(runner.speculator).__name__} its drafter"
     if fault := check.fault(walker, trial.improves):
