@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass
 from http import HTTPStatus
+from threading import Event
 from typing import TYPE_CHECKING
 
 from vllm_structured_plugin.integration.compat import patch_points, patching
@@ -19,15 +19,8 @@ if TYPE_CHECKING:
 
 _RETRY_AFTER = (b"retry-after", b"5")  # seconds; by then some of the slow compiles have ended
 
-
-@dataclass
-class _Exchange:
-    """Shared by all the tasks and threads that work on one HTTP request."""
-
-    should_retry: bool = False
-
-
-_exchange: ContextVar[_Exchange | None] = ContextVar("exchange", default=None)
+# All the tasks and threads that work on one HTTP request share its flag.
+_should_retry: ContextVar[Event | None] = ContextVar("should_retry", default=None)
 
 
 def install() -> None:
@@ -36,12 +29,12 @@ def install() -> None:
 
 def client_can_retry() -> bool:
     """A program that holds the engine cannot, and nor can `vllm run-batch`. They wait instead."""
-    return _exchange.get() is not None
+    return _should_retry.get() is not None
 
 
 def ask_to_retry() -> None:
-    if exchange := _exchange.get():
-        exchange.should_retry = True
+    if should_retry := _should_retry.get():
+        should_retry.set()
 
 
 def _add_middleware(stock: Callable[[FastAPI], None], app: FastAPI) -> None:
@@ -54,15 +47,15 @@ class _RetryAfter:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = _Exchange()
+        should_retry = Event()
 
         async def send_with_header(message: Message) -> None:
-            if exchange.should_retry and message.get("status") == HTTPStatus.SERVICE_UNAVAILABLE:
+            if should_retry.is_set() and message.get("status") == HTTPStatus.SERVICE_UNAVAILABLE:
                 message["headers"] = [*message.get("headers", ()), _RETRY_AFTER]
             await send(message)
 
-        token = _exchange.set(exchange)
+        token = _should_retry.set(should_retry)
         try:
             await self._app(scope, receive, send_with_header)
         finally:
-            _exchange.reset(token)
+            _should_retry.reset(token)

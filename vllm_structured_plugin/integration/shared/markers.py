@@ -120,10 +120,8 @@ def at_start(
 
 
 def encode(marker: str | None, tokenizer: TokenizerLike, vocabulary: Vocabulary) -> list[int]:
-    """Mistral's and Ergo's tokenizers would encode the name of a control token as text."""
-    if not marker:
-        return []
-    return list(_encode(marker, tokenizer, vocabulary))
+    """Encode a marker. Mistral's and Ergo's tokenizers would take a control token for text."""
+    return list(_encode(marker, tokenizer, vocabulary)) if marker else []
 
 
 @lru_cache(maxsize=64)

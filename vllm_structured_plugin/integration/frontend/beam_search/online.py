@@ -103,18 +103,12 @@ async def _constrained_search(
     constraint = _ADMITTED.get(params)
     if constraint is None:
         constraint = await _admit(client.input_processor, params, RequestLog.of(params, request_id))
-    serving = copy.copy(serving)
-    serving.engine_client = _constrained_client(client, constraint, prompt)
-    async for output in stock(serving, prompt, request_id, params):
-        yield output
-
-
-def _constrained_client(
-    client: EngineClient, constraint: BeamConstraint, prompt: EngineInput
-) -> EngineClient:
     generate = _constrained_steps(client.generate, constraint, len(tokens_of(prompt)))
     stand_in = SimpleNamespace(generate=generate, input_processor=client.input_processor)
-    return cast("EngineClient", stand_in)  # vLLM's search uses no more of it
+    serving = copy.copy(serving)
+    serving.engine_client = cast("EngineClient", stand_in)  # vLLM's search uses no more of it
+    async for output in stock(serving, prompt, request_id, params):
+        yield output
 
 
 def _constrained_steps(

@@ -14,8 +14,12 @@ from vllm.v1.engine.output_processor import RequestState
 
 from vllm_structured_plugin.common.options import BACKEND
 from vllm_structured_plugin.integration.compat import features, installation
-from vllm_structured_plugin.integration.frontend.streams import early_ends, sampling_masks
+from vllm_structured_plugin.integration.frontend.streams import sampling_masks
 from vllm_structured_plugin.integration.frontend.streams.detokenizer import AlignedDetokenizer
+from vllm_structured_plugin.integration.frontend.streams.early_stops import (
+    EarlyStops,
+    remove_logprobs,
+)
 from vllm_structured_plugin.integration.frontend.streams.edits import Edits
 from vllm_structured_plugin.integration.shared import messages
 from vllm_structured_plugin.runtime.dropping.dropper import Drops, Position
@@ -36,7 +40,7 @@ class _Turn(NamedTuple):
     """Streaming input has several turns, each with its own parameters. Other requests have one."""
 
     is_constrained: bool = False
-    ends: frozenset[int] = frozenset()  # the tokens that would end it, if it is constrained
+    stop_tokens: frozenset[int] = frozenset()  # the tokens that would end it, if it is constrained
 
     @classmethod
     def of(cls, params: SamplingParams | None) -> _Turn:
@@ -45,15 +49,8 @@ class _Turn(NamedTuple):
         if params.structured_outputs._backend != BACKEND:
             return cls()
         # With `ignore_eos`, a stop token in the text is what the client asked for.
-        ends = params.stop_token_ids if params.ignore_eos else params.all_stop_token_ids
-        return cls(is_constrained=True, ends=frozenset(ends or ()))
-
-
-class _ShownEnds(NamedTuple):
-    """What it takes to remove an early end from a text that shows stop tokens."""
-
-    tokenizer: TokenizerLike
-    detokenizer: BaseIncrementalDetokenizer
+        stop_tokens = params.stop_token_ids if params.ignore_eos else params.all_stop_token_ids
+        return cls(is_constrained=True, stop_tokens=frozenset(stop_tokens or ()))
 
 
 class PluginRequestState(RequestState):
@@ -67,8 +64,8 @@ class PluginRequestState(RequestState):
     _aligned: AlignedDetokenizer | None = None  # if set, it is `self.detokenizer` too
     _tokens_sent = 0  # in the chunks that `_aligned` has cut
     _held_masks: Sequence[list[int]] = ()  # the sampling masks of the tokens after those
-    _shown_ends: _ShownEnds | None = None
-    _ends_removed = 0  # the engine core still counts those tokens
+    _early_stops: EarlyStops | None = None  # if the text would show them
+    _stops_removed = 0  # the engine core still counts those tokens
     _edits: Edits | None = None  # if it may have repeats
 
     @classmethod
@@ -106,10 +103,10 @@ class PluginRequestState(RequestState):
             self._aligned = AlignedDetokenizer(detokenizer, hidden, is_constrained=is_constrained)
             self.detokenizer = self._aligned
 
-        shows_ends = not (hidden or params.skip_special_tokens)
+        shows_stop_tokens = not (hidden or params.skip_special_tokens)
         may_be_constrained = is_constrained or request.resumable  # in this turn or a later one
-        if shows_ends and may_be_constrained:
-            self._shown_ends = _ShownEnds(tokenizer, detokenizer)
+        if shows_stop_tokens and may_be_constrained:
+            self._early_stops = EarlyStops(tokenizer, detokenizer)
 
     def queue_turn(self, params: SamplingParams | None) -> None:
         self._next_turns.append(_Turn.of(params))
@@ -137,15 +134,17 @@ class PluginRequestState(RequestState):
             return None
 
         is_silent = False
-        if self._shown_ends and not self._turn.ends.isdisjoint(new_token_ids):
-            new_token_ids = self._without_early_end(self._shown_ends, new_token_ids, finish_reason)
+        if self._early_stops and not self._turn.stop_tokens.isdisjoint(new_token_ids):
+            new_token_ids = self._without_early_stop(
+                self._early_stops, new_token_ids, finish_reason
+            )
             is_silent = not new_token_ids
 
         if self._turn.is_constrained and (stop_reason or self._aligned or not is_running):
-            news = messages.unpack(stop_reason)
-            self._apply(news)
-            stop_reason = news.stop_reason
-            if news.is_cut_short:  # only now, since the detokenizer has to know of a stop token
+            update = messages.unpack(stop_reason)
+            self._apply(update)
+            stop_reason = update.stop_reason
+            if update.is_cut_short:  # only now, since the detokenizer has to know of a stop token
                 finish_reason = FinishReason.LENGTH
         if self._aligned and self._is_delta:
             is_silent |= self._aligned.tokens_safe_to_send() <= self._tokens_sent
@@ -161,38 +160,39 @@ class PluginRequestState(RequestState):
             **kwargs,  # type: ignore[arg-type]
         )
 
-    def _apply(self, news: messages.News) -> None:
+    def _apply(self, update: messages.News) -> None:
         """Change the text as the engine core says."""
-        cuts, edits = news.drops or Drops()
-        removed = self._ends_removed
+        cuts, edits = update.drops or Drops()
+        removed = self._stops_removed
         if self._edits:
             self._edits.add((index - removed, kept) for index, kept in edits)
         if aligned := self._aligned:
-            certain = None if news.certain_tokens is None else news.certain_tokens - removed
-            aligned.drop(((self._own(start), self._own(end)) for start, end in cuts), certain)
-            if news.hit:
-                aligned.cut_at(news.hit)
+            certain = None if update.certain_tokens is None else update.certain_tokens - removed
+            aligned.drop(
+                ((self._shifted(start), self._shifted(end)) for start, end in cuts), certain
+            )
+            if update.hit:
+                aligned.cut_at(update.hit)
 
-    def _own(self, position: Position) -> Position:
-        return position._replace(tokens=position.tokens - self._ends_removed)
+    def _shifted(self, position: Position) -> Position:
+        return position._replace(tokens=position.tokens - self._stops_removed)
 
-    def _without_early_end(
-        self, shown: _ShownEnds, new_tokens: list[int], finish_reason: FinishReason | None
+    def _without_early_stop(
+        self, early_stops: EarlyStops, new_tokens: list[int], finish_reason: FinishReason | None
     ) -> list[int]:
         if self.routed_experts_chunks or self.sampling_mask_chunks:
             return new_tokens  # these have an entry for each token that the model saw
-        end = early_ends.find(new_tokens, finish_reason, self._turn.ends, shown.tokenizer)
-        if end is None:
+        from_end = early_stops.find(new_tokens, finish_reason, self._turn.stop_tokens)
+        if from_end is None:
             return new_tokens
-        index = shown.detokenizer.num_output_tokens() - end.from_end
-        characters = early_ends.remove_token(shown.detokenizer, end)
+        kept = new_tokens.copy()
+        index = early_stops.detokenizer.num_output_tokens() + from_end
+        characters = early_stops.remove(kept.pop(from_end), from_end)
         if self._aligned:
             self._aligned.forget_token(index, characters)
         if self.logprobs_processor:
-            early_ends.remove_logprobs(self.logprobs_processor, index)
-        self._ends_removed += 1
-        kept = new_tokens.copy()
-        del kept[-end.from_end]
+            remove_logprobs(self.logprobs_processor, index)
+        self._stops_removed += 1
         return kept
 
     def _new_completion_output(

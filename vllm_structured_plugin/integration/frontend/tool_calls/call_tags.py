@@ -38,10 +38,14 @@ class CallFormat(NamedTuple):
 def offered(call_format: CallFormat, tools: dict[str, Schema], *, only_one: bool) -> FormatJson:
     """Free text, in which a trigger starts a block of calls."""
     block = _block(call_format, tools, only_one=only_one)
+    tags = [
+        {"type": "tag", "begin": trigger, "content": block, "end": ""}
+        for trigger in call_format.triggers
+    ]
     return {
         "type": "triggered_tags",
         "triggers": list(call_format.triggers),
-        "tags": [_tag(trigger, block) for trigger in call_format.triggers],
+        "tags": tags,
         "stop_after_first": only_one or call_format.is_last,
     }
 
@@ -114,7 +118,3 @@ def _parts(template: str) -> list[FormatJson]:
 
 def _text(value: str) -> FormatJson:
     return {"type": "const_string", "value": value}
-
-
-def _tag(begin: str, content: FormatJson) -> FormatJson:
-    return {"type": "tag", "begin": begin, "content": content, "end": ""}

@@ -6,8 +6,7 @@ So `super()` in these classes is the parser that vLLM has put together.
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from openai.types.responses import ToolChoiceAllowed
@@ -103,7 +102,8 @@ class EnforcingParser(Parser):
         if written is not None and written != asked:
             self._amend_constraint(written, asked)
             if written.grammar is not None:
-                _do_not_steer_by_default(adjusted)
+                # The client did not ask for a grammar, so the server's default must not refuse it.
+                adjusted.vllm_xargs = {"finish_within_budget": False, **(adjusted.vllm_xargs or {})}
         return adjusted
 
     def warn_if_unenforced(self, request: Request, written: StructuredOutputsParams | None) -> None:
@@ -115,18 +115,10 @@ class EnforcingParser(Parser):
             if writes_grammar and isinstance(request, ChatCompletionRequest):
                 stack.enter_context(marking.marked_answer(request))
             if has_allowed_tools and requests.callable_functions(request):
-                stack.enter_context(self._enforcing_names())
+                # At this level vLLM writes a tag even if no tool is strict.
+                stack.callback(setattr, self, "tool_strict_level", self.tool_strict_level)
+                self.tool_strict_level = max(self.strict_level, ToolStrictLevel.FUNCTION)
             return super().adjust_request(request)
-
-    @contextmanager
-    def _enforcing_names(self) -> Iterator[None]:
-        """At this level vLLM writes a tag even if no tool is strict."""
-        configured = self.tool_strict_level
-        self.tool_strict_level = max(self.strict_level, ToolStrictLevel.FUNCTION)
-        try:
-            yield
-        finally:
-            self.tool_strict_level = configured
 
     def _amend_constraint(
         self, written: StructuredOutputsParams, asked: StructuredOutputsParams | None
@@ -218,6 +210,18 @@ class TaggingParser(EnforcingParser, DelegatingParser):
         return any(function.is_enforced for function in functions)
 
 
+class TemplateParser(EnforcingParser):
+    """`hf` writes no constraint, and refuses a tool that is pinned as strict."""
+
+    @property
+    def strict_level(self) -> ToolStrictLevel:
+        if super().strict_level >= ToolStrictLevel.PARAMETER:
+            unenforced.warn_once(
+                f'Tool parser "{self.tool_parser_name}" ignores --tool-strict-level.'
+            )
+        return ToolStrictLevel.AUTO
+
+
 def _runs_on_table(answer: FormatJson) -> bool:
     """If not, the whole tag would go to xgrammar, which knows fewer styles and keywords."""
     try:
@@ -226,8 +230,3 @@ def _runs_on_table(answer: FormatJson) -> bool:
         return size <= _MAX_GRAMMAR_LENGTH and tags.is_supported(root)
     except (RefusalError, RecursionError, UnicodeEncodeError):  # the backend will say why
         return False
-
-
-def _do_not_steer_by_default(request: Request) -> None:
-    """The client did not ask for this grammar, so the server's default must not refuse it."""
-    request.vllm_xargs = {"finish_within_budget": False, **(request.vllm_xargs or {})}

@@ -22,8 +22,8 @@ from vllm_structured_plugin.integration.frontend.tag_validation import skip_prob
 from vllm_structured_plugin.integration.frontend.tool_calls.parser import (
     EnforcingParser,
     TaggingParser,
+    TemplateParser,
 )
-from vllm_structured_plugin.integration.frontend.tool_calls.templates import TemplateParser
 
 # The parsers that need more of vLLM than the others, by a part of their modules' names.
 _FEATURES = {

@@ -18,7 +18,7 @@ from vllm_structured_plugin.compiler.schema.read import argument_types
 from vllm_structured_plugin.integration.frontend.tool_calls import requests
 from vllm_structured_plugin.integration.frontend.tool_calls.requests import Request
 
-_Mend = Callable[[Schema], Schema]
+_Rewrite = Callable[[Schema], Schema]
 _Flat = TypeVar("_Flat", ToolFunction, ToolSearchTool)
 
 
@@ -32,32 +32,32 @@ def request_for_parser(request: Request, *, with_types: bool) -> Request:
 
 def tools_for_parser(tools: Sequence[Tool], *, with_types: bool) -> list[Tool]:
     """`with_types` spells out each argument's type. Without it, only `properties` is made safe."""
-    mend = argument_types.spelled_out if with_types else _with_readable_properties
-    return [_mended(tool, mend) for tool in tools]
+    rewrite = argument_types.spelled_out if with_types else _with_readable_properties
+    return [_rewritten(tool, rewrite) for tool in tools]
 
 
-def _mended(tool: Tool, mend: _Mend) -> Tool:
+def _rewritten(tool: Tool, rewrite: _Rewrite) -> Tool:
     if isinstance(tool, ChatCompletionToolsParam | FunctionTool):
         parameters = requests.definition(tool).parameters
         if parameters is None:
             return tool
-        return requests.redefined(tool, parameters=mend(parameters))
+        return requests.redefined(tool, parameters=rewrite(parameters))
     if isinstance(tool, NamespaceTool):
         members = [
-            _mended_if_object(member, mend) if isinstance(member, ToolFunction) else member
+            _rewritten_if_object(member, rewrite) if isinstance(member, ToolFunction) else member
             for member in tool.tools
         ]
         return tool.model_copy(update={"tools": members})
     if isinstance(tool, ToolSearchTool):
-        return _mended_if_object(tool, mend)
+        return _rewritten_if_object(tool, rewrite)
     return tool
 
 
-def _mended_if_object(tool: _Flat, mend: _Mend) -> _Flat:
+def _rewritten_if_object(tool: _Flat, rewrite: _Rewrite) -> _Flat:
     """The API lets the parameters of these be any JSON value."""
     if not isinstance(tool.parameters, dict):
         return tool
-    return tool.model_copy(update={"parameters": mend(tool.parameters)})
+    return tool.model_copy(update={"parameters": rewrite(tool.parameters)})
 
 
 def _with_readable_properties(parameters: Schema) -> Schema:

@@ -121,15 +121,8 @@ def _allowed_tools(tools: Sequence[Tool], choice: ToolChoiceAllowed) -> list[Too
 
 def copy_tools(source: Request, target: Request) -> None:
     """Give a request the `tools` and `tool_choice` of a copy of it."""
-    # The branches differ in the types of the fields, which is what mypy checks.
-    if isinstance(source, ResponsesRequest):
-        assert isinstance(target, ResponsesRequest), "a copy has the class of its original"
-        target.tools = source.tools
-        target.tool_choice = source.tool_choice
-    else:
-        assert isinstance(target, ChatCompletionRequest), "a copy has the class of its original"
-        target.tools = source.tools
-        target.tool_choice = source.tool_choice
+    for field in ("tools", "tool_choice"):  # their types differ by API
+        setattr(target, field, getattr(source, field))
 
 
 @contextmanager

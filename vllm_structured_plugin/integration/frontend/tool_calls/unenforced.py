@@ -23,13 +23,16 @@ def warn_once(message: str) -> None:
 def check(
     parser_name: str | None, request: Request, written: StructuredOutputsParams | None
 ) -> None:
-    """`written` is the constraint that the parser made of the request, whose tools are marked."""
-    if _is_unenforced(request, written):
-        warn_once(
-            f'Tool parser "{parser_name}" does not enforce the schemas of tools '
-            f"when tool_choice is {_choice_in_words(request)}. "
-            "Validate the arguments in the client."
-        )
+    """Warn if `written`, the parser's constraint for a request with marked tools, lacks them."""
+    if not _is_unenforced(request, written):
+        return
+    choice = '"required"' if requests.is_call_demanded(request) else '"auto"'
+    if requests.named_tool(request) is not None:
+        choice = "a named tool"
+    warn_once(
+        f'Tool parser "{parser_name}" does not enforce the schemas of tools '
+        f"when tool_choice is {choice}. Validate the arguments in the client."
+    )
 
 
 def _is_unenforced(request: Request, written: StructuredOutputsParams | None) -> bool:
@@ -42,9 +45,3 @@ def _is_unenforced(request: Request, written: StructuredOutputsParams | None) ->
     # A schema has reached the backend if its mark has.
     text = written.structural_tag or written.grammar or json.dumps(written.json)
     return not marks.has_mark_of(enforced[0].parameters, text)
-
-
-def _choice_in_words(request: Request) -> str:
-    if requests.named_tool(request) is not None:
-        return "a named tool"
-    return '"required"' if requests.is_call_demanded(request) else '"auto"'
