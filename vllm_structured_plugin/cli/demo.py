@@ -46,8 +46,8 @@ def run(model: str) -> int:
     if not on_gpu:
         environment.prepare()
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-    place = "the GPU" if on_gpu else "the CPU (no GPU found)"
-    print(f"Starting vLLM with {model} on {place}. This takes a minute or two.", flush=True)
+    location = "the GPU" if on_gpu else "the CPU (no GPU found)"
+    print(f"Starting vLLM with {model} on {location}. This takes a minute or two.", flush=True)
     # This imports vLLM, which reads the environment that was set above.
     from vllm_structured_plugin.integration import demo_engine
 

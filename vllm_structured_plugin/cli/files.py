@@ -34,9 +34,9 @@ def read_text(name: str, errors: str = "strict") -> str:
         text = data.decode(encoding, errors)
     except UnicodeDecodeError as error:
         lines = error.object[: error.start].decode(encoding, errors="replace").split("\n")
-        place = f"line {len(lines)}, column {len(lines[-1]) + 1}"
+        location = f"line {len(lines)}, column {len(lines[-1]) + 1}"
         raise InputError(
-            f"{place}: not {error.encoding.upper()}. Save the file as UTF-8."
+            f"{location}: not {error.encoding.upper()}. Save the file as UTF-8."
         ) from None
     return re.sub(r"\r\n?", "\n", text.lstrip("\ufeff"))
 
@@ -45,8 +45,8 @@ def parse_json(text: str, first_line: int = 1) -> Json:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
-        place = f"line {first_line + error.lineno - 1}, column {error.colno}"
-        raise InputError(f"{place}: not JSON: {error.msg}") from None
+        location = f"line {first_line + error.lineno - 1}, column {error.colno}"
+        raise InputError(f"{location}: not JSON: {error.msg}") from None
     except (RecursionError, ValueError) as error:
         raise InputError(f"not JSON that can be read: {error}") from None
 
@@ -61,8 +61,8 @@ def parse_yaml(text: str) -> Json:
         return json.loads(json.dumps(loaded))  # keys become strings
     except MarkedYAMLError as error:
         mark = error.problem_mark
-        place = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
-        raise InputError(f"{place}not YAML: {error.problem}") from None
+        location = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
+        raise InputError(f"{location}not YAML: {error.problem}") from None
     except (YAMLError, LookupError, RecursionError, TypeError, ValueError) as error:
         raise InputError(f"not YAML that JSON can hold: {error}") from None
 
@@ -82,17 +82,14 @@ class _JsonConstructor(SafeConstructor):
         return True  # a key that is repeated takes its last value, as in JSON
 
 
-_JsonConstructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
-_JsonConstructor.add_constructor("tag:yaml.org,2002:value", SafeConstructor.construct_yaml_str)
-_JsonConstructor.add_constructor(
-    "tag:yaml.org,2002:int", _JsonConstructor.construct_integer_or_code
-)
-_JsonConstructor.add_constructor(
-    "tag:yaml.org,2002:float", _JsonConstructor.construct_number_or_code
-)
+_TAG = "tag:yaml.org,2002"
+_JsonConstructor.add_constructor(f"{_TAG}:timestamp", SafeConstructor.construct_yaml_str)
+_JsonConstructor.add_constructor(f"{_TAG}:value", SafeConstructor.construct_yaml_str)
+_JsonConstructor.add_constructor(f"{_TAG}:int", _JsonConstructor.construct_integer_or_code)
+_JsonConstructor.add_constructor(f"{_TAG}:float", _JsonConstructor.construct_number_or_code)
 # The one form of number in YAML 1.2 that the library takes for a string: .5e3
 VersionedResolver.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?\.[0-9]+[eE][0-9]+$"), list("-+.")
+    f"{_TAG}:float", re.compile(r"[-+]?\.[0-9]+[eE][0-9]+$"), list("-+.")
 )
 
 

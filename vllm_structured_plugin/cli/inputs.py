@@ -78,12 +78,12 @@ def _within_request(request: JsonObject) -> Iterator[Found]:
     for key in (*_HOLDERS, *_FORMAT_HOLDERS):
         if key == "extra_body":
             continue
-        place = f"extra_body {key}" if key in extra_body else key
+        location = f"extra_body {key}" if key in extra_body else key
         for found in _under_key(request, key):
             extra_args = found.extra_args or request.get("vllm_xargs")
             if not isinstance(extra_args, dict | None):
                 raise InputError('has "vllm_xargs" that is not an object')
-            yield found._replace(label=f"{place} {found.label}".strip(), extra_args=extra_args)
+            yield found._replace(label=f"{location} {found.label}".strip(), extra_args=extra_args)
 
 
 def _under_key(request: JsonObject, key: str) -> Iterator[Found]:

@@ -7,6 +7,8 @@ from typing import get_args
 from vllm_structured_plugin.cli.results import Report, Result, Status
 from vllm_structured_plugin.common.errors import Problem
 
+_PROBLEM_KEYS = ("category", "reason", "pointer", "keyword", "tool")
+
 
 def as_json(report: Report) -> dict[str, object]:
     return {
@@ -37,13 +39,7 @@ def _result(result: Result, text: str | None) -> dict[str, object]:
 
 
 def _problem(problem: Problem) -> dict[str, object]:
-    return {
-        "category": problem.category,
-        "reason": problem.reason,
-        "pointer": problem.pointer,
-        "keyword": problem.keyword,
-        "tool": problem.tool,
-    }
+    return {key: getattr(problem, key) for key in _PROBLEM_KEYS}
 
 
 def _summary(report: Report) -> dict[str, object]:

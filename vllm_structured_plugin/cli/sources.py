@@ -30,7 +30,7 @@ class Entry(NamedTuple):
 
 
 def load(source: str, kind: str | None) -> Iterator[Entry]:
-    """What cannot be read becomes an entry too, so that the rest is still checked."""
+    """Yield a source's entries. What cannot be read becomes one too, so the rest is checked."""
     if os.path.isdir(source):
         return _folder(source, kind)
     return _source(source, kind, is_traffic=False)

@@ -47,18 +47,11 @@ def _of_function(function: JsonObject, tool_choice: Json) -> Found:
     name = str(function["name"])
     strict = function.get("strict")
     is_sent = _is_sent(name, strict, tool_choice)
-    schema = _schema_of(function)
+    schema = next((function[key] for key in _SCHEMA_KEYS if function.get(key) is not None), None)
     if isinstance(schema, dict | None):
         # A tool that is not sent cannot get its request refused, so it is not read as strict.
         schema = marks.as_tool(schema, marks.Tool(name, strict is True and is_sent))
     return Found.of_schema(schema)._replace(label=name, is_only_offered=not is_sent)
-
-
-def _schema_of(function: JsonObject) -> Json:
-    for key in _SCHEMA_KEYS:
-        if function.get(key) is not None:
-            return function[key]
-    return None
 
 
 def _is_sent(name: str, strict: Json, tool_choice: Json) -> bool:
