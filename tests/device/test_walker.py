@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from vllm_structured_plugin.device.check import fault_of
 from vllm_structured_plugin.device.drafting import check, kernels
 from vllm_structured_plugin.device.drafting import records as at
 from vllm_structured_plugin.device.drafting.step import DraftUpdate
@@ -229,4 +230,4 @@ def test_the_check_at_start_up_finds_a_kernel_that_does_nothing(device, name, mo
     trial = check.Trial(walker, SPELLINGS)
     monkeypatch.setattr(kernels, name, Idle())
     agrees = trial.improves if name == "improve" else lambda: trial.guides(table, torch.float32)
-    assert "differs" in check.fault(walker, agrees)
+    assert "differs" in fault_of(agrees, walker.forget)

@@ -18,15 +18,14 @@ _PADDING = 3  # after each row of logits
 
 
 def fault(table: DeviceTable, dtype: torch.dtype) -> str | None:
-    """What went wrong, if anything. It also compiles the kernel, so that no step has to."""
-    agrees = partial(_agrees, table, dtype)
-    return fault_of(agrees, table.forget, "its logits differ from the plain result")
+    """Return what went wrong, if anything. This also compiles the kernel, so no step has to."""
+    return fault_of(partial(_agrees, table, dtype), table.forget)
 
 
-def fault_of(agrees: Callable[[], bool], forget: Callable[[], None], mismatch: str) -> str | None:
-    """Runs one comparison on the device, and then has its steps forgotten."""
+def fault_of(agrees: Callable[[], bool], forget: Callable[[], None]) -> str | None:
+    """Run one comparison on the device and forget its steps. Return what went wrong, if any."""
     try:
-        return None if agrees() else mismatch
+        return None if agrees() else "its result differs from the reference implementation's"
     except Exception as error:  # Triton, its compiler and the driver each raise their own
         return f"{type(error).__name__}: {error}"
     finally:

@@ -121,7 +121,9 @@ def test_a_missing_function_costs_only_its_feature(feature, monkeypatch):
             remove(patch, target)
             assert f"{target} is missing." in checks.incompatibilities(feature)
             if isinstance(source.definition(target), source.Function):
-                assert not checks.incompatibilities(features.BACKEND) + checks.incompatibilities(features.SERVER)
+                assert not checks.incompatibilities(features.BACKEND) + checks.incompatibilities(
+                    features.SERVER
+                )
 
 
 @pytest.mark.parametrize(
@@ -170,7 +172,9 @@ def test_what_a_method_may_gain_depends_on_its_use(monkeypatch, changed, fitting
     monkeypatch.setattr(Request, "made_up", as_vllms(changed), raising=False)
     for use in Use:
         method = Method("vllm.v1.request:Request.made_up", "self a", use)
-        assert (not checks.incompatibilities(Feature("", "", (), methods=(method,)))) == (use in fitting)
+        assert (not checks.incompatibilities(Feature("", "", (), methods=(method,)))) == (
+            use in fitting
+        )
 
 
 def test_an_attribute_that_no_instance_gets_is_a_misfit():

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from vllm_structured_plugin.device import plain
-from vllm_structured_plugin.device.check import fault_of, random_masks
+from vllm_structured_plugin.device.check import random_masks
 from vllm_structured_plugin.device.drafting import records as at
 from vllm_structured_plugin.device.drafting.plain import PlainWalker
 from vllm_structured_plugin.device.drafting.step import DraftUpdate
@@ -116,8 +116,3 @@ class Trial:
 
     def _random_tokens(self, width: int) -> NDArray[np.int64]:
         return self._rng.choice(self._tokens, (self._requests, width))
-
-
-def fault(walker: Walker, agrees: Callable[[], bool]) -> str | None:
-    """What went wrong, if anything. It also compiles the kernels, so that no step has to."""
-    return fault_of(agrees, walker.forget, "its result differs from the plain one")

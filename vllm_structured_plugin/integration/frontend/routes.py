@@ -8,8 +8,7 @@ before its stream is passed on. Nothing is read from the stream, which stays as 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
@@ -116,20 +115,18 @@ async def _checked_answer(
 async def _check_if_answered_early(
     serving: GenerateBaseServing, request: _AnyRequest, recorded: list[Generation]
 ) -> None:
-    """Any other answer is complete, so its generations have passed the input processor."""
+    """Check a stream or a background response. Any other answer has passed the checks by now."""
     if isinstance(request, BatchChatCompletionRequest):
         return
     if isinstance(request, ResponsesRequest) and request.background:
         assert isinstance(serving, OpenAIServingResponses)
-        async with _withdrawn_on_error(serving, request):
-            await _check_all(serving, recorded)
+        await _check_or_withdraw(serving, request, recorded)
     elif request.stream:
         await _check_all(serving, recorded)
 
 
 async def _check_all(serving: GenerateBaseServing, recorded: list[Generation]) -> None:
-    # A copy, since a background response is running, and may add to the list.
-    for check, log in recorded.copy():
+    for check, log in recorded.copy():  # a background response may add to the list meanwhile
         await check(serving, log)
 
 
@@ -159,14 +156,13 @@ async def _check(
         )
 
 
-@asynccontextmanager
-async def _withdrawn_on_error(
-    serving: OpenAIServingResponses, request: ResponsesRequest
-) -> AsyncIterator[None]:
-    """A background response is stored and started already. If it is not answered, undo that."""
+async def _check_or_withdraw(
+    serving: OpenAIServingResponses, request: ResponsesRequest, recorded: list[Generation]
+) -> None:
+    """Check a background response, which is stored and started already. On failure, undo that."""
     task = serving.background_tasks.get(request.request_id)
     try:
-        yield
+        await _check_all(serving, recorded)
     except BaseException:  # a refusal, or the client has gone without learning the response's id
         if task:
             task.cancel()

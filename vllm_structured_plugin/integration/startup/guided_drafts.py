@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 from vllm.v1.worker.gpu.spec_decode.eagle.config import EagleSpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.standalone_ar.config import StandaloneARSpeculatorConfig
 
-from vllm_structured_plugin.common.errors import OptionError
 from vllm_structured_plugin.common.options import DRAFT_METHOD
 from vllm_structured_plugin.integration.shared import selection
 
@@ -17,12 +16,8 @@ if TYPE_CHECKING:
 _METHODS = '"eagle", "eagle3", "mtp" or "draft_model"'
 
 
-def check(config: VllmConfig) -> None:
-    if obstacle := _obstacle(config):
-        raise OptionError(f'Option "guide_drafts" {obstacle}')
-
-
-def _obstacle(config: VllmConfig) -> str | None:
+def obstacle(config: VllmConfig) -> str | None:
+    """Return why the option cannot be used, as a clause that follows its name, or None."""
     speculation = config.speculative_config
     if speculation is None:
         return f"needs a speculative config with the method {_METHODS}."

@@ -68,7 +68,8 @@ def _configure(stock: Callable[[VllmConfig], None], config: VllmConfig) -> None:
         if guides_drafts and installation.loss_of(features.GUIDED_DRAFTS) is None:
             from vllm_structured_plugin.integration.startup import guided_drafts
 
-            guided_drafts.check(config)
+            if obstacle := guided_drafts.obstacle(config):
+                raise OptionError(f'Option "guide_drafts" {obstacle}')
     if selection.drafts_from_grammar(config):
         from vllm_structured_plugin.integration.startup import draft_method
 

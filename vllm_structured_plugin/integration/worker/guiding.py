@@ -11,7 +11,8 @@ import torch
 from vllm.v1.worker.gpu.spec_decode.autoregressive.speculator import AutoRegressiveSpeculator
 from vllm.v1.worker.gpu.spec_decode.multi_module_mtp.speculator import MultiModuleMTPSpeculator
 
-from vllm_structured_plugin.device.drafting import check
+from vllm_structured_plugin.device.check import fault_of
+from vllm_structured_plugin.device.drafting.check import Trial
 from vllm_structured_plugin.device.drafting.walker import Walker
 from vllm_structured_plugin.device.table import DeviceTable
 from vllm_structured_plugin.integration.compat import patch_points, patching
@@ -26,7 +27,7 @@ _Drafter: TypeAlias = AutoRegressiveSpeculator | MultiModuleMTPSpeculator
 _guides: WeakKeyDictionary[object, tuple[Walker, DeviceTable]] = WeakKeyDictionary()  # by drafter
 
 
-def connect(runner: GPUModelRunner, walker: Walker, trial: check.Trial) -> str | None:
+def connect(runner: GPUModelRunner, walker: Walker, trial: Trial) -> str | None:
     """Check the kernels and give the draft model the walker. Return the obstacle, if any."""
     table = masks.table_of(runner)
     if table is None:
@@ -35,7 +36,7 @@ def connect(runner: GPUModelRunner, walker: Walker, trial: check.Trial) -> str |
     if known_class is None:
         return f"{type(runner.speculator).__name__} samples its drafts in a way of its own"
     for dtype in logit_dtypes(runner):
-        fault = check.fault(walker, partial(trial.guides, table, dtype))
+        fault = fault_of(partial(trial.guides, table, dtype), walker.forget)
         table.forget()
         if fault:
             return f"its kernels failed their check on {runner.device}: {fault}"

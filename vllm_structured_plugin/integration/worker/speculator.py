@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 import torch
 from vllm.v1.worker.gpu.spec_decode.ngram.speculator import NgramGPUSpeculator
 
-from vllm_structured_plugin.device.drafting import check
+from vllm_structured_plugin.device.check import fault_of
+from vllm_structured_plugin.device.drafting.check import Trial
 from vllm_structured_plugin.device.drafting.walker import Walker
 
 if TYPE_CHECKING:
@@ -28,11 +29,11 @@ class GrammarSpeculator(NgramGPUSpeculator):
         return proposed
 
 
-def connect(runner: GPUModelRunner, walker: Walker, trial: check.Trial) -> str | None:
+def connect(runner: GPUModelRunner, walker: Walker, trial: Trial) -> str | None:
     """Check the kernels and give the speculator the walker. Return the obstacle, if any."""
     if not isinstance(runner.speculator, GrammarSpeculator):
         return f"vLLM has made {type(runner.speculator).__name__} its drafter"
-    if fault := check.fault(walker, trial.improves):
+    if fault := fault_of(trial.improves, walker.forget):
         return f"its kernels failed their check on {runner.device}: {fault}"
     runner.speculator.walker = walker
     return None

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import copy
 from collections.abc import AsyncGenerator, Callable
-from functools import partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar, cast
 
@@ -42,20 +41,12 @@ _Rest = ParamSpec("_Rest")
 
 # BeamSearchParams has no field for a request's options.
 _EXTRA_ARGS: Attachment[JsonObject | None] = Attachment("extra_args")
-_ADMITTED: Attachment[BeamConstraint] = Attachment("beam_constraint")
 
 
 def install() -> None:
     patching.wrap(patch_points.ONLINE_BEAM_SEARCH, _search)
     patching.wrap(patch_points.CHAT_BEAM_PARAMS, _keep_constraint)
     patching.wrap(patch_points.COMPLETION_BEAM_PARAMS, _keep_constraint)
-
-
-async def _admit_ahead(
-    params: BeamSearchParams, serving: GenerateBaseServing, log: RequestLog
-) -> None:
-    """Admit or refuse a search before it starts. Only for parameters that a handler has made."""
-    _ADMITTED.put(params, await _admit(serving.engine_client.input_processor, params, log))
 
 
 async def _admit(
@@ -84,31 +75,28 @@ def _search(
     request_id: str,
     params: BeamSearchParams,
 ) -> _Outputs:
-    config = serving.engine_client.input_processor.vllm_config
-    if params.structured_outputs is None or not selection.is_selected(config):
-        return stock(serving, prompt, request_id, params)
-    generations.record(request_id, params, partial(_admit_ahead, params))
-    return _constrained_search(stock, serving, prompt, request_id, params)
-
-
-async def _constrained_search(
-    stock: _Search,
-    serving: BeamSearchOnlineMixin,
-    prompt: EngineInput,
-    request_id: str,
-    params: BeamSearchParams,
-) -> _Outputs:
-    """Runs vLLM's own search, on a copy of the handler whose engine client obeys the constraint."""
+    """Run vLLM's own search, on a copy of the handler whose engine client obeys the constraint."""
     client = serving.engine_client
-    constraint = _ADMITTED.get(params)
-    if constraint is None:
-        constraint = await _admit(client.input_processor, params, RequestLog.of(params, request_id))
-    generate = _constrained_steps(client.generate, constraint, len(tokens_of(prompt)))
-    stand_in = SimpleNamespace(generate=generate, input_processor=client.input_processor)
-    serving = copy.copy(serving)
-    serving.engine_client = cast("EngineClient", stand_in)  # vLLM's search uses no more of it
-    async for output in stock(serving, prompt, request_id, params):
-        yield output
+    processor = client.input_processor
+    if params.structured_outputs is None or not selection.is_selected(processor.vllm_config):
+        return stock(serving, prompt, request_id, params)
+    admitted: BeamConstraint | None = None
+
+    async def admit_early(_: GenerateBaseServing, log: RequestLog) -> None:
+        nonlocal admitted
+        admitted = await _admit(processor, params, log)
+
+    async def search() -> _Outputs:
+        constraint = admitted or await _admit(processor, params, RequestLog.of(params, request_id))
+        generate = _constrained_steps(client.generate, constraint, len(tokens_of(prompt)))
+        stand_in = SimpleNamespace(generate=generate, input_processor=processor)
+        constrained = copy.copy(serving)
+        constrained.engine_client = cast("EngineClient", stand_in)  # the search uses no more of it
+        async for output in stock(constrained, prompt, request_id, params):
+            yield output
+
+    generations.record(request_id, params, admit_early)
+    return search()
 
 
 def _constrained_steps(

@@ -27,11 +27,11 @@ class CallFormat(NamedTuple):
     """
 
     triggers: tuple[str, ...]  # any one of them
-    opening: str
-    call: str  # with NAME and ARGUMENTS in their places
-    closing: str
+    call: str  # with the placeholders NAME and ARGUMENTS
+    opening: str = ""
+    closing: str = ""
     separator: str | None = None  # between the calls of a block; None if it has only one
-    style: str = "json"  # of the arguments: one of `codegen.styles`
+    style: str = "json"  # of the arguments: one of those in `compiler/emit/arguments/`
     is_last: bool = False  # whether the parser reads nothing after the first block
 
 

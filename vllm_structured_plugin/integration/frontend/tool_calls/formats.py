@@ -65,16 +65,13 @@ BY_PARSER = {
     "ernie45": _JSON_IN_TOOL_CALL,
     "gemma4": CallFormat(
         triggers=("<|tool_call>",),
-        opening="",
         call="call:NAMEARGUMENTS",
         closing="<tool_call|>",
         style="gemma",
     ),
     "gigachat3": CallFormat(
         triggers=("<|function_call|>", "function call<|role_sep|>\n"),
-        opening="",
         call=_JSON_CALL,
-        closing="",
         is_last=True,
     ),
     "granite": CallFormat(
@@ -89,7 +86,6 @@ BY_PARSER = {
         triggers=("<function_call>",),
         opening="~",
         call=_JSON_CALL,
-        closing="",
     ),
     "granite4": _JSON_IN_TOOL_CALL,
     "hunyuan_a13b": CallFormat(
@@ -111,7 +107,6 @@ BY_PARSER = {
     ),
     "hy_v4": CallFormat(
         triggers=("<tool_calls>",),
-        opening="",
         call="<tool_call>NAMEARGUMENTS</tool_call>",
         closing="</tool_calls>",
         separator="",
@@ -144,7 +139,6 @@ BY_PARSER = {
     ),
     "poolside_v1": CallFormat(
         triggers=("<tool_call>",),
-        opening="",
         call="NAME~ARGUMENTS",
         closing="</tool_call>",
         style="glm_xml",
