@@ -82,7 +82,7 @@ def test_files_as_people_save_them(check, encoding, mark, as_yaml):
 
 
 @pytest.mark.parametrize(
-    ("content", "place"),
+    ("content", "location"),
     [
         ('{\n "type": ,}', "line 2, column 10"),
         ("a: 1\n b: [", "line 2, column 3"),
@@ -90,10 +90,10 @@ def test_files_as_people_save_them(check, encoding, mark, as_yaml):
         (b'\xef\xbb\xbf{\n"\xe9"}', "line 2, column 2: not UTF-8."),
     ],
 )
-def test_a_broken_file_gets_line_and_column(check, content, place):
+def test_a_broken_file_gets_line_and_column(check, content, location):
     status, printed = check(content)
     assert status == 1
-    assert place in printed
+    assert location in printed
 
 
 @pytest.mark.parametrize(

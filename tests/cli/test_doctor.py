@@ -57,8 +57,8 @@ def test_it_exits_1_if_the_backend_cannot_run(tmp_path):
     result = doctor("--json", **environment, VLLM_PLUGINS="another")
     report = json.loads(result.stdout)
     assert (result.returncode, report["can_run"]) == (1, False)
-    (misfit,) = report["features"][0]["misfits"]
-    assert misfit == "vllm.v1.core.sched.scheduler:check_stop is missing."
+    (reason,) = report["features"][0]["misfits"]
+    assert reason == "vllm.v1.core.sched.scheduler:check_stop is missing."
     assert len(report["obstacles"]) == 2
     assert "VLLM_PLUGINS" in report["obstacles"][1]
 

@@ -1,4 +1,4 @@
-"""A table leaves just the logits that the plain result does, and refuses what it cannot know."""
+"""A table leaves just the logits that the reference does, and refuses what it cannot know."""
 
 import os
 import subprocess
@@ -27,7 +27,7 @@ def step_of(number, start, new_words, ids, own_rows=()):
 
 
 def tokens_left(table, step):
-    """For each of its requests, which have one row each."""
+    """Give one value for each of its requests, which have one row each."""
     count = len(step.ids)
     logits = torch.zeros(count, SMALL.tokens, device=table.device)
     starts = torch.arange(count + 1, dtype=torch.int32, device=table.device)
@@ -70,7 +70,7 @@ def random_step(number, start, known, sizes, rng):
         pytest.param(151_936, 9, torch.bfloat16, marks=pytest.mark.gpu),
     ],
 )
-def test_random_steps_give_the_plain_result(device, tokens, rows_per_request, dtype):
+def test_random_steps_give_the_reference_result(device, tokens, rows_per_request, dtype):
     if dtype == torch.bfloat16 and device.type == "cpu":
         pytest.skip("needs CUDA")
     sizes = Sizes(2**20, tokens, 3, rows_per_request)

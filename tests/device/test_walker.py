@@ -1,4 +1,4 @@
-"""A walker drafts what the plain result does, and asks the device for nothing."""
+"""A walker drafts what the reference does, and asks the device for nothing."""
 
 import numpy as np
 import pytest
@@ -17,7 +17,7 @@ END, QUOTE, A, AB, QUOTE_COMMA, COMMA, X, B_QUOTE, NEWLINE = range(len(PIECES))
 SPELLINGS = spell(PIECES, {END})
 SIZES = Sizes(2**20, len(PIECES), requests=2, rows_per_request=4)
 
-# The map of `"[a-z]*",x`. Each node has room for two edges.
+# The automaton of `"[a-z]*",x`. Each node has room for two edges.
 START, STRING, CLOSED, BEFORE_X = (len(at.NOWHERE_RECORD) + 9 * number for number in range(4))
 STRING_MASK = 2  # it follows its row, which has one word
 
@@ -29,7 +29,7 @@ def node(guess, after_guess, kind, mask, *edges):
     return words + [0] * (9 - len(words))
 
 
-MAP = [
+AUTOMATON = [
     *at.NOWHERE_RECORD,
     *node(QUOTE, STRING, at.SURE, 0, ('"', STRING)),
     *node(QUOTE_COMMA, BEFORE_X, at.OPEN, STRING_MASK, ('"', CLOSED), ("az", STRING)),
@@ -44,8 +44,8 @@ def words(values):
 
 
 def draft_update(start_node, number=0, changes=((), ())):
-    new_words = MAP if number == 0 else []
-    start = len(MAP) - len(new_words)
+    new_words = AUTOMATON if number == 0 else []
+    start = len(AUTOMATON) - len(new_words)
     return DraftUpdate(number, start, words(new_words), words(changes), words([start_node]))
 
 
@@ -85,7 +85,7 @@ def improved(walker, looked_up, score=1):
         ([QUOTE], [B_QUOTE, A, A], 1, [B_QUOTE, COMMA, X]),
         ([QUOTE], [END, A, A], 1, [QUOTE_COMMA, X, A]),
         ([QUOTE, A, AB, B_QUOTE], [X, A, A], 1, [COMMA, X, A]),
-        ([NEWLINE], [A, AB, A], 1, [A, AB, A]),  # off the map
+        ([NEWLINE], [A, AB, A], 1, [A, AB, A]),  # off the automaton
     ],
 )
 def test_drafts_worked_out_by_hand(walker, produced, looked_up, score, expected):
@@ -102,7 +102,7 @@ def test_a_later_step_changes_a_guess(walker):
 
 def test_a_step_with_no_constrained_request_is_left_alone(walker, table):
     produce(walker, draft_update(START), [QUOTE])
-    walker.lose()
+    walker.clear_nodes()
     assert improved(walker, [NEWLINE] * 3) == [NEWLINE] * 3
     assert DraftModel(walker, table).run([NEWLINE]) == [NEWLINE] * 3
 
@@ -208,7 +208,7 @@ def test_a_step_does_not_wait_for_the_device(device, walker, table):
 
 
 @pytest.mark.parametrize(("tokens", "drafts", "requests"), [(9, 1, 1), (300, 8, 4), (8200, 3, 3)])
-def test_random_maps_give_the_plain_result(device, tokens, drafts, requests):
+def test_random_automata_give_the_reference_result(device, tokens, drafts, requests):
     rng = np.random.default_rng(tokens)
     spellings = spell([rng.bytes(rng.integers(4)) for _ in range(tokens)], {0})
     sizes = Sizes(2**20, tokens, requests, drafts + 1)

@@ -64,7 +64,7 @@ OPTIONS = {"structured_plugin": {"finish_within_budget": True, "max_whitespace":
 
 
 def renamed(folder, by_feature):
-    renames = {name: places for each in by_feature.values() for name, places in each.items()}
+    renames = {name: paths for each in by_feature.values() for name, paths in each.items()}
     return changed_vllm.write(folder, renames)
 
 
@@ -95,7 +95,7 @@ def check_serves_constraints(server):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("misfits")
+    return tmp_path_factory.mktemp("changed_vllm")
 
 
 @pytest.fixture(scope="module")
@@ -112,7 +112,7 @@ def test_every_optional_feature_is_among_the_cases():
     assert tried | elsewhere == {feature for feature in features.ALL if not feature.is_required}
 
 
-def test_one_message_before_the_model_is_loaded_lists_every_misfit_and_its_cost(server, folder):
+def test_one_message_before_the_model_is_loaded_lists_every_loss_and_its_cost(server, folder):
     log = (folder / "log").read_text()
     early, _, late = log.partition("Initializing a V1 LLM engine")
     assert late

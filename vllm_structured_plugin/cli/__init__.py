@@ -1,10 +1,10 @@
-"""The `vllm-structured` command. For `check`, what is given passes through these files:
+"""Implements the `vllm-structured` command. The input of `check` passes through these files:
 
-main, settings   the arguments, and the server's settings among them
-sources          files, folders and logs; `kinds` says what one holds, and `files` reads it
-inputs, tools    the constraints within a document, each as a `found.Found`
+main, settings   parse the arguments, and the server's settings among them
+sources          walks files, folders and logs; `kinds` says what one holds, and `files` reads it
+inputs, tools    find the constraints within a document, each as a `found.Found`
 check            compiles them, and has `trace` follow a text through each
-results          the results and their totals, which `text_report` and `json_report` print
+results          holds the results and their totals, which `text_report` and `json_report` print
 
 `doctor` and `demo` are one file each.
 """

@@ -1,4 +1,4 @@
-"""`vllm-structured demo`: typed records from a few texts, and a runaway, on the real engine."""
+"""`vllm-structured demo` extracts typed records and ends a runaway output, on a real engine."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ def run(model: str) -> int:
 
 
 def has_gpu() -> bool:
-    """Asked without torch, which must not be imported before the CPU engine is chosen."""
+    """Look for a GPU without torch, which must not be imported before the engine is chosen."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return False
     if nvidia_smi := shutil.which("nvidia-smi"):

@@ -1,4 +1,4 @@
-"""`vllm-structured doctor`: says whether the plugin fits the vLLM that is installed."""
+"""`vllm-structured doctor` says whether the plugin fits the vLLM that is installed."""
 
 from __future__ import annotations
 

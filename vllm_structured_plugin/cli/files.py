@@ -26,7 +26,7 @@ class InputError(Exception):
 
 
 def read_text(name: str, errors: str = "strict") -> str:
-    """A file, or standard input for "-", in UTF-8, UTF-16 or UTF-32 and with any line ends."""
+    """Read a file, or standard input for "-", in UTF-8, -16 or -32 and with any line ends."""
     data = _read_bytes(name)
     # As `json.loads` does it: by the byte order mark, or else by the first characters' zero bytes.
     encoding = json.detect_encoding(data)
@@ -52,7 +52,7 @@ def parse_json(text: str, first_line: int = 1) -> Json:
 
 
 def parse_yaml(text: str) -> Json:
-    """YAML 1.2, in which `no` and `on` are strings and `1e3` is a number."""
+    """Parse YAML 1.2, in which `no` and `on` are strings and `1e3` is a number."""
     yaml = YAML(typ="safe", pure=True)  # the same parser, whether or not its C one is installed
     yaml.Constructor = _JsonConstructor
     yaml.composer.warn_double_anchors = False
@@ -68,7 +68,7 @@ def parse_yaml(text: str) -> Json:
 
 
 class _JsonConstructor(SafeConstructor):
-    """Keeps as strings what a schema's author means as strings: 2024-01-01, =, 007 and 2024_01."""
+    """This keeps as strings what a schema's author means so: 2024-01-01, =, 007 and 2024_01."""
 
     def construct_integer_or_code(self, node: ScalarNode) -> object:
         is_code = "_" in node.value or re.match(r"[-+]?0[^x]", node.value)

@@ -1,4 +1,4 @@
-"""A constraint as it is found in a source, before the server's settings are applied to it."""
+"""Holds a constraint as it is found in a source, before the server's settings are applied."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Found(NamedTuple):
 
     @classmethod
     def of_fields(cls, fields: Mapping[str, object]) -> Found:
-        """From the fields of `structured_outputs` that are set."""
+        """Make one from the fields of `structured_outputs` that are set."""
         return cls(SimpleNamespace(**{name: fields.get(name) for name in ALL_FIELDS}))
 
     @classmethod

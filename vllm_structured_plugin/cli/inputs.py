@@ -28,7 +28,7 @@ def is_request(document: Json) -> bool:
 
 
 def within(document: Json) -> Iterator[Found]:
-    """Raises InputError."""
+    """Yield the constraints in a document, or raise InputError."""
     is_mcp_message = isinstance(document, dict) and "jsonrpc" in document
     document = _unwrapped(document)
     if is_mcp_message and "tools" not in document:
@@ -49,12 +49,12 @@ def within(document: Json) -> Iterator[Found]:
 
 
 def _is_request_with(document: JsonObject, keys: tuple[str, ...]) -> bool:
-    """Whether it has one of the keys, and nothing that a schema would have."""
+    """Return whether the document has one of the keys, and no keyword of a schema."""
     return any(key in document for key in keys) and _SCHEMA_KEYWORDS.isdisjoint(document)
 
 
 def _unwrapped(document: Json) -> Json:
-    """What a batch's line, a log's entry or an MCP reply wraps. Anything else stays as it is."""
+    """Return what a batch's line, a log's entry or an MCP reply wraps, or else the document."""
     if not isinstance(document, dict):
         return document
     if any(key in document for key in (*_HOLDERS, "messages")):  # a request
@@ -105,7 +105,7 @@ def _under_key(request: JsonObject, key: str) -> Iterator[Found]:
 
 
 def _single_constraint(document: JsonObject) -> Found:
-    """A `response_format`, a structural tag, `structured_outputs` or a schema."""
+    """Read a `response_format`, a structural tag, `structured_outputs` or a schema."""
     match document.get("type"):
         case "json_schema":
             wrapper = document.get("json_schema", document)  # /v1/responses has it flat

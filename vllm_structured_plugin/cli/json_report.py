@@ -1,4 +1,4 @@
-"""The report that `check --json` prints. Its keys are public, and docs/check.md lists them."""
+"""Builds the report that `check --json` prints. Its keys are public: see docs/check.md."""
 
 from __future__ import annotations
 

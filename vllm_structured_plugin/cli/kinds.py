@@ -1,4 +1,4 @@
-"""What a file holds, by its name or else by how it starts."""
+"""Guesses what a file holds, by its name or else by how it starts."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _ROTATION = re.compile(r"(?:\.[0-9][0-9-]*)?(?:\.gz)?$")  # requests.log.2.gz
 _TWO_JSON_LINES = re.compile(r"\s*\{.*\}[ \t]*\n\s*\{")
 # An MCP server that answers over HTTP may wrap its reply in server-sent events.
 _EVENT_START = re.compile(r'(?:(?:event|id):.*\n)*data: ?\{"')
-# Not every "[": a regex may start with one too. A comment is for the JSON parser to point at.
+# A regex may start with "[" too, so not every one counts. A comment is for the parser to report.
 _JSON_START = re.compile(r'\s*(?:\{|\[\s*["{\]]|//|/\*|(?:true|false)\s*$)')
 _LARK_START = re.compile(r"^[?!]?start\s*:", re.MULTILINE)
 _YAML_START = re.compile(r"[\w$-]+: |- \w")

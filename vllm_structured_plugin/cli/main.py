@@ -1,4 +1,4 @@
-"""The command's arguments."""
+"""Parses the command's arguments, and runs the subcommand."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ def _add_check_arguments(checking: argparse.ArgumentParser) -> None:
         "file holds a schema, a response_format, a tools list, an MCP tools/list reply, a request, "
         "a request on each line (also as for run-batch), a regex or a grammar.",
     )
-    checking.add_argument("--regex", action="append", default=[], help="a regex, given in place")
+    checking.add_argument("--regex", action="append", default=[], help="a regex, given directly")
     checking.add_argument("--kind", choices=KINDS, help="what the sources hold, if not as guessed")
     checking.add_argument("--text", help="an output to try; @FILE reads it from a file")
     checking.add_argument("--json", action="store_true", help="report as JSON")

@@ -1,4 +1,4 @@
-"""What `check` has found out: a result for each constraint, and the totals over them."""
+"""Holds what `check` has found: a result for each constraint, and the totals over them."""
 
 from __future__ import annotations
 
@@ -22,11 +22,11 @@ class Result:
     count: int = 1  # how often the traffic holds it
     only_offered: int = 0  # of those, how often vLLM would not send it
 
-    # Of a constraint that reached the compiler.
+    # These are set for a constraint that reached the compiler.
     kind: Kind | None = None
     digest: str | None = None
 
-    # Of one that compiled.
+    # These are set for one that compiled.
     runs_on: str | None = None  # "table", or the name of a grammar library
     changes: frozenset[Change] = frozenset()
     cautions: tuple[Problem, ...] = ()
@@ -46,7 +46,7 @@ class Result:
 
 
 class Reason(NamedTuple):
-    """A kind of problem. The fields are public: they are keys in the JSON report."""
+    """A reason is a kind of problem. The fields are public: they are keys in the JSON report."""
 
     status: Status
     category: str
@@ -55,7 +55,7 @@ class Reason(NamedTuple):
 
 @dataclass
 class Report:
-    """The totals count distinct constraints, unless they say otherwise. Commonest come first."""
+    """The totals count distinct constraints unless they say otherwise, commonest first."""
 
     text: str | None  # the output to try, if one was given
     results: list[Result] = field(default_factory=list)
@@ -63,7 +63,7 @@ class Report:
 
     @property
     def is_ok(self) -> bool:
-        """Traffic in which no constraint was found may well be in a form that is not read."""
+        """Return whether all passed. Finding none fails, as the input may have been misread."""
         return bool(self.results) and all(result.has_passed for result in self.results)
 
     @property
@@ -72,7 +72,7 @@ class Report:
 
     @property
     def only_offered(self) -> int:
-        """With repeats."""
+        """Count the tools that vLLM would not send, including repeats."""
         return sum(result.only_offered for result in self.results)
 
     @property
@@ -89,7 +89,7 @@ class Report:
                 Reason(result.status, problem.category, problem.keyword)
                 for problem in result.problems
             )
-            counts.update(reasons.keys())  # each once, however many places it has
+            counts.update(reasons.keys())  # each once, however many locations it has
         return dict(counts.most_common())
 
     def changes(self) -> dict[Change, int]:

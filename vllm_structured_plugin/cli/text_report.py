@@ -1,4 +1,4 @@
-"""The report that `check` prints for people: each result, and the sum of them."""
+"""Builds the report that `check` prints for people: each result, and then a summary."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _CHANGES = {
     Change.DISCRIMINATOR: "the discriminator required",
     Change.NULLABLE: "null allowed by nullable",
     Change.DIGITS: "digits bounded",
-    Change.REPAIR: "a slip read as meant",
+    Change.REPAIR: "a common mistake repaired",
     Change.OVERLAP: "a oneOf read as anyOf",
     Change.REPEATS: "repeats dropped",
 }
@@ -34,12 +34,12 @@ def as_lines(report: Report) -> Iterator[str]:
 
 
 def printable(text: str) -> str:
-    """Escapes what could end a line or steer a terminal, since a client chooses keys and names."""
+    """Escape what could end a line or control a terminal, since a client chooses the names."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def _lines(report: Report) -> Iterator[str]:
-    """Of traffic, only what needs attention is shown."""
+    """Yield the report's lines. Of traffic, show only what needs attention."""
     results = report.results
     shown = [result for result in results if result.needs_attention or not result.is_traffic]
     for result in shown:

@@ -21,7 +21,7 @@ def is_tool(document: JsonObject) -> bool:
 
 
 def within(tools: list[Json], tool_choice: Json = None) -> Iterator[Found]:
-    """`tool_choice` is the request's, or None for tools outside a request."""
+    """Yield each tool's schema. `tool_choice` is the request's, or None outside a request."""
     for index, tool in enumerate(tools):
         # The chat API nests what the others have flat.
         function = tool.get("function", tool) if isinstance(tool, dict) else None
@@ -55,7 +55,7 @@ def _of_function(function: JsonObject, tool_choice: Json) -> Found:
 
 
 def _is_sent(name: str, strict: Json, tool_choice: Json) -> bool:
-    """Whether the server would put the tool's schema into the request's constraint.
+    """Return whether the server would put the tool's schema into the request's constraint.
 
     The server decides that in `integration/frontend/tool_calls/marking.py`, from vLLM's request
     classes. `check` must not load those, so this says it again for plain JSON: change the two

@@ -1,4 +1,4 @@
-"""Runs a table on its real device, and compares the logits with the plain result."""
+"""Runs a table on its real device, and compares the logits with the reference implementation's."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def fault_of(agrees: Callable[[], bool], forget: Callable[[], None]) -> str | No
 def random_masks(
     row_words: int, patch_counts: Iterable[int], start: int, rng: np.random.Generator
 ) -> tuple[NDArray[np.int32], list[int]]:
-    """The words of a row and of some records on it, for that place in a table, and their ids."""
+    """Return the words of a base row and of records on it, to go at `start`, and their ids."""
     parts = [random_words(row_words, rng)]
     ids = []
     for wanted in patch_counts:
@@ -56,7 +56,7 @@ def random_words(count: int, rng: np.random.Generator) -> NDArray[np.int32]:
 
 
 def _agrees(table: DeviceTable, dtype: torch.dtype) -> bool:
-    """In a batch of four, the requests at 2 and 1 are constrained, in that order."""
+    """Compare the results for a batch of four, whose requests 2 and 1 are constrained."""
     sizes = table.sizes
     width = sizes.rows_per_request
     batch_indices = [2, 1][: sizes.requests]
@@ -80,7 +80,7 @@ def _agrees(table: DeviceTable, dtype: torch.dtype) -> bool:
 
 
 def _steps(row_words: int, rows: int) -> Iterator[MaskStep]:
-    """Each position has a mask in some step, and each kind of mask is used even with one row."""
+    """Yield steps that mask every position and use every kind of mask, even with one row."""
     rng = np.random.default_rng(0)
     start = records.FIRST_ADDRESS
     for number, patch_count in enumerate(_PATCH_COUNTS):

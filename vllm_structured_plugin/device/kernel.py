@@ -1,4 +1,4 @@
-"""The Triton kernel: sets the logits that a mask forbids to minus infinity.
+"""Sets the logits that a mask forbids to minus infinity, in a Triton kernel.
 
 One program does one block of one row. It reads the block's words from the mask's base row, and
 replaces those that the mask patches. It never reads the logits.
@@ -85,7 +85,7 @@ def table_words(
     BLOCK_WORDS: tl.constexpr,
     PATCHES_AT_ONCE: tl.constexpr,
 ) -> tl.tensor:
-    """A block of the mask's base row, with its patches in it."""
+    """Return a block of the mask's base row, with its patches applied."""
     record = table + mask
     indices = first_word + tl.arange(0, BLOCK_WORDS)
     row = table + tl.load(record + _BASE)
@@ -96,17 +96,19 @@ def table_words(
     # The patches are sorted, so counting finds those of this block.
     numbers = tl.arange(0, _MAX_PATCHES)
     exists = numbers < tl.load(record + _PATCH_COUNT)
-    places = tl.load(patches + numbers * _PATCH_SIZE + _PATCH_INDEX, mask=exists, other=end_word)
-    done = tl.sum((places < first_word).to(tl.int32))
-    end = tl.sum((places < end_word).to(tl.int32))
+    patch_indices = tl.load(
+        patches + numbers * _PATCH_SIZE + _PATCH_INDEX, mask=exists, other=end_word
+    )
+    done = tl.sum((patch_indices < first_word).to(tl.int32))
+    end = tl.sum((patch_indices < end_word).to(tl.int32))
 
     while done < end:
         chunk = done + tl.arange(0, PATCHES_AT_ONCE)
         patch = patches + chunk * _PATCH_SIZE
-        place = tl.load(patch + _PATCH_INDEX, mask=chunk < end, other=-1)
+        patch_index = tl.load(patch + _PATCH_INDEX, mask=chunk < end, other=-1)
         word = tl.load(patch + _PATCH_WORD, mask=chunk < end, other=0)
         # At most one patch hits a word, so the sum picks it out.
-        is_hit = indices[:, None] == place[None, :]
+        is_hit = indices[:, None] == patch_index[None, :]
         words ^= tl.sum(tl.where(is_hit, words[:, None] ^ word[None, :], 0), axis=1)
         done += PATCHES_AT_ONCE
     return words

@@ -1,4 +1,4 @@
-"""What the table and its kernel do, written to be read. It is slow."""
+"""This is the reference implementation of the table and its kernel. It is simple and slow."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from vllm_structured_plugin.device.step import MaskStep
 
 
 def rows_of(step: MaskStep, table: NDArray[np.int32]) -> NDArray[np.int32]:
-    """The step's masks as whole rows. Its new words are written into the table first."""
+    """Write the step's new words into the table, and return its masks as whole bitmasks."""
     table[step.start : step.end] = step.new_words
     words = step.own_rows.shape[1]
     rows = np.empty((len(step.ids), words), np.int32)
@@ -35,7 +35,7 @@ def masked(
     batch_indices: list[int],
     logit_starts: list[int],
 ) -> torch.Tensor:
-    """A copy of the logits, on the host. The arguments are as for `DeviceTable.apply`."""
+    """Return a masked copy of the logits, on the host. See `DeviceTable.apply`."""
     result = logits.to("cpu", copy=True)
     rows_by_request = np.split(rows, len(batch_indices))
     for request, request_rows in zip(batch_indices, rows_by_request, strict=True):

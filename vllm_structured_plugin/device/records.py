@@ -1,7 +1,7 @@
-"""How masks are stored, in the engine core and on the device alike.
+"""Defines how masks are stored, in the engine core and on the device alike.
 
-A table is an array of 32-bit words. It holds *rows*, with a bit for each token, and *records*. A
-record is a mask: where a row lies, and the words in which the mask differs from that row. Most
+A table is an array of 32-bit words. It holds *rows*, which are whole bitmasks, and *records*. A
+record is a mask: the address of a base row, and the words in which the mask differs from it. Most
 masks differ little from one of a few rows, so a table holds many more masks than it could rows.
 
 Both are appended and never changed. When the table is full it is cleared, and begins again.
@@ -26,5 +26,5 @@ FIRST_ADDRESS = 1
 
 
 def max_new_words(rows: int, row_words: int) -> int:
-    """What one step may add to a table: a row and a record for each of its rows."""
+    """Return the most words that one step can add: a base row and a record for each row."""
     return rows * (row_words + PATCHES + MAX_PATCHES * PATCH_SIZE)

@@ -1,4 +1,4 @@
-"""What the engine core sends the workers in each step, in place of rows."""
+"""Defines what the engine core sends the workers in each step, instead of whole bitmasks."""
 
 from __future__ import annotations
 

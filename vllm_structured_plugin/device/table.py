@@ -1,4 +1,4 @@
-"""One sampling rank's table of masks, on its device."""
+"""Holds one sampling rank's table of masks, on its device."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ class DeviceTable:
         self._launch(logits, len(batch_indices), logit_starts)
 
     def stage(self, ids: NDArray[np.int32], batch_indices: list[int]) -> None:
-        """The first half of `apply`: all that the host has to copy."""
+        """Copy to the device all that the kernel needs. This is the first half of `apply`."""
         if ids.max() >= self._end or ~ids.min() >= len(self._own_rows):
             raise MissingMaskError(f"Step {self._step_number} names a mask that was never sent.")
         lines = self._host_lines[: len(batch_indices)]

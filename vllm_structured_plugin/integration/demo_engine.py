@@ -1,4 +1,4 @@
-"""The demo's use of vLLM, written as any user's would be."""
+"""Runs vLLM for the demo, as any user's program would."""
 
 from __future__ import annotations
 

@@ -393,9 +393,9 @@ def test_a_request_that_goes_takes_its_compile_with_it(front, run, way):
 
 def test_each_sample_goes_to_its_engine_with_what_was_compiled(front, run):
     run(front.chat(**CHAT, n=3, seed=1, structured_outputs={"json": PERSON}))
-    parcels = [messages.read_grammar(request.sampling_params) for request in front.core.requests]
-    assert parcels == [parcels[0]] * 3
-    assert parcels[0].is_program
+    grammars = [messages.read_grammar(request.sampling_params) for request in front.core.requests]
+    assert grammars == [grammars[0]] * 3
+    assert grammars[0].is_program
 
 
 @pytest.mark.parametrize("constraint", [None, {"json": PERSON}])

@@ -212,14 +212,14 @@ def test_parallel_calls_can_be_ruled_out(models, name):
     front = models.front_end(name)
     rng = random.Random(0)
 
-    def most_calls(parallel):
+    def max_calls(parallel):
         request = chat([tool("f", OTHER)], "required", parallel_tool_calls=parallel)
         constraint = front.constraint(request)
         opening = front.core.encode("<|START_ACTION|>" if "cohere" in name else "")
         outputs = [front.sample(constraint, rng, opening) for _ in range(12)]
         return max(len(front.calls(request, tokens)) for tokens in outputs)
 
-    assert most_calls(True) > most_calls(False) == 1
+    assert max_calls(True) > max_calls(False) == 1
 
 
 @pytest.mark.parametrize("name", ["cohere_command3", "beam"])
@@ -334,7 +334,7 @@ def test_only_a_requests_own_finish_within_budget_refuses_mistrals_grammar(model
         assert options.finish_within_budget == expected
 
 
-def test_a_slip_does_not_keep_a_stream_from_being_read(models):
+def test_a_schema_mistake_does_not_keep_a_stream_from_being_read(models):
     front = models.front_end("k2_horizon")
     request = chat([tool("f", OTHER)], named("f"))
     tokens = front.sample(front.constraint(request), random.Random(0))

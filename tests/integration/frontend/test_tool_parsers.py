@@ -90,7 +90,7 @@ def test_tools_that_are_not_strict_are_served_whatever_their_schemas(models, nam
 
 
 @pytest.mark.parametrize("name", [name for name, row in ROWS.items() if row.auto in (TAG, LARK)])
-def test_a_slip_does_not_keep_a_call_from_being_read(models, name):
+def test_a_schema_mistake_does_not_keep_a_call_from_being_read(models, name):
     front = front_end(models, name)
     constraint = front.constraint(_request({"save": OTHER}, "auto"))
     opening = _opening(front, name, "auto", constraint)

@@ -21,11 +21,11 @@ def sent(message):
     return MsgpackDecoder(type(message)).decode(MsgpackEncoder().encode(message))
 
 
-def test_news_of_a_text_arrives_whole():
+def test_an_update_of_a_text_arrives_whole():
     drops = Drops([(Position(3, 1), Position(5, 0))], [(3, [18]), (4, [])])
-    news = messages.News("end_loops", Hit('"é\n', 2, 97), True, drops, certain_tokens=9)
-    output = EngineCoreOutput("id", [1], stop_reason=messages.pack(news))
-    assert messages.unpack(sent(output).stop_reason) == news
+    update = messages.News("end_loops", Hit('"é\n', 2, 97), True, drops, certain_tokens=9)
+    output = EngineCoreOutput("id", [1], stop_reason=messages.pack(update))
+    assert messages.unpack(sent(output).stop_reason) == update
 
 
 @pytest.mark.parametrize("rest", ["", "[null]", '[null,{"-1":[-1]}]'])

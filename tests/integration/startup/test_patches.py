@@ -1,4 +1,4 @@
-"""The checks of what we assume of vLLM. `tests/engine/test_misfits.py` has real misfits."""
+"""These test the start-up checks. `tests/engine/test_misfits.py` runs them on a changed vLLM."""
 
 import inspect
 import pkgutil
@@ -48,7 +48,7 @@ def everything_loaded(core):
 @pytest.fixture
 def new_process(monkeypatch):
     """Nothing has been checked or reported yet."""
-    for name, empty in {"_misfits": {}, "_installed": set(), "_reported": set()}.items():
+    for name, empty in {"_incompatibilities": {}, "_installed": set(), "_reported": set()}.items():
         monkeypatch.setattr(installation, name, empty)
 
 
@@ -95,7 +95,7 @@ def test_a_patch_point_belongs_to_one_feature_and_is_patched_by_it_alone(name):
     }
     own = {module.removeprefix(f"{source.INTEGRATION}.") for module in owner.modules}
     assert users - {"startup.triggers", "startup.backend_name"} <= own
-    assert users or name == "REQUEST_STATE"  # a subclass takes the place of its class
+    assert users or name == "REQUEST_STATE"  # a subclass replaces its class
 
 
 def test_every_module_that_imports_vllm_is_checked_for_some_feature():
@@ -155,8 +155,8 @@ def test_a_server_does_not_need_what_only_a_feature_does(name):
 
 def test_a_parameter_that_a_patch_reads_must_be_there(monkeypatch):
     monkeypatch.setattr(scheduler, "check_stop", as_vllms(lambda request, limit: False))
-    misfit = checks.of_patch_point(patch_points.CHECK_STOP)
-    assert misfit.endswith("check_stop has no parameter `max_model_len`.")
+    reason = checks.of_patch_point(patch_points.CHECK_STOP)
+    assert reason.endswith("check_stop has no parameter `max_model_len`.")
 
 
 @pytest.mark.parametrize(
@@ -177,10 +177,10 @@ def test_what_a_method_may_gain_depends_on_its_use(monkeypatch, changed, fitting
         )
 
 
-def test_an_attribute_that_no_instance_gets_is_a_misfit():
+def test_an_attribute_that_no_instance_gets_is_incompatible():
     attributes = {"vllm.v1.request:Request": "stop_reason stop_cause"}
-    misfits = checks.incompatibilities(Feature("", "", (), attributes=attributes))
-    assert misfits == ["vllm.v1.request:Request.stop_cause is missing."]
+    reasons = checks.incompatibilities(Feature("", "", (), attributes=attributes))
+    assert reasons == ["vllm.v1.request:Request.stop_cause is missing."]
 
 
 @pytest.mark.parametrize(
@@ -192,7 +192,7 @@ def test_an_attribute_that_no_instance_gets_is_a_misfit():
     ],
     ids=["passes all on", "passes the rest on", "takes one more"],
 )
-def test_another_plugins_wrapper_is_no_misfit(new_process, monkeypatch, wrap):
+def test_another_plugins_wrapper_is_compatible(new_process, monkeypatch, wrap):
     monkeypatch.setattr(scheduler, "check_stop", wrap(utils.check_stop))
     with Core() as wrapped:
         request = wrapped.start({"regex": "a+"}, stop=["aa"])
@@ -200,7 +200,7 @@ def test_another_plugins_wrapper_is_no_misfit(new_process, monkeypatch, wrap):
         assert request.is_finished()
 
 
-def test_a_constructor_that_another_plugin_has_wrapped_is_no_misfit(monkeypatch):
+def test_a_constructor_that_another_plugin_has_wrapped_is_compatible(monkeypatch):
     stock = Request.__init__
     monkeypatch.setattr(Request, "__init__", lambda *args, **kwargs: stock(*args, **kwargs))
     assert checks.incompatibilities(features.BACKEND) == []
@@ -223,7 +223,9 @@ def test_another_plugins_validator_of_the_config_still_runs():
     assert "checked xgrammar" in output
 
 
-def test_a_misfit_of_the_backend_stops_start_up_and_lists_the_others(new_process, monkeypatch):
+def test_an_incompatibility_of_the_backend_stops_start_up_and_lists_the_others(
+    new_process, monkeypatch
+):
     remove(monkeypatch, patch_points.CHECK_STOP.target)
     remove(monkeypatch, patch_points.SEND_STATS.target)
     with pytest.raises(IncompatibleVllmError, match=r"(?s)check_stop is missing.*make_stats is"):

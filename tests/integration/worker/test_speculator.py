@@ -53,7 +53,7 @@ def kernels_run_on_the_device(monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def mapping():
+def drafting():
     with Core(drafts=WIDTH, batch=2) as started:
         started.config.speculative_config.prompt_lookup_min = 1
         started.manager.send_draft_automaton()
@@ -89,15 +89,15 @@ def propose(core, prompt, head, last):
     return [core.tokenizer.decode(line) for line in drafts.tolist()]
 
 
-def test_propose_drafts_from_the_grammar_and_reads_nothing_from_the_device(mapping):
-    constrained, free = propose(mapping, "Ann Lee\nis here", '{"name":', ' "Ann')
+def test_propose_drafts_from_the_grammar_and_reads_nothing_from_the_device(drafting):
+    constrained, free = propose(drafting, "Ann Lee\nis here", '{"name":', ' "Ann')
     assert constrained == ' Lee", "'
     assert free == " Lee\nis"
 
 
-def test_a_token_that_repeats_is_told_from_a_look_up_that_found_nothing(mapping):
-    assert propose(mapping, "Hi", '{"name": "', " so so")[0] == " so so so"
-    assert propose(mapping, "Hi", '{"name": "', " so")[0].startswith('", "')
+def test_a_token_that_repeats_is_told_from_a_look_up_that_found_nothing(drafting):
+    assert propose(drafting, "Hi", '{"name": "', " so so")[0] == " so so so"
+    assert propose(drafting, "Hi", '{"name": "', " so")[0].startswith('", "')
 
 
 @pytest.mark.parametrize("read", [torch.Tensor.tolist, torch.Tensor.cpu, bool])

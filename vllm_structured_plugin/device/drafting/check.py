@@ -1,4 +1,4 @@
-"""Runs a walker on its real device, over a random map, and compares it with the plain result."""
+"""Runs a walker on its real device, over a random automaton, and compares it with `plain.py`."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _PADDING = 3  # logits that a draft model has beyond the vocabulary
 
 
 class Trial:
-    """Each method says whether the kernels agree with the plain result."""
+    """Each public method returns whether the kernels agree with the reference implementation."""
 
     def __init__(self, walker: Walker, spellings: Sequence[Sequence[int]], seed: int = 0) -> None:
         self._walker = walker
@@ -69,7 +69,7 @@ class Trial:
         return True
 
     def _install_masks(self, table: DeviceTable) -> dict[int, NDArray[np.int32]]:
-        """Returns their rows, by id."""
+        """Install random masks, and return their bitmasks by id."""
         row_words = table.sizes.row_words
         words, ids = random_masks(row_words, [0, 37], FIRST_ADDRESS, self._rng)
         all_ids = np.array([UNMASKED, *ids], np.int32)
@@ -79,9 +79,9 @@ class Trial:
         return dict(zip(all_ids.tolist(), rows, strict=True))
 
     def _locate(self, masks: list[int]) -> list[int]:
-        """Gives the nodes after a step, on a new map that a second step has changed."""
+        """Send a new automaton and then a change to it, and return the nodes after a step."""
         rng = self._rng
-        words, addresses = self._random_map(masks)
+        words, addresses = self._random_automaton(masks)
         starts = rng.choice(addresses, self._requests).astype(np.int32)
         changes = np.array([starts[:1] + at.AFTER_GUESS, addresses[-1:]], np.int32)
         first = DraftUpdate(0, 0, words, changes[:, :0], starts)
@@ -97,7 +97,7 @@ class Trial:
         produced = [line[:count] for line, count in zip(sampled.tolist(), counts, strict=True)]
         return list(map(self._plain.after, starts.tolist(), produced))
 
-    def _random_map(self, masks: list[int]) -> tuple[NDArray[np.int32], list[int]]:
+    def _random_automaton(self, masks: list[int]) -> tuple[NDArray[np.int32], list[int]]:
         rng = self._rng
         size = at.EDGES + _EDGES * at.EDGE_SIZE
         addresses = [len(at.NOWHERE_RECORD) + size * number for number in range(_NODES)]

@@ -1,6 +1,6 @@
-"""The Triton kernels that walk the map. `plain.py` says what each gives.
+"""These Triton kernels walk the draft automaton. `plain.py` shows what each computes.
 
-`nodes` has a line for each request of the batch, with the node before each of its drafts.
+`nodes` has a row for each request of the batch, with the node before each of its drafts.
 `spellings` begins with where each token's symbols lie in it, and then where the last one's end.
 """
 
@@ -38,14 +38,14 @@ _EDGES_AT_ONCE = tl.constexpr(32)  # a warp
 def locate(
     nodes: tl.tensor,
     starts: tl.tensor,  # each request's node before the step
-    sampled: tl.tensor,  # a line for each request
+    sampled: tl.tensor,  # a row for each request
     sampled_counts: tl.tensor,
     words: tl.tensor,
     spellings: tl.tensor,
     token_count: tl.tensor,
     DRAFTS: tl.constexpr,
 ) -> None:
-    """Walks the tokens that a step has produced, to the node before the first draft."""
+    """Walk the tokens that a step has produced, to the node before the first draft."""
     request = tl.program_id(0)
     node = tl.load(starts + request)
     count = tl.load(sampled_counts + request)
@@ -59,7 +59,7 @@ def locate(
 
 @triton.jit  # type: ignore[untyped-decorator]
 def improve(
-    drafts: tl.tensor,  # a line for each request, with what n-gram look-up has found
+    drafts: tl.tensor,  # a row for each request, with what n-gram look-up has found
     scores: tl.tensor,  # for each request: 0 if it has found nothing
     nodes: tl.tensor,
     words: tl.tensor,
@@ -96,14 +96,14 @@ def advance(
     nodes: tl.tensor,
     slots: tl.tensor,  # below zero for a row that is only padding
     draft_step: tl.tensor,
-    drafts: tl.tensor,  # a line for each request, with the draft model's tokens so far
+    drafts: tl.tensor,  # a row for each request, with the draft model's tokens so far
     drafts_stride: tl.tensor,
     words: tl.tensor,
     spellings: tl.tensor,
     token_count: tl.tensor,
     DRAFTS: tl.constexpr,
 ) -> None:
-    """Walks the previous draft. The step is read here, since a CUDA graph serves them all."""
+    """Walk the previous draft. The step is read here, since one CUDA graph serves them all."""
     request = tl.program_id(0)
     step = tl.load(draft_step).to(tl.int32)
     line = nodes + request * DRAFTS
@@ -130,7 +130,7 @@ def guide(
     BLOCK_WORDS: tl.constexpr,
     PATCHES_AT_ONCE: tl.constexpr,
 ) -> None:
-    """One program does one block of one request's logits."""
+    """Lower the logits that a node forbids. One program does one block of one request's."""
     record = words + tl.load(here + tl.program_id(0))
     is_sure = tl.load(record + _KIND) == _SURE
     mask = tl.load(record + _MASK)
@@ -160,7 +160,7 @@ def _follow(
     node: tl.tensor,
     token: tl.tensor,
 ) -> tl.tensor:
-    """The node after a token, or FORBIDDEN."""
+    """Return the node after a token, or FORBIDDEN."""
     if token == tl.load(words + node + _GUESS):
         node = tl.load(words + node + _AFTER_GUESS)
     elif (token < 0) | (token >= token_count):
@@ -176,7 +176,7 @@ def _follow(
 
 @triton.jit  # type: ignore[untyped-decorator]
 def _read(record: tl.tensor, symbol: tl.tensor) -> tl.tensor:
-    """The node after a symbol, or FORBIDDEN."""
+    """Return the node after a symbol, or FORBIDDEN."""
     count = tl.load(record + _EDGE_COUNT)
     done = tl.zeros_like(count)
     target = done + _FORBIDDEN

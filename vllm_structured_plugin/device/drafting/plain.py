@@ -1,4 +1,4 @@
-"""What the walker and its kernels do for one request, written to be read."""
+"""This is the reference implementation of the walker and its kernels, for one request."""
 
 from __future__ import annotations
 
@@ -24,13 +24,13 @@ class PlainWalker:
             self.words[address] = word
 
     def after(self, node: int, tokens: Sequence[int]) -> int:
-        """Tokens that the map forbids lead off it."""
+        """Return the node after some tokens, or NOWHERE if the automaton forbids one."""
         for token in tokens:
             node = max(self.follow(node, token), NOWHERE)
         return node
 
     def follow(self, node: int, token: int) -> int:
-        """The node after one token, or FORBIDDEN."""
+        """Return the node after one token, or FORBIDDEN."""
         if token == self.words[node + at.GUESS]:
             return self.words[node + at.AFTER_GUESS]
         if not 0 <= token < len(self._spellings):
@@ -41,7 +41,7 @@ class PlainWalker:
         return node
 
     def improved(self, node: int, looked_up: Sequence[int], has_match: bool) -> list[int]:
-        """Look-up leads where the model has a choice, for as long as the drafts agree with it."""
+        """Return the drafts. Look-up leads where the model has a choice, until the two disagree."""
         drafts = list(looked_up)
         is_looking = has_match
         for position, found in enumerate(looked_up):
@@ -57,7 +57,7 @@ class PlainWalker:
         return drafts
 
     def guided(self, node: int, logits: torch.Tensor, row: NDArray[np.int32]) -> torch.Tensor:
-        """A copy of one row of logits, on the host. `row` is the node's mask."""
+        """Return a guided copy of one row of logits, on the host. `row` is the node's bitmask."""
         result = logits.to("cpu", copy=True)
         if self.words[node + at.KIND] == at.SURE:
             result[:] = at.FORBIDDEN_LOGIT

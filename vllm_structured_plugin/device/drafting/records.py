@@ -1,4 +1,4 @@
-"""How the map is stored, in the engine core and on the device alike.
+"""Defines how the draft automaton is stored, in the engine core and on the device alike.
 
 It is an array of 32-bit words that holds nodes. A node is known by its address. Nodes are appended,
 and their fields are filled in as the core finds out more.
@@ -30,16 +30,17 @@ SURE = 2  # it will hardly write anything but the guess
 SPECIAL = 256
 SYMBOL_BITS = 16
 
-# Off the map. This node allows everything, guesses nothing, and leads only to itself.
+# This node stands for all that the automaton lacks.
+# It allows everything, guesses nothing, and leads only to itself.
 NOWHERE = 0
 NOWHERE_RECORD = (NO_GUESS, NOWHERE, OPEN, 0, 1, SPECIAL << SYMBOL_BITS, NOWHERE)
 
-# What a draft model's forbidden logits are set to, and the least that the guess's is raised to.
+# A draft model's forbidden logits are set to the first, and the guess's is raised to the second.
 # Neither is minus infinity: EAGLE3 may know none of the allowed tokens, and must still draft one.
 FORBIDDEN_LOGIT = -8192.0
 MIN_GUESS_LOGIT = -4096.0
 
 
 def symbols(low: int, high: int) -> int:
-    """An edge's EDGE_SYMBOLS."""
+    """Pack a range of symbols into an edge's EDGE_SYMBOLS."""
     return high << SYMBOL_BITS | low

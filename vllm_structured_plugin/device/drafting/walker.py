@@ -1,4 +1,4 @@
-"""One sampling rank's map, on its device."""
+"""Holds one sampling rank's draft automaton, on its device."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _ONE_WARP = 1  # a walk has nothing to do in parallel but compare a node's edges
 
 
 def spell(pieces: Sequence[bytes], special: Collection[int]) -> list[Sequence[int]]:
-    """Each token's symbols. One that spells nothing counts as special."""
+    """Return each token's symbols. A token that spells nothing counts as special."""
     return [
         piece if piece and token not in special else (records.SPECIAL, *piece)
         for token, piece in enumerate(pieces)
@@ -25,9 +25,9 @@ def spell(pieces: Sequence[bytes], special: Collection[int]) -> list[Sequence[in
 
 
 class Walker:
-    """Its methods only queue work on the current stream, and never wait for it.
+    """A walker only queues work on the current stream, and never waits for it.
 
-    In each step call `locate` or `lose`. Then call `improve`, or `guide` for each draft.
+    In each step call `locate` or `clear_nodes`. Then call `improve`, or `guide` for each draft.
     """
 
     def __init__(
@@ -49,7 +49,7 @@ class Walker:
         self._nodes = self._allocate(sizes.requests, self.draft_count)
         self._here = self._allocate(sizes.requests)
 
-        self._is_lost = True
+        self._are_nodes_clear = True
         self._step_number: int | None = None
         nowhere = torch.tensor(records.NOWHERE_RECORD, dtype=torch.int32, device=device)
         self._words[: len(nowhere)] = nowhere
@@ -61,9 +61,9 @@ class Walker:
         sampled: torch.Tensor,
         sampled_counts: torch.Tensor,
     ) -> None:
-        """Take a step's news of the map, and walk the tokens that it has produced.
+        """Apply a step's update to the automaton, and walk the tokens that the step has produced.
 
-        The step's requests are at `batch_indices`. The tensors have a line for all of the batch.
+        The step's requests are at `batch_indices`. The tensors have a row for all of the batch.
         """
         self._install(step)
         requests, width = sampled.shape
@@ -84,18 +84,18 @@ class Walker:
             DRAFTS=self.draft_count,
             num_warps=_ONE_WARP,
         )
-        self._is_lost = False
+        self._are_nodes_clear = False
 
-    def lose(self) -> None:
-        """For a step with no request on the map."""
-        if not self._is_lost:
+    def clear_nodes(self) -> None:
+        """Move every request to NOWHERE, for a step in which none is constrained."""
+        if not self._are_nodes_clear:
             self._nodes.fill_(records.NOWHERE)
-            self._is_lost = True
+            self._are_nodes_clear = True
 
     def improve(self, drafts: torch.Tensor, matches: torch.Tensor) -> None:
         """Change n-gram look-up's drafts in place. It found nothing where `matches` has only 0."""
         assert drafts.is_contiguous() and drafts.shape[1] == self.draft_count
-        if self._is_lost:
+        if self._are_nodes_clear:
             return
         kernels.improve[(len(drafts),)](
             drafts,
@@ -148,14 +148,14 @@ class Walker:
         )
 
     def forget(self) -> None:
-        """From now on, take only a step that has the whole map."""
+        """From now on, take only a step that has the whole automaton."""
         self._step_number = None
-        self.lose()
+        self.clear_nodes()
 
     def _install(self, step: DraftUpdate) -> None:
         if step.start > 0 and self._step_number != step.number - 1:
             raise MissingMaskError(
-                f"Step {step.number} builds on a map of drafts that never arrived: the latest "
+                f"Step {step.number} builds on a draft automaton that never arrived: the latest "
                 f"step here was {self._step_number}."
             )
         self._step_number = step.number

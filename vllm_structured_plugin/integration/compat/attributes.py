@@ -1,4 +1,4 @@
-"""The attributes of vLLM's classes that each feature uses, by class.
+"""Lists the attributes of vLLM's classes that each feature uses, by class.
 
 mypy fails on a use that is not listed, unless it is by `getattr`. A feature need not list those of
 the backend, nor those of a feature that it builds on.

@@ -1,4 +1,4 @@
-"""Finds a feature's misfits. A check imports nothing and changes nothing.
+"""Finds where vLLM is not as a feature expects. A check imports nothing and changes nothing.
 
 It looks at the live objects of a module that is loaded, and at the source of any other.
 """
@@ -29,7 +29,7 @@ def incompatibilities(feature: Feature) -> list[str]:
 
 
 def signature_of(target: str) -> inspect.Signature | None:
-    """Return None if the target is missing, or is no function."""
+    """Return the target's signature, or None if it is missing or is not a function."""
     if _is_loaded(target):
         function = _live(target)
         if not callable(function):

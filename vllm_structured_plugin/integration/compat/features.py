@@ -1,4 +1,4 @@
-"""The plugin's features, each with all that it needs of vLLM. docs/patches.md is written from it.
+"""Lists the plugin's features and what each needs of vLLM. docs/patches.md is written from it.
 
 A feature also needs whatever its modules import from vLLM, which `source.py` finds.
 `startup/processes.py` decides which features are in use.
@@ -20,7 +20,7 @@ from vllm_structured_plugin.integration.compat.source import INTEGRATION
 class Feature:
     name: str
     cost: str  # what happens if it is lost
-    # Ours. Those that have a function `install` are patched in, each in the process of its folder.
+    # Our modules. Those with a function `install` are patched in, in their folder's process.
     modules: tuple[str, ...]
     patches: tuple[PatchPoint, ...] = ()
     methods: tuple[Method, ...] = ()
@@ -50,7 +50,7 @@ _GPU = "vllm.v1.worker.gpu"
 _SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
 _STOPS = "Start-up stops."
 _WHOLE_ROWS = "Masks go to the workers as whole rows, which is slower and gives the same answers."
-_WHOLE_ROWS_NO_MAP = f"{_WHOLE_ROWS} Drafts do not follow the grammar."
+_WHOLE_ROWS_NO_DRAFTS = f"{_WHOLE_ROWS} Drafts do not follow the grammar."
 
 BACKEND = Feature(
     "the backend",
@@ -112,14 +112,14 @@ MISTRAL_TOKENIZER = Feature(
 
 WORKER_REPORTS = Feature(
     "reports from the workers",
-    _WHOLE_ROWS_NO_MAP,
+    _WHOLE_ROWS_NO_DRAFTS,
     _ours("core.handover shared.worker_reports"),
     patches=(points.ASK_WORKERS,),
     attributes=attributes.WORKER_REPORTS,
 )
 FAULT_TOLERANCE = Feature(
     "masks by id under fault tolerance",
-    f"With fault tolerance on: {_WHOLE_ROWS_NO_MAP}",
+    f"With fault tolerance on: {_WHOLE_ROWS_NO_DRAFTS}",
     _ours("core.faults"),
     patches=(points.FAULT,),
     attributes=attributes.FAULT_TOLERANCE,
@@ -127,7 +127,7 @@ FAULT_TOLERANCE = Feature(
 )
 MODEL_RUNNER = Feature(
     "hooks in the model runner",
-    _WHOLE_ROWS_NO_MAP,
+    _WHOLE_ROWS_NO_DRAFTS,
     _ours("worker.runner worker.sizes"),
     patches=(points.WORKER, points.LOAD_MODEL, points.SAMPLE),
     attributes=attributes.MODEL_RUNNER,

@@ -19,7 +19,7 @@ _FILE = Path(__file__).with_suffix(".json")
 
 
 def changed(feature: Feature) -> list[str]:
-    """Return the feature's functions that are as they were in no tested version."""
+    """Return the feature's functions that match no tested version."""
     recorded = _recorded().values()
     return [
         target
@@ -35,7 +35,7 @@ def of_installed_vllm() -> dict[str, str]:
 
 
 def _relied_on(feature: Feature) -> list[str]:
-    """Some of these are no functions, and have no fingerprint."""
+    """Return all of a feature's targets. Those that are not functions have no fingerprint."""
     targets = [point.target for point in feature.patches]
     targets += [method.target for method in feature.methods]
     targets += source.vllm_imports(feature.modules)
@@ -45,7 +45,7 @@ def _relied_on(feature: Feature) -> list[str]:
 
 
 def _fingerprint(target: str) -> str:
-    """It is empty for anything but a function."""
+    """Return a hash of a function's code, or an empty string for any other target."""
     function = source.definition(target)
     if not isinstance(function, source.Function):
         return ""
@@ -53,7 +53,7 @@ def _fingerprint(target: str) -> str:
 
 
 def _words(node: ast.AST) -> Iterator[str]:
-    """Leave out comments, docstrings and types. `ast.dump` would differ with Python's version."""
+    """Serialize code without comments, docstrings or types. `ast.dump` differs by version."""
     match node:
         case ast.Expr(value=ast.Constant()):
             return

@@ -20,7 +20,7 @@ Process = Literal["frontend", "core", "worker"]  # its folder in `integration/`
 _WORKERS = "vllm.v1.worker.gpu"
 
 # All three are this process's. An engine may run in the process of its front end.
-_misfits: dict[Feature, list[str]] = {}  # of each feature that has been checked
+_incompatibilities: dict[Feature, list[str]] = {}  # of each feature that has been checked
 _installed: set[tuple[Feature, Process]] = set()
 _reported: set[Feature] = set()
 
@@ -34,8 +34,8 @@ def install(in_use: Iterable[Feature], process: Process) -> None:
         _installed.add((feature, process))
         # Once its modules are loaded, a check sees live objects and not only their source.
         failure = load(feature, process)
-        if not _misfits.get(feature):
-            _misfits[feature] = checks.incompatibilities(feature) or failure
+        if not _incompatibilities.get(feature):
+            _incompatibilities[feature] = checks.incompatibilities(feature) or failure
         if loss_of(feature) is None:
             for name in modules:
                 if patch := getattr(importlib.import_module(name), "install", None):
@@ -69,12 +69,15 @@ def import_all(modules: list[str]) -> list[str]:
 
 
 def reasons_for_loss(feature: Feature) -> list[str]:
-    """Return no reasons if the feature fits. This checks it, if that has not been done."""
-    if feature not in _misfits:
-        _misfits[feature] = checks.incompatibilities(feature)
+    """Return why a feature is lost, or an empty list. The first call runs the check."""
+    if feature not in _incompatibilities:
+        _incompatibilities[feature] = checks.incompatibilities(feature)
     if feature.builds_on and reasons_for_loss(feature.builds_on):
-        return [*_misfits[feature], f'It builds on the feature "{feature.builds_on.name}".']
-    return _misfits[feature]
+        return [
+            *_incompatibilities[feature],
+            f'It builds on the feature "{feature.builds_on.name}".',
+        ]
+    return _incompatibilities[feature]
 
 
 def loss_of(feature: Feature) -> str | None:
@@ -82,14 +85,14 @@ def loss_of(feature: Feature) -> str | None:
     reasons = reasons_for_loss(feature)
     if not reasons:
         return None
-    if feature.builds_on and not _misfits[feature]:
+    if feature.builds_on and not _incompatibilities[feature]:
         return loss_of(feature.builds_on)
     cause = reasons[0].removesuffix(".")
     return f'the feature "{feature.name}" does not fit vLLM {versions.installed()} ({cause})'
 
 
 def loss_if_in_use(feature: Feature) -> str | None:
-    """This is `loss_of`, but gives None if this process has not tried to install the feature."""
+    """Return the same as `loss_of`, or None if this process has not tried to install it."""
     is_in_use = any(feature is installed for installed, _ in _installed)
     return loss_of(feature) if is_in_use else None
 

@@ -1,4 +1,4 @@
-"""The methods of vLLM that our subclasses override, and the private ones that we call."""
+"""Lists the methods of vLLM that our subclasses override, and the private ones that we call."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 
 class Use(Enum):
-    """What we do with a method, which decides what other parameters vLLM may give it."""
+    """Our use of a method decides what other parameters vLLM may give it."""
 
     REPLACED = auto()  # ours takes just these, so there may be no others
     EXTENDED = auto()  # ours passes on all that follow these, so there may be any

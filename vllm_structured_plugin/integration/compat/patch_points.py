@@ -1,4 +1,4 @@
-"""Every function of vLLM that is patched. `features.py` says which feature each belongs to."""
+"""Lists every function of vLLM that is patched. `features.py` says which feature has each."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ BACKEND_NAME = PatchPoint(
 CONFIG = PatchPoint(
     "vllm.config.vllm:VllmConfig.__post_init__",
     "self",
-    "notices the selection, reads the options, and reports every misfit",
+    "notices the selection, reads the options, and reports every incompatibility",
 )
 INPUT_PROCESSOR = PatchPoint(
     "vllm.v1.engine.input_processor:InputProcessor.__init__",
@@ -104,12 +104,12 @@ FAULT = PatchPoint(
 LOAD_MODEL = PatchPoint(
     f"{_RUNNER}.load_model",
     "self runtime_allocation_context",
-    "makes the table of masks and the map of drafts on the device, and checks their kernels",
+    "makes the table of masks and the draft automaton on the device, and checks their kernels",
 )
 SAMPLE = PatchPoint(
     f"{_RUNNER}.sample",
     "self input_batch grammar_output",
-    "installs a step's new masks on every sampling rank, and walks its tokens on the map",
+    "installs a step's new masks on every sampling rank, and walks the draft automaton",
 )
 DRAFT_LOGITS = PatchPoint(
     "vllm.v1.worker.gpu.spec_decode.speculator:DraftModelSpeculator.compute_draft_logits",

@@ -42,7 +42,7 @@ def wrap(point: PatchPoint, replacement: _Function, subclass: type | None = None
 
 
 def _positions(point: PatchPoint) -> dict[str, int]:
-    """Return where each parameter that the point reads stands in the installed vLLM."""
+    """Return the index of each parameter that the point reads, in the installed vLLM."""
     signature = checks.signature_of(point.target)
     assert signature is not None, "a feature is checked before it is patched"
     positions = {

@@ -1,6 +1,6 @@
-"""Reads definitions from source files, without importing them.
+"""Reads definitions and imports from source files, without importing them.
 
-The front end reports the misfits of every process. But importing a worker's modules there could
+The front end checks the features of every process. But importing a worker's modules there could
 start CUDA, and importing those of a feature that is not in use would cost time for nothing.
 
 A *target* names a definition, as `module:name` or `module:Class.name`.
@@ -23,7 +23,7 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 def file_of(module: str) -> Path | None:
-    """Return None if there is no such module, or if its top-level package is not imported."""
+    """Return a module's file, or None if it has none or its top-level package is not imported."""
     package, *parts = module.split(".")
     for root in getattr(sys.modules.get(package), "__path__", ()):
         path = Path(root, *parts)
@@ -35,7 +35,7 @@ def file_of(module: str) -> Path | None:
 
 @cache
 def tree_of(module: str) -> ast.Module:
-    """A tree is large, so whoever has finished reading should clear this cache."""
+    """Parse a module. Trees are large, so clear this cache once you have finished reading."""
     file = file_of(module)
     return ast.parse(file.read_bytes() if file else b"")
 
@@ -103,7 +103,7 @@ def instance_attributes(target: str) -> set[str]:
 
 
 def signature_of(function: Function) -> inspect.Signature:
-    """Give what `inspect.signature` would, but with no types, and with None for each default."""
+    """Return what `inspect.signature` would, but with no types, and None for each default."""
     arguments = function.args
     positional = [*arguments.posonlyargs, *arguments.args]
     required = len(positional) - len(arguments.defaults)
@@ -146,7 +146,7 @@ def _origin_of(statement: ast.ImportFrom, module: str) -> str:
 
 
 def _class_and_bases(module: str, name: str) -> Iterator[ast.ClassDef]:
-    """Bases from other packages are left out."""
+    """Yield a class and its bases, except those from other packages."""
     match _top_level(module, name):
         case (home, ast.ClassDef() as owner):
             yield owner
@@ -157,7 +157,7 @@ def _class_and_bases(module: str, name: str) -> Iterator[ast.ClassDef]:
 
 
 def _statements(body: list[ast.stmt]) -> Iterator[ast.stmt]:
-    """Include those under an `if` or a `try`."""
+    """Yield a block's statements, including those under an `if` or a `try`."""
     for statement in body:
         if isinstance(statement, ast.If | ast.Try):
             yield from _statements([*statement.orelse, *statement.body])

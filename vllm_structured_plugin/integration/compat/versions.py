@@ -1,4 +1,4 @@
-"""The versions of vLLM that are tested, and all that differs between them.
+"""Lists the tested versions of vLLM, and holds all that differs between them.
 
 Each difference is told by what vLLM has and not by its number, so that it holds for later versions.
 """
@@ -30,7 +30,7 @@ def installed() -> str:
 
 
 def is_tested() -> bool:
-    """A build for another CUDA version, such as `0.36.0+cu129`, has the same code."""
+    """Return whether this version is tested. A suffix such as `+cu129` changes no code."""
     return installed().partition("+")[0] in TESTED
 
 

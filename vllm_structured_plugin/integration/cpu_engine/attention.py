@@ -1,4 +1,4 @@
-"""Causal paged attention in plain torch, one request at a time."""
+"""Computes causal paged attention in plain torch, one request at a time."""
 
 from __future__ import annotations
 
@@ -23,11 +23,11 @@ from vllm.v1.kv_cache_interface import KVCacheSpec
 
 @dataclass(frozen=True)
 class Span:
-    """One request's part of a batch."""
+    """A span is one request's part of a batch."""
 
     rows: slice  # its tokens in the flattened batch
     blocks: torch.Tensor  # the cache block of each token of its context
-    offsets: torch.Tensor  # and the place inside that block
+    offsets: torch.Tensor  # and the offset inside that block
     visible: torch.Tensor  # [query, context], the causal mask
 
 
@@ -37,7 +37,7 @@ class BatchSpans(AttentionMetadata):
 
 
 class SpanBuilder(AttentionMetadataBuilder[BatchSpans]):
-    """Does the index arithmetic once a step instead of once a layer."""
+    """This does the index arithmetic once a step instead of once a layer."""
 
     def __init__(
         self,
@@ -80,7 +80,7 @@ class SpanBuilder(AttentionMetadataBuilder[BatchSpans]):
 
 
 class TorchAttention(AttentionImpl[BatchSpans]):
-    """Works on a cache shaped [block, KV head, offset, key then value]."""
+    """This works on a cache shaped [block, KV head, offset, key then value]."""
 
     def __init__(
         self,
@@ -154,8 +154,6 @@ class TorchAttention(AttentionImpl[BatchSpans]):
 
 
 class TorchAttentionBackend(AttentionBackend):
-    """Tells vLLM about the builder and the attention above."""
-
     supported_dtypes: ClassVar[list[torch.dtype]] = [torch.float32]
     forward_includes_kv_cache_update = False
 

@@ -1,4 +1,4 @@
-"""Environment variables that must be set before torch, Triton or vLLM is imported."""
+"""Sets the environment variables that are read when torch, Triton or vLLM is imported."""
 
 import os
 
@@ -37,7 +37,7 @@ def prepare() -> None:
 
 
 def platform() -> str | None:
-    """The platform class for vLLM to use, if this engine was asked for."""
+    """Return the platform class for vLLM to use, if this engine was asked for."""
     if os.environ.get(SWITCH) != "1":
         return None
     return f"{__package__}.platform.InterpretedPlatform"

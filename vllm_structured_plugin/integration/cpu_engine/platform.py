@@ -1,4 +1,4 @@
-"""The platform: vLLM's CPU platform without the parts that need a CPU build."""
+"""Adapts vLLM's CPU platform, leaving out the parts that need a CPU build."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ KV_CACHE_BYTES = 512 * 2**20
 
 
 class InterpretedPlatform(CpuPlatform):
-    """Runs the model in plain torch and Triton kernels in Triton's interpreter."""
+    """The model runs in plain torch, and Triton's kernels run in Triton's interpreter."""
 
     # What a Ray cluster must offer for each worker. It takes only the names of accelerators, and
     # "GPU" would clash with our empty CUDA_VISIBLE_DEVICES.
@@ -58,7 +58,7 @@ class InterpretedPlatform(CpuPlatform):
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: VllmConfig) -> None:
-        # Imported late because vllm.config itself asks for the current platform.
+        # This is imported late because vllm.config itself asks for the current platform.
         from vllm.config import CompilationMode, CUDAGraphMode
 
         vllm_config.compilation_config.mode = CompilationMode.NONE

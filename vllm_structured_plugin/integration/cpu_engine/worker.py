@@ -1,8 +1,8 @@
-"""The worker: vLLM's CPU worker, which drives the GPU model runner."""
+"""Adapts vLLM's CPU worker, which drives the GPU model runner, to need no compiled operations."""
 
 from functools import partial
 
-# First, because it swaps CUDA streams, events and pinned memory for stand-ins.
+# This comes first, because it swaps CUDA streams, events and pinned memory for stand-ins.
 from vllm.v1.worker.cpu_worker import CPUWorker  # isort: skip
 
 from vllm.config import VllmConfig
@@ -13,8 +13,6 @@ from vllm_structured_plugin.integration.cpu_engine import interpreter
 
 
 class InterpretedWorker(CPUWorker):
-    """A CPU worker that needs no compiled operations."""
-
     def __init__(
         self,
         vllm_config: VllmConfig,

@@ -26,7 +26,7 @@ def install() -> None:
 
 @asynccontextmanager
 async def interrupting(engine: AsyncLLM, request_id: str) -> AsyncIterator[None]:
-    """Raises TimeoutError if the request is aborted within the block."""
+    """Raise TimeoutError if the request is aborted within the block."""
     async with asyncio.timeout(None) as interruption:
         with_this_id = _waiting.setdefault((engine, request_id), set())
         with_this_id.add(interruption)
@@ -39,7 +39,7 @@ async def interrupting(engine: AsyncLLM, request_id: str) -> AsyncIterator[None]
 
 
 def outputs(request_id: str, prompt: list[int], params: SamplingParams) -> RequestOutputCollector:
-    """As those of any request that is aborted before its first token."""
+    """Return the outputs that vLLM gives a request that is aborted before its first token."""
     samples = [
         CompletionOutput(index, "", [], None, None, finish_reason="abort")
         for index in range(params.n)

@@ -1,4 +1,4 @@
-"""Has `AsyncLLM` wait for a request's compile off the event loop."""
+"""Makes `AsyncLLM` wait for a request's compile off the event loop."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ async def _add_request(
     reasoning_ended: bool | None,
     parser_arguments: Mapping[str, object] | None,
 ) -> RequestOutputCollector:
-    """vLLM calls `process_inputs` on the event loop, so do here the waiting that it would do."""
+    """Wait for the compile first, since vLLM calls `process_inputs` on the event loop."""
     processor = engine.input_processor
     hints = Hints(reasoning_ended, parser_arguments)
     if not isinstance(params, SamplingParams) or not selection.is_selected(processor.vllm_config):
@@ -71,7 +71,7 @@ async def _add_request(
 async def _prepared(
     processor: InputProcessor, params: SamplingParams, log: RequestLog
 ) -> SamplingParams:
-    """The same parameters, carrying an admission whose checks will not block."""
+    """Return the parameters with an admission attached, whose checks will not block."""
     if params.structured_outputs is None:
         return params
     service = selection.front_end_service(processor)
@@ -87,7 +87,7 @@ async def _prepared(
 
 
 async def _prepared_turns(processor: InputProcessor, turns: _Turns, log: RequestLog) -> _Turns:
-    """Each turn of streaming input may bring a constraint of its own."""
+    """Prepare each turn of streaming input, since it may bring a constraint of its own."""
     async for turn in turns:
         given = getattr(turn, "sampling_params", None)  # only streaming input needs the name
         if isinstance(given, SamplingParams):
@@ -98,7 +98,7 @@ async def _prepared_turns(processor: InputProcessor, turns: _Turns, log: Request
 
 
 def _copy_for_session(params: SamplingParams) -> SamplingParams:
-    """The copy that vLLM makes for streaming input. Its own would lose what is attached."""
+    """Copy the parameters in vLLM's stead, since its own copy would lose the attachments."""
     private = params.clone()
     private.skip_clone = True
     messages.set_dropped_by(private, messages.BY_NOBODY)

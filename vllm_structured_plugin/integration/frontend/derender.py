@@ -1,4 +1,4 @@
-"""Has `derender` make the same text of an output's tokens as the server that generated them.
+"""Makes `derender` give the same text for an output's tokens as the server that generated them.
 
 On its own it takes a mark for a stop string, cuts at the first stop string in the text, and knows
 nothing of the repeats that are to be dropped.
@@ -35,7 +35,7 @@ def _drop_stop_token(
     finish_reason: str | None,
     stop_reason: _StopReason,
 ) -> tuple[list[int], _StopReason]:
-    # In place, since a stream's parser is given this list again with each later chunk.
+    # This edits the list, since a stream's parser is given it again with each later chunk.
     stop_reason, token_ids[:] = messages.unpack_for_derender(stop_reason, token_ids)
     if stop_reason not in MARKS:
         return stock(token_ids, finish_reason, stop_reason)
@@ -60,8 +60,9 @@ def _decode_output(
 
 
 def _stopping_only_at_the_end(request: _Request | None, token_count: int) -> _Request:
-    """The engine stops in the token in which a stop string counts, so all before it are text.
+    """Return a request under which only a stop string in the last token counts.
 
+    The engine stops at the token in which a stop string counts, so all earlier tokens are text.
     vLLM looks for no stop string that ends within the first `min_tokens` tokens.
     """
     given = request or CompletionRequest.model_construct()

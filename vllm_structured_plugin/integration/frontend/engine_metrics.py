@@ -24,7 +24,7 @@ def start_at_zero(parallel: ParallelConfig) -> None:
 
 
 def _receive(stock: Callable[[SchedulerStats | None], None], stats: SchedulerStats | None) -> None:
-    """Leaves the statistics as vLLM made them, since its loggers read the field too."""
+    """Publish our report and remove it from the statistics, which vLLM's loggers read too."""
     if stats is not None and BACKEND in (carried := stats.ec_connector_stats or {}):
         report, engine_index = carried.pop(BACKEND)
         stats.ec_connector_stats = carried or None
@@ -33,7 +33,7 @@ def _receive(stock: Callable[[SchedulerStats | None], None], stats: SchedulerSta
 
 
 def _engine_indices(parallel: ParallelConfig) -> range:
-    """The engines that this front end talks to, as vLLM's engine client counts them."""
+    """Return the engines that this front end talks to, as vLLM's engine client counts them."""
     if parallel.data_parallel_rank_local is not None:
         count = 1
     elif parallel.local_engines_only:

@@ -1,6 +1,6 @@
-"""The constrained generations that a handler has set up for the HTTP request of this task.
+"""Records the constrained generations that a handler sets up for the current HTTP request.
 
-Whoever sets one up records it here, and `routes` checks it before the answer begins.
+`routes` checks each of them before the answer begins.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ _recorded: ContextVar[list[Generation]] = ContextVar("generations")
 
 @contextmanager
 def recording() -> Iterator[list[Generation]]:
-    """The list gets one entry for each prompt."""
+    """Yield a list that gets one entry for each prompt that is recorded within the block."""
     recorded: list[Generation] = []
     token = _recorded.set(recorded)
     try:
@@ -39,7 +39,7 @@ def recording() -> Iterator[list[Generation]]:
 
 
 def record(request_id: str, params: SamplingParams | BeamSearchParams, check: Check) -> None:
-    """Does nothing outside a handler, and nothing for a generation that has no constraint."""
+    """Record a generation, if it has a constraint and a handler is running."""
     recorded = _recorded.get(None)
     if recorded is None or params.structured_outputs is None:
         return

@@ -28,7 +28,7 @@ def install() -> None:
 
 
 def client_can_retry() -> bool:
-    """A program that holds the engine cannot, and nor can `vllm run-batch`. They wait instead."""
+    """Return whether this is an HTTP request. Other callers, such as `run-batch`, must wait."""
     return _should_retry.get() is not None
 
 

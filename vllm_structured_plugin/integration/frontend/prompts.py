@@ -4,7 +4,7 @@ from __future__ import annotations
 
 
 def tokens_of(prompt: object) -> list[int]:
-    """Those that the output follows. None of embeddings, nor of a prompt that is not rendered."""
+    """Return the tokens that the output follows. Embeddings and unrendered prompts have none."""
     if not isinstance(prompt, dict) or "type" not in prompt:
         return []
     decoder_prompt = prompt["decoder_prompt"] if prompt["type"] == "enc_dec" else prompt

@@ -1,4 +1,4 @@
-"""The tokens that `finish_within_budget` must keep to end a model's reasoning.
+"""Counts the tokens that `finish_within_budget` must reserve to end a model's reasoning.
 
 The engine works this out too, but a stream has had its status by the time that it refuses.
 """
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Hints(NamedTuple):
-    """What the caller of `generate` tells the engine about reasoning."""
+    """The caller of `generate` gives the engine these hints about reasoning."""
 
     has_ended: bool | None = None
     parser_arguments: Mapping[str, object] | None = None
@@ -25,7 +25,7 @@ class Hints(NamedTuple):
 def tokens_needed(
     processor: InputProcessor, prompt: Sequence[int], hints: Hints, vocabulary: Vocabulary
 ) -> int:
-    """Raises RefusalError if the output starts in reasoning that cannot be ended."""
+    """Return how many tokens it takes to end reasoning. Raise RefusalError if none can."""
     config = processor.structured_outputs_config
     if not config.reasoning_parser or config.enable_in_reasoning or hints.has_ended:
         return 0

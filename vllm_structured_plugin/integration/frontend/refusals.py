@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from vllm.entrypoints.serve.engine.protocol import ErrorResponse
     from vllm.entrypoints.serve.engine.serving import BaseServing
 
-# By a word in the name of the handler's module.
+# Each key is a word in the name of the handler's module.
 _MARKS_BY_ROUTE = {
     "responses": features.RESPONSES_MARKS,
     "anthropic": features.ANTHROPIC_MARKS,
@@ -61,7 +61,7 @@ async def _check_request(
 
 
 def _custom_grammar(request: object) -> str | None:
-    """vLLM 0.36 accepts it, and only pastes it into the tool's description."""
+    """Return why a custom tool's grammar is refused. vLLM only shows it to the model."""
     if not _offers_tools(request):
         return None
     for tool in _tools_in(request):
@@ -75,7 +75,7 @@ def _custom_grammar(request: object) -> str | None:
 
 
 def _tools_in(holder: object) -> Iterator[object]:
-    """A namespace holds tools as a request does, and so does the result of a search for tools."""
+    """Yield the tools of a request, including those in namespaces and in search results."""
     for name in ("tools", "input"):
         parts = _field(holder, name)
         for part in parts if isinstance(parts, list) else ():
@@ -97,7 +97,7 @@ def _lost_tools(request: object) -> str | None:
 
 
 def _keep_schema_without_tool_calls(request: object) -> None:
-    """On its own, Mistral's parser puts any JSON in the place of a schema that is not strict."""
+    """Make the schema strict, or Mistral's unpatched parser would accept any JSON instead."""
     schema = getattr(getattr(request, "response_format", None), "json_schema", None)
     if schema is not None and installation.loss_of(features.TOOL_CALLS):
         schema.strict = True
@@ -122,7 +122,10 @@ def _lost_derender(route: str, request: object) -> str | None:
 
 
 def _lost_marks(route: str, request: object) -> str | None:
-    """No answer may be shortened without its mark. So this also turns the server's defaults off."""
+    """Return why an option is refused on a route that cannot mark a shortened answer.
+
+    If the request sets neither option, turn the server's defaults off for it.
+    """
     feature = next((_MARKS_BY_ROUTE[word] for word in _MARKS_BY_ROUTE if word in route), None)
     loss = feature and installation.loss_of(feature)
     if not loss:

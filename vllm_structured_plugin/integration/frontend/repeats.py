@@ -24,7 +24,7 @@ def dropped_by(config: VllmConfig, params: SamplingParams) -> bytes:
 
 
 def leave_to_derender(params: SamplingParams, *, is_stream: bool) -> None:
-    """For a request that is answered with tokens. Only a detokenizer can hold a stream's back."""
-    can_hold = params.detokenize or not is_stream
+    """Have `derender` drop the repeats of a request that is answered with tokens, if it can."""
+    can_hold = params.detokenize or not is_stream  # only a detokenizer can hold tokens back
     is_possible = can_hold and installation.loss_of(features.DERENDER) is None
     messages.set_dropped_by(params, messages.BY_DERENDER if is_possible else messages.BY_NOBODY)

@@ -58,7 +58,7 @@ def _handle_with_cleanup(
     awaitable: Awaitable[_Answer],
     request: _OpenAIRequest,
 ) -> Awaitable[_Answer | ErrorResponse]:
-    """Inside vLLM's clean-up, so that a refused decode leg frees its prefilled blocks."""
+    """Check inside vLLM's clean-up, so that a refused decode frees its prefilled blocks."""
     return stock(serving, _checked_answer(serving, request, awaitable), request)
 
 
@@ -108,14 +108,14 @@ async def _checked_answer(
                 await _check_if_answered_early(serving, request, recorded)
         return answer
     except (validation.RefusedRequestError, validation.BusyServerError) as error:
-        # Returned, since some routes log what is raised, and the message may quote the client.
+        # Some routes log what is raised, and the message may quote the client. So return it.
         return serving.create_error_response(error)
 
 
 async def _check_if_answered_early(
     serving: GenerateBaseServing, request: _AnyRequest, recorded: list[Generation]
 ) -> None:
-    """Check a stream or a background response. Any other answer has passed the checks by now."""
+    """Check a stream or a background response. Any other answer is checked already."""
     if isinstance(request, BatchChatCompletionRequest):
         return
     if isinstance(request, ResponsesRequest) and request.background:

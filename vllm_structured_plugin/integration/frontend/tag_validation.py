@@ -12,5 +12,5 @@ def install() -> None:
 
 
 def skip_probe(stock: Callable[[], bool | None]) -> bool:
-    """vLLM would try the constraint on xgrammar, unguarded and on the event loop."""
+    """Report success. vLLM would run the constraint on xgrammar, unguarded on the event loop."""
     return True

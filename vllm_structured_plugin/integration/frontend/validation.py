@@ -1,4 +1,4 @@
-"""vLLM's validation of a constraint: it is valid if it compiles.
+"""Replaces vLLM's validation of a constraint, so that it is valid if it compiles.
 
 On the way to an engine, a request's `Admission` has compiled it by then. This compiles only for
 those who call `SamplingParams.verify` themselves, and logs nothing, since it knows no request.
@@ -27,16 +27,16 @@ if TYPE_CHECKING:
     from vllm.sampling_params import SamplingParams
     from vllm.tokenizers import TokenizerLike
 
-# Not a mark on the parameters, which an offline caller changes and uses again.
+# This is not kept on the parameters, which an offline caller changes and uses again.
 _compiled: ContextVar[object] = ContextVar("compiled", default=None)
 
 
 class RefusedRequestError(VLLMValidationError):
-    """A refusal in vLLM's terms, which reaches an HTTP client as a 400."""
+    """vLLM sends this refusal to an HTTP client with status 400."""
 
 
 class BusyServerError(GracefulHTTPError):
-    """A fault of the host in vLLM's terms, which reaches an HTTP client as a 503."""
+    """vLLM sends this fault of the host to an HTTP client with status 503."""
 
 
 def for_vllm(error: RefusalError | OptionError) -> RefusedRequestError | BusyServerError:
@@ -53,7 +53,7 @@ def install() -> None:
 
 @contextmanager
 def already_compiled(params: SamplingParams | PoolingParams) -> Iterator[None]:
-    """Within this block, validating these very parameters does not compile them again."""
+    """Skip the compile when these very parameters are validated within the block."""
     token = _compiled.set(params)
     try:
         yield

@@ -1,1 +1,7 @@
-"""Used by more than one of front end, core and worker, which never import each other."""
+"""Holds what front end, core and worker share, since they never import each other.
+
+`selection` keeps each engine's service, whose vocabulary `tokenizers` reads. `submission` starts a
+compile from what `params` and `request_options` read, and `grammar` wraps a matcher for vLLM.
+`messages` and `worker_reports` define what crosses between processes. `markers` knows the reasoning
+parsers. `metrics`, `request_log` and `near_misses` inform the operator.
+"""

@@ -1,4 +1,4 @@
-"""The texts that open and close reasoning, where vLLM's parsers leave them unsaid."""
+"""Supplies the texts that open and close reasoning, where vLLM's parsers do not name them."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class MarkerTokens(NamedTuple):
     false_end: list[int]
 
     def shortest_reasoning(self) -> int:
-        """In tokens. Raises RefusalError."""
+        """Return the fewest tokens that reasoning can take. Raise RefusalError if it cannot end."""
         if not self.closer:
             reason = '"finish_within_budget" cannot end this model\'s reasoning. Set it to false.'
             raise refusal("unsupported", reason)
@@ -41,7 +41,7 @@ class Markers(NamedTuple):
     may_skip: bool = False  # an output that does not begin with a marker is the answer
 
     def is_open(self, text: bytes) -> bool:
-        """Whether the latest marker in the text is an opener."""
+        """Return whether the latest marker in the text is an opener."""
         if not (self.opener and self.closer):
             return True
         return text.rfind(self.opener.encode()) > text.rfind(self.closer.encode())
@@ -60,7 +60,7 @@ _NEEDS_OPENER = Markers(needs_opener=True)
 _MAY_SKIP = Markers(needs_opener=True, may_skip=True)
 _MUSE_ANSWER = "to=user<|message|>"
 
-# By the name of the parser's class, or of a base class.
+# Each key is the name of a parser's class, or of a base class.
 _BY_CLASS = {
     # It only splits finished text: its `is_reasoning_end` is not implemented.
     "GraniteReasoningParser": Markers(
@@ -106,7 +106,10 @@ def markers_of(parser: ReasoningParser) -> Markers:
 def at_start(
     parser: ReasoningParser, prompt: Sequence[int], vocabulary: Vocabulary, *, is_reasoning: bool
 ) -> Markers | None:
-    """The parser's markers, if the output starts in reasoning. `is_reasoning` is vLLM's view."""
+    """Return the parser's markers if the output starts in reasoning, and otherwise None.
+
+    `is_reasoning` is what vLLM's parser says, which the markers may overrule.
+    """
     markers = markers_of(parser)
     if markers.only_if_asked and markers.opener:
         is_reasoning = markers.opener.encode() in text_of(prompt, vocabulary)
@@ -141,13 +144,13 @@ def _encode(marker: str, tokenizer: TokenizerLike, vocabulary: Vocabulary) -> tu
 
 
 def text_of(tokens: Iterable[int], vocabulary: Vocabulary) -> bytes:
-    """A prompt may hold placeholders, which spell nothing."""
+    """Return the bytes that the tokens spell. A prompt's placeholders spell nothing."""
     pieces = vocabulary.pieces
     return b"".join(pieces[token] for token in tokens if 0 <= token < len(pieces))
 
 
 class EndsByText:
-    """Stands in for a parser in the engine, and adds the ends that it does not report."""
+    """This wraps a parser in the engine, and adds the ends of reasoning that it misses."""
 
     def __init__(
         self, parser: ReasoningParser, ends: tuple[str, ...], vocabulary: Vocabulary
@@ -176,7 +179,7 @@ class EndsByText:
         return self._tail(tokens).endswith(self._ends)
 
     def overshooting(self, tokens: Sequence[int], drafts: Sequence[int]) -> list[int]:
-        """The next tokens that would finish an end and run on into the answer, unchecked."""
+        """Return the next tokens that would end reasoning and run on into the answer, unchecked."""
         tail = self._tail(tokens) + text_of(drafts, self._vocabulary)
         return [
             token
@@ -191,7 +194,7 @@ class EndsByText:
 
 @lru_cache(maxsize=8)
 def _overshooting(ends: tuple[bytes, ...], vocabulary: Vocabulary) -> dict[bytes, list[int]]:
-    """For each start of an end, the tokens that spell the rest of it and more."""
+    """Map each prefix of an end marker to the tokens that spell the rest of it and more."""
     splits = [(end[:cut], end[cut:]) for end in ends for cut in range(len(end))]
     rests = tuple(rest for _, rest in splits)
     found: dict[bytes, list[int]] = {}

@@ -1,13 +1,13 @@
-"""All that the plugin carries on vLLM's own objects, within a process or between two.
+"""Holds all that the plugin carries on vLLM's own objects, within a process or between two.
 
-| what                     | from            | to               | rides on                  |
+| what                     | from            | to               | travels in                |
 | ------------------------ | --------------- | ---------------- | ------------------------- |
-| a compiled constraint    | front end       | engine core      | `extra_args`              |
+| a serialized grammar     | front end       | engine core      | `extra_args`              |
 | a budget for reasoning   | front end       | engine core      | `extra_args`              |
 | who drops repeats        | front end       | engine core      | `extra_args`              |
-| news of an output's text | engine core     | front end        | an output's `stop_reason` |
+| changes to the text      | engine core     | front end        | an output's `stop_reason` |
 | the core's metrics       | engine core     | front end        | `SchedulerStats`          |
-| a step's masks and map   | engine core     | worker           | `GrammarOutput`           |
+| a step's masks and nodes | engine core     | worker           | `GrammarOutput`           |
 | how to show an output    | input processor | output processor | `extra_args`              |
 | a request's own objects  | front end       | front end        | an `Attachment`           |
 """
@@ -43,14 +43,14 @@ _PRIVATE = f"_{BACKEND}_"
 
 
 def drop_private_keys(params: SamplingParams) -> None:
-    """The front end does this to every request, before it adds any key of its own."""
+    """Remove a client's keys that look like ours. Call it before adding any of our own."""
     given = params.extra_args or {}
     kept = {key: value for key, value in given.items() if not str(key).startswith(_PRIVATE)}
     if len(kept) < len(given):
         params.extra_args = kept
 
 
-# The compiled constraint. It goes with every request: which engine gets the request, and what that
+# The serialized grammar. It goes with every request: which engine gets the request, and what that
 # engine still has cached, the front end cannot know.
 
 _GRAMMAR = f"{_PRIVATE}compiled"
@@ -61,7 +61,7 @@ def attach_grammar(params: SamplingParams, serialized: SerializedGrammar) -> Non
 
 
 def read_grammar(params: SamplingParams) -> SerializedGrammar | None:
-    """JSON has no bytes, so not even a front end that drops no keys lets a client's through."""
+    """Return the attached grammar, if any. It is made of bytes, so no client's JSON can match."""
     match (params.extra_args or {}).get(_GRAMMAR):
         case [bytes(key), bytes(identity), bool(is_program), bytes(contents), tokens_needed, drops]:
             return SerializedGrammar(key, identity, is_program, contents, tokens_needed, drops)
@@ -69,7 +69,7 @@ def read_grammar(params: SamplingParams) -> SerializedGrammar | None:
 
 
 def without_grammar(params: SamplingParams) -> SamplingParams:
-    """A copy, since the samples of one request may share their parameters."""
+    """Return the parameters without the grammar. Samples may share them, so this copies."""
     if not params.extra_args or _GRAMMAR not in params.extra_args:
         return params
     lighter = copy.copy(params)
@@ -92,7 +92,7 @@ def set_dropped_by(params: SamplingParams, who: bytes) -> None:
 
 
 def dropped_by(params: SamplingParams) -> bytes | None:
-    """In the engine core, it is set only if the request's constraint has anything to drop."""
+    """Return who drops repeats. The engine core sees a value only if there may be any to drop."""
     who = (params.extra_args or {}).get(_DROPPED_BY)
     return who if isinstance(who, bytes) else None
 
@@ -104,11 +104,11 @@ def dropped_by(params: SamplingParams) -> bytes | None:
 STEERED = "finish_within_budget"
 LOOP_ENDED = "end_loops"
 MARKS = (STEERED, LOOP_ENDED)
-_PACKED = "\0news:"
+_PACKED = "\0text:"
 
 
 class News(NamedTuple):
-    """Of one step. Positions count all of the output's tokens."""
+    """This says how one step changes an output's text. Positions count all of its tokens."""
 
     stop_reason: int | str | None = None  # the one to show to the client
     hit: Hit | None = None  # the stop string at which to end the text
@@ -117,10 +117,10 @@ class News(NamedTuple):
     certain_tokens: int | None = None  # if later tokens may yet be cut, and so must wait
 
 
-def pack(news: News) -> int | str | None:
-    if not (news.hit or news.is_cut_short or news.drops or news.certain_tokens is not None):
-        return news.stop_reason
-    return _PACKED + json.dumps(news)
+def pack(update: News) -> int | str | None:
+    if not (update.hit or update.is_cut_short or update.drops or update.certain_tokens is not None):
+        return update.stop_reason
+    return _PACKED + json.dumps(update)
 
 
 def unpack(stop_reason: int | str | None) -> News:
@@ -136,14 +136,14 @@ def unpack(stop_reason: int | str | None) -> News:
 
 
 class DroppedToken(int):
-    """A token of a stream whose text is left out. A parser must not look for that text."""
+    """This token's text is left out of a stream, so a parser must not look for it."""
 
 
 # The edits for `derender`, by each token's index from the end of its chunk. They pass through the
 # client, which may send anything back.
 
 _FOR_DERENDER = "repeats_dropped:"
-_DERENDER_NEWS = TypeAdapter(tuple[int | str | None, dict[NegativeInt, list[NonNegativeInt]]])
+_DERENDER_EDITS = TypeAdapter(tuple[int | str | None, dict[NegativeInt, list[NonNegativeInt]]])
 
 
 def pack_for_derender(
@@ -157,16 +157,16 @@ def pack_for_derender(
 def unpack_for_derender(
     stop_reason: int | str | None, tokens: list[int]
 ) -> tuple[int | str | None, list[int]]:
-    """The real stop reason, and the tokens less their repeats. Raises ValueError if garbled."""
+    """Return the real stop reason, and the tokens without repeats, or raise ValueError."""
     if not (isinstance(stop_reason, str) and stop_reason.startswith(_FOR_DERENDER)):
         return stop_reason, tokens
-    shown, edits = _DERENDER_NEWS.validate_json(stop_reason.removeprefix(_FOR_DERENDER))
+    shown, edits = _DERENDER_EDITS.validate_json(stop_reason.removeprefix(_FOR_DERENDER))
     from_end = enumerate(tokens, -len(tokens))
     return shown, [kept for index, token in from_end for kept in edits.get(index, [token])]
 
 
-# The map of drafts. It goes where vLLM would send rows, and only to workers that have said that
-# they can take it.
+# The draft automaton. It goes where vLLM would send bitmasks, and only to workers that have said
+# that they can take it.
 
 
 @dataclass(eq=False)
@@ -175,7 +175,7 @@ class MasksAndDrafts:
     draft_update: DraftUpdate
 
 
-# A constrained request's `thinking_token_budget`, which the masks enforce in the sampler's place.
+# A constrained request's `thinking_token_budget`, which the masks enforce instead of the sampler.
 
 _THINKING_BUDGET = f"{_PRIVATE}thinking_budget"
 
@@ -200,7 +200,7 @@ _HIDDEN = f"{_PRIVATE}hidden"
 
 
 def ask_for_alignment(params: SamplingParams) -> None:
-    """Each chunk of this unconstrained stream is to hold the text of just its own tokens."""
+    """Ask that each chunk of an unconstrained stream hold the text of just its own tokens."""
     params.extra_args = {**(params.extra_args or {}), _ALIGN: True}
 
 
@@ -209,7 +209,7 @@ def asks_for_alignment(params: SamplingParams) -> bool:
 
 
 def hide_tokens(params: SamplingParams, tokens: list[int]) -> None:
-    """These special tokens are to stay out of a text that shows the others."""
+    """Keep these special tokens out of a text that shows the others."""
     params.extra_args = {**(params.extra_args or {}), _HIDDEN: tokens}
 
 
@@ -219,7 +219,7 @@ def hidden_tokens(params: SamplingParams) -> list[int]:
 
 
 class Attachment(Generic[_Attached]):
-    """An attribute of ours on a request's parameters, for the next of our patches to find.
+    """This is an attribute of ours on a request's parameters, for our next patch to find.
 
     It is no field of theirs, so it is neither copied with them nor sent to the engine core.
     """
@@ -228,7 +228,7 @@ class Attachment(Generic[_Attached]):
         self._attribute = f"_{BACKEND}_{name}"
 
     def put(self, params: SamplingParams | BeamSearchParams, value: _Attached) -> None:
-        """Only on parameters that no other request will use."""
+        """Attach the value. No other request may use these parameters."""
         setattr(params, self._attribute, value)
 
     def get(self, params: SamplingParams | BeamSearchParams) -> _Attached | None:

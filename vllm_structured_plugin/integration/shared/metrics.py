@@ -1,4 +1,4 @@
-"""The plugin's figures on vLLM's own /metrics. docs/operating.md describes each.
+"""Publishes the plugin's metrics on vLLM's own /metrics. docs/operating.md describes each.
 
 Code records an event in its process's `Stats`, under a name from the lists below. The front end
 publishes its own, and those that each engine core sends inside vLLM's statistics.

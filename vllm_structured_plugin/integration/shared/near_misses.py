@@ -1,4 +1,4 @@
-"""Warns of a name that is almost one of ours, and would otherwise be ignored without a word."""
+"""Warns of a name that is almost one of ours, and would otherwise be silently ignored."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from vllm_structured_plugin.common.options import BACKEND, PER_REQUEST, Options
 logger = logging.getLogger("vllm.structured_plugin")
 
 _OPTIONS = tuple(Options.model_fields)
-# As difflib scores it. Two wrong letters in our shortest name still count as near, and vLLM's own
-# `structured_outputs` does not.
+# This is difflib's score. Two wrong letters in our shortest name still count as near, and vLLM's
+# own `structured_outputs` does not.
 _SIMILARITY = 0.8
 # A client chooses a request's keys, so the work and the log lines that they cause are bounded.
 _MAX_KEY_LENGTH = 48
@@ -35,7 +35,7 @@ def is_near_backend(name: object) -> bool:
 
 
 def check_config(additional_config: object, *, is_selected: bool) -> None:
-    """`is_selected` says whether the server runs this backend."""
+    """Warn of keys that will not be read. `is_selected` says whether this backend runs."""
     if not isinstance(additional_config, Mapping):
         return
     for key in additional_config:
@@ -56,7 +56,7 @@ def check_config(additional_config: object, *, is_selected: bool) -> None:
 
 
 def check_request(extra_args: Mapping[str, object] | None) -> None:
-    """Only warns, since the key may be another plugin's."""
+    """Warn of a misspelt option. It is not refused, since the key may be another plugin's."""
     for key in islice(extra_args or (), _MAX_KEYS):
         if key in _OPTIONS:
             continue
@@ -85,7 +85,7 @@ def _may_warn(key: str) -> bool:
 
 @cache
 def _warn_once(message: str) -> None:
-    """vLLM builds its config several times."""
+    """Log a message only once, since vLLM builds its config several times."""
     logger.warning("%s", message)
 
 
@@ -103,5 +103,5 @@ def _closest_by_letters(name: str, names: tuple[str, ...]) -> str | None:
 
 
 def _letters(name: str) -> str:
-    """`finishWithinBudget` and `finish-within-budget` are the same misspelling."""
+    """Drop case and separators, so that `endLoops` and `end-loops` compare as equal."""
     return re.sub(r"[-_. ]", "", name.lower())

@@ -1,6 +1,6 @@
-"""What an operator is told of a request that is refused or relaxed.
+"""Tells the operator of a request that is refused or relaxed.
 
-A problem's reason may quote the client, so only its category, keyword and place are logged.
+A problem's reason may quote the client, so only its category, keyword and location are logged.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ _MAX_PROBLEMS = 3
 
 
 class RequestLog:
-    """Logs and counts each thing once, however many prompts or turns the request has."""
+    """This logs and counts each event once, however many prompts or turns a request has."""
 
     def __init__(self, request_id: str) -> None:
         self._request_id = request_id
@@ -38,11 +38,11 @@ class RequestLog:
 
     @classmethod
     def of(cls, params: SamplingParams | BeamSearchParams, request_id: str) -> RequestLog:
-        """The log that was attached to the parameters, or a new one."""
+        """Return the log that is attached to the parameters, or a new one."""
         return _ATTACHED.get(params) or cls(request_id)
 
     def attach(self, params: SamplingParams | BeamSearchParams) -> None:
-        """Only for parameters that no other request will use."""
+        """Attach this log. No other request may use these parameters."""
         _ATTACHED.put(params, self)
 
     def refused(
@@ -113,7 +113,7 @@ def _problem(problem: Problem) -> str:
     return f"{_one_line(' '.join(words), _MAX_PROBLEM_LENGTH)} ({problem.category})"
 
 
-def _one_line(text: str, longest: int) -> str:
-    """Escapes what could end a line or steer a terminal, and cuts the text short."""
-    escaped = repr(text[: longest + 1])[1:-1]  # without the quotes
-    return escaped if len(escaped) <= longest else f"{escaped[:longest]}..."
+def _one_line(text: str, max_length: int) -> str:
+    """Escape what could end a line or control a terminal, and truncate the text."""
+    escaped = repr(text[: max_length + 1])[1:-1]  # without the quotes
+    return escaped if len(escaped) <= max_length else f"{escaped[:max_length]}..."

@@ -1,4 +1,4 @@
-"""The options that hold for one request."""
+"""Works out the options that hold for one request."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def request_options(server_options: Options, params: SamplingParams) -> Options:
-    """The server's options with the request's own applied. Raises OptionError."""
+    """Return the server's options with the request's own applied, or raise OptionError."""
     options = server_options.for_request(params.extra_args)
     if _is_prefill_leg(params):
         # Its one token is thrown away. The decode leg has the client's budget, and is steered.
@@ -21,7 +21,7 @@ def request_options(server_options: Options, params: SamplingParams) -> Options:
 
 
 def _is_prefill_leg(params: SamplingParams) -> bool:
-    """Whether this is the first half of a request whose prefill and decode run on two servers."""
+    """Return whether this is the prefill of a request that is decoded on another server."""
     transfer = (params.extra_args or {}).get("kv_transfer_params")
     decodes_elsewhere = isinstance(transfer, Mapping) and bool(transfer.get("do_remote_decode"))
     return decodes_elsewhere and params.max_tokens == 1

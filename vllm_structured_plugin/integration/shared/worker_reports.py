@@ -1,4 +1,4 @@
-"""What a worker can be sent. Each notes that at start-up, and the engine core asks."""
+"""Says what a worker can be sent. Each worker notes that at start-up, and the engine core asks."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ if TYPE_CHECKING:
 @dataclass
 class WorkerReport:
     ids_obstacle: str | None = None  # why it cannot take masks as ids
-    drafts_obstacle: str | None = None  # why it cannot take the map of drafts
+    drafts_obstacle: str | None = None  # why it cannot take the draft automaton
     stride: int | None = None  # the rows that it expects for each request, if it samples
 
     @classmethod
     def of_obstacle(cls, obstacle: str) -> WorkerReport:
-        """For a worker that can take only whole rows."""
+        """Return the report of a worker that can take only whole bitmasks."""
         return cls(obstacle, obstacle)
 
 
@@ -32,7 +32,7 @@ def note(runner: object, report: WorkerReport) -> None:
 
 
 def report_of(worker: WorkerBase) -> WorkerReport:
-    """Runs in the worker, which may be of any platform."""
+    """Return a worker's report. This runs in the worker, which may be of any platform."""
     runner = worker.model_runner
     if runner is not None and runner in _reports:
         report = _reports[runner]
@@ -44,7 +44,7 @@ def report_of(worker: WorkerBase) -> WorkerReport:
 
 
 def combined(reports: list[WorkerReport]) -> WorkerReport:
-    """All ranks are sent the same, so one rank's obstacle holds for all."""
+    """Merge the ranks' reports. All are sent the same, so one rank's obstacle holds for all."""
     return WorkerReport(
         next((report.ids_obstacle for report in reports if report.ids_obstacle), None),
         next((report.drafts_obstacle for report in reports if report.drafts_obstacle), None),

@@ -1,4 +1,4 @@
-"""Teaches vLLM's config the backend's name."""
+"""Adds the backend's name to those that vLLM's config accepts."""
 
 from __future__ import annotations
 
@@ -19,15 +19,15 @@ if TYPE_CHECKING:
 
 @cache
 def install() -> None:
-    """pydantic has compiled the class already, so its parts are changed and it is built again."""
+    """Change the config class and rebuild it, since pydantic has compiled it already."""
     installation.require(patch_points.BACKEND_NAME)
     class_path, _, validator_name = patch_points.BACKEND_NAME.target.rpartition(".")
     config_class = cast("type[PydanticDataclass]", pkgutil.resolve_name(class_path))
     field = config_class.__dataclass_fields__.get("backend")
     validator = config_class.__pydantic_decorators__.model_validators.get(validator_name)
     if not field or not get_args(field.type) or not validator:
-        misfit = "StructuredOutputsConfig no longer lists and checks its backends."
-        raise IncompatibleVllmError(installation.message_about({features.BACKEND: [misfit]}))
+        reason = "StructuredOutputsConfig no longer lists and checks its backends."
+        raise IncompatibleVllmError(installation.message_about({features.BACKEND: [reason]}))
     stock = validator.func  # which another plugin may have wrapped too
 
     def validate(self: StructuredOutputsConfig) -> object:

@@ -1,4 +1,4 @@
-"""The speculative method "grammar": its settings, and what it needs of an engine."""
+"""Configures the speculative method "grammar", and checks an engine's settings for it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the option `guide_drafts` needs of an engine's settings."""
+"""Checks an engine's settings for the option `guide_drafts`."""
 
 from __future__ import annotations
 

@@ -28,9 +28,9 @@ _started: set[installation.Process] = set()  # what this process has started as
 
 
 def note_config(config: VllmConfig) -> None:
-    """Whoever makes a config is a front end, unless this process only runs an engine or a worker.
+    """Register a new config, and start a front end unless this process is a core or a worker.
 
-    Those make theirs again as they start. And the render server has nothing but its config.
+    Those make their configs again as they start. The render server has nothing but its config.
     """
     if _started and "frontend" not in _started:
         selection.register_engine(config)
@@ -39,7 +39,7 @@ def note_config(config: VllmConfig) -> None:
 
 
 def start_front_end(config: VllmConfig) -> None:
-    """This comes before any model is loaded, so it reports the misfits of all processes."""
+    """Start the backend, and log the losses of all processes before any model is loaded."""
     selection.register_engine(config)
     _started.add("frontend")
     _mention_untested_version()

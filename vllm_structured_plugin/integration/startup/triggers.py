@@ -1,4 +1,4 @@
-"""The few patches that notice the backend being selected, and then start it in their process.
+"""Patches the few functions that notice the backend being selected, and starts it from there.
 
 Every user of vLLM loads this file, so the rest of the plugin is imported only once it is needed.
 """
@@ -34,7 +34,7 @@ logger = logging.getLogger("vllm.structured_plugin")
 
 @cache
 def install() -> None:
-    """Raises IncompatibleVllmError."""
+    """Apply the patches, or raise IncompatibleVllmError."""
     installation.require(patch_points.CONFIG, patch_points.INPUT_PROCESSOR, patch_points.MANAGER)
     patching.wrap(patch_points.CONFIG, _configure)
     patching.wrap(patch_points.INPUT_PROCESSOR, _start_front_end)
@@ -49,7 +49,7 @@ def install() -> None:
 
 
 def _offer_draft_method() -> None:
-    """vLLM refuses a method that it does not know before any patch of ours could say why."""
+    """Register the method, or log why not, since vLLM would only call it unknown."""
     if loss := installation.loss_of(features.DRAFT_METHOD):
         logger.warning('The speculative method "%s" is not offered, since %s.', DRAFT_METHOD, loss)
         return
@@ -108,7 +108,10 @@ def _new_manager(
     *args: object,
     **kwargs: object,
 ) -> StructuredOutputManager:
-    """`cls` may be another plugin's subclass, with any arguments. A copy is made with none."""
+    """Make our manager instead of vLLM's, if the backend is selected.
+
+    `cls` may be another plugin's subclass, with any arguments. `copy.copy` passes none.
+    """
     if vllm_config is None or not selection.is_selected(vllm_config):
         return object.__new__(cls)
     processes.start_engine_process(vllm_config, "core")

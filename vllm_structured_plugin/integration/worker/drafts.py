@@ -1,4 +1,4 @@
-"""Gives a model runner the map of drafts, for either kind of drafter: see `device/drafting/`."""
+"""Spells the model's tokens in the symbols of the draft automaton. See `device/drafting/`."""
 
 from __future__ import annotations
 

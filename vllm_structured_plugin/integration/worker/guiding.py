@@ -1,4 +1,4 @@
-"""The worker's side of the option `guide_drafts`."""
+"""Keeps a draft model's logits within the grammar, for the option `guide_drafts`."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def connect(runner: GPUModelRunner, walker: Walker, trial: Trial) -> str | None:
 
 
 def _known_class_of(drafter: object) -> type | None:
-    """These sample one draft at a time, from the logits that we patch."""
+    """Return the drafter's base class, if it samples one draft at a time from these logits."""
     for known in (AutoRegressiveSpeculator, MultiModuleMTPSpeculator):
         if (
             isinstance(drafter, known)
@@ -60,7 +60,7 @@ def _known_class_of(drafter: object) -> type | None:
 def _compute_draft_logits(
     stock: Callable[[_Drafter], torch.Tensor], drafter: _Drafter
 ) -> torch.Tensor:
-    """This runs when a CUDA graph is captured, and not at replay. So it passes only fixed buffers.
+    """Guide the logits. This runs at a CUDA graph's capture, so it passes only fixed buffers.
 
     The rejection sampler is given the logits as they leave here, which keeps sampling exact.
     """

@@ -1,4 +1,4 @@
-"""Gives vLLM's GPU model runner a table of masks on its device, and has it sample with that."""
+"""Gives vLLM's GPU model runner a table of masks on its device, to sample with."""
 
 from __future__ import annotations
 
@@ -20,11 +20,14 @@ if TYPE_CHECKING:
 
 
 class _Ids(np.ndarray[tuple[int, int], np.dtype[np.int32]]):
-    """Ids as rows of one word. vLLM's batch sharder picks among them as among whole rows."""
+    """These mask ids are shaped as one-word bitmasks, so that vLLM's batch sharder splits them."""
 
 
 class TableWorker(StructuredOutputsWorker):
-    """Whole rows still go to vLLM's kernel: in its warm-up, or if another rank has no table."""
+    """This applies masks by id.
+
+    Whole bitmasks still go to vLLM's kernel, in its warm-up or if another rank has no table.
+    """
 
     def __init__(self, stock: StructuredOutputsWorker, table: DeviceTable) -> None:
         vars(self).update(vars(stock))  # its constructor differs from version to version
@@ -46,7 +49,7 @@ class TableWorker(StructuredOutputsWorker):
 
 
 def add_table(runner: GPUModelRunner) -> str | None:
-    """For a rank that samples. Returns the obstacle, if there is one."""
+    """Give a sampling rank its table. Return the obstacle, if any."""
     stock = runner.structured_outputs_worker
     if type(stock) is not StructuredOutputsWorker:
         return f"{type(stock).__name__} applies the masks"
@@ -67,7 +70,7 @@ def table_of(runner: GPUModelRunner) -> DeviceTable | None:
 
 
 def receive(runner: GPUModelRunner, step: MaskStep) -> NDArray[np.int32]:
-    """Install the step's new masks. What is left of it can take the way of whole rows."""
+    """Install the step's new masks, and return its ids for vLLM to pass on as if bitmasks."""
     table = table_of(runner)
     assert table is not None, "ids are sent only if every rank has a table"
     table.install(step)

@@ -46,7 +46,7 @@ def _load_model(
     runner: GPUModelRunner,
     pool: _MemoryPool | None,
 ) -> None:
-    """vLLM measures its memory and captures its CUDA graphs after this.
+    """Load the model, and allocate our buffers before vLLM measures memory and captures graphs.
 
     Sleep mode frees only what lies in its pools, so ours is allocated before vLLM leaves the last.
     """
@@ -107,11 +107,14 @@ def _sample(
     input_batch: InputBatch,
     grammar_output: GrammarOutput | None,
 ) -> _Sampled:
-    """Ahead of the batch sharder, which gives nothing to a rank with no constrained request."""
+    """Sample with what the core has sent.
+
+    This comes before the batch sharder, which gives nothing to a rank with no constrained request.
+    """
     sent: object = grammar_output and grammar_output.grammar_bitmask
     if grammar_output is None or not isinstance(sent, MaskStep | MasksAndDrafts):
         if walker := _walkers.get(runner):
-            walker.lose()
+            walker.clear_nodes()
         return stock(runner, input_batch, grammar_output)
     request_ids = grammar_output.structured_output_request_ids
     draft_update = sent.draft_update if isinstance(sent, MasksAndDrafts) else None

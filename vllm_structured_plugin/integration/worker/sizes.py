@@ -1,4 +1,4 @@
-"""What the table of masks and the map of drafts must know of a model runner and its batch."""
+"""Reads the sizes and types that the device code needs from a model runner and its batch."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def sizes_of(runner: GPUModelRunner) -> Sizes:
 
 
 def logit_dtypes(runner: GPUModelRunner) -> set[torch.dtype]:
-    """Some models give their logits in float32, whatever the other two are."""
+    """Return each type that logits may have. Some models use float32 whatever their config."""
     head_dtype = runner.vllm_config.model_config.head_dtype
     return {cast(torch.dtype, runner.dtype), head_dtype, torch.float32}
 

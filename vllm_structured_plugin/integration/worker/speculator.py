@@ -1,4 +1,4 @@
-"""The worker's side of the speculative method "grammar"."""
+"""Drafts in the worker, for the speculative method "grammar"."""
 
 from __future__ import annotations
 

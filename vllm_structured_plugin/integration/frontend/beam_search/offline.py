@@ -1,4 +1,4 @@
-"""`LLM.beam_search`, which applies a constraint itself, but knows only vLLM's own backends."""
+"""Patches `LLM.beam_search`, which applies a constraint but knows only vLLM's own backends."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def install() -> None:
 
 @dataclass
 class _SearchBackend(StructuredOutputBackend):
-    """Has one search's constraint, whatever it is asked to compile."""
+    """This backend returns one search's constraint, whatever it is asked to compile."""
 
     constraint: BeamConstraint
 
@@ -52,7 +52,7 @@ class _SearchBackend(StructuredOutputBackend):
         return PluginGrammar(self.constraint.new_matcher())
 
     def destroy(self) -> None:
-        """The service outlives the search."""
+        """Do nothing, since the service outlives the search."""
 
 
 def _set_up(
@@ -76,7 +76,7 @@ def _set_up(
 def _keep_beams_alive(
     stock: Callable[[StructuredOutputBackend], _Steps], backend: StructuredOutputBackend
 ) -> _Steps:
-    """vLLM leaves a step free if it allows too many tokens, and then drops what is forbidden."""
+    """Limit every step to allowed tokens. vLLM leaves a step free if it allows too many."""
     steps = stock(backend)
     if isinstance(backend, _SearchBackend):
         for step in steps:

@@ -1,4 +1,4 @@
-"""The server's beam search, which drops a request's constraint without a word."""
+"""Constrains the server's beam search, which would silently drop a request's constraint."""
 
 from __future__ import annotations
 
@@ -107,7 +107,7 @@ def _constrained_steps(
     async def step(
         beam: EngineInput, params: SamplingParams, /, *args: _Rest.args, **kwargs: _Rest.kwargs
     ) -> _Outputs:
-        """One step of one beam, with only the candidates that the constraint allows."""
+        """Run one step of one beam, with only the candidates that the constraint allows."""
         bitmask = await asyncio.to_thread(constraint.mask_after, tokens_of(beam)[prompt_length:])
         allowed = allowed_tokens(bitmask)
         if allowed:
@@ -121,7 +121,7 @@ def _constrained_steps(
 
 
 def _drop_forbidden_candidates(output: CompletionOutput, bitmask: Bitmask) -> None:
-    """The logprobs list the model's top tokens, whether they could be sampled or not."""
+    """Filter the logprobs, which list the model's top tokens whether allowed or not."""
     if output.logprobs:
         candidates = output.logprobs[0]
         output.logprobs = [

@@ -1,4 +1,5 @@
-"""Carries the mark of a shortened output through the routes that would lose it, one in each file.
+"""Reports a shortened output on the routes that would hide it, with one file for each route.
 
-Chat, completions and tokens pass a stop reason on as it is.
+A *mark* is the stop reason `finish_within_budget` or `end_loops`. Chat, completions and tokens pass
+it on as it is. Cohere's route cannot set either option, so it reports such an output as cut.
 """

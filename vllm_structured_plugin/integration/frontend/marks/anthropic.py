@@ -1,4 +1,4 @@
-"""On `/v1/messages`, a shortened call is answered like one that a stop string has cut."""
+"""Reports a shortened call on `/v1/messages` like one that a stop string has cut."""
 
 from __future__ import annotations
 

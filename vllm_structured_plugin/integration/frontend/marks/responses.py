@@ -1,4 +1,4 @@
-"""A response has no `stop_reason`, so its status says that the output was shortened."""
+"""Reports a shortened output on `/v1/responses` by its status, since it has no `stop_reason`."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from vllm.entrypoints.serve.engine.protocol import ErrorResponse
     from vllm.outputs import RequestOutput
 
-# Of the responses in which any generation was shortened.
+# This holds the mark of each response in which a generation was shortened.
 _marks: WeakKeyDictionary[ConversationContext, str] = WeakKeyDictionary()
 
 
@@ -54,7 +54,7 @@ async def _mark_events(
     stock: Callable[[ConversationContext], AsyncGenerator[StreamingResponsesResponse, None]],
     context: ConversationContext,
 ) -> AsyncGenerator[StreamingResponsesResponse, None]:
-    """An agent may run a call as soon as its item is done."""
+    """Mark each item as it is done, since an agent may run a call at once."""
     with _noting_marks(context):
         async with aclosing(stock(context)) as events:
             async for event in events:
@@ -65,7 +65,7 @@ async def _mark_events(
 
 @contextmanager
 def _noting_marks(context: ConversationContext) -> Iterator[None]:
-    """A context is given every output, but does not keep each generation's stop reason."""
+    """Record the marks of the context's outputs, since it does not keep their stop reasons."""
     append_output = context.append_output
 
     def note_mark(output: RequestOutput) -> None:

@@ -1,8 +1,8 @@
-"""A detokenizer that knows where the text of each token ends.
+"""Tracks where the text of each token ends.
 
 vLLM holds back as many characters as a stop string could need, but sends every token at once, so
 a chunk's text is not that of its tokens. With these offsets, whole tokens are held back instead.
-They also place the cuts by which the engine core drops a repeat.
+They also locate the cuts by which the engine core drops a repeat.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from vllm_structured_plugin.runtime.stop_strings import Hit
 
 
 class AlignedDetokenizer(IncrementalDetokenizer):
-    """Feeds vLLM's own detokenizer one token at a time. That one keeps the tokens and the text."""
+    """This feeds vLLM's detokenizer, which keeps the tokens and the text, a token at a time."""
 
     def __init__(
         self, inner: BaseIncrementalDetokenizer, hidden: Collection[int], *, is_constrained: bool
@@ -50,7 +50,7 @@ class AlignedDetokenizer(IncrementalDetokenizer):
         return self._shown(0, min(len(text), self._offsets[self._certain_tokens]))
 
     def drop(self, cuts: Iterable[tuple[Position, Position]], certain_tokens: int | None) -> None:
-        """Leave these spans out of the text, and hold back what follows that many tokens."""
+        """Leave these spans out of the text, and hold back what follows `certain_tokens` tokens."""
         self._cuts += ((self._offset_of(start), self._offset_of(end)) for start, end in cuts)
         self._certain_tokens = certain_tokens
 
@@ -70,12 +70,12 @@ class AlignedDetokenizer(IncrementalDetokenizer):
         return None
 
     def text_of(self, first: int, end: int | None) -> str:
-        """The text of the tokens from `first` to before `end`, or with None, all that follows."""
+        """Return the text of the tokens `[first:end]`."""
         end_offset = len(self._inner.output_text) if end is None else self._offsets[end]
         return self._shown(self._offsets[first], end_offset)
 
     def tokens_safe_to_send(self) -> int:
-        """How many tokens lie wholly before any tail that could become a stop string, or a cut."""
+        """Count the tokens before any tail that could yet become a stop string or be cut."""
         text = self._inner.output_text
         safe_length = len(text)
         for stop in self._unseen_stops:
@@ -86,7 +86,7 @@ class AlignedDetokenizer(IncrementalDetokenizer):
         return min(safe_tokens, self._certain_tokens)
 
     def tokens_up_to_cut(self) -> int:
-        """How many tokens there are, up to and with the one in which the text was cut."""
+        """Count the tokens up to and including the one in which the text was cut."""
         begun = bisect_right(self._offsets, len(self._inner.output_text))
         return min(begun, self.num_output_tokens())
 
@@ -100,14 +100,14 @@ class AlignedDetokenizer(IncrementalDetokenizer):
             inner.output_text = inner.output_text[: start + kept]
 
     def forget_token(self, index: int, characters: int) -> None:
-        """That token, and that much text, have been taken out of the inner detokenizer."""
+        """Update the offsets after a token and its text were removed from the inner detokenizer."""
         self._offsets[index + 1 :] = [offset - characters for offset in self._offsets[index + 2 :]]
 
     def _offset_of(self, position: Position) -> int:
         return self._offsets[position.tokens] + position.characters
 
     def _shown(self, start: int, end: int) -> str:
-        """That span of the inner text, less the cuts."""
+        """Return a span of the inner text, without the cuts."""
         text = self._inner.output_text
         parts = []
         for cut_start, cut_end in self._cuts[bisect_right(self._cuts, start, key=itemgetter(1)) :]:
@@ -128,7 +128,7 @@ class AlignedDetokenizer(IncrementalDetokenizer):
 
 
 def _start_of_partial_stop(text: str, stop: str) -> int:
-    """Where the longest tail of the text begins that could grow into `stop`, or the text's end."""
+    """Return where the longest tail that could grow into `stop` begins, or the text's length."""
     earliest = max(len(text) - len(stop) + 1, 0)
     start = text.find(stop[0], earliest)
     while start >= 0:
@@ -139,7 +139,7 @@ def _start_of_partial_stop(text: str, stop: str) -> int:
 
 
 def _find_from_end(text: str, part: str, *, skipped: int) -> int:
-    """Like `rfind`, but passes over that many occurrences, which may overlap."""
+    """Search like `rfind`, but pass over `skipped` occurrences, which may overlap."""
     start = text.rfind(part)
     for _ in range(skipped):
         start = text.rfind(part, 0, start + len(part) - 1)

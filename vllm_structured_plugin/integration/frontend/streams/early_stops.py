@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class EarlyStops(NamedTuple):
-    """Finds and removes such tokens, for an output whose text shows special tokens."""
+    """This finds and removes such tokens, for an output whose text shows special tokens."""
 
     tokenizer: TokenizerLike
     detokenizer: BaseIncrementalDetokenizer
@@ -27,7 +27,7 @@ class EarlyStops(NamedTuple):
     def find(
         self, new_tokens: list[int], finish_reason: FinishReason | None, stops: Collection[int]
     ) -> int | None:
-        """Return the first of a step's tokens that is one, as a negative index from the end."""
+        """Return the negative index of a special stop token that did not end the output."""
         passed = new_tokens[:-1] if finish_reason == FinishReason.STOP else new_tokens
         for index, token in enumerate(passed, -len(new_tokens)):
             if token in stops and not self.tokenizer.decode([token], skip_special_tokens=True):
@@ -35,7 +35,7 @@ class EarlyStops(NamedTuple):
         return None
 
     def remove(self, token: int, from_end: int) -> int:
-        """Remove that token's id and text, and return how many characters that took away."""
+        """Remove a token's id and text, and return how many characters that took away."""
         del self.detokenizer.token_ids[from_end]
         spelling = self.tokenizer.decode([token], skip_special_tokens=False)
         text = self.detokenizer.output_text

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class Edits:
-    """For each token that a repeat touches, by its index: the tokens that spell what is left."""
+    """This maps the index of each token that a repeat touches to the tokens that are left."""
 
     def __init__(self, *, is_for_derender: bool) -> None:
         self._is_for_derender = is_for_derender
@@ -27,7 +27,11 @@ class Edits:
             self._tell_derender(output, end=len(output.token_ids))
 
     def add_to_chunk(self, output: CompletionOutput, first: int, *, will_merge: bool) -> None:
-        """vLLM merges the chunks that a client has not yet read, and keeps the last stop reason."""
+        """Flag a chunk's repeats.
+
+        vLLM merges the chunks that a client has not yet read, and keeps the last stop reason. So
+        with `will_merge`, the edits of earlier chunks are sent again.
+        """
         if not self._by_index:
             return
         if not will_merge:

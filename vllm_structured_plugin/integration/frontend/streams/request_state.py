@@ -1,4 +1,4 @@
-"""What vLLM's output processor keeps of each request, with the plugin's changes to its outputs."""
+"""Extends the state that vLLM's output processor keeps of each request, to edit its outputs."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ class _Turn(NamedTuple):
 
 
 class PluginRequestState(RequestState):
-    """Every request in the process gets one. Most need none of it, and only pass through.
+    """Every request in the process gets this state, though most only pass through it.
 
     Each method names just the parameters that it reads, and passes on whatever else vLLM gives it.
     """
@@ -125,7 +125,7 @@ class PluginRequestState(RequestState):
         *args: object,
         **kwargs: object,
     ) -> RequestOutput | PoolingRequestOutput | None:
-        """Called once a step, when the detokenizer and the logprobs have the new tokens."""
+        """Make a step's output. The detokenizer and the logprobs have the new tokens by now."""
         is_running = finish_reason is None
         has_failed = finish_reason == FinishReason.ERROR and self._turn.is_constrained
         if has_failed and stop_reason and self.queue:
@@ -202,7 +202,7 @@ class PluginRequestState(RequestState):
         *args: object,
         **kwargs: object,
     ) -> CompletionOutput:
-        """An aligned chunk has the tokens that are safe to send, with their text and logprobs."""
+        """Give an aligned chunk the tokens that are safe to send, with their text and logprobs."""
         aligned = self._aligned
         if not (aligned and self._is_delta):
             output = super()._new_completion_output(token_ids, finish_reason, *args, **kwargs)  # type: ignore[arg-type]

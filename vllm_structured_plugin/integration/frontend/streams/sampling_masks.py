@@ -1,4 +1,4 @@
-"""vLLM gives each token's sampling mask at once. Those of tokens that are held back must wait."""
+"""Holds back the sampling masks of tokens that are held back. vLLM would send them at once."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 def send_first(output: CompletionOutput, count: int, held: Sequence[list[int]]) -> list[list[int]]:
-    """Give the chunk that many of the masks that are not yet sent. Returns the others."""
+    """Give the chunk the first `count` masks that are not yet sent, and return the others."""
     from vllm.outputs import SamplingMask  # only a server that returns these needs the name
 
     new = output.sampling_mask

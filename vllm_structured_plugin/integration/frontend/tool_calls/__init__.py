@@ -3,7 +3,7 @@
 In vLLM, a tool parser turns a request's tools into a constraint, and later reads the calls out of
 the output. `patches` gives every parser one of our classes as a base:
 
-- `parser` is that base. `cohere`, `beam` and `templates` hold those of the parsers that differ.
+- `parser` holds that base. `cohere` and `beam` hold those of two parsers that differ.
 - `marking` marks the tools' schemas, so that the compiler knows them inside the constraint.
 - `formats` says how models write calls where vLLM has no tag, and `call_tags` writes the tag.
 - `readable` makes a parser read an argument as the type that the constraint gave it.

@@ -1,4 +1,4 @@
-"""The parser `beam`, which writes its tag from a checkpoint's `response_template`."""
+"""Adapts the parser `beam`, which writes its tag from a checkpoint's `response_template`."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def install() -> None:
 
 class BeamParser(EnforcingParser):
     def warn_if_unenforced(self, request: Request, written: StructuredOutputsParams | None) -> None:
-        """Its tag may spell out the arguments one by one, and then holds no mark."""
+        """Warn only if there is no tag. One that spells out each argument holds no mark."""
         if written is None:
             super().warn_if_unenforced(request, written)
 
@@ -58,7 +58,7 @@ def _arguments_format(
         arguments = stock({}, False)
 
     def adapt(part: FormatJson, schema: Schema) -> FormatJson:
-        # Without the part's `excludes`, which only xgrammar reads.
+        # This drops the part's `excludes`, which only xgrammar reads.
         return {"type": "json_schema", "json_schema": _marked(schema, tool)}
 
     adapted: FormatJson | None = call_tags.replacing_schemas(json.dumps(arguments), adapt)
@@ -66,7 +66,7 @@ def _arguments_format(
 
 
 def _marked(schema: Schema, tool: marks.Tool | None) -> Schema:
-    """The schema may be that of one argument, which then needs the tool's mark too."""
+    """Add the tool's mark to a schema that lacks it, such as that of a single argument."""
     if tool is None or marks.tool_of(schema):
         return schema
     types = _schema_types(schema)

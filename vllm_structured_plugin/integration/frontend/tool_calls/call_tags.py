@@ -20,7 +20,7 @@ _PLACEHOLDER = re.compile(f"([{''.join(_PLACEHOLDERS)}])")
 
 
 class CallFormat(NamedTuple):
-    """How a model writes calls. A block is a trigger, `opening`, one or more calls, and `closing`.
+    """A model writes calls in blocks: a trigger, `opening`, one or more calls, and `closing`.
 
     In all but the triggers, `~` stands where the model may write white space, and `#` where it
     numbers the call.
@@ -36,7 +36,7 @@ class CallFormat(NamedTuple):
 
 
 def offered(call_format: CallFormat, tools: dict[str, Schema], *, only_one: bool) -> FormatJson:
-    """Free text, in which a trigger starts a block of calls."""
+    """Return a format for free text, in which a trigger starts a block of calls."""
     block = _block(call_format, tools, only_one=only_one)
     tags = [
         {"type": "tag", "begin": trigger, "content": block, "end": ""}
@@ -51,7 +51,7 @@ def offered(call_format: CallFormat, tools: dict[str, Schema], *, only_one: bool
 
 
 def demanded(call_format: CallFormat, tools: dict[str, Schema], *, only_one: bool) -> FormatJson:
-    """Blocks of calls, and nothing else."""
+    """Return a format for blocks of calls, and nothing else."""
     triggers = one_of([_text(trigger) for trigger in call_format.triggers])
     block = sequence([*_parts("~"), triggers, _block(call_format, tools, only_one=only_one)])
     if only_one or call_format.is_last:
@@ -60,7 +60,7 @@ def demanded(call_format: CallFormat, tools: dict[str, Schema], *, only_one: boo
 
 
 def excluding(tag_format: FormatJson, opener: str) -> FormatJson:
-    """The format of a parser's tag, with no `opener` in the free text around its calls."""
+    """Return the format of a parser's tag, with `opener` forbidden in its free text."""
     match tag_format:
         case {"type": "triggered_tags", "excludes": list(excludes)}:
             return {**tag_format, "excludes": [*dict.fromkeys([*excludes, opener])]}
@@ -96,7 +96,7 @@ def one_of(elements: Sequence[FormatJson]) -> FormatJson:
 
 
 def _block(call_format: CallFormat, tools: dict[str, Schema], *, only_one: bool) -> FormatJson:
-    """What follows the trigger."""
+    """Return the format of what follows a trigger."""
     before_name, _, rest = call_format.call.partition("NAME")
     after_name, _, after_arguments = rest.partition("ARGUMENTS")
     choices = [
@@ -111,7 +111,7 @@ def _block(call_format: CallFormat, tools: dict[str, Schema], *, only_one: bool)
 
 
 def _parts(template: str) -> list[FormatJson]:
-    """One for each placeholder, and one for each text between them."""
+    """Return one format for each placeholder, and one for each text between them."""
     pieces = _PLACEHOLDER.split(template)
     return [_PLACEHOLDERS.get(piece) or _text(piece) for piece in pieces if piece]
 

@@ -1,4 +1,4 @@
-"""Cohere's parser would turn tools into GBNF with xgrammar, and never demands a call."""
+"""Adapts Cohere's parser, which would make GBNF of tools with xgrammar and never demand a call."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _PLAN: FormatJson = {
 
 class CohereParser(EnforcingParser, CohereCommandParser):
     def _apply_structural_tags(self, request: Request) -> Request:
-        """As in vLLM, every tool is enforced."""
+        """Write a tag that enforces every tool, strict or not, as vLLM's own does."""
         functions = requests.callable_functions(request)
         tools = {function.name: function.parameters for function in functions}
         only_one = requests.takes_one_call(request)

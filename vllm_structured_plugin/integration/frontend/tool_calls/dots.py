@@ -1,4 +1,4 @@
-"""The parser `dots` would read `null` as None, whatever the type."""
+"""Patches the parser `dots`, which would read `null` as None whatever the type."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ def install() -> None:
 
 
 def _value(stock: Callable[[str, Json], Json], value: str, param_type: Json) -> Json:
-    """Of a list of types, it would also try only the first."""
+    """Convert a value by its schema's types. The parser would try only the first of a list."""
     if param_type == "string" or isinstance(param_type, list):
         return coerce_to_schema_type(value, param_type)
     return stock(value, param_type)

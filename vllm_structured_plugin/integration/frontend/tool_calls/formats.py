@@ -1,4 +1,4 @@
-"""How models write their calls, for the parsers that vLLM gives no tag or only a loose one.
+"""Says how models write their calls, for the parsers that vLLM gives no tag or a loose one.
 
 To add a format, add a row to `BY_PARSER`; `CallFormat` explains its fields. Each row is read off
 the parser's source, and tested by a round trip through that parser.
@@ -34,7 +34,7 @@ _ZAYA = CallFormat(
     style="qwen_xml",
 )
 
-# Not in `BY_PARSER`, since `cohere.CohereParser` writes its tag at another step.
+# This is not in `BY_PARSER`, since `cohere.CohereParser` writes its tag at another step.
 COHERE = CallFormat(
     triggers=("<|START_ACTION|>",),
     opening="~[~",
@@ -44,7 +44,7 @@ COHERE = CallFormat(
     is_last=True,
 )
 
-# By the name that --tool-call-parser takes.
+# Each key is a name that --tool-call-parser takes.
 BY_PARSER = {
     "apertus": CallFormat(
         triggers=("<|tools_prefix|>",),
@@ -183,7 +183,7 @@ def for_parser(name: str, tool_parser: ToolParser, request: Request) -> CallForm
 
 
 def _has_other_markers(name: str, tool_parser: ToolParser, request: Request) -> bool:
-    """Whether this checkpoint or request has other markers than those of the parser's row."""
+    """Return whether this checkpoint or request has other markers than the parser's row."""
     if name == "hy_v3":
         return bool(cast("HYV3ToolParser", tool_parser).suffix)
     if name == "hy_v4":

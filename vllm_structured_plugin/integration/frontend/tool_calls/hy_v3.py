@@ -1,4 +1,4 @@
-"""The parser `hy_v3` would read `null` as text where a string is allowed too."""
+"""Patches the parser `hy_v3`, which would read `null` as text where a string is allowed too."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def _streams(
     arg_key: str,
     tools: list[Tool] | None,
 ) -> bool:
-    """A value that may be null cannot be sent as a string before its end is known."""
+    """Return whether a value can be streamed as a string. One that may be null cannot."""
     return stock(function_name, arg_key, tools) and not _takes_null(function_name, arg_key, tools)
 
 

@@ -1,4 +1,4 @@
-"""Kimi K3's tag, with each tool's whole schema in it."""
+"""Puts each tool's whole schema into Kimi K3's tag."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ def install() -> None:
 def _arguments_format(
     stock: Callable[[Schema | bool], _StockFormat], parameters: Schema | bool
 ) -> _StockFormat | FormatJson:
-    """vLLM's own drops `pattern` and `required`, and takes any argument once one is optional."""
+    """Return a format that enforces a marked schema.
+
+    vLLM's own drops `pattern` and `required`, and takes any argument once one is optional.
+    """
     if isinstance(parameters, bool) or marks.tool_of(parameters) is None:
         return stock(parameters)
     return call_tags.arguments(parameters, "kimi_k3_xml")

@@ -1,6 +1,6 @@
-"""The schemas that a parser is shown while it writes a constraint: marked, with `strict` pinned.
+"""Marks the schemas that a parser sees while it writes a constraint, and sets their `strict`.
 
-The client's own come back afterwards, so that no prompt, echo or parse sees a mark.
+The client's own are restored afterwards, so that no prompt, echo or parse sees a mark.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from vllm_structured_plugin.integration.frontend.tool_calls.requests import AnyF
 def marked_tools(
     request: Request, level: ToolStrictLevel, tag_model: str | None
 ) -> AbstractContextManager[None]:
-    """Inside the block, each function is marked, and is `strict` if it is to be enforced.
+    """Mark each function within the block, and make it `strict` if it is to be enforced.
 
     `tag_model` is vLLM's name for the tag that the parser writes, if it writes one.
     """
@@ -65,7 +65,7 @@ def _marked_tool(
 
 
 def _has_plain_properties(parameters: Schema | None) -> bool:
-    """GLM's builder reads the types and enums of a tool that is not enforced, without checks."""
+    """Return whether GLM's builder, which checks nothing, can read the types and enums."""
     properties = (parameters or {}).get("properties")
     return isinstance(properties, dict) and all(map(_is_plain_property, properties.values()))
 
@@ -82,7 +82,7 @@ def _is_plain_property(schema: Json) -> bool:
 
 @contextmanager
 def marked_answer(request: ChatCompletionRequest) -> Iterator[None]:
-    """Inside the block, the answer's schema is marked, for a parser that writes a grammar."""
+    """Mark the answer's schema within the block, for a parser that writes a grammar."""
     own_constraint = request.structured_outputs
     own_format = request.response_format
     marked_constraint = _marked_constraint(own_constraint)
@@ -123,7 +123,7 @@ def _marked_response_format(given: AnyResponseFormat | None) -> AnyResponseForma
 
 
 def with_marked_answer(tag: str, asked: StructuredOutputsParams | None) -> str:
-    """The tag, with a mark wherever a parser has put the schema that the client asked for."""
+    """Return the tag, with a mark wherever a parser has put the client's own schema."""
     answer = _schema_of(asked)
     if answer is None:
         return tag
@@ -137,7 +137,7 @@ def with_marked_answer(tag: str, asked: StructuredOutputsParams | None) -> str:
 
 
 def _schema_of(constraint: StructuredOutputsParams | None) -> Schema | None:
-    """Its JSON Schema, if it has one that is an object and not empty."""
+    """Return the constraint's JSON Schema, if it has one that is an object and not empty."""
     if constraint is None:
         return None
     schema = constraint.json

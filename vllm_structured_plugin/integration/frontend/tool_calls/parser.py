@@ -1,4 +1,4 @@
-"""What is added to each of vLLM's parsers, as a base class that comes before it.
+"""Holds the mixins that come before each of vLLM's parsers among its bases.
 
 So `super()` in these classes is the parser that vLLM has put together.
 """
@@ -45,7 +45,7 @@ _MAX_GRAMMAR_LENGTH = 8192  # in characters, since it is parsed on the event loo
 
 
 class EnforcingParser(Parser):
-    """Shows the parser marked tools while it writes a constraint, and readable ones afterwards."""
+    """This shows a parser marked tools while it writes a constraint, and readable ones later."""
 
     tool_parser_name: str | None = None  # as given to --tool-call-parser
     # A stream's deltas all come with one request, which is made readable once.
@@ -65,7 +65,7 @@ class EnforcingParser(Parser):
 
     @property
     def strict_level(self) -> ToolStrictLevel:
-        """That of --tool-strict-level, or else the tool parser's own."""
+        """Return the level of --tool-strict-level, or else the tool parser's own."""
         if self.tool_strict_level is not None:
             return self.tool_strict_level
         if self.tool_parser is None:
@@ -74,14 +74,14 @@ class EnforcingParser(Parser):
 
     @property
     def _constrains_calls(self) -> bool:
-        """Whether calls in the model's own notation can follow our reading of the schemas."""
+        """Return whether calls in the model's own notation follow our reading of the schemas."""
         tool_parser = self.tool_parser_cls
         if tool_parser is not None and tool_parser.structural_tag_model is not None:
             return True
         return self.tool_parser_name in formats.BY_PARSER or self.tool_parser_name == "mistral"
 
     def adjust_request(self, request: Request) -> Request:
-        """vLLM's step in which the parser turns the tools into a constraint."""
+        """Have the parser turn the marked tools into a constraint, and amend that."""
         asked = request.extract_structured_outputs()
         asked_text = request.text if isinstance(request, ResponsesRequest) else None
         has_allowed_tools = isinstance(request.tool_choice, ToolChoiceAllowed)
@@ -123,7 +123,7 @@ class EnforcingParser(Parser):
     def _amend_constraint(
         self, written: StructuredOutputsParams, asked: StructuredOutputsParams | None
     ) -> None:
-        """In place, since parsers keep the constraint in different fields of the request."""
+        """Amend the constraint in place, since parsers keep it in different fields."""
         if asked is not None:
             for setting in JSON_SETTINGS:
                 setattr(written, setting, getattr(asked, setting))
@@ -162,7 +162,7 @@ class EnforcingParser(Parser):
 
 
 class TaggingParser(EnforcingParser, DelegatingParser):
-    """Also writes a tag of our own, for a tool parser that has a row in `formats`."""
+    """This also writes a tag of our own, for a tool parser that has a row in `formats`."""
 
     def _apply_structural_tag(self, request: Request) -> Request:
         tag_format = self._own_tag_format(request)
@@ -172,7 +172,7 @@ class TaggingParser(EnforcingParser, DelegatingParser):
         return request
 
     def _own_tag_format(self, request: Request) -> FormatJson | None:
-        """None leaves the request to vLLM."""
+        """Return the format of our tag, or None to leave the request to vLLM."""
         if self.tool_parser is None or not request.tools:
             return None
         call_format = formats.for_parser(self.tool_parser_name or "", self.tool_parser, request)
@@ -211,7 +211,7 @@ class TaggingParser(EnforcingParser, DelegatingParser):
 
 
 class TemplateParser(EnforcingParser):
-    """`hf` writes no constraint, and refuses a tool that is pinned as strict."""
+    """The parser `hf` writes no constraint, and refuses a tool that is marked as strict."""
 
     @property
     def strict_level(self) -> ToolStrictLevel:
@@ -223,7 +223,7 @@ class TemplateParser(EnforcingParser):
 
 
 def _runs_on_table(answer: FormatJson) -> bool:
-    """If not, the whole tag would go to xgrammar, which knows fewer styles and keywords."""
+    """Return whether our automaton runs the format. If not, xgrammar would get the whole tag."""
     try:
         root = tag_syntax.parse({"format": answer})
         size = sum(len(part.fields.get("grammar", "")) for part in root.walk())

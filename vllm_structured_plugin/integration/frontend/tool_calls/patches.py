@@ -60,7 +60,7 @@ def _get_parser(
 
 
 def _feature_of(parser: type[Parser]) -> Feature | None:
-    """Parsers are told by their modules, so that one that is not in use is not imported."""
+    """Tell a parser's feature by its modules' names, so that no other parser is imported."""
     ancestors = [*parser.__mro__, *(parser.tool_parser_cls or object).__mro__]
     modules = " ".join(base.__module__ for base in ancestors if source.is_vllms(base.__module__))
     return next((feature for part, feature in _FEATURES.items() if part in modules), None)
@@ -83,5 +83,5 @@ def _base_for(parser: type[Parser], feature: Feature | None) -> type[EnforcingPa
 
 
 def _leave_definitions(stock: Callable[[], dict[str, Schema]]) -> dict[str, Schema]:
-    """vLLM would move all tools' `$defs` into one table. Here each tool is a document."""
+    """Leave each tool its own `$defs`, which vLLM would move into one table."""
     return {}

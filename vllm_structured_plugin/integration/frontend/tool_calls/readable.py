@@ -1,6 +1,6 @@
-"""The tools that a parser is shown while it reads calls.
+"""Rewrites the tools that a parser sees while it reads calls.
 
-Parsers look up an argument's type without checks, and follow no `$ref` or slip.
+Parsers look up an argument's type without checks. They follow no `$ref`, and repair no mistake.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ def request_for_parser(request: Request, *, with_types: bool) -> Request:
 
 
 def tools_for_parser(tools: Sequence[Tool], *, with_types: bool) -> list[Tool]:
-    """`with_types` spells out each argument's type. Without it, only `properties` is made safe."""
+    """Return tools whose `properties` are safe to read. `with_types` also spells out each type."""
     rewrite = argument_types.spelled_out if with_types else _with_readable_properties
     return [_rewritten(tool, rewrite) for tool in tools]
 
@@ -54,14 +54,14 @@ def _rewritten(tool: Tool, rewrite: _Rewrite) -> Tool:
 
 
 def _rewritten_if_object(tool: _Flat, rewrite: _Rewrite) -> _Flat:
-    """The API lets the parameters of these be any JSON value."""
+    """Rewrite a tool's parameters, unless they are another JSON value, as its API allows."""
     if not isinstance(tool.parameters, dict):
         return tool
     return tool.model_copy(update={"parameters": rewrite(tool.parameters)})
 
 
 def _with_readable_properties(parameters: Schema) -> Schema:
-    """With `properties` as an object of objects."""
+    """Return the schema with `properties` as an object of objects."""
     given = parameters.get("properties", {})
     if not isinstance(given, dict):
         return {**parameters, "properties": {}}

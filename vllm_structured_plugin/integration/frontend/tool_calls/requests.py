@@ -39,7 +39,7 @@ class Function(NamedTuple):
 
 
 def definition(function: AnyFunctionTool) -> FunctionDefinition | FunctionTool:
-    """The chat API nests what the Responses API has flat."""
+    """Return a function's definition, which the chat API nests and the Responses API does not."""
     if isinstance(function, ChatCompletionToolsParam):
         return function.function
     return function
@@ -48,7 +48,7 @@ def definition(function: AnyFunctionTool) -> FunctionDefinition | FunctionTool:
 def redefined(
     function: AnyFunctionTool, *, parameters: Schema, strict: bool | None = None
 ) -> AnyFunctionTool:
-    """A copy with other parameters. Without `strict`, it is as strict as the original."""
+    """Return a copy with other parameters. Without `strict`, it is as strict as the original."""
     changed = definition(function).model_copy()
     changed.parameters = parameters
     if strict is not None:
@@ -59,7 +59,7 @@ def redefined(
 
 
 def named_tool(request: Request) -> str | None:
-    """The one that `tool_choice` names."""
+    """Return the name in `tool_choice`, if there is one."""
     choice = request.tool_choice
     if isinstance(choice, ChatCompletionNamedToolChoiceParam):
         return choice.function.name
@@ -69,7 +69,7 @@ def named_tool(request: Request) -> str | None:
 
 
 def is_call_demanded(request: Request) -> bool:
-    """Of a function, that is. A choice of one of the server's own tools is not ours to enforce."""
+    """Return whether a function must be called. The server's own tools do not count."""
     return request.tool_choice == "required" or named_tool(request) is not None
 
 
@@ -78,7 +78,7 @@ def takes_one_call(request: Request) -> bool:
 
 
 def callable_functions(request: Request) -> list[Function]:
-    """Those that the model may call, of a request within `marking.marked_tools`."""
+    """Return the functions that the model may call. Use it within `marking.marked_tools`."""
     chosen = named_tool(request)
     definitions = map(definition, get_function_tools(request.tools or ()))
     return [
@@ -89,7 +89,7 @@ def callable_functions(request: Request) -> list[Function]:
 
 
 def without_allowed_tools(request: Request) -> Request:
-    """vLLM's parsers know no `allowed_tools`. It means the same as offering only those."""
+    """Return a request that offers only its `allowed_tools`, which vLLM's parsers do not read."""
     if not isinstance(request, ResponsesRequest):
         return request
     choice = request.tool_choice
@@ -101,7 +101,7 @@ def without_allowed_tools(request: Request) -> Request:
 
 
 def _allowed_tools(tools: Sequence[Tool], choice: ToolChoiceAllowed) -> list[Tool]:
-    """A reference names a tool or a member of a namespace. With no name, it allows a whole type."""
+    """Return the tools and namespace members that are named. A nameless entry allows a type."""
     names = {reference["name"] for reference in choice.tools if "name" in reference}
     types = {reference.get("type") for reference in choice.tools if "name" not in reference}
 
@@ -127,7 +127,7 @@ def copy_tools(source: Request, target: Request) -> None:
 
 @contextmanager
 def with_tools_of(request: Request, stand_in: Request) -> Iterator[None]:
-    """Inside the block, the request has the `tools` and `tool_choice` of a changed copy of it."""
+    """Give the request the `tools` and `tool_choice` of a changed copy, within the block."""
     if not request.tools:
         yield
         return
