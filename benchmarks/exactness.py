@@ -24,9 +24,9 @@ from vllm_structured_plugin.common.errors import RefusalError
 from vllm_structured_plugin.common.options import Options
 from vllm_structured_plugin.common.stats import Stats
 from vllm_structured_plugin.common.vocabulary import Vocabulary
-from vllm_structured_plugin.runtime.table.table import Table
-from vllm_structured_plugin.runtime.table_matcher import TableMatcher
-from vllm_structured_plugin.serving.compiler import Compiler
+from vllm_structured_plugin.runtime.runtime import Runtime
+from vllm_structured_plugin.runtime.table import Table
+from vllm_structured_plugin.serving.compiler import SharedCompiler
 
 MAX_DETAIL_LENGTH = 160
 
@@ -53,7 +53,7 @@ class Grader:
         self._style = JsonStyle(intended=intended, key_order=key_order)
         self._vocabulary = Vocabulary.of_bytes()
         self._table = Table(self._vocabulary, options.table_bytes, options.mask_budget_ms)
-        self._compiler = Compiler(self._vocabulary, options, Stats())
+        self._compiler = SharedCompiler(self._vocabulary, options, Stats())
 
     def grade(self, case):
         constraint = Constraint("json", case.schema, self._style)
@@ -75,7 +75,7 @@ class Grader:
 
     def _can_generate(self, program, text):
         end = self._vocabulary.eos
-        matcher = TableMatcher(self._table, program, frozenset({end}))
+        matcher = Runtime(self._table).matcher(program, frozenset({end}))
         return matcher.accept([*text.encode(errors="surrogatepass"), end])
 
 

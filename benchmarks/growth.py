@@ -137,7 +137,7 @@ def _drafting(core, rng):
         if name != "no map":
             core.manager.send_draft_automaton(with_masks=name.endswith("masks"))
         for batch, make_jobs in batches.items():
-            core.manager.service.table.clear()
+            core.manager.service.runtime.table.clear()
             first, *later = (replay(core, make_jobs(), rng) for _ in range(1 + WAVES))
             for when, wave in (("first wave", first), ("last wave", later[-1])):
                 median_ms = 1e3 * statistics.median(wave.full_steps)

@@ -22,8 +22,9 @@ from tqdm import tqdm
 
 from benchmarks import heavy, workloads
 from harness.text import mask
+from vllm_structured_plugin.runtime.runtime import Runtime
+from vllm_structured_plugin.runtime.table import Table
 from vllm_structured_plugin.runtime.table.bits import allows
-from vllm_structured_plugin.runtime.table.table import Table
 from vllm_structured_plugin.runtime.table_matcher import TableMatcher
 
 if TYPE_CHECKING:
@@ -195,7 +196,7 @@ class Soak:
 
     def _mask_from_an_empty_table(self, matcher):
         self._spare_table.clear()
-        twin = TableMatcher(self._spare_table, matcher.program, matcher.stop_tokens)
+        twin = Runtime(self._spare_table).matcher(matcher.program, matcher.stop_tokens)
         twin.accept(matcher.tokens)
         return mask(twin)
 
@@ -240,7 +241,7 @@ def main():
             samples.append(Memory.measure())
         while soak.running:
             soak.step()
-        emptied = core.manager.service.table.generation - 1
+        emptied = core.manager.service.runtime.table.generation - 1
     print(", ".join(f"{count:,} {name}" for name, count in soak.counts.items()))
     print(f"the mask table was emptied {emptied} times")
     print("MiB at each tenth:")

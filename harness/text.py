@@ -10,8 +10,8 @@ from vllm_structured_plugin.common.errors import RefusalError
 from vllm_structured_plugin.common.options import Options
 from vllm_structured_plugin.common.vocabulary import Vocabulary
 from vllm_structured_plugin.compiler import translate
-from vllm_structured_plugin.runtime.table.table import Table
-from vllm_structured_plugin.runtime.table_matcher import TableMatcher
+from vllm_structured_plugin.runtime.runtime import Runtime
+from vllm_structured_plugin.runtime.table import Table
 
 END = 256  # the stop token, which follows the tokens of the bytes
 # A random walk often prefers one of these: the first so that it ends, and the second so that it
@@ -23,6 +23,11 @@ _FAMILIAR = frozenset(b"ab01")
 @cache
 def table():
     return Table(Vocabulary.of_bytes(), 2**25, Options().mask_budget_ms)
+
+
+@cache
+def _runtime():
+    return Runtime(table())
 
 
 def record(**properties):
@@ -42,6 +47,11 @@ def tag(form):
 def allowed(row):
     """The tokens whose bits are set in a mask."""
     return np.flatnonzero(np.unpackbits(row.view(np.uint8), bitorder="little")).tolist()
+
+
+def tokens_needed(matcher):
+    """Return the tokens that it takes to complete the output and end it."""
+    return matcher.ask(matcher.table.tokens_needed, if_failed=0)
 
 
 def mask(matcher):
@@ -74,7 +84,7 @@ class Language:
         self.changes = translation.changes
 
     def matcher(self):
-        return TableMatcher(table(), self.program, frozenset({END}))
+        return _runtime().matcher(self.program, frozenset({END}))
 
     def __contains__(self, text):
         return self.matcher().accept([*text.encode(), END])

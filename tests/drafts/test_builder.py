@@ -245,7 +245,7 @@ def test_a_known_schema_adds_nothing_to_a_step(engine):
 def test_a_clear_of_the_table_costs_only_what_was_learnt(engine):
     request = engine.core.start({"json": SCHEMA}, '{"customer_name": "Zofia", "addr')
     engine.node_of(request)
-    engine.core.manager.service.table.clear()
+    engine.core.manager.service.runtime.table.clear()
     drafts = engine.walker.improved(engine.node_of(request), [0] * WIDTH, has_match=False)
     assert engine.step.draft_update.start == 0
     assert engine.core.tokenizer.decode(drafts).startswith('ess": {"postal_town"')

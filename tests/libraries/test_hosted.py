@@ -11,10 +11,11 @@ import pytest
 from harness.text import END, allowed, mask
 from tests.support.constraints import for_llguidance
 from vllm_structured_plugin.common.vocabulary import Vocabulary
-from vllm_structured_plugin.libraries import interface
+from vllm_structured_plugin.libraries import loading
 from vllm_structured_plugin.libraries.hosted import HostedLibrary
-from vllm_structured_plugin.runtime.library_matcher import LibraryMatcher, time_limit
+from vllm_structured_plugin.runtime.library_matcher import LibraryMatcher
 from vllm_structured_plugin.runtime.table.limits import TOO_COMPLEX
+from vllm_structured_plugin.runtime.work import time_limit
 
 BYTES = Vocabulary.of_bytes()
 BRACKETS = 'start: item*\nitem: "(" item* ")" | "[" /[ab]+/ "]"'
@@ -50,7 +51,7 @@ def test_the_samples_of_a_request_are_cut_off_once(core):
     constraint = {"grammar": STALLS["llguidance"]}
     bystander = core.start(constraint, "one", request_id="0_other")
     samples = [core.start(constraint, "!1", request_id=f"{n}_parent") for n in range(4)]
-    template = matcher_of(bystander)._matcher._template
+    template = matcher_of(bystander)._native._native
     generation = template.generation
     core.batch_rows({request.request_id: request for request in [*samples, bystander]}, {})
     assert [matcher_of(sample).failure for sample in samples] == [TOO_COMPLEX] * 4
@@ -67,7 +68,7 @@ def test_a_long_list_of_names_is_served(core):
 
 @pytest.fixture(scope="module")
 def local():
-    return interface.create("llguidance", BYTES)
+    return loading.load_library("llguidance", BYTES)
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ from harness.text import END, table
 from tests.support.handwritten_programs import instruction, program, read
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.interpreter import Interpreter
-from vllm_structured_plugin.runtime.table.ids import DEAD
+from vllm_structured_plugin.runtime.table import DEAD
 
 RETURN = instruction(op.RETURN)
 

@@ -1,4 +1,4 @@
-"""A request whose tally spares it the ledger gets the same rows as one that always asks it."""
+"""A request whose Bloom filter spares it the exact check gets the rows of one that has it."""
 
 import random
 
@@ -9,8 +9,8 @@ from harness.text import END, Language, allowed, mask, record
 from tests.support.sets import FLAG, TEXT, between, map_of, set_of
 from vllm_structured_plugin.common.vocabulary import Vocabulary
 from vllm_structured_plugin.runtime.batch.fill import Filler, Step
-from vllm_structured_plugin.runtime.table.table import Table
-from vllm_structured_plugin.runtime.table_matcher import TableMatcher
+from vllm_structured_plugin.runtime.runtime import Runtime
+from vllm_structured_plugin.runtime.table import Table
 
 DRAFTS = 4
 ONE = {"const": 1}
@@ -47,7 +47,7 @@ RARE_PIECES = b'a" b", ","" "a" "a","a" ,"b"'.split()
 
 @pytest.mark.parametrize("pieces", [PIECES, PIECES + RARE_PIECES], ids=["usual", "rare"])
 @pytest.mark.parametrize("schema", SCHEMAS.values(), ids=SCHEMAS)
-def test_rows_and_verdicts_are_those_of_the_ledger(schema, pieces):
+def test_rows_and_verdicts_are_those_of_the_history(schema, pieces):
     rng = random.Random(0)
     all_pieces = (*Vocabulary.of_bytes().pieces, *(piece for piece in pieces if len(piece) > 1))
     favoured = [all_pieces.index(piece) for piece in pieces]
@@ -68,10 +68,10 @@ def test_rows_and_verdicts_are_those_of_the_ledger(schema, pieces):
         return rng.choices(preferred, weights)[0]
 
     for _ in range(25):
-        matcher, judge = (TableMatcher(table, program, frozenset({END})) for _ in range(2))
+        matcher, judge = (Runtime(table).matcher(program, frozenset({END})) for _ in range(2))
         while not judge.is_finished and len(judge.tokens) < 50:
             drafts = []
-            expected = [mask(judge)]  # `fill` always asks the ledger
+            expected = [mask(judge)]  # `fill` always asks the history
             while len(drafts) < DRAFTS and not judge.is_finished:
                 drafts.append(pick(expected[-1]))
                 assert judge.accept(drafts[-1:])
@@ -102,7 +102,7 @@ def test_rows_and_verdicts_are_those_of_the_ledger(schema, pieces):
 
 def test_a_repeat_is_known_after_many_entries_and_a_clear():
     table = Table(Vocabulary.of_bytes(), 2**22, mask_budget_ms=10)
-    matcher = TableMatcher(table, Language("json", set_of(TEXT)).program, frozenset({END}))
+    matcher = Runtime(table).matcher(Language("json", set_of(TEXT)).program, frozenset({END}))
     matcher.table_state()
     assert matcher.accept(list(b"[" + b"".join(b'"item %03d",' % n for n in range(300))))
     table.clear()

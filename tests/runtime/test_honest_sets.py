@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from harness.text import record
+from harness.text import record, tokens_needed
 from tests.support.sets import between, set_of
 from vllm_structured_plugin.runtime.table.bits import allows
 
@@ -50,4 +50,4 @@ def test_steering_does_not_count_on_a_short_key_that_is_used(core, options):
     matcher = core.start(
         {"json": schema}, '{"a":1,', **sampling
     ).structured_output_request.grammar.matcher
-    assert matcher.tokens_needed <= len(core.encode('"a_much_longer_key":0}')) + 1
+    assert tokens_needed(matcher) <= len(core.encode('"a_much_longer_key":0}')) + 1

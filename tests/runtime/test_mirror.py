@@ -16,8 +16,8 @@ from vllm_structured_plugin.device.step import MaskStep
 from vllm_structured_plugin.device.table import DeviceTable, MissingMaskError, Sizes
 from vllm_structured_plugin.runtime.batch.buffers import Buffers
 from vllm_structured_plugin.runtime.batch.fill import Filler, Step
-from vllm_structured_plugin.runtime.table.table import Table
-from vllm_structured_plugin.runtime.table_matcher import TableMatcher
+from vllm_structured_plugin.runtime.runtime import Runtime
+from vllm_structured_plugin.runtime.table import Table
 
 DRAFTS = 2
 PERSON = record(name={"type": "string"}, age={"type": "integer"})
@@ -65,7 +65,10 @@ def test_the_rows_are_exact_through_clears_and_overflows(core, table_bytes, mirr
         if kind == "regex":  # a new program, which has masks of its own
             constraint += f"(!{rng.random()})?"
         program = Language(kind, constraint).program
-        matchers = TableMatcher(table, program, ends), TableMatcher(judge_table, program, ends)
+        matchers = (
+            Runtime(table).matcher(program, ends),
+            Runtime(judge_table).matcher(program, ends),
+        )
         return *matchers, core.encode(text)
 
     running = []

@@ -7,14 +7,14 @@ import random
 import numpy as np
 import pytest
 
-from harness.text import END, Language, allowed, mask, record, refused
+from harness.text import END, Language, allowed, mask, record, refused, tokens_needed
 from tests.support.sets import FLAG, TEXT, between, is_valid, map_of, set_of
 from vllm_structured_plugin.common.vocabulary import Vocabulary
 from vllm_structured_plugin.program.interpreter import Interpreter
-from vllm_structured_plugin.runtime.filters.unique.configurations import Follower
-from vllm_structured_plugin.runtime.filters.unique.filter import Watcher
-from vllm_structured_plugin.runtime.table.table import Table
-from vllm_structured_plugin.runtime.table_matcher import TableMatcher
+from vllm_structured_plugin.runtime.filters.unique.configurations import Transitions
+from vllm_structured_plugin.runtime.filters.unique.filter import UniquenessFilter
+from vllm_structured_plugin.runtime.runtime import Runtime
+from vllm_structured_plugin.runtime.table import Table
 
 NUMBER = {"type": "number"}
 SHORT = {**TEXT, "pattern": "^(|a|ab|,)$"}
@@ -91,7 +91,7 @@ def test_a_mask_allows_just_the_tokens_that_lead_to_a_valid_text(schema, texts):
     program = Language("json", schema, max_whitespace=0, any_key_order=True).program
 
     for _ in range(40):
-        matcher = TableMatcher(table, program, frozenset({END}))
+        matcher = Runtime(table).matcher(program, frozenset({END}))
         text = b""
         while not matcher.is_finished:
             expected = [token for token, piece in enumerate(pieces) if text + piece in starts]
@@ -213,7 +213,7 @@ def test_an_output_that_would_repeat_ends_validly_within_any_budget(core, schema
     rng = random.Random(0)
     options = {"finish_within_budget": True, "max_whitespace": 2}
     roomy = core.start({"json": schema}, extra_args=options)
-    least = roomy.structured_output_request.grammar.matcher.tokens_needed
+    least = tokens_needed(roomy.structured_output_request.grammar.matcher)
     for spare in (0, 1, 2, 3, 5, 8, 13, 21, 34, 55):
         request = core.start({"json": schema}, max_tokens=least + spare, extra_args=options)
         while not request.is_finished():
@@ -267,7 +267,9 @@ def test_a_set_of_new_strings_needs_no_rows_of_its_own(core):
 
 def test_what_was_written_is_known_after_a_clear_and_after_a_long_rollback():
     table = Table(Vocabulary.of_bytes(), 2**22, mask_budget_ms=10)
-    matcher = TableMatcher(table, Language("json", map_of(set_of(TEXT))).program, frozenset({END}))
+    matcher = Runtime(table).matcher(
+        Language("json", map_of(set_of(TEXT))).program, frozenset({END})
+    )
     start = b'{"k": ["a", "b"], "l": ["a", '
     assert matcher.accept(list(start))
     table.clear()
@@ -280,11 +282,11 @@ def test_what_was_written_is_known_after_a_clear_and_after_a_long_rollback():
     assert matcher.accept([*more, *b"]}", END])
 
 
-def test_new_strings_are_written_without_a_look_from_the_ledger(core, monkeypatch):
+def test_new_strings_are_written_without_a_look_from_the_history(core, monkeypatch):
     keys = {"type": "object", "patternProperties": {"^[a-z_]{1,255}$": set_of(TEXT)}}
     request = core.start({"json": keys})
-    monkeypatch.delattr(Follower, "after_token")
-    monkeypatch.delattr(Watcher, "narrow")
+    monkeypatch.delattr(Transitions, "after_token")
+    monkeypatch.delattr(UniquenessFilter, "narrow")
     for token in core.encode('{"first_name": ["Ada", "Adam"], "last_name": ["Byron"]}'):
         assert token in core.allowed(request)
         assert core.commit(request, [token])

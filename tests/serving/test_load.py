@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import math
 import signal
 import threading
 from concurrent.futures import wait
@@ -13,6 +12,7 @@ from harness.text import record
 from tests.support.compiles import (
     PATIENT,
     SMALL,
+    UNBOUNDED,
     at_work,
     children,
     compiler,
@@ -20,11 +20,8 @@ from tests.support.compiles import (
     until,
 )
 from vllm_structured_plugin.common.constraint import Constraint
-from vllm_structured_plugin.common.options import Options
 from vllm_structured_plugin.common.stats import Stats
-from vllm_structured_plugin.serving import pool
-from vllm_structured_plugin.serving.fleet import Fleet
-from vllm_structured_plugin.serving.protocol import Setup
+from vllm_structured_plugin.serving import pool, queue
 
 
 def category(future):
@@ -109,36 +106,58 @@ def test_queued_compiles_take_no_thread_and_go_with_their_requests():
 
 @pytest.fixture
 def short_queue(monkeypatch):
-    """With the real figures, it takes a quarter of a minute to congest the slow lane."""
-    monkeypatch.setattr(pool, "_VERY_SLOW_S", 0)
-    monkeypatch.setattr(pool, "_MAX_WAITING_IF_CONGESTED", 1)
+    """With the real figure, it takes forty slow compiles to fill the queue."""
+    monkeypatch.setattr(pool, "_MAX_BACKLOG_S", 1)
 
 
 def test_overload_sheds_only_slow_compiles_whose_clients_can_try_again(short_queue):
-    with compiler(**PATIENT) as shared:
+    with compiler(**UNBOUNDED, compile_timeout_s=1.5) as shared:
         patient = [shared.submit(endless(number)) for number in range(4)]
-        hasty = [shared.submit(endless(number), may_shed=True) for number in (4, 5, 6, 7, 8)]
-        quick = [Constraint("regex", f"word {number}") for number in range(200)]
+        hasty = [shared.submit(endless(number), may_shed=True) for number in range(4, 14)]
+        for future in [shared.submit(tool_list(agent), may_shed=True) for agent in range(6)]:
+            assert future.result()
+
+        verdicts = [category(future) for future in hasty]
+        assert set(verdicts) == {"busy", "timeout"}
+        assert {category(future) for future in patient} == {"timeout"}
+        assert not shared.submit(endless(4 + verdicts.index("busy"))).done()
+
+
+def test_a_burst_of_quick_compiles_is_served_while_every_slow_slot_is_taken():
+    with compiler(**PATIENT) as shared:
+        slow = [shared.submit(endless(number), may_shed=True) for number in range(6)]
+        quick = [Constraint("regex", f"word {number}") for number in range(300)]
         quick += [tool_list(agent) for agent in range(6)]
         for future in [shared.submit(constraint, may_shed=True) for constraint in quick]:
             assert future.result()
-        (shed, *_) = until(lambda: [future for future in hasty if future.done()])
-        assert category(shed) == "busy"
-        assert not any(future.done() for future in patient)
-        assert not shared.submit(endless(4 + hasty.index(shed))).done()
+        assert not any(future.done() for future in slow)
 
 
-def test_a_changed_list_goes_to_the_process_that_compiled_it():
-    async def lend_twice():
-        fleet = Fleet(Setup(Options().compile_limits, is_brief=True, library=None))
-        first = {agent: fleet.borrow(tool_list(agent).text) for agent in "ab"}
-        for process in first.values():
-            await process.send(SMALL)
-            assert await process.ends_within(math.inf)
-            fleet.give_back(process)
-        second = {agent: fleet.borrow(tool_list(agent, count=41).text) for agent in "ab"}
-        fleet.close()
-        return first, second
+def test_large_jobs_leave_slots_to_the_others_and_the_newest_goes_first():
+    async def order_of_entry():
+        slots = queue.Queue(2, slots_for_large=1)
+        tickets = {name: queue.Ticket("large" in name, may_shed=False) for name in names}
+        entered = []
 
-    first, second = asyncio.run(lend_twice())
-    assert first == second
+        async def enter(name):
+            await slots.enter(tickets[name])
+            entered.append(name)
+
+        tasks = [asyncio.create_task(enter(name)) for name in names]
+        for leaving in (None, "small 1", "large 1", "large 3"):
+            if leaving:
+                queue.leave(tickets[leaving])
+            await asyncio.sleep(0.01)
+        assert all(task.done() for task in tasks)
+        return entered
+
+    names = ["large 1", "large 2", "small 1", "small 2", "large 3"]
+    assert asyncio.run(order_of_entry()) == ["large 1", "small 1", "small 2", "large 3", "large 2"]
+
+
+def test_a_changed_list_goes_to_the_process_that_has_its_tools_cached():
+    others = children()
+    with compiler() as shared:
+        for count in (5, 6, 7):
+            shared.submit(tool_list("a", count)).result()
+        assert len(children() - others) == 1

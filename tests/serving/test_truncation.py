@@ -14,7 +14,7 @@ from vllm_structured_plugin.common.errors import OptionError, count
 from vllm_structured_plugin.common.options import Options
 from vllm_structured_plugin.common.stats import Stats
 from vllm_structured_plugin.common.vocabulary import Vocabulary
-from vllm_structured_plugin.serving.compiler import Compiler
+from vllm_structured_plugin.serving.compiler import SharedCompiler
 
 KEY = "\ud800" + "k" * 20_000
 MISTAKES = {f"key {number}": {"type": "text"} for number in range(200)}
@@ -31,7 +31,9 @@ def test_a_refusal_is_short_cached_and_can_be_sent():
 
 
 def test_the_check_command_is_told_every_problem():
-    with closing(Compiler(Vocabulary.of_bytes(), Options(), Stats(), is_brief=False)) as shared:
+    with closing(
+        SharedCompiler(Vocabulary.of_bytes(), Options(), Stats(), truncates=False)
+    ) as shared:
         problems = shared.submit(WRONG).exception().problems
     assert [problem.pointer.rpartition("/")[2] for problem in problems] == list(MISTAKES)
 

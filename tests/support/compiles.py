@@ -3,16 +3,15 @@
 import json
 import time
 from contextlib import closing
-from types import SimpleNamespace
 
 import psutil
 
 from vllm_structured_plugin.common.constraint import Constraint
 from vllm_structured_plugin.common.options import Options
+from vllm_structured_plugin.common.request import JsonSettings, read_constraint
 from vllm_structured_plugin.common.stats import Stats
 from vllm_structured_plugin.common.vocabulary import Vocabulary
-from vllm_structured_plugin.integration.shared import params
-from vllm_structured_plugin.serving.compiler import Compiler
+from vllm_structured_plugin.serving.compiler import SharedCompiler
 
 UNBOUNDED = {"max_expanded_size": 2**31 - 1}
 PATIENT = {**UNBOUNDED, "compile_timeout_s": 300}
@@ -30,7 +29,7 @@ def endless(number=0):
 
 def compiler(stats=None, **options):
     unchecked = Options.model_construct(**options)  # limits below a user's least are met sooner
-    return closing(Compiler(Vocabulary.of_bytes(), unchecked, stats or Stats()))
+    return closing(SharedCompiler(Vocabulary.of_bytes(), unchecked, stats or Stats()))
 
 
 def children():
@@ -61,7 +60,7 @@ def at_work(others):
 
 def is_forgotten(service, schema, *, drops_repeats=False):
     """Whether the schema is neither being compiled nor cached."""
-    constraint = params.build("json", json.dumps(schema), SimpleNamespace(), service.options)
+    constraint = read_constraint("json", schema, service.options, JsonSettings())
     if drops_repeats:  # as the front end asks for it
         constraint = constraint.dropping_repeats()
     service.stats.drain()

@@ -24,10 +24,11 @@ from vllm_structured_plugin.common.stats import Stats
 from vllm_structured_plugin.common.vocabulary import Vocabulary
 from vllm_structured_plugin.integration.shared import near_misses
 from vllm_structured_plugin.integration.shared.params import constraint_of
+from vllm_structured_plugin.libraries.registry import Libraries
 from vllm_structured_plugin.program.interpreter import Interpreter
 from vllm_structured_plugin.program.program import Program
-from vllm_structured_plugin.serving.compiled import Compiled
-from vllm_structured_plugin.serving.compiler import Compiler
+from vllm_structured_plugin.serving.compiled import CompiledGrammar
+from vllm_structured_plugin.serving.compiler import SharedCompiler
 
 Item = TypeVar("Item")
 
@@ -55,9 +56,11 @@ def run(arguments: argparse.Namespace) -> int:
         return _wrong_arguments(f"--text {error}")
 
     jobs = _gather(_with_progress(_entries(arguments), "Reading"), server, report)
-    with closing(Compiler(_vocabulary(jobs), server.options, Stats(), is_brief=False)) as compiler:
+    vocabulary = _vocabulary(jobs)
+    libraries = Libraries(vocabulary)
+    with closing(SharedCompiler(vocabulary, server.options, Stats(), truncates=False)) as compiler:
         for job in _with_progress(jobs, "Compiling"):
-            _compile(job, compiler, report.text)
+            _compile(job, compiler, libraries, report.text)
 
     if arguments.json:
         print(json.dumps(json_report.as_json(report), indent=2))
@@ -148,14 +151,14 @@ def _vocabulary(jobs: list[_Job]) -> Vocabulary:
     return Vocabulary.of_bytes(*dict.fromkeys(names))
 
 
-def _compile(job: _Job, compiler: Compiler, text: str | None) -> None:
+def _compile(job: _Job, compiler: SharedCompiler, libraries: Libraries, text: str | None) -> None:
     constraint, result = job
     result.kind = constraint.kind
     result.digest = constraint.digest
     try:
         compiled = compiler.submit(constraint).result()
         if text is not None:
-            result.mismatch = _first_mismatch(compiled, compiler, text)
+            result.mismatch = _first_mismatch(compiled, libraries, text)
     except RefusalError as error:
         result.problems = error.problems
     except MatchError as error:
@@ -169,9 +172,11 @@ def _compile(job: _Job, compiler: Compiler, text: str | None) -> None:
         result.runs_on = "table" if isinstance(target, Program) else target.library
 
 
-def _first_mismatch(compiled: Compiled, compiler: Compiler, text: str) -> trace.Mismatch | None:
+def _first_mismatch(
+    compiled: CompiledGrammar, libraries: Libraries, text: str
+) -> trace.Mismatch | None:
     if isinstance(compiled.target, Program):
         # Not on the mask table, which would load numba.
         return trace.first_mismatch(Interpreter(compiled.target), text)
-    matcher = compiler.template(compiled).matcher()
+    matcher = libraries.load(compiled.target).matcher()
     return trace.first_mismatch(trace.LibraryMachine(matcher), text)

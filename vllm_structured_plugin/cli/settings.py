@@ -24,7 +24,7 @@ class Settings(NamedTuple):
 
 
 def read(arguments: argparse.Namespace) -> Settings:
-    """Raises OptionError."""
+    """Read the flags. Raises OptionError."""
     options = _json_object("--options", arguments.options)
     additional_config = _json_object("--additional-config", arguments.additional_config)
     near_misses.check_config(additional_config, is_selected=True)

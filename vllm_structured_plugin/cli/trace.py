@@ -26,7 +26,7 @@ class Machine(Protocol[State]):
     def start(self) -> State: ...
 
     def step(self, state: State, byte: int) -> State:
-        """A state that is falsy if the byte is forbidden."""
+        """Return a state that is falsy if the byte is forbidden."""
 
     def next_bytes(self, state: State) -> set[int]: ...
 
@@ -83,7 +83,7 @@ class LibraryMachine:
 
 
 def first_mismatch(machine: Machine[State], text: str) -> Mismatch | None:
-    """None if the text is a whole, valid output."""
+    """Return None if the text is a whole, valid output."""
     state = machine.start
     for offset, character in enumerate(text):
         next_state = _after(machine, state, character)
@@ -115,7 +115,7 @@ def _mismatch(allowed_text: str, found: str | None, expected: list[str]) -> Mism
 
 
 def _expected(machine: Machine[State], state: State) -> list[str]:
-    """What may come next, in words."""
+    """Describe what may come next."""
     allowed = {byte for byte in machine.next_bytes(state) if machine.step(state, byte)}
     whitespace = allowed & set(WHITESPACE.encode())
     others = allowed - whitespace
@@ -142,7 +142,7 @@ def _as_ranges(allowed: set[int]) -> list[str]:
 
 
 def _continuation(machine: Machine[State], state: State, byte: int) -> bytes:
-    """The byte, and those that must follow it."""
+    """Return the byte, and those that must follow it."""
     text = bytes([byte])
     state = machine.step(state, byte)
     while len(text) < _MAX_CONTINUATION_LENGTH and not machine.is_complete(state):

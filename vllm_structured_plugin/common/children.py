@@ -8,7 +8,7 @@ import sys
 
 
 def start(module: str, descriptor: int, **variables: str) -> subprocess.Popen[bytes]:
-    """The child inherits the descriptor, and gets its number as an argument. Raises OSError."""
+    """Start a child that inherits the descriptor, and gets its number. Raises OSError."""
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
         "CUDA_VISIBLE_DEVICES": "",

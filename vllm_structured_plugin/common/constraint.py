@@ -82,20 +82,20 @@ class Constraint:
     loop_ending: LoopEnding = LoopEnding.OFF
 
     def dropping_repeats(self) -> Constraint:
-        """The same, for a front end that leaves repeats out of the text."""
+        """Return this constraint for a front end that leaves repeats out of the text."""
         if not self.style.intended:
             return self
         return replace(self, style=replace(self.style, drops_repeats=True))
 
     @cached_property
     def key(self) -> bytes:
-        """Stands for all the fields, so that a cache need not keep the text."""
+        """A hash of all the fields, so that a cache need not keep the text."""
         settings = repr((self.kind, self.style, self.steerable, self.loop_ending))
         return hashlib.sha256(self._text_hash + settings.encode()).digest()
 
     @property
     def digest(self) -> str:
-        """Names the constraint in logs, which must not hold a client's text."""
+        """A name for logs, which must not hold a client's text."""
         return self._text_hash.hex()[:12]
 
     @cached_property

@@ -51,7 +51,7 @@ class Problem:
     unlisted: int = 0  # how many more problems came after it, and were not kept
 
     def shortened(self) -> Problem:
-        """Fit to be sent to a client, whatever it quotes."""
+        """Return a copy that is fit to be sent to a client, whatever it quotes."""
         return replace(
             self,
             reason=excerpt(self.reason, _MAX_REASON_LENGTH),
@@ -95,12 +95,12 @@ class RefusalError(ValueError):
 
 
 def count(problems: Iterable[Problem]) -> int:
-    """With those that were not kept."""
+    """Count the problems, with those that were not kept."""
     return sum(1 + problem.unlisted for problem in problems)
 
 
 def excerpt(text: str, longest: int = _MAX_NAME_LENGTH) -> str:
-    """Its two ends, if it is too long. Half of a surrogate pair is escaped: it cannot be sent."""
+    """Cut the middle out of a long text, and escape surrogates, which cannot be sent."""
     if len(text) > longest:
         kept = (longest - len("...")) // 2
         text = f"{text[:kept]}...{text[-kept:]}"
@@ -112,7 +112,7 @@ def refusal(category: Category, reason: str) -> RefusalError:
 
 
 def host_fault(what: str) -> RefusalError:
-    """Says nothing of the constraint. So it is never cached, and a client should try again."""
+    """Return a refusal that is not the constraint's fault. It is never cached."""
     return refusal("busy", f"The server {what}. Try again.")
 
 

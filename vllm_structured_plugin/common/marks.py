@@ -52,7 +52,7 @@ def has_mark(text: str) -> bool:
     return _STRICT in text or _NOT_STRICT in text or _ANSWER in text
 
 
-def has_lenient_tool(text: str) -> bool:
+def has_non_strict_tool(text: str) -> bool:
     """Return whether the text of a constraint holds a marked tool that is not strict."""
     return _NOT_STRICT in text
 

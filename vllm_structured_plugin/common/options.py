@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Annotated, Literal
 
@@ -89,7 +89,7 @@ class Options(BaseModel):
 
     @property
     def side_table_bytes(self) -> int:
-        """For work that happens off the scheduler thread: token budgets and beam search."""
+        """The size of the table for token budgets and beam search, off the scheduler thread."""
         return self.cache_bytes // 8
 
     @property
@@ -112,10 +112,15 @@ class Options(BaseModel):
         """Read the server-wide options. Raises OptionError."""
         if not isinstance(given, Mapping):
             raise OptionError(f'additional_config["{BACKEND}"] must be an object, not {given!r}.')
-        for name in given:
+        cls.check_names(given)
+        return cls()._with(given)
+
+    @staticmethod
+    def check_names(names: Iterable[object]) -> None:
+        """Raise OptionError for a name that is no option's."""
+        for name in names:
             if name not in _FIELDS:
                 raise _unknown_option(name)
-        return cls()._with(given)
 
     def for_request(self, extra_args: Mapping[str, object] | None) -> Options:
         """Apply a request's own options. Raises OptionError."""
@@ -167,7 +172,7 @@ def _wrong_value(name: str, value: object) -> OptionError:
 
 @cache
 def _allowed_values(name: str) -> str:
-    """All that the option takes. pydantic's own message names only the check that failed."""
+    """Describe all that the option takes, since pydantic names only the check that failed."""
     schema = Options.model_json_schema()["properties"][name]
     first_alternative = schema.get("anyOf", [schema])[0]
     match first_alternative:

@@ -48,7 +48,7 @@ class Stats:
     def step(
         self, seconds: float, rows: int, misses: int, table_bytes: int, sent_bytes: int
     ) -> None:
-        """One step's masks are filled. This takes no lock: a deque's append is atomic."""
+        """Record a step. This takes no lock, since a deque's append is atomic."""
         self._steps.append((seconds, rows, misses, table_bytes, sent_bytes))
 
     def drain(self) -> Report | None:

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar, cast
+
+Index = TypeVar("Index")
 
 
 @dataclass(frozen=True, eq=False)
 class Vocabulary:
-    """Compared and hashed by identity, since it is large and is used as a key."""
+    """It is compared and hashed by identity, since it is large and is used as a key."""
 
     pieces: tuple[bytes, ...]  # one for each logit; empty where the tokenizer has no such token
     special: frozenset[int]  # control tokens; their pieces are their names
@@ -17,16 +21,29 @@ class Vocabulary:
 
     @classmethod
     def of_bytes(cls, *special: str) -> Vocabulary:
-        """One token for each byte, and a stop token: enough to judge text without a model."""
+        """Return a token for each byte and a stop token, to judge text without a model."""
         pieces = [bytes([byte]) for byte in range(256)]
         eos = len(pieces)
         pieces.append(b"<|end of output|>")
         pieces.extend(name.encode(errors="replace") for name in special)
         return cls(tuple(pieces), special=frozenset(range(eos, len(pieces))), eos=eos)
 
+    def index(self, build: Callable[[Vocabulary], Index]) -> Index:
+        """Return a structure that is derived from the tokens, and is built only once."""
+        if build not in self._indexes:
+            self._indexes[build] = build(self)
+        return cast("Index", self._indexes[build])
+
+    def __reduce__(self) -> tuple[type[Vocabulary], tuple[object, ...]]:
+        return Vocabulary, (self.pieces, self.special, self.eos, self.added)  # without the indexes
+
+    @cached_property
+    def _indexes(self) -> dict[object, object]:
+        return {}
+
     @property
     def words(self) -> int:
-        """The width of a mask row, in 32-bit words."""
+        """The width of a bitmask, in 32-bit words."""
         return (len(self.pieces) + 31) // 32
 
     @cached_property

@@ -1,4 +1,4 @@
-"""The map: its nodes, their records, and what of those the workers have yet to get."""
+"""The draft automaton: its nodes, their records, and what of those the workers still lack."""
 
 from __future__ import annotations
 
@@ -14,12 +14,11 @@ from vllm_structured_plugin.device.drafting import records as at
 from vllm_structured_plugin.device.drafting.records import FORBIDDEN, NO_GUESS, NOWHERE
 from vllm_structured_plugin.device.drafting.step import MAX_CHANGES
 from vllm_structured_plugin.device.records import UNMASKED
-from vllm_structured_plugin.drafts.first_sets import Options, Outlook, Outlooks, Span
-from vllm_structured_plugin.drafts.signatures import Likenesses
+from vllm_structured_plugin.drafts.first_sets import ByteClass, ByteClasses, FirstSet, first_set_of
+from vllm_structured_plugin.drafts.signatures import Signatures
 from vllm_structured_plugin.drafts.spacing import Spacing
 from vllm_structured_plugin.program import instructions as op
-from vllm_structured_plugin.runtime.table.ids import DEAD, StateId
-from vllm_structured_plugin.runtime.table.table import Table
+from vllm_structured_plugin.runtime.table import DEAD, StateId, Table, Walker
 
 MaskOf = Callable[[StateId], int]  # gives the id of a state's mask in the workers' table
 
@@ -34,49 +33,49 @@ _SURE_SHARE = 0.95
 
 
 class AutomatonFullError(Exception):
-    """It is cleared before the next step."""
+    """The automaton has no room for another node, and is cleared before the next step."""
 
 
 class Node:
-    """A state, reached by an output with this spacing. It may stand for similar states too."""
+    """A node is a state that is reached with some spacing. It may stand for similar states."""
 
     __slots__ = (
         "address",
         "after_guess",
         "counts",
+        "first",
         "guess",
-        "is_forecast",
         "is_guess_forced",
+        "is_guessed",
         "is_in_value",
         "is_searched",
         "kind",
-        "lead",
-        "may_be_habit",
-        "outlook",
+        "may_become_sure",
         "reach",
         "spacing",
         "spacing_after",
         "state",
         "targets",
+        "token_prefix",
         "ways",
     )
 
-    def __init__(self, address: int, state: StateId, spacing: Spacing, outlook: Outlook) -> None:
+    def __init__(self, address: int, state: StateId, spacing: Spacing, first: FirstSet) -> None:
         self.address = address
         self.state = state
         self.spacing = spacing
-        self.outlook = outlook
-        self.is_in_value = outlook.options.is_open and _may_close(outlook, spacing)
-        self.targets: dict[int, int] = {}  # the address that each span is known to lead to
+        self.first = first
+        self.is_in_value = first.classes.is_open and _may_close(first, spacing)
+        self.targets: dict[int, int] = {}  # the address that each byte class is known to lead to
         # As in its record.
         self.guess = NO_GUESS
         self.after_guess = NOWHERE
         self.kind = at.OPEN
-        # For the forecast.
-        self.is_forecast = False
+        # For the guesser.
+        self.is_guessed = False
         self.is_guess_forced = False
-        self.may_be_habit = False
-        self.lead = b""  # the bytes since a token likely began
+        self.may_become_sure = False
+        self.token_prefix = b""  # the bytes since a token likely began
         # For the explorer.
         self.ways: tuple[tuple[int, int], ...] | None = None  # each next node's cost and address
         self.reach = 0  # the cost up to which all ways from here are explored
@@ -86,25 +85,25 @@ class Node:
         self.spacing_after: dict[int, Spacing] = {}  # if it has any syntax
 
 
-def _may_close(outlook: Outlook, spacing: Spacing) -> bool:
-    """Whether the output is within a string or a number that may end here."""
-    return outlook.is_syntax and outlook.byte in _CLOSERS and not spacing.is_between_values
+def _may_close(first: FirstSet, spacing: Spacing) -> bool:
+    """Return whether the output is within a string or a number that may end here."""
+    return first.is_syntax and first.byte in _CLOSERS and not spacing.is_between_values
 
 
 class DraftAutomaton:
-    """Valid until the mask table is cleared. Its methods raise what the table's do."""
+    """It is valid until the mask table is cleared. Its methods raise what the table's do."""
 
     def __init__(self, table: Table, mask_of: MaskOf | None) -> None:
-        self.outlooks = Outlooks(table)
+        self.walker = Walker(table)
         self.by_address: dict[int, Node] = {}
         self._mask_of = mask_of
         self._table = table
-        self._likenesses = Likenesses(table, self.outlooks)
+        self._signatures = Signatures(self.walker)
         # Keys are plain numbers where they can be, since the garbage collector skips those.
         self._by_state: dict[Spacing, dict[StateId, Node]] = defaultdict(dict)
         self._values: dict[Hashable, Node] = {}  # those that stand for any length of a value
         self._aliases: dict[tuple[StateId, Spacing], Node] = {}  # the states that they stand for
-        self._keys: dict[tuple[int, Spacing], Node] = {}  # by likeness
+        self._keys: dict[tuple[int, Spacing], Node] = {}  # by signature
         self._words = array("i", at.NOWHERE_RECORD)
         self._sent = 0  # of the words
         self._changed: set[int] = set()  # addresses among those
@@ -113,8 +112,8 @@ class DraftAutomaton:
     def is_nearly_full(self) -> bool:
         return len(self._words) > _FULL_SHARE * at.AUTOMATON_WORDS
 
-    def take_news(self) -> tuple[int, NDArray[np.int32], NDArray[np.int32]]:
-        """A `DraftUpdate`'s `start`, `new_words` and `changes`."""
+    def take_update(self) -> tuple[int, NDArray[np.int32], NDArray[np.int32]]:
+        """Return a `DraftUpdate`'s `start`, `new_words` and `changes`."""
         if len(self._changed) > MAX_CHANGES:
             self._sent = 0
             self._changed.clear()
@@ -130,31 +129,35 @@ class DraftAutomaton:
         return known or self._find(state, spacing)
 
     def after(self, node: Node, byte: int) -> Node | None:
-        """Draws the edge. None if the byte is forbidden."""
-        options = node.outlook.options
-        index = options.index_of.get(byte)
+        """Add the edge for a byte, and return its target, or None if the byte is forbidden."""
+        classes = node.first.classes
+        index = classes.index_of.get(byte)
         if index is None:
             return None
-        span = options.spans[index]
-        if span.is_detail:
+        byte_class = classes.members[index]
+        if byte_class.is_ignored:
             return node
         if index in node.targets:
             return self.by_address[node.targets[index]]
-        state = self.outlooks.step(node.state, byte)
+        state = self.walker.step(node.state, byte)
         if state == DEAD:
-            self.draw_edge(node, index, FORBIDDEN)
+            self.set_edge(node, index, FORBIDDEN)
             return None
-        spacing = node.spacing.after(byte, is_syntax=span.role == op.SYNTAX)
-        if options.is_wide_choice and span.low == span.high and not span.is_blank:
-            target = self._stand_in(node, span, state, spacing)
+        spacing = node.spacing.after(byte, is_syntax=byte_class.role == op.SYNTAX)
+        if (
+            classes.is_wide_choice
+            and byte_class.low == byte_class.high
+            and not byte_class.is_whitespace
+        ):
+            target = self._stand_in(node, byte_class, state, spacing)
         else:
             target = self.at(state, spacing)
         node.targets[index] = target.address
-        self.draw_edge(node, index, target.address)
+        self.set_edge(node, index, target.address)
         return target
 
     def path(self, node: Node, text: bytes) -> list[Node] | None:
-        """The node before each byte, and after the last. None if the text is forbidden."""
+        """Return the node before each byte and after the last, or None for a forbidden text."""
         path = [node]
         for byte in text:
             target = self.after(path[-1], byte)
@@ -164,40 +167,40 @@ class DraftAutomaton:
         return path
 
     def gap_before(self, node: Node, byte: int) -> bytes:
-        """The white space that is likely to come first, if the grammar has room for it."""
-        options = node.outlook.options
-        gap = node.spacing.before(byte) if options.has_blanks else b""
+        """Return the white space that is likely to come first, if the grammar has room for it."""
+        classes = node.first.classes
+        gap = node.spacing.before(byte) if classes.has_whitespace else b""
         if not gap:
             return gap
-        index = options.index_of.get(gap[0])
-        if index is None or not options.spans[index].is_blank:
+        index = classes.index_of.get(gap[0])
+        if index is None or not classes.members[index].is_whitespace:
             return b""
         state = node.state
         for onward in (*gap, byte):
-            state = self.outlooks.step(state, onward)
+            state = self.walker.step(state, onward)
         return b"" if state == DEAD else gap
 
-    def draw_edge(self, node: Node, index: int, target: int) -> None:
-        """For the span with that index."""
+    def set_edge(self, node: Node, index: int, target: int) -> None:
+        """Set the target of the byte class with that index."""
         self._write(node.address + at.EDGES + index * at.EDGE_SIZE + at.EDGE_TARGET, target)
 
     def set_guess(self, token: int, path: Sequence[Node]) -> None:
         """`path` is that of the token's bytes. A stop token or NO_GUESS has only its node."""
         node = path[0]
         has_bytes = len(path) > 1
-        node.is_forecast = True
+        node.is_guessed = True
         node.guess = token
         node.after_guess = path[-1].address if has_bytes else NOWHERE
         # A token that opens a text has rivals that go on into it, such as `"$` and `"/`.
-        may_be_sure = has_bytes and not path[-1].outlook.options.is_text
+        may_be_sure = has_bytes and not path[-1].first.classes.is_text
         node.is_guess_forced = may_be_sure and _is_forced(path)
-        node.may_be_habit = may_be_sure and not _passes_data(path)
+        node.may_become_sure = may_be_sure and not _passes_data(path)
         self._write(node.address + at.GUESS, token)
         self._write(node.address + at.AFTER_GUESS, node.after_guess)
         self._rate(node)
 
     def count(self, node: Node, token: int, piece: bytes) -> None:
-        """The guess becomes the commonest token, and of equals the latest."""
+        """Count a token that an output took here. The commonest becomes the node's guess."""
         counts = node.counts
         counts[token] = counts.get(token, 0) + 1
         if token == node.guess and node.kind == at.SURE:
@@ -209,10 +212,10 @@ class DraftAutomaton:
             self._rate(node)
 
     def _rate(self, node: Node) -> None:
-        """Write its kind, and its mask if a draft model needs that."""
-        if node.outlook.options.is_open:
+        """Write the node's kind, and its mask if a draft model needs that."""
+        if node.first.classes.is_open:
             kind = at.OPEN
-        elif node.is_guess_forced or _is_habit(node):
+        elif node.is_guess_forced or _is_usual(node):
             kind = at.SURE
         else:
             kind = at.CHOICE
@@ -221,20 +224,24 @@ class DraftAutomaton:
         if self._mask_of and kind != at.SURE and self._words[node.address + at.MASK] == UNMASKED:
             self._write(node.address + at.MASK, self._mask_of(node.state))
 
-    def _stand_in(self, choice: Node, span: Span, state: StateId, spacing: Spacing) -> Node:
-        """The node for one option of a wide choice: see `likeness.py`."""
-        if span.role != op.SYNTAX:  # what follows an item must not tell what another client took
-            return self.at(self._likenesses.as_if_first(choice.state, state), spacing)
+    def _stand_in(
+        self, choice: Node, byte_class: ByteClass, state: StateId, spacing: Spacing
+    ) -> Node:
+        """Return the node for one option of a wide choice: see `signatures.py`."""
+        if (
+            byte_class.role != op.SYNTAX
+        ):  # what follows an item must not tell what another client took
+            return self.at(self._signatures.as_if_first(choice.state, state), spacing)
         # A key leads to where it first did, which is most often in the usual order.
-        key = self._likenesses.of(state), spacing
+        key = self._signatures.of(state), spacing
         if key not in self._keys:
             self._keys[key] = self.at(state, spacing)
         return self._keys[key]
 
     def _find(self, state: StateId, spacing: Spacing) -> Node:
-        outlook = self.outlooks.of(state)
-        node = Node(len(self._words), state, spacing, outlook)
-        if not (node.is_in_value and outlook.options.has_a_range and outlook.byte):
+        first = first_set_of(self.walker, state)
+        node = Node(len(self._words), state, spacing, first)
+        if not (node.is_in_value and first.classes.has_a_range and first.byte):
             self._append(node)
             self._by_state[spacing][state] = node
             return node
@@ -242,9 +249,9 @@ class DraftAutomaton:
         # need another mask.
         room = min(self._table.free_characters(state) // _ROOM_STEP, 2) if self._mask_of else 0
         # Two branches of a pattern may go on differently. Text has no edges that lead on.
-        branch = 0 if outlook.options.is_text else self._likenesses.of(state)
-        closed = self.outlooks.step(state, outlook.byte)
-        key = closed, spacing, outlook.options.spans, room, branch
+        branch = 0 if first.classes.is_text else self._signatures.of(state)
+        closed = self.walker.step(state, first.byte)
+        key = closed, spacing, first.classes.members, room, branch
         if key not in self._values:
             self._append(node)
             self._values[key] = node
@@ -254,14 +261,14 @@ class DraftAutomaton:
         return self._values[key]
 
     def _append(self, node: Node) -> None:
-        record, loops = _new_record(node.outlook.options)
+        record, loops = _new_record(node.first.classes)
         if node.address + len(record) > at.AUTOMATON_WORDS:
             raise AutomatonFullError
         self._words.extend(record)
         for offset in loops:
             self._words[node.address + offset] = node.address
         self.by_address[node.address] = node
-        self.outlooks.fuel_spent += _FUEL_PER_NODE
+        self.walker.spend(_FUEL_PER_NODE)
 
     def _write(self, address: int, word: int) -> None:
         if self._words[address] != word:
@@ -271,28 +278,28 @@ class DraftAutomaton:
 
 
 def _is_forced(path: Sequence[Node]) -> bool:
-    """White space aside, once the output has shown how it is spaced."""
-    is_spacing_borrowed = path[0].spacing.first_gap is not None
-    if is_spacing_borrowed and any(node.outlook.options.has_blanks for node in path):
+    """Return whether the path is the only one, but for white space in a style that is known."""
+    is_spacing_assumed = path[0].spacing.first_gap is not None
+    if is_spacing_assumed and any(node.first.classes.has_whitespace for node in path):
         return False
-    return all(node.outlook.is_forced for node in path[:-1])
+    return all(node.first.is_forced for node in path[:-1])
 
 
 def _passes_data(path: Sequence[Node]) -> bool:
     """Data, such as `null`, is never counted. So counts cannot show that it is rare."""
-    return any(node.outlook.options.data_bytes for node in path[:-1])
+    return any(node.first.classes.data_bytes for node in path[:-1])
 
 
-def _is_habit(node: Node) -> bool:
-    count = node.counts.get(node.guess, 0) if node.may_be_habit else 0
+def _is_usual(node: Node) -> bool:
+    count = node.counts.get(node.guess, 0) if node.may_become_sure else 0
     return count >= _SURE_COUNT and count >= _SURE_SHARE * sum(node.counts.values())
 
 
 @lru_cache(maxsize=1024)
-def _new_record(options: Options) -> tuple[array[int], list[int]]:
-    """A node's words, and the offsets of the targets that are to be the node itself."""
-    edges = [(span.low, span.high, span.stays) for span in options.spans]
-    if options.has_markup:
+def _new_record(classes: ByteClasses) -> tuple[array[int], list[int]]:
+    """Return a node's words, and the offsets of the targets that are to be the node itself."""
+    edges = [(byte_class.low, byte_class.high, byte_class.stays) for byte_class in classes.members]
+    if classes.markup:
         edges.append((at.SPECIAL, at.SPECIAL, True))
     record = array("i", [NO_GUESS, NOWHERE, at.OPEN, UNMASKED, len(edges)])
     loops = []

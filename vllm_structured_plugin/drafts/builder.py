@@ -1,4 +1,4 @@
-"""Follows each step's outputs on the map, learns from them, and explores ahead of them."""
+"""Follows each step's outputs on the automaton, learns from them, and explores ahead of them."""
 
 from __future__ import annotations
 
@@ -13,14 +13,12 @@ from vllm_structured_plugin.device.drafting.records import NOWHERE
 from vllm_structured_plugin.device.drafting.step import DraftUpdate
 from vllm_structured_plugin.drafts.automaton import AutomatonFullError, DraftAutomaton, Node
 from vllm_structured_plugin.drafts.explorer import Explorer
-from vllm_structured_plugin.drafts.forecast import Forecaster
+from vllm_structured_plugin.drafts.guesser import Guesser
 from vllm_structured_plugin.drafts.spacing import Spacing
 from vllm_structured_plugin.drafts.splitting import Encode, Splitter
 from vllm_structured_plugin.runtime.batch.mirror import Mirror
-from vllm_structured_plugin.runtime.table.ids import StateId
-from vllm_structured_plugin.runtime.table.kernels.data.arena import ArenaFullError, TooComplexError
+from vllm_structured_plugin.runtime.table import StateId, Table, TableFullError, TooComplexError
 from vllm_structured_plugin.runtime.table.limits import FUEL_PER_MS
-from vllm_structured_plugin.runtime.table.table import Table
 from vllm_structured_plugin.runtime.table_matcher import TableMatcher
 
 # What a step may spend on exploring. The forward pass, which hides it, grows with the batch too.
@@ -32,7 +30,7 @@ _MAX_SALTS = 4096  # whose spacing is remembered
 
 
 class Output:
-    """One request, as the mapper follows it."""
+    """One request, as the builder follows it."""
 
     __slots__ = ("is_given_up", "matcher", "salt", "seen", "spacing")
 
@@ -48,14 +46,14 @@ class Output:
     @property
     def has_ended(self) -> bool:
         matcher = self.matcher
-        return matcher.is_in_table and matcher.is_finished and not self.is_given_up
+        return bool(matcher.state) and matcher.is_finished and not self.is_given_up
 
 
 class DraftBuilder:
     """Only the table's thread may use it.
 
     It never fails a request, and leaves a full table for the next fill to clear. Its work is
-    counted and not timed, so given the same calls it draws the same map, as it must where each
+    counted and not timed, so the same calls build the same automaton, as they must where each
     rank has a scheduler.
     """
 
@@ -63,7 +61,7 @@ class DraftBuilder:
         self, table: Table, encode: Encode, draft_count: int, mirror: Mirror | None = None
     ) -> None:
         """With a mirror, nodes get their masks, and `step` belongs within the mirror's step."""
-        self.clears = 0  # because the map was full
+        self.clears = 0  # because the automaton was full
         self._table = table
         self._splitter = Splitter(encode, table.vocabulary)
         self._draft_count = draft_count
@@ -76,20 +74,20 @@ class DraftBuilder:
     def clear(self) -> None:
         """Forget what was learnt. The next step assumes nothing of what the workers have."""
         self._versions = self._current_versions()
-        self._nodes = DraftAutomaton(self._table, self._mask_of if self._mirror else None)
-        forecaster = Forecaster(self._table, self._nodes, self._splitter)
-        self._explorer = Explorer(self._nodes, forecaster, self._draft_count)
+        self._automaton = DraftAutomaton(self._table, self._mask_of if self._mirror else None)
+        guesser = Guesser(self._table, self._automaton, self._splitter)
+        self._explorer = Explorer(self._automaton, guesser, self._draft_count)
 
     def step(self, outputs: Sequence[Output | None]) -> DraftUpdate:
         """None stands for a request that is not within a grammar of ours."""
-        if self._nodes.is_nearly_full:
+        if self._automaton.is_nearly_full:
             self.clears += 1
             self.clear()
         elif self._versions != self._current_versions():
             self.clear()
-        # An output that runs ahead of the map makes nodes too, and leaves less for exploring.
+        # An output that runs ahead of the automaton makes nodes too, and leaves less for exploring.
         fuel = _FUEL_PER_STEP + _FUEL_PER_OUTPUT * len(outputs)
-        limit = self._nodes.outlooks.fuel_spent + fuel
+        limit = self._automaton.walker.fuel_spent + fuel
         # An output that has ended is in no further step, but its last tokens count too.
         present = set(outputs)
         for output in self._latest_outputs:
@@ -109,43 +107,43 @@ class DraftBuilder:
         if due:
             first = number % len(due)  # they take turns
             self._explore(due[first:] + due[:first], limit)
-        return DraftUpdate(number, *self._nodes.take_news(), np.array(addresses, np.int32))
+        return DraftUpdate(number, *self._automaton.take_update(), np.array(addresses, np.int32))
 
     def _current_versions(self) -> tuple[int, int]:
-        """The map holds the table's ids, and may hold the mirror's."""
+        """The automaton holds the table's ids, and may hold the mirror's."""
         return self._table.generation, self._mirror.epoch if self._mirror else 0
 
     def _mask_of(self, state: StateId) -> int:
         assert self._mirror is not None, "else no node asks"
         mask = self._mirror.id_of(state)
-        self._nodes.outlooks.fuel_spent += self._table.fuel_spent
+        self._automaton.walker.spend(self._table.fuel_spent)
         return mask
 
     def _learn_from(self, output: Output) -> None:
-        with suppress(ArenaFullError, AutomatonFullError, TooComplexError):
+        with suppress(TableFullError, AutomatonFullError, TooComplexError):
             self._follow(output)
 
     def _locate(self, output: Output) -> Node | None:
         matcher = output.matcher
-        if output.is_given_up or not matcher.is_in_table:
+        if output.is_given_up or not matcher.state:
             return None
         try:
-            return self._nodes.at(matcher.state, self._follow(output))
+            return self._automaton.at(matcher.state, self._follow(output))
         except TooComplexError:
             output.is_given_up = True
-        except (ArenaFullError, AutomatonFullError):
+        except (TableFullError, AutomatonFullError):
             pass
         return None
 
     def _follow(self, output: Output) -> Spacing:
-        """Take the tokens that the output has added, and give its spacing after them."""
+        """Take the tokens that the output has added, and return its spacing after them."""
         spacing = output.spacing or self._expected_spacing(output.salt)
         seen = output.seen
         output.seen = len(output.matcher.tokens)
         syntax_bytes = self._table.syntax_bytes
         for state, token in output.matcher.moves_since(seen):
             if syntax_bits := syntax_bytes(state, token):
-                spacing = self._learn(self._nodes.at(state, spacing), token, syntax_bits)
+                spacing = self._learn(self._automaton.at(state, spacing), token, syntax_bits)
             else:
                 spacing = spacing.after_data()
         output.spacing = spacing
@@ -160,22 +158,22 @@ class DraftBuilder:
         return (latest.get(salt) or _FIRST_SPACING._replace(salt=salt)).at_start()
 
     def _learn(self, node: Node, token: int, syntax_bits: int) -> Spacing:
-        """Gives the spacing after the token."""
+        """Count a token with syntax in it, and return the spacing after it."""
         piece = self._table.vocabulary.pieces[token]
         if token not in node.spacing_after:
-            self._nodes.path(node, piece)  # its white space may be off the explorer's ways
+            self._automaton.path(node, piece)  # its white space may be off the explorer's ways
             spacing = node.spacing
             for index, byte in enumerate(piece):
                 spacing = spacing.after(byte, is_syntax=bool(syntax_bits >> index & 1))
             node.spacing_after[token] = spacing
         if syntax_bits == (1 << len(piece)) - 1 and _EMPTY_STRING not in piece:
-            self._nodes.count(node, token, piece)
+            self._automaton.count(node, token, piece)
         return node.spacing_after[token]
 
     def _explore(self, due: list[tuple[Output, Node]], limit: int) -> None:
-        outlooks = self._nodes.outlooks
+        walker = self._automaton.walker
         for output, node in due:
-            if outlooks.fuel_spent >= limit:
+            if walker.fuel_spent >= limit:
                 return
             try:
                 if self._explorer.is_due(node):
@@ -183,7 +181,7 @@ class DraftBuilder:
             except TooComplexError:
                 output.is_given_up = True
                 return
-            except (ArenaFullError, AutomatonFullError):
+            except (TableFullError, AutomatonFullError):
                 return
-            if outlooks.fuel_spent > limit + self._table.fuel_per_mask:
+            if walker.fuel_spent > limit + self._table.fuel_per_mask:
                 output.is_given_up = True

@@ -1,14 +1,13 @@
-"""The white space that an output has used so far, and will likely use next."""
+"""Learns how an output spaces its JSON, and predicts the white space that comes next."""
 
 from __future__ import annotations
 
 from functools import lru_cache
 from typing import NamedTuple
 
-from vllm_structured_plugin.program.instructions import WHITESPACE
+from vllm_structured_plugin.runtime.table.views import WHITESPACE_BYTES
 
-BLANKS = WHITESPACE.encode()
-_NOTED = b"{[,:" + BLANKS
+_NOTED = b"{[,:" + WHITESPACE_BYTES
 
 
 class Spacing(NamedTuple):
@@ -19,12 +18,12 @@ class Spacing(NamedTuple):
     punctuation: bytes = b""  # the bracket, comma or colon just before, if any
     gap: bytes = b""  # the white space since
     first_gap: bytes | None = None  # what is expected after the first bracket, until that is seen
-    # A hash of the request's `cache_salt`. The map has nodes for each spacing, so what it learns
+    # A hash of the request's `cache_salt`. Each spacing has nodes of its own, so what is learnt
     # from one salt's outputs never shows in the drafts of another.
     salt: bytes = b""
 
     def at_start(self) -> Spacing:
-        """For a new output that is likely to be spaced as this one."""
+        """Return the spacing of a new output that is likely to be spaced as this one."""
         first_gap = b"" if self.unit is None else b"\n" + self.unit
         return Spacing(self.after_colon, first_gap=first_gap, salt=self.salt)
 
@@ -41,7 +40,7 @@ class Spacing(NamedTuple):
         return _after_gap(self) if self.is_between_values else self
 
     def before(self, byte: int) -> bytes:
-        """The white space that is still to come before this byte."""
+        """Return the white space that is still to come before this byte."""
         whole = self._gap_before(byte)
         if whole.startswith(self.gap) and whole != self.gap:
             return whole.removeprefix(self.gap)
@@ -73,14 +72,14 @@ class Spacing(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def _after_syntax(spacing: Spacing, character: bytes) -> Spacing:
-    if character in BLANKS:
+    if character in WHITESPACE_BYTES:
         return spacing._replace(gap=spacing.gap + character)
     return spacing.after_data()._replace(punctuation=character)
 
 
 @lru_cache(maxsize=4096)
 def _after_gap(spacing: Spacing) -> Spacing:
-    """The gap has ended, and shows how this output is spaced."""
+    """Learn from a gap that has just ended."""
     first_gap = None if spacing.punctuation else spacing.first_gap
     following = spacing._replace(punctuation=b"", gap=b"", first_gap=first_gap)
     if first_gap is not None:  # nothing has been opened yet

@@ -1,4 +1,4 @@
-"""Splits a forecast's text as the tokenizer would, which is how the model learnt it."""
+"""Splits a likely text as the tokenizer would, which is how the model learnt it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class Splitter:
         self._pieces = vocabulary.pieces
 
     def tokens_of(self, text: bytes) -> list[int]:
-        """Tokens that spell the text, or a start of it. There may be none."""
+        """Return tokens that spell the text, or a start of it. There may be none."""
         readable = text.decode(errors="ignore")
         if readable and text.startswith(readable.encode()):
             for lead in _LEADS:
@@ -27,7 +27,7 @@ class Splitter:
         return []
 
     def _tail_spelling(self, text: bytes, tokens: list[int]) -> list[int]:
-        """The last of the tokens, if some number of them spell exactly the text."""
+        """Return the last of the tokens, if some number of them spell exactly the text."""
         for index in reversed(range(len(tokens))):
             token = tokens[index]
             piece = self._pieces[token] if token < len(self._pieces) else b""

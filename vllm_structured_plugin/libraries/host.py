@@ -30,9 +30,9 @@ from multiprocessing.reduction import recv_handle
 import numpy as np
 
 from vllm_structured_plugin.common.errors import MatchError
-from vllm_structured_plugin.libraries import interface
+from vllm_structured_plugin.libraries import loading
 from vllm_structured_plugin.libraries.host_protocol import INTERRUPTED, Call, Reply
-from vllm_structured_plugin.libraries.interface import Library, NativeMatcher, Template
+from vllm_structured_plugin.libraries.interface import Library, NativeGrammar, NativeMatcher
 
 
 def main() -> None:
@@ -42,7 +42,7 @@ def main() -> None:
     server = Connection(int(sys.argv[1]))
     with suppress(EOFError, OSError):  # the server has gone
         name, vocabulary = server.recv()
-        library = interface.create(name, vocabulary)
+        library = loading.load_library(name, vocabulary)
         gc.freeze()  # a collection would copy every page into the process that runs it
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that keepers need no waiting for
         while True:
@@ -51,7 +51,7 @@ def main() -> None:
 
 
 def _fork(work: Callable[[], None]) -> int:
-    """Returns the id of a process that does the work, and then exits."""
+    """Return the id of a new process that does the work, and then exits."""
     process_id = os.fork()
     if process_id == 0:
         try:
@@ -67,21 +67,21 @@ def _fork(work: Callable[[], None]) -> int:
 def _keep(server: Connection, client: Connection, library: Library, words: int) -> None:
     server.close()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    template = library.load(client.recv_bytes().decode())
+    native = library.load(client.recv_bytes().decode())
     with suppress(AttributeError):  # only glibc has this, and keeps what the parser has freed
         ctypes.CDLL(None).malloc_trim(0)
-    client.send(template.size_bytes)
+    client.send(native.size_bytes)
     while True:
-        _, status = os.waitpid(_fork(_Runner(client, template, words).serve), 0)
+        _, status = os.waitpid(_fork(_Runner(client, native, words).serve), 0)
         if os.waitstatus_to_exitcode(status) != -signal.SIGPROF:
             return
         client.send(INTERRUPTED)
 
 
 class _Runner:
-    def __init__(self, client: Connection, template: Template, words: int) -> None:
+    def __init__(self, client: Connection, native: NativeGrammar, words: int) -> None:
         self._client = client
-        self._template = template
+        self._native = native
         self._matchers: dict[int, NativeMatcher] = {}
         self._row = np.zeros(words, np.int32)
 
@@ -102,7 +102,7 @@ class _Runner:
     def _run(self, call: Call) -> Reply:
         started = time.thread_time()
         if call.number not in self._matchers:
-            self._matchers[call.number] = self._template.matcher()
+            self._matchers[call.number] = self._native.matcher()
         current = self._matchers[call.number]
         if call.undone:
             current.rollback(call.undone)

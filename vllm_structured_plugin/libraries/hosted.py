@@ -43,20 +43,20 @@ class HostedLibrary:
         self._lock = Lock()
         self._host: _Host | None = None
 
-    def load(self, prepared: str) -> _Template:
-        """Blocks. Raises RefusalError if the host is at fault."""
+    def load(self, prepared: str) -> _Grammar:
+        """Block until the grammar is loaded. Raises RefusalError if the host is at fault."""
         if not self._places.acquire(timeout=_MAX_WAIT_S):
             raise host_fault("is running too many grammars")
         try:
-            template = _Template(self, prepared)
+            native = _Grammar(self, prepared)
         except RefusalError:
             self._places.release()
             raise
-        weakref.finalize(template, self._places.release)
-        return template
+        weakref.finalize(native, self._places.release)
+        return native
 
     def start_keeper(self, prepared: str) -> tuple[Connection, int]:
-        """The way to its runner, and the grammar's size."""
+        """Return the connection to the grammar's runner, and the grammar's size."""
         try:
             with self._lock:
                 if self._host is None or not self._host.is_alive:
@@ -81,7 +81,7 @@ class _Host:
         return self._process.poll() is None
 
     def connect(self) -> Connection:
-        """To a new keeper."""
+        """Return a connection to a new keeper."""
         ours, theirs = Pipe()
         with theirs:
             send_handle(self._connection, theirs.fileno(), self._process.pid)
@@ -93,7 +93,7 @@ def _end(process: subprocess.Popen[bytes]) -> None:
     process.wait()
 
 
-class _Template:
+class _Grammar:
     def __init__(self, library: HostedLibrary, prepared: str) -> None:
         connection, size_bytes = library.start_keeper(prepared)
         self.size_bytes = size_bytes + _PROCESSES_BYTES
@@ -114,7 +114,7 @@ class _Template:
     def call(
         self, number: int, undone: int, tokens: list[int], *, wants_mask: bool, deadline_s: float
     ) -> Reply:
-        """For one thread at a time."""
+        """Ask the runner. Only one thread at a time may do so."""
         if self._connection is None:
             raise self._lost()
         dropped = [self._dropped.popleft() for _ in range(len(self._dropped))]
@@ -146,8 +146,8 @@ class _Template:
 
 
 class _Matcher:
-    def __init__(self, template: _Template, number: int, limit: TimeLimit, credit: Credit) -> None:
-        self._template = template
+    def __init__(self, native: _Grammar, number: int, limit: TimeLimit, credit: Credit) -> None:
+        self._native = native
         self._number = number
         self._limit = limit
         self._credit = credit
@@ -157,7 +157,7 @@ class _Matcher:
         # The runner has consumed so many of the tokens, and then so many that were rolled back.
         self._sent = 0
         self._undone = 0
-        self._generation = template.generation
+        self._generation = native.generation
 
     def consume(self, token: int) -> bool:
         if self._known is not None and _has_bit(self._known.mask, token):
@@ -191,9 +191,9 @@ class _Matcher:
         """Bring the runner up to date, and keep those of the tried tokens that it takes."""
         if self._credit.is_spent:
             raise TooSlowError
-        if self._generation != self._template.generation:
+        if self._generation != self._native.generation:
             # Another request has killed the runner, so this one is not charged for starting over.
-            self._generation = self._template.generation
+            self._generation = self._native.generation
             self._sent = 0
             self._undone = 0
             deadline_s = self._limit.allowance_s + _REPLAY_SLACK * self._cpu_s
@@ -211,7 +211,7 @@ class _Matcher:
 
     def _send(self, tried: list[int], *, wants_mask: bool, deadline_s: float) -> Reply:
         unsent = self._tokens[self._sent :]
-        reply = self._template.call(
+        reply = self._native.call(
             self._number, self._undone, unsent + tried, wants_mask=wants_mask, deadline_s=deadline_s
         )
         if reply.taken < len(unsent):

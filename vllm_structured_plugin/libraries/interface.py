@@ -1,6 +1,6 @@
 """What the rest of the package asks of a grammar library.
 
-A library lives as long as its vocabulary, a template as long as its grammar is cached, and a
+A library lives as long as its vocabulary, a native as long as its grammar is cached, and a
 matcher as long as one output.
 """
 
@@ -8,9 +8,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from vllm_structured_plugin.common.constraint import LibraryName
 from vllm_structured_plugin.common.errors import MatchError
-from vllm_structured_plugin.common.vocabulary import Vocabulary
 
 if TYPE_CHECKING:  # a compile process for our own compiler starts faster without numpy
     import numpy as np
@@ -23,7 +21,7 @@ MAX_FAILURE_LENGTH = 200
 
 
 class TimeLimit(NamedTuple):
-    """The work limit, in CPU time. A library's work cannot be counted as the table's is."""
+    """The work limit is CPU time here, since a library's work cannot be counted."""
 
     usual_s: float  # a call that takes no longer counts for nothing
     allowance_s: float  # a matcher's credit, from which any slower call is paid in full
@@ -58,10 +56,10 @@ class NativeMatcher(Protocol):
         """Write the mask of the tokens that may come next."""
 
     def is_complete(self) -> bool:
-        """Whether the output may end here."""
+        """Return whether the output may end here."""
 
 
-class Template(Protocol):
+class NativeGrammar(Protocol):
     """A compiled grammar, shared by the requests that use it."""
 
     size_bytes: int
@@ -71,7 +69,7 @@ class Template(Protocol):
 
 
 class Loader(Protocol):
-    def load(self, prepared: str) -> Template:
+    def load(self, prepared: str) -> NativeGrammar:
         """Take up what `Library.prepare` returned, perhaps in another process."""
 
 
@@ -80,16 +78,3 @@ class Library(Loader, Protocol):
 
     def prepare(self, source: str, syntax: str) -> str:
         """Compile a client's grammar, or raise RefusalError. This may crash the process."""
-
-
-def create(name: LibraryName, vocabulary: Vocabulary) -> Library:
-    """Takes seconds: it imports the library, and indexes the vocabulary for it."""
-    match name:
-        case "llguidance":
-            from vllm_structured_plugin.libraries.llguidance_library import Llguidance
-
-            return Llguidance(vocabulary)
-        case "xgrammar":
-            from vllm_structured_plugin.libraries.xgrammar_library import Xgrammar
-
-            return Xgrammar(vocabulary)

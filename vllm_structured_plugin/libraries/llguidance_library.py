@@ -43,15 +43,15 @@ class Llguidance:
             raise refusal("invalid", f"is not a Lark grammar that can be enforced: {cause}")
         return grammar
 
-    def load(self, prepared: str) -> _Template:
-        return _Template(self, prepared)
+    def load(self, prepared: str) -> _Grammar:
+        return _Grammar(self, prepared)
 
     def compile(self, grammar: str) -> LLMatcher:
         return LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
 
 
 def _markers_of(vocabulary: Vocabulary) -> dict[str, int]:
-    """The special tokens, and the added ones that look like `<think>`, by their texts."""
+    """Return the special tokens, and the added ones that look like `<think>`, by their texts."""
     markers = dict(vocabulary.special_names)
     for token in vocabulary.added:
         text = vocabulary.pieces[token].decode(errors="replace")
@@ -75,7 +75,7 @@ class _Tokenizer:
         return [self._byte_tokens[byte] for byte in text if byte in self._byte_tokens]
 
 
-class _Template:
+class _Grammar:
     def __init__(self, library: Llguidance, grammar: str) -> None:
         self.size_bytes = _BASE_BYTES + _BYTES_PER_CHARACTER * len(grammar)
         self._library = library
@@ -95,8 +95,8 @@ class _Template:
 
 
 class _Matcher:
-    def __init__(self, template: _Template, matcher: LLMatcher) -> None:
-        self._template: _Template | None = template  # None once it has a lexer of its own
+    def __init__(self, native: _Grammar, matcher: LLMatcher) -> None:
+        self._native: _Grammar | None = native  # None once it has a lexer of its own
         self._matcher = matcher
         self._tokens: list[int] = []
 
@@ -133,11 +133,11 @@ class _Matcher:
 
     def _restart_alone(self) -> None:
         """An error may be another copy's fault, so replay the output once. A second is our own."""
-        if self._template is None:
+        if self._native is None:
             cause = self._matcher.get_error().splitlines()[0][:MAX_FAILURE_LENGTH]
             if cause.startswith("NoExtension"):
                 cause = "it allows no text at this point."
             raise MatchError(f"llguidance could not go on with this grammar: {cause}")
-        self._matcher = self._template.renew()
-        self._template = None
+        self._matcher = self._native.renew()
+        self._native = None
         self._matcher.consume_tokens(self._tokens)

@@ -40,7 +40,7 @@ class Xgrammar:
         self._tokenizer = _tokenizer_hiding(vocabulary, ())
 
     def prepare(self, source: str, syntax: str) -> str:
-        """A line with the banned tokens and the hidden ones, and then the compiled grammar."""
+        """Return a line with the banned and the hidden tokens, and then the compiled grammar."""
         compiler = _compiler(self._tokenizer)
         try:
             if syntax == "gbnf":
@@ -62,14 +62,14 @@ class Xgrammar:
             raise refusal("invalid", f"cannot be compiled by xgrammar: {cause}") from None
         return f"{json.dumps([banned, hidden])}\n{compiled.serialize_json()}"
 
-    def load(self, prepared: str) -> _Template:
+    def load(self, prepared: str) -> _Grammar:
         head, _, serialized = prepared.partition("\n")
         banned, hidden = json.loads(head)
         is_allowed = np.ones(_WORD_BITS * self._vocabulary.words, bool)
         is_allowed[[self._vocabulary.eos, *banned]] = False
         tokenizer = _tokenizer_hiding(self._vocabulary, tuple(hidden))
         compiled = xgrammar.CompiledGrammar.deserialize_json(serialized, tokenizer)
-        return _Template(compiled, np.packbits(is_allowed, bitorder="little").view(np.int32))
+        return _Grammar(compiled, np.packbits(is_allowed, bitorder="little").view(np.int32))
 
     def _with_id(self, found: re.Match[str]) -> str:
         if not found["name"]:
@@ -105,7 +105,7 @@ def _unescaped(escape: re.Match[str]) -> str:
     return escape["character"]
 
 
-class _Template:
+class _Grammar:
     def __init__(self, compiled: xgrammar.CompiledGrammar, allowed: NDArray[np.int32]) -> None:
         self.size_bytes = compiled.memory_size_bytes + allowed.nbytes
         self._compiled = compiled

@@ -34,16 +34,24 @@ class Program:
     entry: int
     imports: tuple[Program, ...]  # by the A of an IMPORT
     identity: bytes  # a hash of all the above
+    has_scopes: bool  # whether it or an import has a set or a map whose repeats are forbidden
 
     @staticmethod
     def of(code: bytes, entry: int, imports: tuple[Program, ...] = ()) -> Program:
         compressed = zlib.compress(code, zlib.Z_BEST_SPEED, _RAW)
-        return from_compressed(compressed, len(code) // _INSTRUCTION_BYTES, entry, imports)
+        opcodes = array("i", code)[op.OP :: op.WIDTH]
+        has_scopes = op.END_SCOPE in opcodes or any(rule.has_scopes for rule in imports)
+        return from_compressed(compressed, len(opcodes), entry, has_scopes, imports)
 
     @property
     def code(self) -> bytes:
         """Decompress the instructions, as 32-bit integers. The result is not cached."""
         return zlib.decompress(self.compressed, _RAW, self.length * _INSTRUCTION_BYTES)
+
+    @property
+    def fields(self) -> tuple[bytes, int, int, bool]:
+        """The arguments of `from_compressed`, but for the imports."""
+        return self.compressed, self.length, self.entry, self.has_scopes
 
     @property
     def own_bytes(self) -> int:
@@ -68,17 +76,17 @@ class Program:
         return list(found)
 
     def __reduce__(self) -> tuple[Callable[..., Program], tuple[object, ...]]:
-        return from_compressed, (self.compressed, self.length, self.entry, self.imports)
+        return from_compressed, (*self.fields, self.imports)
 
 
 def from_compressed(
-    compressed: bytes, length: int, entry: int, imports: tuple[Program, ...]
+    compressed: bytes, length: int, entry: int, has_scopes: bool, imports: tuple[Program, ...]
 ) -> Program:
     digest = hashlib.sha256(entry.to_bytes(4) + len(imports).to_bytes(4))
     for rule in imports:
         digest.update(rule.identity)
     digest.update(compressed)
-    program = Program(compressed, length, entry, imports, digest.digest())
+    program = Program(compressed, length, entry, imports, digest.digest(), has_scopes)
     with _alive_lock:
         return _alive.setdefault(program.identity, program)
 

@@ -14,16 +14,13 @@ def pack(program: Program) -> bytes:
     rules = program.with_imports()
     indices = {rule: index for index, rule in enumerate(rules)}
     return marshal.dumps(
-        [
-            (rule.compressed, rule.length, rule.entry, [indices[other] for other in rule.imports])
-            for rule in rules
-        ]
+        [(rule.fields, [indices[other] for other in rule.imports]) for rule in rules]
     )
 
 
 def unpack(data: bytes) -> Program:
     rules: list[Program] = []
-    for compressed, length, entry, indices in marshal.loads(data):
+    for (compressed, length, entry, has_scopes), indices in marshal.loads(data):
         imports = tuple(rules[index] for index in indices)
-        rules.append(from_compressed(compressed, length, entry, imports))
+        rules.append(from_compressed(compressed, length, entry, has_scopes, imports))
     return rules[-1]

@@ -1,4 +1,4 @@
-"""A matcher on a matcher of llguidance or xgrammar, with the same rules for endings."""
+"""Wraps a native matcher of llguidance or xgrammar, and adds our rules for stop tokens."""
 
 from __future__ import annotations
 
@@ -6,24 +6,14 @@ from collections.abc import Sequence
 
 from vllm_structured_plugin.common.errors import MatchError
 from vllm_structured_plugin.common.vocabulary import Vocabulary
-from vllm_structured_plugin.libraries.interface import NativeMatcher, TimeLimit, TooSlowError
-from vllm_structured_plugin.runtime.matcher import TOKENS_PER_EXTRA_OVERRUN, Matcher
+from vllm_structured_plugin.libraries.interface import NativeMatcher, TooSlowError
+from vllm_structured_plugin.runtime.matcher import Matcher
 from vllm_structured_plugin.runtime.table.bits import Bitmask, allows, set_bit
-from vllm_structured_plugin.runtime.table.limits import OVERRUN_ALLOWANCE, TOO_COMPLEX
-
-
-def time_limit(mask_budget_ms: float) -> TimeLimit:
-    """By the rule of `Matcher.overran`."""
-    usual_s = mask_budget_ms / 1000
-    return TimeLimit(
-        usual_s,
-        allowance_s=usual_s * OVERRUN_ALLOWANCE,
-        earned_s=usual_s / TOKENS_PER_EXTRA_OVERRUN,
-    )
+from vllm_structured_plugin.runtime.table.limits import TOO_COMPLEX
 
 
 class LibraryMatcher(Matcher):
-    """The matcher has consumed all of `tokens`, except a stop token that ended the output."""
+    """The native matcher has consumed all of `tokens`, except a final stop token."""
 
     def __init__(
         self, native: NativeMatcher, vocabulary: Vocabulary, stop_tokens: frozenset[int]
@@ -33,31 +23,31 @@ class LibraryMatcher(Matcher):
         self._is_finished = False
 
     def accept(self, tokens: Sequence[int]) -> bool:
-        length = len(self._tokens)
+        length = len(self.tokens)
         for token in tokens:
-            if self._is_finished or self._failure:
+            if self._is_finished or self.failure:
                 break
             if token in self.stop_tokens and self._ends_here(token):
                 self._is_finished = True
             elif not (self._is_text(token) and self._consume(token)):
                 self.rollback_to(length)
                 return False
-            self._tokens.append(token)
-        return not self._failure
+            self.tokens.append(token)
+        return not self.failure
 
     def rollback(self, count: int) -> None:
-        count = min(count, len(self._tokens))
+        count = min(count, len(self.tokens))
         if count <= 0:
             return
-        del self._tokens[-count:]
+        del self.tokens[-count:]
         consumed = count - 1 if self._is_finished else count
-        if consumed and not self._failure:
+        if consumed and not self.failure:
             self._native.rollback(consumed)
         self._is_finished = False
 
     def fill(self, bitmask: Bitmask) -> None:
         bitmask.fill(0)
-        if self._failure:
+        if self.failure:
             return
         if not self._is_finished:
             try:
@@ -66,9 +56,9 @@ class LibraryMatcher(Matcher):
                 self._fail_with(error)
                 return
         is_complete = self.is_complete
-        for end in self.stop_tokens:
-            is_matched = allows(bitmask, end) and (self._is_text(end) or self._ends_here(end))
-            set_bit(bitmask, end, is_complete or is_matched)
+        for stop in self.stop_tokens:
+            is_matched = allows(bitmask, stop) and (self._is_text(stop) or self._ends_here(stop))
+            set_bit(bitmask, stop, is_complete or is_matched)
         if not bitmask.any():
             self.fail("The grammar reached a point from which no text can follow.")
 
@@ -81,24 +71,20 @@ class LibraryMatcher(Matcher):
         if self._is_finished:
             return True
         try:
-            return not self._failure and self._native.is_complete()
+            return not self.failure and self._native.is_complete()
         except MatchError as error:
             self._fail_with(error)
             return False
-
-    @property
-    def in_free_text(self) -> bool:
-        return False  # the libraries do not say
 
     def _is_text(self, token: int) -> bool:
         pieces = self.vocabulary.pieces
         if not 0 <= token < len(pieces) or not pieces[token]:
             return False
-        is_special_end = token in self.stop_tokens and token in self.vocabulary.special
-        return not is_special_end
+        is_special_stop = token in self.stop_tokens and token in self.vocabulary.special
+        return not is_special_stop
 
     def _ends_here(self, token: int) -> bool:
-        """After a complete output, or as the special token that completes it."""
+        """Return whether the output is complete, or this special token completes it."""
         if self.is_complete:
             return True
         if token not in self.vocabulary.special or not self._consume(token):
@@ -109,7 +95,7 @@ class LibraryMatcher(Matcher):
 
     def _consume(self, token: int) -> bool:
         try:
-            return not self._failure and self._native.consume(token)
+            return not self.failure and self._native.consume(token)
         except MatchError as error:
             self._fail_with(error)
             return False

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from vllm_structured_plugin.runtime.matcher import Matcher
+from vllm_structured_plugin.runtime.matcher import PADDING, Matcher
 
 
 class Hit(NamedTuple):
@@ -23,7 +23,7 @@ class _Token(NamedTuple):
 
 
 class _Match(NamedTuple):
-    """Sorts by where it ends, and then as the client listed the stops."""
+    """Matches sort by where they end, and then as the client listed the stop strings."""
 
     end: int
     order: int
@@ -32,7 +32,7 @@ class _Match(NamedTuple):
 
 
 class StopStrings:
-    """They match on bytes, so it does not matter how the text was split into tokens."""
+    """Stop strings match on bytes, so it does not matter how the text was split into tokens."""
 
     def __init__(self, stops: Sequence[str], matcher: Matcher) -> None:
         self._stops = {stop: stop.encode(errors="surrogatepass") for stop in stops}
@@ -50,7 +50,7 @@ class StopStrings:
         self._tokens.append(_Token(len(piece), matcher_index))
 
     def hit(self) -> Hit | None:
-        """The first stop string to end in the latest token at a place where the output may."""
+        """Return the first stop string that ends in the latest token, and may cut the output."""
         for match in sorted(self._matches()):
             if self._may_cut(match.start):
                 later = list(_occurrences(self._text, self._stops[match.stop], match.start + 1))
@@ -72,7 +72,17 @@ class StopStrings:
                 break
         if token.matcher_index is None:
             return True
-        return self._matcher.may_stop_at(token.matcher_index, self._text[token_start:offset])
+
+        # Go back to where the stop string begins, and ask the constraint there.
+        matcher = self._matcher
+        undone = matcher.tokens[token.matcher_index :]
+        matcher.rollback_to(token.matcher_index)
+        byte_tokens = matcher.vocabulary.byte_tokens
+        spelled = [byte_tokens.get(byte, PADDING) for byte in self._text[token_start:offset]]
+        may_cut = matcher.accept(spelled) and (matcher.is_complete or matcher.in_free_text)
+        matcher.rollback_to(token.matcher_index)
+        matcher.accept(undone)
+        return may_cut
 
     def _filler(self) -> int | None:
         if self._text[-1:].isascii():

@@ -1,4 +1,4 @@
-"""What a compile leaves, for all the requests with its constraint to share."""
+"""The result of a compile, which all requests with that constraint share."""
 
 from __future__ import annotations
 
@@ -6,27 +6,17 @@ import hashlib
 from dataclasses import dataclass
 from functools import cached_property
 
-from vllm_structured_plugin.common.constraint import Change
-from vllm_structured_plugin.common.errors import Problem
-from vllm_structured_plugin.compiler.translate import Source
-from vllm_structured_plugin.libraries import interface
+from vllm_structured_plugin.compiler.translate import Translation
+from vllm_structured_plugin.libraries.interface import NativeGrammar
 from vllm_structured_plugin.program.program import Program
 
 
-@dataclass(eq=False)
-class Compiled:
-    """A `Translation`, and what the server adds."""
-
-    # As in `Translation`. An engine is sent only the first.
-    target: Program | Source
-    dropped: tuple[Problem, ...] = ()
-    changes: frozenset[Change] = frozenset()
-    cautions: tuple[Problem, ...] = ()
+@dataclass(frozen=True, eq=False)
+class CompiledGrammar(Translation):
+    """A translation with what the server adds. An engine is sent only its target."""
 
     spells_special: bool = False  # whether a literal in it holds the text of a special token
-    template: interface.Template | None = None  # of a Source, in an engine
-    tokens_needed: int | None = None  # by the shortest output, once it is known; 0 if too many
-    longest_output: int | None = None  # that an output has use for, once it is known
+    native: NativeGrammar | None = None  # a Source, as an engine has loaded it into its library
 
     @cached_property
     def identity(self) -> bytes:

@@ -1,4 +1,4 @@
-"""The server's end of one compile process. `process.py` is the other end."""
+"""The parent's end of one compile process. `process.py` is the other end."""
 
 from __future__ import annotations
 
@@ -7,23 +7,19 @@ import pickle
 import signal
 import socket
 import time
-from typing import Generic, TypeVar, cast
+from contextlib import suppress
 
 import psutil
 
 from vllm_structured_plugin.common import children
+from vllm_structured_plugin.common.constraint import Constraint
 from vllm_structured_plugin.common.errors import RefusalError, refusal
-from vllm_structured_plugin.serving import protocol
-from vllm_structured_plugin.serving.affinity import History
-from vllm_structured_plugin.serving.protocol import Reply, Setup
+from vllm_structured_plugin.compiler.translate import Source, Translation
+from vllm_structured_plugin.serving.protocol import HEADER_BYTES, Reply, Setup, Usage
 
-Result = TypeVar("Result")
-
-# What a process gets for overflowing its stack or failing to allocate. Others come from outside.
+# A process gets these for overflowing its stack or failing to allocate. Others come from outside.
 _CRASH_SIGNALS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGTRAP)
 _STALLED_S = 120.0  # a process that gets no CPU time for this long is taken for lost
-_MIN_WAIT_S = 0.02  # its CPU time is read in ticks of 10 ms
-_MAX_WAIT_S = 5.0
 _EXIT_POLL_S = 0.005
 # Its caches and its heap keep memory from past jobs. 500 tools leave less than half of this.
 _MAX_GROWTH_BYTES = 128 * 2**20
@@ -33,133 +29,101 @@ class LostProcessError(Exception):
     """The process is gone or stuck, through no fault of its job."""
 
 
-class ProcessHandle(asyncio.Protocol, Generic[Result]):
-    """Once it has been sent a job, it belongs to the compiler's thread."""
+class ProcessHandle:
+    """It belongs to the compiler's thread once it has been given a job."""
 
     def __init__(self, setup: Setup) -> None:
-        """Starts the process, and does not wait for it. Raises OSError."""
-        self._socket, theirs = socket.socketpair()
-        with theirs:
-            # With one seed, every rank compiles the same program.
-            module = f"{__package__}.process"
-            self._child = children.start(module, theirs.fileno(), PYTHONHASHSEED="0")
-        self.history = History()
+        """Start the process without waiting for it. Raises LostProcessError."""
+        try:
+            self._socket, theirs = socket.socketpair()
+            with theirs:
+                # With one seed, every rank compiles the same program.
+                module = f"{__package__}.process"
+                self.child = children.start(module, theirs.fileno(), PYTHONHASHSEED="0")
+        except OSError as error:
+            raise LostProcessError(f"it could not be started: {error}") from None
         self._setup = setup
-        self._transport: asyncio.Transport | None = None
-        self._received = bytearray()
-        self._when_ready: Reply | None = None
-        self._latest: Reply | None = None
-        self._is_working = False
-        self._waiter: asyncio.Future[None] | None = None
+        self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
+        self._job: asyncio.Task[Translation | RefusalError | None] | None = None
+        self._when_ready: Usage | None = None
+        self._when_idle: Usage | None = None
+        self._progress = (0.0, 0.0)  # its latest CPU time, and when that was first seen
 
     @property
     def is_alive(self) -> bool:
-        return self._child.poll() is None
+        return self.child.poll() is None
 
     @property
     def is_reusable(self) -> bool:
-        if self._is_working or self._latest is None or self._when_ready is None:
+        is_working = self._job is not None and not self._job.done()
+        if is_working or not (self._when_ready and self._when_idle and self.is_alive):
             return False
-        return self._latest.resident_bytes - self._when_ready.resident_bytes < _MAX_GROWTH_BYTES
+        return self._when_idle.resident_bytes - self._when_ready.resident_bytes < _MAX_GROWTH_BYTES
 
-    async def send(self, job: object) -> None:
-        self._is_working = True
-        if self._transport is None:
-            loop = asyncio.get_running_loop()
-            self._transport, _ = await loop.connect_accepted_socket(lambda: self, self._socket)
-            self._transport.write(protocol.encode(self._setup))
-        self._transport.write(protocol.encode(job))
+    def submit(self, job: Constraint | Source) -> None:
+        self._job = asyncio.create_task(self._exchange(job))
+        self._progress = (0.0, time.monotonic())
 
-    async def ends_within(self, cpu_s: float) -> bool:
-        """Wait until the job has ended, or has taken that much CPU time. Start-up is not counted.
+    async def is_done_within(self, seconds: float) -> bool:
+        assert self._job is not None, "a job has been submitted"
+        done, _ = await asyncio.wait([self._job], timeout=seconds)
+        return bool(done)
 
-        Raises LostProcessError.
-        """
-        job_s = 0.0
-        process_s = 0.0
-        progressed_at = time.monotonic()
-        while job_s < cpu_s:
-            # A job has one thread, so it cannot use up its time any sooner.
-            await self._wait(min(max(cpu_s - job_s, _MIN_WAIT_S), _MAX_WAIT_S))
-            if not self._is_working or not self.is_alive:
-                return True
-            before_s = process_s
-            process_s = self._process_cpu_s()
-            if process_s > before_s:
-                progressed_at = time.monotonic()
-            elif time.monotonic() - progressed_at > _STALLED_S:
-                raise LostProcessError("it has stalled")
-            if self._latest is not None:
-                job_s = process_s - self._latest.cpu_s
-        return False
+    def job_cpu_s(self) -> float:
+        """Return the job's CPU time so far, without start-up. Raises LostProcessError."""
+        with suppress(psutil.Error):  # it has just exited
+            times = psutil.Process(self.child.pid).cpu_times()
+            if times.user + times.system > self._progress[0]:
+                self._progress = (times.user + times.system, time.monotonic())
+        cpu_s, seen_at = self._progress
+        if time.monotonic() - seen_at > _STALLED_S:
+            raise LostProcessError("it has stalled")
+        return cpu_s - self._when_idle.cpu_s if self._when_idle else 0.0
 
-    def result(self) -> Result:
-        """Of a job that has ended. Raises RefusalError or LostProcessError."""
-        if self._is_working or self._latest is None:
-            raise self._cause_of_death()
-        outcome = self._latest.outcome
-        self._latest = self._latest._replace(outcome=None)  # an idle process holds on to nothing
-        if isinstance(outcome, RefusalError):
+    def result(self) -> Translation:
+        """Return the result of the finished job. Raises RefusalError or LostProcessError."""
+        assert self._job is not None, "a job has been submitted"
+        outcome = self._job.result() or self._cause_of_death()
+        self._job = None  # an idle process holds on to nothing
+        if isinstance(outcome, Exception):
             raise outcome
-        return cast("Result", outcome)
+        return outcome
 
     def kill(self) -> None:
-        """Does not wait: a large process on a busy host takes a while to go."""
-        self._child.kill()
-        if self._transport is None:
+        self.child.kill()
+        if self._streams:
+            self._streams[1].transport.abort()
+        elif self._job is None:  # otherwise the job is connecting, and will find the process gone
             self._socket.close()
-        else:
-            self._transport.abort()
 
-    def wait(self) -> None:
-        self._child.wait()
-
-    async def reap(self) -> None:
-        """`wait` for a thread that has other work."""
+    async def has_exited(self) -> None:
         while self.is_alive:
             await asyncio.sleep(_EXIT_POLL_S)
 
-    def data_received(self, data: bytes) -> None:
-        self._received += data
-        while (pickled := protocol.take(self._received)) is not None:
-            self._latest = pickle.loads(pickled)
-            if self._when_ready is None:
-                self._when_ready = self._latest
-            else:
-                self._is_working = False
-                self._wake()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._wake()
-
-    async def _wait(self, seconds: float) -> None:
-        """Until something happens, or for that long."""
-        assert self._transport is not None, "a job has been sent"
-        if not self._is_working:
-            return
-        if self._transport.is_closing():  # its exit status follows
-            seconds = _EXIT_POLL_S
-        loop = asyncio.get_running_loop()
-        self._waiter = loop.create_future()
-        timer = loop.call_later(seconds, self._wake)
+    async def _exchange(self, job: Constraint | Source) -> Translation | RefusalError | None:
+        """Send a job and wait for its outcome. Return None if the process dies first."""
         try:
-            await self._waiter
-        finally:
-            timer.cancel()
+            if self._streams is None:
+                self._streams = await asyncio.open_connection(sock=self._socket)
+                await self._ask(self._setup)
+                self._when_ready = self._when_idle
+            return await self._ask(job)
+        except (EOFError, OSError):
+            await self.has_exited()
+            self.kill()
+            return None
 
-    def _wake(self) -> None:
-        if self._waiter is not None and not self._waiter.done():
-            self._waiter.set_result(None)
-
-    def _process_cpu_s(self) -> float:
-        try:
-            times = psutil.Process(self._child.pid).cpu_times()
-        except psutil.Error:  # it has just gone
-            return 0.0
-        return float(times.user + times.system)
+    async def _ask(self, message: object) -> Translation | RefusalError | None:
+        assert self._streams is not None, "`_exchange` has connected"
+        reader, writer = self._streams
+        writer.write(pickle.dumps(message))
+        length = int.from_bytes(await reader.readexactly(HEADER_BYTES))
+        reply: Reply = pickle.loads(await reader.readexactly(length))
+        outcome, self._when_idle = reply
+        return outcome
 
     def _cause_of_death(self) -> RefusalError | LostProcessError:
-        status = self._child.returncode
+        status = self.child.returncode
         if self._when_ready is None:
             return LostProcessError(f"it ended at start-up, with status {status}")
         if status == -signal.SIGPROF:

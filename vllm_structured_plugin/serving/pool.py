@@ -1,145 +1,146 @@
-"""Runs jobs on a few compile processes, so that slow jobs cannot hold up quick ones.
+"""A pool of compile processes, in which slow jobs cannot hold up quick ones.
 
-Nobody knows beforehand which jobs are slow. So a job starts in a lane for texts of its length, and
-moves on to the slow lane once it has run for `_QUICK_S`, if that has a free place. If not, the job
-may stay for as long as an honest text of its length takes. After that its process is killed, and it
-waits for a place in the slow lane to start again in.
-
-All times here are a job's own CPU time, so that a busy host makes no job look slow.
+1. Nobody knows which jobs are slow, so each starts in the quick queue.
+2. A job that has taken `_QUICK_S` of CPU time moves to a slot of the slow queue.
+3. If none is free, it may go on for as long as an honest text of its length takes.
+4. After that its process is killed, and it waits in the slow queue to start again.
+5. Once the slow queue holds two minutes of work, it turns away its oldest jobs.
 """
 
 from __future__ import annotations
 
 import asyncio
 import logging
-import math
+from collections import defaultdict, deque
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Generic, Protocol
 
+from vllm_structured_plugin.common.compile_limits import Limits
+from vllm_structured_plugin.common.constraint import Constraint, LibraryName
 from vllm_structured_plugin.common.errors import host_fault, shutting_down
-from vllm_structured_plugin.serving.fleet import Fleet
-from vllm_structured_plugin.serving.handle import LostProcessError, ProcessHandle, Result
-from vllm_structured_plugin.serving.lanes import Lane
+from vllm_structured_plugin.common.vocabulary import Vocabulary
+from vllm_structured_plugin.compiler.translate import Source, Translation
+from vllm_structured_plugin.serving.handle import LostProcessError, ProcessHandle
 from vllm_structured_plugin.serving.protocol import Setup
+from vllm_structured_plugin.serving.queue import Queue, Ticket, leave
 
 logger = logging.getLogger("vllm.structured_plugin")
 
-# docs/operating.md gives these figures to operators.
-_QUICK_PLACES = 2  # for short texts, and as many for long ones
-_QUICK_PLACES_OF_A_LIBRARY = 1  # for both
-_SLOW_PLACES = 3
-_LONG_TEXT = 8192  # characters: about a dozen tools
-_QUICK_S = 0.15  # a usual schema takes a few milliseconds (docs/benchmarks.md)
+_QUICK_SLOTS = 4
+_QUICK_SLOTS_FOR_LARGE = 2  # these jobs may take seconds, so the others keep slots of their own
+_SLOW_SLOTS = 3
+_LARGE_TEXT = 8192  # characters: about a dozen tools
+
+_QUICK_S = 0.15  # a usual schema takes a few milliseconds
 _S_PER_CHARACTER = 1e-5  # a list of tools takes about a third of this
 _MAX_ALLOWANCE_S = 3.0
-# A job that goes on for this much longer than its allowance is very slow. Once as many in a row
-# are as the slow lane has places, the lane is congested, and waiting for it would take minutes.
-_VERY_SLOW_S = 1.0
-_MAX_WAITING = 2048  # for one lane
-_MAX_WAITING_IF_CONGESTED = 32
+_POLL_S = 0.05
+_MAX_BACKLOG_S = 120
+
+_MAX_IDLE = 4
+_MAX_IDLE_OF_A_LIBRARY = 1  # these are much larger
 
 
-class Job(Protocol):
-    @property
-    def text(self) -> str: ...
+class Pool:
+    """Only the compiler's thread may use it, once that has started."""
 
+    def __init__(self, vocabulary: Vocabulary, limits: Limits, *, truncates: bool) -> None:
+        self._vocabulary = vocabulary
+        self._limits = limits
+        self._truncates = truncates
+        self._quick = Queue(_QUICK_SLOTS, slots_for_large=_QUICK_SLOTS_FOR_LARGE)
+        self._slow = Queue(_SLOW_SLOTS, slots_for_large=_SLOW_SLOTS)
+        self._latest_slow_s = deque([_QUICK_S], maxlen=_SLOW_SLOTS)
+        # A process runs either one grammar library or, under None, our own compiler.
+        self._idle: defaultdict[LibraryName | None, list[ProcessHandle]] = defaultdict(list)
+        self._processes: list[ProcessHandle] = []
+        self._is_closed = False
 
-@dataclass
-class _Place:
-    lane: Lane  # the one that a job is in now
+    def warm_up(self) -> None:
+        """Have a process ready for our own compiler."""
+        if not self._idle[None] and not self._is_closed:
+            with suppress(LostProcessError):  # the next job tries again, and reports it
+                self._idle[None].append(self._start(None))
 
-
-class _TooSlowError(Exception):
-    """A job has used up its allowance, and the slow lane is full."""
-
-
-class Pool(Generic[Result]):
-    """The compile processes for our own compiler, or those for one grammar library."""
-
-    def __init__(self, setup: Setup) -> None:
-        self.fleet: Fleet[Result] = Fleet(setup)
-        if setup.library is None:
-            self._short_lane = Lane(_QUICK_PLACES)
-            self._long_lane = Lane(_QUICK_PLACES)
-        else:
-            self._short_lane = self._long_lane = Lane(_QUICK_PLACES_OF_A_LIBRARY)
-        self._slow_lane = Lane(_SLOW_PLACES)
-        self._very_slow_in_a_row = 0
-
-    async def run(self, job: Job, *, may_shed: bool) -> Result:
-        """Raises RefusalError. Only a job that may be shed is refused because too many wait."""
-        lane = self._long_lane if len(job.text) >= _LONG_TEXT else self._short_lane
+    async def run(self, job: Constraint | Source, *, may_shed: bool) -> Translation:
+        """Translate a constraint, or try a source in its library. Raises RefusalError."""
+        library = job.library if isinstance(job, Source) else None
+        ticket = Ticket(bool(library) or len(job.text) >= _LARGE_TEXT, may_shed)
+        has_lost_a_process = False
         try:
-            return await self._run_in(lane, job, may_shed)
-        except _TooSlowError:
-            return await self._run_in(self._slow_lane, job, may_shed)
-
-    async def _run_in(self, lane: Lane, job: Job, may_shed: bool) -> Result:
-        if not await lane.enter(may_shed=may_shed, max_waiting=self._most_waiting(lane)):
-            raise host_fault("has too many constraints to compile")
-        place = _Place(lane)
-        try:
-            with suppress(LostProcessError):
-                return await self._attempt(job, place)
-            return await self._attempt(job, place)
-        except LostProcessError:
-            raise host_fault("has lost its compile process") from None
+            await self._quick.enter(ticket)
+            while not self._is_closed:
+                try:
+                    if translation := await self._attempt(job, library, ticket):
+                        return translation
+                    await self._slow.enter(ticket)
+                except LostProcessError as error:
+                    if self._is_closed:
+                        break
+                    logger.warning("A compile process was lost: %s.", error)
+                    if has_lost_a_process:
+                        raise host_fault("has lost its compile process") from None
+                    has_lost_a_process = True
+            raise shutting_down()
         finally:
-            place.lane.leave()
+            leave(ticket)
 
-    async def _attempt(self, job: Job, place: _Place) -> Result:
-        process = None
+    def close(self) -> None:
+        self._is_closed = True
+        for process in self._processes:
+            process.kill()
+            process.child.wait()
+
+    async def _attempt(
+        self, job: Constraint | Source, library: LibraryName | None, ticket: Ticket
+    ) -> Translation | None:
+        """Run the job on one process. Return None if it is slow, and the slow queue is full."""
+        allowance_s = min(_QUICK_S + len(job.text) * _S_PER_CHARACTER, _MAX_ALLOWANCE_S)
+        process = self._take(library)
+        process.submit(job)
+        cpu_s = 0.0
         try:
-            process = self.fleet.borrow(job.text)
-            await process.send(job)
-            await self._follow(process, _allowance_s(job), place)
+            while not await process.is_done_within(_POLL_S):
+                cpu_s = process.job_cpu_s()  # so that a busy host makes no job look slow
+                if ticket.queue is self._quick and cpu_s > _QUICK_S:
+                    has_moved = self._slow.enter_if_free(ticket)
+                    if not has_moved and cpu_s > allowance_s:
+                        return None
+            if ticket.queue is self._slow:
+                # The least of the latest times keeps one outlier from turning anyone away.
+                self._latest_slow_s.append(max(cpu_s, _QUICK_S))
+                job_s = min(self._latest_slow_s)
+                self._slow.limit_waiting(int(_MAX_BACKLOG_S * _SLOW_SLOTS / job_s))
             return process.result()
-        except LostProcessError as error:
-            if self.fleet.is_closed:
-                raise shutting_down() from None
-            logger.warning("A compile process was lost: %s.", error)
+        except asyncio.CancelledError:
+            # Most jobs are about to end. To wait is cheaper than a new process with empty caches.
+            await process.is_done_within(_QUICK_S)
             raise
         finally:
-            # Before the place is left, so that the next job in the lane finds the process idle.
-            if process is not None:
-                self.fleet.give_back(process)
+            await self._give_back(process, library)
 
-    async def _follow(
-        self, process: ProcessHandle[Result], allowance_s: float, place: _Place
-    ) -> None:
-        """Until the job has ended. The process ends itself at the deadline."""
-        if place.lane is not self._slow_lane:
-            if await _is_quick(process):
+    def _take(self, library: LibraryName | None) -> ProcessHandle:
+        """Return the process that was used last, since it has the most tools in its cache."""
+        idle = self._idle[library]
+        while idle:
+            process = idle.pop()
+            if process.is_alive:
+                return process
+            process.kill()
+        return self._start(library)
+
+    def _start(self, library: LibraryName | None) -> ProcessHandle:
+        vocabulary = self._vocabulary if library else None
+        process = ProcessHandle(Setup(self._limits, self._truncates, library, vocabulary))
+        self._processes = [*(other for other in self._processes if other.is_alive), process]
+        return process
+
+    async def _give_back(self, process: ProcessHandle, library: LibraryName | None) -> None:
+        idle = self._idle[library]
+        if process.is_reusable:
+            idle.append(process)
+            if len(idle) <= (_MAX_IDLE_OF_A_LIBRARY if library else _MAX_IDLE):
                 return
-            if not self._slow_lane.enter_if_free():
-                if await process.ends_within(allowance_s):
-                    return
-                if not self._slow_lane.enter_if_free():
-                    raise _TooSlowError
-            place.lane.leave()
-            place.lane = self._slow_lane
-        if await process.ends_within(allowance_s + _VERY_SLOW_S):
-            self._very_slow_in_a_row = 0
-            return
-        self._very_slow_in_a_row += 1
-        self._slow_lane.shed(self._most_waiting(self._slow_lane))
-        await process.ends_within(math.inf)
-
-    def _most_waiting(self, lane: Lane) -> int:
-        is_congested = lane is self._slow_lane and self._very_slow_in_a_row >= _SLOW_PLACES
-        return _MAX_WAITING_IF_CONGESTED if is_congested else _MAX_WAITING
-
-
-async def _is_quick(process: ProcessHandle[Result]) -> bool:
-    try:
-        return await process.ends_within(_QUICK_S)
-    except asyncio.CancelledError:
-        # It is about to end, most likely. That is cheaper than a new process with empty caches.
-        with suppress(LostProcessError):
-            await process.ends_within(_QUICK_S)
-        raise
-
-
-def _allowance_s(job: Job) -> float:
-    return min(_QUICK_S + len(job.text) * _S_PER_CHARACTER, _MAX_ALLOWANCE_S)
+            process = idle.pop(0)
+        process.kill()
+        self.warm_up()
+        await process.has_exited()

@@ -1,11 +1,12 @@
 """A compile process. It does one job at a time, and may be killed in the middle of any.
 
-It runs either our own compiler or one grammar library. `handle.py` starts it and talks to it.
+It runs either our own compiler or one grammar library. `handle.py` is the other end.
 """
 
 from __future__ import annotations
 
 import gc
+import io
 import mmap
 import os
 import pickle
@@ -21,9 +22,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
+
+import psutil
 
 from vllm_structured_plugin.common.compile_limits import Limits
+from vllm_structured_plugin.common.constraint import LibraryName
 from vllm_structured_plugin.common.errors import (
     MatchError,
     RefusalError,
@@ -31,11 +35,11 @@ from vllm_structured_plugin.common.errors import (
     over_limit,
     refusal,
 )
-from vllm_structured_plugin.compiler import translate as route
-from vllm_structured_plugin.compiler.translate import Source
-from vllm_structured_plugin.libraries import interface
-from vllm_structured_plugin.serving import protocol, truncation
-from vllm_structured_plugin.serving.protocol import LibrarySetup, Reply, Setup
+from vllm_structured_plugin.common.vocabulary import Vocabulary
+from vllm_structured_plugin.compiler.translate import Source, Translation, translate
+from vllm_structured_plugin.libraries import loading
+from vllm_structured_plugin.serving.protocol import HEADER_BYTES, Setup, Usage
+from vllm_structured_plugin.serving.truncation import truncated
 
 _Job = TypeVar("_Job")
 
@@ -48,30 +52,6 @@ _ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000  # a compile builds many small objects
 # The scheduler thread comes first. At 5 a compile still gets a quarter of a core that is busy.
 _NICENESS = 5
 _MAX_TIMER_S = 10**8  # the most that `setitimer` takes everywhere
-_RECEIVE_BYTES = 2**16
-
-
-class _Memory(NamedTuple):
-    mapped_bytes: int
-    resident_bytes: int
-
-
-class _Channel:
-    def __init__(self, descriptor: int) -> None:
-        self._socket = socket.socket(fileno=descriptor)
-        self._received = bytearray()
-
-    def receive(self) -> bytearray:
-        while (pickled := protocol.take(self._received)) is None:
-            data = self._socket.recv(_RECEIVE_BYTES)
-            if not data:
-                raise EOFError
-            self._received += data
-        return pickled
-
-    def reply(self, outcome: object, memory: _Memory) -> None:
-        reply = Reply(outcome, time.process_time(), memory.resident_bytes)
-        self._socket.sendall(protocol.encode(reply))
 
 
 def main() -> None:
@@ -81,68 +61,64 @@ def main() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crash leaves no core file
     os.nice(_NICENESS)
-    channel = _Channel(int(sys.argv[1]))
-    with suppress(EOFError, OSError):  # the parent has gone
-        setup: Setup = pickle.loads(channel.receive())
-        if setup.library is None:
-            sys.setrecursionlimit(_OWN_RECURSION_LIMIT)
-            translate = partial(route.translate, limits=setup.limits)
-            _serve_on_a_thread(channel, setup, translate, _OWN_STACK_BYTES)
+    channel = socket.socket(fileno=int(sys.argv[1])).makefile("rwb")
+    with suppress(EOFError, OSError, pickle.UnpicklingError):  # the parent has gone
+        setup: Setup = pickle.load(channel)
+        if setup.library and setup.vocabulary:
+            threading.stack_size(_LIBRARY_STACK_BYTES)
+            serve = partial(_serve, channel, setup, _load_library(setup.library, setup.vocabulary))
         else:
-            prepare = _load_library(setup.library)
-            _serve_on_a_thread(channel, setup, prepare, _LIBRARY_STACK_BYTES)
+            sys.setrecursionlimit(_OWN_RECURSION_LIMIT)
+            threading.stack_size(_OWN_STACK_BYTES)
+            serve = partial(_serve, channel, setup, partial(translate, limits=setup.limits))
+        gc.freeze()  # what has been loaded so far stays for good, and need not be scanned
+        gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+        with ThreadPoolExecutor(1) as thread:  # only a new thread's stack can be given a size
+            thread.submit(serve).result()
 
 
-def _load_library(library: LibrarySetup) -> Callable[[Source], Source]:
+def _load_library(name: LibraryName, vocabulary: Vocabulary) -> Callable[[Source], Translation]:
     import numpy as np  # a process for our own compiler starts faster without it
 
-    loaded = interface.create(library.name, library.vocabulary)
+    loaded = loading.load_library(name, vocabulary)
 
-    def prepare(source: Source) -> Source:
+    def prepare(source: Source) -> Translation:
         """Do here all that the server will do before the first token."""
         prepared = loaded.prepare(source.text, source.syntax)
         trial = loaded.load(prepared).matcher()
-        first_mask = np.zeros(library.vocabulary.words, np.int32)
+        first_mask = np.zeros(vocabulary.words, np.int32)
         try:
             trial.fill(first_mask)
         except MatchError as error:
             raise refusal("unsupported", f"fails at its first token. {error}") from None
         if not first_mask.any() and not trial.is_complete():
             raise refusal("unsatisfiable", "allows no text at all.")
-        return replace(source, text=prepared)
+        return Translation(replace(source, text=prepared))
 
     return prepare
 
 
-def _serve_on_a_thread(
-    channel: _Channel, setup: Setup, work: Callable[[_Job], object], stack_bytes: int
-) -> None:
-    """Only a new thread's stack can be given a size."""
-    gc.freeze()  # what has been loaded so far stays for good, and need not be scanned
-    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
-    threading.stack_size(stack_bytes)
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(_serve, channel, setup, work).result()
-
-
-def _serve(channel: _Channel, setup: Setup, work: Callable[[_Job], object]) -> None:
-    outcome: object = None
+def _serve(channel: io.BufferedRWPair, setup: Setup, work: Callable[[_Job], Translation]) -> None:
+    outcome: Translation | RefusalError | None = None
     while True:
-        memory = _memory()
-        channel.reply(outcome, memory)
-        job = pickle.loads(channel.receive())
-        outcome = _outcome(partial(work, job), setup.limits, memory)
-        if setup.is_brief:
-            outcome = truncation.of_outcome(outcome)
+        usage = _usage()
+        reply = pickle.dumps((outcome, usage))
+        channel.write(len(reply).to_bytes(HEADER_BYTES) + reply)
+        channel.flush()
+        job = pickle.load(channel)
+        outcome = _outcome(partial(work, job), setup.limits, usage)
+        if setup.truncates:
+            outcome = truncated(outcome)
 
 
-def _outcome(work: Callable[[], object], limits: Limits, memory: _Memory) -> object:
+def _outcome(
+    work: Callable[[], Translation], limits: Limits, usage: Usage
+) -> Translation | RefusalError:
     try:
-        return _run_within(limits, work, memory)
+        return _run_within(limits, work, usage)
     except RefusalError as error:
-        return RefusalError(
-            *error.problems
-        )  # without the traceback, which holds all that was built
+        # A new error has no traceback, which would hold all that was built.
+        return RefusalError(*error.problems)
     except (MemoryError, SystemError):  # CPython raises either when it cannot allocate
         pass
     except Exception as error:
@@ -154,14 +130,13 @@ def _outcome(work: Callable[[], object], limits: Limits, memory: _Memory) -> obj
     return over_limit(what, "compile_memory_bytes", limits.compile_memory_bytes)
 
 
-def _run_within(limits: Limits, work: Callable[[], object], memory: _Memory) -> object:
+def _run_within(limits: Limits, work: Callable[[], Translation], usage: Usage) -> Translation:
     """Cap the memory that the work may add, and the CPU time that it may take."""
     usual_caps = resource.getrlimit(resource.RLIMIT_AS)
     _, hard_cap = usual_caps
-    if memory.mapped_bytes:
-        with suppress(OSError, ValueError):  # under a lower cap already
-            cap = memory.mapped_bytes + limits.compile_memory_bytes
-            resource.setrlimit(resource.RLIMIT_AS, (cap, hard_cap))
+    with suppress(OSError, ValueError):  # it is under a lower cap already
+        cap = usage.mapped_bytes + limits.compile_memory_bytes
+        resource.setrlimit(resource.RLIMIT_AS, (cap, hard_cap))
     signal.setitimer(signal.ITIMER_PROF, min(limits.compile_timeout_s, _MAX_TIMER_S))
     try:
         return work()
@@ -171,7 +146,7 @@ def _run_within(limits: Limits, work: Callable[[], object], memory: _Memory) -> 
 
 
 def _could_map(size_bytes: int) -> bool:
-    """If not, it was the host that denied a job its memory, and not our cap."""
+    """Tell our own cap from a host that has no memory to give."""
     try:
         mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE).close()
     except OSError:
@@ -179,14 +154,9 @@ def _could_map(size_bytes: int) -> bool:
     return True
 
 
-def _memory() -> _Memory:
-    """Zero, without /proc."""
-    try:
-        with open("/proc/self/statm", "rb", buffering=0) as figures:
-            mapped, resident, *_ = figures.read().split()
-    except OSError:
-        return _Memory(0, 0)
-    return _Memory(int(mapped) * mmap.PAGESIZE, int(resident) * mmap.PAGESIZE)
+def _usage() -> Usage:
+    memory = psutil.Process().memory_info()
+    return Usage(time.process_time(), memory.vms, memory.rss)
 
 
 if __name__ == "__main__":

@@ -11,8 +11,8 @@ from harness.text import END, Language, allowed, mask
 from tests.support.yields import Yield, seeded_generators
 from vllm_structured_plugin.common.errors import RefusalError
 from vllm_structured_plugin.common.vocabulary import Vocabulary
-from vllm_structured_plugin.runtime.table.table import Table
-from vllm_structured_plugin.runtime.table_matcher import TableMatcher
+from vllm_structured_plugin.runtime.runtime import Runtime
+from vllm_structured_plugin.runtime.table import Table
 
 ALPHABET = "abé"
 LONGEST = 4  # characters in the texts that are judged
@@ -215,7 +215,7 @@ def test_so_does_one_with_any_kind_of_left_recursion():
         except RefusalError as error:
             assert not expected and "never end" in str(error), grammar
             continue
-        matcher = TableMatcher(patient_table, language.program, frozenset({END}))
+        matcher = Runtime(patient_table).matcher(language.program, frozenset({END}))
         assert set(producible(matcher)) == expected, grammar
         seen.note("may be empty" if "" in expected else "is never empty")
         if 1 < len(expected) < 100:

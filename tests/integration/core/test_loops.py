@@ -356,7 +356,7 @@ def test_drafts_rollback_and_clears_change_no_mask(core, name):
         length += taken
         core.rows(request)
         if rng.random() < 0.3:
-            core.manager.service.table.clear()
+            core.manager.service.runtime.table.clear()
         if rng.random() < 0.3:
             undone = rng.randint(1, min(length, 4))
             grammar.rollback(undone)

@@ -13,7 +13,7 @@ from tests.support.sets import TEXT, between, is_valid, map_of, set_of
 from tests.support.with_vllm import thinking, tokenizers
 from tests.support.with_vllm.scripted import Engine, text_of, tokens_of
 from vllm_structured_plugin.integration.shared import messages
-from vllm_structured_plugin.runtime.dropping.readings import MAX_REPEATS
+from vllm_structured_plugin.runtime.dropping.parses import MAX_REPEATS
 from vllm_structured_plugin.runtime.table.bits import allows
 
 WHOLE = {"type": "integer"}
@@ -206,7 +206,7 @@ def test_cuts_are_placed_after_reasoning(scheduled):
 
 
 def test_a_clear_of_the_table_loses_nothing(engine, monkeypatch):
-    table = engine.core.manager.service.table
+    table = engine.core.manager.service.runtime.table
     accept = engine.core.manager.accept_tokens
 
     def clear_and_accept(request, tokens):

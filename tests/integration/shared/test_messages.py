@@ -23,7 +23,7 @@ def sent(message):
 
 def test_an_update_of_a_text_arrives_whole():
     drops = Drops([(Position(3, 1), Position(5, 0))], [(3, [18]), (4, [])])
-    update = messages.News("end_loops", Hit('"é\n', 2, 97), True, drops, certain_tokens=9)
+    update = messages.TextUpdate("end_loops", Hit('"é\n', 2, 97), True, drops, certain_tokens=9)
     output = EngineCoreOutput("id", [1], stop_reason=messages.pack(update))
     assert messages.unpack(sent(output).stop_reason) == update
 
@@ -36,7 +36,7 @@ def test_cuts_that_a_client_has_garbled_are_refused(rest):
 
 @pytest.mark.parametrize("stop_reason", [None, 2, "stop:", "finish_within_budget"])
 def test_vllms_own_stop_reasons_are_not_unpacked(stop_reason):
-    assert messages.unpack(stop_reason) == messages.News(stop_reason)
+    assert messages.unpack(stop_reason) == messages.TextUpdate(stop_reason)
 
 
 @pytest.mark.parametrize("connectors", [None, {"transfers": 1}])

@@ -11,14 +11,14 @@ import pytest
 from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
-from harness.text import Language, allowed, mask, record, tag
+from harness.text import Language, allowed, mask, record, tag, tokens_needed
 from tests.support.strategies import REGEXES, SCHEMAS
 from vllm_structured_plugin.common.errors import RefusalError
 from vllm_structured_plugin.common.vocabulary import Vocabulary
 from vllm_structured_plugin.program.interpreter import Interpreter
 from vllm_structured_plugin.runtime.batch.fill import Filler, Step
-from vllm_structured_plugin.runtime.table.table import Table
-from vllm_structured_plugin.runtime.table_matcher import TableMatcher
+from vllm_structured_plugin.runtime.runtime import Runtime
+from vllm_structured_plugin.runtime.table import Table
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +37,10 @@ def table(core):
 def check_walk(table, language, rng, steps):
     fresh = Interpreter(language.program)
     step, state = cache(fresh.step), fresh.start
-    matcher, pieces = TableMatcher(table, language.program, frozenset({0})), table.vocabulary.pieces
+    matcher, pieces = (
+        Runtime(table).matcher(language.program, frozenset({0})),
+        table.vocabulary.pieces,
+    )
 
     def after(piece):
         onward = state
@@ -114,17 +117,17 @@ def test_a_steered_string_allows_just_the_tokens_that_leave_enough(table, bounds
     head = [table.vocabulary.byte_tokens[byte] for byte in b'{"a":"Once']
 
     def started(tokens_left):
-        matcher = TableMatcher(table, program, frozenset({0}), len(head) + tokens_left)
+        matcher = Runtime(table).matcher(program, frozenset({0}), len(head) + tokens_left)
         assert matcher.accept(head)
         return matcher
 
     free, needs = started(10**6), {}
     for token in allowed(mask(free)):
         assert free.accept([token])
-        needs[token] = free.tokens_needed
+        needs[token] = tokens_needed(free)
         free.rollback(1)
     assert len(set(needs.values())) > 1
-    for tokens_left in range(free.tokens_needed, max(needs.values()) + 3):
+    for tokens_left in range(tokens_needed(free), max(needs.values()) + 3):
         expected = [token for token, need in needs.items() if need < tokens_left]
         assert allowed(mask(started(tokens_left))) == expected
 
@@ -151,7 +154,7 @@ def test_a_table_that_is_emptied_under_live_requests_gives_the_same_rows(core):
     fillers = [Filler(table, 8, 2, 2**20) for table in tables]
     schemas = [{"items": record(text={"maxLength": 500 + n}), "minItems": 50} for n in range(8)]
     programs = [Language("json", {**schema, "type": "array"}).program for schema in schemas]
-    groups = [[TableMatcher(t, p, frozenset({core.eos})) for p in programs] for t in tables]
+    groups = [[Runtime(t).matcher(p, frozenset({core.eos})) for p in programs] for t in tables]
     output = core.encode(json.dumps([{"text": "some words " * 9}] * 5))
     for index, token in enumerate(output[:-1]):
         drafts = [[token, rng.choice(output[index:])] for _ in programs]

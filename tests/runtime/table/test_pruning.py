@@ -10,7 +10,7 @@ from harness.text import END, Language, allowed, mask, table
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.assembler import Assembler
 from vllm_structured_plugin.program.interpreter import Interpreter
-from vllm_structured_plugin.runtime.table_matcher import TableMatcher
+from vllm_structured_plugin.runtime.runtime import Runtime
 
 
 def counted(bodies):
@@ -56,7 +56,7 @@ def test_a_register_of_bits_is_not_compared_as_a_count():
     then_c = asm.claim(1, asm.literal(op.VALUE, b"c", asm.done))
     first = asm.literal(op.VALUE, b"a", asm.fork((then_b, then_c)))
     program = asm.finish(asm.fork((asm.claim(0, first), asm.claim(1, first))))
-    matcher = TableMatcher(table(), program, frozenset({END}))
+    matcher = Runtime(table()).matcher(program, frozenset({END}))
     assert matcher.accept(b"a")
     assert bytes(allowed(mask(matcher))) == b"bc"
 

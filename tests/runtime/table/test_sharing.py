@@ -12,9 +12,9 @@ from vllm_structured_plugin.common.vocabulary import Vocabulary
 from vllm_structured_plugin.program import wire
 from vllm_structured_plugin.program.cache import ProgramCache
 from vllm_structured_plugin.runtime.batch.fill import Filler, Step
+from vllm_structured_plugin.runtime.runtime import Runtime
+from vllm_structured_plugin.runtime.table import Table
 from vllm_structured_plugin.runtime.table.bits import allows
-from vllm_structured_plugin.runtime.table.table import Table
-from vllm_structured_plugin.runtime.table_matcher import TableMatcher
 
 BYTES = Vocabulary.of_bytes()
 ENDS = frozenset({END})
@@ -42,7 +42,7 @@ def serve(table, jobs):
     """Run the programs side by side, each through its text. Returns the filler."""
     filler = Filler(table, len(jobs), 0, 2**20)
     outputs = [
-        (TableMatcher(table, program, ENDS), [*text.encode(), END]) for program, text in jobs
+        (Runtime(table).matcher(program, ENDS), [*text.encode(), END]) for program, text in jobs
     ]
     for position in range(max(len(tokens) for _, tokens in outputs)):
         live = [
@@ -122,7 +122,7 @@ def test_a_deep_stack_comes_back_whole_after_a_clear():
     program = Language("grammar", 'root ::= "(" root ")" | "[" root "]" | "x"').program
     table = Table(BYTES, 2**24, 10)
     openers = bytes(random.Random(0).choices(b"([", k=5000))
-    matcher = TableMatcher(table, program, ENDS)
+    matcher = Runtime(table).matcher(program, ENDS)
     assert matcher.accept([*openers, ord("x")])
     table.clear()
     closers = openers[::-1].translate(bytes.maketrans(b"([", b")]"))
@@ -133,12 +133,12 @@ def test_a_deep_stack_comes_back_whole_after_a_clear():
 @pytest.mark.parametrize(("quiet_tokens", "is_served"), [(5, True), (0, False)])
 def test_a_clear_forgives_the_slow_masks_of_a_bystander_only(quiet_tokens, is_served):
     table = Table(BYTES, 2**20, 10)
-    matcher = TableMatcher(table, Language("regex", "a*").program, ENDS)
+    matcher = Runtime(table).matcher(Language("regex", "a*").program, ENDS)
     expected = mask(matcher)
     for _ in range(3):
         matcher.accept(b"a")
-        matcher.overran(10, "too slow")
+        is_within_allowance = matcher.account.charge_overrun(10, len(matcher.tokens))
         matcher.accept(b"a" * quiet_tokens)
         table.clear()
-    assert (matcher.failure is None) == is_served
-    assert not is_served or np.array_equal(mask(matcher), expected)
+    assert is_within_allowance == is_served
+    assert np.array_equal(mask(matcher), expected)

@@ -8,12 +8,10 @@ from tests.support.handwritten_programs import instruction, program, read
 from vllm_structured_plugin.common.vocabulary import Vocabulary
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.runtime.batch.mirror import Mirror
-from vllm_structured_plugin.runtime.table.ids import DEAD
+from vllm_structured_plugin.runtime.table import DEAD, Table, TooComplexError
 from vllm_structured_plugin.runtime.table.indexing import VocabularyTooLargeError
 from vllm_structured_plugin.runtime.table.kernels import calls
 from vllm_structured_plugin.runtime.table.kernels.data import scratch
-from vllm_structured_plugin.runtime.table.kernels.data.arena import TooComplexError
-from vllm_structured_plugin.runtime.table.table import Table
 
 BYTES = Vocabulary.of_bytes()
 ENDS = frozenset({BYTES.eos})
@@ -103,7 +101,7 @@ def test_tokens_outside_the_vocabulary_get_no_bit(table):
 def test_nothing_leads_on_from_the_dead_state(table):
     assert table.step(DEAD, ord("a")) == DEAD
     assert table.advance(DEAD, BYTES.eos) == DEAD
-    assert list(table.byte_ranges(DEAD)) == []
+    assert table.views[DEAD].readable == set()
     assert table.restore(table.save(DEAD)) == DEAD
 
 

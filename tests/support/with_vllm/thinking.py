@@ -11,7 +11,7 @@ SETTINGS = {"reasoning_parser": "borrowed_tokens", "reasoning_parser_plugin": __
 class BorrowedTokens(BaseThinkingReasoningParser):
     """A request reasons only if its prompt has opened the block."""
 
-    start_token, stop_token = START, END
+    start_token, end_token = START, END
 
     def is_reasoning_end(self, input_ids):
         return self.start_token_id not in input_ids or super().is_reasoning_end(input_ids)

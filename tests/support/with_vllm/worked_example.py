@@ -5,11 +5,11 @@ from functools import cache
 from transformers import AutoTokenizer
 
 from harness.core import MODEL
-from harness.text import Language, allowed, mask
+from harness.text import Language, allowed, mask, tokens_needed
 from vllm_structured_plugin.integration.shared import tokenizers
 from vllm_structured_plugin.program.printer import dump
-from vllm_structured_plugin.runtime.table.table import Table
-from vllm_structured_plugin.runtime.table_matcher import TableMatcher
+from vllm_structured_plugin.runtime.runtime import Runtime
+from vllm_structured_plugin.runtime.table import Table
 
 SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
 OUTPUT = '{"ok":true}'
@@ -33,8 +33,8 @@ def program():
 def masks():
     tokenizer, table = _table()
     ends = frozenset({tokenizer.eos_token_id})
-    free = TableMatcher(table, _program(), ends)
-    steered = TableMatcher(table, _program(), ends, BUDGET)
+    free = Runtime(table).matcher(_program(), ends)
+    steered = Runtime(table).matcher(_program(), ends, BUDGET)
 
     def listed(matcher):
         spellings = sorted(tokenizer.decode([token]) for token in allowed(mask(matcher)))
@@ -46,7 +46,7 @@ def masks():
     ]
     for token in [*tokenizer.encode(OUTPUT), *ends]:
         so_far = f"`{tokenizer.decode(free.tokens)}`" if free.tokens else "nothing"
-        lines.append(f"| {so_far} | {listed(free)} | {free.tokens_needed} | {listed(steered)} |")
+        lines.append(f"| {so_far} | {listed(free)} | {tokens_needed(free)} | {listed(steered)} |")
         assert free.accept([token])
         assert steered.accept([token])
     return "\n".join(lines)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from vllm.v1.structured_output.backend_types import StructuredOutputBackend, StructuredOutputOptions
 
 from vllm_structured_plugin.common.constraint import Kind
+from vllm_structured_plugin.common.request import ANY_OBJECT, read_constraint
 from vllm_structured_plugin.integration.shared import params, selection
 from vllm_structured_plugin.integration.shared.grammar import PluginGrammar
 
@@ -33,15 +34,16 @@ class PluginBackend(StructuredOutputBackend):
         grammar_spec: str,
         stop_token_ids: set[int] | None = None,
     ) -> PluginGrammar:
-        """With the server's settings: this interface cannot carry a request's own."""
+        """Compile with the server's settings, since this interface cannot carry a request's own."""
         service = self.service
         if request_type == StructuredOutputOptions.JSON_OBJECT:
-            grammar_spec = params.ANY_OBJECT
+            grammar_spec = ANY_OBJECT
         options = service.options.for_request({"finish_within_budget": False, "end_loops": False})
-        constraint = params.build(_KINDS[request_type], grammar_spec, self.config, options)
+        settings = params.json_settings(self.config)
+        constraint = read_constraint(_KINDS[request_type], grammar_spec, options, settings)
         compiled = service.compiler.submit(constraint).result()
         stop_tokens = frozenset(stop_token_ids or ())
-        return PluginGrammar(service.matcher(compiled, service.table, stop_tokens))
+        return PluginGrammar(service.matcher(compiled, service.runtime, stop_tokens))
 
     def destroy(self) -> None:
         self.service.close()

@@ -3,7 +3,7 @@
 In each step the scheduler reaches these methods, in this order:
 
 1. `trim_drafts`, before the step is scheduled;
-2. `plan_reasoning` and `adjust_rows`, before and after its masks are filled;
+2. `plan_rows`, before its masks are filled;
 3. `check_stop`, once for each sampled token;
 4. `accept`, once, with those tokens. Only this sets a stop reason of ours.
 
@@ -13,7 +13,9 @@ repeats to drop. Most are plain, and for speed they skip 2 and 3.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 from vllm.sampling_params import RequestOutputKind
@@ -21,16 +23,17 @@ from vllm.v1.request import Request, RequestStatus
 
 from vllm_structured_plugin.common.stats import Stats
 from vllm_structured_plugin.drafts.builder import Output
-from vllm_structured_plugin.integration.core.reasoning import ReasoningPhase, is_early_end
+from vllm_structured_plugin.integration.core.reasoning import ReasoningPhase, is_early_stop
 from vllm_structured_plugin.integration.core.thinking_budget import ThinkingBudget
 from vllm_structured_plugin.integration.shared import messages
 from vllm_structured_plugin.integration.shared.grammar import PluginGrammar
-from vllm_structured_plugin.integration.shared.messages import News
-from vllm_structured_plugin.runtime.batch.fill import NOT_REASONING, ReasoningPlan
-from vllm_structured_plugin.runtime.batch.mirror import RequestRows
+from vllm_structured_plugin.integration.shared.messages import TextUpdate
+from vllm_structured_plugin.program.instructions import UNLIMITED
 from vllm_structured_plugin.runtime.dropping.dropper import Dropper
+from vllm_structured_plugin.runtime.filters import chain
 from vllm_structured_plugin.runtime.filters.bans import Bans
-from vllm_structured_plugin.runtime.filters.loops.filter import Breaker
+from vllm_structured_plugin.runtime.filters.chain import Filter, RowPlan
+from vllm_structured_plugin.runtime.filters.loops.filter import LoopFilter
 from vllm_structured_plugin.runtime.matcher import Matcher
 from vllm_structured_plugin.runtime.stop_strings import Hit, StopStrings
 from vllm_structured_plugin.runtime.table_matcher import TableMatcher
@@ -41,12 +44,12 @@ if TYPE_CHECKING:
 
 StopCheck = Callable[[Request, int], bool]  # vLLM's `check_stop`
 
-_NO_NEWS = News()
+_NO_UPDATE = TextUpdate()
 _FORBIDDEN_TOKEN = "The model produced a token that the constraint forbids."
 
 
 def constrained(request: Request) -> ConstrainedRequest | None:
-    """None under another backend, without a constraint, and while a turn's is being compiled."""
+    """Return None under another backend, without a constraint, and while a turn's compiles."""
     structured = request.structured_output_request
     if structured is None:
         return None
@@ -60,10 +63,10 @@ class ConstrainedRequest(PluginGrammar):
     """vLLM's request holds it as its grammar, and is passed to each method to avoid a cycle."""
 
     __slots__ = (
-        "adjusts_rows",
-        "breaker",
         "checks_stops",
+        "has_filters",
         "is_plain",
+        "loop_filter",
         "matcher",
     )  # as in `Matcher`
 
@@ -75,9 +78,9 @@ class ConstrainedRequest(PluginGrammar):
         *,
         reasoning: ReasoningPhase | None,
         thinking_budget: ThinkingBudget | None,
-        breaker: Breaker | None,
+        loop_filter: LoopFilter | None,
+        dropper: Dropper | None,
         bans: Bans | None,
-        has_budget: bool,
         asked_for: frozenset[str],
         cache_salt: str | None,
     ) -> None:
@@ -88,21 +91,15 @@ class ConstrainedRequest(PluginGrammar):
         self._reasoning = reasoning  # until the step in which it ends
         self._thinking_budget = thinking_budget  # likewise
         self._was_reasoning_cut = False
-        self.breaker = breaker
+        self.loop_filter = loop_filter
         self._output = Output(matcher, cache_salt) if isinstance(matcher, TableMatcher) else None
         self._asked_for = asked_for
-        self._dropper = None
-        if isinstance(matcher, TableMatcher) and messages.dropped_by(params):
-            self._dropper = Dropper(matcher, bans.permitted if bans else None)
+        self._dropper = dropper
         self._tokens_before_matcher = 0  # those of the reasoning
-        self._has_budget = has_budget
         self._bans = bans
-        if breaker and self._bans:
-            breaker.permitted = self._bans.permitted
         self._stop_strings = StopStrings(params.stop, matcher) if params.stop else None
 
-        # What `adjust_rows` and `check_stop` leave for `accept`.
-        self._bans_left_nothing = False
+        # This is what `check_stop` leaves for `accept`.
         self._tokens_fed = 0
         self._was_rejected = False
         self._hit: Hit | None = None
@@ -111,13 +108,14 @@ class ConstrainedRequest(PluginGrammar):
 
     def rollback(self, num_tokens: int) -> None:
         super().rollback(num_tokens)
-        if self.breaker:
-            self.breaker.rollback()
+        if self.loop_filter:
+            self.loop_filter.rollback()
 
     def fill_bitmask(self, bitmask: torch.Tensor, batch_index: int) -> None:
         super().fill_bitmask(bitmask, batch_index)
-        if self.breaker:
-            self.breaker.narrow_next(bitmask[batch_index].numpy())
+        if self.loop_filter:
+            row = bitmask[batch_index].numpy()
+            self.matcher.attempt(partial(chain.narrow_one, row, [self.loop_filter.narrow]))
 
     def trim_drafts(self, request: Request, drafts: list[int]) -> list[int]:
         """Drop the drafts that follow an invalid one."""
@@ -133,34 +131,32 @@ class ConstrainedRequest(PluginGrammar):
         # The first invalid draft is kept: its row is the one that samples the correction.
         return drafts[: valid + 1]
 
-    def plan_reasoning(self, request: Request, drafts: Sequence[int]) -> ReasoningPlan | None:
-        return self._reasoning.plan(request, drafts) if self._reasoning else None
-
-    def adjust_rows(self, request: Request, rows: RequestRows, plan: ReasoningPlan | None) -> None:
-        """Change the filled rows, as reasoning, repeats, loops and the sampler's bans require."""
-        if self._reasoning and plan:
-            self._reasoning.narrow(request, rows, plan.first_masked)
+    def plan_rows(self, request: Request, drafts: Sequence[int]) -> RowPlan:
+        """Say where in this step the constraint begins, and which filters its rows need."""
+        filters: list[Filter] = []
+        in_reasoning = self._reasoning and self._reasoning.plan(request, drafts)
+        plan = in_reasoning or RowPlan()
+        if self._reasoning and in_reasoning:
+            filters.append(partial(self._reasoning.narrow, request))
         if self._thinking_budget:
-            free_rows = plan.first_masked if plan else rows.count
-            self._thinking_budget.narrow(request, rows, free_rows)
+            thinking_rows = plan.first_masked if in_reasoning else math.inf
+            filters.append(partial(self._thinking_budget.narrow, request, thinking_rows))
         if self._dropper and self._dropper.is_closing:
-            self._dropper.narrow(rows)
-        if self.breaker and self.breaker.is_due(len(rows.drafts)):
-            first_fed, first_masked, _ = plan or NOT_REASONING
-            self.breaker.narrow(rows, first_fed, first_masked)
+            filters.append(self._dropper.narrow)
+        if self.loop_filter and self.loop_filter.is_due(len(drafts)):
+            filters.append(self.loop_filter.narrow)
         if self._bans:
             # In reasoning an ordinary stop token is only text, unless the answer may be empty.
-            free_rows = plan.first_masked if plan and not self.matcher.is_complete else 0
-            self._bans_left_nothing = not self._bans.apply(
-                rows, request.output_token_ids, free_rows
-            )
+            free_rows = plan.first_masked if in_reasoning and not self.matcher.is_complete else 0
+            filters.append(partial(self._bans.narrow, request.output_token_ids, free_rows))
+        return plan._replace(filters=filters)
 
-    def output_to_map(self) -> Output | None:
-        """None in reasoning and on a grammar library, where the drafts are left as they are."""
+    def output_to_draft_for(self) -> Output | None:
+        """Return None in reasoning and on a grammar library, where drafts are left as they are."""
         return None if self._reasoning else self._output
 
     def check_stop(self, request: Request, stock: StopCheck, max_model_len: int) -> bool:
-        """Whether the latest token ends the request. A stop counts where the constraint allows.
+        """Return whether the latest token ends the request, where the constraint allows that.
 
         To tell, the token has to be fed here, before `accept` hears of it.
         """
@@ -181,7 +177,7 @@ class ConstrainedRequest(PluginGrammar):
             stops = _overrule_stop(request, status, max_model_len)
         elif stops and request.status == RequestStatus.FINISHED_REPETITION and self._ends_loops:
             stops = _overrule_stop(request, status, max_model_len)
-        if is_early_end(token, matcher):  # it only ends reasoning, and is not in the text
+        if is_early_stop(token, matcher):  # it only ends reasoning, and is not in the text
             return stops
 
         was_fed = len(matcher.tokens) > matcher_index
@@ -192,7 +188,7 @@ class ConstrainedRequest(PluginGrammar):
         return stops
 
     def accept(self, request: Request, tokens: list[int]) -> bool:
-        """Take a step's tokens. False fails the request."""
+        """Take a step's tokens. Return False to fail the request."""
         if self.is_plain:
             return self.matcher.accept(tokens) or self._fail(request)
         unfed = tokens[self._tokens_fed :]
@@ -207,35 +203,35 @@ class ConstrainedRequest(PluginGrammar):
             self._thinking_budget = None
             self._choose_path()
         is_over = request.is_finished()
-        news = self._news_of_the_end(request) if is_over else _NO_NEWS
+        update = self._final_update(request) if is_over else _NO_UPDATE
         if self._dropper:
-            news = self._with_drops(news, self._dropper, request, is_over=is_over)
+            update = self._with_drops(update, self._dropper, request, is_over=is_over)
             if self.matcher.failure:
                 return self._fail(request)
         if is_over or self._dropper:
-            request.stop_reason = messages.pack(news)
+            request.stop_reason = messages.pack(update)
         return True
 
     @property
     def _ends_loops(self) -> bool:
-        """Whether a repeat is the breaker's to end. Before and after the answer, vLLM ends it."""
+        """Whether the loop filter ends a repeat. Before and after the answer, vLLM does."""
         is_reasoning = self._reasoning is not None and not self._reasoning.has_ended
-        return self.breaker is not None and not is_reasoning and not self.matcher.is_finished
+        return self.loop_filter is not None and not is_reasoning and not self.matcher.is_finished
 
     def _choose_path(self) -> None:
         """Keep the request off the slower paths, unless it needs them."""
         # Special stop tokens need no check: the masks see to them.
         has_ordinary_stop_tokens = not self.matcher.stop_tokens <= self.matcher.vocabulary.special
-        overrules_repeats = self.breaker and self._params.repetition_detection
+        overrules_repeats = self.loop_filter and self._params.repetition_detection
         self.checks_stops = bool(
             self._reasoning or self._stop_strings or has_ordinary_stop_tokens or overrules_repeats
         )
         is_closing = self._dropper and self._dropper.is_closing
-        self.adjusts_rows = bool(
+        self.has_filters = bool(
             self._reasoning or self._thinking_budget or self._bans or is_closing
         )
-        may_have_news = self._has_budget or self.breaker or self._dropper
-        self.is_plain = not (self.checks_stops or self.adjusts_rows or may_have_news)
+        may_edit_text = self.matcher.tokens_left != UNLIMITED or self.loop_filter or self._dropper
+        self.is_plain = not (self.checks_stops or self.has_filters or may_edit_text)
 
     def _feed(self, request: Request, tokens: list[int]) -> bool:
         if tokens and self._reasoning and not self._reasoning.has_ended:
@@ -255,12 +251,14 @@ class ConstrainedRequest(PluginGrammar):
             return None
         return self._stop_strings.hit()
 
-    def _with_drops(self, news: News, dropper: Dropper, request: Request, *, is_over: bool) -> News:
+    def _with_drops(
+        self, update: TextUpdate, dropper: Dropper, request: Request, *, is_over: bool
+    ) -> TextUpdate:
         matcher = self.matcher
         was_closing = dropper.is_closing
         dropper.follow()
         if matcher.failure:
-            return news
+            return update
         if dropper.is_closing != was_closing:
             self._choose_path()
         if not matcher.is_finished:  # after that the output may go on, under `ignore_eos`
@@ -268,38 +266,38 @@ class ConstrainedRequest(PluginGrammar):
         before = self._tokens_before_matcher
         if drops := dropper.take_drops(before, is_over=is_over):
             self._stats.count("repeats_dropped", len(drops.cuts))
-            news = news._replace(drops=drops)
+            update = update._replace(drops=drops)
         if not is_over and self._params.output_kind != RequestOutputKind.FINAL_ONLY:
             certain = dropper.certain_tokens()
             if certain < len(matcher.tokens):
-                news = news._replace(certain_tokens=before + certain)
-        return news
+                update = update._replace(certain_tokens=before + certain)
+        return update
 
-    def _news_of_the_end(self, request: Request) -> News:
+    def _final_update(self, request: Request) -> TextUpdate:
         is_whole = request.status == RequestStatus.FINISHED_STOPPED or self.matcher.is_finished
         # An output that is cut may still hold a call that parses.
         is_cut = request.status == RequestStatus.FINISHED_LENGTH_CAPPED
         marks = self._marks() if is_whole or is_cut else []
-        # Unless vLLM has set a stop reason, the request still holds the previous step's news.
+        # Unless vLLM has set a stop reason, the request still holds the previous step's update.
         of_vllm = messages.unpack(request.stop_reason).stop_reason
         stop_reason = self._hit.stop if self._hit else of_vllm
         # A client that has not asked for an option does not look for its mark.
         is_cut_short = not self._asked_for.issuperset(marks)
-        return News(marks[0] if marks else stop_reason, self._hit, is_cut_short)
+        return TextUpdate(marks[0] if marks else stop_reason, self._hit, is_cut_short)
 
     def _marks(self) -> list[str]:
-        """Counts each way in which the output was shortened. The budget's mark comes first."""
+        """Count each way in which the output was shortened. The budget's mark comes first."""
         marks = []
-        if self.matcher.was_steered or self._was_reasoning_cut:
+        if self.matcher.steered_at is not None or self._was_reasoning_cut:
             self._stats.count("outputs_steered")
             marks.append(messages.STEERED)
-        if self.breaker and self.breaker.has_closed_a_loop():
+        if self.loop_filter and self.loop_filter.has_closed_a_loop():
             self._stats.count("outputs_with_loops_ended")
             marks.append(messages.LOOP_ENDED)
         return marks
 
     def _fail(self, request: Request) -> bool:
-        if self._bans and self._bans_left_nothing:
+        if self._bans and self._bans.left_nothing:
             cause = f"Every token that the constraint allows is ruled out by {self._bans.settings}."
         else:
             cause = self.matcher.failure or _FORBIDDEN_TOKEN
@@ -309,7 +307,7 @@ class ConstrainedRequest(PluginGrammar):
 
 
 def _overrule_stop(request: Request, status: RequestStatus, max_model_len: int) -> bool:
-    """Undo vLLM's stop, which would cut the output. True if a limit stops it anyway."""
+    """Undo vLLM's stop, which would cut the output. Return whether a limit stops it."""
     is_at_limit = (
         request.num_tokens >= max_model_len or request.num_output_tokens >= request.max_tokens
     )

@@ -1,4 +1,4 @@
-"""Settles what the workers are sent: ids or whole rows, and the map of drafts or none."""
+"""Settles what the workers are sent: ids or whole rows, and the draft automaton or none."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def install() -> None:
 
 
 def manager_of(engine: EngineCore) -> PluginManager | None:
-    """None under another backend, and where there are no masks."""
+    """Return None under another backend, and where there are no masks."""
     manager = engine.structured_output_manager
     has_masks = selection.takes_constraints(engine.vllm_config)
     return manager if has_masks and isinstance(manager, PluginManager) else None
@@ -45,7 +45,7 @@ def _ask_workers(stock: Callable[[EngineCore], None], engine: EngineCore) -> Non
         report = WorkerReport.of_obstacle(loss)
     _settle_masks(manager, report.ids_obstacle)
     if selection.sends_draft_automaton(engine.vllm_config):
-        _settle_map(manager, report.drafts_obstacle)
+        _settle_drafts(manager, report.drafts_obstacle)
 
 
 def _settle_masks(manager: PluginManager, obstacle: str | None) -> None:
@@ -62,8 +62,8 @@ def _settle_masks(manager: PluginManager, obstacle: str | None) -> None:
         logger.info("Masks go to the workers as ids, into a table of %g MiB on each.", size_mib)
 
 
-def _settle_map(manager: PluginManager, obstacle: str | None) -> None:
-    """Drafts never change an answer, so the engine can do without the map."""
+def _settle_drafts(manager: PluginManager, obstacle: str | None) -> None:
+    """Drafts never change an answer, so the engine can do without their automaton."""
     is_guiding = manager.service.options.guide_drafts
     if obstacle is None:
         manager.send_draft_automaton(with_masks=is_guiding)

@@ -36,12 +36,13 @@ from vllm_structured_plugin.integration.shared.submission import Submission, tok
 from vllm_structured_plugin.runtime import answer_room
 from vllm_structured_plugin.runtime.batch.buffers import Buffers
 from vllm_structured_plugin.runtime.batch.fill import Filler, Step
-from vllm_structured_plugin.runtime.families import Family
-from vllm_structured_plugin.runtime.filters.loops.filter import Breaker
+from vllm_structured_plugin.runtime.dropping.dropper import Dropper
+from vllm_structured_plugin.runtime.filters.loops.filter import LoopFilter
 from vllm_structured_plugin.runtime.filters.loops.repeats import Thresholds
 from vllm_structured_plugin.runtime.matcher import Matcher, Unconstrained, without_padding
 from vllm_structured_plugin.runtime.table.bits import Bitmasks
 from vllm_structured_plugin.runtime.table_matcher import TableMatcher
+from vllm_structured_plugin.runtime.work import SampleGroup
 from vllm_structured_plugin.serving.serialization import SerializedGrammar
 
 if TYPE_CHECKING:
@@ -63,19 +64,18 @@ class PluginManager(StructuredOutputManager):
         self._backend = PluginBackend(vllm_config, self.tokenizer, model_config.get_vocab_size())
         self.backends[BACKEND] = self._backend
         self.service = self._backend.service
-        self.service.compiler.loads_templates = True
-        self._between_turns = Unconstrained(self.service.vocabulary)
+        # Without async compilation each rank runs a scheduler. They must agree, as clocks do not.
+        self.service.preload_libraries(is_timed=self._use_async_grammar_compilation)
+        self._table = self.service.runtime.table
+        self._between_turns = Unconstrained(self.service.vocabulary, frozenset())
         self._masked = sampler_bans.MaskedTokens(model_config, self.service.vocabulary)
-        self._reported_generation = self.service.table.generation
+        self._reported_generation = self._table.generation
         self._reported_device_clears = 0
-        self._reported_map_clears = 0
-        self._families: WeakValueDictionary[str, Family] = WeakValueDictionary()
-        # Then each rank runs a scheduler. They must agree, which their clocks would not.
-        if not self._use_async_grammar_compilation:
-            self.service.compiler.library_limit = None
+        self._reported_draft_clears = 0
+        self._groups: WeakValueDictionary[str, SampleGroup] = WeakValueDictionary()
         self._filler = self._new_filler(versions.verified_drafts(vllm_config))
         self.is_handover_settled = False  # see `handover.py`
-        self._draft_builder: DraftBuilder | None = None  # if the workers draft by the map
+        self._draft_builder: DraftBuilder | None = None  # if the workers draft from the grammar
         # Workers get whole rows until they have said that they can take ids. A manager that has
         # no workers, as in a benchmark, has nobody to write rows out for.
         has_workers = getattr(vllm_config.cache_config, "num_gpu_blocks", 0) is not None
@@ -89,24 +89,22 @@ class PluginManager(StructuredOutputManager):
             self._filler = self._new_filler(drafts=stride - 1)
 
     def send_ids(self) -> None:
-        """From now on. Every worker that samples must have a table of masks."""
+        """Send ids from now on. Every worker that samples must have a table of masks."""
         self._sends_ids = True
 
     def send_whole_rows(self) -> None:
-        """From now on. The workers then need no table."""
+        """Send whole rows from now on. The workers then need no table."""
         self._sends_ids = False
         _ = self._row_buffers  # so that no step waits for them to be made
 
     def send_draft_automaton(self, *, with_masks: bool = False) -> None:
-        """From now on. A draft model needs the masks of its places too."""
+        """Send the draft automaton from now on. A draft model needs its nodes' masks too."""
         encode = partial(self.tokenizer.encode, add_special_tokens=False)
         mirror = self._filler.mirror if with_masks else None
-        self._draft_builder = DraftBuilder(
-            self.service.table, encode, self._filler.stride - 1, mirror
-        )
+        self._draft_builder = DraftBuilder(self._table, encode, self._filler.stride - 1, mirror)
 
     def resend_masks(self) -> None:
-        """A step may not have reached the workers."""
+        """Send everything again, since a step may not have reached the workers."""
         self._filler.mirror.clear()
         if self._draft_builder:
             self._draft_builder.clear()
@@ -123,7 +121,7 @@ class PluginManager(StructuredOutputManager):
         self._admit(request, messages.read_grammar(params), ready)
 
     def start_turn(self, session: Request) -> None:
-        """`grammar_init` for the scheduler's thread, which must do none of the work."""
+        """Do as `grammar_init` does, on the scheduler's thread, which must not wait."""
         assert session.structured_output_request is not None
         ready: Future[StructuredOutputGrammar] = Future()
         session.structured_output_request.grammar = ready
@@ -154,7 +152,6 @@ class PluginManager(StructuredOutputManager):
         matchers: list[Matcher] = []
         all_drafts: list[Sequence[int]] = []
         step = Step(matchers, all_drafts, {})
-        to_adjust = []
         for request_id in structured_output_request_ids:
             request = requests[request_id]
             drafts = scheduled_spec_decode_tokens.get(request_id, ())
@@ -164,18 +161,11 @@ class PluginManager(StructuredOutputManager):
                 # The step was scheduled before its turn ended, and what it samples is dropped.
                 matchers.append(self._between_turns)
                 continue
-            if ours.adjusts_rows:
-                to_adjust.append((len(matchers), request, ours))
-                if plan := ours.plan_reasoning(request, drafts):
-                    step.reasoning[len(matchers)] = plan
-            elif ours.breaker and ours.breaker.is_due(len(drafts)):
-                to_adjust.append((len(matchers), request, ours))
+            if ours.has_filters or (ours.loop_filter and ours.loop_filter.is_due(len(drafts))):
+                step.plans[len(matchers)] = ours.plan_rows(request, drafts)
             matchers.append(ours.matcher)
 
         self._filler.fill(step)
-        for index, request, ours in to_adjust:
-            ours.adjust_rows(request, self._filler.rows_of(step, index), step.reasoning.get(index))
-
         draft_update = None
         if self._draft_builder:
             draft_update = self._draft_builder.step(
@@ -198,7 +188,7 @@ class PluginManager(StructuredOutputManager):
     def _new_filler(self, drafts: int) -> Filler:
         max_requests = self.vllm_config.scheduler_config.max_num_seqs
         table_bytes = self.service.options.device_table_bytes
-        return Filler(self.service.table, max_requests, drafts, table_bytes)
+        return Filler(self._table, max_requests, drafts, table_bytes)
 
     @cached_property
     def _row_buffers(self) -> Buffers:
@@ -211,7 +201,7 @@ class PluginManager(StructuredOutputManager):
         serialized: SerializedGrammar | None,
         ready: Future[StructuredOutputGrammar],
     ) -> None:
-        """Resolves `ready` whatever happens. Cancelling that cancels a compile."""
+        """Resolve `ready` whatever happens. Cancelling that cancels a compile."""
         try:
             submitted = submission.receive(
                 self.service, _params(request), self._backend.config, serialized
@@ -226,7 +216,7 @@ class PluginManager(StructuredOutputManager):
             return
 
         def finish_later(_: object) -> None:
-            """Off the compiler's thread, which all other compiles need."""
+            """Leave the compiler's thread, which all other compiles need."""
             with suppress(RuntimeError):  # the interpreter is shutting down
                 self.executor.submit(self._finish, request, submitted, ready)
 
@@ -253,7 +243,7 @@ class PluginManager(StructuredOutputManager):
             budget = token_budget(request.max_tokens, request.num_prompt_tokens, max_model_len)
         stop_tokens = frozenset({*params.all_stop_token_ids, *params.stop_token_ids_set})
         matcher = service.matcher(
-            compiled, service.table, stop_tokens, budget, self._family_of(request)
+            compiled, service.runtime, stop_tokens, budget, self._group_of(request)
         )
         phase = reasoning.begin(self, request, matcher)
         if budget is not None:
@@ -267,32 +257,38 @@ class PluginManager(StructuredOutputManager):
                     shortest=service.tokens_needed(compiled),
                     longest=service.longest_output(compiled),
                 )
-        breaker = None
-        if submitted.options.end_loops and isinstance(matcher, TableMatcher):
-            breaker = Breaker(matcher, _thresholds(params))
         thinking = thinking_budget.of_request(self, request, matcher, submitted.constraint, phase)
-        is_narrowed = bool(phase or thinking or breaker) or budget is not None
+        ends_loops = submitted.options.end_loops
+        is_narrowed = bool(phase or thinking) or ends_loops or budget is not None
         # Only such a row can hold nothing but special tokens, or long ones.
         has_sparse_rows = is_narrowed or not isinstance(matcher, TableMatcher)
+        bans = sampler_bans.take_over(params, matcher, self._masked, has_sparse_rows)
+        permitted = bans.permitted if bans else None
+        loop_filter = dropper = None
+        if isinstance(matcher, TableMatcher):
+            if ends_loops:
+                loop_filter = LoopFilter(matcher, _thresholds(params), permitted)
+            if messages.dropped_by(params):
+                dropper = Dropper(matcher, service.runtime.closer, permitted)
         return ConstrainedRequest(
             matcher,
             params,
             service.stats,
             reasoning=phase,
             thinking_budget=thinking,
-            breaker=breaker,
-            bans=sampler_bans.take_over(params, matcher, self._masked, has_sparse_rows),
-            has_budget=budget is not None,
+            loop_filter=loop_filter,
+            dropper=dropper,
+            bans=bans,
             asked_for=submitted.options.set_by_request,
             cache_salt=request.cache_salt,
         )
 
-    def _family_of(self, request: Request) -> Family | None:
+    def _group_of(self, request: Request) -> SampleGroup | None:
         """vLLM names a request's samples `0_ID`, `1_ID` and so on, and gives no other sign."""
         index, separator, parent = request.request_id.partition("_")
         if not (separator and index.isdecimal()):
             return None
-        return self._families.setdefault(parent, Family())
+        return self._groups.setdefault(parent, SampleGroup())
 
     def _refuse(
         self, request: Request, ready: Future[StructuredOutputGrammar], error: Exception
@@ -309,7 +305,7 @@ class PluginManager(StructuredOutputManager):
     def _report_step(self, seconds: float, rows: int, sent_bytes: int) -> None:
         stats = self.service.stats
         stats.step(seconds, rows, self._filler.misses, self._filler.table_bytes, sent_bytes)
-        clears = self.service.table.generation - self._reported_generation
+        clears = self._table.generation - self._reported_generation
         if clears:
             stats.count("mask_table_clears", clears)
             self._reported_generation += clears
@@ -317,14 +313,16 @@ class PluginManager(StructuredOutputManager):
         if device_clears and self._sends_ids:
             stats.count("device_table_clears", device_clears)
             self._reported_device_clears += device_clears
-        if self._draft_builder and self._draft_builder.clears > self._reported_map_clears:
-            stats.count("draft_map_clears", self._draft_builder.clears - self._reported_map_clears)
-            self._reported_map_clears = self._draft_builder.clears
+        if self._draft_builder and self._draft_builder.clears > self._reported_draft_clears:
+            stats.count(
+                "draft_map_clears", self._draft_builder.clears - self._reported_draft_clears
+            )
+            self._reported_draft_clears = self._draft_builder.clears
 
 
 def _outputs(requests: dict[str, Request], request_ids: list[str]) -> list[Output | None]:
     in_step = (constrained(requests[request_id]) for request_id in request_ids)
-    return [ours.output_to_map() if ours else None for ours in in_step]
+    return [ours.output_to_draft_for() if ours else None for ours in in_step]
 
 
 def _thresholds(params: SamplingParams) -> Thresholds:

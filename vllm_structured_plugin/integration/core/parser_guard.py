@@ -20,7 +20,7 @@ def guarded(
     *args: _Arguments.args,
     **kwargs: _Arguments.kwargs,
 ) -> _Result | None:
-    """An error would end the engine. Here it fails the request's matcher, and gives None."""
+    """Return None and fail the request's matcher on an error, which would end the engine."""
     try:
         return ask_parser(*args, **kwargs)
     except Exception as error:

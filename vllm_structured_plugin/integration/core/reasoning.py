@@ -1,6 +1,6 @@
-"""A constrained request while its model reasons, and the constraint has not begun.
+"""Follows a constrained request while its model reasons, and the constraint has not begun.
 
-An *early end* is a stop token that the model picks in reasoning. The worker has fed it to the
+An *early stop* is a stop token that the model picks in reasoning. The worker has fed it to the
 model by the time that the scheduler sees it, so it stays in the sequence. It does not end the
 request: the masks that follow allow only the marker that closes reasoning.
 """
@@ -20,8 +20,7 @@ from vllm_structured_plugin.integration.shared.markers import (
     markers_of,
     text_of,
 )
-from vllm_structured_plugin.runtime.batch.fill import ReasoningPlan
-from vllm_structured_plugin.runtime.batch.mirror import RequestRows
+from vllm_structured_plugin.runtime.filters.chain import Narrowing, Row, RowPlan
 from vllm_structured_plugin.runtime.matcher import Matcher, without_padding
 from vllm_structured_plugin.runtime.table.bits import allow_only, set_bit
 
@@ -53,7 +52,7 @@ _SKIPPED = _Bounds(first_fed=0, first_masked=1)
 def begin(
     manager: StructuredOutputManager, request: Request, matcher: Matcher
 ) -> ReasoningPhase | None:
-    """None if the constraint holds from the first token."""
+    """Return None if the constraint holds from the first token."""
     if manager.reasoner_cls is None or manager.enable_in_reasoning:
         return None
     if _structured(request).reasoning_ended:
@@ -70,7 +69,7 @@ def begin(
 def _read_prompt(
     manager: StructuredOutputManager, request: Request, vocabulary: Vocabulary
 ) -> Markers | None:
-    """Set up the request's parser. Gives its markers, if the output starts in reasoning."""
+    """Set up the request's parser. Return its markers, if the output starts in reasoning."""
     parser = manager._get_reasoner(request)
     assert parser is not None, "the manager has a parser class"
     prompt = request.prompt_token_ids or ()
@@ -102,35 +101,38 @@ class ReasoningPhase:
         self._is_closing = False  # whether those are the closer's
         self._first_markers = tokens.first  # until the first token
 
-    def plan(self, request: Request, drafts: Sequence[int]) -> ReasoningPlan | None:
-        """Where among this step's drafts the constraint begins. None if the parser fails."""
+    def plan(self, request: Request, drafts: Sequence[int]) -> RowPlan | None:
+        """Find where among the drafts the constraint begins. Return None if the parser fails."""
         return guarded(self._matcher, self._plan, request, drafts)
 
-    def narrow(self, request: Request, rows: RequestRows, first_masked: int) -> None:
-        """Restrict the rows that the constraint does not mask, as the markers require."""
+    def narrow(self, request: Request, row: Row) -> Narrowing:
+        """Filter the rows that the constraint does not mask, as the markers require."""
         matcher = self._matcher
         parser = _structured(request).reasoner
         forced = self._forced
-        for position, draft in rows.walk():
-            if position >= first_masked:
-                break
-            if position == 0 and self._first_markers:
-                matcher.fill(rows.edit(position))
-                for token in self._first_markers:
-                    set_bit(rows.edit(position), token, True)
-                continue
-            if not forced and self._is_out_of_tokens(matcher.tokens_left - position):
+        drafts: list[int] = []
+        if self._first_markers and not row.is_masked:
+            matcher.fill(row.overwrite())
+            for token in self._first_markers:
+                set_bit(row.edit(), token, True)
+            drafts.append((yield))
+
+        while not row.is_masked:
+            if not forced and self._is_out_of_tokens(matcher.tokens_left - row.position):
                 forced = self._closer
             if forced:
-                allow_only(rows.edit(position), forced[:1])
+                allow_only(row.overwrite(), forced[:1])
                 forced = forced[1:]
+                drafts.append((yield))
                 continue
             if isinstance(parser, EndsByText):
-                for token in parser.overshooting(request.all_token_ids, rows.drafts[:position]):
-                    set_bit(rows.edit(position), token, False)
+                row.forbid(parser.overshooting(request.all_token_ids, drafts))
             if self._false_end:
-                self._forbid_false_end(request, rows, position)
-            if is_early_end(draft, matcher):
+                *head, last = self._false_end
+                if [*request.all_token_ids[-len(head) :], *drafts][-len(head) :] == head:
+                    row.forbid([last])
+            drafts.append((yield))
+            if is_early_stop(drafts[-1], matcher):
                 forced = self._closer
 
     def accept(self, request: Request, tokens: list[int]) -> bool:
@@ -149,16 +151,10 @@ class ReasoningPhase:
         _structured(request).reasoning_ended = True
         return self._matcher.accept(tokens[first_fed:])
 
-    def _forbid_false_end(self, request: Request, rows: RequestRows, position: int) -> None:
-        *head, last = self._false_end
-        latest = [*request.all_token_ids[-len(head) :], *rows.drafts[:position]]
-        if latest[-len(head) :] == head:
-            set_bit(rows.edit(position), last, False)
-
-    def _plan(self, request: Request, drafts: Sequence[int]) -> ReasoningPlan:
+    def _plan(self, request: Request, drafts: Sequence[int]) -> RowPlan:
         bounds = self._bounds(request, without_padding(drafts))
         forbidden = self._manager._masked_reasoning_ends(request)
-        return ReasoningPlan(bounds.first_fed, bounds.first_masked, forbidden)
+        return RowPlan(bounds.first_fed, bounds.first_masked, forbidden)
 
     def _bounds(
         self, request: Request, tokens: Sequence[int], *, are_committed: bool = False
@@ -194,7 +190,7 @@ class ReasoningPhase:
                 return False
             if self._is_closing and not self._forced and not ends_reasoning:
                 matcher.fail(_NOT_CLOSED)
-        elif not ends_reasoning and is_early_end(token, matcher):
+        elif not ends_reasoning and is_early_stop(token, matcher):
             self._close(request)
         return not matcher.failure
 
@@ -228,7 +224,7 @@ def _sequence(
     return view
 
 
-def is_early_end(token: int, matcher: Matcher) -> bool:
+def is_early_stop(token: int, matcher: Matcher) -> bool:
     """If the constraint allows an empty answer, a stop token is simply the end."""
     return (
         token in matcher.stop_tokens

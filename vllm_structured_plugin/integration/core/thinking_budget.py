@@ -15,7 +15,7 @@ from vllm_structured_plugin.integration.core.parser_guard import guarded
 from vllm_structured_plugin.integration.core.reasoning import ReasoningPhase
 from vllm_structured_plugin.integration.shared import messages
 from vllm_structured_plugin.integration.shared.markers import Markers, encode, markers_of
-from vllm_structured_plugin.runtime.batch.mirror import RequestRows
+from vllm_structured_plugin.runtime.filters.chain import Narrowing, Row
 from vllm_structured_plugin.runtime.matcher import Matcher
 from vllm_structured_plugin.runtime.table.bits import allow_only
 
@@ -89,18 +89,16 @@ class ThinkingBudget:
         for token in prompt:
             self._progress = self._after(self._progress, token)
 
-    def narrow(self, request: Request, rows: RequestRows, free_rows: int) -> None:
+    def narrow(self, request: Request, free_rows: float, row: Row) -> Narrowing:
         """Force the marker in each of the first `free_rows` that is over budget and allows it."""
         self._catch_up(request)
         progress = self._progress
-        for position, draft in rows.walk():
-            if self.is_over or position >= free_rows:
-                return
+        while not self.is_over and row.position < free_rows:
             if progress.used is not None and progress.used >= self._budget:
                 token = self._next_forced(progress)
-                if rows.allows(position, token):
-                    allow_only(rows.edit(position), [token])
-            progress = self._after(progress, draft)
+                if row.allows(token):
+                    allow_only(row.overwrite(), [token])
+            progress = self._after(progress, (yield))
 
     def _catch_up(self, request: Request) -> None:
         for token in request.output_token_ids[self._output_read :]:

@@ -1,6 +1,6 @@
 """The front end's checks of one constrained request, which is submitted to the compiler once.
 
-A request passes up to four of our patches. The first makes its admission, and hands it on:
+A request passes up to four of our patches. The first makes its admission, and attaches it:
 
 1. `routes`, for a stream over HTTP, runs the checks before the first byte of the answer.
 2. `async_engine`, in `AsyncLLM.add_request`, waits for the compile off the event loop.
@@ -32,8 +32,7 @@ from vllm_structured_plugin.integration.shared.messages import Attachment
 from vllm_structured_plugin.integration.shared.params import constraint_if_readable
 from vllm_structured_plugin.integration.shared.request_log import RequestLog
 from vllm_structured_plugin.integration.shared.submission import Submission, submit, token_budget
-from vllm_structured_plugin.serving import serialization
-from vllm_structured_plugin.serving.compiled import Compiled
+from vllm_structured_plugin.serving.compiled import CompiledGrammar
 from vllm_structured_plugin.serving.service import Service
 
 if TYPE_CHECKING:
@@ -41,7 +40,7 @@ if TYPE_CHECKING:
     from vllm.sampling_params import SamplingParams
     from vllm.v1.engine.input_processor import InputProcessor
 
-_HANDED_ON: Attachment[Admission] = Attachment("admission")
+_ATTACHED: Attachment[Admission] = Attachment("admission")
 # No parser's markers take this many tokens. With more to spare, the prompt need not be read.
 _AMPLE_ROOM = 64
 
@@ -77,19 +76,19 @@ class Admission:
     def of(
         cls, service: Service, config: VllmConfig, params: SamplingParams, log: RequestLog
     ) -> Admission:
-        """The one that was handed on with the parameters if it still holds, or else a new one."""
-        handed_on = cls.handed_on(params)
-        if handed_on is not None and handed_on._holds_for(config, params):
-            return handed_on
+        """Return the admission that came with the parameters if it still holds, or a new one."""
+        attached = cls.attached(params)
+        if attached is not None and attached._holds_for(config, params):
+            return attached
         return cls(service, config, params, log)
 
     @staticmethod
-    def handed_on(params: SamplingParams) -> Admission | None:
-        return _HANDED_ON.get(params)
+    def attached(params: SamplingParams) -> Admission | None:
+        return _ATTACHED.get(params)
 
-    def hand_on(self, params: SamplingParams) -> None:
-        """Only with parameters that no other request will use."""
-        _HANDED_ON.put(params, self)
+    def attach(self, params: SamplingParams) -> None:
+        """Attach this to parameters that no other request will use."""
+        _ATTACHED.put(params, self)
 
     def pin(self, params: SamplingParams) -> None:
         """Give our copy of the parameters what was read, since the caller may edit its own.
@@ -118,10 +117,11 @@ class Admission:
             if not submission.compiling.done():
                 await asyncio.wrap_future(submission.compiling)
             compiled = submission.compiling.result()
-            if submission.options.finish_within_budget and compiled.tokens_needed is None:
+            is_steered = submission.options.finish_within_budget
+            if is_steered and compiled.target not in self._service.shortest_outputs:
                 await asyncio.to_thread(self._service.tokens_needed, compiled)
 
-    def compile(self) -> Compiled:
+    def compile(self) -> CompiledGrammar:
         with self._reporting():
             return self._submission().compiling.result()
 
@@ -171,7 +171,7 @@ class Admission:
         submission = self._submission()
         compiled = submission.compiling.result()
         self.pin(params)
-        messages.attach_grammar(params, serialization.pack(submission.constraint, compiled))
+        messages.attach_grammar(params, self._service.serialize(submission.constraint, compiled))
         if submission.constraint.style.drops_repeats and Change.REPEATS in compiled.changes:
             messages.set_dropped_by(params, self._dropped_by)
 
@@ -201,7 +201,7 @@ class Admission:
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:
-        """Logs and counts a refusal, and raises it in vLLM's terms. Publishes the metrics."""
+        """Log and count a refusal, and raise it in vLLM's terms. Publish the metrics."""
         stats = self._service.stats
         try:
             yield

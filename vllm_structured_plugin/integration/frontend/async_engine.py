@@ -62,7 +62,7 @@ async def _add_request(
                 params = await _prepared(processor, params, log)
         except TimeoutError:
             return aborts.outputs(request_id, tokens, params)
-        admission = Admission.handed_on(params)
+        admission = Admission.attached(params)
         if admission and tokens:
             admission.check_reasoning_room(processor, tokens, hints)
     return await stock(engine, request_id, prompt, params, *hints)
@@ -81,7 +81,7 @@ async def _prepared(
     carrier = copy.copy(params)  # the caller may use its own for other requests too
     admission.pin(carrier)
     log.attach(carrier)
-    admission.hand_on(carrier)
+    admission.attach(carrier)
     await admission.prepare()
     return carrier
 

@@ -94,7 +94,7 @@ def _send_constrained(service: Service, admission: Admission, params: SamplingPa
 
 
 def _show_special_tokens(params: SamplingParams, vocabulary: Vocabulary) -> None:
-    """All but the stop tokens, which the client did not ask to see."""
+    """Show them all but the stop tokens, which the client did not ask to see."""
     if params.skip_special_tokens:
         params.skip_special_tokens = False
         params.spaces_between_special_tokens = False

@@ -141,7 +141,7 @@ async def _check(
     config = processor.vllm_config
     if service := selection.front_end_service(processor):
         admission = Admission(service, config, params, log)
-        admission.hand_on(params)
+        admission.attach(params)
         await admission.prepare()
         admission.compile()
         admission.check_budget(serving._extract_prompt_len(prompt))

@@ -107,7 +107,7 @@ MARKS = (STEERED, LOOP_ENDED)
 _PACKED = "\0text:"
 
 
-class News(NamedTuple):
+class TextUpdate(NamedTuple):
     """This says how one step changes an output's text. Positions count all of its tokens."""
 
     stop_reason: int | str | None = None  # the one to show to the client
@@ -117,22 +117,22 @@ class News(NamedTuple):
     certain_tokens: int | None = None  # if later tokens may yet be cut, and so must wait
 
 
-def pack(update: News) -> int | str | None:
+def pack(update: TextUpdate) -> int | str | None:
     if not (update.hit or update.is_cut_short or update.drops or update.certain_tokens is not None):
         return update.stop_reason
     return _PACKED + json.dumps(update)
 
 
-def unpack(stop_reason: int | str | None) -> News:
+def unpack(stop_reason: int | str | None) -> TextUpdate:
     if not (isinstance(stop_reason, str) and stop_reason.startswith(_PACKED)):
-        return News(stop_reason)
+        return TextUpdate(stop_reason)
     shown, hit, is_cut_short, drops, certain_tokens = json.loads(stop_reason.removeprefix(_PACKED))
     if drops:
         cuts, edits = drops
         drops = Drops(
             [(Position(*start), Position(*end)) for start, end in cuts], [*map(tuple, edits)]
         )
-    return News(shown, hit and Hit(*hit), is_cut_short, drops, certain_tokens)
+    return TextUpdate(shown, hit and Hit(*hit), is_cut_short, drops, certain_tokens)
 
 
 class DroppedToken(int):

@@ -5,12 +5,12 @@ The `check` command reads its constraints here too, so this must not load vLLM.
 
 from __future__ import annotations
 
-import json
 from typing import TYPE_CHECKING
 
-from vllm_structured_plugin.common.constraint import Constraint, JsonStyle, Kind
-from vllm_structured_plugin.common.errors import Problem, RefusalError, over_limit
+from vllm_structured_plugin.common.constraint import Constraint, Kind
+from vllm_structured_plugin.common.errors import Problem, RefusalError
 from vllm_structured_plugin.common.options import Options
+from vllm_structured_plugin.common.request import ANY_OBJECT, JsonSettings, read_constraint
 
 if TYPE_CHECKING:
     from types import SimpleNamespace
@@ -22,15 +22,12 @@ if TYPE_CHECKING:
     _Request = StructuredOutputsParams | SimpleNamespace
     _Server = StructuredOutputsConfig | SimpleNamespace
 
-ANY_OBJECT = '{"type": "object"}'
-# What a request's `structured_outputs` may hold beside its constraint.
-JSON_SETTINGS = ("disable_any_whitespace", "disable_additional_properties", "whitespace_pattern")
+JSON_SETTINGS = JsonSettings._fields
 
 
 def constraint_of(structured: _Request, config: _Server, options: Options) -> Constraint:
-    """Raises RefusalError. Reads the text, and leaves it to the compiler to judge it."""
-    # Even where it has no bearing, since vLLM could not send it to the engine.
-    _check_characters("whitespace_pattern", getattr(structured, "whitespace_pattern", None))
+    """Raise RefusalError if the request cannot be read."""
+    settings = json_settings(config, structured)
     fields: dict[Kind, object] = {
         "json": structured.json,
         "regex": structured.regex,
@@ -40,10 +37,11 @@ def constraint_of(structured: _Request, config: _Server, options: Options) -> Co
     }
     for kind, value in fields.items():
         if value is not None:
-            return build(kind, _text(kind, value, options), config, options, structured)
+            return read_constraint(kind, value, options, settings)
     if not structured.json_object:
-        raise _invalid("json_object", "must be true. For free text, leave structured_outputs out.")
-    return build("json", ANY_OBJECT, config, options, structured)
+        reason = "must be true. For free text, leave structured_outputs out."
+        raise RefusalError(Problem("invalid", reason, keyword="json_object"))
+    return read_constraint("json", ANY_OBJECT, options, settings)
 
 
 def constraint_if_readable(
@@ -58,62 +56,14 @@ def constraint_if_readable(
         return None
 
 
-def build(
-    kind: Kind, text: str, config: _Server, options: Options, structured: _Request | None = None
-) -> Constraint:
-    """Settings that do not bear on the kind are left out, so that they do not split the cache."""
-    style = _json_style(structured, config, options) if _has_schemas(kind, text) else JsonStyle()
-    return Constraint(kind, text, style, options.finish_within_budget, options.loop_ending)
+def json_settings(config: _Server, structured: _Request | None = None) -> JsonSettings:
+    """Combine the server's settings with a request's. Either of them may turn one on."""
 
-
-def _has_schemas(kind: Kind, text: str) -> bool:
-    if kind == "grammar":
-        return "%json" in text
-    return kind in ("json", "structural_tag")
-
-
-def _json_style(structured: _Request | None, config: _Server, options: Options) -> JsonStyle:
     def is_set(setting: str) -> bool:
-        """For the whole server, or for this request."""
         return bool(getattr(config, setting, False) or getattr(structured, setting, False))
 
-    pattern = getattr(structured, "whitespace_pattern", None)
-    if not isinstance(pattern, str | None):
-        raise _invalid("whitespace_pattern", "must be a string.")
-    return JsonStyle(
-        max_whitespace=0 if is_set("disable_any_whitespace") else options.max_whitespace,
-        whitespace_pattern=pattern,
-        closed_objects=is_set("disable_additional_properties"),
-        relax=options.on_unsupported == "relax",
-        key_order=options.key_order,
-        intended=options.schema_reading == "intended",
-        best_effort_tools=options.on_unsupported != "refuse",
+    return JsonSettings(
+        is_set("disable_any_whitespace"),
+        is_set("disable_additional_properties"),
+        getattr(structured, "whitespace_pattern", None),
     )
-
-
-def _text(kind: Kind, value: object, options: Options) -> str:
-    if isinstance(value, str):
-        _check_characters(kind, value)
-        return value
-    if kind in ("regex", "grammar"):
-        raise _invalid(kind, "must be a string.")
-    try:
-        return json.dumps(value)
-    except RecursionError:
-        what = f'"{kind}" is nested too deeply'
-        raise over_limit(what, "max_nesting", options.max_nesting) from None
-    except (TypeError, ValueError) as error:
-        raise _invalid(kind, f"is not JSON: {error}.") from None
-
-
-def _check_characters(field: str, value: object) -> None:
-    if not isinstance(value, str) or value.isascii():
-        return
-    try:
-        value.encode()
-    except UnicodeEncodeError:
-        raise _invalid(field, "holds half of a surrogate pair, which is not a character.") from None
-
-
-def _invalid(field: str, reason: str) -> RefusalError:
-    return RefusalError(Problem("invalid", reason, keyword=field))

@@ -52,12 +52,12 @@ def takes_constraints(vllm_config: VllmConfig) -> bool:
 
 
 def sends_ids(vllm_config: VllmConfig) -> bool:
-    """Whether its workers need a table of masks."""
+    """Return whether its workers need a table of masks."""
     return takes_constraints(vllm_config) and options_of(vllm_config).send_masks_as == "ids"
 
 
 def sends_draft_automaton(vllm_config: VllmConfig) -> bool:
-    """Whether its workers draft by the map."""
+    """Return whether its workers draft from the grammar."""
     if not takes_constraints(vllm_config) or versions.verified_drafts(vllm_config) == 0:
         return False
     return drafts_from_grammar(vllm_config) or options_of(vllm_config).guide_drafts
@@ -69,7 +69,7 @@ def tolerates_faults(vllm_config: VllmConfig) -> bool:
 
 
 def options_of(vllm_config: VllmConfig) -> Options:
-    """Raises OptionError."""
+    """Read the server's options. Raises OptionError."""
     additional = vllm_config.additional_config
     return Options.parse(additional.get(BACKEND, {}) if isinstance(additional, dict) else {})
 
@@ -86,7 +86,7 @@ def register_engine(vllm_config: VllmConfig) -> Options:
 
 
 def require_python_front_end() -> None:
-    """Raises OptionError. Under `auto`, vLLM picks Python wherever a plugin is installed."""
+    """Raise OptionError for the Rust front end. Left to itself, vLLM picks Python for a plugin."""
     if getattr(envs, "VLLM_USE_RUST_FRONTEND", False):
         raise OptionError(f'"{BACKEND}" needs the Python front end. Unset VLLM_USE_RUST_FRONTEND.')
 
@@ -94,7 +94,7 @@ def require_python_front_end() -> None:
 def service(
     structured_config: StructuredOutputsConfig, model_config: ModelConfig, tokenizer: TokenizerLike
 ) -> Service:
-    """The engine's service in this process, which is made at first use."""
+    """Return the engine's service in this process, which is made at first use."""
     # Imported late: this module is loaded under every backend, and the service loads numba.
     from vllm_structured_plugin.integration.shared import tokenizers
     from vllm_structured_plugin.serving.service import Service
@@ -116,7 +116,7 @@ def service(
 
 
 def front_end_service(processor: InputProcessor) -> Service | None:
-    """None under another backend, and where vLLM refuses every constraint."""
+    """Return None under another backend, and where vLLM refuses every constraint."""
     if not takes_constraints(processor.vllm_config) or processor.tokenizer is None:
         return None
     return service(processor.structured_outputs_config, processor.model_config, processor.tokenizer)
@@ -128,7 +128,7 @@ def _forget(key: int) -> None:
 
 
 def _disown() -> None:
-    """After a fork: the compile processes still belong to the parent, which may hold the lock."""
+    """Leave the compile processes to the parent of a fork, which may also hold the lock."""
     global _lock
     _lock = Lock()
     for inherited in _services.values():

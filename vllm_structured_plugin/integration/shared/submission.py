@@ -10,7 +10,7 @@ from vllm_structured_plugin.common.constraint import Constraint
 from vllm_structured_plugin.common.options import Options
 from vllm_structured_plugin.integration.shared.params import constraint_of
 from vllm_structured_plugin.integration.shared.request_options import request_options
-from vllm_structured_plugin.serving.compiled import Compiled
+from vllm_structured_plugin.serving.compiled import CompiledGrammar
 from vllm_structured_plugin.serving.serialization import SerializedGrammar
 from vllm_structured_plugin.serving.service import Service
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 class Submission:
     options: Options  # the server's, with the request's own applied
     constraint: Constraint
-    compiling: Future[Compiled]  # a refusal comes as its RefusalError; may be cancelled
+    compiling: Future[CompiledGrammar]  # a refusal comes as its RefusalError; may be cancelled
 
 
 def submit(
@@ -50,12 +50,12 @@ def receive(
     config: StructuredOutputsConfig,
     serialized: SerializedGrammar | None,
 ) -> Submission:
-    """`submit` for an engine, which compiles only what no front end has compiled for it."""
+    """Do as `submit` does, in an engine, which compiles only what no front end has compiled."""
     options, constraint = _read(service, params, config)
     if serialized is not None:
         sent = constraint.dropping_repeats() if serialized.drops_repeats else constraint
         if serialized.constraint_key == sent.key:
-            return Submission(options, sent, service.compiler.adopt(serialized))
+            return Submission(options, sent, service.adopt(serialized))
     return Submission(options, constraint, service.compiler.submit(constraint))
 
 
@@ -68,6 +68,6 @@ def _read(
 
 
 def token_budget(max_tokens: int | None, prompt_length: int, max_model_len: int) -> int:
-    """How many tokens a request may produce."""
+    """Return how many tokens a request may produce."""
     left_in_context = max_model_len - prompt_length
     return left_in_context if max_tokens is None else min(max_tokens, left_in_context)

@@ -1,1 +1,4 @@
-"""Fills the bitmasks of a whole step, and prepares them for the workers."""
+"""Fills the bitmasks of a whole step (`fill`), as ids into a `mirror` of the workers' table.
+
+Where the workers take only whole bitmasks, `buffers` expands the ids.
+"""

@@ -1,44 +1,36 @@
 """Fills the masks of one step.
 
 One call of the table's kernel finds the masks of all requests that are in the table, and writes
-only their ids. One whose set or map might repeat an entry then takes those tokens out of its rows.
-The others, on a grammar library or failed, get whole rows, one at a time.
+only their ids. The filters then run for the few requests that have any. A request on a grammar
+library gets its rows from a filter too.
 """
 
 from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vllm_structured_plugin.runtime.batch.mirror import Mirror, RequestRows
+from vllm_structured_plugin.runtime.batch.mirror import Mirror
+from vllm_structured_plugin.runtime.filters import chain
+from vllm_structured_plugin.runtime.filters.chain import Filter, Narrowing, Row, RowPlan
+from vllm_structured_plugin.runtime.filters.unique.matcher import UniqueMatcher
 from vllm_structured_plugin.runtime.matcher import PADDING, Matcher
-from vllm_structured_plugin.runtime.table import token_trie
-from vllm_structured_plugin.runtime.table.bits import set_bit
-from vllm_structured_plugin.runtime.table.ids import NO_FAMILY, NO_MASK
+from vllm_structured_plugin.runtime.table import Table, TableFullError, TooComplexError
+from vllm_structured_plugin.runtime.table.ids import NO_GROUP, NO_MASK
 from vllm_structured_plugin.runtime.table.kernels import calls
-from vllm_structured_plugin.runtime.table.kernels.data.arena import ArenaFullError, TooComplexError
-from vllm_structured_plugin.runtime.table.limits import TOO_COMPLEX, TOO_LARGE
-from vllm_structured_plugin.runtime.table.table import Table
+from vllm_structured_plugin.runtime.table.limits import TOO_COMPLEX, TOO_CROWDED, TOO_LARGE
 from vllm_structured_plugin.runtime.table_matcher import TableMatcher
 
 # When the table keeps filling at one request: after this many clears it is tried alone,
 _CLEARS_UNTIL_ALONE = 2
 _CLEARS_UNTIL_FAILURE = 3  # and if it does not fit even then, it fails
 
-
-class ReasoningPlan(NamedTuple):
-    """Where in this step a request that is still reasoning meets its constraint."""
-
-    first_fed: int = 0  # the first draft that the constraint sees
-    first_masked: int = 0  # the first row that it masks
-    forbidden: tuple[int, ...] = ()  # the only tokens that the rows before that forbid
-
-
-NOT_REASONING = ReasoningPlan()
+_PLAIN = RowPlan()
 
 
 class Step(NamedTuple):
@@ -46,7 +38,7 @@ class Step(NamedTuple):
 
     matchers: list[Matcher]
     drafts: list[Sequence[int]]
-    reasoning: dict[int, ReasoningPlan]
+    plans: dict[int, RowPlan]  # most requests have none
 
 
 class Filler:
@@ -56,14 +48,14 @@ class Filler:
         self.table_bytes = 0
         self.mirror = Mirror(table, mirror_bytes, max_requests * self.stride)
         self._table = table
+        self._work_limit = table.fuel_per_mask * self.stride
         # What the request at which the table filled up had spent. A clear buys it no new fuel.
         self._spent_before_clear = 0
         self._padding = (PADDING,) * drafts
         self._make_room(max_requests)
-        token_trie.of(table.vocabulary)
 
     def fill(self, step: Step) -> None:
-        """Begins the mirror's step. Never raises for a constraint's sake.
+        """Begin the mirror's step and fill its rows. No constraint can make this raise.
 
         The rows of a matcher that fails allow anything, and it then rejects whatever is sampled.
         """
@@ -86,26 +78,21 @@ class Filler:
                 self._spent_before_clear = 0
                 clears = 0
 
-    def rows_of(self, step: Step, index: int) -> RequestRows:
-        return RequestRows(self.mirror, index, self.stride, step.drafts[index])
-
     def _fill_span(self, step: Step, span: range) -> tuple[int, bool]:
-        """How many requests got their rows, and whether the table was too full for the next."""
+        """Return how many requests got their rows, and whether the table is too full for more."""
         table = self._table
-        plan, outside_table = self._plan(step, span)
-        done = len(plan)
+        lines, to_filter = self._kernel_input(step, span)
+        done = len(lines)
         is_full = done < len(span)
-        first_row = span.start * self.stride
         self._spent_before_clear = 0
-        work_limit = table.fuel_per_mask * self.stride
         max_spent = table.fuel  # for all we know, if the kernel raises
-        watched = done  # likewise
+        may_repeat = done  # likewise
         try:
-            misses, max_spent, watched, self.table_bytes = table.fill(
-                plan, self.mirror.outbox, first_row, work_limit
+            misses, max_spent, may_repeat, self.table_bytes = table.fill(
+                lines, self.mirror.outbox, span.start * self.stride, self._work_limit
             )
             self.misses += misses
-        except ArenaFullError:
+        except TableFullError:
             done = table.requests_filled
             is_full = True
             self._spent_before_clear = table.fuel_spent
@@ -114,109 +101,121 @@ class Filler:
             is_full = False
             _fail_with_twins(step, span.start + done, TOO_COMPLEX)
 
-        if max_spent > work_limit:
-            spent = plan[:done, calls.SPENT]
-            for line in np.flatnonzero(spent > work_limit).tolist():
-                step.matchers[span.start + line].overran(spent[line] / work_limit, TOO_COMPLEX)
-
-        if watched:
-            for line in plan[:done, calls.WATCHED].nonzero()[0].tolist():
-                plan[line, calls.SPENT] += self._narrow(step, span.start + line)
-        if watched or max_spent * done > table.fuel * self.stride:
-            self._share_out(step, span.start, plan[:done, calls.SPENT])
-        for index in outside_table:
-            if index < span.start + done:
-                reasoning = step.reasoning.get(index, NOT_REASONING)
-                self._fill_one(step.matchers[index], reasoning, self.rows_of(step, index))
+        if max_spent > self._work_limit:
+            for line, spent in enumerate(lines[:done, calls.SPENT].tolist()):
+                self._charge_overrun(step.matchers[span.start + line], spent)
+        if may_repeat:
+            to_filter.update(lines[:done, calls.MAY_REPEAT].nonzero()[0].tolist())
+        for line in sorted(to_filter):
+            if line < done:
+                self._filter(step, span.start + line, lines[line])
+        if may_repeat or max_spent * done > table.fuel * self.stride:
+            self._charge_crowding(step.matchers[span.start :], lines[:done, calls.SPENT])
         return done, is_full
 
-    def _share_out(self, step: Step, first: int, spent: NDArray[np.int64]) -> None:
-        """If the step is crowded, each request answers for its part of it."""
-        if spent.sum() > self._table.fuel * self.stride:
-            work_limit = self._table.fuel_per_mask * self.stride
-            for line in spent.nonzero()[0].tolist():
-                step.matchers[first + line].crowded(spent[line] / work_limit)
-
-    def _narrow(self, step: Step, index: int) -> int:
+    def _filter(self, step: Step, index: int, line: NDArray[np.int64]) -> None:
         matcher = step.matchers[index]
-        assert isinstance(matcher, TableMatcher), "no other matcher has a state"
-        first_fed, first_masked, _ = step.reasoning.get(index, NOT_REASONING)
-        return matcher.narrow(self.rows_of(step, index), first_fed, first_masked)
+        plan = step.plans.get(index, _PLAIN)
+        rows = range(index * self.stride, (index + 1) * self.stride)
 
-    def _plan(self, step: Step, span: range) -> tuple[NDArray[np.int64], list[int]]:
-        """The kernel's input for as many requests as fit the table, and those it will leave out.
+        def narrow(*first: Filter) -> None:
+            whole = plan._replace(filters=(*first, *plan.filters))
+            matcher.attempt(partial(chain.narrow, self.mirror, rows, step.drafts[index], whole))
 
-        A request has one line, whose columns `calls` names.
+        if not line[calls.STATE]:
+            self.mirror.allow_all(rows.start, rows.stop)
+            narrow(partial(self._fill_from, matcher, plan.forbidden))
+        elif line[calls.MAY_REPEAT] and isinstance(matcher, UniqueMatcher):
+            walker = matcher.uniqueness.walker
+            before = walker.fuel_spent
+            narrow(matcher.narrow)
+            line[calls.SPENT] += walker.fuel_spent - before
+            self._charge_overrun(matcher, walker.fuel_spent - before)
+        else:
+            narrow()
+        if matcher.failure:
+            self.mirror.allow_all(rows.start, rows.stop)
+
+    def _fill_from(self, matcher: Matcher, forbidden: tuple[int, ...], row: Row) -> Narrowing:
+        """Write the rows of a matcher that is not in the table."""
+        length = len(matcher.tokens)
+        try:
+            while not row.is_given_up:
+                if row.is_masked:
+                    matcher.fill(row.overwrite())
+                    self.misses += 1
+                else:
+                    row.forbid(forbidden)
+                draft = yield
+                row.is_given_up = row.follows_fed_draft and not matcher.accept([draft])
+        finally:
+            matcher.rollback_to(length)
+
+    def _charge_overrun(self, matcher: Matcher, spent: int) -> None:
+        cost = spent / self._work_limit
+        if cost > 1 and not matcher.account.charge_overrun(cost, len(matcher.tokens)):
+            matcher.fail(TOO_COMPLEX)
+
+    def _charge_crowding(self, matchers: list[Matcher], spent: NDArray[np.int64]) -> None:
+        """Many requests that are each just under the limit are as bad as one far over it."""
+        if spent.sum() <= self._table.fuel * self.stride:
+            return
+        for line in spent.nonzero()[0].tolist():
+            matcher = matchers[line]
+            cost = spent[line] / self._work_limit
+            if not matcher.account.charge_crowding(cost, len(matcher.tokens)):
+                matcher.fail(TOO_CROWDED)
+
+    def _kernel_input(self, step: Step, span: range) -> tuple[NDArray[np.int64], set[int]]:
+        """Return a line for each request that fits the table, and the lines that need filters.
+
+        `calls` names the columns.
         """
-        matchers, all_drafts, reasoning = step
+        matchers, all_drafts, plans = step
         width = self.stride - 1
-        lines: list[int] = []
-        outside_table = []
+        words: list[int] = []
+        to_filter = set()
         try:
             for index in span:
                 matcher = matchers[index]
                 state = matcher.state or matcher.table_state()
-                if not state:
-                    outside_table.append(index)
-                if reasoning and state and index in reasoning:
-                    first_fed, first_masked, forbidden = reasoning[index]
-                    free_mask = self._table.all_but(forbidden)
-                    lines += (state, matcher.tokens_left, first_fed, first_masked, free_mask, 0)
-                    lines += (matcher.family_number, 0, matcher.tally)
+                left = matcher.tokens_left
+                group = matcher.group_number
+                if state and index not in plans:
+                    words += (state, left, 0, 0, NO_MASK, 0, group, 0, matcher.bloom_filter)
                 else:
-                    left = matcher.tokens_left
-                    lines += (
-                        state,
-                        left,
-                        0,
-                        0,
-                        NO_MASK,
-                        0,
-                        matcher.family_number,
-                        0,
-                        matcher.tally,
-                    )
+                    first_fed, first_masked, forbidden, _ = plans.get(index, _PLAIN)
+                    free_mask = self._table.all_but(forbidden) if state else NO_MASK
+                    words += (state, left, first_fed, first_masked, free_mask, 0)
+                    words += (group, 0, matcher.bloom_filter)
+                    to_filter.add(index - span.start)
                 if width:
                     drafts = all_drafts[index]
-                    lines += drafts if len(drafts) == width else (*drafts, *self._padding)[:width]
-        except ArenaFullError:
-            pass  # the plan ends before this request
-        if lines:
-            lines[calls.SPENT] = self._spent_before_clear
-        count = len(lines) // (calls.DRAFTS + width)
+                    words += drafts if len(drafts) == width else (*drafts, *self._padding)[:width]
+        except TableFullError:
+            pass  # the input ends before this request
+        if words:
+            words[calls.SPENT] = self._spent_before_clear
+        count = len(words) // (calls.DRAFTS + width)
         if count > len(self._lines):
             self._make_room(count)
-        struct.pack_into(f"{len(lines)}q", self._lines_view, 0, *lines)  # faster than numpy
-        return self._lines[:count], outside_table
+        struct.pack_into(f"{len(words)}q", self._lines_view, 0, *words)  # faster than numpy
+        return self._lines[:count], to_filter
 
     def _make_room(self, requests: int) -> None:
         self._lines = np.zeros((requests, calls.DRAFTS + self.stride - 1), np.int64)
         self._lines_view = self._lines.data
 
-    def _fill_one(self, matcher: Matcher, reasoning: ReasoningPlan, rows: RequestRows) -> None:
-        length = len(matcher.tokens)
-        rows.allow_all_from(0)
-        filled = 0
-        for position, draft in rows.walk():
-            filled += 1
-            if position >= reasoning.first_masked:
-                matcher.fill(rows.overwrite(position))
-                self.misses += 1
-            else:
-                for token in reasoning.forbidden:
-                    set_bit(rows.edit(position), token, False)
-            is_fed = position >= reasoning.first_fed and rows.allows(position, draft)
-            if is_fed and not matcher.accept([draft]):
-                break
-        matcher.rollback_to(length)
-        rows.allow_all_from(0 if matcher.failure else filled)
-
 
 def _fail_with_twins(step: Step, index: int, cause: str) -> None:
-    """The twins would only repeat the work, and its family has used up its fuel."""
+    """Fail a request, its other samples, and any request that would only repeat its work."""
     culprit = step.matchers[index]
     assert isinstance(culprit, TableMatcher), "no other matcher does work in the table"
-    for matcher in step.matchers[index:]:
-        is_sibling = matcher.family_number == culprit.family_number != NO_FAMILY
-        if is_sibling or (isinstance(matcher, TableMatcher) and matcher.is_twin_of(culprit)):
-            matcher.fail(cause)
+    for other in step.matchers[index:]:
+        is_twin = (
+            isinstance(other, TableMatcher)
+            and other.program is culprit.program
+            and (other.tokens_left, other.tokens) == (culprit.tokens_left, culprit.tokens)
+        )
+        if is_twin or other.group_number == culprit.group_number != NO_GROUP:
+            other.fail(cause)

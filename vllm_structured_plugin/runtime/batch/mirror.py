@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,15 +15,12 @@ from numpy.typing import DTypeLike, NDArray
 from vllm_structured_plugin.device.records import FIRST_ADDRESS, UNMASKED, max_new_words
 from vllm_structured_plugin.device.step import MaskStep
 from vllm_structured_plugin.program.instructions import UNLIMITED
-from vllm_structured_plugin.runtime.matcher import PADDING
-from vllm_structured_plugin.runtime.table import bits
+from vllm_structured_plugin.runtime.table import StateId, Table, bits
 from vllm_structured_plugin.runtime.table.bits import Bitmask, Bitmasks
-from vllm_structured_plugin.runtime.table.ids import StateId
 from vllm_structured_plugin.runtime.table.kernels import outbox as box
 from vllm_structured_plugin.runtime.table.kernels import records
 from vllm_structured_plugin.runtime.table.kernels.outbox import OWN_ROW, Outbox
 from vllm_structured_plugin.runtime.table.kernels.support.jit import compiled
-from vllm_structured_plugin.runtime.table.table import Table
 
 # It is cleared between steps, and early, since a mask that does not fit travels as a whole row.
 _FULL_SHARE = 7 / 8
@@ -40,7 +36,7 @@ class FilledStep(MaskStep):
     epoch: int
 
     def write_rows(self, held: NDArray[np.int32], out: Bitmasks) -> None:
-        """See `records.expand`."""
+        """Expand the ids to bitmasks. `held` is as in `records.expand`."""
         records.expand(self.table, self.ids, self.own_rows, held, out)
 
     def __len__(self) -> int:
@@ -84,7 +80,7 @@ class Mirror:
         self.clear()
 
     def clear(self) -> None:
-        """The next step assumes nothing of what the workers have."""
+        """Make the next step assume nothing of what the workers have."""
         lent = weakref.ref(self._lent_words)
         del self._lent_words
         if lent() is not None:  # a step is still held, and must go on giving its rows
@@ -122,9 +118,9 @@ class Mirror:
         ids = self.outbox.ids[: self._row_count].copy()
         own_rows = self._no_rows
         if marks[box.HAS_OWN_ROWS]:
-            (places,) = (ids == OWN_ROW).nonzero()
-            own_rows = self.outbox.own_rows[places]
-            ids[places] = ~np.arange(len(places))
+            (indices,) = (ids == OWN_ROW).nonzero()
+            own_rows = self.outbox.own_rows[indices]
+            ids[indices] = ~np.arange(len(indices))
         new_words = self._no_words
         if marks[box.USED] > self._start:
             new_words = self._lent_words[self._start : marks[box.USED]].copy()
@@ -134,79 +130,43 @@ class Mirror:
         )
 
     def id_of(self, state: StateId) -> int:
-        """Send a state's mask in this step, though no row has it. UNMASKED if it has no room."""
+        """Send a state's mask in this step, and return its id, or UNMASKED if there is no room."""
         max_words = max_new_words(len(self.outbox.ids), self._row_words)
         self._marks[box.LIMIT] = min(self._start + max_words, len(self.outbox.words))
         one_row = self.outbox._replace(ids=np.zeros(1, np.int32), own_rows=self._spare_row)
         self._table.put_mask(state, UNLIMITED, one_row)
         return max(one_row.ids.item(0), UNMASKED)
 
-    def allows(self, row: int, token: int) -> bool:
-        mask = self.outbox.ids.item(row)
+    # These make it a `RowStore` for the filters.
+
+    def allows(self, index: int, token: int) -> bool:
+        mask = self.outbox.ids.item(index)
         if mask == OWN_ROW:
-            return bits.allows(self.outbox.own_rows[row], token)
+            return bits.allows(self.outbox.own_rows[index], token)
         return self._mask_allows(self.outbox.words, mask, self._row_words, token)
 
-    def read(self, row: int) -> Bitmask:
-        """Valid until the next `read`."""
-        if self.outbox.ids[row] == OWN_ROW:
-            return self.edit(row)
-        self._write(row, self._spare_row)
+    def read(self, index: int) -> Bitmask:
+        if self.outbox.ids[index] == OWN_ROW:
+            return self.edit(index)
+        self._write(index, self._spare_row)
         spare: Bitmask = self._spare_row[0]
         return spare
 
-    def edit(self, row: int) -> Bitmask:
-        """Makes the row its request's own, so that it travels whole."""
-        if self.outbox.ids[row] != OWN_ROW:
-            self._write(row, self.outbox.own_rows[row : row + 1])
-        return self.overwrite(row)
+    def edit(self, index: int) -> Bitmask:
+        if self.outbox.ids[index] != OWN_ROW:
+            self._write(index, self.outbox.own_rows[index : index + 1])
+        return self.overwrite(index)
 
-    def overwrite(self, row: int) -> Bitmask:
-        """`edit` for a caller that writes all of the row."""
-        self.outbox.ids[row] = OWN_ROW
+    def overwrite(self, index: int) -> Bitmask:
+        self.outbox.ids[index] = OWN_ROW
         self._marks[box.HAS_OWN_ROWS] = True
-        own: Bitmask = self.outbox.own_rows[row]
+        own: Bitmask = self.outbox.own_rows[index]
         return own
 
-    def _write(self, row: int, out: Bitmasks) -> None:
+    def allow_all(self, first: int, end: int) -> None:
+        self.outbox.ids[first:end] = UNMASKED
+
+    def _write(self, index: int, out: Bitmasks) -> None:
         held = np.full(1, records.UNKNOWN, np.int32)
-        self._expand(self.outbox.words, self.outbox.ids[row : row + 1], self._no_rows, held, out)
-
-
-class RequestRows:
-    """One request's rows in the step. The row at position n is for the token after n drafts."""
-
-    def __init__(self, mirror: Mirror, index: int, stride: int, drafts: Sequence[int]) -> None:
-        self.drafts = drafts
-        self._mirror = mirror
-        self._first = index * stride
-        self.count = stride
-
-    def walk(self) -> Iterator[tuple[int, int]]:
-        """Each position that sampling can reach, with the draft that its row judges.
-
-        The caller may edit the row first. The walk ends at one that forbids its draft.
-        """
-        drafts = (*self.drafts, PADDING)[: self.count]
-        for position, draft in enumerate(drafts):
-            yield position, draft
-            if draft == PADDING or not self.allows(position, draft):
-                return
-
-    def allows(self, position: int, token: int) -> bool:
-        return self._mirror.allows(self._first + position, token)
-
-    def read(self, position: int) -> Bitmask:
-        """Valid until the next `read`."""
-        return self._mirror.read(self._first + position)
-
-    def edit(self, position: int) -> Bitmask:
-        """A row, for a change that the table does not know of."""
-        return self._mirror.edit(self._first + position)
-
-    def overwrite(self, position: int) -> Bitmask:
-        """`edit` for a caller that writes all of the row."""
-        return self._mirror.overwrite(self._first + position)
-
-    def allow_all_from(self, position: int) -> None:
-        self._mirror.outbox.ids[self._first + position : self._first + self.count] = UNMASKED
+        ids = self.outbox.ids[index : index + 1]
+        self._expand(self.outbox.words, ids, self._no_rows, held, out)

@@ -3,29 +3,25 @@
 No client sees those repeats, so nothing else would end them before `max_tokens`.
 """
 
-from __future__ import annotations
-
 import re
 from itertools import compress, count
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from vllm_structured_plugin.common.vocabulary import Vocabulary
 from vllm_structured_plugin.program.instructions import UNLIMITED
-from vllm_structured_plugin.runtime.dropping.outlines import Outlines
-from vllm_structured_plugin.runtime.table import token_trie
+from vllm_structured_plugin.runtime.filters.chain import Narrowing, Row
+from vllm_structured_plugin.runtime.scopes import Scopes
+from vllm_structured_plugin.runtime.table import DEAD, SetId, StateId
 from vllm_structured_plugin.runtime.table.bits import Bitmask, allowed_tokens
-from vllm_structured_plugin.runtime.table.ids import DEAD, SetId, StateId
-from vllm_structured_plugin.runtime.table.table import Table
-from vllm_structured_plugin.runtime.table.token_trie import Ban
+from vllm_structured_plugin.runtime.table.token_trie import TokenSet, TokenTrie
 
-_MAX_BANS = 4096
+_MAX_CACHED = 4096
 _MAY_SEPARATE = re.compile(rb"[,<\]]")  # in every notation, a separator begins with one of these
 
 
-class Spot(NamedTuple):
+class ClosingState(NamedTuple):
     """Where an output stands in a scope that has to close."""
 
     state: StateId
@@ -35,60 +31,72 @@ class Spot(NamedTuple):
 
 
 class Closer:
-    """Shared by a table's requests."""
+    """All requests of a table share it."""
 
-    def __init__(self, table: Table) -> None:
-        self._table = table
-        self._outlines = table.companion(Outlines)
-        self._bans: dict[Spot, Ban] = {}
-        self._held: dict[tuple[StateId, SetId], bool] = {}
+    def __init__(self, finder: Scopes) -> None:
+        self.finder = finder
+        self._table = finder.table
+        self._adding_tokens = self._table.new_cache(self._find_adding_tokens, _MAX_CACHED)
+        self._is_held = self._table.new_cache(self._find_is_held)
 
-    def ban(self, spot: Spot) -> Ban:
-        """The tokens after which the scope must have one more item or member."""
-        if spot not in self._bans:
-            if len(self._bans) > _MAX_BANS:
-                self._bans.clear()
-                self._held.clear()
-            self._bans[spot] = Ban.of([t for t in self._suspects(spot) if self.follow(spot, t)[1]])
-        return self._bans[spot]
+    def start(self, state: StateId, index: int, has_begun_separator: bool) -> ClosingState:
+        scope = self.finder.nestings[state].scopes[index]
+        return ClosingState(state, scope, has_begun_separator and not self._is_held[state, scope])
 
-    def follow(self, spot: Spot, token: int) -> tuple[Spot | None, bool]:
-        """The spot after the token unless the scope closes, and whether the token adds to it."""
-        state, scope, is_undecided = spot
+    def narrow(self, closing: list[ClosingState], permitted: Bitmask | None, row: Row) -> Narrowing:
+        while closing:
+            for adding in map(self._adding_tokens.__getitem__, closing):
+                if len(adding.words):
+                    narrower = row.read().copy()
+                    adding.forbid(narrower)
+                    row.narrow_to(narrower, permitted)
+            draft = yield
+            closing = [onward for each in closing if (onward := self._follow(each, draft)[0])]
+
+    def _follow(self, start: ClosingState, token: int) -> tuple[ClosingState | None, bool]:
+        """Return where the token leads unless it closes the scope, and whether it adds an entry."""
+        nestings = self.finder.nestings
+        state, scope, is_undecided = start
         adds = False
         for byte in self._table.vocabulary.pieces[token]:
-            view, separators, _ = self._outlines[state]
-            is_undecided |= (view.scopes.index(scope), byte) in separators
+            nesting = nestings[state]
+            is_undecided |= (nesting.scopes.index(scope), byte) in nesting.separators
             state = self._table.step(state, byte)
-            if state == DEAD or scope not in self._outlines[state].view.scopes:
+            if state == DEAD or scope not in nestings[state].scopes:
                 return None, adds
-            if is_undecided and self.is_held_in(state, scope):
+            if is_undecided and self._is_held[state, scope]:
                 adds = True
                 is_undecided = False
-        return Spot(state, scope, is_undecided), adds
+        return ClosingState(state, scope, is_undecided), adds
 
-    def is_held_in(self, state: StateId, scope: SetId) -> bool:
-        if (state, scope) not in self._held:
-            self._held[state, scope] = self._outlines.is_held_in(state, scope)
-        return self._held[state, scope]
-
-    def _suspects(self, spot: Spot) -> list[int]:
+    def _find_adding_tokens(self, start: ClosingState) -> TokenSet:
+        """Return the tokens after which the scope must have one more item or member."""
         vocabulary = self._table.vocabulary
-        row = np.zeros(vocabulary.words, np.int32)
-        self._table.write_mask(spot.state, UNLIMITED, row)
-        if not spot.is_undecided:
-            row &= _separating(vocabulary)
-        return allowed_tokens(row)
+        bitmask = np.zeros(vocabulary.words, np.int32)
+        self._table.write_mask(start.state, UNLIMITED, bitmask)
+        if not start.is_undecided:
+            bitmask &= vocabulary.index(_separating_tokens)
+        return TokenSet.of([t for t in allowed_tokens(bitmask) if self._follow(start, t)[1]])
+
+    def _find_is_held(self, state_and_scope: tuple[StateId, SetId]) -> bool:
+        """Return whether every way on lies within the scope. A thread may have other callers."""
+        state, scope = state_and_scope
+        pending = [thread.callers for thread in self._table.readers_of(state)]
+        seen = {scope}
+        while pending:
+            callers = pending.pop()
+            if callers < scope:  # a set is younger than all that it returns to
+                return False
+            if callers not in seen:
+                seen.add(callers)
+                pending += (thread.callers for thread in self._table.threads_of(callers))
+        return True
 
 
-_known: WeakKeyDictionary[Vocabulary, Bitmask] = WeakKeyDictionary()
-
-
-def _separating(vocabulary: Vocabulary) -> Bitmask:
-    """The tokens in which a separator may begin."""
-    if vocabulary not in _known:
-        row = np.zeros(vocabulary.words, np.int32)
-        punctuated = compress(count(), token_trie.of(vocabulary).has_punctuation)
-        Ban.of([t for t in punctuated if _MAY_SEPARATE.search(vocabulary.pieces[t])]).lift(row)
-        _known[vocabulary] = row
-    return _known[vocabulary]
+def _separating_tokens(vocabulary: Vocabulary) -> Bitmask:
+    """Return the tokens in which a separator may begin."""
+    bitmask = np.zeros(vocabulary.words, np.int32)
+    punctuated = compress(count(), vocabulary.index(TokenTrie).has_punctuation)
+    separating = [token for token in punctuated if _MAY_SEPARATE.search(vocabulary.pieces[token])]
+    TokenSet.of(separating).allow(bitmask)
+    return bitmask

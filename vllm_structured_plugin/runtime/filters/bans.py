@@ -1,4 +1,4 @@
-"""The tokens that the sampler will take away from a mask, which may leave it none."""
+"""Notices when the sampler's own bans would leave a row with no token."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vllm_structured_plugin.runtime.batch.mirror import RequestRows
+from vllm_structured_plugin.runtime.filters.chain import Narrowing, Row
 from vllm_structured_plugin.runtime.table.bits import Bitmask, set_bit
 
 
-@dataclass(frozen=True)
+@dataclass
 class Bans:
     settings: str  # their names, for the client
     permitted: Bitmask  # by `allowed_token_ids`, `logit_bias` and `masked_token_ids`
@@ -19,28 +19,21 @@ class Bans:
     special_stop_tokens: Collection[int]
     ordinary_stop_tokens: Collection[int]  # which we ban below `min_tokens`, in the sampler's place
     min_tokens: int
+    left_nothing: bool = False  # in the latest step
 
-    def apply(self, rows: RequestRows, output: Sequence[int], free_rows: int) -> bool:
-        """Adjust the rows that follow the output. False if the bans leave one of them empty.
-
-        In the first `free_rows`, no token can end the output.
-        """
+    def narrow(self, output: Sequence[int], free_rows: int, row: Row) -> Narrowing:
+        """Filter the rows that follow the output. No token can end it in the first `free_rows`."""
         longest_word = max(map(len, self.bad_words), default=1)
         latest = list(output[-longest_word:])
-        for position, draft in rows.walk():
-            is_too_early = len(output) + position < self.min_tokens
-            if is_too_early and position >= free_rows and self._may_end(rows, position):
-                for token in self.ordinary_stop_tokens:
-                    set_bit(rows.edit(position), token, False)
-            if self._leave_nothing(rows.read(position), latest, is_too_early=is_too_early):
-                # Give the sampler something to pick; the constraint will then reject it.
-                rows.allow_all_from(position)
-                return False
-            latest.append(draft)
-        return True
-
-    def _may_end(self, rows: RequestRows, position: int) -> bool:
-        return any(rows.allows(position, end) for end in self.special_stop_tokens)
+        while True:
+            is_too_early = len(output) + row.position < self.min_tokens
+            would_end_too_early = is_too_early and row.position >= free_rows
+            if would_end_too_early and any(map(row.allows, self.special_stop_tokens)):
+                row.forbid(self.ordinary_stop_tokens)
+            self.left_nothing = self._leave_nothing(row.read(), latest, is_too_early=is_too_early)
+            # An open row gives the sampler something to pick, which the constraint then rejects.
+            row.is_given_up = self.left_nothing
+            latest.append((yield))
 
     def _leave_nothing(self, bitmask: Bitmask, latest: list[int], *, is_too_early: bool) -> bool:
         left = bitmask & self.permitted
@@ -48,11 +41,11 @@ class Bans:
         if np.count_nonzero(left) > max_banned:
             return False
         if is_too_early:  # vLLM then bans the stop tokens, unless only they are left
-            without_ends = left.copy()
-            for end in self.special_stop_tokens:
-                set_bit(without_ends, end, False)
-            if without_ends.any():
-                left = without_ends
+            without_stops = left.copy()
+            for stop in self.special_stop_tokens:
+                set_bit(without_stops, stop, False)
+            if without_stops.any():
+                left = without_stops
         for *head, last in self.bad_words:
             if not head or latest[-len(head) :] == head:
                 set_bit(left, last, False)

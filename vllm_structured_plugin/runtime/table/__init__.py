@@ -1,1 +1,33 @@
-"""The mask table: a lazy DFA over programs, with a token mask for each of its states."""
+"""The mask table, a lazy DFA that all requests share. `table.py` explains it.
+
+Other folders import what is listed here and `bits`, and know nothing of the table's memory.
+"""
+
+from vllm_structured_plugin.runtime.table.ids import DEAD, NO_SET, NO_STATE, SetId, StateId
+from vllm_structured_plugin.runtime.table.kernels.data.arena import AS_MARKUP
+from vllm_structured_plugin.runtime.table.kernels.pruning import IS_SET
+from vllm_structured_plugin.runtime.table.kernels.room import ENDLESS
+from vllm_structured_plugin.runtime.table.kernels.steering import has_budget
+from vllm_structured_plugin.runtime.table.kernels.threads import Thread
+from vllm_structured_plugin.runtime.table.limits import TableFullError, TooComplexError
+from vllm_structured_plugin.runtime.table.saving import SavedState
+from vllm_structured_plugin.runtime.table.table import Table
+from vllm_structured_plugin.runtime.table.walker import Walker
+
+__all__ = [
+    "AS_MARKUP",
+    "DEAD",
+    "ENDLESS",
+    "IS_SET",
+    "NO_SET",
+    "NO_STATE",
+    "SavedState",
+    "SetId",
+    "StateId",
+    "Table",
+    "TableFullError",
+    "Thread",
+    "TooComplexError",
+    "Walker",
+    "has_budget",
+]

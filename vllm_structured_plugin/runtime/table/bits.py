@@ -24,7 +24,7 @@ def word_of(token: int) -> int:
 
 
 def bit_of(token: int) -> np.int32:
-    """Within its word."""
+    """Return the token's bit within its word."""
     return np.int32(np.int32(1) << np.int32(token & 31))
 
 
@@ -44,7 +44,7 @@ def allow_only(bitmask: Bitmask, tokens: Iterable[int]) -> None:
 
 
 def pack(allowed: NDArray[np.bool_], words: int) -> Bitmask:
-    """The row of a boolean for each token."""
+    """Pack a boolean for each token into a bitmask."""
     padded = np.zeros(32 * words, np.bool_)
     padded[: len(allowed)] = allowed
     return np.packbits(padded, bitorder="little").view(np.int32)

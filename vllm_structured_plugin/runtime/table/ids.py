@@ -14,4 +14,4 @@ DEAD = StateId(-1)  # after a byte or a token that the constraint forbids
 NO_SET = SetId(0)  # no thread is left
 NO_MASK = MaskId(0)
 
-NO_FAMILY = 0  # in place of the number that the samples of one request share
+NO_GROUP = 0  # in place of the number that the samples of one request share

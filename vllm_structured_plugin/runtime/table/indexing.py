@@ -1,11 +1,10 @@
-"""Builds what kernels read of a vocabulary. `kernels/tokens.py` describes the result."""
+"""Builds what kernels read of a vocabulary. `kernels/data/tokens.py` describes the result."""
 
 from __future__ import annotations
 
 import codecs
 import re
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -58,17 +57,7 @@ class _Spellings(NamedTuple):
     sorted_tokens: NDArray[np.int64]  # by spelling; only the first of twins, and none that is empty
 
 
-_indexes: WeakKeyDictionary[Vocabulary, Index] = WeakKeyDictionary()
-
-
-def index(vocabulary: Vocabulary) -> Index:
-    """All tables of a vocabulary share one."""
-    if vocabulary not in _indexes:
-        _indexes[vocabulary] = _build(vocabulary)
-    return _indexes[vocabulary]
-
-
-def _build(vocabulary: Vocabulary) -> Index:
+def build(vocabulary: Vocabulary) -> Index:
     words = vocabulary.words
     _check_size("tokens", len(vocabulary.pieces), 32 * MAX_WORDS)
     spellings = _spell(vocabulary)

@@ -1,13 +1,11 @@
-"""The work limit: how much one request may cost in a step, and what its client is told past it."""
+"""The work limit, which bounds what one request may cost in a step, and the errors at a limit."""
 
 # Work is counted, not timed, so that every rank of an engine comes to the same result.
 # So a millisecond is nominal: how long its fuel takes depends on the machine and the kind of work.
 FUEL_PER_MS = 60_000
+
 # A request's first masks may be slow: together, they may take this many times the work limit.
 OVERRUN_ALLOWANCE = 15
-# A step is *crowded* if all its requests together take more than that. In such steps a request may
-# take only this share of the work limit for each token, on average.
-CROWDED_SHARE = 0.2
 
 TOO_COMPLEX = (
     "The constraint took too much work for one token. It may be ambiguous: remove alternatives "
@@ -18,3 +16,11 @@ TOO_CROWDED = (
     'Send fewer such requests at once, or raise the server option "mask_budget_ms".'
 )
 TOO_LARGE = 'The constraint does not fit the mask table. Raise the server option "cache_bytes".'
+
+
+class TableFullError(Exception):
+    """The caller must clear the table, and try again."""
+
+
+class TooComplexError(Exception):
+    """The work limit or a fixed size was exceeded. What the table holds is still valid."""

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.instructions import Address
 from vllm_structured_plugin.program.program import Program, with_identity
-from vllm_structured_plugin.runtime.table.kernels.data.arena import ArenaFullError, Memory
+from vllm_structured_plugin.runtime.table.kernels.data.arena import Memory
+from vllm_structured_plugin.runtime.table.limits import TableFullError
 
 _MARKERS = 0  # where they lie, as if they were a program
 
@@ -33,7 +34,7 @@ class Loader:
         del self._origins[1:]
 
     def origin_of(self, program: Program | None) -> int:
-        """Loads the program if need be, and so may raise ArenaFullError."""
+        """Load the program if need be, and return its address. May raise TableFullError."""
         if program is None:
             return _MARKERS
         return self._origin_of.get(program.identity) or self._load(program)
@@ -45,7 +46,7 @@ class Loader:
         return None if origin == _MARKERS else with_identity(self._identity_at[origin])
 
     def origins_at(self, addresses: NDArray[np.int64]) -> NDArray[np.int64]:
-        """For each address, the origin of its program."""
+        """Return the origin of each address's program."""
         origins = np.frombuffer(self._origins, np.int64)
         return origins[np.searchsorted(origins, addresses, side="right") - 1]
 
@@ -56,7 +57,7 @@ class Loader:
         rule = with_identity(self._identity_at[origin]).imports[code[address + op.A]]
         try:
             entry = self.entry_of(rule)
-        except ArenaFullError:
+        except TableFullError:
             return  # the closure finds the IMPORT unchanged, and raises this itself
         code[address + op.NEXT] = entry - address
         code[address + op.OP] = op.JUMP
@@ -65,7 +66,7 @@ class Loader:
         origin = int(self._pool_used[0])
         end = origin + program.length * op.WIDTH
         if end >= len(self._pool):
-            raise ArenaFullError
+            raise TableFullError
         self._pool[origin:end] = np.frombuffer(program.code, np.int32)
         self._code[end] = op.FAIL  # so that the next record is never taken for an ALSO
         self._pool_used[0] = end + 1

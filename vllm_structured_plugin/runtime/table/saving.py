@@ -31,7 +31,7 @@ class SavedState(NamedTuple):
     registers: Integers
 
     def words(self, loader: Loader) -> Integers:
-        """The threads as the table stores them, but with `callers`. Loads their programs."""
+        """Load the programs, and return the threads as the table stores them, with `callers`."""
         origins = np.array([loader.origin_of(program) for program in self.programs], np.int64)
         words = np.empty(THREAD_WORDS * len(self.offsets), np.int64)
         addresses = origins[self.program_indices] + self.offsets

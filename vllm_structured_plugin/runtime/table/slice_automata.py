@@ -107,7 +107,7 @@ def _write(automaton: NDArray[np.int8], characters: list[_ByteRanges]) -> None:
 def members(
     automaton: NDArray[np.int8], symbols: NDArray[np.int16], starts: NDArray[np.int32]
 ) -> NDArray[np.bool_]:
-    """For each token, whether it is in the slice. It may stop within a character."""
+    """Return whether each token is in the slice. It may stop within a character."""
     lengths = np.diff(starts)
     is_member = (lengths > 0) & (lengths <= MAX_SLICE_LENGTH)
     tokens = np.flatnonzero(is_member)

@@ -17,16 +17,18 @@ called, and a rule that many programs import lies in the table once.
 Nothing is freed singly. When the memory is full the table is cleared, and every id dies. Each
 holder of a state first saves it as a `SavedState`, and restores it when it next needs it.
 
+Other code sees a state through its view (`views.py`), and walks states with a `Walker`.
+
 Kernels count their work as fuel. A call that runs out raises TooComplexError, which ends one
 request and leaves the table valid. `kernels/__init__.py` says where each step is done.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Concatenate, NamedTuple, ParamSpec, Protocol, TypeAlias, TypeVar, cast
-from weakref import WeakSet
+from typing import Concatenate, ParamSpec, Protocol, TypeAlias, TypeVar
+from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,10 +36,10 @@ from numpy.typing import NDArray
 from vllm_structured_plugin.common.errors import MatchError
 from vllm_structured_plugin.common.vocabulary import Vocabulary
 from vllm_structured_plugin.program import instructions as op
-from vllm_structured_plugin.program.instructions import Address
 from vllm_structured_plugin.program.program import Program
 from vllm_structured_plugin.runtime.table import indexing, saving
 from vllm_structured_plugin.runtime.table.bits import Bitmask
+from vllm_structured_plugin.runtime.table.id_cache import IdCache
 from vllm_structured_plugin.runtime.table.ids import (
     DEAD,
     NO_MASK,
@@ -49,7 +51,6 @@ from vllm_structured_plugin.runtime.table.ids import (
 )
 from vllm_structured_plugin.runtime.table.kernels import calls, crossings, outbox, threads
 from vllm_structured_plugin.runtime.table.kernels.data import arena as at
-from vllm_structured_plugin.runtime.table.kernels.data.arena import ArenaFullError, TooComplexError
 from vllm_structured_plugin.runtime.table.kernels.data.handle import HANDLE_WORDS, Contents
 from vllm_structured_plugin.runtime.table.kernels.data.scratch import THREAD_WORDS
 from vllm_structured_plugin.runtime.table.kernels.outbox import Outbox
@@ -61,44 +62,45 @@ from vllm_structured_plugin.runtime.table.limits import (
     OVERRUN_ALLOWANCE,
     TOO_COMPLEX,
     TOO_LARGE,
+    TableFullError,
+    TooComplexError,
 )
 from vllm_structured_plugin.runtime.table.loader import Loader
 from vllm_structured_plugin.runtime.table.saving import SavedState
+from vllm_structured_plugin.runtime.table.token_trie import TokenTrie
+from vllm_structured_plugin.runtime.table.views import view_of
 
 Parameters = ParamSpec("Parameters")
+Key = TypeVar("Key")
 Result = TypeVar("Result")
 # See `calls.fill`.
 Fill: TypeAlias = Callable[[NDArray[np.int64], Outbox, int, int], tuple[int, int, int, int]]
 
 _MAX_WORK_LIMIT_MS = 1e9  # as good as none, and its fuel still fits in 64 bits
+_MAX_RANGES = 2**18  # that one state can read
 _USUAL_SET_COUNT = 64  # more than most states reach
 
 
-class ByteRange(NamedTuple):
-    """Bytes that a state can read, and the instruction that reads them."""
-
-    address: Address
-    role: int
-    low: int
-    high: int
+class Cache(Protocol):
+    def clear(self) -> None: ...
 
 
 class Holder(Protocol):
     def save(self) -> None:
-        """The table is about to be cleared: save your state, and forget every id."""
+        """Save your state and forget every id, since the table is about to be cleared."""
 
 
 class Table:
-    """Owned by one thread.
+    """One thread owns it.
 
-    Whatever adds to the table may raise ArenaFullError or TooComplexError: see `attempt`.
+    Whatever adds to the table may raise TableFullError or TooComplexError: see `attempt`.
     """
 
     # These are the kernels of `calls.py` themselves, since a method would add to every call.
     # They do not keep the table alive, so whoever keeps one must keep the table too.
     advance: Callable[[StateId, int], StateId]
     advance_outside_scopes: Callable[[StateId, int], StateId]
-    advance_unwatched: Callable[[StateId, int, int], StateId]
+    advance_if_new: Callable[[int, StateId, int], StateId]
     step: Callable[[StateId, int], StateId]
     free_characters: Callable[[StateId], int]
     room: Callable[[StateId], int]
@@ -113,16 +115,20 @@ class Table:
         self.fuel = self.fuel_per_mask * OVERRUN_ALLOWANCE  # for one call, or one request of `fill`
         self.generation = 0  # an id is valid while this stays the same
         self.holders: WeakSet[Holder] = WeakSet()  # each is told once, of the next clearing
-        self._companions: dict[object, object] = {}
+        self.trie = vocabulary.index(TokenTrie)
+        self._caches: WeakValueDictionary[int, Cache] = WeakValueDictionary()
+        self._is_attempting = False
 
-        self._tokens, rows = indexing.index(vocabulary)
+        self._tokens, rows = vocabulary.index(indexing.build)
         self.row_count = len(rows)  # that masks are stored as differences from
         # With the slots' share of them, so that the rows take nothing from `size_bytes`.
         self._memory = at.create(size_bytes + rows.nbytes * 9 // 8)
         self._rows_end = at.RESERVED + rows.size
         self._memory.pool[at.RESERVED : self._rows_end] = rows.ravel()
         # Python indexes these views faster than the arrays or the record.
-        self.pool = self._memory.pool.data  # others only read it
+        self._pool = self._memory.pool.data
+        self._ranges = np.empty(_MAX_RANGES, np.int64)
+        self._ranges_view = self._ranges.data
         self._sets = self._memory.wide.data
         self._requests_filled = self._memory.scratch["requests_filled"]
         self._fuel_left = self._memory.scratch["fuel"].data
@@ -130,9 +136,9 @@ class Table:
         # These hold ids, so they die when the table is cleared.
         self._loader = Loader(self._memory)
         self._starts: dict[tuple[bytes, SetId], StateId] = {}
-        self._end_sets: dict[bytes, SetId] = {}
+        self._stop_sets: dict[bytes, SetId] = {}
         self._latest_stop_tokens: frozenset[int] | None = None
-        self._latest_end_set = NO_SET
+        self._latest_stop_set = NO_SET
         self._free_masks: dict[tuple[int, ...], MaskId] = {}
 
         # With no room for records, its one mask is written as a whole row.
@@ -148,13 +154,15 @@ class Table:
         contents = Contents(self._memory, self._tokens, self.fuel)
         calls.set_handle(self._behind_handle.ctypes.data, contents)
         self._bind_kernels()
+        self.views = self.new_cache(partial(view_of, self._packed_ranges, self.step))
         self.clear()
 
     def clear(self) -> None:
         for holder in list(self.holders):
             holder.save()
         self.holders.clear()
-        self._companions.clear()
+        for cache in list(self._caches.values()):
+            cache.clear()
         scratch = self._memory.scratch
         scratch["pool_used"] = self._rows_end
         scratch["set_count"] = 0
@@ -162,37 +170,44 @@ class Table:
         self.generation += 1
         self._loader.clear()
         self._starts.clear()
-        self._end_sets.clear()
+        self._stop_sets.clear()
         self._latest_stop_tokens = None
         self._free_masks.clear()
 
-    def companion(self, make: Callable[[Table], Result]) -> Result:
-        """One object of that kind for all requests. It may hold ids, since a clear drops it."""
-        if make not in self._companions:
-            self._companions[make] = make(self)
-        return cast("Result", self._companions[make])
+    def new_cache(
+        self, compute: Callable[[Key], Result], max_size: int = 2**15
+    ) -> IdCache[Key, Result]:
+        """Return a memo that may hold ids, since the table will empty it when they die."""
+        cache = IdCache(compute, max_size)
+        self._caches[id(cache)] = cache
+        return cache
 
     def attempt(self, work: Callable[[], Result]) -> Result:
         """Do some work for one request, and once more in a cleared table if it did not fit.
 
         So the work must look its states up anew each time. Raises MatchError if it cannot be done.
         """
+        if self._is_attempting:  # the outer work holds ids, so it has to start again as well
+            return work()
         for _ in range(2):
+            self._is_attempting = True
             try:
                 return work()
             except TooComplexError:
                 raise MatchError(TOO_COMPLEX) from None
-            except ArenaFullError:
+            except TableFullError:
                 self.clear()
+            finally:
+                self._is_attempting = False
         raise MatchError(TOO_LARGE)
 
     def start(self, program: Program, stop_tokens: frozenset[int]) -> StateId:
-        """The state before the first byte of an output that one of the tokens `ends` will end."""
-        end_set = self._end_set(stop_tokens)
-        key = program.identity, end_set
+        """Return the state before the first byte of an output."""
+        stop_set = self._stop_set(stop_tokens)
+        key = program.identity, stop_set
         if key not in self._starts:
             entry = self._loader.entry_of(program)
-            self._starts[key] = self._start(entry, end_set)
+            self._starts[key] = self._start(entry, stop_set)
         return self._starts[key]
 
     def write_mask(self, state: StateId, tokens_left: int, bitmask: Bitmask) -> None:
@@ -200,7 +215,7 @@ class Table:
         bitmask[:] = self._for_one_row.own_rows[0]
 
     def put_mask(self, state: StateId, tokens_left: int, out: Outbox) -> None:
-        """As its first row."""
+        """Make the mask the first row of the outbox."""
         assert state != DEAD, "no output is in that state"
         plan = np.zeros((1, calls.DRAFTS), np.int64)
         plan[0, calls.STATE] = state
@@ -215,60 +230,54 @@ class Table:
             self._free_masks[forbidden] = self._all_but(np.array(known, np.int64))
         return self._free_masks[forbidden]
 
-    def status(self, state: StateId) -> int:
-        """INCOMPLETE, COMPLETE or FINISHED. DEAD has none."""
-        return self.pool[state + at.STATUS]
+    def is_complete(self, state: StateId) -> bool:
+        return self._pool[state + at.STATUS] != at.INCOMPLETE
+
+    def is_finished(self, state: StateId) -> bool:
+        """Return whether a stop token has come."""
+        return self._pool[state + at.STATUS] == at.FINISHED
 
     @property
     def requests_filled(self) -> int:
-        """After `fill` has raised: how many of its requests got their rows."""
+        """The number of requests that got their rows before `fill` raised."""
         return int(self._requests_filled[0])
 
     @property
     def fuel_spent(self) -> int:
-        """By the latest call. After `fill` has raised: by the request that got no rows."""
+        """The fuel that the latest call took. If `fill` raised, only its last request counts."""
         return self.fuel - self._fuel_left[0]
 
-    def byte_ranges(self, state: StateId) -> Iterator[ByteRange]:
-        pool = self.pool
-        for frame in self._words(self._expanded(state))[::THREAD_WORDS]:
-            address = threads.address_of(frame)
-            if at.is_marker(address):
-                continue
-            role = pool[address + op.OP]
-            while address != op.NO_ADDRESS:
-                yield ByteRange(address, role, pool[address + op.A], pool[address + op.B])
-                address = op.next_range(pool, address)
-
-    def only_range(self, state: StateId) -> Address:
-        """The address of the one range in `byte_ranges`. NO_ADDRESS if there are more, or none."""
-        readers = self._expanded(state)
-        if self._sets[readers + at.SIZE] != 1:
-            return op.NO_ADDRESS
-        address = threads.address_of(self._sets[readers + at.THREADS])
-        is_only = not at.is_marker(address) and op.next_range(self.pool, address) == op.NO_ADDRESS
-        return address if is_only else op.NO_ADDRESS
-
     def crossing_tokens(self, state: StateId) -> list[int]:
-        """See `crossings.py`."""
+        """Return the allowed tokens that run on into a new entry: see `crossings.py`."""
         listed = self._crossing_list(state)
         if listed == crossings.NO_LIST:
             return []
         first = listed + at.LIST_TOKENS
-        return self.pool[first : first + self.pool[listed + at.LIST_LENGTH]].tolist()
+        return self._pool[first : first + self._pool[listed + at.LIST_LENGTH]].tolist()
 
     def set_of(self, state: StateId) -> SetId:
-        return SetId(self.pool[state + at.SET])
+        return SetId(self._pool[state + at.SET])
 
     def distance(self, state: StateId) -> int:
-        """The bytes in its shortest completion, if the program has its distances."""
+        """Return the bytes in the shortest completion. The program must have its distances."""
         return self._sets[self.set_of(state) + at.DISTANCE]
 
-    def is_in_scope(self, set_id: SetId, kinds: int = at.IN_SCOPE) -> bool:
+    def is_in_scope(self, set_id: SetId, *, or_loose: bool = False) -> bool:
+        kinds = at.IN_SCOPE | at.IN_LOOSE_SCOPE if or_loose else at.IN_SCOPE
         return bool(self._sets[set_id + at.WITHIN] & kinds)
 
+    def opcode(self, thread: Thread) -> int:
+        """Return 0 for a thread that has left the program."""
+        return self._pool[thread.address + op.OP]
+
+    def operand(self, thread: Thread) -> int:
+        return self._pool[thread.address + op.A]
+
+    def next_opcode(self, thread: Thread) -> int:
+        return self._pool[op.next_address(self._pool, thread.address) + op.OP]
+
     def readers_of(self, state: StateId) -> list[Thread]:
-        """Its threads, once each has gone on to what it reads."""
+        """Return the state's threads, once each has gone on to what it reads."""
         return self.threads_of(self._expanded(state))
 
     def threads_of(self, set_id: SetId) -> list[Thread]:
@@ -279,7 +288,7 @@ class Table:
         ]
 
     def state_of(self, members: Iterable[Thread]) -> StateId:
-        """Of some of a state's threads."""
+        """Return the state that has just these threads, which are some of another state's."""
         words = []
         for address, callers, register in members:
             words += [threads.frame(address, callers), register]
@@ -298,30 +307,33 @@ class Table:
         new_ids = np.empty(1 + len(saved.sizes), np.int64)
         return self._restore(saved.sizes, saved.words(self._loader), new_ids)
 
+    def _packed_ranges(self, state: StateId) -> list[int]:
+        return self._ranges_view[: self._byte_ranges(state, self._ranges)].tolist()
+
     def _is_token(self, token: int) -> bool:
         return 0 <= token < len(self.vocabulary.pieces)
 
     def _words(self, set_id: SetId) -> list[int]:
-        """The set's threads as they are stored: a frame and a register for each."""
+        """Return the set's threads as they are stored: a frame and a register for each."""
         start = set_id + at.THREADS
         return self._sets[start : start + THREAD_WORDS * self._sets[set_id + at.SIZE]].tolist()
 
-    def _end_set(self, stop_tokens: frozenset[int]) -> SetId:
+    def _stop_set(self, stop_tokens: frozenset[int]) -> SetId:
         if stop_tokens is not self._latest_stop_tokens:  # most requests share one object
-            self._latest_end_set = self._intern_stop_tokens(stop_tokens)
+            self._latest_stop_set = self._intern_stop_tokens(stop_tokens)
             self._latest_stop_tokens = stop_tokens
-        return self._latest_end_set
+        return self._latest_stop_set
 
     def _intern_stop_tokens(self, stop_tokens: frozenset[int]) -> SetId:
         # Kernels set the bit of each stop token, so it has to lie within a row.
         tokens = sorted(filter(self._is_token, stop_tokens))
         key = np.array(tokens, np.int32).tobytes()  # a client's set would outweigh its words here
-        if key not in self._end_sets:
+        if key not in self._stop_sets:
             words = []
             for end in tokens:
                 words += [threads.frame(at.AT_STOP_TOKEN, NO_SET), end]
-            self._end_sets[key] = self._intern(np.array(words, np.int64))
-        return self._end_sets[key]
+            self._stop_sets[key] = self._intern(np.array(words, np.int64))
+        return self._stop_sets[key]
 
     def _bind_kernels(self) -> None:
         """Compile them, or load them from disk. The arguments here are examples of their types."""
@@ -330,7 +342,7 @@ class Table:
         self.advance = self._bind(calls.advance, NO_STATE, 0)
         self.advance_outside_scopes = self._bind(calls.advance_outside_scopes, NO_STATE, 0)
         self.free_characters = self._bind(calls.free_characters, NO_STATE)
-        self.advance_unwatched = self._bind(calls.advance_unwatched, NO_STATE, 0, 0)
+        self.advance_if_new = self._bind(calls.advance_if_new, 0, NO_STATE, 0)
         self.room = self._bind(calls.room_of, NO_STATE)
         self.step = self._bind(calls.step, NO_STATE, 0)
         self.is_steered = self._bind(calls.is_steered, NO_STATE, 0)
@@ -344,6 +356,7 @@ class Table:
         self._crossing_list = self._bind(calls.crossing_list, NO_STATE)
         self._reachable_sets = self._bind(calls.reachable_sets, NO_STATE, words)
         self._restore = self._bind(calls.restore, words, words, words)
+        self._byte_ranges = self._bind(calls.byte_ranges, NO_STATE, words)
         self._expanded = self._bind(calls.expanded, NO_STATE)
 
     def _bind(

@@ -34,7 +34,7 @@ def admit(
     extra_args: JsonObject | None,
     log: RequestLog,
 ) -> Admission:
-    """Starts the compile."""
+    """Start the compile."""
     near_misses.check_request(extra_args)
     # A search makes its own text of the tokens, so its masks must forbid repeats.
     params = SamplingParams(structured_outputs=structured, extra_args=extra_args, detokenize=False)
@@ -45,15 +45,17 @@ def admit(
 
 class BeamConstraint:
     def __init__(self, processor: InputProcessor, admission: Admission) -> None:
-        """Blocks until the constraint is compiled and loaded. Raises what the admission does."""
+        """Block until the constraint is compiled and loaded. Raises what the admission does."""
         service = _service(processor)
         compiled = admission.compile()
         admission.accept()
         if isinstance(compiled.target, Source):
-            compiled = replace(compiled, template=service.compiler.template(compiled))
+            compiled = replace(
+                compiled, native=compiled.native or service.libraries.load(compiled.target)
+            )
         self._compiled = compiled
         self._service = service
-        self._ends = frozenset(
+        self._stop_tokens = frozenset(
             get_beam_search_eos_token_ids(
                 processor.generation_config_fields, service.vocabulary.eos
             )
@@ -61,11 +63,11 @@ class BeamConstraint:
         self.words = service.vocabulary.words  # in a mask
 
     def new_matcher(self) -> Matcher:
-        """At the start of the output. Beams fork, so each step replays its beam's tokens."""
-        return self._service.matcher(self._compiled, self._service.side_table, self._ends)
+        """Return a matcher at the start. Beams fork, so each step replays its beam's tokens."""
+        return self._service.matcher(self._compiled, self._service.side_runtime, self._stop_tokens)
 
     def mask_after(self, generated: list[int]) -> Bitmask:
-        """For any thread. Allows nothing if the constraint forbids one of the tokens."""
+        """Return a beam's mask, which is empty if its tokens are forbidden. Any thread may ask."""
         row = np.zeros(self.words, np.int32)
         with self._service.side_lock:
             matcher = self.new_matcher()

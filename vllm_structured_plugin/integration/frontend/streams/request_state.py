@@ -160,7 +160,7 @@ class PluginRequestState(RequestState):
             **kwargs,  # type: ignore[arg-type]
         )
 
-    def _apply(self, update: messages.News) -> None:
+    def _apply(self, update: messages.TextUpdate) -> None:
         """Change the text as the engine core says."""
         cuts, edits = update.drops or Drops()
         removed = self._stops_removed

@@ -1,6 +1,6 @@
 """Follows one request's output, and narrows its rows while a loop is being closed.
 
-What it does at each place depends only on the tokens before it, so drafts and rollback change
+What it does at each token depends only on the tokens before it, so drafts and rollback change
 nothing. It looks at the output only when a repeat can be due, which by default is at one token in
 134.
 """
@@ -8,18 +8,17 @@ nothing. It looks at the output only when a repeat can be due, which by default 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from vllm_structured_plugin.program.instructions import UNLIMITED
-from vllm_structured_plugin.runtime.batch.mirror import RequestRows
+from vllm_structured_plugin.runtime.filters.chain import Narrowing, Row
 from vllm_structured_plugin.runtime.filters.loops import repeats
 from vllm_structured_plugin.runtime.filters.loops.guide import Closing, Guide, Outcome, Wait
 from vllm_structured_plugin.runtime.filters.loops.repeats import Repeat, Thresholds
-from vllm_structured_plugin.runtime.matcher import PADDING
+from vllm_structured_plugin.runtime.table import StateId, TooComplexError
 from vllm_structured_plugin.runtime.table.bits import Bitmask
-from vllm_structured_plugin.runtime.table.ids import StateId
-from vllm_structured_plugin.runtime.table.kernels.data.arena import FINISHED, TooComplexError
 from vllm_structured_plugin.runtime.table.limits import OVERRUN_ALLOWANCE
 from vllm_structured_plugin.runtime.table_matcher import TableMatcher
 
@@ -67,57 +66,50 @@ class _Output:
         return state
 
 
-class Breaker:
+class LoopFilter:
     """Only the table's thread may use it. The matcher's program needs its distances."""
 
-    __slots__ = ("_due", "_matcher", "_overruns", "_stages", "_thresholds", "permitted")
+    __slots__ = ("_due", "_matcher", "_overruns", "_permitted", "_stages", "_thresholds")
 
-    def __init__(self, matcher: TableMatcher, thresholds: Thresholds) -> None:
-        self.permitted: Bitmask | None = None  # by the sampler, if it bans any tokens
+    def __init__(
+        self, matcher: TableMatcher, thresholds: Thresholds, permitted: Bitmask | None = None
+    ) -> None:
+        """`permitted` has the tokens that the sampler allows, if it bans any."""
         self._matcher = matcher
         self._thresholds = thresholds
+        self._permitted = permitted
         self._overruns = 0.0  # in work limits
         self._stages = [_Stage(length=0, due=thresholds.span_of(thresholds.shortest_period))]
         self._due = self._stages[0].due  # no row is narrowed before the output is that long
 
     def is_due(self, drafts: int) -> bool:
-        """Whether a step with that many drafts needs `narrow`."""
+        """Return whether a step with that many drafts needs `narrow`."""
         return len(self._matcher.tokens) + drafts >= self._due
 
-    def narrow(self, rows: RequestRows, first_fed: int, first_masked: int) -> None:
-        """All of the request's rows. The last two arguments are as in the table's plan."""
-
-        def narrow_rows(stage: _Stage, output: _Output, guide: Guide) -> None:
-            reached = 0
-            for position, draft in rows.walk():
-                reached += 1
-                if position >= first_masked:
-                    while stage.due <= output.length:
-                        stage = self._next_stage(stage, output, guide)
-                    if stage.closing:
-                        state = output.state_after(output.length)
-                        self._narrow(rows.edit(position), guide.allowed(stage.closing, state))
-                if position >= first_fed and draft != PADDING:
+    def narrow(self, row: Row) -> Narrowing:
+        if self._has_given_up:
+            return
+        output = _Output(self._matcher)
+        with self._guide() as guide:
+            stage = self._catch_up(output, guide)
+            while True:
+                while row.is_masked and stage.due <= output.length:
+                    stage = self._next_stage(stage, output, guide)
+                if row.is_masked and stage.closing:
+                    # A budget may have no room for the closing, or a set may rule it out.
+                    closing = guide.allowed(stage.closing, output.state_after(output.length))
+                    row.narrow_to(closing & row.read(), self._permitted)
+                draft = yield
+                if row.follows_fed_draft:
                     output.add_draft(draft)
-            rows.allow_all_from(reached)
-
-        self._catch_up(narrow_rows)
-        if self._matcher.failure:
-            rows.allow_all_from(0)
-
-    def narrow_next(self, bitmask: Bitmask) -> None:
-        """The row that the matcher has filled."""
-
-        def narrow_row(stage: _Stage, output: _Output, guide: Guide) -> None:
-            if stage.closing:
-                self._narrow(
-                    bitmask, guide.allowed(stage.closing, output.state_after(output.length))
-                )
-
-        self._catch_up(narrow_row)
 
     def has_closed_a_loop(self) -> bool:
-        self._catch_up(None)
+        def catch_up() -> None:
+            with self._guide() as guide:
+                self._catch_up(_Output(self._matcher), guide)
+
+        if not self._has_given_up:
+            self._matcher.attempt(catch_up)
         return bool(self._stages[-1].catches)
 
     def rollback(self) -> None:
@@ -126,34 +118,24 @@ class Breaker:
             self._stages.pop()
         self._note_due()
 
-    def _narrow(self, bitmask: Bitmask, allowed: Bitmask) -> None:
-        """A budget may have no room for the closing, or a set or a ban may rule it out."""
-        allowed &= bitmask
-        left = allowed if self.permitted is None else allowed & self.permitted
-        if left.any():
-            bitmask[:] = allowed
+    @contextmanager
+    def _guide(self) -> Iterator[Guide]:
+        """Give a guide for one piece of work, and charge that work to this filter alone."""
+        table = self._matcher.table
+        guide = Guide(table, self._matcher.stop_tokens)
+        try:
+            yield guide
+        except TooComplexError:
+            self._overruns += OVERRUN_ALLOWANCE
+        finally:
+            if guide.walker.fuel_spent > table.fuel_per_mask:
+                self._overruns += guide.walker.fuel_spent / table.fuel_per_mask
+            self._note_due()
 
-    def _catch_up(self, then: Callable[[_Stage, _Output, Guide], None] | None) -> None:
-        matcher = self._matcher
-        stages = self._stages
-
-        def work(_: StateId) -> None:
-            output = _Output(matcher)
-            guide = Guide(matcher.table, matcher.stop_tokens)
-            try:
-                while stages[-1].due <= output.length:
-                    stages.append(self._next_stage(stages[-1], output, guide))
-                if then:
-                    then(stages[-1], output, guide)
-            except TooComplexError:
-                self._overruns += OVERRUN_ALLOWANCE
-            work_limits = guide.reader.fuel_spent / matcher.table.fuel_per_mask
-            if work_limits > 1:
-                self._overruns += work_limits
-
-        if not self._has_given_up:
-            matcher.ask(work, if_failed=None)
-        self._note_due()
+    def _catch_up(self, output: _Output, guide: Guide) -> _Stage:
+        while self._stages[-1].due <= output.length:
+            self._stages.append(self._next_stage(self._stages[-1], output, guide))
+        return self._stages[-1]
 
     @property
     def _has_given_up(self) -> bool:
@@ -167,7 +149,7 @@ class Breaker:
             self._due = UNLIMITED
 
     def _next_stage(self, stage: _Stage, output: _Output, guide: Guide) -> _Stage:
-        """The one at `stage.due`."""
+        """Return the stage at the length `stage.due`."""
         if stage.closing is None:
             return self._look(stage.due, stage.catches, output, guide)
         length = stage.due
@@ -200,7 +182,7 @@ class Breaker:
     def _is_honest(self, repeat: Repeat, length: int, output: _Output) -> bool:
         table = self._matcher.table
         state = output.state_after(length)
-        if table.status(state) == FINISHED:
+        if table.is_finished(state):
             return True
         # The constraint has asked for one of the later copies, as with `minItems`.
         later_copies = self._thresholds.span_of(repeat.period) // repeat.period // 2
@@ -213,7 +195,7 @@ class Breaker:
 
 
 def _is_one_too_many(repeat: Repeat, length: int, catches: tuple[int, ...]) -> bool:
-    """Whether the latest catches came so close together that little but loops lies between."""
+    """Return whether the latest loops came so close together that little else lies between."""
     if len(catches) < _TOLERATED_CATCHES:
         return False
     # Each item is a loop, and at most as much again.

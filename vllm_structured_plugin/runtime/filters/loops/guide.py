@@ -1,8 +1,8 @@
-"""The way from a loop to the close of the value that loops.
+"""Finds the way from a loop to the close of the value that loops.
 
 A state's *distance* is the length of its shortest completion. Along a period it rises and falls: in
 an array it is least after an item, and the comma raises it. That least distance is the loop's
-*floor*, and the place where the model leaves the floor for another copy is its *turn*.
+*floor*, and the byte at which the model leaves the floor for another copy is its *turn*.
 
 A *closing* begins at the turn, so the last item is whole. It takes the shortest completion until
 there is an *exit*: a byte that leaves the value. Any exit may follow, and then anything at all.
@@ -18,16 +18,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vllm_structured_plugin.runtime.filters.loops.reader import Reader
-from vllm_structured_plugin.runtime.table import token_trie
+from vllm_structured_plugin.runtime.table import StateId, Table, Walker
 from vllm_structured_plugin.runtime.table.bits import Bitmask, set_bit
-from vllm_structured_plugin.runtime.table.ids import StateId
-from vllm_structured_plugin.runtime.table.table import Table
-from vllm_structured_plugin.runtime.table.token_trie import BLANKS
+from vllm_structured_plugin.runtime.table.id_cache import IdCache
+from vllm_structured_plugin.runtime.table.views import WHITESPACE_BYTES
 
 _COPIES_AHEAD = 2  # a value with no room for that many more is about to end anyway
 _MAX_BYTES_AHEAD = 1024
 _MAX_DETOUR_LENGTH = 8  # in bytes: an escape, or the rest of a character
+_MAX_STATES = 2**15
+_FIRST_PRINTABLE = 0x20
 _PROBE_BYTES = 16  # of a period: enough to tell whether it can go on
 _CLOSING_BRACKET = ord("]")
 
@@ -56,8 +56,8 @@ class Outcome(Enum):
     STRAYED = auto()  # the closing would have left the row empty, so the model was free
 
 
-class _Fork(NamedTuple):
-    """What may come at one place of a closing: an exit, or else the one byte that leads on."""
+class _Options(NamedTuple):
+    """The next byte of a closing is an exit, or else the one byte that leads on."""
 
     exits: frozenset[int] = frozenset()
     onward: int | None = None
@@ -65,17 +65,18 @@ class _Fork(NamedTuple):
 
 
 class Guide:
-    """For one piece of work on the table: it must not outlast a clear."""
+    """It holds ids, so it serves one piece of work. The program needs its distances."""
 
     def __init__(self, table: Table, stop_tokens: frozenset[int]) -> None:
-        self.reader = Reader(table)
+        self.walker = Walker(table, fuel_limit=table.fuel)
+        self._targets = IdCache(self.walker.targets, _MAX_STATES)
         self._table = table
         self._stop_tokens = stop_tokens
         self._pieces = table.vocabulary.pieces
         self._returns: dict[tuple[Loop, StateId], bool] = {}
 
     def plan(self, state: StateId, period: Sequence[int], copies: int) -> Closing | Wait | None:
-        """For an output that has just written `copies` of the period. None if it is no loop."""
+        """Plan for an output that has just written `copies` of the period, if that is a loop."""
         text = self._spell(period)
         path = self._path_without_progress(state, text)
         if path is None:
@@ -93,7 +94,7 @@ class Guide:
             for start, token in zip(starts, period, strict=True)
         )
         # An array whose `maxItems` is near is taken to be meant that long.
-        if has_syntax and not self.reader.path(state, (text * copies)[:_MAX_BYTES_AHEAD]):
+        if has_syntax and not self.walker.path(state, (text * copies)[:_MAX_BYTES_AHEAD]):
             return None
         loop = Loop(text[turn:] + text[:turn], floor, spans_values=has_syntax or rise > 0)
         return Closing(loop, lead=text[:turn])
@@ -101,11 +102,10 @@ class Guide:
     def plan_around(
         self, state: StateId, closing: Closing, since_last_loop: Sequence[int]
     ) -> Closing | None:
-        """For an array whose items loop one after another.
+        """Plan to close an array whose items loop one after another.
 
-        None unless `closing` ends a whole item, since the rest of one would have to be made up.
+        Return None unless `closing` ends a whole item, or the rest of one would be made up.
         """
-        reader = self.reader
         distance = self._table.distance
         text = self._spell(since_last_loop)
         path = self._path_without_progress(state, text)
@@ -113,82 +113,91 @@ class Guide:
             return None
         floor = min(map(distance, path))
         for byte in closing.lead:
-            state = reader.step(state, byte)
-        while distance(state) >= closing.loop.floor and not reader.is_complete(state):
-            state = reader.step(state, reader.nearest(state))
-        if distance(state) != floor or _CLOSING_BRACKET not in reader.moves(state).syntax:
+            state = self.walker.step(state, byte)
+        while distance(state) >= closing.loop.floor and not self._table.is_complete(state):
+            state = self.walker.step(state, self._nearest(state))
+        if distance(state) != floor or _CLOSING_BRACKET not in self.walker.view(state).syntax:
             return None
         return Closing(Loop(text, floor, spans_values=True), closing.lead)
 
     def allowed(self, closing: Closing, state: StateId) -> Bitmask:
-        """The tokens that keep to the closing. The constraint forbids some of them."""
+        """Return the tokens that keep to the closing. The constraint forbids some of them."""
         row = np.zeros(self._table.vocabulary.words, np.int32)
-        root = token_trie.of(self._table.vocabulary).root
-        branch = root
-        for fork in self._forks(closing, state):
-            for byte in fork.exits.intersection(branch.children):
-                branch.children[byte].ban_of_all.lift(row)
-            if fork.may_end and branch is root:
-                for end in self._stop_tokens:
-                    set_bit(row, end, True)
-            if fork.onward is None or fork.onward not in branch.children:
+        root = self._table.trie.root
+        node = root
+        for options in self._options(closing, state):
+            for byte in options.exits.intersection(node.children):
+                node.children[byte].all_tokens.allow(row)
+            if options.may_end and node is root:
+                for stop in self._stop_tokens:
+                    set_bit(row, stop, True)
+            if options.onward is None or options.onward not in node.children:
                 break
-            branch = branch.children[fork.onward]
-            branch.ban_of_own.lift(row)
+            node = node.children[options.onward]
+            node.own_token_set.allow(row)
         return row
 
     def follow(self, closing: Closing, state: StateId, token: int) -> Closing | Outcome:
-        if token in self._stop_tokens and self.reader.is_complete(state):
+        if token in self._stop_tokens and self._table.is_complete(state):
             return Outcome.LEFT
         piece = self._pieces[token]
-        for byte, fork in zip(piece, self._forks(closing, state), strict=False):
-            if byte in fork.exits:
+        for byte, options in zip(piece, self._options(closing, state), strict=False):
+            if byte in options.exits:
                 return Outcome.LEFT
-            if byte != fork.onward:
+            if byte != options.onward:
                 return Outcome.STRAYED
         return Closing(closing.loop, closing.lead[len(piece) :])
+
+    def _nearest(self, state: StateId) -> int:
+        """Return the next byte of an incomplete state's shortest completion."""
+        targets = self._targets[state]
+
+        def rank(byte: int) -> tuple[int, bool, int]:
+            return self._table.distance(targets[byte]), byte < _FIRST_PRINTABLE, byte
+
+        return min(targets, key=rank)
 
     def _spell(self, tokens: Sequence[int]) -> bytes:
         return b"".join(self._pieces[token] for token in tokens)
 
     def _starts(self, tokens: Sequence[int]) -> list[int]:
-        """Of each token, in their text."""
+        """Return the offset of each token in their text."""
         lengths = (len(self._pieces[token]) for token in tokens[:-1])
         return list(itertools.accumulate(lengths, initial=0))
 
     def _path_without_progress(self, state: StateId, text: bytes) -> list[StateId] | None:
-        """Through one more copy. None if the constraint asks for that copy, or soon allows none."""
-        path = self.reader.path(state, text * _COPIES_AHEAD)
+        """Walk one more copy, unless the constraint asks for it or soon allows no more."""
+        path = self.walker.path(state, text * _COPIES_AHEAD)
         if path is None or self._table.distance(path[len(text)]) < self._table.distance(state):
             return None
         return path[: len(text) + 1]
 
-    def _forks(self, closing: Closing, state: StateId) -> Iterator[_Fork]:
-        """A closing may be long, so its places are found only as far as they are asked for."""
-        reader = self.reader
+    def _options(self, closing: Closing, state: StateId) -> Iterator[_Options]:
+        """Yield the options for each byte of the closing, which may be long."""
         for byte in closing.lead:
-            yield _Fork(onward=byte)
-            state = reader.step(state, byte)
+            yield _Options(onward=byte)
+            state = self.walker.step(state, byte)
         while True:
-            targets = reader.moves(state).targets
+            targets = self._targets[state]
             exits = frozenset(byte for byte in targets if self._is_exit(closing.loop, state, byte))
-            if exits or reader.is_complete(state):
-                yield _Fork(exits, may_end=reader.is_complete(state))
+            if exits or self._table.is_complete(state):
+                yield _Options(exits, may_end=self._table.is_complete(state))
                 return
-            onward = reader.nearest(state)
-            yield _Fork(onward=onward)
+            onward = self._nearest(state)
+            yield _Options(onward=onward)
             state = targets[onward]
 
     def _is_exit(self, loop: Loop, state: StateId, byte: int) -> bool:
-        targets, syntax, values = self.reader.moves(state)
-        if loop.spans_values and not loop.text.strip(BLANKS):  # only a gap is too long
-            return byte not in BLANKS
+        targets = self._targets[state]
+        view = self.walker.view(state)
+        if loop.spans_values and not loop.text.strip(WHITESPACE_BYTES):  # only a gap is too long
+            return byte not in WHITESPACE_BYTES
         is_below_floor = self._table.distance(targets[byte]) < loop.floor
         if loop.spans_values and not is_below_floor:  # it closes only an item
             return False
-        if byte in syntax:  # a quote, a bracket, or what follows a number
+        if byte in view.syntax:  # a quote, a bracket, or what follows a number
             return True
-        if syntax and byte in values:  # in JSON, only syntax closes a value
+        if view.syntax and byte in view.values:  # in JSON, only syntax closes a value
             return False
         if byte == loop.text[0] and not is_below_floor:  # it begins another copy
             return False
@@ -198,20 +207,19 @@ class Guide:
         return not self._returns[key]
 
     def _leads_back(self, loop: Loop, state: StateId) -> bool:
-        """Whether the loop can go on from here, or after a short detour."""
-        reader = self.reader
+        """Return whether the loop can go on from here, or after a short detour."""
         distance = self._table.distance
         # The period's first byte may happen to complete a marker, as in `</p>` and `</parameter>`.
         probes = loop.text[:_PROBE_BYTES], (loop.text[1:] + loop.text[:1])[:_PROBE_BYTES]
         for _ in range(_MAX_DETOUR_LENGTH):
             # A later field may take the same text, but it is nearer to the end.
             for probe in probes:
-                path = reader.path(state, probe)
+                path = self.walker.path(state, probe)
                 if path and distance(path[-1]) >= loop.floor:
                     return True
-            if distance(state) < loop.floor or reader.is_complete(state):
+            if distance(state) < loop.floor or self._table.is_complete(state):
                 break
-            state = reader.moves(state).targets[reader.nearest(state)]
+            state = self._targets[state][self._nearest(state)]
         return False
 
 

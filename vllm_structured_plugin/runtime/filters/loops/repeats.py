@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 @dataclass(frozen=True)
 class Thresholds:
-    """In tokens. A repeat must have both the copies and the span."""
+    """These count tokens. A repeat must have both the copies and the span."""
 
     shortest_period: int = 1
     longest_period: int = 256  # a paragraph
@@ -25,7 +25,7 @@ class Thresholds:
         return self.span_of(self.longest_period)
 
     @property
-    def least_wait(self) -> int:
+    def min_wait(self) -> int:
         """The fewest tokens after which a period that does not repeat now can be a repeat."""
         for_span = self.span - self.span // self.copies
         return max(for_span, (self.copies - 1) * self.shortest_period)
@@ -43,7 +43,7 @@ class Findings(NamedTuple):
 
 def find(tokens: Sequence[int], thresholds: Thresholds) -> Findings:
     backwards = tokens[::-1]
-    wait = thresholds.least_wait
+    wait = thresholds.min_wait
     met: list[Repeat] = []
     repeats = []
     for period in _distances_to_equals(backwards, thresholds):
@@ -61,7 +61,7 @@ def find(tokens: Sequence[int], thresholds: Thresholds) -> Findings:
 
 
 def _distances_to_equals(backwards: Sequence[int], thresholds: Thresholds) -> list[int]:
-    """From the latest token back to each of its earlier uses: only those can be periods."""
+    """Return how far back each earlier use of the latest token is: only those can be periods."""
     first = thresholds.shortest_period
     candidates = backwards[first : thresholds.longest_period + 1]
     if not candidates or backwards[0] not in candidates:

@@ -1,4 +1,4 @@
-"""A *place*: a state, with what one request has written in the scopes that the state is in."""
+"""A configuration is a state, with what one request has written in the state's scopes."""
 
 from __future__ import annotations
 
@@ -6,24 +6,21 @@ from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
 
 from vllm_structured_plugin.program.entries import Lexeme
-from vllm_structured_plugin.runtime.scopes.seen import NOTHING_SEEN, Entry, Seen
-from vllm_structured_plugin.runtime.scopes.views import View, Views, realigned
-from vllm_structured_plugin.runtime.table import token_trie
-from vllm_structured_plugin.runtime.table.ids import DEAD, StateId
-from vllm_structured_plugin.runtime.table.kernels.data.arena import AS_MARKUP, FINISHED
-from vllm_structured_plugin.runtime.table.table import Table
+from vllm_structured_plugin.runtime.scopes import Nesting, Scopes, realigned
+from vllm_structured_plugin.runtime.seen import NOTHING_SEEN, Entry, Seen
+from vllm_structured_plugin.runtime.table import AS_MARKUP, DEAD, StateId, Table
 
 # Plain tuples, since some are made for each token. None of them ever changes.
-# A scope: its earlier entries, and where in the place's text its open entry starts.
+# A scope: its earlier entries, and where in the text its open entry starts.
 Scope: TypeAlias = tuple[Seen, int]
-# The state; the output since the outermost open entry began; and the scopes of the state's view.
-Place: TypeAlias = tuple[StateId, bytes, tuple[Scope, ...]]
+# The state; the output since the outermost open entry began; and the state's scopes.
+Configuration: TypeAlias = tuple[StateId, bytes, tuple[Scope, ...]]
 
 _NEW_SCOPE: Scope = (NOTHING_SEEN, 0)
 _SPELLINGS = [*(bytes([byte]) for byte in range(AS_MARKUP)), b""]  # by symbol
 
 
-class Risk(NamedTuple):
+class Collision(NamedTuple):
     """An open entry that may yet equal an earlier one."""
 
     scope: int
@@ -32,56 +29,61 @@ class Risk(NamedTuple):
     lexeme: Lexeme  # its last
 
 
-class Follower:
-    """Takes places along the output. None stands for a text that the constraint forbids."""
+class Transitions:
+    """Advances configurations. None stands for a text that the constraint forbids."""
 
     def __init__(self, table: Table) -> None:
-        self.views = Views(table)
+        self._scopes = Scopes(table, with_loose=False)
+        self.nestings = self._scopes.nestings
         self._table = table
-        self._has_punctuation = token_trie.of(table.vocabulary).has_punctuation
+        self._has_punctuation = table.trie.has_punctuation
         # An entry is read when it may end, and again when it does.
         self._latest_read = (-1, b"")
         self._latest_entry = Entry(b"", [], frozenset())
 
-    def start(self, state: StateId) -> Place:
-        """For a state at which no entry has been written."""
-        return state, b"", (_NEW_SCOPE,) * len(self.views[state].scopes)
+    def start(self, state: StateId) -> Configuration:
+        """Return the configuration of a state at which no entry has been written."""
+        return state, b"", (_NEW_SCOPE,) * len(self.nestings[state].scopes)
 
-    def after_token(self, place: Place, token: int) -> Place | None:
+    def after_token(self, config: Configuration, token: int) -> Configuration | None:
         table = self._table
-        state, text, scopes = place
+        state, text, scopes = config
         target = table.advance(state, token)
         if target == DEAD:
             return None
         piece = table.vocabulary.pieces[token]
-        view = self.views[state]
-        if view.is_quiet and not self._has_punctuation[token] and self.views[target] is view:
-            return target, text + piece if view.open else text, scopes
-        if table.status(target) == FINISHED:
+        nesting = self.nestings[state]
+        if (
+            nesting.is_quiet
+            and not self._has_punctuation[token]
+            and self.nestings[target] is nesting
+        ):
+            return target, text + piece if nesting.open else text, scopes
+        if table.is_finished(target):
             return target, b"", ()
         is_special = token in table.vocabulary.special
-        onward: Place | None = place
+        onward: Configuration | None = config
         for byte in piece:
             if is_special:
                 onward = onward and self.after_symbol(onward, AS_MARKUP)
             onward = onward and self.after_symbol(onward, byte)
         return onward
 
-    def after_symbol(self, place: Place, symbol: int) -> Place | None:
+    def after_symbol(self, config: Configuration, symbol: int) -> Configuration | None:
         step = self._table.step
-        state, text, scopes = place
+        state, text, scopes = config
         target = step(state, symbol)
         if target == DEAD:
             return None
-        view = self.views[state]
-        onward = self.views[target]
-        for index, notation, leaving in view.ending:
+        nesting = self.nestings[state]
+        onward = self.nestings[target]
+        for index, notation, leaving in nesting.ending:
             if step(leaving, symbol) != DEAD:
                 seen, start = scopes[index]
                 ended = seen.adding(self._entry(notation, text[start:])), 0
                 scopes = (*scopes[:index], ended, *scopes[index + 1 :])
-        if onward.scopes != view.scopes:
-            scopes = realigned(scopes, view, onward, lambda: _NEW_SCOPE)
+        if onward.scopes != nesting.scopes:
+            scopes = realigned(scopes, nesting, onward, lambda: _NEW_SCOPE)
         text = text + _SPELLINGS[symbol] if len(onward.open) > len(onward.starting) else b""
         for index in onward.starting:
             seen, start = scopes[index]
@@ -91,26 +93,26 @@ class Follower:
             return self._without_repeats((target, text, scopes), onward)
         return target, text, scopes
 
-    def risks(self, place: Place) -> Iterator[Risk]:
-        state, text, scopes = place
-        for index, notation in self.views[state].open:
+    def collisions(self, config: Configuration) -> Iterator[Collision]:
+        state, text, scopes = config
+        for index, notation in self.nestings[state].open:
             seen, start = scopes[index]
-            if lexeme := seen.risk(notation, text[start:]):
-                yield Risk(index, notation, seen, lexeme)
+            if lexeme := seen.collision(notation, text[start:]):
+                yield Collision(index, notation, seen, lexeme)
 
-    def _without_repeats(self, place: Place, view: View) -> Place | None:
-        state, text, scopes = place
+    def _without_repeats(self, config: Configuration, nesting: Nesting) -> Configuration | None:
+        state, text, scopes = config
         repeating = set()
-        for index, notation, _ in view.ending:
+        for index, notation, _ in nesting.ending:
             seen, start = scopes[index]
             if seen.max_lexemes and seen.holds(self._entry(notation, text[start:]).value):
-                repeating.add(view.scopes[index])
+                repeating.add(nesting.scopes[index])
         if not repeating:
-            return place
-        state = self.views.without_ending(state, repeating)
+            return config
+        state = self._scopes.without_ending(state, repeating)
         if state == DEAD:
             return None
-        return state, text, realigned(scopes, view, self.views[state], lambda: _NEW_SCOPE)
+        return state, text, realigned(scopes, nesting, self.nestings[state], lambda: _NEW_SCOPE)
 
     def _entry(self, notation: int, text: bytes) -> Entry:
         if self._latest_read != (notation, text):
@@ -120,7 +122,7 @@ class Follower:
 
 
 def settled(scopes: tuple[Scope, ...]) -> tuple[Scope, ...]:
-    """For the place that the output has really come to."""
+    """Store the recent entries. Call it only for where the output has really come to."""
     for seen, _ in scopes:
         if seen.recent:
             return tuple((seen.settled() if seen.recent else seen, start) for seen, start in scopes)

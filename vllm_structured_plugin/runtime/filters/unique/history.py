@@ -1,7 +1,7 @@
-"""What one request has written in its scopes, and had written before its latest tokens.
+"""What one request has written in its scopes, with an undo log for its latest tokens.
 
-The ledger is exact, but it lags: it follows the output only when its tally cannot vouch for a token
-or a row. See `table/kernels/tally.py`.
+The history is exact, but it lags. It follows the output only when its Bloom filter, which the
+table's kernels keep up to date, cannot rule out a repeat. See `table/kernels/bloom.py`.
 """
 
 from __future__ import annotations
@@ -13,75 +13,83 @@ from collections.abc import Sequence
 import numpy as np
 
 from vllm_structured_plugin.runtime.filters.unique import configurations
-from vllm_structured_plugin.runtime.filters.unique.configurations import Place, Scope
-from vllm_structured_plugin.runtime.filters.unique.filter import Watcher
-from vllm_structured_plugin.runtime.table import token_trie
-from vllm_structured_plugin.runtime.table.ids import DEAD, NO_STATE, StateId
+from vllm_structured_plugin.runtime.filters.unique.candidates import StringTokens
+from vllm_structured_plugin.runtime.filters.unique.configurations import (
+    Configuration,
+    Scope,
+    Transitions,
+)
+from vllm_structured_plugin.runtime.table import (
+    DEAD,
+    NO_STATE,
+    SavedState,
+    StateId,
+    Table,
+)
 from vllm_structured_plugin.runtime.table.kernels import bloom
-from vllm_structured_plugin.runtime.table.saving import SavedState
-from vllm_structured_plugin.runtime.table.table import Table
 
 _MAX_UNDONE = 64  # changes; each holds a copy of the open entry. More than any step's drafts.
 # In tokens, so that catching up takes a few milliseconds, or some tens under a new schema. Requests
 # that start together get different ones, or they would all catch up in the same step.
-_most_lags = itertools.cycle(range(256, 768, 2))
+_max_lags = itertools.cycle(range(256, 768, 2))
 
 
-class Ledger:
-    """Where a method takes `tokens` and `length`, the output so far is that many of them."""
+class History:
+    """Where a method takes `tokens`, they are the output so far."""
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: Table, transitions: Transitions) -> None:
         words = np.zeros(bloom.SIZE, np.int64)
-        tail_bytes = token_trie.of(table.vocabulary).tail_bytes
+        tail_bytes = table.vocabulary.index(StringTokens).tail_bytes
         words[bloom.TAIL_BYTES : bloom.TAIL_BYTES + len(tail_bytes)] = tail_bytes
-        words[bloom.MAX_LAG] = next(_most_lags)
-        self.tally_address: int = words.ctypes.data
-        self._tally = words.data
+        words[bloom.MAX_LAG] = next(_max_lags)
+        self.bloom_filter: int = words.ctypes.data
+        self._bloom = words.data
         self._table = table
+        self._transitions = transitions
         self._saved_behind: SavedState | None = None
         self._text = b""
         self._scopes: tuple[Scope, ...] = ()
         # For each token that changed those two: its index in the output, and what they were.
         self._earlier: deque[tuple[int, bytes, tuple[Scope, ...]]] = deque()
         self._forgotten = -1  # the index of the last token that cannot be undone
-        self.doubt()
+        self.invalidate()
 
-    def doubt(self) -> None:
-        """The tally has missed a token, or has read one that is not in the output."""
-        self._tally[bloom.MODE] = bloom.UNSURE
-        self._tally[bloom.LONGEST] += 1
+    def invalidate(self) -> None:
+        """Note that the Bloom filter has missed a token, or has read one that was undone."""
+        self._bloom[bloom.MODE] = bloom.UNSURE
+        self._bloom[bloom.LONGEST] += 1
 
-    def place(self, state: StateId, tokens: Sequence[int], length: int) -> Place:
+    def config(self, state: StateId, tokens: Sequence[int]) -> Configuration:
         if not self._table.is_in_scope(self._table.set_of(state)):
             return state, b"", ()
-        if self._tally[bloom.LAG]:
-            self._catch_up(tokens, length)
-        return self._place(state)
+        if self._bloom[bloom.LAG]:
+            self._catch_up(tokens)
+        return self._config(state)
 
-    def follow(self, state: StateId, token: int, tokens: Sequence[int], length: int) -> StateId:
-        """The state after the output's next token, or DEAD."""
-        source = self.place(state, tokens, length)
-        place = Watcher.of(self._table).follower.after_token(source, token)
-        if place is None:
+    def follow(self, state: StateId, token: int, tokens: Sequence[int]) -> StateId:
+        """Read the output's next token, and return the state after it, or DEAD."""
+        source = self.config(state, tokens)
+        config = self._transitions.after_token(source, token)
+        if config is None:
             return DEAD
         if not source[2]:
-            self._tally[bloom.LAG] = 0
-            self._start_again(length)
-        self._move_to(place, length)
-        return place[0]
+            self._bloom[bloom.LAG] = 0
+            self._start_again(len(tokens))
+        self._move_to(config, len(tokens))
+        return config[0]
 
     def skip(self) -> None:
-        """A token outside all scopes, which the tally has not counted."""
-        self._tally[bloom.LAG] += 1
+        """Count a token outside all scopes that the Bloom filter has not seen."""
+        self._bloom[bloom.LAG] += 1
 
     def rollback(self, count: int, length: int) -> bool:
-        """By that many tokens, to that many. False if it no longer knows what was written there."""
-        self.doubt()
-        lag = self._tally[bloom.LAG]
-        self._tally[bloom.LAG] = max(lag - count, 0)
+        """Roll back `count` tokens, leaving `length`. Return False if the log is too short."""
+        self.invalidate()
+        lag = self._bloom[bloom.LAG]
+        self._bloom[bloom.LAG] = max(lag - count, 0)
         if count <= lag:
             return True
-        if self._tally[bloom.IS_FRESH] or self._forgotten >= length:
+        if self._bloom[bloom.IS_FRESH] or self._forgotten >= length:
             self._start_again(length)
             return False
         while self._earlier and self._earlier[-1][0] >= length:
@@ -89,43 +97,42 @@ class Ledger:
         return True
 
     def save(self) -> None:
-        """Before the table is cleared."""
-        if behind := StateId(self._tally[bloom.BEHIND]):
+        """Save the state that the history has reached, before the table is cleared."""
+        if behind := StateId(self._bloom[bloom.BEHIND]):
             self._saved_behind = self._table.save(behind)
-            self._tally[bloom.BEHIND] = NO_STATE
+            self._bloom[bloom.BEHIND] = NO_STATE
 
-    def _catch_up(self, tokens: Sequence[int], length: int) -> None:
+    def _catch_up(self, tokens: Sequence[int]) -> None:
         """The table may prove full at any token, so the lag is kept up to date."""
-        follower = Watcher.of(self._table).follower
-        state = StateId(self._tally[bloom.BEHIND])
+        state = StateId(self._bloom[bloom.BEHIND])
         if not state:
             assert self._saved_behind is not None, "only a clear takes the state"
             state = self._table.restore(self._saved_behind)
-        first = length - self._tally[bloom.LAG]
-        if self._tally[bloom.IS_FRESH]:
+        first = len(tokens) - self._bloom[bloom.LAG]
+        if self._bloom[bloom.IS_FRESH]:
             self._start_again(first)
-        for index in range(first, length):
-            place = follower.after_token(self._place(state), tokens[index])
-            assert place is not None, "the tally has vouched for a repeat"
-            self._move_to(place, index)
-            state = place[0]
-            self._tally[bloom.BEHIND] = state
-            self._tally[bloom.LAG] -= 1
+        for index in range(first, len(tokens)):
+            config = self._transitions.after_token(self._config(state), tokens[index])
+            assert config is not None, "the Bloom filter has vouched for a repeat"
+            self._move_to(config, index)
+            state = config[0]
+            self._bloom[bloom.BEHIND] = state
+            self._bloom[bloom.LAG] -= 1
 
-    def _place(self, state: StateId) -> Place:
+    def _config(self, state: StateId) -> Configuration:
         if not self._scopes:
-            return Watcher.of(self._table).follower.start(state)
+            return self._transitions.start(state)
         return state, self._text, self._scopes
 
     def _start_again(self, length: int) -> None:
-        self._tally[bloom.IS_FRESH] = False
+        self._bloom[bloom.IS_FRESH] = False
         self._text = b""
         self._scopes = ()
         self._earlier.clear()
         self._forgotten = length - 1
 
-    def _move_to(self, place: Place, token_index: int) -> None:
-        _, text, scopes = place
+    def _move_to(self, config: Configuration, token_index: int) -> None:
+        _, text, scopes = config
         if scopes is self._scopes and text is self._text:
             return
         self._earlier.append((token_index, self._text, self._scopes))

@@ -1,6 +1,6 @@
-"""The code that numba compiles. Its rules, in `jit.py`, apply to this folder alone.
+"""The code that numba compiles. Its rules, in `support/jit.py`, apply to this folder alone.
 
-The data:
+The data, in `data/`:
 
     arena.py        the records of sets, states and masks
     scratch.py      the working memory, and its limits
@@ -18,7 +18,7 @@ The kernels, each of which builds only on those above it:
     trie_walk.py    the tokens that a state allows
     crossings.py    the tokens that run on into an item of a set, or a key of a map
     room.py         how much longer such an item or key can grow
-    tally.py        what a request has written of them, roughly; and which rows that is enough for
+    bloom.py        a Bloom filter of those that a request has written
     records.py      reads a stored mask, or writes it into a row
     masks.py        builds and stores masks
     completions.py  the shortest way to a valid end, in bytes and in tokens

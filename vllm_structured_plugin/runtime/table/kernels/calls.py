@@ -1,6 +1,6 @@
 """The entry points: the kernels that Python calls, through `Table`.
 
-Each call gets its own fuel, and may raise ArenaFullError or TooComplexError. A state that it is
+Each call gets its own fuel, and may raise TableFullError or TooComplexError. A state that it is
 given must be in the table, or else DEAD, from which nothing leads on. `handle.py` says what the
 first argument is.
 """
@@ -15,7 +15,7 @@ from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.instructions import Address
 from vllm_structured_plugin.runtime.table.ids import (
     DEAD,
-    NO_FAMILY,
+    NO_GROUP,
     NO_MASK,
     NO_SET,
     NO_STATE,
@@ -53,20 +53,22 @@ from vllm_structured_plugin.runtime.table.kernels.support.jit import (
     view,
 )
 from vllm_structured_plugin.runtime.table.kernels.threads import Thread
+from vllm_structured_plugin.runtime.table.limits import TooComplexError
 
 # The plan of a step has a line for each request, with these columns. A request has a row for each
-# of its drafts, and one more. Its caller writes them, but `fill` adds to SPENT and sets WATCHED.
+# of its drafts, and one more. Its caller writes them, but `fill` adds to SPENT and sets MAY_REPEAT.
 STATE = 0  # NO_STATE if its rows are filled elsewhere
 TOKENS_LEFT = 1  # how many tokens it may still produce
 FIRST_FED = 2  # drafts before this one are reasoning, which the constraint does not see
 FIRST_MASKED = 3  # rows before this one get FREE_MASK
 FREE_MASK = 4  # NO_MASK allows everything
 SPENT = 5  # the fuel that its rows took
-FAMILY = 6  # the samples of one request share the fuel for their slow masks
-WATCHED = 7  # whether its rows may allow a repeated entry, which its matcher must see to
-TALLY = 8  # its address, if the request has one
+GROUP = 6  # the samples of one request share the fuel for their slow masks
+MAY_REPEAT = 7  # whether its rows may allow a repeated entry, which its matcher must see to
+BLOOM_FILTER = 8  # its address, if the request has one
 DRAFTS = 9  # and onwards, padded with -1
 
+_FUEL_PER_LISTED_RANGE = 20  # Python sorts them
 _MAX_SYNTAX_BYTES = 62  # a bit for each must fit in a signed 64-bit integer
 
 
@@ -86,7 +88,7 @@ def fill(
     """Put each request's masks into the outbox. Those after a forbidden draft allow everything.
 
     Returns how many masks were new, the most fuel that a request took, how many requests are
-    WATCHED, and the bytes in use.
+    MAY_REPEAT, and the bytes in use.
     """
     arena, tokens = _open(handle)
     scratch = arena.scratch
@@ -101,7 +103,7 @@ def fill(
 
     new_masks = 0
     max_spent = 0
-    watched = 0
+    flagged = 0
     for request in range(len(plan)):
         scratch.requests_filled = request
         line = plan[request]
@@ -110,21 +112,21 @@ def fill(
             row = first_row + request * rows_per_request
             new_masks += _fill_request(arena, tokens, line, out, row)
         spent = fuel - scratch.fuel - line[SPENT]
-        if line[FAMILY] == NO_FAMILY:
+        if line[GROUP] == NO_GROUP:
             line[SPENT] += spent
         else:
-            line[SPENT] = spent  # its family's work left it less fuel, but is not held against it
+            line[SPENT] = spent  # its group's work left it less fuel, but is not held against it
             if spent > work_limit:
-                _take_from_family(plan[request + 1 :], int(line[FAMILY]), int(spent))
+                _take_from_group(plan[request + 1 :], int(line[GROUP]), int(spent))
         max_spent = max(max_spent, line[SPENT])
-        watched += line[WATCHED]
-    return new_masks, max_spent, watched, arena.pool.itemsize * scratch.pool_used
+        flagged += line[MAY_REPEAT]
+    return new_masks, max_spent, flagged, arena.pool.itemsize * scratch.pool_used
 
 
 @inlined
-def _take_from_family(plan: NDArray[np.int64], family: int, fuel: int) -> None:
+def _take_from_group(plan: NDArray[np.int64], group: int, fuel: int) -> None:
     for request in range(len(plan)):
-        if plan[request, FAMILY] == family:
+        if plan[request, GROUP] == group:
             plan[request, SPENT] += fuel
 
 
@@ -136,15 +138,17 @@ def _fill_request(
     out: Outbox,
     first_row: int,
 ) -> int:
-    """Returns how many masks were new."""
+    """Fill one request's rows, and return how many masks were new."""
     state = StateId(line[STATE])
     _check(arena, state)
     draft_count = len(line) - DRAFTS
     new_masks = 0
     has_budget = steering.has_budget(int(line[TOKENS_LEFT]))
     # Outside all scopes, it is about those that the output has left.
-    own_tally = int(line[TALLY]) if states.flags_of(arena, state) & at.IN_SCOPE else bloom.NO_TALLY
-    pen = bloom.pen_at(arena, state, own_tally)
+    bloom_filter = (
+        int(line[BLOOM_FILTER]) if states.flags_of(arena, state) & at.IN_SCOPE else bloom.NO_FILTER
+    )
+    scan = bloom.scan_of(bloom_filter)
     for position in range(draft_count + 1):
         is_free = position < line[FIRST_MASKED]
         if state == DEAD:
@@ -158,10 +162,10 @@ def _fill_request(
                 tokens_left = int(line[TOKENS_LEFT]) - position
                 mask = steering.mask_within(arena, tokens, state, tokens_left)
                 new_masks += mask >= first_new_id
-            if _may_need_watching(arena, tokens, state, has_budget) and (
-                has_budget or bloom.may_be_stuck(arena, tokens, state, pen, own_tally)
+            if _may_meet_an_entry(arena, tokens, state, has_budget) and (
+                has_budget or bloom.may_be_stuck(arena, tokens, state, scan, bloom_filter)
             ):
-                line[WATCHED] = 1
+                line[MAY_REPEAT] = 1
 
         assert 0 <= mask < arena.scratch.pool_used, "the mask is not in the table"
         outbox.put(arena, tokens, out, first_row + position, mask)
@@ -178,22 +182,22 @@ def _fill_request(
                 if target == DEAD:
                     target = states.advance(arena, tokens, state, draft)
                     if target != DEAD:
-                        pen, may_repeat = bloom.read(
-                            arena, tokens, state, draft, pen, own_tally, True
+                        scan, may_repeat = bloom.read(
+                            arena, tokens, state, draft, scan, bloom_filter, True
                         )
-                        line[WATCHED] |= may_repeat
+                        line[MAY_REPEAT] |= may_repeat
                 state = target
     return new_masks
 
 
 @inlined
-def _may_need_watching(arena: Arena, tokens: Tokens, state: StateId, has_budget: bool) -> bool:
-    place = states.flags_of(arena, state)
+def _may_meet_an_entry(arena: Arena, tokens: Tokens, state: StateId, has_budget: bool) -> bool:
+    flags = states.flags_of(arena, state)
     if has_budget:
-        if place & at.IN_SCOPE:  # then it must keep tokens in hand
+        if flags & at.IN_SCOPE:  # then it must keep tokens in hand
             return True
         masks.mask_of(arena, tokens, state)  # a steered mask comes without CROSSINGS
-    return bool(place & at.IN_ENTRY or arena.pool[state + at.CROSSINGS] != crossings.NO_LIST)
+    return bool(flags & at.IN_ENTRY or arena.pool[state + at.CROSSINGS] != crossings.NO_LIST)
 
 
 @inlined
@@ -204,7 +208,7 @@ def _allows(arena: Arena, tokens: Tokens, mask: MaskId, token: int) -> bool:
 
 @entry_point
 def advance(handle: int, state: StateId, token: int) -> StateId:
-    """The state after a token, or DEAD."""
+    """Return the state after a token, or DEAD."""
     arena, tokens = _open(handle)
     _check(arena, state)
     if state == DEAD:
@@ -214,7 +218,7 @@ def advance(handle: int, state: StateId, token: int) -> StateId:
 
 @entry_point
 def advance_outside_scopes(handle: int, state: StateId, token: int) -> StateId:
-    """Like `advance`, but DEAD also if any part of the token is in a scope."""
+    """Do as `advance` does, but return DEAD if any part of the token is in a scope."""
     arena, tokens = _open(handle)
     _check(arena, state)
     if state == DEAD:
@@ -223,22 +227,20 @@ def advance_outside_scopes(handle: int, state: StateId, token: int) -> StateId:
 
 
 @entry_point
-def advance_unwatched(handle: int, state: StateId, token: int, own_tally: int) -> StateId:
-    """Like `advance`, for a request's output, but DEAD also if its ledger has to follow."""
+def advance_if_new(handle: int, bloom_filter: int, state: StateId, token: int) -> StateId:
+    """Advance an output by a token. Return DEAD also if the Bloom filter suspects a repeat."""
     arena, tokens = _open(handle)
     assert states.is_in_table(arena, state), "the state is not in the table"
     target = states.advance_avoiding(arena, tokens, state, token, at.IN_SCOPE)
-    if own_tally == bloom.NO_TALLY:
-        return target
     if target == DEAD:
-        return bloom.advance(arena, tokens, state, token, own_tally)
-    bloom.fall_behind(own_tally, state)
+        return bloom.advance(arena, tokens, state, token, bloom_filter)
+    bloom.fall_behind(bloom_filter, state)
     return target
 
 
 @entry_point
 def step(handle: int, state: StateId, symbol: int) -> StateId:
-    """The state after a byte or AS_MARKUP, or DEAD."""
+    """Return the state after a byte or AS_MARKUP, or DEAD."""
     arena, _ = _open(handle)
     _check(arena, state)
     assert 0 <= symbol <= at.AS_MARKUP, "not a symbol"
@@ -281,13 +283,13 @@ def tokens_needed(handle: int, state: StateId) -> int:
     arena, tokens = _open(handle)
     _check(arena, state)
     if state == DEAD:  # as for any other state that has no completion
-        raise at.TooComplexError
+        raise TooComplexError
     return completions.tokens_needed(arena, tokens, state)
 
 
 @entry_point
 def syntax_bytes(handle: int, state: StateId, token: int) -> int:
-    """A bit for each byte of a valid token, set if it is JSON's syntax there rather than data."""
+    """Return a bit for each byte of a valid token, set if it is JSON's syntax there."""
     arena, tokens = _open(handle)
     _check(arena, state)
     assert 0 <= token < token_count(tokens), "not a token"
@@ -316,6 +318,28 @@ def _is_syntax(arena: Arena, state: StateId, byte: int) -> bool:
                 return True
             address = op.next_range(pool, address)
     return False
+
+
+@entry_point
+def byte_ranges(handle: int, state: StateId, found: NDArray[np.int64]) -> int:
+    """List what the state can read, and return the count. `views.py` describes a packed range."""
+    arena, _ = _open(handle)
+    _check(arena, state)
+    pool = arena.pool
+    readers = NO_SET if state == DEAD else states.expanded(arena, state)
+    count = 0
+    for index in range(threads.size(arena, readers)):
+        address = threads.member(arena, readers, index).address
+        role = pool[address + op.OP]
+        while address != op.NO_ADDRESS and not at.is_marker(address):
+            if count == len(found):
+                raise TooComplexError
+            low_and_high = pool[address + op.A] << 8 | pool[address + op.B]
+            found[count] = address << 24 | role << 16 | low_and_high
+            count += 1
+            address = op.next_range(pool, address)
+    at.burn(arena.scratch, _FUEL_PER_LISTED_RANGE * count)
+    return count
 
 
 @entry_point

@@ -33,14 +33,14 @@ _STEPS_PER_FUEL = 4  # marking a range or a class is less work than running a th
 
 @inlined
 def transition_at(arena: Arena, class_map: int, symbol: int) -> int:
-    """Where in the pool the state after this symbol lies."""
+    """Return where in the pool the state after this symbol lies."""
     block = int(arena.wide[class_map + (symbol >> _BLOCK_BITS)])
     return (block >> 32) + bit_count(block & _up_to(symbol))
 
 
 @inlined
 def next_class(arena: Arena, class_map: int, symbol: int) -> int:
-    """The first symbol of the class after this one's, which must not be AS_END_MARKUP."""
+    """Return the first symbol of the class after this one's, which must not be AS_END_MARKUP."""
     block = symbol >> _BLOCK_BITS
     boundaries = int(arena.wide[class_map + block]) & _BOUNDARIES & ~_up_to(symbol)
     while boundaries == 0:
@@ -52,19 +52,19 @@ def next_class(arena: Arena, class_map: int, symbol: int) -> int:
 
 @inlined
 def _up_to(symbol: int) -> int:
-    """The bits of its block, up to and with its own."""
+    """Return the bits of the symbol's block, up to and with its own."""
     return (2 << (symbol & _LAST_IN_BLOCK)) - 1
 
 
 @inlined
 def survives(role: int, symbol: int) -> bool:
-    """Whether a special token may spell the next byte of a thread in this role."""
+    """Return whether a special token may spell the next byte of a thread in this role."""
     return role == op.MARKUP or (symbol == at.AS_MARKUP and op.is_free_text(role))
 
 
 @kernel
 def build(arena: Arena, readers: SetId) -> int:
-    """A class map for threads that all read a byte, or wait at a marker."""
+    """Return a class map for threads that all read a byte, or wait at a marker."""
     wide = arena.wide
     class_map = allocate_wide(arena, _BLOCKS)
     for block in range(_BLOCKS):

@@ -13,12 +13,7 @@ from vllm_structured_plugin.program.instructions import Address
 from vllm_structured_plugin.runtime.table.ids import NO_SET, SetId
 from vllm_structured_plugin.runtime.table.kernels import threads
 from vllm_structured_plugin.runtime.table.kernels.data import arena as at
-from vllm_structured_plugin.runtime.table.kernels.data.arena import (
-    Arena,
-    ArenaFullError,
-    TooComplexError,
-    burn,
-)
+from vllm_structured_plugin.runtime.table.kernels.data.arena import Arena, burn
 from vllm_structured_plugin.runtime.table.kernels.data.scratch import (
     MAX_THREADS,
     VISITED_SLOTS,
@@ -28,6 +23,7 @@ from vllm_structured_plugin.runtime.table.kernels.pruning import IS_SET, prune
 from vllm_structured_plugin.runtime.table.kernels.support.intrinsics import bit_count, call_back
 from vllm_structured_plugin.runtime.table.kernels.support.jit import inlined, kernel
 from vllm_structured_plugin.runtime.table.kernels.threads import Thread
+from vllm_structured_plugin.runtime.table.limits import TableFullError, TooComplexError
 
 _CALLS_PER_FUEL = 4  # sorting a pending call is less work than running a thread
 # A closure's first threads are searched in turn, since each slot would miss the CPU's cache.
@@ -73,7 +69,7 @@ def visit(scratch: Scratch, address: Address, callers: SetId, register: int) -> 
 
 @inlined
 def _claim_slot(scratch: Scratch, thread: Thread) -> bool:
-    """For the thread that is about to be added. False if it has one already."""
+    """Take a slot for a thread that is about to be added. Return False if it has one."""
     slot = threads.mix(threads.mix(threads.frame(thread.address, thread.callers)) + thread.register)
     while True:
         slot = (slot + 1) % VISITED_SLOTS
@@ -152,7 +148,7 @@ def _visit_successors(arena: Arena, thread: Thread) -> None:
     elif opcode == op.IMPORT:
         call_back(scratch.bind_import, address)
         if pool[address + op.OP] != op.JUMP:
-            raise ArenaFullError
+            raise TableFullError
         visit(scratch, op.next_address(pool, address), callers, register)
     else:
         assert opcode in (op.FAIL, op.SEPARATOR), "the closure does not know the instruction"

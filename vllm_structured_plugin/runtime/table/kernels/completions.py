@@ -13,7 +13,7 @@ from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.runtime.table.ids import DEAD, StateId
 from vllm_structured_plugin.runtime.table.kernels import classes, states, threads
 from vllm_structured_plugin.runtime.table.kernels.data import arena as at
-from vllm_structured_plugin.runtime.table.kernels.data.arena import Arena, TooComplexError
+from vllm_structured_plugin.runtime.table.kernels.data.arena import Arena
 from vllm_structured_plugin.runtime.table.kernels.data.scratch import MAX_COMPLETION_BYTES
 from vllm_structured_plugin.runtime.table.kernels.data.tokens import (
     FIRST_CHILD,
@@ -27,6 +27,7 @@ from vllm_structured_plugin.runtime.table.kernels.data.tokens import (
 )
 from vllm_structured_plugin.runtime.table.kernels.support.jit import inlined, kernel
 from vllm_structured_plugin.runtime.table.kernels.threads import FAR
+from vllm_structured_plugin.runtime.table.limits import TooComplexError
 
 _FIRST_PRINTABLE = 0x20
 _NO_BYTE = -1
@@ -35,7 +36,7 @@ _NO_NODE = -1
 
 @kernel
 def _next_byte(arena: Arena, state: StateId) -> int:
-    """The next byte of an incomplete state's shortest completion."""
+    """Return the next byte of an incomplete state's shortest completion."""
     if arena.pool[state + at.NEXT_BYTE] == 0:
         best = _NO_BYTE
         nearest = FAR + 1
@@ -56,7 +57,7 @@ def _next_byte(arena: Arena, state: StateId) -> int:
 
 @kernel
 def tokens_needed(arena: Arena, tokens: Tokens, state: StateId) -> int:
-    """To complete the output and end it. It is 0 for a finished output."""
+    """Return the tokens that it takes to complete the output and end it."""
     pool = arena.pool
     completion = arena.scratch.completion
     # Follow the completion until the need is known, and then work backwards.
@@ -72,13 +73,13 @@ def tokens_needed(arena: Arena, tokens: Tokens, state: StateId) -> int:
         pool[onward + at.TOKENS_NEEDED] = 1
     for index in range(length - 1, -1, -1):
         earlier = StateId(completion[index])
-        pool[earlier + at.TOKENS_NEEDED] = 1 + _fewest_after_a_token(arena, tokens, earlier)
+        pool[earlier + at.TOKENS_NEEDED] = 1 + _min_needed_after_a_token(arena, tokens, earlier)
     return int(pool[state + at.TOKENS_NEEDED])
 
 
 @kernel
-def _fewest_after_a_token(arena: Arena, tokens: Tokens, state: StateId) -> int:
-    """The least need after any token that spells the start of the completion; FAR if none does.
+def _min_needed_after_a_token(arena: Arena, tokens: Tokens, state: StateId) -> int:
+    """Return the least need after any token that spells the completion's start, or FAR.
 
     The later states of the completion must have their TOKENS_NEEDED.
     """

@@ -1,6 +1,6 @@
 """A state's *crossing* tokens: those that run on into a new entry, and may be stuck in it.
 
-Whether one is depends on the entries that a request has written, so `decoding/distinct/` tries it.
+Whether one is depends on the entries that a request has written, so `filters/unique/` tries it.
 Most tokens that begin an entry are no such case. After `","` any string may follow, and no request
 can have used them all.
 """
@@ -80,10 +80,10 @@ def _crosses(arena: Arena, tokens: Tokens, state: StateId, token: int) -> bool:
         state = states.step(arena, state, int(symbol))
         if state == DEAD:
             return False
-        place = states.flags_of(arena, state)
-        if has_begun and place & at.AT_ENTRY_END:
+        flags = states.flags_of(arena, state)
+        if has_begun and flags & at.AT_ENTRY_END:
             return True
-        if not place & at.AT_ENTRY_START:
+        if not flags & at.AT_ENTRY_START:
             is_in_first_gap = False
         elif not is_in_first_gap:
             has_begun = True
@@ -97,7 +97,7 @@ def _crosses(arena: Arena, tokens: Tokens, state: StateId, token: int) -> bool:
 
 @kernel
 def free_characters(arena: Arena, state: StateId) -> int:
-    """How many may follow within a JSON string, each of them any plain character."""
+    """Return how many characters of any plain kind may follow within a JSON string."""
     pool = arena.pool
     set_id = states.set_of(arena, state)
     most = 0

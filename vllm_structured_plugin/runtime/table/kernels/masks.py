@@ -67,7 +67,7 @@ def _group_count(tokens: Tokens) -> int:
 
 @inlined
 def _first_of(group: int, words: int) -> int:
-    """The index in a row of the lowest of these bits of a group in `flipped_words`."""
+    """Return the index in a row of the lowest of these bits of a group in `flipped_words`."""
     return 32 * group + bit_count((words & -words) - 1)
 
 

@@ -32,7 +32,7 @@ _DROPPED = Address(-1)
 
 @kernel
 def prune(arena: Arena, words: NDArray[np.int64], count: int) -> int:
-    """Of the first `count` threads, keep those that no other covers. Returns how many."""
+    """Keep those of the first `count` threads that no other covers, and return how many."""
     if count < 2 or not _chain_by_address(arena.scratch, words, count):
         return count
     for index in range(count):
@@ -93,7 +93,7 @@ def _compare_with_rivals(arena: Arena, words: NDArray[np.int64], index: int) -> 
 
 @kernel
 def _covers(arena: Arena, wide: Thread, narrow: Thread) -> bool:
-    """For threads at one address. Each caller of the narrow one must be covered in its turn."""
+    """Compare threads at one address. Each caller of the narrow one must be covered too."""
     burn(arena.scratch, 1)
     if not _allows_as_much(wide.register, narrow.register):
         return False
@@ -127,7 +127,7 @@ def _covers(arena: Arena, wide: Thread, narrow: Thread) -> bool:
 
 @inlined
 def _best_match(arena: Arena, set_id: SetId, narrow: Thread, first: int) -> int:
-    """The member that is likeliest to cover the thread, if its own callers do.
+    """Return the member that is likeliest to cover the thread, if its own callers do.
 
     The search goes round from `first`, since like sets mostly have their members in like order.
     """

@@ -25,7 +25,7 @@ _FUEL_PER_STATE = 32  # to try every byte
 
 @inlined
 def of(arena: Arena, state: StateId) -> int:
-    """At least. It may use up the latest walk of a trie."""
+    """Return a lower bound on the state's room. This may use up the latest walk of a trie."""
     if arena.pool[state + at.ROOM] == 0:
         arena.pool[state + at.ROOM] = 1 + _search(arena, state)
     return int(arena.pool[state + at.ROOM]) - 1
@@ -33,14 +33,14 @@ def of(arena: Arena, state: StateId) -> int:
 
 @inlined
 def after_quote(arena: Arena, state: StateId) -> int:
-    """For a state at the start of an entry. 0 if that cannot be a string."""
+    """Return the room in an entry that starts here, or 0 if it cannot be a string."""
     in_quotes = states.step(arena, state, QUOTE)
     return of(arena, in_quotes) if _is_in_entry(arena, in_quotes) else 0
 
 
 @kernel
 def after_crossing(arena: Arena, tokens: Tokens, state: StateId) -> int:
-    """The least that the new entry has, less the token's own length. The state has such tokens."""
+    """Return the least room that a crossing token leaves. The state must have such tokens."""
     if arena.pool[state + at.CROSSING_ROOM] == 0:
         listed = arena.pool[state + at.CROSSINGS]
         least = ENDLESS

@@ -40,13 +40,13 @@ def flags_of(arena: Arena, state: StateId) -> int:
 
 @inlined
 def distance(arena: Arena, state: StateId) -> int:
-    """The bytes in the state's shortest completion."""
+    """Return the bytes in the state's shortest completion."""
     return int(arena.wide[set_of(arena, state) + at.DISTANCE])
 
 
 @inlined
 def stop_tokens_of(arena: Arena, state: StateId) -> SetId:
-    """The set whose registers are the tokens that end this state's output."""
+    """Return the set whose registers are the tokens that end this state's output."""
     return SetId(arena.wide[set_of(arena, state) + at.STOP_TOKENS])
 
 
@@ -101,7 +101,7 @@ def _marker_set(arena: Arena, marker: Address, stop_tokens: SetId) -> SetId:
 
 @kernel
 def expanded(arena: Arena, state: StateId) -> SetId:
-    """The state's threads, once each has gone on to what it reads."""
+    """Return the state's threads, once each has gone on to what it reads."""
     if arena.pool[state + at.EXPANDED] == NO_SET:
         set_id = set_of(arena, state)
         while _has_waiting(arena, set_id):  # a shortcut may follow an entry
@@ -135,7 +135,7 @@ def _past_waiting(arena: Arena, set_id: SetId) -> SetId:
 
 @inlined
 def class_map_of(arena: Arena, state: StateId) -> int:
-    """It is built at the first step from the state, which most leaves of a trie never take."""
+    """Return the class map. It is built at the first step, which many states never take."""
     if arena.pool[state + at.CLASS_MAP] == 0:
         arena.pool[state + at.CLASS_MAP] = classes.build(arena, expanded(arena, state))
     return int(arena.pool[state + at.CLASS_MAP])
@@ -143,13 +143,13 @@ def class_map_of(arena: Arena, state: StateId) -> int:
 
 @inlined
 def step(arena: Arena, state: StateId, symbol: int) -> StateId:
-    """The state after a symbol, or DEAD."""
+    """Return the state after a symbol, or DEAD."""
     return step_by(arena, state, class_map_of(arena, state), symbol)
 
 
 @inlined
 def step_by(arena: Arena, state: StateId, class_map: int, symbol: int) -> StateId:
-    """The same, for a loop that has looked the state's class map up."""
+    """Do as `step` does, for a loop that has looked the state's class map up."""
     transition = classes.transition_at(arena, class_map, symbol)
     if arena.pool[transition] == NO_STATE:
         arena.pool[transition] = _compute_transition(arena, state, symbol)
@@ -185,7 +185,7 @@ def _compute_transition(arena: Arena, state: StateId, symbol: int) -> StateId:
 
 @inlined
 def _is_within_literal(arena: Arena, readers: SetId) -> bool:
-    """Whether its one thread can read only one byte, and then only one byte further on."""
+    """Return whether the one thread can read only one byte, and then only one more."""
     if threads.size(arena, readers) != 1:
         return False
     pool = arena.pool
@@ -216,7 +216,7 @@ def _along_literal(arena: Arena, reader: Thread) -> StateId:
 
 @inlined
 def advance(arena: Arena, tokens: Tokens, state: StateId, token: int) -> StateId:
-    """The state after a token, or DEAD."""
+    """Return the state after a token, or DEAD."""
     return advance_avoiding(arena, tokens, state, token, 0)
 
 
@@ -224,7 +224,7 @@ def advance(arena: Arena, tokens: Tokens, state: StateId, token: int) -> StateId
 def advance_avoiding(
     arena: Arena, tokens: Tokens, state: StateId, token: int, avoided: int
 ) -> StateId:
-    """DEAD also if a state on the way has one of these bits of FLAGS."""
+    """Do as `advance` does, but return DEAD if a state on the way has one of these FLAGS."""
     if not 0 <= token < token_count(tokens) or flags_of(arena, state) & avoided:
         return DEAD
     stop_tokens = stop_tokens_of(arena, state)

@@ -45,7 +45,7 @@ def has_budget(tokens_left: int) -> bool:
 
 @kernel
 def _longest_completion(arena: Arena, tokens: Tokens, state: StateId) -> int:
-    """A bound on the distance after any one token. It uses the promises, so it is quick."""
+    """Return a bound on the distance after any one token. It uses the promises, so it is quick."""
     pool = arena.pool
     if pool[state + at.MAX_COMPLETION_LENGTH] == 0:
         allowed = trie_walk.find_allowed(arena, tokens, state)
@@ -66,16 +66,16 @@ def _longest_completion(arena: Arena, tokens: Tokens, state: StateId) -> int:
 
 
 @kernel
-def _most_tokens_needed(arena: Arena, tokens: Tokens, state: StateId) -> int:
-    """The highest need after any one token. It tries every token, so it is slow."""
+def _max_tokens_needed(arena: Arena, tokens: Tokens, state: StateId) -> int:
+    """Return the highest need after any one token. It tries every token, so it is slow."""
     if arena.pool[state + at.MAX_TOKENS_NEEDED] == 0:
-        most = _most_needed_in_walk(arena, tokens, trie_walk.walk_all(arena, tokens, state))
+        most = _max_needed_in_walk(arena, tokens, trie_walk.walk_all(arena, tokens, state))
         arena.pool[state + at.MAX_TOKENS_NEEDED] = 1 + most
     return int(arena.pool[state + at.MAX_TOKENS_NEEDED]) - 1
 
 
 @kernel
-def _most_needed_in_walk(arena: Arena, tokens: Tokens, node_count: int) -> int:
+def _max_needed_in_walk(arena: Arena, tokens: Tokens, node_count: int) -> int:
     scratch = arena.scratch
     most = 0
     for index in range(node_count):
@@ -86,7 +86,7 @@ def _most_needed_in_walk(arena: Arena, tokens: Tokens, node_count: int) -> int:
 
 @kernel
 def _need_bound(arena: Arena, tokens: Tokens, state: StateId) -> int:
-    """A bound on the need after any one token, or FAR. Within a string it is quick to find.
+    """Return a bound on the need after any one token, or FAR. It is quick within a string.
 
     A long `minLength` makes a new state of every character, too many to try every token in each.
     """
@@ -94,15 +94,15 @@ def _need_bound(arena: Arena, tokens: Tokens, state: StateId) -> int:
         bound = FAR
         if trie_walk.is_within_string(arena, tokens, state):
             node_count = trie_walk.walk_past_string(arena, tokens, state)
-            bound = _most_needed_in_walk(arena, tokens, node_count)
-            bound = max(bound, _most_needed_after_plain_text(arena, tokens, state))
+            bound = _max_needed_in_walk(arena, tokens, node_count)
+            bound = max(bound, _max_needed_after_plain_text(arena, tokens, state))
         arena.pool[state + at.NEED_BOUND] = 1 + bound
     return int(arena.pool[state + at.NEED_BOUND]) - 1
 
 
 @kernel
-def _most_needed_after_plain_text(arena: Arena, tokens: Tokens, start: StateId) -> int:
-    """After any text without a quote or an escape that is no longer than a token; or FAR."""
+def _max_needed_after_plain_text(arena: Arena, tokens: Tokens, start: StateId) -> int:
+    """Return the highest need after a token's length of text with no quote or escape."""
     reached = arena.scratch.plain_states
     reached[0] = start
     count = 1
@@ -141,7 +141,7 @@ def _is_among(listed: NDArray[np.int32], count: int, state: StateId) -> bool:
 
 @kernel
 def is_steered(arena: Arena, tokens: Tokens, state: StateId, tokens_left: int) -> bool:
-    """Whether having so few tokens left rules out a token that the constraint allows."""
+    """Return whether having so few tokens left rules out a token that the constraint allows."""
     if not has_budget(tokens_left) or states.status(arena, state) == at.FINISHED:
         return False
     representative = trie_walk.representative(arena, tokens, state)
@@ -151,12 +151,12 @@ def is_steered(arena: Arena, tokens: Tokens, state: StateId, tokens_left: int) -
         return False
     if left_after_a_token >= _need_bound(arena, tokens, representative):
         return False
-    return left_after_a_token < _most_tokens_needed(arena, tokens, representative)
+    return left_after_a_token < _max_tokens_needed(arena, tokens, representative)
 
 
 @kernel
 def mask_within(arena: Arena, tokens: Tokens, state: StateId, tokens_left: int) -> MaskId:
-    """The state's mask, less the tokens after which the output could not end in time."""
+    """Return the state's mask without the tokens after which it could not end in time."""
     if not is_steered(arena, tokens, state, tokens_left):
         return masks.mask_of(arena, tokens, state)
     pool = arena.pool

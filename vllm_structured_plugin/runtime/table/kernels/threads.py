@@ -16,13 +16,10 @@ from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.instructions import Address
 from vllm_structured_plugin.runtime.table.ids import NO_SET, NO_STATE, SetId
 from vllm_structured_plugin.runtime.table.kernels.data import arena as at
-from vllm_structured_plugin.runtime.table.kernels.data.arena import (
-    Arena,
-    ArenaFullError,
-    allocate_wide,
-)
+from vllm_structured_plugin.runtime.table.kernels.data.arena import Arena, allocate_wide
 from vllm_structured_plugin.runtime.table.kernels.data.scratch import THREAD_WORDS
 from vllm_structured_plugin.runtime.table.kernels.support.jit import inlined, kernel
+from vllm_structured_plugin.runtime.table.limits import TableFullError
 
 CALLERS_BITS = 32  # the low ones of a frame
 FAR = 2**30  # a distance or a number of tokens that stands for "never", and fits in the pool
@@ -55,7 +52,7 @@ def callers_of(packed_frame: int) -> SetId:
 
 @inlined
 def read(words: NDArray[np.int64], index: int) -> Thread:
-    """From an array of threads."""
+    """Read from an array of threads."""
     packed_frame = int(words[THREAD_WORDS * index])
     register = int(words[THREAD_WORDS * index + 1])
     return Thread(address_of(packed_frame), callers_of(packed_frame), register)
@@ -86,7 +83,7 @@ def is_at_shortcut(arena: Arena, thread: Thread) -> bool:
 
 @inlined
 def distance(arena: Arena, thread: Thread) -> int:
-    """The fewest bytes that take this thread to the end of the output."""
+    """Return the fewest bytes that take this thread to the end of the output."""
     to_return = int(arena.pool[thread.address + op.DISTANCE])
     after_return = int(arena.wide[thread.callers + at.DISTANCE])
     return min(to_return + after_return, FAR)
@@ -107,7 +104,7 @@ def _within(arena: Arena, thread: Thread) -> int:
 
 @inlined
 def waits_to_expand(arena: Arena, thread: Thread) -> bool:
-    """Whether it stands at an instruction that a state shows, though it reads nothing."""
+    """Return whether the thread is at an instruction that a state shows, but is no read."""
     opcode = arena.pool[thread.address + op.OP]
     is_at_bound = op.bounds_an_entry(opcode) or op.bounds_a_loose_entry(opcode)
     return bool(opcode == op.SHORTCUT or is_at_bound)
@@ -115,14 +112,14 @@ def waits_to_expand(arena: Arena, thread: Thread) -> bool:
 
 @inlined
 def mix(value: int) -> int:
-    """One round of the hash of a thread or a set."""
+    """Do one round of the hash of a thread or a set."""
     folded = (value ^ (value >> 31)) & 0x7FFFFFFF
     return (folded * _GOLDEN_RATIO) >> 16
 
 
 @kernel
 def intern(arena: Arena, words: NDArray[np.int64], count: int) -> SetId:
-    """The id of the first `count` threads. In another order, they would be another set."""
+    """Return the id of the first `count` threads. In another order, they are another set."""
     slot = 0
     for index in range(THREAD_WORDS * count):
         slot = mix(slot + int(words[index]))
@@ -134,7 +131,7 @@ def intern(arena: Arena, words: NDArray[np.int64], count: int) -> SetId:
         if _equals(arena, set_id, words, count):
             return set_id
     if 2 * arena.scratch.set_count > len(arena.slots):
-        raise ArenaFullError
+        raise TableFullError
     set_id = append(arena, words, count)
     arena.scratch.set_count += 1
     arena.slots[slot] = set_id
@@ -153,7 +150,7 @@ def _equals(arena: Arena, set_id: SetId, words: NDArray[np.int64], count: int) -
 
 @inlined
 def append(arena: Arena, words: NDArray[np.int64], count: int) -> SetId:
-    """A new set, even if an equal one is there. That is no error, but the two share nothing."""
+    """Store a new set. If an equal one is there that is no error, but they share nothing."""
     sets = arena.wide
     set_id = SetId(allocate_wide(arena, at.THREADS + THREAD_WORDS * count))
     for index in range(THREAD_WORDS * count):

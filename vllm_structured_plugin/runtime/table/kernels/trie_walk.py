@@ -74,13 +74,13 @@ def walk_all(arena: Arena, tokens: Tokens, state: StateId) -> int:
 
 @kernel
 def is_within_string(arena: Arena, tokens: Tokens, state: StateId) -> bool:
-    """Whether all its threads take the shortcut of a JSON string."""
+    """Return whether all of the state's threads take the shortcut of a JSON string."""
     return _part(arena, tokens, state, op.IN_STRING, False) == DEAD
 
 
 @inlined
 def walk_past_string(arena: Arena, tokens: Tokens, state: StateId) -> int:
-    """Like `walk_all`, but only for the tokens that may end a string or escape a character."""
+    """Do as `walk_all` does, for just the tokens that may end a string or hold an escape."""
     return _walk(arena, tokens, state, op.IN_STRING, 0)
 
 
@@ -123,7 +123,7 @@ def _walk(arena: Arena, tokens: Tokens, state: StateId, promise: int, first: int
 
 @inlined
 def _best_shortcut(arena: Arena, tokens: Tokens, state: StateId) -> _Shortcut:
-    """Of the highest kind, and of those the one for the longest tokens."""
+    """Return the shortcut of the highest kind, and of those the one for the longest tokens."""
     set_id = states.set_of(arena, state)
     best = _Shortcut(NO_PROMISE, 0)
     for index in range(threads.size(arena, set_id)):
@@ -152,7 +152,7 @@ def _shortcut_of(arena: Arena, tokens: Tokens, thread: Thread) -> _Shortcut:
 
 @kernel
 def _part(arena: Arena, tokens: Tokens, state: StateId, promise: int, takes_it: bool) -> StateId:
-    """The state of only the threads that take this shortcut, or of only the others."""
+    """Return the state of only the threads that take this shortcut, or of only the others."""
     set_id = states.set_of(arena, state)
     count = 0
     for index in range(threads.size(arena, set_id)):
@@ -169,7 +169,7 @@ def _part(arena: Arena, tokens: Tokens, state: StateId, promise: int, takes_it: 
 
 @kernel
 def representative(arena: Arena, tokens: Tokens, state: StateId) -> StateId:
-    """A state with the same mask, which has forgotten the counts that are far from their limit.
+    """Return a state with the same mask, but without counts that are far from their limit.
 
     Without it, each character of a string with a `maxLength` would take a mask of its own.
     """

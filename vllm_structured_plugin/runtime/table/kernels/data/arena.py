@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from vllm_structured_plugin.program.instructions import WIDTH, Address
 from vllm_structured_plugin.runtime.table.kernels.data.scratch import Scratch, create_scratch
 from vllm_structured_plugin.runtime.table.kernels.support.jit import inlined
+from vllm_structured_plugin.runtime.table.limits import TableFullError, TooComplexError
 
 # The pool begins with markers: instructions of all zeros, at which a thread waits for ever.
 MARKER = 0  # their opcode, which no program uses
@@ -114,14 +115,6 @@ class Memory(NamedTuple):
     scratch: NDArray[np.void]  # one SCRATCH record
 
 
-class ArenaFullError(Exception):
-    """Clear the table, and try again."""
-
-
-class TooComplexError(Exception):
-    """The work limit or a fixed size was exceeded. What the table holds is still valid."""
-
-
 def create(size_bytes: int) -> Memory:
     slot_count = _power_of_two_within(size_bytes // _BYTES_PER_SLOT)
     wide_words = (size_bytes - 4 * slot_count) // 8
@@ -148,17 +141,17 @@ def is_marker(address: Address) -> bool:
 
 @inlined
 def allocate(arena: Arena, words: int) -> int:
-    """Space in the pool. It holds whatever was there before the table was last cleared."""
+    """Reserve space in the pool, which holds whatever was there before the last clear."""
     start = int(arena.scratch.pool_used)
     if start + words > len(arena.pool):
-        raise ArenaFullError
+        raise TableFullError
     arena.scratch.pool_used = start + words
     return start
 
 
 @inlined
 def allocate_wide(arena: Arena, words: int) -> int:
-    """The same in 64-bit words, so it returns an index into `wide`."""
+    """Reserve 64-bit words, and return their index in `wide`."""
     padding = arena.scratch.pool_used % 2
     return (allocate(arena, padding + 2 * words) + padding) // 2
 

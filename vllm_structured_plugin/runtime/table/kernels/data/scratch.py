@@ -106,7 +106,7 @@ SCRATCH = np.dtype(
 
 
 def create_scratch() -> NDArray[np.void]:
-    """One record. A page costs nothing until it is touched, and then a step would wait for it."""
+    """Return one record with its pages touched, so that no step waits for them."""
     scratch = np.zeros(1, np.dtype((np.record, SCRATCH)))
     for name in SCRATCH.names or ():
         scratch[name].reshape(-1)[:_USUAL_LENGTH] = 0

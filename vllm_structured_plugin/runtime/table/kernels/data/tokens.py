@@ -74,7 +74,7 @@ def row_words(tokens: Tokens) -> int:
 
 @inlined
 def first_child_from(tokens: Tokens, first: int, end: int, symbol: int) -> int:
-    """Of the siblings from `first` to before `end`, the first with this symbol or a later one."""
+    """Return the first sibling from `first` to before `end` with this or a later symbol."""
     while first < end:
         middle = (first + end) >> 1
         if tokens.trie[middle, SYMBOL] < symbol:

@@ -31,7 +31,7 @@ class KeyedCache(FunctionCache):  # type: ignore[misc]  # numba ships no types
     """One function's cache. numba writes each file atomically, so processes may share it."""
 
     def __init__(self, function: Callable[..., object], key: str) -> None:
-        """Raises RuntimeError if numba finds no place that it can write to."""
+        """Raise RuntimeError if numba finds no folder that it can write to."""
         super().__init__(function)
         self._folder = Path(self.cache_path, _PREFIX + key)
         self._cache_file = IndexDataCacheFile(str(self._folder), self._impl.filename_base, key)

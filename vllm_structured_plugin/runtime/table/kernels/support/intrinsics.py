@@ -16,7 +16,7 @@ _INT64 = ir.IntType(64)
 
 
 def pointer_to(callback: ctypes._CData) -> int:
-    """For `call_back`. Unlike `ctypes.cast`, this makes no cycle of references."""
+    """Return an address for `call_back`. Unlike `ctypes.cast`, this makes no cycle."""
     return ctypes.c_size_t.from_address(ctypes.addressof(callback)).value
 
 
@@ -31,7 +31,7 @@ def call_back(pointer: int, argument: int) -> None:
 
 
 def word_at(address: int, index: int) -> int:
-    """Of an array of 64-bit words, which its owner keeps alive."""
+    """Read from an array of 64-bit words, which its owner keeps alive."""
     return ctypes.c_int64.from_address(int(address + 8 * index)).value
 
 

@@ -25,7 +25,7 @@ from numba.core.typing.templates import infer_global
 
 from vllm_structured_plugin.device import records
 from vllm_structured_plugin.program import instructions
-from vllm_structured_plugin.runtime.table import bits, ids
+from vllm_structured_plugin.runtime.table import bits, ids, limits
 from vllm_structured_plugin.runtime.table.kernels.support.cache import KeyedCache, cache_key
 
 Parameters = ParamSpec("Parameters")
@@ -33,32 +33,32 @@ Result = TypeVar("Result")
 
 CHECKED = bool(numba.config.BOUNDSCHECK)
 # The modules outside this folder that kernels use. The cache's key covers them.
-OUTSIDE_MODULES = (instructions, bits, ids, records)
+OUTSIDE_MODULES = (instructions, bits, ids, limits, records)
 
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _dispatchers: list[object] = []  # numba itself holds them only weakly
 
 
 def kernel(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """Compiled when a kernel calls it. To Python it stays a plain function."""
+    """Mark a function to be compiled when a kernel calls it. To Python it stays plain."""
     _register(function, inline=False)
     return function
 
 
 def inlined(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """A kernel that is copied into its callers, for the innermost loops."""
+    """Mark a kernel that is copied into its callers, for the innermost loops."""
     _register(function, inline=True)
     return function
 
 
 def view(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """A kernel that returns arrays. Without reference counting, numba itself has to inline it."""
+    """Mark a kernel that returns arrays. Without reference counts, numba has to inline it."""
     dispatcher: Callable[Parameters, Result] = numba.njit(inline="always")(function)
     return dispatcher
 
 
 def entry_point(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """A kernel that Python calls. It is cached on disk, with all the kernels that it calls."""
+    """Mark a kernel that Python calls. It is cached on disk, with all that it calls."""
     if numba.config.DISABLE_JIT:
         return function
     dispatcher = numba.njit(**_OPTIONS)(function)
@@ -83,7 +83,7 @@ def compiled(
 
 
 def sources_of(function: Callable[..., object]) -> list[Path]:
-    """The files that its compiled code may depend on."""
+    """Return the files that the function's compiled code may depend on."""
     folder = Path(inspect.getfile(function)).parent
     return [*folder.rglob("*.py"), *(Path(inspect.getfile(module)) for module in OUTSIDE_MODULES)]
 

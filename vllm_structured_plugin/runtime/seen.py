@@ -1,4 +1,4 @@
-"""The entries that one scope has had."""
+"""The set of entries that one scope has had so far."""
 
 from __future__ import annotations
 
@@ -31,19 +31,19 @@ class Entry(NamedTuple):
         return Entry(entries.value_of(lexemes), lexemes, frozenset(labels))
 
 
-class _Reading(NamedTuple):
-    """Of an open entry, as far as it is at risk."""
+class _Prefix(NamedTuple):
+    """The start of an open entry, which earlier entries share."""
 
     lexeme_count: int
     position: Position
     alike: int  # a bit for each earlier entry that has all its labels
 
 
-_UNREAD = _Reading(0, None, _ALL)
+_EMPTY_PREFIX = _Prefix(0, None, _ALL)
 
 
 class _Store:
-    """Entries, each known by its ordinal."""
+    """Holds entries, each known by its ordinal."""
 
     def __init__(self) -> None:
         self.ordinals: dict[bytes, int] = {}  # by value
@@ -53,7 +53,7 @@ class _Store:
         # Starts of entries that are used up, each with the entries that it takes to make it so:
         # how many of these, and the values of any that were not stored yet.
         self.dead_ends: dict[Hashable, tuple[int, tuple[bytes, ...]]] = {}
-        self.escapes: dict[Hashable, tuple[bytes, bool]] = {}  # see `findings.py`
+        self.witnesses: dict[Hashable, tuple[bytes, bool]] = {}  # for the uniqueness filter
         self._entries: list[Entry] = []
 
     def append(self, entry: Entry) -> None:
@@ -80,13 +80,13 @@ class _Store:
 
 
 class Seen:
-    """It never changes, so a draft or a search may take it any way, and a rollback is free.
+    """A persistent set, so a draft or a search may extend it in any way, and a rollback is free.
 
     To copy it for each entry would take quadratic time. So all versions share the entries that
     `settled` has stored, and each knows how many of those are its own.
     """
 
-    __slots__ = ("_count", "_readings", "_store", "longest", "max_lexemes", "recent")
+    __slots__ = ("_count", "_prefixes", "_store", "longest", "max_lexemes", "recent")
 
     def __init__(self, store: _Store, count: int, max_lexemes: int, longest: int) -> None:
         self._store = store
@@ -95,7 +95,7 @@ class Seen:
         self.max_lexemes = max_lexemes  # in one entry; 0 if there is none
         self.longest = longest  # of the lexemes
         # Ever longer starts of the latest text, so that a long entry is not read anew at each byte.
-        self._readings: list[tuple[bytes, _Reading]] = []
+        self._prefixes: list[tuple[bytes, _Prefix]] = []
 
     def holds(self, value: bytes) -> bool:
         if self._store.ordinals.get(value, self._count) < self._count:
@@ -103,12 +103,12 @@ class Seen:
         return bool(self.recent) and any(entry.value == value for entry in self.recent)
 
     @property
-    def escapes(self) -> dict[Hashable, tuple[bytes, bool]]:
+    def witnesses(self) -> dict[Hashable, tuple[bytes, bool]]:
         """All versions share these, so each must check one before it relies on it."""
-        return self._store.escapes
+        return self._store.witnesses
 
     def is_dead_end(self, start: Hashable) -> bool:
-        """Whether that start of an entry was found to be used up. More entries leave it so."""
+        """Return whether that start of an entry is known to be used up, as it then stays."""
         found = self._store.dead_ends.get(start)
         return found is not None and found[0] <= self._count and all(map(self.holds, found[1]))
 
@@ -127,7 +127,7 @@ class Seen:
         return grown
 
     def settled(self) -> Seen:
-        """The same entries, all stored. Versions that went another way must not be used again."""
+        """Store all entries. Versions that went another way must not be used again."""
         store = self._store if self._count else _Store()  # every new scope starts from one object
         store.cut_to(self._count)
         for entry in self.recent:
@@ -135,26 +135,26 @@ class Seen:
                 store.append(entry)
         return Seen(store, len(store.ordinals), self.max_lexemes, self.longest)
 
-    def risk(self, notation: int, text: bytes) -> Lexeme | None:
-        """The last lexeme of an open entry. None if the entry differs from these, come what may."""
+    def collision(self, notation: int, text: bytes) -> Lexeme | None:
+        """Return the last lexeme of an open entry, or None if it is new however it goes on."""
         if self.max_lexemes == 0:
             return None
-        readings = self._readings
-        while readings and not text.startswith(readings[-1][0]):
-            readings.pop()
-        start, reading = readings[-1] if readings else (b"", _UNREAD)
+        prefixes = self._prefixes
+        while prefixes and not text.startswith(prefixes[-1][0]):
+            prefixes.pop()
+        start, prefix = prefixes[-1] if prefixes else (b"", _EMPTY_PREFIX)
         length = entries.last_break(notation, text, len(start))
         if length > len(start):
-            found = self._read_on(reading, notation, text[len(start) : length])
+            found = self._read_on(prefix, notation, text[len(start) : length])
             if found is None:
                 return None
-            reading, _ = found
-            readings.append((text[:length], reading))
-        found = self._read_on(reading, notation, text[length:])
+            prefix, _ = found
+            prefixes.append((text[:length], prefix))
+        found = self._read_on(prefix, notation, text[length:])
         return found[1] if found else None
 
     def first_from(self, lowest: bytes) -> bytes | None:
-        """The first lexeme, in the order of bytes, that is not below this one."""
+        """Return the first lexeme, in the order of bytes, that is not below this one."""
         lexemes = self._store.lexemes
         index = bisect_left(lexemes, lowest)
         while index < len(lexemes) and self._store.first_holder[lexemes[index]] >= self._count:
@@ -167,7 +167,7 @@ class Seen:
         return first
 
     def bytes_after(self, start: bytes) -> Iterator[int]:
-        """Those with which some lexeme goes on."""
+        """Yield the bytes with which some lexeme goes on from this start."""
         byte = 0
         while byte <= 0xFF:
             lexeme = self.first_from(start + bytes([byte]))
@@ -177,9 +177,9 @@ class Seen:
             byte = lexeme[len(start)] + 1
 
     def _read_on(
-        self, reading: _Reading, notation: int, text: bytes
-    ) -> tuple[_Reading, Lexeme] | None:
-        count, position, alike = reading
+        self, prefix: _Prefix, notation: int, text: bytes
+    ) -> tuple[_Prefix, Lexeme] | None:
+        count, position, alike = prefix
         last = _BETWEEN_LEXEMES
         for last in entries.lexemes(notation, text):
             spelling, known = last
@@ -193,7 +193,7 @@ class Seen:
                     alike &= self._holders(label)
                 if nearest != spelling or not alike:
                     return None
-        return _Reading(count, position, alike), last
+        return _Prefix(count, position, alike), last
 
     def _holders(self, label: Label) -> int:
         holders = self._store.holders.get(label, 0) & (1 << self._count) - 1

@@ -12,7 +12,7 @@ import pytest
 
 from harness.server import serve
 from harness.text import record, tag
-from tests.support.with_vllm import changed_vllm, misfit_engine, small_models
+from tests.support.with_vllm import changed_vllm, incompatible_engine, small_models
 from vllm_structured_plugin.integration.compat import features
 
 pytestmark = pytest.mark.engine
@@ -200,12 +200,12 @@ def test_without_the_features_that_others_build_on(tmp_path):
     ("by_feature", "masks"), [(OFFLINE, "whole rows"), (OFFLINE_AGAIN, "ids")], ids=["rows", "ids"]
 )
 def test_offline(tmp_path, by_feature, masks):
-    command = [sys.executable, "-m", misfit_engine.__name__, tmp_path]
+    command = [sys.executable, "-m", incompatible_engine.__name__, tmp_path]
     environment = os.environ | renamed(tmp_path, by_feature)
     log = subprocess.check_output(command, cwd=ROOT, env=environment, text=True, timeout=600)
     found = json.loads((tmp_path / "found").read_text())
     (in_worker,), (in_beam_search,) = by_feature.values()
-    assert re.fullmatch(misfit_engine.PATTERN, found["text"])
+    assert re.fullmatch(incompatible_engine.PATTERN, found["text"])
     assert f"{in_beam_search} is missing" in found["beam search"]
     assert f"Masks go to the workers as {masks}" in log
     assert re.search(f'"guide_drafts" has no effect, since .*{in_worker}', log)

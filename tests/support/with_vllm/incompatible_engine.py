@@ -1,6 +1,6 @@
 """Runs `LLM` with a guided draft model, and writes down what a constraint gets.
 
-python -m tests.support.with_vllm.misfit_engine FOLDER
+python -m tests.support.with_vllm.incompatible_engine FOLDER
 """
 
 import json

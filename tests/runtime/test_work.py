@@ -3,30 +3,32 @@
 from harness.text import END, Language
 from vllm_structured_plugin.common.vocabulary import Vocabulary
 from vllm_structured_plugin.runtime.batch.fill import Filler, Step
-from vllm_structured_plugin.runtime.families import Family
+from vllm_structured_plugin.runtime.runtime import Runtime
+from vllm_structured_plugin.runtime.table import Table
 from vllm_structured_plugin.runtime.table.limits import TOO_CROWDED
-from vllm_structured_plugin.runtime.table.table import Table
-from vllm_structured_plugin.runtime.table_matcher import TableMatcher
+from vllm_structured_plugin.runtime.work import SampleGroup
 
 SAMPLES = 40
 
 
-def failures(family):
+def failures(group):
     """Of one step, in which each sample's mask costs a little over the work limit."""
     table = Table(Vocabulary.of_bytes(), 2**24, mask_budget_ms=0.003)
     programs = [Language("regex", f"a{number}|b-|c_|d!").program for number in range(SAMPLES + 1)]
-    *samples, bystander = (TableMatcher(table, program, frozenset({END})) for program in programs)
-    for sample in samples if family else ():
-        sample.join(family)
+    *samples, bystander = (
+        Runtime(table).matcher(program, frozenset({END})) for program in programs
+    )
+    for sample in samples if group else ():
+        sample.join(group)
     matchers = [*samples, bystander]
     Filler(table, len(matchers), 0, 2**20).fill(Step(matchers, [()] * len(matchers), {}))
     assert bystander.failure is None
     return sum(sample.failure is not None for sample in samples)
 
 
-def test_slow_masks_add_up_within_a_family_and_only_there():
+def test_slow_masks_add_up_within_a_group_and_only_there():
     assert failures(None) == 0
-    assert SAMPLES - 15 <= failures(Family()) < SAMPLES
+    assert SAMPLES - 15 <= failures(SampleGroup()) < SAMPLES
 
 
 def ended_in_a_crowd(size, mask_budget_ms):
@@ -34,7 +36,7 @@ def ended_in_a_crowd(size, mask_budget_ms):
     table = Table(Vocabulary.of_bytes(), 2**26, mask_budget_ms)
     programs = [Language("regex", f"{'[ab]' * 60}{number}").program for number in range(size)]
     programs.append(Language("regex", "a*").program)
-    matchers = [TableMatcher(table, program, frozenset({END})) for program in programs]
+    matchers = [Runtime(table).matcher(program, frozenset({END})) for program in programs]
     filler = Filler(table, len(matchers), 0, 2**20)
     for _ in range(60):
         filler.fill(Step(matchers, [()] * len(matchers), {}))

@@ -1,1 +1,0 @@
-"""Describes the sets and maps that an output is in."""
