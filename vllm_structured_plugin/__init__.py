@@ -1,6 +1,38 @@
-"""A structured-output backend for vLLM. Importing this package changes nothing."""
+"""A structured-output backend for vLLM, whose core also runs without vLLM.
 
-__all__ = ["register"]
+    from vllm_structured_plugin import Compiler
+
+    grammar = Compiler(tokenizer).compile(json=schema)
+    model.generate(**inputs, logits_processor=[grammar.logits_processor()])
+
+Importing this package changes nothing. Every process of vLLM does it, so names load at first use.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from vllm_structured_plugin.api.compiler import Compiler
+    from vllm_structured_plugin.api.grammar import Grammar
+    from vllm_structured_plugin.api.matcher import Matcher
+    from vllm_structured_plugin.common.errors import MatchError, OptionError, RefusalError
+
+__all__ = [
+    "Compiler",
+    "Grammar",
+    "MatchError",
+    "Matcher",
+    "OptionError",
+    "RefusalError",
+    "register",
+]
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = "common.errors" if name.endswith("Error") else f"api.{name.lower()}"
+    return getattr(import_module(f"{__name__}.{module}"), name)
 
 
 def register() -> None:
@@ -18,12 +50,12 @@ def register() -> None:
 
 
 def _register_name() -> None:
-    """Runs as a platform plugin, only to be early. Returning None claims no platform."""
+    """Run as a platform plugin, only to be early. Returning None claims no platform."""
     from contextlib import suppress
 
     from vllm_structured_plugin.common.errors import IncompatibleVllmError
     from vllm_structured_plugin.integration.startup import backend_name
 
-    # vLLM may be half imported. It then asks again, and `register` reports a real misfit.
+    # vLLM may be half imported. It then asks again, and `register` reports a real mismatch.
     with suppress(IncompatibleVllmError):
         backend_name.install()

@@ -1,0 +1,1 @@
+"""The public API, which runs the server's core with no vLLM. docs/python.md is its manual."""

@@ -1,0 +1,78 @@
+"""Applies a grammar to `generate` in transformers."""
+
+from __future__ import annotations
+
+import math
+import operator
+from itertools import compress, count, takewhile
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from vllm_structured_plugin.api.matcher import Matcher
+from vllm_structured_plugin.common.errors import MatchError
+from vllm_structured_plugin.runtime.table.bits import ALL_ALLOWED, Bitmask
+
+if TYPE_CHECKING:
+    import torch
+
+
+class LogitsProcessor:
+    """Masks each sequence of a batch by its own tokens, so padding and beams need no setting.
+
+    It serves one call of `generate` at a time.
+    """
+
+    def __init__(self, start: Matcher) -> None:
+        self._start = start
+        self._prompts: list[list[int]] = []
+        self._max_length = 0  # of the sequences that it has seen with those prompts
+        self._matchers: list[Matcher] = []
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        outputs = self._outputs(input_ids.tolist())
+        bitmasks = np.stack(list(map(_bitmask_after, self._matchers, outputs)))
+        # A model may have more logits than its tokenizer has tokens. The rest are forbidden.
+        width = scores.shape[-1]
+        allowed = np.unpackbits(bitmasks.view(np.uint8), axis=1, count=width, bitorder="little")
+        masked = scores.masked_fill(input_ids.new_tensor(allowed) == 0, -math.inf)
+        self._check_empty_rows(masked)
+        return masked
+
+    def _check_empty_rows(self, masked: torch.Tensor) -> None:
+        """One beam may run out of tokens, but not every sequence of a prompt."""
+        is_empty = masked.isneginf().all(dim=-1).tolist()
+        for row in compress(count(), is_empty):
+            siblings = (prompt == self._prompts[row] for prompt in self._prompts)
+            if self._matchers[row].is_finished:
+                masked[row] = 0  # padding will replace its token, but one must be sampled
+            elif all(compress(is_empty, siblings)):
+                raise MatchError(
+                    "Another logits processor has ruled out every token that the grammar allows. "
+                    "Check settings such as min_new_tokens and bad_words_ids."
+                )
+
+    def _outputs(self, sequences: list[list[int]]) -> list[list[int]]:
+        """Return the tokens after each prompt. The first call of a generation has only prompts."""
+        length = len(sequences[0])
+        prompt_length = len(self._prompts[0]) if self._prompts else 0
+        prompts = [sequence[:prompt_length] for sequence in sequences]
+        if prompts != self._prompts or length > self._max_length + 1:
+            self._prompts = sequences
+            self._matchers = [self._start.fork() for _ in sequences]
+            self._max_length = prompt_length = length
+        self._max_length = max(self._max_length, length)
+        return [sequence[prompt_length:] for sequence in sequences]
+
+
+def _bitmask_after(matcher: Matcher, output: list[int]) -> Bitmask:
+    """Move the matcher to the output. In a beam search, that may have been another row's."""
+    seen = matcher.tokens
+    shared = len(seen)
+    if output[:shared] != seen:
+        shared = sum(takewhile(bool, map(operator.eq, seen, output)))
+    matcher.rollback(len(seen) - shared)
+    if matcher.accept(output[shared:]):
+        return matcher.fill_bitmask()
+    # This is a beam that has no chance, or the padding of a sequence that was stopped early.
+    return np.full_like(matcher.fill_bitmask(), ALL_ALLOWED)
