@@ -9,7 +9,7 @@ from typing import Literal
 
 from vllm_structured_plugin.common.errors import IncompatibleVllmError
 from vllm_structured_plugin.common.options import BACKEND
-from vllm_structured_plugin.integration.compat import checks, features, source, versions
+from vllm_structured_plugin.integration.compat import checks, features, patching, source, versions
 from vllm_structured_plugin.integration.compat.features import Feature
 from vllm_structured_plugin.integration.compat.patch_points import PatchPoint
 
@@ -38,8 +38,7 @@ def install(in_use: Iterable[Feature], process: Process) -> None:
             _incompatibilities[feature] = checks.incompatibilities(feature) or failure
         if loss_of(feature) is None:
             for name in modules:
-                if patch := getattr(importlib.import_module(name), "install", None):
-                    patch()
+                patching.apply(name)
     source.tree_of.cache_clear()
 
 

@@ -6,16 +6,43 @@ import functools
 import inspect
 import pkgutil
 import sys
+from collections import defaultdict
 from collections.abc import Callable
+from typing import TypeVar
 
 from vllm_structured_plugin.common.options import BACKEND
 from vllm_structured_plugin.integration.compat import checks
 from vllm_structured_plugin.integration.compat.patch_points import PatchPoint
 
 _Function = Callable[..., object]
+_Replacement = TypeVar("_Replacement", bound=_Function)
 
 _REPLACEMENT = f"_{BACKEND}_replacement"
 _ONLY_BY_NAME = sys.maxsize  # stands for the position of a parameter that has none
+
+_declared: defaultdict[str, list[tuple[PatchPoint, _Function]]] = defaultdict(list)  # by module
+
+
+def replaces(point: PatchPoint) -> Callable[[_Replacement], _Replacement]:
+    """Declare a patch, which is applied once the whole of its feature is known to fit.
+
+    A function is a replacement as `wrap` describes it. A subclass takes the name of vLLM's class.
+    """
+
+    def declare(replacement: _Replacement) -> _Replacement:
+        _declared[replacement.__module__].append((point, replacement))
+        return replacement
+
+    return declare
+
+
+def apply(module: str) -> None:
+    """Apply the patches that one of our modules has declared."""
+    for point, replacement in _declared[module]:
+        if isinstance(replacement, type):
+            setattr(sys.modules[point.module], replacement.__bases__[0].__name__, replacement)
+        else:
+            wrap(point, replacement)
 
 
 def wrap(point: PatchPoint, replacement: _Function, subclass: type | None = None) -> None:

@@ -14,10 +14,7 @@ if TYPE_CHECKING:
     from vllm.v1.request import Request
 
 
-def install() -> None:
-    patching.wrap(patch_points.FINISH, _finish)
-
-
+@patching.replaces(patch_points.FINISH)
 def _finish(stock: Callable[[Scheduler], list[Request]], scheduler: Scheduler) -> list[Request]:
     finished = stock(scheduler)
     if isinstance(scheduler.structured_output_manager, PluginManager):

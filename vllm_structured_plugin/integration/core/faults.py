@@ -12,10 +12,7 @@ if TYPE_CHECKING:
     from vllm.v1.fault_tolerance.engine_core_sentinel import EngineCoreSentinel
 
 
-def install() -> None:
-    patching.wrap(patch_points.FAULT, _on_fault)
-
-
+@patching.replaces(patch_points.FAULT)
 def _on_fault(stock: Callable[[EngineCoreSentinel], None], sentinel: EngineCoreSentinel) -> None:
     if manager := handover.manager_of(sentinel.engine):
         manager.resend_masks()

@@ -18,10 +18,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger("vllm.structured_plugin")
 
 
-def install() -> None:
-    patching.wrap(patch_points.ASK_WORKERS, _ask_workers)
-
-
 def manager_of(engine: EngineCore) -> PluginManager | None:
     """Return None under another backend, and where there are no masks."""
     manager = engine.structured_output_manager
@@ -29,6 +25,7 @@ def manager_of(engine: EngineCore) -> PluginManager | None:
     return manager if has_masks and isinstance(manager, PluginManager) else None
 
 
+@patching.replaces(patch_points.ASK_WORKERS)
 def _ask_workers(stock: Callable[[EngineCore], None], engine: EngineCore) -> None:
     """vLLM calls this at start-up, once the manager is made, and again when it wakes from sleep."""
     stock(engine)

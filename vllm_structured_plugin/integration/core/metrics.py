@@ -15,10 +15,7 @@ if TYPE_CHECKING:
     from vllm_structured_plugin.serving.service import Service
 
 
-def install() -> None:
-    patching.wrap(patch_points.SEND_STATS, _send)
-
-
+@patching.replaces(patch_points.SEND_STATS)
 def _send(
     stock: Callable[[Scheduler], SchedulerStats | None], scheduler: Scheduler
 ) -> SchedulerStats | None:

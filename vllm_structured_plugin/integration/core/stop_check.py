@@ -8,10 +8,7 @@ from vllm_structured_plugin.integration.compat import patch_points, patching
 from vllm_structured_plugin.integration.core.constrained_request import StopCheck, constrained
 
 
-def install() -> None:
-    patching.wrap(patch_points.CHECK_STOP, _check_stop)
-
-
+@patching.replaces(patch_points.CHECK_STOP)
 def _check_stop(stock: StopCheck, request: Request, max_model_len: int) -> bool:
     ours = constrained(request)
     if ours and ours.checks_stops:

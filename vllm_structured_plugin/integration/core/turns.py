@@ -17,11 +17,7 @@ if TYPE_CHECKING:
     from vllm.v1.request import Request
 
 
-def install() -> None:
-    patching.wrap(patch_points.NEXT_TURN, _next_turn)
-    patching.wrap(patch_points.UNBLOCK, _unblock)
-
-
+@patching.replaces(patch_points.NEXT_TURN)
 def _next_turn(
     stock: Callable[[Scheduler, Request], bool], scheduler: Scheduler, session: Request
 ) -> bool:
@@ -41,6 +37,7 @@ def _next_turn(
     return True
 
 
+@patching.replaces(patch_points.UNBLOCK)
 def _unblock(
     stock: Callable[[Scheduler, Request], bool], scheduler: Scheduler, request: Request
 ) -> bool:

@@ -20,10 +20,6 @@ if TYPE_CHECKING:
 _waiting: dict[tuple[AsyncLLM, str], set[asyncio.Timeout]] = {}
 
 
-def install() -> None:
-    patching.wrap(patch_points.ABORT, _abort)
-
-
 @asynccontextmanager
 async def interrupting(engine: AsyncLLM, request_id: str) -> AsyncIterator[None]:
     """Raise TimeoutError if the request is aborted within the block."""
@@ -49,6 +45,7 @@ def outputs(request_id: str, prompt: list[int], params: SamplingParams) -> Reque
     return collector
 
 
+@patching.replaces(patch_points.ABORT)
 def _abort(
     stock: Callable[[AsyncLLM, list[str], bool | None], Awaitable[None]],
     engine: AsyncLLM,

@@ -30,10 +30,7 @@ if TYPE_CHECKING:
     _Prompt = PromptType | EngineInput | EngineCoreRequest | _Turns
 
 
-def install() -> None:
-    patching.wrap(patch_points.ADD_REQUEST, _add_request)
-
-
+@patching.replaces(patch_points.ADD_REQUEST)
 async def _add_request(
     stock: Callable[
         [AsyncLLM, str, _Prompt, _Params, bool | None, Mapping[str, object] | None],

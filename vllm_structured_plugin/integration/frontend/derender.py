@@ -24,11 +24,7 @@ if TYPE_CHECKING:
 _StopReason: TypeAlias = int | str | None
 
 
-def install() -> None:
-    patching.wrap(patch_points.DERENDER_TOKENS, _drop_stop_token)
-    patching.wrap(patch_points.DERENDER_TEXT, _decode_output)
-
-
+@patching.replaces(patch_points.DERENDER_TOKENS)
 def _drop_stop_token(
     stock: Callable[[list[int], str | None, _StopReason], tuple[list[int], _StopReason]],
     token_ids: list[int],
@@ -43,6 +39,7 @@ def _drop_stop_token(
     return kept, stop_reason
 
 
+@patching.replaces(patch_points.DERENDER_TEXT)
 def _decode_output(
     stock: Callable[[list[int], str | None, _StopReason, _Request | None], tuple[str, _StopReason]],
     token_ids: list[int],

@@ -14,15 +14,12 @@ if TYPE_CHECKING:
     from vllm.v1.metrics.stats import SchedulerStats
 
 
-def install() -> None:
-    patching.wrap(patch_points.RECEIVE_STATS, _receive)
-
-
 def start_at_zero(parallel: ParallelConfig) -> None:
     for index in _engine_indices(parallel):
         metrics.start_at_zero(_engine_name(index))
 
 
+@patching.replaces(patch_points.RECEIVE_STATS)
 def _receive(stock: Callable[[SchedulerStats | None], None], stats: SchedulerStats | None) -> None:
     """Publish our report and remove it from the statistics, which vLLM's loggers read too."""
     if stats is not None and BACKEND in (carried := stats.ec_connector_stats or {}):

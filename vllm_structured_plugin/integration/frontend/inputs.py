@@ -25,10 +25,6 @@ if TYPE_CHECKING:
     _Params = SamplingParams | PoolingParams
 
 
-def install() -> None:
-    patching.wrap(patch_points.PROCESS_INPUTS, _process_inputs)
-
-
 def start(processor: InputProcessor) -> None:
     metrics.start_at_zero(metrics.FRONT_END)
     if installation.loss_of(features.ENGINE_METRICS) is None:
@@ -38,6 +34,7 @@ def start(processor: InputProcessor) -> None:
         service.compiler.warm_up()
 
 
+@patching.replaces(patch_points.PROCESS_INPUTS)
 def _process_inputs(
     stock: Callable[[InputProcessor, str, _Params, bool], EngineCoreRequest],
     processor: InputProcessor,

@@ -23,10 +23,6 @@ _RETRY_AFTER = (b"retry-after", b"5")  # seconds; by then some of the slow compi
 _should_retry: ContextVar[Event | None] = ContextVar("should_retry", default=None)
 
 
-def install() -> None:
-    patching.wrap(patch_points.APP, _add_middleware)
-
-
 def client_can_retry() -> bool:
     """Return whether this is an HTTP request. Other callers, such as `run-batch`, must wait."""
     return _should_retry.get() is not None
@@ -37,6 +33,7 @@ def ask_to_retry() -> None:
         should_retry.set()
 
 
+@patching.replaces(patch_points.APP)
 def _add_middleware(stock: Callable[[FastAPI], None], app: FastAPI) -> None:
     stock(app)
     app.add_middleware(_RetryAfter)

@@ -26,14 +26,11 @@ _MARKS_BY_ROUTE = {
 }
 
 
-def install() -> None:
-    patching.wrap(patch_points.CHECK_MODEL, _check_request)
-
-
 def may_be_constrained(request: object) -> bool:
     return _has_constraint(request) or _offers_tools(request)
 
 
+@patching.replaces(patch_points.CHECK_MODEL)
 async def _check_request(
     stock: Callable[[BaseServing, object], Awaitable[ErrorResponse | None]],
     serving: BaseServing,

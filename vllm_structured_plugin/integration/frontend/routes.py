@@ -39,16 +39,7 @@ if TYPE_CHECKING:
 _Answer = TypeVar("_Answer")
 
 
-def install() -> None:
-    # Chat, completions, responses, and Anthropic's and Cohere's routes all pass through this.
-    patching.wrap(patch_points.HANDLER, _handle_with_cleanup)
-    patching.wrap(patch_points.TOKENS_HANDLER, _handle_tokens)
-    patching.wrap(patch_points.BATCH_HANDLER, _handle)
-    patching.wrap(patch_points.GENERATE, _record)
-    # The Responses API generates only once its stream is read.
-    patching.wrap(patch_points.RESPONSE_GENERATION, _record)
-
-
+@patching.replaces(patch_points.HANDLER)
 def _handle_with_cleanup(
     stock: Callable[
         [GenerateBaseServing, Awaitable[_Answer | ErrorResponse], _OpenAIRequest],
@@ -62,6 +53,7 @@ def _handle_with_cleanup(
     return stock(serving, _checked_answer(serving, request, awaitable), request)
 
 
+@patching.replaces(patch_points.BATCH_HANDLER)
 def _handle(
     stock: Callable[[GenerateBaseServing, _AnyRequest], Awaitable[_Answer]],
     serving: GenerateBaseServing,
@@ -70,6 +62,7 @@ def _handle(
     return _checked_answer(serving, request, stock(serving, request))
 
 
+@patching.replaces(patch_points.TOKENS_HANDLER)
 def _handle_tokens(
     stock: Callable[[GenerateBaseServing, _AnyRequest], Awaitable[_Answer]],
     serving: GenerateBaseServing,
@@ -81,6 +74,8 @@ def _handle_tokens(
     return _handle(stock, serving, request)
 
 
+@patching.replaces(patch_points.GENERATE)
+@patching.replaces(patch_points.RESPONSE_GENERATION)
 def _record(
     stock: Callable[
         [str, EngineInput, SamplingParams, bool | None, Mapping[str, object] | None], _Answer

@@ -7,10 +7,7 @@ from collections.abc import Callable
 from vllm_structured_plugin.integration.compat import patch_points, patching
 
 
-def install() -> None:
-    patching.wrap(patch_points.TAG_PROBE, skip_probe)
-
-
+@patching.replaces(patch_points.TAG_PROBE)
 def skip_probe(stock: Callable[[], bool | None]) -> bool:
     """Report success. vLLM would run the constraint on xgrammar, unguarded on the event loop."""
     return True

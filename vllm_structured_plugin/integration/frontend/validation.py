@@ -47,10 +47,6 @@ def for_vllm(error: RefusalError | OptionError) -> RefusedRequestError | BusySer
     return RefusedRequestError(f"Structured output refused. {error}")
 
 
-def install() -> None:
-    patching.wrap(patch_points.VALIDATION, _validate)
-
-
 @contextmanager
 def already_compiled(params: SamplingParams | PoolingParams) -> Iterator[None]:
     """Skip the compile when these very parameters are validated within the block."""
@@ -61,6 +57,7 @@ def already_compiled(params: SamplingParams | PoolingParams) -> Iterator[None]:
         _compiled.reset(token)
 
 
+@patching.replaces(patch_points.VALIDATION)
 def _validate(
     stock: Callable[
         [SamplingParams, ModelConfig, StructuredOutputsConfig | None, TokenizerLike | None], None

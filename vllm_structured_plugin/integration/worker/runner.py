@@ -36,11 +36,7 @@ logger = logging.getLogger("vllm.structured_plugin")
 _walkers: WeakKeyDictionary[GPUModelRunner, Walker] = WeakKeyDictionary()
 
 
-def install() -> None:
-    patching.wrap(patch_points.LOAD_MODEL, _load_model)
-    patching.wrap(patch_points.SAMPLE, _sample)
-
-
+@patching.replaces(patch_points.LOAD_MODEL)
 def _load_model(
     stock: Callable[[GPUModelRunner, _MemoryPool | None], None],
     runner: GPUModelRunner,
@@ -101,6 +97,7 @@ def _add_walker(runner: GPUModelRunner) -> str | None:
     return None
 
 
+@patching.replaces(patch_points.SAMPLE)
 def _sample(
     stock: Callable[[GPUModelRunner, InputBatch, GrammarOutput | None], _Sampled],
     runner: GPUModelRunner,

@@ -32,11 +32,6 @@ if TYPE_CHECKING:
     _Steps = list[tuple[SamplingParams, list[int]] | None]
 
 
-def install() -> None:
-    patching.wrap(patch_points.OFFLINE_BEAM_START, _set_up)
-    patching.wrap(patch_points.OFFLINE_BEAM_STEP, _keep_beams_alive)
-
-
 @dataclass
 class _SearchBackend(StructuredOutputBackend):
     """This backend returns one search's constraint, whatever it is asked to compile."""
@@ -55,6 +50,7 @@ class _SearchBackend(StructuredOutputBackend):
         """Do nothing, since the service outlives the search."""
 
 
+@patching.replaces(patch_points.OFFLINE_BEAM_START)
 def _set_up(
     stock: Callable[[BeamSearchOfflineMixin, StructuredOutputsParams, TokenizerLike], _SetUp],
     llm: BeamSearchOfflineMixin,
@@ -73,6 +69,7 @@ def _set_up(
     return backend, get_structured_output_key(structured_outputs), bitmask
 
 
+@patching.replaces(patch_points.OFFLINE_BEAM_STEP)
 def _keep_beams_alive(
     stock: Callable[[StructuredOutputBackend], _Steps], backend: StructuredOutputBackend
 ) -> _Steps:

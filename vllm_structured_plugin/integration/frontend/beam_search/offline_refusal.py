@@ -17,10 +17,7 @@ if TYPE_CHECKING:
 _Beams = TypeVar("_Beams")
 
 
-def install() -> None:
-    patching.wrap(patch_points.OFFLINE_BEAM_SEARCH, _search)
-
-
+@patching.replaces(patch_points.OFFLINE_BEAM_SEARCH)
 def _search(
     stock: Callable[[LLM, BeamSearchParams], _Beams], llm: LLM, params: BeamSearchParams
 ) -> _Beams:

@@ -43,12 +43,6 @@ _Rest = ParamSpec("_Rest")
 _EXTRA_ARGS: Attachment[JsonObject | None] = Attachment("extra_args")
 
 
-def install() -> None:
-    patching.wrap(patch_points.ONLINE_BEAM_SEARCH, _search)
-    patching.wrap(patch_points.CHAT_BEAM_PARAMS, _keep_constraint)
-    patching.wrap(patch_points.COMPLETION_BEAM_PARAMS, _keep_constraint)
-
-
 async def _admit(
     processor: InputProcessor, params: BeamSearchParams, log: RequestLog
 ) -> BeamConstraint:
@@ -59,6 +53,8 @@ async def _admit(
     return await asyncio.to_thread(BeamConstraint, processor, admission)
 
 
+@patching.replaces(patch_points.CHAT_BEAM_PARAMS)
+@patching.replaces(patch_points.COMPLETION_BEAM_PARAMS)
 def _keep_constraint(
     stock: Callable[[_Request], BeamSearchParams], request: _Request
 ) -> BeamSearchParams:
@@ -68,6 +64,7 @@ def _keep_constraint(
     return params
 
 
+@patching.replaces(patch_points.ONLINE_BEAM_SEARCH)
 def _search(
     stock: _Search,
     serving: BeamSearchOnlineMixin,

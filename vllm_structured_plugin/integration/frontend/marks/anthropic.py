@@ -11,10 +11,7 @@ from vllm_structured_plugin.integration.shared.messages import MARKS
 _Reason = TypeVar("_Reason")
 
 
-def install() -> None:
-    patching.wrap(patch_points.ANTHROPIC, _stop_reason)
-
-
+@patching.replaces(patch_points.ANTHROPIC)
 def _stop_reason(
     stock: Callable[[int | str | None, bool], _Reason],
     stop_reason: int | str | None,

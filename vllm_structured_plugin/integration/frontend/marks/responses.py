@@ -29,11 +29,7 @@ if TYPE_CHECKING:
 _marks: WeakKeyDictionary[ConversationContext, str] = WeakKeyDictionary()
 
 
-def install() -> None:
-    patching.wrap(patch_points.FULL_RESPONSE, _mark_response)
-    patching.wrap(patch_points.STREAMED_RESPONSE, _mark_events)
-
-
+@patching.replaces(patch_points.FULL_RESPONSE)
 async def _mark_response(
     stock: Callable[[ConversationContext], Awaitable[ResponsesResponse | ErrorResponse]],
     context: ConversationContext,
@@ -50,6 +46,7 @@ async def _mark_response(
     return response
 
 
+@patching.replaces(patch_points.STREAMED_RESPONSE)
 async def _mark_events(
     stock: Callable[[ConversationContext], AsyncGenerator[StreamingResponsesResponse, None]],
     context: ConversationContext,

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from vllm.exceptions import GenerationError
 from vllm.sampling_params import RequestOutputKind
-from vllm.v1.engine import FinishReason, output_processor
+from vllm.v1.engine import FinishReason
 from vllm.v1.engine.detokenizer import BaseIncrementalDetokenizer
 from vllm.v1.engine.output_processor import RequestState
 
 from vllm_structured_plugin.common.options import BACKEND
-from vllm_structured_plugin.integration.compat import features, installation
+from vllm_structured_plugin.integration.compat import features, installation, patch_points, patching
 from vllm_structured_plugin.integration.frontend.streams import sampling_masks
 from vllm_structured_plugin.integration.frontend.streams.detokenizer import AlignedDetokenizer
 from vllm_structured_plugin.integration.frontend.streams.early_stops import (
@@ -30,10 +30,6 @@ if TYPE_CHECKING:
     from vllm.sampling_params import SamplingParams
     from vllm.tokenizers import TokenizerLike
     from vllm.v1.engine import EngineCoreRequest
-
-
-def install() -> None:
-    output_processor.RequestState = PluginRequestState  # type: ignore[misc]  # the patch
 
 
 class _Turn(NamedTuple):
@@ -53,6 +49,7 @@ class _Turn(NamedTuple):
         return cls(is_constrained=True, stop_tokens=frozenset(stop_tokens or ()))
 
 
+@patching.replaces(patch_points.REQUEST_STATE)
 class PluginRequestState(RequestState):
     """Every request in the process gets this state, though most only pass through it.
 

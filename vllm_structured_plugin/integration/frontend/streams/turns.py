@@ -13,10 +13,7 @@ if TYPE_CHECKING:
     from vllm.v1.engine.output_processor import RequestState
 
 
-def install() -> None:
-    patching.wrap(patch_points.QUEUE_TURN, _queue_turn)
-
-
+@patching.replaces(patch_points.QUEUE_TURN)
 def _queue_turn(
     stock: Callable[[RequestState, EngineCoreRequest], None],
     state: RequestState,

@@ -11,7 +11,6 @@ from vllm.parser.chat_parsing.response_parser import _schema_types
 from vllm_structured_plugin.common import marks
 from vllm_structured_plugin.common.marks import Schema
 from vllm_structured_plugin.integration.compat import patch_points, patching
-from vllm_structured_plugin.integration.frontend.tag_validation import skip_probe
 from vllm_structured_plugin.integration.frontend.tool_calls import call_tags, unenforced
 from vllm_structured_plugin.integration.frontend.tool_calls.call_tags import FormatJson
 from vllm_structured_plugin.integration.frontend.tool_calls.parser import EnforcingParser
@@ -21,13 +20,6 @@ if TYPE_CHECKING:
     from vllm.sampling_params import StructuredOutputsParams
 
 
-def install() -> None:
-    patching.wrap(patch_points.BEAM_PROBE, skip_probe)
-    patching.wrap(patch_points.BEAM_SCHEMA_PROBE, skip_probe)
-    patching.wrap(patch_points.BEAM_REGEX_PROBE, skip_probe)
-    patching.wrap(patch_points.BEAM_ARGUMENTS, _arguments_format)
-
-
 class BeamParser(EnforcingParser):
     def warn_if_unenforced(self, request: Request, written: StructuredOutputsParams | None) -> None:
         """Warn only if there is no tag. One that spells out each argument holds no mark."""
@@ -35,6 +27,7 @@ class BeamParser(EnforcingParser):
             super().warn_if_unenforced(request, written)
 
 
+@patching.replaces(patch_points.BEAM_ARGUMENTS)
 def _arguments_format(
     stock: Callable[[Schema, bool], FormatJson | None], parameters: Schema, strict: bool
 ) -> FormatJson | None:

@@ -10,10 +10,7 @@ from vllm_structured_plugin.common.json_types import Json
 from vllm_structured_plugin.integration.compat import patch_points, patching
 
 
-def install() -> None:
-    patching.wrap(patch_points.DOTS_VALUE, _value)
-
-
+@patching.replaces(patch_points.DOTS_VALUE)
 def _value(stock: Callable[[str, Json], Json], value: str, param_type: Json) -> Json:
     """Convert a value by its schema's types. The parser would try only the first of a list."""
     if param_type == "string" or isinstance(param_type, list):

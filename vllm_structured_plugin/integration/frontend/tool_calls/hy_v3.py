@@ -10,11 +10,7 @@ from vllm_structured_plugin.common.json_types import Json
 from vllm_structured_plugin.integration.compat import patch_points, patching
 
 
-def install() -> None:
-    patching.wrap(patch_points.HY_V3_VALUE, _value)
-    patching.wrap(patch_points.HY_V3_STREAMING, _streams)
-
-
+@patching.replaces(patch_points.HY_V3_VALUE)
 def _value(
     stock: Callable[[str, str, str, list[Tool] | None], Json],
     value: str,
@@ -27,6 +23,7 @@ def _value(
     return stock(value, function_name, arg_key, tools)
 
 
+@patching.replaces(patch_points.HY_V3_STREAMING)
 def _streams(
     stock: Callable[[str, str, list[Tool] | None], bool],
     function_name: str,

@@ -14,10 +14,7 @@ from vllm_structured_plugin.integration.frontend.tool_calls.call_tags import For
 _StockFormat = TypeVar("_StockFormat")  # one of xgrammar's models, which vLLM leaves untyped
 
 
-def install() -> None:
-    patching.wrap(patch_points.KIMI_ARGUMENTS, _arguments_format)
-
-
+@patching.replaces(patch_points.KIMI_ARGUMENTS)
 def _arguments_format(
     stock: Callable[[Schema | bool], _StockFormat], parameters: Schema | bool
 ) -> _StockFormat | FormatJson:

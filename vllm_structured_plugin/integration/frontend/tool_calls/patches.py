@@ -37,10 +37,7 @@ _FEATURES = {
 }
 
 
-def install() -> None:
-    patching.wrap(patch_points.GET_PARSER, _get_parser)
-
-
+@patching.replaces(patch_points.GET_PARSER)
 def _get_parser(
     stock: Callable[[str | None], type[Parser] | None], tool_parser_name: str | None
 ) -> type[Parser] | None:
