@@ -7,16 +7,28 @@ BYTECODE ?= --compile-bytecode
 # The tested versions of vLLM are listed in one place, oldest first.
 TESTED := $(shell sed -n 's/^TESTED = //p' vllm_structured_plugin/integration/compat/versions.py | tr -d '(",)')
 OLDEST := .venv-oldest
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+CORE := $(addprefix tests/,api compiler runtime drafts serving libraries program common)
 
-.PHONY: install demo test test-bounds test-oldest lint bench soak
+.PHONY: install demo quick test test-deep test-bounds test-oldest lint bench soak
 
 install: .venv/installed
 
 demo: install
 	$(BIN)/vllm-structured demo
 
+# The core's tests, without vLLM and with fewer examples for each property.
+quick: install
+	EXAMPLES=30 $(PYTEST) --without-vllm -m 'not slow and not processes' $(CORE) $(ARGS)
+
 test: install
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+# The slow tests, and the property tests with a fresh seed. SEED=N repeats a run.
+test-deep: SEED := $(shell date +%s)
+test-deep: install
+	SEED=$(SEED) EXAMPLES=1000 $(PYTEST) --hypothesis-seed=$(SEED) $(CORE) $(ARGS)
+	$(PYTEST) -m slow tests/engine $(ARGS)
 
 # The kernels check no index unless they are compiled for it, which makes them slower.
 test-bounds: install

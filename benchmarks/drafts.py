@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.tables import print_table
-from harness.core import MODEL
 from harness.server import answer_of, serve
-from harness.text import record
+from harness.text import MODEL, record
 from vllm_structured_plugin.cli.demo import has_gpu
 from vllm_structured_plugin.integration.cpu_engine import environment
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from benchmarks.quality_tasks import TASKS
 from benchmarks.tables import print_table
-from harness.core import MODEL
 from harness.server import answer_of, running
+from harness.text import MODEL
 from vllm_structured_plugin.cli.demo import has_gpu
 from vllm_structured_plugin.integration.cpu_engine import environment
 

@@ -8,18 +8,18 @@ from functools import cache, cached_property
 
 import numpy as np
 from vllm import config
+from vllm.exceptions import VLLMValidationError
 from vllm.plugins import load_general_plugins
 from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 from vllm.v1.core.sched import scheduler
 from vllm.v1.engine import core
 from vllm.v1.request import Request
 
-from harness.text import allowed
+from harness.text import MODEL, allowed
 from vllm_structured_plugin.common.constraint import Change
 from vllm_structured_plugin.integration.shared import messages, selection, submission
 from vllm_structured_plugin.serving import serialization
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT = 1024
 
 
@@ -71,6 +71,8 @@ class Core:
     In a server they are two processes, and the engine is sent what the front end has compiled. The
     plugin keeps a service for each config object, so here too each has a config of its own.
     """
+
+    RefusalError = VLLMValidationError  # so that a test need not import vLLM to name it
 
     def __init__(self, *args, **kwargs):
         """Takes the arguments of `engine_config`."""

@@ -14,7 +14,7 @@ import httpx
 import psutil
 from openai import OpenAI
 
-from harness.core import MODEL
+from harness.text import MODEL
 
 VLLM = str(Path(sys.executable).with_name("vllm"))
 _PATIENCE_S = 600  # for a start or a reply; the CPU engine is slow on a busy machine
@@ -66,7 +66,7 @@ class Server:
         found = []
         for child in psutil.Process(self.process.pid).children(recursive=True):
             with suppress(psutil.NoSuchProcess):
-                if "compile.process" in " ".join(child.cmdline()):
+                if "serving.process" in " ".join(child.cmdline()):
                     found.append(child)
         return found
 

@@ -13,6 +13,7 @@ from vllm_structured_plugin.compiler import translate
 from vllm_structured_plugin.runtime.runtime import Runtime
 from vllm_structured_plugin.runtime.table import Table
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for the tests that need real tokens
 END = 256  # the stop token, which follows the tokens of the bytes
 # A random walk often prefers one of these: the first so that it ends, and the second so that it
 # writes the keys and values that the tests' schemas name.

@@ -1,8 +1,12 @@
+import importlib.abc
+import importlib.util
 import os
+import sys
 
 import hypothesis
 import pytest
 
+from tests.support.seeds import SEED
 from vllm_structured_plugin.cli.demo import has_gpu
 from vllm_structured_plugin.integration.cpu_engine import environment
 
@@ -15,7 +19,7 @@ os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
 # EXAMPLES=5000 searches harder than the quick run does.
 hypothesis.settings.register_profile(
     "seeded",
-    derandomize=True,
+    derandomize=not SEED,
     deadline=None,
     database=None,
     max_examples=int(os.environ.get("EXAMPLES", 150)),
@@ -24,27 +28,51 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+class SkipAtVllm(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Skips the test, or the whole module, that imports vLLM."""
+
+    def find_spec(self, name, path, target=None):
+        return importlib.util.spec_from_loader(name, self) if name == "vllm" else None
+
+    def exec_module(self, module):
+        pytest.skip("needs vLLM", allow_module_level=True)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--without-vllm", action="store_true", help="skip the tests that need vLLM")
+
+
+def pytest_configure(config):
+    if config.getoption("--without-vllm"):
+        sys.meta_path.insert(0, SkipAtVllm())
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("needs CUDA")
 
 
 @pytest.fixture(scope="session")
-def core():
-    """A manager with three drafts a step."""
+def new_core():
+    """The class `Core`, for a module whose other tests run without vLLM."""
     from harness.core import Core
 
-    with Core(drafts=3) as started:
+    return Core
+
+
+@pytest.fixture(scope="session")
+def core(new_core):
+    """A manager with three drafts a step."""
+    with new_core(drafts=3) as started:
         yield started
 
 
 @pytest.fixture(scope="session")
-def thinker():
+def thinker(new_core):
     """The same, with a reasoning parser."""
-    from harness.core import Core
     from tests.support.with_vllm import thinking
 
-    with Core(drafts=3, **thinking.SETTINGS) as started:
+    with new_core(drafts=3, **thinking.SETTINGS) as started:
         yield started
 
 

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+import vllm_structured_plugin
+from vllm_structured_plugin.api.compiler import RequestOptions
 from vllm_structured_plugin.cli.main import main
 from vllm_structured_plugin.common.options import PER_REQUEST, Options
 from vllm_structured_plugin.integration.shared import messages
@@ -24,6 +26,12 @@ FOR_A_REQUEST = {
 FOR_THE_SERVER = """align_all_streams cache_bytes send_masks_as device_table_bytes guide_drafts
     compile_timeout_s compile_memory_bytes mask_budget_ms max_constraint_bytes max_nesting
     max_reference_depth max_choices max_expanded_size""".split()
+MEMBERS = {
+    "Compiler": "compile",
+    "Grammar": "logits_processor matcher decode unenforced",
+    "Matcher": "accept fill_bitmask allowed_tokens rollback fork is_complete is_finished tokens",
+}
+ERRORS = ["RefusalError", "OptionError", "MatchError"]
 FLAGS = """--regex --kind --text --json --options --structured-outputs-config --additional-config
     --tool-strict-level""".split()
 
@@ -41,6 +49,18 @@ def test_the_options():
     assert list(Options.model_fields) == [*FOR_A_REQUEST, *FOR_THE_SERVER]
     for options in (Options.parse(FOR_A_REQUEST), Options().for_request(FOR_A_REQUEST)):
         assert options.model_dump() == {**Options().model_dump(), **FOR_A_REQUEST}
+
+
+def test_the_python_api():
+    package = vllm_structured_plugin
+    assert sorted(package.__all__) == sorted([*MEMBERS, *ERRORS, "register"])
+    manual = (DOCS / "python.md").read_text()
+    for name, members in MEMBERS.items():
+        public = {member for member in vars(getattr(package, name)) if not member.startswith("_")}
+        assert public == set(members.split())
+        assert [member for member in public if not re.search(f"[`.]{member}[`(]", manual)] == []
+    assert all(issubclass(getattr(package, name), Exception) for name in ERRORS)
+    assert list(RequestOptions.__annotations__) == list(PER_REQUEST)
 
 
 def test_the_marks():

@@ -16,8 +16,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from harness.core import MODEL
-from harness.text import record
+from harness.text import MODEL, record
 from tests.support.constraints import DOUBLED
 from tests.support.with_vllm.logs import plugin_log
 from tests.support.with_vllm.people import PERSON

@@ -7,7 +7,7 @@ from vllm import LLM, SamplingParams
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import BeamSearchParams, RequestOutputKind, StructuredOutputsParams
 
-from harness.core import MODEL
+from harness.text import MODEL
 from tests.support.with_vllm import thinking
 from tests.support.with_vllm.people import PERSON, PROMPTS, is_person
 

@@ -3,6 +3,8 @@
 import hashlib
 import json
 import re
+import subprocess
+import sys
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -14,9 +16,8 @@ import psutil
 import pytest
 from transformers import AutoTokenizer
 
-from harness.core import MODEL
 from harness.server import running, serve
-from harness.text import record, tag
+from harness.text import MODEL, record, tag
 from tests.support.compiles import endless_schema
 from tests.support.constraints import DOUBLED
 from tests.support.with_vllm import thinking
@@ -86,6 +87,12 @@ def test_each_kind_of_constraint(server, constraint, pattern):
     assert re.fullmatch(
         pattern, content(server.chat(PROMPT, structured_outputs=constraint)), re.DOTALL
     )
+
+
+def test_transformers_without_vllm_gives_the_servers_greedy_answers(server):
+    script = [sys.executable, "-m", "tests.support.without_vllm"]
+    printed = subprocess.check_output([*script, MODEL, json.dumps(PERSON), *PROMPTS], timeout=600)
+    assert json.loads(printed) == [content(server.chat(prompt, **JSON)) for prompt in PROMPTS]
 
 
 def test_response_format_with_several_samples(server):

@@ -1,7 +1,6 @@
 """The grammar libraries run in other processes, where a mask can be cut off."""
 
 import gc
-import random
 import time
 
 import numpy as np
@@ -10,6 +9,7 @@ import pytest
 
 from harness.text import END, allowed, mask
 from tests.support.constraints import for_llguidance
+from tests.support.seeds import seeded
 from vllm_structured_plugin.common.vocabulary import Vocabulary
 from vllm_structured_plugin.libraries import loading
 from vllm_structured_plugin.libraries.hosted import HostedLibrary
@@ -84,7 +84,7 @@ def test_a_hosted_matcher_answers_as_one_in_this_process_does(local, hosted):
     prepared = local.prepare(BRACKETS, "lark")
     ours = new_matcher(hosted.load(prepared))
     judge = new_matcher(local.load(prepared))
-    rng = random.Random(0)
+    rng = seeded()
     for _ in range(1000):
         action = rng.choice(["fill", "accept", "accept", "accept", "ask", "rollback"])
         if action == "fill":

@@ -1,11 +1,11 @@
 """A request whose Bloom filter spares it the exact check gets the rows of one that has it."""
 
-import random
-
 import numpy as np
 import pytest
+from hypothesis import settings
 
 from harness.text import END, Language, allowed, mask, record
+from tests.support.seeds import seeded
 from tests.support.sets import FLAG, TEXT, between, map_of, set_of
 from vllm_structured_plugin.common.vocabulary import Vocabulary
 from vllm_structured_plugin.runtime.batch.fill import Filler, Step
@@ -48,7 +48,7 @@ RARE_PIECES = b'a" b", ","" "a" "a","a" ,"b"'.split()
 @pytest.mark.parametrize("pieces", [PIECES, PIECES + RARE_PIECES], ids=["usual", "rare"])
 @pytest.mark.parametrize("schema", SCHEMAS.values(), ids=SCHEMAS)
 def test_rows_and_verdicts_are_those_of_the_history(schema, pieces):
-    rng = random.Random(0)
+    rng = seeded()
     all_pieces = (*Vocabulary.of_bytes().pieces, *(piece for piece in pieces if len(piece) > 1))
     favoured = [all_pieces.index(piece) for piece in pieces]
     vocabulary = Vocabulary(all_pieces, frozenset({END}), END)
@@ -67,7 +67,7 @@ def test_rows_and_verdicts_are_those_of_the_history(schema, pieces):
         ]
         return rng.choices(preferred, weights)[0]
 
-    for _ in range(25):
+    for _ in range(settings().max_examples // 6):
         matcher, judge = (Runtime(table).matcher(program, frozenset({END})) for _ in range(2))
         while not judge.is_finished and len(judge.tokens) < 50:
             drafts = []

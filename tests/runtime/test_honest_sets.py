@@ -1,11 +1,11 @@
 """Sets that use up many of their values are served to the end by exact masks."""
 
 import json
-import random
 
 import pytest
 
 from harness.text import record, tokens_needed
+from tests.support.seeds import seeded
 from tests.support.sets import between, set_of
 from vllm_structured_plugin.runtime.table.bits import allows
 
@@ -18,7 +18,7 @@ SETS = {
     "prices": (set_of(PRICE), [n / 20 for n in range(40)], False),
     "a ranking": (
         set_of({"enum": NAMES}, minItems=len(NAMES), maxItems=len(NAMES)),
-        random.Random(0).sample(NAMES, len(NAMES)),
+        seeded().sample(NAMES, len(NAMES)),
         True,
     ),
     "a grid": (set_of(record(x=between(0, 6), y=between(0, 6))), CELLS, True),

@@ -2,15 +2,14 @@
 
 import json
 import pickle
-import random
 
 import numpy as np
 import pytest
 import torch
 
-from harness.core import Core
 from harness.text import Language, mask, record
 from tests.support.constraints import for_llguidance
+from tests.support.seeds import seeded
 from vllm_structured_plugin.device import plain
 from vllm_structured_plugin.device.step import MaskStep
 from vllm_structured_plugin.device.table import DeviceTable, MissingMaskError, Sizes
@@ -58,7 +57,7 @@ def test_the_rows_are_exact_through_clears_and_overflows(core, table_bytes, mirr
     filler = Filler(table, len(JOBS), DRAFTS, mirror_bytes)
     buffers = Buffers(len(JOBS) * (DRAFTS + 1), vocabulary.words)
     workers_table = np.zeros(mirror_bytes // 4, np.int32)
-    rng = random.Random(0)
+    rng = seeded()
     ends = frozenset({core.eos})
 
     def start(kind, constraint, text):
@@ -124,8 +123,8 @@ def test_only_a_librarys_rows_and_edited_ones_travel_whole(core):
     assert (step.ids < 0).nonzero()[0].tolist() == [4, 8]
 
 
-def test_the_kernel_applies_a_managers_steps_and_recovers_from_a_lost_one():
-    with Core(drafts=1) as core:
+def test_the_kernel_applies_a_managers_steps_and_recovers_from_a_lost_one(new_core):
+    with new_core(drafts=1) as core:
         tokens = core.config.model_config.get_vocab_size()
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         table = DeviceTable(Sizes(2**25, tokens, 2, 2), device)
@@ -153,8 +152,8 @@ def test_the_kernel_applies_a_managers_steps_and_recovers_from_a_lost_one():
         check(person, lark)
 
 
-def test_whole_rows_are_an_option_and_those_still_held_are_not_overwritten(core):
-    with Core(drafts=3, options={"send_masks_as": "rows"}) as other:
+def test_whole_rows_are_an_option_and_those_still_held_are_not_overwritten(new_core, core):
+    with new_core(drafts=3, options={"send_masks_as": "rows"}) as other:
         held = step_for(other, other.start({"choice": ["a"]}))
         assert type(held) is np.ndarray
         for _ in range(8):

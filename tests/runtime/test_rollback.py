@@ -1,7 +1,6 @@
 """Drafts leave no trace, on every engine."""
 
 import json
-import random
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ from vllm.v1.structured_output.backend_types import StructuredOutputOptions
 from harness.core import Core
 from harness.text import allowed, record
 from tests.support.constraints import for_llguidance
+from tests.support.seeds import seeded
 
 TEXT = {"type": "string"}
 UNION = {"anyOf": [record(a=TEXT), record(b=TEXT, c=TEXT)]}
@@ -35,7 +35,7 @@ def any_core(request, core):
 
 @each_engine
 def test_each_row_is_that_of_a_request_that_saw_no_draft(any_core, constraint):
-    core, rng = any_core, random.Random(0)
+    core, rng = any_core, seeded()
     output, detour = [*core.encode(OUTPUT), core.eos], core.encode(DETOUR)
     request = core.start(constraint)
     for done, token in enumerate(output):

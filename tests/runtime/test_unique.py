@@ -2,12 +2,12 @@
 
 import itertools
 import json
-import random
 
 import numpy as np
 import pytest
 
 from harness.text import END, Language, allowed, mask, record, refused, tokens_needed
+from tests.support.seeds import seeded
 from tests.support.sets import FLAG, TEXT, between, is_valid, map_of, set_of
 from vllm_structured_plugin.common.vocabulary import Vocabulary
 from vllm_structured_plugin.program.interpreter import Interpreter
@@ -81,7 +81,7 @@ FINITE = {
 @pytest.mark.parametrize(("schema", "texts"), FINITE.values(), ids=FINITE)
 def test_a_mask_allows_just_the_tokens_that_lead_to_a_valid_text(schema, texts):
     """The tokens are cut from valid and invalid texts, so many of them span several entries."""
-    rng = random.Random(0)
+    rng = seeded()
     valid = {text.encode() for text in texts if is_valid(schema, text)}
     starts = {text[:length] for text in valid for length in range(len(text) + 1)}
     cuts = [(text.encode(), rng.randrange(len(text))) for text in rng.choices(texts, k=600)]
@@ -210,7 +210,7 @@ def repetitive_token(core, rng, candidates, written):
 
 @pytest.mark.parametrize("schema", REAL.values(), ids=REAL)
 def test_an_output_that_would_repeat_ends_validly_within_any_budget(core, schema):
-    rng = random.Random(0)
+    rng = seeded()
     options = {"finish_within_budget": True, "max_whitespace": 2}
     roomy = core.start({"json": schema}, extra_args=options)
     least = tokens_needed(roomy.structured_output_request.grammar.matcher)
@@ -231,7 +231,7 @@ BRANCHING = {"anyOf": [record(a=set_of(TEXT), b=FLAG), record(a={"type": "array"
 @pytest.mark.parametrize("budget", [False, True])
 @pytest.mark.parametrize("schema", [*REAL.values(), BRANCHING], ids=[*REAL, "a union"])
 def test_the_rows_for_drafts_are_those_of_a_request_that_wrote_them(core, schema, budget):
-    rng = random.Random(1)
+    rng = seeded(1)
     options = {"finish_within_budget": budget, "max_whitespace": 1}
     request = core.start({"json": schema}, max_tokens=160, extra_args=options)
     twin = core.start({"json": schema}, max_tokens=160, extra_args=options)

@@ -6,15 +6,13 @@ import subprocess
 import sys
 import threading
 import weakref
-from random import Random
 
 import pytest
-from vllm.exceptions import VLLMValidationError
 
-from harness.core import Core
 from harness.text import allowed, record
 from tests.support.compiles import SMALL, UNBOUNDED, children, compiler, endless
 from tests.support.constraints import for_llguidance
+from tests.support.seeds import seeded
 from vllm_structured_plugin.common.constraint import Constraint
 from vllm_structured_plugin.common.errors import RefusalError
 from vllm_structured_plugin.common.stats import Stats
@@ -37,7 +35,7 @@ def chain(links):
     ],
 )
 def test_a_refusal_names_the_limit_and_its_option(core, constraint, option):
-    with pytest.raises(VLLMValidationError, match=option):
+    with pytest.raises(core.RefusalError, match=option):
         core.start(constraint)
 
 
@@ -68,11 +66,12 @@ def test_the_cache_is_bounded_in_bytes():
     stats = Stats()
     with compiler(stats, cache_bytes=2**20) as shared:
         for number in range(100):
-            word = Random(number).randbytes(500).hex()
+            word = seeded(number).randbytes(500).hex()
             shared.submit(Constraint("choice", json.dumps([word]))).result()
     assert 2**17 < stats.drain()["levels"]["compile_cache_bytes"] <= 2**18
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     "limit", [{"compile_timeout_s": 0.5}, {"compile_memory_bytes": 2**24, "compile_timeout_s": 120}]
 )
@@ -83,6 +82,7 @@ def test_a_compile_is_stopped_at_its_deadline_or_memory_cap(limit):
         assert shared.submit(SMALL).result()
 
 
+@pytest.mark.processes
 def test_slow_compiles_do_not_hold_up_a_small_one_and_closing_leaves_nothing():
     processes, threads = children(), set(threading.enumerate())
     with compiler(**UNBOUNDED, compile_timeout_s=300) as shared:
@@ -96,7 +96,7 @@ def test_slow_compiles_do_not_hold_up_a_small_one_and_closing_leaves_nothing():
 
 def test_a_crash_in_a_grammar_library_is_survived(core):
     grammar = for_llguidance(f"start: %json {json.dumps(chain(20_000))}")
-    with pytest.raises(VLLMValidationError):
+    with pytest.raises(core.RefusalError):
         core.start({"grammar": grammar})
     assert core.takes({"grammar": for_llguidance('start: "a"')}, "a")
 
@@ -115,8 +115,8 @@ def test_a_refusal_in_the_engine_core_fails_that_request_alone(core):
         for_llguidance('start: " the" part+\npart: /[a-z ]/ | /[a-z ]/ part+ part+'),
     ],
 )
-def test_an_ambiguous_grammar_ends_alone_with_an_error(grammar):
-    with Core(options={"mask_budget_ms": 1}) as core:
+def test_an_ambiguous_grammar_ends_alone_with_an_error(new_core, grammar):
+    with new_core(options={"mask_budget_ms": 1}) as core:
         plain, word = core.start({"regex": "[a-z ]*"}), core.encode(" the")
         expected = core.allowed(plain)
         hostile = core.start({"grammar": grammar})

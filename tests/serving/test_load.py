@@ -23,6 +23,8 @@ from vllm_structured_plugin.common.constraint import Constraint
 from vllm_structured_plugin.common.stats import Stats
 from vllm_structured_plugin.serving import pool, queue
 
+pytestmark = pytest.mark.processes
+
 
 def category(future):
     return future.exception().problems[0].category

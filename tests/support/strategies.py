@@ -1,6 +1,11 @@
 """Generated schemas, instances and regexes, over few names and values so that they often meet."""
 
+from hypothesis import reject
 from hypothesis import strategies as st
+
+from harness.text import Language
+from vllm_structured_plugin.common.errors import RefusalError
+from vllm_structured_plugin.common.options import Options
 
 NAMES = st.sampled_from(["a", "b", "ab", "é"])
 TYPES = st.sampled_from(["object", "array", "string", "number", "integer", "boolean", "null"])
@@ -108,3 +113,13 @@ STYLES = st.fixed_dictionaries(
         "any_key_order": st.booleans(),
     }
 )
+
+
+def language_of(schema, **style):
+    """Compile a generated schema. Reject the rare example that would take seconds."""
+    try:
+        return Language("json", schema, limits=Options(max_expanded_size=20_000), **style)
+    except RefusalError as error:
+        if error.problems[0].category == "limit":
+            reject()
+        raise

@@ -1,9 +1,12 @@
 """Counts what a property test has exercised, so that it fails if its examples go hollow."""
 
-import random
 from collections import Counter
 
 from hypothesis import settings
+
+from tests.support.seeds import seeded
+
+_MIN_EXAMPLES_FOR_RATES = 100  # `make quick` makes fewer
 
 
 class Yield(Counter):
@@ -15,6 +18,8 @@ class Yield(Counter):
     def require(self, floors):
         """Each name must have been seen at least this often, for each example."""
         assert self["example"], "there were no examples"
+        if self["example"] < _MIN_EXAMPLES_FOR_RATES:
+            return
         rates = {name: self[name] / self["example"] for name in floors}
         too_rare = {name: rate for name, rate in rates.items() if rate < floors[name]}
         assert not too_rare, f"too rare: {too_rare}. All counts: {dict(self)}"
@@ -22,4 +27,4 @@ class Yield(Counter):
 
 def seeded_generators(times=1):
     """One for each example. There are that many times as many as Hypothesis makes."""
-    return map(random.Random, range(times * settings().max_examples))
+    return map(seeded, range(times * settings().max_examples))

@@ -20,13 +20,14 @@ if TYPE_CHECKING:
 class LogitsProcessor:
     """Masks each sequence of a batch by its own tokens, so padding and beams need no setting.
 
-    It serves one call of `generate` at a time.
+    Make one for each call of `generate`. If it is used again, it starts afresh at prompts that do
+    not look like the next step of the last call.
     """
 
     def __init__(self, start: Matcher) -> None:
         self._start = start
         self._prompts: list[list[int]] = []
-        self._max_length = 0  # of the sequences that it has seen with those prompts
+        self._latest: list[list[int]] = []
         self._matchers: list[Matcher] = []
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
@@ -54,15 +55,22 @@ class LogitsProcessor:
 
     def _outputs(self, sequences: list[list[int]]) -> list[list[int]]:
         """Return the tokens after each prompt. The first call of a generation has only prompts."""
-        length = len(sequences[0])
-        prompt_length = len(self._prompts[0]) if self._prompts else 0
-        prompts = [sequence[:prompt_length] for sequence in sequences]
-        if prompts != self._prompts or length > self._max_length + 1:
+        if not self._continues(sequences):
             self._prompts = sequences
             self._matchers = [self._start.fork() for _ in sequences]
-            self._max_length = prompt_length = length
-        self._max_length = max(self._max_length, length)
-        return [sequence[prompt_length:] for sequence in sequences]
+        self._latest = sequences
+        return [sequence[len(self._prompts[0]) :] for sequence in sequences]
+
+    def _continues(self, sequences: list[list[int]]) -> bool:
+        """Return whether each sequence adds at most a token to a start of one in the last call."""
+        if len(sequences) != len(self._prompts):
+            return False
+        for sequence, prompt, own in zip(sequences, self._prompts, self._latest, strict=True):
+            known = sequence[:-1]
+            has_parent = any(earlier[: len(known)] == known for earlier in (own, *self._latest))
+            if not has_parent or sequence[: len(prompt)] != prompt:
+                return False
+        return True
 
 
 def _bitmask_after(matcher: Matcher, output: list[int]) -> Bitmask:

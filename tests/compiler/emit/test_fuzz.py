@@ -6,7 +6,6 @@ test_generated_grammars.py make well-formed ones, and judge what those allow.
 
 import copy
 import json
-import random
 from contextlib import suppress
 
 from hypothesis import given
@@ -14,6 +13,7 @@ from hypothesis import strategies as st
 
 from harness.text import Language, record, tag
 from tests.support.formats import COMPOSITES, FormatMaker
+from tests.support.seeds import seeded
 from tests.support.strategies import SCHEMAS
 from tests.support.yields import Yield, seeded_generators
 from vllm_structured_plugin.common.errors import OptionError, RefusalError
@@ -50,7 +50,7 @@ def works_or_is_refused(kind, spec, **style):
     except RefusalError:
         return "refused"
     if isinstance(language.program, Program):
-        language.sample(random.Random(0), 30)  # asserts that there is no dead end
+        language.sample(seeded(), 30)  # asserts that there is no dead end
     return "works"
 
 
@@ -156,4 +156,4 @@ def test_a_clients_text_stays_text(key, value, marker):
     form = {"type": "tag", "begin": marker, "content": content, "end": marker}
     language = Language("structural_tag", tag(form), max_whitespace=0)
     only = marker + json.dumps({key: value}, ensure_ascii=False, separators=(",", ":")) + marker
-    assert language.sample(random.Random(0)) == only.encode()
+    assert language.sample(seeded()) == only.encode()

@@ -1,17 +1,16 @@
 """GBNF and Lark, through the manager, since some of them run on llguidance and xgrammar."""
 
 import itertools
-import random
 
 import pytest
 import xgrammar
 from hypothesis import given
 from hypothesis import strategies as st
-from vllm.exceptions import VLLMValidationError
 from xgrammar.testing import _is_grammar_accept_string
 
 from harness.text import Language
 from tests.support.constraints import for_llguidance
+from tests.support.seeds import seeded
 from vllm_structured_plugin.compiler.grammar import lark_lexer
 from vllm_structured_plugin.runtime.table.bits import allows
 
@@ -69,7 +68,7 @@ def test_grammars_as_people_write_them(core, grammar, good, bad):
     ],
 )
 def test_a_grammar_is_refused_with_the_cause(core, grammar, cause):
-    with pytest.raises(VLLMValidationError, match=cause):
+    with pytest.raises(core.RefusalError, match=cause):
         core.start({"grammar": grammar})
 
 
@@ -122,7 +121,7 @@ def test_a_long_expression_over_many_operators_is_served(core, way):
 
 @pytest.mark.parametrize("grammar", [for_llguidance('start: "a" ("b" | "cd")+ "."'), IN_TOKENS])
 def test_outputs_of_a_grammar_library_end_and_match(core, grammar):
-    rng = random.Random(0)
+    rng = seeded()
     for _ in range(10):
         text = core.walk(core.start({"grammar": grammar}), rng, ".")
         assert text.replace("cd", "b").replace("b", "") == "a." or text.replace("ba", "") == "c"

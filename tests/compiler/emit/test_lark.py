@@ -1,12 +1,12 @@
 """Lark on the mask table, against the `lark` package's Earley parser with no lexer of its own."""
 
 import itertools
-import random
 
 import lark
 import pytest
 
 from harness.text import Language, tag
+from tests.support.seeds import seeded
 from vllm_structured_plugin.compiler.grammar import lark_terminals
 from vllm_structured_plugin.program.program import Program
 
@@ -56,7 +56,7 @@ def test_the_common_terminals_are_larks(name):
     grammar = f"start: T\n%import common.{name} -> T"
     language = Language("grammar", grammar)
     judge = lark.Lark(grammar, parser="lalr")
-    rng = random.Random(0)
+    rng = seeded()
     written = [text.decode() for _ in range(30) if (text := language.sample(rng))]
     written += ['"a\\"b"', "/* a * b **/"]
     for text in written:
@@ -95,4 +95,4 @@ def test_lark_is_steered_within_a_budget(core):
     assert isinstance(Language("grammar", grammar).program, Program)
     options = {"finish_within_budget": True}
     request = core.start({"grammar": grammar}, max_tokens=12, extra_args=options)
-    assert core.walk(request, random.Random(0)).endswith(" [end]")
+    assert core.walk(request, seeded()).endswith(" [end]")

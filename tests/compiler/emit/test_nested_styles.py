@@ -1,13 +1,13 @@
 """The styles that spell objects and arrays in a way of their own, and a schema's `excludes`."""
 
 import json
-import random
 
 import pytest
 import xgrammar
 from xgrammar.testing import _is_grammar_accept_string
 
 from harness.text import Language, record, refused, tag
+from tests.support.seeds import seeded
 from tests.support.sets import FLAG, TEXT, between, map_of, set_of
 
 M3 = "]<]minimax[>["
@@ -101,7 +101,7 @@ def test_keywords_hold_at_any_depth(style, schema, good, bad):
 def test_a_set_never_leads_into_a_dead_end(style, items):
     schema = record(a=set_of(items, minItems=2))
     language = Language("structural_tag", arguments(schema, style), max_whitespace=1)
-    rng = random.Random(0)
+    rng = seeded()
     outputs = [language.sample(rng, longest=1500) for _ in range(10)]  # each minds dead ends
     assert any(outputs)
 

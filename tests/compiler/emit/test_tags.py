@@ -1,13 +1,12 @@
 import itertools
 import json
-import random
 
 import pytest
 import xgrammar
-from vllm.exceptions import VLLMValidationError
 from xgrammar.testing import _is_grammar_accept_string
 
 from harness.text import END, Language, allowed, mask, record, refused, tag
+from tests.support.seeds import seeded
 from vllm_structured_plugin.program import printer
 from vllm_structured_plugin.program.interpreter import Interpreter
 
@@ -68,7 +67,7 @@ FORMATS = {
 def test_a_tag_means_what_it_means_to_xgrammar(form):
     language = Language("structural_tag", tag(form))
     judge = xgrammar.Grammar.from_structural_tag(tag(form))
-    rng = random.Random(0)
+    rng = seeded()
     parts = ["<a1>", "<ab", "ab", *"<>ab1!"]
     texts = {"".join(rng.choices(parts, k=rng.randrange(6))) for _ in range(1500)}
     ours = {text for text in texts if text in language}
@@ -150,7 +149,7 @@ def test_xml_arguments_are_in_the_models_own_notation(style):
     form = tag(arguments(TOOL, style))
     language = Language("structural_tag", form, max_whitespace=1)
     judge = xgrammar.Grammar.from_structural_tag(form)
-    rng = random.Random(0)
+    rng = seeded()
     texts = [_guided(language, rng, CLOSINGS[style]) for _ in range(10)]
     assert all(_is_grammar_accept_string(judge, text) for text in texts), texts
 
@@ -215,7 +214,7 @@ def test_a_tag_that_needs_xgrammar_still_has_its_schema_compiled(core):
 
 
 def test_what_xgrammar_would_skip_is_refused(core):
-    with pytest.raises(VLLMValidationError, match="multipleOf"):
+    with pytest.raises(core.RefusalError, match="multipleOf"):
         core.start(_with_tokens(LEVEL))
 
 

@@ -1,16 +1,15 @@
 """A marked tool is compiled best-effort unless it is strict, and a refusal names it."""
 
 import json
-import random
 
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from harness.core import Core
 from harness.text import Language, record, refused, tag
 from tests.support.constraints import DOUBLED
 from tests.support.outputs import is_valid_as_read
+from tests.support.seeds import seeded
 from tests.support.strategies import MODELS, SCHEMAS, VALUES
 from vllm_structured_plugin.common import marks
 from vllm_structured_plugin.common.options import Options
@@ -116,12 +115,12 @@ def test_a_hopeless_tool_can_still_be_called(schema):
     assert "<f></>" in language
 
 
-def test_tools_that_are_too_large_together_are_cut_down():
+def test_tools_that_are_too_large_together_are_cut_down(new_core):
     def tool(number, length):
         return marked(f"f{number}", record(x={"const": f"{number}" * length}))
 
     kind, spec = in_tag(*(tool(number, 9000) for number in range(8)), tool(9, 1))
-    with Core(options={"max_expanded_size": 60_000}) as core:
+    with new_core(options={"max_expanded_size": 60_000}) as core:
         constraint = {kind: json.dumps(spec)}
         assert core.takes(constraint, '<f0>{"x": "1"}</>')
         assert core.takes(constraint, '<f9>{"x": "9"}</>')
@@ -210,10 +209,14 @@ def test_tools_share_the_automata_of_their_formats(style):
 def test_no_schema_fails_a_tool_that_is_not_strict(schema, garbage):
     sound = {"$id": "sound", "allOf": [schema]}  # so that its references stay within it
     language = Language(
-        "json", marked("f", record(sound=sound, faulty=garbage)), **DEFAULTS, max_whitespace=0
+        "json",
+        marked("f", record(sound=sound, faulty=garbage)),
+        **DEFAULTS,
+        max_whitespace=0,
+        limits=Options(max_expanded_size=20_000),
     )
     assume(all(problem.pointer.startswith("/properties/faulty") for problem in language.dropped))
-    rng = random.Random(0)
+    rng = seeded()
     for text in filter(None, (language.sample(rng, 120) for _ in range(3))):
         value = json.loads(text)["sound"]
         assert "Infinity" in json.dumps(value) or is_valid_as_read(language, sound, value)

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import random
 import re
 
 import pytest
@@ -10,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.text import Language, record, refused, tag
+from tests.support.seeds import seeded
 from vllm_structured_plugin.common.options import Options
 from vllm_structured_plugin.compiler.emit import patterns
 from vllm_structured_plugin.compiler.regex import expressions, regex, syntax
@@ -86,7 +86,7 @@ def test_a_limit_in_words_or_lines_is_exact_and_small(pattern, part, most):
         language = Language(kind, spec, limits=SMALL)
         assert spell(part * most).replace("\\u00e9", "é") in language
         assert spell(part * (most + 1)).replace("\\u00e9", "é") not in language
-        language.sample(random.Random(0), 40)
+        language.sample(seeded(), 40)
 
 
 def test_a_limit_in_words_holds_beside_limits_on_the_length():

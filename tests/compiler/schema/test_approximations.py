@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import random
 import re
 
 import pytest
@@ -10,6 +9,7 @@ from jsonschema import Draft7Validator, Draft202012Validator, ValidationError, v
 
 from harness.text import Language, record
 from tests.support.outputs import random_values
+from tests.support.seeds import seeded
 from vllm_structured_plugin.common.errors import RefusalError
 
 DRAFT7 = "http://json-schema.org/draft-07/schema#"
@@ -44,7 +44,7 @@ each_negation = pytest.mark.parametrize("negated", NEGATIONS.values(), ids=NEGAT
 
 
 def outputs(schema):
-    return random_values(Language("json", schema, max_whitespace=0), random.Random(0), 40)
+    return random_values(Language("json", schema, max_whitespace=0), seeded(), 40)
 
 
 @each_negation

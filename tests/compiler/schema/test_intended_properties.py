@@ -1,21 +1,20 @@
 """The intended reading lets nothing invalid in, and `jsonschema` is the judge of that."""
 
 import json
-import random
 
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.text import Language
 from tests.support.outputs import is_valid_as_read, random_values
-from tests.support.strategies import MODELS, SCHEMAS, STYLES, VALUES
+from tests.support.seeds import seeded
+from tests.support.strategies import MODELS, SCHEMAS, STYLES, VALUES, language_of
 from tests.support.yields import Yield
 from vllm_structured_plugin.common.errors import RefusalError
 
 
 def compiled(schema, **style):
     try:
-        return Language("json", schema, **style)
+        return language_of(schema, **style)
     except RefusalError:
         return None
 
@@ -41,7 +40,7 @@ def test_it_serves_what_the_literal_reading_serves_with_valid_outputs():
         seen.note("enforced in full")
         possible = [value for value in values if json.dumps(value, separators=",:") in language]
         require_valid(language, schema, possible, seen)
-        require_valid(language, schema, random_values(language, random.Random(seed), 8), seen)
+        require_valid(language, schema, random_values(language, seeded(seed), 8), seen)
 
     check()
     seen.require({"enforced in full": 0.5, "output": 2.5})
@@ -57,7 +56,7 @@ def test_vllms_flag_lets_nothing_invalid_through():
         if language is None or language.dropped:
             return
         seen.note("enforced in full")
-        require_valid(language, schema, random_values(language, random.Random(seed), 8), seen)
+        require_valid(language, schema, random_values(language, seeded(seed), 8), seen)
 
     check()
     seen.require({"enforced in full": 0.5, "output": 2.5})

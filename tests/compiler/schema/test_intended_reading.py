@@ -2,15 +2,14 @@
 
 import itertools
 import json
-import random
 from typing import Annotated, Literal, Union
 
 import pydantic
 import pytest
 from jsonschema import Draft202012Validator
 
-from harness.core import Core
 from harness.text import Language, record, refused, tag
+from tests.support.seeds import seeded
 from vllm_structured_plugin.common import marks
 
 TEXT, INTEGER, OBJECT = {"type": "string"}, {"type": "integer"}, {"type": "object"}
@@ -324,7 +323,7 @@ def test_key_order(schema, in_tag, strict_key_order, possible):
 
 @pytest.mark.parametrize("seed", range(30))
 def test_a_key_may_come_late_but_not_before_its_turn(seed):
-    rng = random.Random(seed)
+    rng = seeded(seed)
     names = [f"k{number}" for number in range(rng.choice([3, 5, 70]))]
     used = sorted(rng.sample(names, 3), key=names.index)
     required = [name for name in used if rng.random() < 0.4]
@@ -395,10 +394,10 @@ def test_a_real_exclusion_stays(schema, excluded):
     assert json.dumps(excluded) not in Language("json", schema, intended=True)
 
 
-def test_the_reading_is_an_option_of_the_server_and_of_a_request(core):
+def test_the_reading_is_an_option_of_the_server_and_of_a_request(new_core, core):
     constraint, open_text = {"json": listing(a=TEXT)}, '{"b": 1}'
     assert not core.takes(constraint, open_text)
     assert core.takes(constraint, open_text, extra_args={"schema_reading": "literal"})
-    with Core(options={"schema_reading": "literal"}) as literal:
+    with new_core(options={"schema_reading": "literal"}) as literal:
         assert literal.takes(constraint, open_text)
         assert not literal.takes(constraint, open_text, extra_args={"schema_reading": "intended"})

@@ -1,11 +1,11 @@
 """`any_key_order`, and a tag's `any_order`."""
 
 import itertools
-import random
 
 import pytest
 
 from harness.text import Language, allowed, mask, tag
+from tests.support.seeds import seeded
 from tests.support.sets import is_valid
 from vllm_structured_plugin.common.options import Options
 
@@ -28,7 +28,7 @@ def test_keys_come_in_any_order_exactly(keys, required, counts):
     for size in range(5):
         for text in map(text_of, itertools.product("abcyz", repeat=size)):
             assert (text in language) == is_valid(schema, text), text
-    rng = random.Random(0)
+    rng = seeded()
     for _ in range(10):
         text = language.sample(rng)
         assert text is None or is_valid(schema, text)
@@ -38,7 +38,7 @@ def test_there_may_be_more_keys_than_the_register_has_bits():
     names = [f"k{number}" for number in range(70)]
     schema = {**CLOSED, "properties": dict.fromkeys(names, ONE), "required": ["k5", "k1"]}
     language = Language("json", schema, any_key_order=True)
-    random.Random(0).shuffle(names)
+    seeded().shuffle(names)
     assert text_of(names) in language
     assert text_of(["k9", "k5", "k9", "k1"]) not in language
     assert text_of(["k9", "k5"]) not in language
@@ -66,7 +66,7 @@ def test_required_keys_of_any_length_fit_the_budget(core):
     schema = {**CLOSED, "properties": {name: {"type": "number"} for name in names}}
     schema["required"] = names
     options = {"any_key_order": True, "finish_within_budget": True}
-    rng = random.Random(0)
+    rng = seeded()
     for budget in range(26, 46):
         request = core.start({"json": schema}, max_tokens=budget, extra_args=options)
         assert is_valid(schema, core.walk(request, rng))

@@ -3,7 +3,6 @@
 import datetime
 import ipaddress
 import json
-import random
 import re
 import uuid
 
@@ -13,6 +12,7 @@ from jsonschema.validators import validator_for
 
 from harness.text import Language, record, refused
 from tests.support.constraints import DOUBLED
+from tests.support.seeds import seeded
 from vllm_structured_plugin.common.options import Options
 
 TEXT, INTEGER = {"type": "string"}, {"type": "integer"}
@@ -465,7 +465,7 @@ def test_format(name):
     ],
 )
 def test_outputs_of_a_format_parse(name, parse):
-    language, rng = Language("json", {**TEXT, "format": name}), random.Random(0)
+    language, rng = Language("json", {**TEXT, "format": name}), seeded()
     texts = [json.loads(text) for _ in range(100) if (text := language.sample(rng))]
     assert len([parse(text) for text in texts]) > 50
 

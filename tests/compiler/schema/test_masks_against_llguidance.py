@@ -5,7 +5,6 @@ they then disagree must be explained by a row of ONLY_WE_ALLOW or ONLY_LLGUIDANC
 """
 
 import json
-import random
 import re
 from functools import partial
 from typing import NamedTuple
@@ -16,6 +15,7 @@ import pytest
 from llguidance import LLMatcher
 
 from harness.text import Language
+from tests.support.seeds import seeded
 from tests.support.yields import Yield, seeded_generators
 
 MAX_WHITESPACE = 2
@@ -277,7 +277,7 @@ def judge(core):
 @pytest.mark.parametrize("name", LEAVES)
 def test_a_simple_schemas_masks_are_llguidances(judge, name):
     seen = Yield()
-    rng = random.Random(0)
+    rng = seeded()
     for _ in range(12):
         judge.walk_at_random(LEAVES[name], rng, seen)
     seen.require({"mask": 2, "complete output": 0.1})

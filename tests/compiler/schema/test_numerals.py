@@ -1,20 +1,20 @@
 """Exponents, large steps and bounds beyond a double's reach, judged by arithmetic."""
 
 import json
-import random
 from fractions import Fraction
 
 import pytest
 from jsonschema import Draft202012Validator
 
 from harness.text import Language
+from tests.support.seeds import seeded
 
 NUMBER = {"type": "number"}
 INTEGER = {"type": "integer"}
 
 
 def outputs(language, count=150):
-    rng = random.Random(0)
+    rng = seeded()
     texts = [text.decode() for _ in range(count) if (text := language.sample(rng))]
     assert len(texts) > count / 2
     return texts

@@ -2,15 +2,14 @@
 
 import itertools
 import json
-import random
 
 from hypothesis import given
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
-from harness.text import Language
 from tests.support.outputs import random_values
-from tests.support.strategies import SCHEMAS, VALUES
+from tests.support.seeds import seeded
+from tests.support.strategies import SCHEMAS, VALUES, language_of
 from tests.support.yields import Yield
 from vllm_structured_plugin.common.errors import RefusalError
 
@@ -45,12 +44,12 @@ def test_every_output_is_valid():
     def check(schema, seed):
         seen.note("example")
         try:
-            language = Language("json", schema, max_whitespace=1)
+            language = language_of(schema, max_whitespace=1)
         except RefusalError:
             return
         seen.note("compiled")
         judge = Draft202012Validator(schema)
-        for value in random_values(language, random.Random(seed), 12):
+        for value in random_values(language, seeded(seed), 12):
             assert judge.is_valid(value), value
             seen.note("output")
 
@@ -66,7 +65,7 @@ def test_an_instance_is_possible_exactly_when_it_is_valid():
     def check(schema, instances):
         seen.note("example")
         try:
-            language = Language("json", schema)
+            language = language_of(schema)
             seen.note("compiled")
         except RefusalError as error:
             if error.problems[0].category != "unsatisfiable":

@@ -1,11 +1,11 @@
 """What `finish_within_budget` leaves to the answer of a model that would reason for ever."""
 
 import json
-import random
 
 import pytest
 
 from harness.text import record
+from tests.support.seeds import seeded
 from tests.support.with_vllm import thinking
 from vllm_structured_plugin.common.errors import OptionError
 from vllm_structured_plugin.common.options import Options
@@ -36,7 +36,7 @@ def test_a_share_of_the_budget_is_kept(thinker, options, left):
 def test_a_share_of_zero_keeps_only_the_shortest_answer(thinker):
     request, left = reason_on(thinker, NOTE, answer_share=0)
     assert left <= len(thinker.encode('{"note":""}')) + 1
-    text = thinker.walk(request, random.Random(0))
+    text = thinker.walk(request, seeded())
     assert json.loads(text[text.index("{") :]).keys() == {"note"}
 
 

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import pickle
-import random
 from contextlib import ExitStack
 
 import jsonschema
@@ -14,6 +13,7 @@ from vllm.v1.request import RequestStatus
 from harness.core import Core
 from harness.text import allowed, record, tag
 from tests.support.constraints import for_llguidance
+from tests.support.seeds import seeded
 from tests.support.with_vllm import thinking
 from tests.support.with_vllm.logs import plugin_log
 from tests.support.with_vllm.scripted import Engine
@@ -129,7 +129,7 @@ SCHEMAS = [
 @pytest.mark.parametrize("schema", SCHEMAS)
 @pytest.mark.parametrize("budget", [32, 45])
 def test_a_steered_output_is_valid_and_ends_in_time(core, schema, budget):
-    rng = random.Random(budget)
+    rng = seeded(budget)
     for _ in range(5):
         request = core.start({"json": schema}, max_tokens=budget, extra_args=WITHIN)
         jsonschema.validate(json.loads(core.walk(request, rng)), schema)
@@ -166,12 +166,12 @@ def test_steering_is_the_same_under_drafts(core):
 
 def test_the_context_limit_is_a_budget_too(core):
     request = core.start(NOTE, '{"note": "', prompt="a " * 1005, extra_args=WITHIN)
-    assert "note" in json.loads(core.walk(request, random.Random(0)))
+    assert "note" in json.loads(core.walk(request, seeded()))
 
 
 def test_a_tool_call_is_closed_within_the_budget(core):
     request = core.start(TOOLS, '<f>{"note": "', max_tokens=20, extra_args=WITHIN)
-    assert "</f>" in core.walk(request, random.Random(0))
+    assert "</f>" in core.walk(request, seeded())
 
 
 def test_a_budget_ends_reasoning_in_time(thinker):
@@ -179,7 +179,7 @@ def test_a_budget_ends_reasoning_in_time(thinker):
     while not request.structured_output_request.reasoning_ended:
         assert thinker.commit(request, thinker.allowed(request)[-1:])
     thought = request.num_output_tokens
-    thinker.walk(request, random.Random(0))
+    thinker.walk(request, seeded())
     assert thought > 10
     assert "note" in json.loads(thinker.tokenizer.decode(request.output_token_ids[thought:-1]))
     assert request.stop_reason == "finish_within_budget"
@@ -192,7 +192,7 @@ def test_a_budget_too_small_fails_at_once_with_what_is_needed(core):
     said = int(str(caught.value).split("needs ")[1].split()[0])
     assert said <= needed
     request = core.start(NOTE, max_tokens=said, extra_args=WITHIN)
-    assert json.loads(core.walk(request, random.Random(0))).keys() == {"note"}
+    assert json.loads(core.walk(request, seeded())).keys() == {"note"}
 
 
 def test_a_refusal_in_the_engine_is_logged(core):

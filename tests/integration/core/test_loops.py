@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import random
 import re
 
 import jsonschema
@@ -15,6 +14,7 @@ from vllm.v1.request import RequestStatus
 from harness.core import Core
 from harness.text import allowed, record, tag
 from tests.support.constraints import for_llguidance
+from tests.support.seeds import seeded
 from tests.support.with_vllm import thinking
 from tests.support.with_vllm.scripted import text_of
 from vllm_structured_plugin.runtime.table.bits import allows
@@ -315,7 +315,7 @@ def test_the_budget_outranks_it_and_both_are_counted(core):
     request = core.start(with_note(TEXT), max_tokens=24, **options)
     run_away(core, request, '{"value": "', " very")
     core.manager.service.stats.drain()
-    assert "note" in json.loads(core.walk(request, random.Random(0)))
+    assert "note" in json.loads(core.walk(request, seeded()))
     assert request.stop_reason == "finish_within_budget"
     counts = core.manager.service.stats.drain()["counts"]
     assert (counts["outputs_with_loops_ended"], counts["outputs_steered"]) == (1, 1)
@@ -343,7 +343,7 @@ def test_drafts_rollback_and_clears_change_no_mask(core, name):
         return core.rows(twin)[0].copy()
 
     expected = [fresh_row(length) for length in range(len(tokens) + 1)]
-    rng = random.Random(name)
+    rng = seeded(name)
     request = core.start(with_note(value), **settings)
     grammar = request.structured_output_request.grammar
     length = 0

@@ -9,7 +9,8 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 from vllm.parser import ParserManager
 from vllm.reasoning import ReasoningParserManager
 
-from harness.core import MODEL, Core, weightless
+from harness.core import Core, weightless
+from harness.text import MODEL
 from tests.support.reasoning_parsers import PARSERS
 from tests.support.with_vllm import thinking, tokenizers, vllm_versions
 from tests.support.with_vllm.scripted import Engine, text_of, tokens_of

@@ -36,8 +36,8 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.core_client import EngineCoreClient
 from vllm.v1.outputs import LogprobsLists
 
-from harness.core import MODEL, engine_config
-from harness.text import record, tag
+from harness.core import engine_config
+from harness.text import MODEL, record, tag
 from tests.support.compiles import endless_schema, is_forgotten
 from tests.support.constraints import DOUBLED
 from tests.support.with_vllm import vllm_versions

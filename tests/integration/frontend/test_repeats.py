@@ -2,13 +2,13 @@
 
 import json
 import os
-import random
 
 import pytest
 from vllm.sampling_params import RequestOutputKind
 
 from harness.core import Core
 from harness.text import allowed
+from tests.support.seeds import seeded
 from tests.support.sets import TEXT, between, is_valid, map_of, set_of
 from tests.support.with_vllm import thinking, tokenizers
 from tests.support.with_vllm.scripted import Engine, text_of, tokens_of
@@ -371,7 +371,7 @@ class Babbler:
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("EXAMPLES", 40))))
 def test_random_outputs_with_repeats_are_valid(engine, seed):
-    rng = random.Random(seed)
+    rng = seeded(seed)
     schema = random_schema(rng, rng.randint(1, 3))
     options = {"finish_within_budget": True, "end_loops": seed % 2 == 0, "max_whitespace": 2}
     for output_kind in KINDS:

@@ -1,13 +1,13 @@
 """SentencePiece vocabularies with byte fallback, from the masks to the text that a client gets."""
 
 import json
-import random
 
 import jsonschema
 import pytest
 
 from harness.core import Core
 from harness.text import record
+from tests.support.seeds import seeded
 from tests.support.with_vllm import tokenizers, vllm_versions
 from tests.support.with_vllm.scripted import Engine, text_of, tokens_of
 
@@ -56,7 +56,7 @@ def test_the_first_space_is_as_the_constraint_has_it(engine, prompt, choice):
 
 
 def test_random_outputs_are_valid_as_the_client_gets_them(engine):
-    rng = random.Random(0)
+    rng = seeded()
     options = {"extra_args": {"max_whitespace": 1}}
     for _ in range(8):
         request = engine.core.start({"json": NOTE}, **options)

@@ -2,12 +2,12 @@
 
 import copy
 import json
-import random
 
 import pytest
 from vllm.exceptions import VLLMValidationError
 
 from harness.text import record
+from tests.support.seeds import seeded
 from tests.support.tool_schemas import IMPERFECT, OTHER, TEXT
 from tests.support.with_vllm.tool_front_end import (
     RESPONSE_TEMPLATE,
@@ -157,7 +157,7 @@ def test_cohere_takes_the_answers_format_of_a_response_beside_tools(models):
 @pytest.mark.parametrize("name", ["hermes", "pythonic"])
 def test_allowed_tools_are_the_only_ones_called(models, name):
     front = models.front_end(name)
-    rng = random.Random(0)
+    rng = seeded()
     allowed = [{"type": "function", "name": "g"}]
     choice = {"type": "allowed_tools", "mode": "required", "tools": allowed}
     request = responses([flat("f", DIGIT), flat("g", OTHER)], choice)
@@ -210,7 +210,7 @@ def test_white_space_at_the_ends_of_a_string_counts_and_is_kept(models, name, te
 @pytest.mark.parametrize("name", ["poolside_v1", "dots", "cohere_command3"])
 def test_parallel_calls_can_be_ruled_out(models, name):
     front = models.front_end(name)
-    rng = random.Random(0)
+    rng = seeded()
 
     def max_calls(parallel):
         request = chat([tool("f", OTHER)], "required", parallel_tool_calls=parallel)
@@ -337,7 +337,7 @@ def test_only_a_requests_own_finish_within_budget_refuses_mistrals_grammar(model
 def test_a_schema_mistake_does_not_keep_a_stream_from_being_read(models):
     front = models.front_end("k2_horizon")
     request = chat([tool("f", OTHER)], named("f"))
-    tokens = front.sample(front.constraint(request), random.Random(0))
+    tokens = front.sample(front.constraint(request), seeded())
     request.tools[0].function.parameters["properties"] = []
     reader = front.parser(request)
     text = front.core.tokenizer.decode(tokens)

@@ -1,7 +1,6 @@
 """Every tool parser that vLLM registers, from the request to the parsed call."""
 
 import json
-import random
 import re
 
 import jsonschema
@@ -11,6 +10,7 @@ from vllm.tool_parsers import ToolParserManager
 
 from harness.text import record
 from tests.support import tool_parsers
+from tests.support.seeds import seeded
 from tests.support.tool_parsers import JSON, LARK, NO, OLD_MISTRAL, PART, REFUSED, TAG
 from tests.support.tool_schemas import IMPERFECT, OTHER, PLAIN, RICH, RICH_AS_MEANT
 from tests.support.with_vllm import vllm_versions
@@ -63,7 +63,7 @@ def test_a_parser_enforces_what_the_table_says(models, name, case, monkeypatch):
     request = _request(schemas, case)
     constraint = front.constraint(request)
     meant = {**schemas, "save": PLAIN if found == PART else RICH_AS_MEANT}
-    rng = random.Random(0)
+    rng = seeded()
     for _ in range(SAMPLES):
         tokens = front.sample(constraint, rng, _opening(front, name, case, constraint))
         text = front.core.tokenizer.decode(tokens, skip_special_tokens=False)
@@ -94,7 +94,7 @@ def test_a_schema_mistake_does_not_keep_a_call_from_being_read(models, name):
     front = front_end(models, name)
     constraint = front.constraint(_request({"save": OTHER}, "auto"))
     opening = _opening(front, name, "auto", constraint)
-    tokens = front.sample(constraint, random.Random(0), opening)
+    tokens = front.sample(constraint, seeded(), opening)
     for properties in ([], None, {"on": True}):
         request = chat([tool("save", {"type": "object", "properties": properties})], "auto")
         assert _calls(front, name, request, tokens)[0][0] == "save"
@@ -108,7 +108,7 @@ def test_a_call_without_its_wrapper_does_not_escape_the_schema(models, name, cas
     front = front_end(models, name)
     request = _request({"save": record(n={"type": "integer", "enum": [777]})}, case)
     constraint = front.constraint(request)
-    tokens = front.sample(constraint, random.Random(0), _opening(front, name, case, constraint))
+    tokens = front.sample(constraint, seeded(), _opening(front, name, case, constraint))
     good = front.core.tokenizer.decode(tokens, skip_special_tokens=False)
     bad = good[: good.index("777")] + "999" + good[good.index("777") + 3 :]
     for marker in re.finditer(r"[<{]", bad[: bad.index("999")]):

@@ -1,5 +1,4 @@
 import json
-import random
 import shutil
 
 import jsonschema
@@ -7,8 +6,9 @@ import pytest
 from transformers import AutoTokenizer
 from transformers.integrations.mistral import convert_tekken_tokenizer
 
-from harness.core import MODEL, Core, weightless
-from harness.text import record
+from harness.core import Core, weightless
+from harness.text import MODEL, record
+from tests.support.seeds import seeded
 from tests.support.with_vllm import tokenizers
 from tests.support.with_vllm.tokenizers import DATA
 
@@ -72,7 +72,7 @@ def test_choices_yield_exactly_those_texts(model, choices):
 @pytest.mark.parametrize("kind", ["json", "grammar"])
 def test_random_outputs_decode_to_valid_json(model, kind):
     lark = f"start: %json {json.dumps({**NOTE, 'x-guidance': {'whitespace_flexible': False}})}"
-    rng = random.Random(0)
+    rng = seeded()
     for _ in range(8):
         request = model.start(
             {kind: NOTE if kind == "json" else lark}, extra_args={"max_whitespace": 1}

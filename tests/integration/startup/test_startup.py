@@ -9,8 +9,8 @@ from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
-from harness.core import MODEL, Core, engine_config
-from harness.text import record
+from harness.core import Core, engine_config
+from harness.text import MODEL, record
 from tests.support.constraints import DOUBLED
 from tests.support.with_vllm import vllm_versions
 from tests.support.with_vllm.logs import plugin_log

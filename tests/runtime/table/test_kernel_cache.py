@@ -10,6 +10,8 @@ import pytest
 
 from vllm_structured_plugin.runtime.table.kernels.support import cache, jit
 
+pytestmark = pytest.mark.processes
+
 ROOT_PACKAGE = Path(jit.__file__).parents[4]
 CALLEE = """
 from vllm_structured_plugin.runtime.table.kernels.support.jit import kernel

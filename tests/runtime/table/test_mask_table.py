@@ -1,7 +1,6 @@
 """Rows from the shared table against matchers that share nothing."""
 
 import json
-import random
 from functools import cache
 
 import llguidance
@@ -12,6 +11,7 @@ from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
 from harness.text import Language, allowed, mask, record, tag, tokens_needed
+from tests.support.seeds import seeded
 from tests.support.strategies import REGEXES, SCHEMAS
 from vllm_structured_plugin.common.errors import RefusalError
 from vllm_structured_plugin.common.vocabulary import Vocabulary
@@ -67,7 +67,7 @@ def test_cached_rows_equal_a_fresh_matchers_for_schemas(table, schema, seed):
     except RefusalError:
         reject()
     for walk in range(2):
-        check_walk(table, language, random.Random(seed + walk), 10)
+        check_walk(table, language, seeded(seed + walk), 10)
 
 
 @given(pattern=REGEXES, seed=st.integers())
@@ -76,7 +76,7 @@ def test_cached_rows_equal_a_fresh_matchers_for_regexes(table, pattern, seed):
         language = Language("regex", pattern)
     except RefusalError:
         reject()
-    check_walk(table, language, random.Random(seed), 4)
+    check_walk(table, language, seeded(seed), 4)
 
 
 CALL = {"type": "tag", "begin": "<f>", "content": {"type": "any_text"}, "end": "</f>"}
@@ -106,7 +106,7 @@ CALL = {"type": "tag", "begin": "<f>", "content": {"type": "any_text"}, "end": "
 )
 def test_every_shortcut_gives_the_row_that_trying_each_token_does(table, kind, spec):
     for seed in range(4):
-        check_walk(table, Language(kind, spec), random.Random(seed), 40)
+        check_walk(table, Language(kind, spec), seeded(seed), 40)
 
 
 @pytest.mark.parametrize(
@@ -136,7 +136,7 @@ def test_rows_equal_llguidances_where_both_read_a_constraint_alike(core):
     pattern = r'[A-Z][a-z]{1,8}( [a-z"é]+){0,3}: [0-9]{2}'
     tokenizer = llguidance.hf.from_tokenizer(core.tokenizer)
     grammar = f'%llguidance {{"no_forcing": true}}\nstart: /{pattern}/'
-    rng = random.Random(0)
+    rng = seeded()
     for _ in range(5):
         request, judge = core.start({"regex": pattern}), llguidance.LLMatcher(tokenizer, grammar)
         for _ in range(20):
@@ -149,7 +149,7 @@ def test_rows_equal_llguidances_where_both_read_a_constraint_alike(core):
 
 
 def test_a_table_that_is_emptied_under_live_requests_gives_the_same_rows(core):
-    vocabulary, rng = core.manager.service.vocabulary, random.Random(0)
+    vocabulary, rng = core.manager.service.vocabulary, seeded()
     tables = Table(vocabulary, 2**17, 10), Table(vocabulary, 2**27, 10)
     fillers = [Filler(table, 8, 2, 2**20) for table in tables]
     schemas = [{"items": record(text={"maxLength": 500 + n}), "minItems": 50} for n in range(8)]

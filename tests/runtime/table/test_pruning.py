@@ -1,12 +1,11 @@
 """Threads that others cover are dropped. That changes no mask, and keeps states small."""
 
-import random
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.text import END, Language, allowed, mask, table
+from tests.support.seeds import seeded
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.assembler import Assembler
 from vllm_structured_plugin.program.interpreter import Interpreter
@@ -46,7 +45,7 @@ def assert_masks_are_the_interpreters(language, rng, steps):
 @given(body=counted(BODIES), seed=st.integers())
 def test_nested_and_ambiguous_counts_keep_their_masks(body, seed):
     language = Language("grammar", f'root ::= {body} "c"?\npair ::= [ab]{{1,2}}')
-    assert_masks_are_the_interpreters(language, random.Random(seed), 20)
+    assert_masks_are_the_interpreters(language, seeded(seed), 20)
 
 
 def test_a_register_of_bits_is_not_compared_as_a_count():

@@ -2,12 +2,12 @@
 
 import json
 import pickle
-import random
 
 import numpy as np
 import pytest
 
 from harness.text import END, Language, mask, record, tag
+from tests.support.seeds import seeded
 from vllm_structured_plugin.common.vocabulary import Vocabulary
 from vllm_structured_plugin.program import wire
 from vllm_structured_plugin.program.cache import ProgramCache
@@ -121,7 +121,7 @@ def test_a_large_program_is_served_however_often_others_fill_the_table():
 def test_a_deep_stack_comes_back_whole_after_a_clear():
     program = Language("grammar", 'root ::= "(" root ")" | "[" root "]" | "x"').program
     table = Table(BYTES, 2**24, 10)
-    openers = bytes(random.Random(0).choices(b"([", k=5000))
+    openers = bytes(seeded().choices(b"([", k=5000))
     matcher = Runtime(table).matcher(program, ENDS)
     assert matcher.accept([*openers, ord("x")])
     table.clear()

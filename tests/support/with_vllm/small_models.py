@@ -7,7 +7,7 @@ import json
 
 from transformers import AutoTokenizer
 
-from harness.core import MODEL
+from harness.text import MODEL
 
 TOKENS = 2048
 CONFIG = {

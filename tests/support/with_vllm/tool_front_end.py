@@ -14,7 +14,8 @@ from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.parser.parser_manager import ParserManager
 from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 
-from harness.core import MODEL, Core, weightless
+from harness.core import Core, weightless
+from harness.text import MODEL
 from tests.support.with_vllm import tokenizers as real_tokenizers
 from vllm_structured_plugin.integration.compat import features, installation
 from vllm_structured_plugin.integration.shared import selection, submission, tokenizers

@@ -4,8 +4,7 @@ from functools import cache
 
 from transformers import AutoTokenizer
 
-from harness.core import MODEL
-from harness.text import Language, allowed, mask, tokens_needed
+from harness.text import MODEL, Language, allowed, mask, tokens_needed
 from vllm_structured_plugin.integration.shared import tokenizers
 from vllm_structured_plugin.program.printer import dump
 from vllm_structured_plugin.runtime.runtime import Runtime

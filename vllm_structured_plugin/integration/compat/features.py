@@ -20,7 +20,7 @@ from vllm_structured_plugin.integration.compat.source import INTEGRATION
 class Feature:
     name: str
     cost: str  # what happens if it is lost
-    # Our modules. Those with a function `install` are patched in, in their folder's process.
+    # Our modules. The patches that each declares are applied in its folder's process.
     modules: tuple[str, ...]
     patches: tuple[PatchPoint, ...] = ()
     methods: tuple[Method, ...] = ()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -9,7 +10,6 @@ from typing import TYPE_CHECKING
 from vllm_structured_plugin.common.constraint import Constraint
 from vllm_structured_plugin.common.options import Options
 from vllm_structured_plugin.integration.shared.params import constraint_of
-from vllm_structured_plugin.integration.shared.request_options import request_options
 from vllm_structured_plugin.serving.compiled import CompiledGrammar
 from vllm_structured_plugin.serving.serialization import SerializedGrammar
 from vllm_structured_plugin.serving.service import Service
@@ -63,7 +63,7 @@ def _read(
     service: Service, params: SamplingParams, config: StructuredOutputsConfig
 ) -> tuple[Options, Constraint]:
     assert params.structured_outputs is not None
-    options = request_options(service.options, params)
+    options = _request_options(service.options, params)
     return options, constraint_of(params.structured_outputs, config, options)
 
 
@@ -71,3 +71,19 @@ def token_budget(max_tokens: int | None, prompt_length: int, max_model_len: int)
     """Return how many tokens a request may produce."""
     left_in_context = max_model_len - prompt_length
     return left_in_context if max_tokens is None else min(max_tokens, left_in_context)
+
+
+def _request_options(server_options: Options, params: SamplingParams) -> Options:
+    """Return the server's options with the request's own applied, or raise OptionError."""
+    options = server_options.for_request(params.extra_args)
+    if _is_prefill_leg(params):
+        # Its one token is thrown away. The decode leg has the client's budget, and is steered.
+        return options.model_copy(update={"finish_within_budget": False})
+    return options
+
+
+def _is_prefill_leg(params: SamplingParams) -> bool:
+    """Return whether this is the prefill of a request that is decoded on another server."""
+    transfer = (params.extra_args or {}).get("kv_transfer_params")
+    decodes_elsewhere = isinstance(transfer, Mapping) and bool(transfer.get("do_remote_decode"))
+    return decodes_elsewhere and params.max_tokens == 1

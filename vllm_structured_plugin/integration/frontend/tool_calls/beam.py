@@ -11,6 +11,7 @@ from vllm.parser.chat_parsing.response_parser import _schema_types
 from vllm_structured_plugin.common import marks
 from vllm_structured_plugin.common.marks import Schema
 from vllm_structured_plugin.integration.compat import patch_points, patching
+from vllm_structured_plugin.integration.frontend.tag_validation import skip_probe
 from vllm_structured_plugin.integration.frontend.tool_calls import call_tags, unenforced
 from vllm_structured_plugin.integration.frontend.tool_calls.call_tags import FormatJson
 from vllm_structured_plugin.integration.frontend.tool_calls.parser import EnforcingParser
@@ -25,6 +26,13 @@ class BeamParser(EnforcingParser):
         """Warn only if there is no tag. One that spells out each argument holds no mark."""
         if written is None:
             super().warn_if_unenforced(request, written)
+
+
+@patching.replaces(patch_points.BEAM_PROBE)
+@patching.replaces(patch_points.BEAM_SCHEMA_PROBE)
+@patching.replaces(patch_points.BEAM_REGEX_PROBE)
+def _skip_probe(stock: Callable[[], bool | None]) -> bool:
+    return skip_probe(stock)
 
 
 @patching.replaces(patch_points.BEAM_ARGUMENTS)
