@@ -49,7 +49,7 @@ class Translation:
     changes: frozenset[Change] = frozenset()  # what the intended reading changed
     cautions: tuple[Problem, ...] = ()  # what is enforced, but may make answers worse
     # If the library refuses the Source: what to try next, or the refusal to give in place of the
-    # library's own. `sandbox.py` follows the chain.
+    # library's own. `serving/fallbacks.py` follows the chain.
     fallback: Translation | RefusalError | None = None
 
 

@@ -1,4 +1,4 @@
-"""These test the start-up checks. `tests/engine/test_misfits.py` runs them on a changed vLLM."""
+"""These test the start-up checks. `test_incompatibilities.py` runs them on a changed vLLM."""
 
 import inspect
 import pkgutil
