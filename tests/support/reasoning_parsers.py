@@ -103,12 +103,11 @@ def markdown() -> str:
     for name, parser in PARSERS.items():
         rows.setdefault((_start(parser), _early_end(parser)), []).append(f"`{name}`")
     lines = [
-        "| reasoning parser | the constraint starts | a stop token in reasoning "
-        "| `finish_within_budget` |",
-        "| --- | --- | --- | --- |",
+        "| reasoning parser | the constraint starts | a stop token in reasoning |",
+        "| --- | --- | --- |",
     ]
     for (start, early_end), names in rows.items():
-        lines.append(f"| {', '.join(names)} | {start} | {early_end} | works |")
+        lines.append(f"| {', '.join(names)} | {start} | {early_end} |")
     return "\n".join(lines) + "\n"
 
 
