@@ -19,7 +19,7 @@ demo: install
 
 # The core's tests, without vLLM and with fewer examples for each property.
 quick: install
-	EXAMPLES=30 $(PYTEST) --without-vllm -m 'not slow and not processes' $(CORE) $(ARGS)
+	EXAMPLES=18 $(PYTEST) --without-vllm -m 'not slow and not processes' $(CORE) $(ARGS)
 
 test: install
 	$(PYTEST) -m 'not slow' $(ARGS)

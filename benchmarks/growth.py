@@ -128,7 +128,7 @@ def _sizes(core, rng):
 
 
 def _drafting(core, rng):
-    """What the map adds on the scheduler's thread. The drafts are scripted, as everywhere here."""
+    """Measure what the draft automaton adds on the scheduler's thread, with scripted drafts."""
     batches = {
         f"{BATCH} requests over 32 schemas": partial(workloads.shared, BATCH, rng),
         "48 requests, every schema new": partial(workloads.distinct, 48, rng),

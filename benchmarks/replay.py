@@ -89,7 +89,7 @@ def replay(core, jobs, rng, deliver=None, **sampling):
         step_seconds.append(seconds)
         if len(running) == len(jobs):
             full_step_seconds.append(seconds)
-        masks = getattr(masks, "masks", masks)  # without the map of drafts
+        masks = getattr(masks, "masks", masks)  # without the draft automaton
         rows += len(masks)
         if number % _CHECK_EVERY == 0:
             checked_rows += len(masks)

@@ -1,4 +1,4 @@
-"""What is drafted by the map that the engine core draws. The plain walker stands for the device."""
+"""What is drafted from the engine core's automaton. The plain walker stands for the device."""
 
 import json
 
@@ -190,7 +190,7 @@ def test_one_clients_values_are_never_drafted_for_another(engine):
 
 
 def drafts_after_a_clear_at(engine, schema, secret, head, last):
-    """Another client's output stands at `secret` when the map begins again."""
+    """Another client's output stands at `secret` when the automaton begins again."""
     engine.core.manager.resend_masks()
     engine.node_of(engine.core.start({"json": schema}, secret))
     return engine.drafts_after(head, last, constraint={"json": schema})
@@ -252,14 +252,14 @@ def test_a_clear_of_the_table_costs_only_what_was_learnt(engine):
 
 
 @pytest.mark.parametrize("words", [20, 600])
-def test_a_full_map_fails_no_request(engine, monkeypatch, words):
+def test_a_full_automaton_fails_no_request(engine, monkeypatch, words):
     monkeypatch.setattr(at, "AUTOMATON_WORDS", words)
     engine.decode(json.dumps(VALUE))
     assert len(engine.walker.words) <= words
     assert words == 20 or engine.core.manager.service.stats.drain()["counts"]["draft_map_clears"]
 
 
-def test_many_changes_are_sent_as_a_whole_map(engine, monkeypatch):
+def test_many_changes_are_sent_as_a_whole_automaton(engine, monkeypatch):
     expected = engine.decode(json.dumps(VALUE))
     monkeypatch.setattr(automaton, "MAX_CHANGES", 0)
     engine.core.manager.send_draft_automaton(with_masks=True)
@@ -273,7 +273,7 @@ def test_a_step_explores_only_so_much_of_a_wide_schema(engine):
     assert 0 < len(engine.step.draft_update.new_words) < 4000
 
 
-def test_reasoning_and_a_grammar_library_are_off_the_map(wide):
+def test_reasoning_and_a_grammar_library_get_no_node(wide):
     engine = Engine(wide)
     wide.manager.resend_masks()
     request = wide.start({"json": SCHEMA}, 'hm {"', prompt=thinking.START)

@@ -132,7 +132,7 @@ def test_an_output_obeys_its_schema(outcomes):
     assert outcomes["plain"]["logged"] == []
 
 
-def test_a_refusal_is_vllms_validation_error_with_the_place(outcomes):
+def test_a_refusal_is_vllms_validation_error_with_the_location(outcomes):
     assert re.search("/properties/tags.*pattern", outcomes["refused"]["refusal"])
     (line,) = outcomes["refused"]["logged"]
     assert line.startswith("Request refused: ")

@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.with_vllm.drafting_engines import CASES, SAMPLED, SAMPLES, SCHEMA, WITH_SAMPLES
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.slow]
 
 SPECULATING = [name for name, case in CASES.items() if case.speculation]
 ACCEPTED = "spec_decode_num_accepted_tokens"

@@ -12,7 +12,7 @@ import torch
 
 from tests.support.with_vllm.handover_engine import PATTERNS, SCHEMA
 
-pytestmark = [pytest.mark.engine, pytest.mark.slow]
+pytestmark = [pytest.mark.engine, pytest.mark.slow, pytest.mark.ranks]
 
 ROW_BYTES = 49_152 // 8
 

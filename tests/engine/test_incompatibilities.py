@@ -185,6 +185,7 @@ def test_only_an_unconstrained_output_is_derendered(server):
     assert "_decode_output" in refusal(server.post(path, **body, chat_request={**chat, **JSON}))
 
 
+@pytest.mark.slow
 def test_without_the_features_that_others_build_on(tmp_path):
     with start(tmp_path, IN_A_SECOND_SERVER, "hermes") as server:
         check_serves_constraints(server)

@@ -136,6 +136,7 @@ def _converse(llm):
 
 
 @pytest.mark.parametrize("name", ENGINES)
+@pytest.mark.slow
 def test_a_stop_token_in_reasoning_starts_the_answer(name):
     assert results(name)["early ends"] == {(f"{thinking.END}It is 41.", "stop")}
 

@@ -12,7 +12,7 @@ from harness.server import free_port, serve
 from harness.text import record
 from tests.support.with_vllm import drafting_engines, small_models
 
-pytestmark = [pytest.mark.engine, pytest.mark.slow]
+pytestmark = [pytest.mark.engine, pytest.mark.slow, pytest.mark.ranks]
 
 SCHEMA = record(a_rather_long_key={"type": "boolean"}, another_long_key={"type": "null"})
 BACKEND = {"backend": "structured_plugin", "disable_any_whitespace": True}

@@ -150,7 +150,7 @@ def test_beam_search_finds_each_choice_that_the_model_dislikes(server):
     assert sorted(choice.message.content for choice in reply.choices) == ["17", "71"]
 
 
-def test_a_refusal_is_a_400_with_the_place(server):
+def test_a_refusal_is_a_400_with_the_location(server):
     with pytest.raises(openai.BadRequestError, match=r"/properties/tags.*pattern"):
         server.chat(PROMPT, structured_outputs={"json": UNENFORCEABLE})
 
@@ -635,6 +635,7 @@ def test_a_streams_headers_do_not_wait_for_its_first_token(server):
         engine.resume()
 
 
+@pytest.mark.slow
 def test_what_a_render_server_emits_is_served(server, tmp_path, token):
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     chat = {"messages": [{"role": "user", "content": PROMPT}], "temperature": 0, "max_tokens": 60}

@@ -101,7 +101,7 @@ def test_a_hosted_matcher_answers_as_one_in_this_process_does(local, hosted):
 
 
 def load_with_processes(local, hosted):
-    """A template, and its keeper and runner."""
+    """A native grammar, and its keeper and runner."""
     prepared = local.prepare(BRACKETS, "lark")
     hosted.load(prepared)  # starts the host
     before = set(psutil.Process().children(recursive=True))

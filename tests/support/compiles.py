@@ -2,7 +2,7 @@
 
 import json
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 
 import psutil
 
@@ -33,7 +33,12 @@ def compiler(stats=None, **options):
 
 
 def children():
-    return {child for child in psutil.Process().children() if child.status() != "zombie"}
+    found = set()
+    for child in psutil.Process().children():
+        with suppress(psutil.NoSuchProcess):
+            if child.status() != "zombie":
+                found.add(child)
+    return found
 
 
 def until(condition):
@@ -51,8 +56,9 @@ def at_work(others):
     def working():
         for child in children() - others:
             # The first thread only starts the one that compiles.
-            if any(thread.user_time > 0.05 for thread in child.threads()[1:]):
-                return child
+            with suppress(psutil.NoSuchProcess):
+                if any(thread.user_time > 0.05 for thread in child.threads()[1:]):
+                    return child
         return None
 
     return until(working)

@@ -67,20 +67,20 @@ class Node:
         self.first = first
         self.is_in_value = first.classes.is_open and _may_close(first, spacing)
         self.targets: dict[int, int] = {}  # the address that each byte class is known to lead to
-        # As in its record.
+        # These three are as in its record, which `device/drafting/records.py` describes.
         self.guess = NO_GUESS
         self.after_guess = NOWHERE
         self.kind = at.OPEN
-        # For the guesser.
+        # The guesser keeps these.
         self.is_guessed = False
-        self.is_guess_forced = False
-        self.may_become_sure = False
+        self.is_guess_forced = False  # whether the grammar allows no other text
+        self.may_become_sure = False  # whether outputs that keep taking the guess make it sure
         self.token_prefix = b""  # the bytes since a token likely began
-        # For the explorer.
+        # The explorer keeps these.
         self.ways: tuple[tuple[int, int], ...] | None = None  # each next node's cost and address
         self.reach = 0  # the cost up to which all ways from here are explored
-        self.is_searched = False
-        # By token, of those that outputs have taken from here.
+        self.is_searched = False  # whether a search from here has run to its own limit
+        # The builder keeps these, for each token that an output has taken from here.
         self.counts: dict[int, int] = {}  # if it is wholly syntax
         self.spacing_after: dict[int, Spacing] = {}  # if it has any syntax
 
@@ -91,7 +91,11 @@ def _may_close(first: FirstSet, spacing: Spacing) -> bool:
 
 
 class DraftAutomaton:
-    """It is valid until the mask table is cleared. Its methods raise what the table's do."""
+    """It is valid until the mask table is cleared. Its methods raise what the table's do.
+
+    Most states get a node for each spacing. Two kinds would be too many, and share nodes: all the
+    lengths of one value, and one option after every subset of the keys or items before it.
+    """
 
     def __init__(self, table: Table, mask_of: MaskOf | None) -> None:
         self.walker = Walker(table)
@@ -144,11 +148,8 @@ class DraftAutomaton:
             self.set_edge(node, index, FORBIDDEN)
             return None
         spacing = node.spacing.after(byte, is_syntax=byte_class.role == op.SYNTAX)
-        if (
-            classes.is_wide_choice
-            and byte_class.low == byte_class.high
-            and not byte_class.is_whitespace
-        ):
+        is_option = byte_class.low == byte_class.high and not byte_class.is_whitespace
+        if classes.is_wide_choice and is_option:
             target = self._stand_in(node, byte_class, state, spacing)
         else:
             target = self.at(state, spacing)
@@ -185,7 +186,7 @@ class DraftAutomaton:
         self._write(node.address + at.EDGES + index * at.EDGE_SIZE + at.EDGE_TARGET, target)
 
     def set_guess(self, token: int, path: Sequence[Node]) -> None:
-        """`path` is that of the token's bytes. A stop token or NO_GUESS has only its node."""
+        """Set the guess of `path[0]`. The rest of the path follows its bytes, if it has any."""
         node = path[0]
         has_bytes = len(path) > 1
         node.is_guessed = True
@@ -228,9 +229,8 @@ class DraftAutomaton:
         self, choice: Node, byte_class: ByteClass, state: StateId, spacing: Spacing
     ) -> Node:
         """Return the node for one option of a wide choice: see `signatures.py`."""
-        if (
-            byte_class.role != op.SYNTAX
-        ):  # what follows an item must not tell what another client took
+        if byte_class.role != op.SYNTAX:
+            # What follows an item must not tell what another client took.
             return self.at(self._signatures.as_if_first(choice.state, state), spacing)
         # A key leads to where it first did, which is most often in the usual order.
         key = self._signatures.of(state), spacing

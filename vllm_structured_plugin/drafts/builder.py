@@ -79,7 +79,7 @@ class DraftBuilder:
         self._explorer = Explorer(self._automaton, guesser, self._draft_count)
 
     def step(self, outputs: Sequence[Output | None]) -> DraftUpdate:
-        """None stands for a request that is not within a grammar of ours."""
+        """Return a step's update. None stands for a request that is not in a program now."""
         if self._automaton.is_nearly_full:
             self.clears += 1
             self.clear()

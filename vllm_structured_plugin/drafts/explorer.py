@@ -105,10 +105,8 @@ def _cost(node: Node, byte_class: ByteClass) -> int:
         return 1
     if byte_class.role != op.SYNTAX:
         return _DATA_DETOUR
-    if (
-        node.first.classes.is_text and byte_class.low == QUOTE
-    ):  # a key that the schema does not name
-        return _MAX_DETOUR
+    if node.first.classes.is_text and byte_class.low == QUOTE:
+        return _MAX_DETOUR  # it closes a key that the schema does not name
     # The more there are, the less likely is each.
     members = node.first.classes.members
     choices = sum(other.role == op.SYNTAX and not other.is_whitespace for other in members)

@@ -22,10 +22,9 @@ class Guesser:
         automaton = self._automaton
         text, path = self._likely_text(start)
         if not text:
-            is_complete = self._table.is_complete(start.state) and not self._table.is_finished(
-                start.state
-            )
-            automaton.set_guess(self._table.vocabulary.eos if is_complete else NO_GUESS, [start])
+            table = self._table
+            may_stop = table.is_complete(start.state) and not table.is_finished(start.state)
+            automaton.set_guess(table.vocabulary.eos if may_stop else NO_GUESS, [start])
             return
 
         # Offsets are in the text, so those of the prefix are below zero.

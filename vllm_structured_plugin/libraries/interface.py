@@ -1,6 +1,6 @@
 """What the rest of the package asks of a grammar library.
 
-A library lives as long as its vocabulary, a native as long as its grammar is cached, and a
+A library lives as long as its vocabulary, a native grammar as long as it is cached, and a native
 matcher as long as one output.
 """
 

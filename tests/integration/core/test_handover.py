@@ -54,7 +54,7 @@ def test_a_request_gets_as_many_rows_as_the_workers_expect(stride):
 
 
 @pytest.mark.skipif(vllm_versions.IS_OLDER, reason="the setting is new")
-def test_a_prefill_server_that_verifies_no_drafts_gets_one_row_and_no_map():
+def test_a_prefill_server_that_verifies_no_drafts_gets_one_row_and_no_automaton():
     settings = engine_config(drafts=3)
     settings.speculative_config.prefill_skip_draft_verification = True
     settings.speculative_config.custom_method = "grammar"

@@ -51,7 +51,7 @@ def test_what_was_compiled_for_another_constraint_is_not_used(core):
     assert core.allowed(request) == core.encode("8")
 
 
-def test_nothing_that_json_can_spell_is_taken_for_a_parcel(core):
+def test_nothing_that_json_can_spell_is_taken_for_a_serialized_grammar(core):
     seven = Constraint("regex", "7")
     spelled = json.dumps(parcel_of(core, seven, seven), default=lambda data: data.decode("latin-1"))
     params = SamplingParams()

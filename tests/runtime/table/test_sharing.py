@@ -131,7 +131,7 @@ def test_a_deep_stack_comes_back_whole_after_a_clear():
 
 
 @pytest.mark.parametrize(("quiet_tokens", "is_served"), [(5, True), (0, False)])
-def test_a_clear_forgives_the_slow_masks_of_a_bystander_only(quiet_tokens, is_served):
+def test_a_clear_cancels_the_charges_for_slow_masks_of_a_bystander_only(quiet_tokens, is_served):
     table = Table(BYTES, 2**20, 10)
     matcher = Runtime(table).matcher(Language("regex", "a*").program, ENDS)
     expected = mask(matcher)

@@ -36,9 +36,8 @@ from vllm_structured_plugin.compiler.schema.logic import negate
 from vllm_structured_plugin.compiler.schema.terms import Shape, Term
 
 _Result = TypeVar("_Result")
-_Shadowed: TypeAlias = dict[
-    terms.Branches, frozenset[int]
-]  # of each `oneOf`, the indices of some branches
+# For each `oneOf`, this has the indices of some branches.
+_Shadowed: TypeAlias = dict[terms.Branches, frozenset[int]]
 
 # Every alternative stays alive while an output is matched, so their number bounds a mask's cost.
 MAX_ALTERNATIVES = 2048

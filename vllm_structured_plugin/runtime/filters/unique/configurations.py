@@ -10,10 +10,10 @@ from vllm_structured_plugin.runtime.scopes import Nesting, Scopes, realigned
 from vllm_structured_plugin.runtime.seen import NOTHING_SEEN, Entry, Seen
 from vllm_structured_plugin.runtime.table import AS_MARKUP, DEAD, StateId, Table
 
-# Plain tuples, since some are made for each token. None of them ever changes.
-# A scope: its earlier entries, and where in the text its open entry starts.
+# These are plain tuples, since some are made for each token. None of them ever changes.
+# A scope is its earlier entries, and where in the text its open entry starts.
 Scope: TypeAlias = tuple[Seen, int]
-# The state; the output since the outermost open entry began; and the state's scopes.
+# A configuration is the state, the text since the outermost open entry began, and the scopes.
 Configuration: TypeAlias = tuple[StateId, bytes, tuple[Scope, ...]]
 
 _NEW_SCOPE: Scope = (NOTHING_SEEN, 0)
@@ -53,11 +53,8 @@ class Transitions:
             return None
         piece = table.vocabulary.pieces[token]
         nesting = self.nestings[state]
-        if (
-            nesting.is_quiet
-            and not self._has_punctuation[token]
-            and self.nestings[target] is nesting
-        ):
+        meets_no_bound = nesting.is_quiet and not self._has_punctuation[token]
+        if meets_no_bound and self.nestings[target] is nesting:
             return target, text + piece if nesting.open else text, scopes
         if table.is_finished(target):
             return target, b"", ()

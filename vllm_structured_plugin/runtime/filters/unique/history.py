@@ -29,8 +29,8 @@ from vllm_structured_plugin.runtime.table import (
 from vllm_structured_plugin.runtime.table.kernels import bloom
 
 _MAX_UNDONE = 64  # changes; each holds a copy of the open entry. More than any step's drafts.
-# In tokens, so that catching up takes a few milliseconds, or some tens under a new schema. Requests
-# that start together get different ones, or they would all catch up in the same step.
+# The lag is bounded, in tokens, so that catching up takes only milliseconds. Requests that start
+# together get different bounds, or they would all catch up in the same step.
 _max_lags = itertools.cycle(range(256, 768, 2))
 
 

@@ -14,7 +14,6 @@ import re
 import zlib
 from collections.abc import Hashable
 from enum import Enum, auto
-from functools import partial
 from typing import NamedTuple
 
 from vllm_structured_plugin.program import entries
@@ -143,20 +142,16 @@ class WitnessSearch:
                     skips += 1
                     continue
                 visited.add(meaning)
-            push(
-                _Node(
-                    config, text, self._bytes_to_try(config, collisions, shortest=shortest), skips
-                )
-            )
+            to_try = self._bytes_to_try(config, collisions, shortest=shortest)
+            push(_Node(config, text, to_try, skips))
         return None
 
     def way_out(self, config: Configuration) -> bytes:
         """Return the start of the shortest way to a valid end, as far as any token reaches."""
         text = b""
         while len(text) < _MAX_TOKEN_LENGTH and not self._table.is_complete(config[0]):
-            witness = self.witness(
-                config, list(self._transitions.collisions(config)), Wanted.SHORTEST
-            )
+            collisions = list(self._transitions.collisions(config))
+            witness = self.witness(config, collisions, Wanted.SHORTEST)
             if witness is None:
                 break
             for byte in witness.text or self._bytes_to_try(config, [], shortest=True)[:1]:
@@ -181,9 +176,7 @@ class WitnessSearch:
                 return True
             is_at_end = self._transitions.nestings[state].ending
             if len(queue) < _MAX_STATES_TO_FREE_STRING and not is_at_end:
-                targets = dict.fromkeys(
-                    map(partial(self._table.step, state), self.next_bytes(state))
-                )
+                targets = (self._table.step(state, byte) for byte in self.next_bytes(state))
                 queue += (target for target in targets if target not in (DEAD, *queue))
         return False
 
@@ -200,11 +193,8 @@ class WitnessSearch:
         table = self._table
         state = config[0]
         in_order = self.next_bytes(state)
-        if (
-            collisions
-            and collisions[0].notation == entries.JSON
-            and collisions[0].lexeme[0] == entries.ZERO
-        ):
+        is_json = collisions and collisions[0].notation == entries.JSON
+        if is_json and collisions[0].lexeme[0] == entries.ZERO:
             in_order = _without_exponents_of_zero(config[1], in_order)
         if shortest:
             return bytes(sorted(in_order, key=lambda byte: table.distance(table.step(state, byte))))
