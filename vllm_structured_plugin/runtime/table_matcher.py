@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial, reduce
 from itertools import takewhile
 from typing import TypeVar
@@ -35,7 +36,7 @@ class TableMatcher(Matcher):
     state is NO_STATE. A program with sets or maps needs the subclass `UniqueMatcher`.
     """
 
-    __slots__ = ("_advance_quickly", "_trail", "table")
+    __slots__ = ("_has_budget", "_trail", "table")
 
     def __init__(
         self, table: Table, program: Program, stop_tokens: frozenset[int], budget: int | None = None
@@ -44,46 +45,46 @@ class TableMatcher(Matcher):
         self.table = table
         self.program = program
         self.tokens_left = op.UNLIMITED if budget is None else budget
-        self._advance_quickly = table.advance
+        self._has_budget = budget is not None
         self._saved: SavedState | None = None
         self._trail: list[StateId] = []  # the state before each token since the latest clear
 
     def accept(self, tokens: Sequence[int]) -> bool:
-        # This loop is for the usual token: valid text that no budget steers.
+        # This loop is for the usual token, and runs for every request in every step.
         state = self.state
-        has_budget = self.tokens_left != op.UNLIMITED
-        length = len(self.tokens)
+        accepted = self.tokens
+        length = len(accepted)
+        if not state or (self._has_budget and self._may_be_steered(tokens)):
+            return self._accept_rest(tokens, length)
+        advance = self.table.advance_if_new
         try:
             for token in tokens:
-                if not state or token in self.stop_tokens:
+                if token in self.stop_tokens:
                     break
-                if has_budget and self._may_be_steered(state, token):
-                    break
-                target = self._advance_quickly(state, token)
-                if target == DEAD:
+                target = advance(self.bloom_filter, state, token)
+                if target == DEAD and (target := self._advance_in_scope(state, token)) == DEAD:
                     break
                 self._trail.append(state)
-                self.tokens.append(token)
-                self.state = state = target
-                if has_budget:
-                    self.tokens_left -= 1
+                accepted.append(token)
+                state = target
             else:
-                return not self.failure
+                self.state = state
+                if self._has_budget:
+                    self.tokens_left -= len(tokens)
+                return True
         except _RARE_ERRORS:
             pass
-
-        for token in tokens[len(self.tokens) - length :]:
-            if not (self.is_finished or self.ask(partial(self._take, token), if_failed=False)):
-                self.rollback_to(length)
-                return False
-        return not self.failure
+        self.state = state
+        if self._has_budget:
+            self.tokens_left -= len(accepted) - length
+        return self._accept_rest(tokens[len(accepted) - length :], length)
 
     def rollback(self, count: int) -> None:
         count = min(count, len(self.tokens))
         if count <= 0:
             return
         del self.tokens[-count:]
-        if self.tokens_left != op.UNLIMITED:
+        if self._has_budget:
             self.tokens_left += count
         if self.steered_at is not None and self.steered_at >= len(self.tokens):
             self.steered_at = None
@@ -179,10 +180,27 @@ class TableMatcher(Matcher):
             self.table.holders.add(self)
         return self.state
 
+    def _may_be_steered(self, tokens: Sequence[int]) -> bool:
+        state = self.state
+        with suppress(*_RARE_ERRORS):
+            for count, token in enumerate(tokens):
+                if self.table.is_steered(state, self.tokens_left - count):
+                    return True
+                state = self.table.advance_outside_scopes(state, token)
+            return state == DEAD  # within a scope, a filter may steer too
+        return True
+
+    def _accept_rest(self, tokens: Sequence[int], length: int) -> bool:
+        """Accept tokens of any kind, one at a time, or else roll back to `length`."""
+        for token in tokens:
+            if not (self.is_finished or self.ask(partial(self._take, token), if_failed=False)):
+                self.rollback_to(length)
+                return False
+        return not self.failure
+
     def _take(self, token: int, state: StateId) -> bool:
         """Accept any one token, and note it if it is the first to be steered."""
-        has_budget = self.tokens_left != op.UNLIMITED
-        is_first_steered = has_budget and self.steered_at is None and self._is_steered(state)
+        is_first_steered = self._has_budget and self.steered_at is None and self._is_steered(state)
         if not (0 <= token < len(self.vocabulary.pieces) and self._move(token, state)):
             return False
         if is_first_steered:
@@ -203,15 +221,16 @@ class TableMatcher(Matcher):
     def _advance(self, state: StateId, token: int) -> StateId:
         return self.table.advance(state, token)
 
+    def _advance_in_scope(self, state: StateId, token: int) -> StateId:
+        """Decide on a token that the kernel has not taken."""
+        return DEAD
+
     def _states_along(self, state: StateId, tokens: Iterator[int]) -> Iterator[StateId]:
         for token in tokens:
             state = self.table.advance(state, token)
             yield state
 
     def _is_steered(self, state: StateId) -> bool:
-        return self.table.is_steered(state, self.tokens_left)
-
-    def _may_be_steered(self, state: StateId, token: int) -> bool:
         return self.table.is_steered(state, self.tokens_left)
 
     def _undo(self, count: int) -> bool:

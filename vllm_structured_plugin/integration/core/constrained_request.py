@@ -149,7 +149,7 @@ class ConstrainedRequest(PluginGrammar):
             # In reasoning an ordinary stop token is only text, unless the answer may be empty.
             free_rows = plan.first_masked if in_reasoning and not self.matcher.is_complete else 0
             filters.append(partial(self._bans.narrow, request.output_token_ids, free_rows))
-        return plan._replace(filters=filters)
+        return RowPlan(plan.first_fed, plan.first_masked, plan.forbidden, filters)
 
     def output_to_draft_for(self) -> Output | None:
         """Return None in reasoning and on a grammar library, where drafts are left as they are."""

@@ -119,7 +119,7 @@ class Filler:
         rows = range(index * self.stride, (index + 1) * self.stride)
 
         def narrow(*first: Filter) -> None:
-            whole = plan._replace(filters=(*first, *plan.filters))
+            whole = plan._replace(filters=(*first, *plan.filters)) if first else plan
             matcher.attempt(partial(chain.narrow, self.mirror, rows, step.drafts[index], whole))
 
         if not line[calls.STATE]:
@@ -181,7 +181,7 @@ class Filler:
                 state = matcher.state or matcher.table_state()
                 left = matcher.tokens_left
                 group = matcher.group_number
-                if state and index not in plans:
+                if state and not (plans and index in plans):
                     words += (state, left, 0, 0, NO_MASK, 0, group, 0, matcher.bloom_filter)
                 else:
                     first_fed, first_masked, forbidden, _ = plans.get(index, _PLAIN)

@@ -68,6 +68,7 @@ class Mirror:
         self._no_words = np.zeros(0, np.int32)
         self._no_rows = np.zeros((0, self._row_words), np.int32)
         self._spare_row = np.zeros((1, self._row_words), np.int32)
+        self._held = np.zeros(1, np.int32)
         self._marks = self.outbox.marks.data  # Python indexes this view faster than the array
         self._lent_words = self.outbox.words[:]  # the view that this epoch's steps hold
         self._step_numbers = itertools.count()
@@ -167,6 +168,6 @@ class Mirror:
         self.outbox.ids[first:end] = UNMASKED
 
     def _write(self, index: int, out: Bitmasks) -> None:
-        held = np.full(1, records.UNKNOWN, np.int32)
+        self._held[0] = records.UNKNOWN
         ids = self.outbox.ids[index : index + 1]
-        self._expand(self.outbox.words, ids, self._no_rows, held, out)
+        self._expand(self.outbox.words, ids, self._no_rows, self._held, out)

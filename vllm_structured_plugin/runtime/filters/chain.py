@@ -102,7 +102,8 @@ def narrow(store: RowStore, rows: range, drafts: Sequence[int], plan: RowPlan) -
         for narrowing in running:
             narrowing.close()
     reached = row.position if row.is_given_up else row.position + 1
-    store.allow_all(rows.start + reached, rows.stop)
+    if reached < len(rows):
+        store.allow_all(rows.start + reached, rows.stop)
 
 
 def narrow_one(bitmask: Bitmask, filters: Sequence[Filter]) -> None:
@@ -133,5 +134,4 @@ class _OneRow:
     edit = overwrite = read
 
     def allow_all(self, first: int, end: int) -> None:
-        if first < end:
-            self._bitmask.fill(bits.ALL_ALLOWED)
+        self._bitmask.fill(bits.ALL_ALLOWED)

@@ -45,17 +45,11 @@ class UniqueMatcher(TableMatcher):
         self._history.save()
 
     def _start_history(self) -> None:
-        history = self._history = History(self.table, self.uniqueness.transitions)
-        self.bloom_filter = bloom_filter = history.bloom_filter
-        advance_if_new = self.table.advance_if_new
-        tokens = self.tokens
+        self._history = History(self.table, self.uniqueness.transitions)
+        self.bloom_filter = self._history.bloom_filter
 
-        # This is no method, so that a matcher is in no cycle and is freed with its request.
-        def advance(state: StateId, token: int) -> StateId:
-            target = advance_if_new(bloom_filter, state, token)
-            return history.follow(state, token, tokens) if target == DEAD else target
-
-        self._advance_quickly = advance
+    def _advance_in_scope(self, state: StateId, token: int) -> StateId:
+        return self._history.follow(state, token, self.tokens)
 
     def _advance(self, state: StateId, token: int) -> StateId:
         target = self.table.advance_outside_scopes(state, token)
@@ -80,10 +74,6 @@ class UniqueMatcher(TableMatcher):
             return True
         config = self._history.config(state, self.tokens)
         return self.uniqueness.is_steered(config, self.tokens_left)
-
-    def _may_be_steered(self, state: StateId, token: int) -> bool:
-        is_in_scope = self.table.advance_outside_scopes(state, token) == DEAD
-        return is_in_scope or super()._may_be_steered(state, token)
 
     def _undo(self, count: int) -> bool:
         if not super()._undo(count):

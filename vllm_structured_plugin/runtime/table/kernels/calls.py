@@ -232,6 +232,8 @@ def advance_if_new(handle: int, bloom_filter: int, state: StateId, token: int) -
     arena, tokens = _open(handle)
     assert states.is_in_table(arena, state), "the state is not in the table"
     target = states.advance_avoiding(arena, tokens, state, token, at.IN_SCOPE)
+    if bloom_filter == bloom.NO_FILTER:
+        return target
     if target == DEAD:
         return bloom.advance(arena, tokens, state, token, bloom_filter)
     bloom.fall_behind(bloom_filter, state)
