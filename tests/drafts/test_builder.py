@@ -251,9 +251,10 @@ def test_a_clear_of_the_table_costs_only_what_was_learnt(engine):
     assert engine.core.tokenizer.decode(drafts).startswith('ess": {"postal_town"')
 
 
-@pytest.mark.parametrize("words", [20, 600])
+@pytest.mark.parametrize("words", [20, 1100])
 def test_a_full_automaton_fails_no_request(engine, monkeypatch, words):
     monkeypatch.setattr(at, "AUTOMATON_WORDS", words)
+    engine.core.manager.send_draft_automaton(with_masks=True)
     engine.decode(json.dumps(VALUE))
     assert len(engine.walker.words) <= words
     assert words == 20 or engine.core.manager.service.stats.drain()["counts"]["draft_map_clears"]
@@ -270,7 +271,7 @@ def test_a_step_explores_only_so_much_of_a_wide_schema(engine):
     wide = {"properties": {f"{number}_{'key' * 9}": SCHEMA for number in range(300)}}
     request = engine.core.start({"json": wide}, '{"')
     engine.node_of(request)
-    assert 0 < len(engine.step.draft_update.new_words) < 4000
+    assert 0 < len(engine.step.draft_update.new_words) < 10_000
 
 
 def test_reasoning_and_a_grammar_library_get_no_node(wide):

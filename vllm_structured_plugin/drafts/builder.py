@@ -8,25 +8,28 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
+from numpy.typing import NDArray
 
-from vllm_structured_plugin.device.drafting.records import NOWHERE
 from vllm_structured_plugin.device.drafting.step import DraftUpdate
-from vllm_structured_plugin.drafts.automaton import AutomatonFullError, DraftAutomaton, Node
-from vllm_structured_plugin.drafts.explorer import Explorer
-from vllm_structured_plugin.drafts.guesser import Guesser
-from vllm_structured_plugin.drafts.spacing import Spacing
-from vllm_structured_plugin.drafts.splitting import Encode, Splitter
+from vllm_structured_plugin.drafts.automaton import DraftAutomaton, Encode
+from vllm_structured_plugin.drafts.kernels import calls, gaps
+from vllm_structured_plugin.drafts.kernels.store import AutomatonFullError
 from vllm_structured_plugin.runtime.batch.mirror import Mirror
-from vllm_structured_plugin.runtime.table import StateId, Table, TableFullError, TooComplexError
-from vllm_structured_plugin.runtime.table.limits import FUEL_PER_MS
+from vllm_structured_plugin.runtime.table.ids import NO_STATE
+from vllm_structured_plugin.runtime.table.limits import FUEL_PER_MS, TableFullError, TooComplexError
+from vllm_structured_plugin.runtime.table.table import Table
 from vllm_structured_plugin.runtime.table_matcher import TableMatcher
 
 # What a step may spend on exploring. The forward pass, which hides it, grows with the batch too.
-_FUEL_PER_STEP = 8 * FUEL_PER_MS
-_FUEL_PER_OUTPUT = FUEL_PER_MS // 10
-_EMPTY_STRING = b'""'  # all punctuation, and yet a value
-_FIRST_SPACING = Spacing(unit=b"  ")  # until an output shows the model's own
+_FUEL_PER_STEP = FUEL_PER_MS // 2
+_FUEL_PER_OUTPUT = FUEL_PER_MS // 50
+_MIN_FUEL_PER_SEARCH = FUEL_PER_MS // 25
+# A draft model needs the nodes' masks too, and its own passes hide the time that they take.
+_FUEL_FACTOR_WITH_MASKS = 8
+
 _MAX_SALTS = 4096  # whose spacing is remembered
+_NO_SPACING = 0
+_NO_OUTPUT = (NO_STATE, _NO_SPACING, NO_STATE, 0)
 
 
 class Output:
@@ -40,13 +43,12 @@ class Output:
         if cache_salt:
             self.salt = hashlib.sha256(cache_salt.encode(errors="surrogatepass")).digest()
         self.seen = 0  # of the matcher's tokens
-        self.spacing: Spacing | None = None  # after those
+        self.spacing = _NO_SPACING  # after those
         self.is_given_up = False  # since its grammar takes too much work
 
     @property
     def has_ended(self) -> bool:
-        matcher = self.matcher
-        return bool(matcher.state) and matcher.is_finished and not self.is_given_up
+        return bool(self.matcher.state) and self.matcher.is_finished
 
 
 class DraftBuilder:
@@ -62,21 +64,20 @@ class DraftBuilder:
     ) -> None:
         """With a mirror, nodes get their masks, and `step` belongs within the mirror's step."""
         self.clears = 0  # because the automaton was full
+        self._automaton = DraftAutomaton(table, encode, draft_count, with_masks=bool(mirror))
         self._table = table
-        self._splitter = Splitter(encode, table.vocabulary)
-        self._draft_count = draft_count
         self._mirror = mirror
         self._step_numbers = itertools.count()
-        self._latest_spacings: dict[bytes, Spacing] = {}  # by salt, the oldest first
+        self._salt_numbers = itertools.count()
+        self._latest_spacings: dict[bytes, int] = {}  # by salt, the oldest first
         self._latest_outputs: Sequence[Output | None] = ()
         self.clear()
 
     def clear(self) -> None:
         """Forget what was learnt. The next step assumes nothing of what the workers have."""
         self._versions = self._current_versions()
-        self._automaton = DraftAutomaton(self._table, self._mask_of if self._mirror else None)
-        guesser = Guesser(self._table, self._automaton, self._splitter)
-        self._explorer = Explorer(self._automaton, guesser, self._draft_count)
+        self._automaton.clear()
+        self._latest_nodes = np.zeros(len(self._latest_outputs), np.int32)
 
     def step(self, outputs: Sequence[Output | None]) -> DraftUpdate:
         """Return a step's update. None stands for a request that is not in a program now."""
@@ -85,103 +86,105 @@ class DraftBuilder:
             self.clear()
         elif self._versions != self._current_versions():
             self.clear()
-        # An output that runs ahead of the automaton makes nodes too, and leaves less for exploring.
-        fuel = _FUEL_PER_STEP + _FUEL_PER_OUTPUT * len(outputs)
-        limit = self._automaton.walker.fuel_spent + fuel
-        # An output that has ended is in no further step, but its last tokens count too.
-        present = set(outputs)
-        for output in self._latest_outputs:
-            if output not in present and output and output.has_ended:
-                self._learn_from(output)
-        self._latest_outputs = outputs
 
-        addresses = []
-        due = []
-        is_due = self._explorer.is_due
-        for output in outputs:
-            node = output and self._locate(output)
-            addresses.append(node.address if node else NOWHERE)
-            if output and node and is_due(node):
-                due.append((output, node))
+        fuel = _FUEL_PER_STEP + _FUEL_PER_OUTPUT * len(outputs)
+        if self._mirror:
+            fuel *= _FUEL_FACTOR_WITH_MASKS
+        # An output that runs ahead of the automaton makes nodes too, and leaves less for exploring.
+        results, spent = self._follow([*outputs, *self._ended(outputs)])
+        nodes = results[calls.NODE, : len(outputs)].astype(np.int32)
+        self._latest_nodes = nodes
+        due = results[calls.IS_DUE, : len(outputs)].nonzero()[0].tolist()
+
         number = next(self._step_numbers)
-        if due:
-            first = number % len(due)  # they take turns
-            self._explore(due[first:] + due[:first], limit)
-        return DraftUpdate(number, *self._automaton.take_update(), np.array(addresses, np.int32))
+        with suppress(TableFullError, AutomatonFullError, TooComplexError):
+            fuel -= spent + self._send_masks(fuel)
+            if due:
+                first = number % len(due)  # they take turns
+                self._explore(outputs, nodes, due[first:] + due[:first], fuel)
+        return DraftUpdate(number, *self._automaton.take_update(), nodes)
+
+    def count_likely_guesses(self) -> list[int]:
+        """Return how many lie in a row ahead of each output of the latest step.
+
+        It is -1 for one that is at no node.
+        """
+        return self._automaton.count_likely(self._latest_nodes)
 
     def _current_versions(self) -> tuple[int, int]:
         """The automaton holds the table's ids, and may hold the mirror's."""
         return self._table.generation, self._mirror.epoch if self._mirror else 0
 
-    def _mask_of(self, state: StateId) -> int:
-        assert self._mirror is not None, "else no node asks"
-        mask = self._mirror.id_of(state)
-        self._automaton.walker.spend(self._table.fuel_spent)
-        return mask
+    def _ended(self, outputs: Sequence[Output | None]) -> list[Output]:
+        """An output that has ended is in no further step, but its last tokens count too."""
+        present = set(outputs)
+        gone = [output for output in self._latest_outputs if output not in present]
+        self._latest_outputs = outputs
+        return [output for output in gone if output and output.has_ended]
 
-    def _learn_from(self, output: Output) -> None:
-        with suppress(TableFullError, AutomatonFullError, TooComplexError):
-            self._follow(output)
-
-    def _locate(self, output: Output) -> Node | None:
-        matcher = output.matcher
-        if output.is_given_up or not matcher.state:
-            return None
-        try:
-            return self._automaton.at(matcher.state, self._follow(output))
-        except TooComplexError:
-            output.is_given_up = True
-        except (TableFullError, AutomatonFullError):
-            pass
-        return None
-
-    def _follow(self, output: Output) -> Spacing:
-        """Take the tokens that the output has added, and return its spacing after them."""
-        spacing = output.spacing or self._expected_spacing(output.salt)
-        seen = output.seen
-        output.seen = len(output.matcher.tokens)
-        syntax_bytes = self._table.syntax_bytes
-        for state, token in output.matcher.moves_since(seen):
-            if syntax_bits := syntax_bytes(state, token):
-                spacing = self._learn(self._automaton.at(state, spacing), token, syntax_bits)
+    def _follow(self, outputs: list[Output | None]) -> tuple[NDArray[np.int64], int]:
+        """Take the tokens that the outputs have added. `calls` describes the lines and results."""
+        lines: list[int] = []
+        for output in outputs:
+            if output is None or output.is_given_up or not output.matcher.state:
+                lines += _NO_OUTPUT
+                continue
+            matcher = output.matcher
+            trail = matcher.trail
+            length = len(matcher.tokens)
+            count = min(length - output.seen, len(trail))  # a clear of the table takes the trail
+            output.seen = length
+            before = output.spacing or self._expected_spacing(output.salt)
+            if count > 0:
+                lines += (matcher.state, before, trail[-count], count)
+                lines += matcher.tokens[-count:]
             else:
-                spacing = spacing.after_data()
-        output.spacing = spacing
-        if spacing.first_gap is None:
-            self._latest_spacings[output.salt] = spacing
-        return spacing
+                lines += (matcher.state, before, matcher.state, 0)
 
-    def _expected_spacing(self, salt: bytes) -> Spacing:
+        results, spent, too_complex = self._automaton.follow(lines, len(outputs))
+        latest = self._latest_spacings
+        for output, after in zip(outputs, results[calls.SPACING_AFTER].tolist(), strict=True):
+            if after and output:
+                output.spacing = latest[output.salt] = after
+        for index in too_complex:
+            _give_up(outputs[index])
+        return results, spent
+
+    def _expected_spacing(self, salt: bytes) -> int:
         latest = self._latest_spacings
         while len(latest) > _MAX_SALTS:
             del latest[next(iter(latest))]
-        return (latest.get(salt) or _FIRST_SPACING._replace(salt=salt)).at_start()
+        if salt not in latest:
+            latest[salt] = gaps.first_of_salt(next(self._salt_numbers))
+        return gaps.at_start(latest[salt])
 
-    def _learn(self, node: Node, token: int, syntax_bits: int) -> Spacing:
-        """Count a token with syntax in it, and return the spacing after it."""
-        piece = self._table.vocabulary.pieces[token]
-        if token not in node.spacing_after:
-            self._automaton.path(node, piece)  # its white space may be off the explorer's ways
-            spacing = node.spacing
-            for index, byte in enumerate(piece):
-                spacing = spacing.after(byte, is_syntax=bool(syntax_bits >> index & 1))
-            node.spacing_after[token] = spacing
-        if syntax_bits == (1 << len(piece)) - 1 and _EMPTY_STRING not in piece:
-            self._automaton.count(node, token, piece)
-        return node.spacing_after[token]
-
-    def _explore(self, due: list[tuple[Output, Node]], limit: int) -> None:
-        walker = self._automaton.walker
-        for output, node in due:
-            if walker.fuel_spent >= limit:
+    def _explore(
+        self, outputs: Sequence[Output | None], nodes: NDArray[np.int32], due: list[int], fuel: int
+    ) -> None:
+        """Share the fuel out. What one search leaves goes to those after it."""
+        for done, index in enumerate(due):
+            if fuel <= 0:
                 return
+            share = max(fuel // (len(due) - done), _MIN_FUEL_PER_SEARCH)
             try:
-                if self._explorer.is_due(node):
-                    self._explorer.explore(node, limit)
+                fuel -= self._automaton.explore(nodes.item(index), share, self._table.fuel_per_mask)
+                fuel -= self._send_masks(fuel)
             except TooComplexError:
-                output.is_given_up = True
+                _give_up(outputs[index])
                 return
-            except (TableFullError, AutomatonFullError):
-                return
-            if walker.fuel_spent > limit + self._table.fuel_per_mask:
-                output.is_given_up = True
+
+    def _send_masks(self, fuel: int) -> int:
+        """Give nodes the masks that they have asked for, and return the fuel that it took."""
+        spent = 0
+        if self._mirror:
+            for node, state in self._automaton.take_mask_requests():
+                self._automaton.set_mask(node, self._mirror.id_of(state))
+                spent += self._table.fuel_spent
+                if spent > max(fuel, 0) + self._table.fuel_per_mask:
+                    raise TooComplexError
+        return spent
+
+
+def _give_up(output: Output | None) -> None:
+    assert output is not None, "only an output can take work"
+    output.is_given_up = True

@@ -36,7 +36,7 @@ class TableMatcher(Matcher):
     state is NO_STATE. A program with sets or maps needs the subclass `UniqueMatcher`.
     """
 
-    __slots__ = ("_has_budget", "_trail", "table")
+    __slots__ = ("_has_budget", "table", "trail")
 
     def __init__(
         self, table: Table, program: Program, stop_tokens: frozenset[int], budget: int | None = None
@@ -47,7 +47,7 @@ class TableMatcher(Matcher):
         self.tokens_left = op.UNLIMITED if budget is None else budget
         self._has_budget = budget is not None
         self._saved: SavedState | None = None
-        self._trail: list[StateId] = []  # the state before each token since the latest clear
+        self.trail: list[StateId] = []  # the state before each token since the latest clear
 
     def accept(self, tokens: Sequence[int]) -> bool:
         # This loop is for the usual token, and runs for every request in every step.
@@ -64,7 +64,7 @@ class TableMatcher(Matcher):
                 target = advance(self.bloom_filter, state, token)
                 if target == DEAD and (target := self._advance_in_scope(state, token)) == DEAD:
                     break
-                self._trail.append(state)
+                self.trail.append(state)
                 accepted.append(token)
                 state = target
             else:
@@ -150,24 +150,17 @@ class TableMatcher(Matcher):
     def state_after(self, length: int) -> StateId:
         """Return the state after the first `length` tokens. Call it only within `ask`."""
         later = len(self.tokens) - length
-        if later <= len(self._trail):
-            return self._trail[-later] if later else self.state
+        if later <= len(self.trail):
+            return self.trail[-later] if later else self.state
         start = self.table.start(self.program, self.stop_tokens)  # a clear has taken the trail
         return reduce(self.table.advance, self.tokens[:length], start)
-
-    def moves_since(self, length: int) -> Iterator[tuple[StateId, int]]:
-        """Yield each later token with the state before it, as far back as the latest clear."""
-        count = min(len(self.tokens) - length, len(self._trail))
-        if count <= 0:
-            return iter(())
-        return zip(self._trail[-count:], self.tokens[-count:], strict=True)
 
     def save(self) -> None:
         """The table calls this before it is cleared."""
         if self.state:
             self._saved = self.table.save(self.state)
         self.state = NO_STATE
-        self._trail = []
+        self.trail = []
         self.account.reset(len(self.tokens))
 
     def _enter(self) -> StateId:
@@ -211,7 +204,7 @@ class TableMatcher(Matcher):
     def _move(self, token: int, state: StateId) -> bool:
         target = self._advance(state, token)
         if target != DEAD:
-            self._trail.append(state)
+            self.trail.append(state)
             self.tokens.append(token)
             self.state = target
         return target != DEAD
@@ -235,10 +228,10 @@ class TableMatcher(Matcher):
 
     def _undo(self, count: int) -> bool:
         """Go back along the trail, unless a clear has taken it."""
-        if count > len(self._trail):
+        if count > len(self.trail):
             return False
-        self.state = self._trail[-count]
-        del self._trail[-count:]
+        self.state = self.trail[-count]
+        del self.trail[-count:]
         return True
 
     def _replay(self) -> None:
@@ -247,6 +240,6 @@ class TableMatcher(Matcher):
         self.tokens.clear()
         self.state = NO_STATE
         self._saved = None
-        self._trail = []
+        self.trail = []
         for token in tokens:
             self.ask(partial(self._move, token), if_failed=False)

@@ -4,7 +4,7 @@ It is an array of 32-bit words that holds nodes. A node is known by its address.
 and their fields are filled in as the core finds out more.
 """
 
-AUTOMATON_WORDS = 2**20  # about 100,000 nodes
+AUTOMATON_WORDS = 2**21  # about 200,000 nodes
 
 # A node.
 GUESS = 0  # the likeliest next token, or NO_GUESS

@@ -68,6 +68,7 @@ class ConstrainedRequest(PluginGrammar):
         "is_plain",
         "loop_filter",
         "matcher",
+        "output",
     )  # as in `Matcher`
 
     def __init__(
@@ -151,10 +152,6 @@ class ConstrainedRequest(PluginGrammar):
             filters.append(partial(self._bans.narrow, request.output_token_ids, free_rows))
         return RowPlan(plan.first_fed, plan.first_masked, plan.forbidden, filters)
 
-    def output_to_draft_for(self) -> Output | None:
-        """Return None in reasoning and on a grammar library, where drafts are left as they are."""
-        return None if self._reasoning else self._output
-
     def check_stop(self, request: Request, stock: StopCheck, max_model_len: int) -> bool:
         """Return whether the latest token ends the request, where the constraint allows that.
 
@@ -220,6 +217,8 @@ class ConstrainedRequest(PluginGrammar):
 
     def _choose_path(self) -> None:
         """Keep the request off the slower paths, unless it needs them."""
+        # In reasoning and on a grammar library, drafts are left as they are.
+        self.output = None if self._reasoning else self._output
         # Special stop tokens need no check: the masks see to them.
         has_ordinary_stop_tokens = not self.matcher.stop_tokens <= self.matcher.vocabulary.special
         overrules_repeats = self.loop_filter and self._params.repetition_detection

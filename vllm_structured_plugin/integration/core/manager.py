@@ -21,7 +21,7 @@ from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 from vllm_structured_plugin.common.errors import OptionError, RefusalError
 from vllm_structured_plugin.common.options import BACKEND
 from vllm_structured_plugin.device.step import MaskStep
-from vllm_structured_plugin.drafts.builder import DraftBuilder, Output
+from vllm_structured_plugin.drafts.builder import DraftBuilder
 from vllm_structured_plugin.integration.compat import versions
 from vllm_structured_plugin.integration.core import reasoning, sampler_bans, thinking_budget
 from vllm_structured_plugin.integration.core.backend import PluginBackend
@@ -65,7 +65,8 @@ class PluginManager(StructuredOutputManager):
         self.backends[BACKEND] = self._backend
         self.service = self._backend.service
         # Without async compilation each rank runs a scheduler. They must agree, as clocks do not.
-        self.service.preload_libraries(is_timed=self._use_async_grammar_compilation)
+        self.may_use_clock = self._use_async_grammar_compilation
+        self.service.preload_libraries(is_timed=self.may_use_clock)
         self._table = self.service.runtime.table
         self._between_turns = Unconstrained(self.service.vocabulary, frozenset())
         self._masked = sampler_bans.MaskedTokens(model_config, self.service.vocabulary)
@@ -76,6 +77,8 @@ class PluginManager(StructuredOutputManager):
         self._filler = self._new_filler(versions.verified_drafts(vllm_config))
         self.is_handover_settled = False  # see `handover.py`
         self._draft_builder: DraftBuilder | None = None  # if the workers draft from the grammar
+        self._drafted_for: list[str] = []  # the requests of the builder's latest step
+        self.are_drafts_wanted = True  # in the coming step; see `draft_counts.py`
         # Workers get whole rows until they have said that they can take ids. A manager that has
         # no workers, as in a benchmark, has nobody to write rows out for.
         has_workers = getattr(vllm_config.cache_config, "num_gpu_blocks", 0) is not None
@@ -102,6 +105,13 @@ class PluginManager(StructuredOutputManager):
         encode = partial(self.tokenizer.encode, add_special_tokens=False)
         mirror = self._filler.mirror if with_masks else None
         self._draft_builder = DraftBuilder(self._table, encode, self._filler.stride - 1, mirror)
+
+    def count_likely_guesses(self) -> dict[str, int]:
+        """Return how many likely guesses lay ahead of each output before the latest step."""
+        request_ids, self._drafted_for = self._drafted_for, []
+        if not (request_ids and self._draft_builder):
+            return {}
+        return dict(zip(request_ids, self._draft_builder.count_likely_guesses(), strict=True))
 
     def resend_masks(self) -> None:
         """Send everything again, since a step may not have reached the workers."""
@@ -151,12 +161,14 @@ class PluginManager(StructuredOutputManager):
         started = time.perf_counter()
         matchers: list[Matcher] = []
         all_drafts: list[Sequence[int]] = []
+        in_step: list[ConstrainedRequest | None] = []
         step = Step(matchers, all_drafts, {})
         for request_id in structured_output_request_ids:
             request = requests[request_id]
             drafts = scheduled_spec_decode_tokens.get(request_id, ())
             all_drafts.append(drafts)
             ours = constrained(request)
+            in_step.append(ours)
             if ours is None:
                 # The step was scheduled before its turn ended, and what it samples is dropped.
                 matchers.append(self._between_turns)
@@ -167,10 +179,10 @@ class PluginManager(StructuredOutputManager):
 
         self._filler.fill(step)
         draft_update = None
-        if self._draft_builder:
-            draft_update = self._draft_builder.step(
-                _outputs(requests, structured_output_request_ids)
-            )
+        if self._draft_builder and self.are_drafts_wanted:
+            outputs = [ours.output if ours else None for ours in in_step]
+            draft_update = self._draft_builder.step(outputs)
+            self._drafted_for = structured_output_request_ids
 
         filled = self._filler.mirror.end_step()
         masks = filled if self._sends_ids else self._row_buffers.rows_of(filled)
@@ -318,11 +330,6 @@ class PluginManager(StructuredOutputManager):
                 "draft_map_clears", self._draft_builder.clears - self._reported_draft_clears
             )
             self._reported_draft_clears = self._draft_builder.clears
-
-
-def _outputs(requests: dict[str, Request], request_ids: list[str]) -> list[Output | None]:
-    in_step = (constrained(requests[request_id]) for request_id in request_ids)
-    return [ours.output_to_draft_for() if ours else None for ours in in_step]
 
 
 def _thresholds(params: SamplingParams) -> Thresholds:

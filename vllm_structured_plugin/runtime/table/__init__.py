@@ -5,7 +5,6 @@ Other folders import what is listed here and `bits`, and know nothing of the tab
 
 from vllm_structured_plugin.runtime.table.ids import DEAD, NO_SET, NO_STATE, SetId, StateId
 from vllm_structured_plugin.runtime.table.kernels.data.arena import AS_MARKUP
-from vllm_structured_plugin.runtime.table.kernels.pruning import IS_SET
 from vllm_structured_plugin.runtime.table.kernels.room import ENDLESS
 from vllm_structured_plugin.runtime.table.kernels.steering import has_budget
 from vllm_structured_plugin.runtime.table.kernels.threads import Thread
@@ -18,7 +17,6 @@ __all__ = [
     "AS_MARKUP",
     "DEAD",
     "ENDLESS",
-    "IS_SET",
     "NO_SET",
     "NO_STATE",
     "SavedState",

@@ -339,31 +339,32 @@ class Table:
         """Compile them, or load them from disk. The arguments here are examples of their types."""
         words = np.zeros(0, np.int64)
         plan = np.zeros((0, calls.DRAFTS), np.int64)
-        self.advance = self._bind(calls.advance, NO_STATE, 0)
-        self.advance_outside_scopes = self._bind(calls.advance_outside_scopes, NO_STATE, 0)
-        self.free_characters = self._bind(calls.free_characters, NO_STATE)
-        self.advance_if_new = self._bind(calls.advance_if_new, 0, NO_STATE, 0)
-        self.room = self._bind(calls.room_of, NO_STATE)
-        self.step = self._bind(calls.step, NO_STATE, 0)
-        self.is_steered = self._bind(calls.is_steered, NO_STATE, 0)
-        self.syntax_bytes = self._bind(calls.syntax_bytes, NO_STATE, 0)
-        self.tokens_needed = self._bind(calls.tokens_needed, NO_STATE)
-        self.fill = self._bind(calls.fill, plan, self._for_one_row, 0, 0)
-        self._all_but = self._bind(calls.all_but, words)
-        self._start = self._bind(calls.start, op.NO_ADDRESS, NO_SET)
-        self._intern = self._bind(calls.intern, words)
-        self._state_of = self._bind(calls.state_of, NO_SET)
-        self._crossing_list = self._bind(calls.crossing_list, NO_STATE)
-        self._reachable_sets = self._bind(calls.reachable_sets, NO_STATE, words)
-        self._restore = self._bind(calls.restore, words, words, words)
-        self._byte_ranges = self._bind(calls.byte_ranges, NO_STATE, words)
-        self._expanded = self._bind(calls.expanded, NO_STATE)
+        self.advance = self.bind(calls.advance, NO_STATE, 0)
+        self.advance_outside_scopes = self.bind(calls.advance_outside_scopes, NO_STATE, 0)
+        self.free_characters = self.bind(calls.free_characters, NO_STATE)
+        self.advance_if_new = self.bind(calls.advance_if_new, 0, NO_STATE, 0)
+        self.room = self.bind(calls.room_of, NO_STATE)
+        self.step = self.bind(calls.step, NO_STATE, 0)
+        self.is_steered = self.bind(calls.is_steered, NO_STATE, 0)
+        self.syntax_bytes = self.bind(calls.syntax_bytes, NO_STATE, 0)
+        self.tokens_needed = self.bind(calls.tokens_needed, NO_STATE)
+        self.fill = self.bind(calls.fill, plan, self._for_one_row, 0, 0)
+        self._all_but = self.bind(calls.all_but, words)
+        self._start = self.bind(calls.start, op.NO_ADDRESS, NO_SET)
+        self._intern = self.bind(calls.intern, words)
+        self._state_of = self.bind(calls.state_of, NO_SET)
+        self._crossing_list = self.bind(calls.crossing_list, NO_STATE)
+        self._reachable_sets = self.bind(calls.reachable_sets, NO_STATE, words)
+        self._restore = self.bind(calls.restore, words, words, words)
+        self._byte_ranges = self.bind(calls.byte_ranges, NO_STATE, words)
+        self._expanded = self.bind(calls.expanded, NO_STATE)
 
-    def _bind(
+    def bind(
         self,
         function: Callable[Concatenate[int, Parameters], Result],
         *examples: Parameters.args,
         **keywords: Parameters.kwargs,
     ) -> Callable[Parameters, Result]:
+        """Compile an entry point, as `compiled` does, and give it this table's handle."""
         handle = self._behind_handle.ctypes.data
         return partial(compiled(function, handle, *examples, **keywords), handle)

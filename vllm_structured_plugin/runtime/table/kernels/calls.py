@@ -37,7 +37,7 @@ from vllm_structured_plugin.runtime.table.kernels import (
 )
 from vllm_structured_plugin.runtime.table.kernels.data import arena as at
 from vllm_structured_plugin.runtime.table.kernels.data.arena import Arena
-from vllm_structured_plugin.runtime.table.kernels.data.handle import Contents, load, store
+from vllm_structured_plugin.runtime.table.kernels.data.handle import Contents, opened, store
 from vllm_structured_plugin.runtime.table.kernels.data.scratch import THREAD_WORDS
 from vllm_structured_plugin.runtime.table.kernels.data.tokens import (
     Tokens,
@@ -49,8 +49,6 @@ from vllm_structured_plugin.runtime.table.kernels.outbox import Outbox
 from vllm_structured_plugin.runtime.table.kernels.support.jit import (
     entry_point,
     inlined,
-    kernel,
-    view,
 )
 from vllm_structured_plugin.runtime.table.kernels.threads import Thread
 from vllm_structured_plugin.runtime.table.limits import TooComplexError
@@ -90,7 +88,7 @@ def fill(
     Returns how many masks were new, the most fuel that a request took, how many requests are
     MAY_REPEAT, and the bytes in use.
     """
-    arena, tokens = _open(handle)
+    arena, tokens = opened(handle)
     scratch = arena.scratch
     fuel = scratch.fuel
     rows_per_request = plan.shape[1] - DRAFTS + 1
@@ -209,7 +207,7 @@ def _allows(arena: Arena, tokens: Tokens, mask: MaskId, token: int) -> bool:
 @entry_point
 def advance(handle: int, state: StateId, token: int) -> StateId:
     """Return the state after a token, or DEAD."""
-    arena, tokens = _open(handle)
+    arena, tokens = opened(handle)
     _check(arena, state)
     if state == DEAD:
         return DEAD
@@ -219,7 +217,7 @@ def advance(handle: int, state: StateId, token: int) -> StateId:
 @entry_point
 def advance_outside_scopes(handle: int, state: StateId, token: int) -> StateId:
     """Do as `advance` does, but return DEAD if any part of the token is in a scope."""
-    arena, tokens = _open(handle)
+    arena, tokens = opened(handle)
     _check(arena, state)
     if state == DEAD:
         return DEAD
@@ -229,7 +227,7 @@ def advance_outside_scopes(handle: int, state: StateId, token: int) -> StateId:
 @entry_point
 def advance_if_new(handle: int, bloom_filter: int, state: StateId, token: int) -> StateId:
     """Advance an output by a token. Return DEAD also if the Bloom filter suspects a repeat."""
-    arena, tokens = _open(handle)
+    arena, tokens = opened(handle)
     assert states.is_in_table(arena, state), "the state is not in the table"
     target = states.advance_avoiding(arena, tokens, state, token, at.IN_SCOPE)
     if bloom_filter == bloom.NO_FILTER:
@@ -243,7 +241,7 @@ def advance_if_new(handle: int, bloom_filter: int, state: StateId, token: int) -
 @entry_point
 def step(handle: int, state: StateId, symbol: int) -> StateId:
     """Return the state after a byte or AS_MARKUP, or DEAD."""
-    arena, _ = _open(handle)
+    arena, _ = opened(handle)
     _check(arena, state)
     assert 0 <= symbol <= at.AS_MARKUP, "not a symbol"
     if state == DEAD:
@@ -253,7 +251,7 @@ def step(handle: int, state: StateId, symbol: int) -> StateId:
 
 @entry_point
 def crossing_list(handle: int, state: StateId) -> int:
-    arena, tokens = _open(handle)
+    arena, tokens = opened(handle)
     assert states.is_in_table(arena, state), "the state is not in the table"
     masks.mask_of(arena, tokens, state)
     return int(arena.pool[state + at.CROSSINGS])
@@ -261,28 +259,28 @@ def crossing_list(handle: int, state: StateId) -> int:
 
 @entry_point
 def free_characters(handle: int, state: StateId) -> int:
-    arena, _ = _open(handle)
+    arena, _ = opened(handle)
     assert states.is_in_table(arena, state), "the state is not in the table"
     return crossings.free_characters(arena, state)
 
 
 @entry_point
 def room_of(handle: int, state: StateId) -> int:
-    arena, _ = _open(handle)
+    arena, _ = opened(handle)
     assert states.is_in_table(arena, state), "the state is not in the table"
     return room.of(arena, state)
 
 
 @entry_point
 def is_steered(handle: int, state: StateId, tokens_left: int) -> bool:
-    arena, tokens = _open(handle)
+    arena, tokens = opened(handle)
     _check(arena, state)
     return state != DEAD and steering.is_steered(arena, tokens, state, tokens_left)
 
 
 @entry_point
 def tokens_needed(handle: int, state: StateId) -> int:
-    arena, tokens = _open(handle)
+    arena, tokens = opened(handle)
     _check(arena, state)
     if state == DEAD:  # as for any other state that has no completion
         raise TooComplexError
@@ -292,7 +290,7 @@ def tokens_needed(handle: int, state: StateId) -> int:
 @entry_point
 def syntax_bytes(handle: int, state: StateId, token: int) -> int:
     """Return a bit for each byte of a valid token, set if it is JSON's syntax there."""
-    arena, tokens = _open(handle)
+    arena, tokens = opened(handle)
     _check(arena, state)
     assert 0 <= token < token_count(tokens), "not a token"
     spelling = spelling_of(tokens, token)
@@ -301,31 +299,16 @@ def syntax_bytes(handle: int, state: StateId, token: int) -> int:
         symbol = int(spelling[index])
         if state == DEAD or symbol == at.AS_MARKUP:
             return 0
-        if _is_syntax(arena, state, symbol):
+        if states.reads_as_syntax(arena, state, symbol):
             syntax |= 1 << index
         state = states.step(arena, state, symbol)
     return syntax
 
 
-@kernel
-def _is_syntax(arena: Arena, state: StateId, byte: int) -> bool:
-    pool = arena.pool
-    readers = states.expanded(arena, state)
-    for index in range(threads.size(arena, readers)):
-        address = threads.member(arena, readers, index).address
-        if pool[address + op.OP] != op.SYNTAX:
-            continue
-        while address != op.NO_ADDRESS:
-            if pool[address + op.A] <= byte <= pool[address + op.B]:
-                return True
-            address = op.next_range(pool, address)
-    return False
-
-
 @entry_point
 def byte_ranges(handle: int, state: StateId, found: NDArray[np.int64]) -> int:
     """List what the state can read, and return the count. `views.py` describes a packed range."""
-    arena, _ = _open(handle)
+    arena, _ = opened(handle)
     _check(arena, state)
     pool = arena.pool
     readers = NO_SET if state == DEAD else states.expanded(arena, state)
@@ -346,32 +329,32 @@ def byte_ranges(handle: int, state: StateId, found: NDArray[np.int64]) -> int:
 
 @entry_point
 def all_but(handle: int, forbidden: NDArray[np.int64]) -> MaskId:
-    arena, tokens = _open(handle)
+    arena, tokens = opened(handle)
     return masks.all_but(arena, tokens, forbidden)
 
 
 @entry_point
 def start(handle: int, entry: Address, stop_tokens: SetId) -> StateId:
-    arena, _ = _open(handle)
+    arena, _ = opened(handle)
     return states.start(arena, entry, stop_tokens)
 
 
 @entry_point
 def intern(handle: int, words: NDArray[np.int64]) -> SetId:
-    arena, _ = _open(handle)
+    arena, _ = opened(handle)
     return threads.intern(arena, words, len(words) // THREAD_WORDS)
 
 
 @entry_point
 def state_of(handle: int, set_id: SetId) -> StateId:
-    arena, _ = _open(handle)
+    arena, _ = opened(handle)
     return states.state_of(arena, set_id)
 
 
 @entry_point
 def reachable_sets(handle: int, state: StateId, found: NDArray[np.int64]) -> int:
     """List the state's set and all that it returns to. Returns how many; it stops once full."""
-    arena, _ = _open(handle)
+    arena, _ = opened(handle)
     _check(arena, state)
     if state == DEAD:
         return 0
@@ -400,7 +383,7 @@ def restore(
     new_ids: NDArray[np.int64],
 ) -> StateId:
     """The arguments are those of a `SavedState`. `new_ids` has room for each set's number."""
-    arena, _ = _open(handle)
+    arena, _ = opened(handle)
     new_ids[0] = NO_SET
     first = 0
     for number in range(1, len(new_ids)):
@@ -416,19 +399,11 @@ def restore(
 
 @entry_point
 def expanded(handle: int, state: StateId) -> SetId:
-    arena, _ = _open(handle)
+    arena, _ = opened(handle)
     _check(arena, state)
     if state == DEAD:
         return NO_SET
     return states.expanded(arena, state)
-
-
-@view
-def _open(handle: int) -> tuple[Arena, Tokens]:
-    memory, tokens, fuel = load(handle)
-    arena = Arena(memory.pool, memory.wide, memory.slots, memory.scratch[0])
-    arena.scratch.fuel = fuel
-    return arena, tokens
 
 
 @inlined

@@ -134,6 +134,21 @@ def _past_waiting(arena: Arena, set_id: SetId) -> SetId:
 
 
 @inlined
+def reads_as_syntax(arena: Arena, state: StateId, byte: int) -> bool:
+    pool = arena.pool
+    readers = expanded(arena, state)
+    for index in range(threads.size(arena, readers)):
+        address = threads.member(arena, readers, index).address
+        if pool[address + op.OP] != op.SYNTAX:
+            continue
+        while address != op.NO_ADDRESS:
+            if pool[address + op.A] <= byte <= pool[address + op.B]:
+                return True
+            address = op.next_range(pool, address)
+    return False
+
+
+@inlined
 def class_map_of(arena: Arena, state: StateId) -> int:
     """Return the class map. It is built at the first step, which many states never take."""
     if arena.pool[state + at.CLASS_MAP] == 0:
@@ -190,14 +205,14 @@ def _is_within_literal(arena: Arena, readers: SetId) -> bool:
         return False
     pool = arena.pool
     address = threads.member(arena, readers, 0).address
-    if not _reads_one_byte(pool, address):
+    if not reads_one_byte(pool, address):
         return False
     following = op.next_address(pool, address)
-    return following > address and _reads_one_byte(pool, following)
+    return following > address and reads_one_byte(pool, following)
 
 
 @inlined
-def _reads_one_byte(pool: NDArray[np.int32], address: Address) -> bool:
+def reads_one_byte(pool: NDArray[np.int32], address: Address) -> bool:
     if not op.reads_a_byte(pool[address + op.OP]) or pool[address + op.A] != pool[address + op.B]:
         return False
     return op.next_range(pool, address) == op.NO_ADDRESS

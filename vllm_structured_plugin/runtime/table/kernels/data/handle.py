@@ -16,9 +16,10 @@ from numba.core.base import BaseContext
 from numba.core.typing.templates import Signature
 from numba.extending import lower_builtin, type_callable
 
-from vllm_structured_plugin.runtime.table.kernels.data.arena import Memory
+from vllm_structured_plugin.runtime.table.kernels.data.arena import Arena, Memory
 from vllm_structured_plugin.runtime.table.kernels.data.scratch import SCRATCH
 from vllm_structured_plugin.runtime.table.kernels.data.tokens import Tokens
+from vllm_structured_plugin.runtime.table.kernels.support.jit import view
 
 HANDLE_WORDS = 128  # of 64 bits. An array takes 5, and 2 for each dimension.
 
@@ -57,6 +58,15 @@ def store(handle: int, contents: Contents) -> None:
 
 def load(handle: int) -> Contents:
     return _stored[handle]
+
+
+@view
+def opened(handle: int) -> tuple[Arena, Tokens]:
+    """Begin a call from Python, with its own fuel."""
+    memory, tokens, fuel = load(handle)
+    arena = Arena(memory.pool, memory.wide, memory.slots, memory.scratch[0])
+    arena.scratch.fuel = fuel
+    return arena, tokens
 
 
 def _store_code(

@@ -24,6 +24,8 @@ import numba
 from numba.core.typing.templates import infer_global
 
 from vllm_structured_plugin.device import records
+from vllm_structured_plugin.device.drafting import records as draft_records
+from vllm_structured_plugin.device.drafting import step as draft_step
 from vllm_structured_plugin.program import instructions
 from vllm_structured_plugin.runtime.table import bits, ids, limits
 from vllm_structured_plugin.runtime.table.kernels.support.cache import KeyedCache, cache_key
@@ -32,8 +34,8 @@ Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 CHECKED = bool(numba.config.BOUNDSCHECK)
-# The modules outside this folder that kernels use. The cache's key covers them.
-OUTSIDE_MODULES = (instructions, bits, ids, limits, records)
+# The modules outside the folders of kernels that those use. The cache's key covers them.
+OUTSIDE_MODULES = (instructions, bits, ids, limits, records, draft_records, draft_step)
 
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _dispatchers: list[object] = []  # numba itself holds them only weakly
@@ -84,8 +86,9 @@ def compiled(
 
 def sources_of(function: Callable[..., object]) -> list[Path]:
     """Return the files that the function's compiled code may depend on."""
-    folder = Path(inspect.getfile(function)).parent
-    return [*folder.rglob("*.py"), *(Path(inspect.getfile(module)) for module in OUTSIDE_MODULES)]
+    folders = {Path(inspect.getfile(function)).parent, Path(__file__).parents[1]}
+    within = [source for folder in folders for source in folder.rglob("*.py")]
+    return [*within, *(Path(inspect.getfile(module)) for module in OUTSIDE_MODULES)]
 
 
 def _register(function: Callable[..., object], *, inline: bool) -> None:
