@@ -126,6 +126,17 @@ GRAMMAR_DRAFTS = {
     "vllm.v1.worker.gpu.spec_decode.ngram.speculator:NgramGPUSpeculator": "scratch",
 }
 
+DRAFT_COUNTS = {
+    "vllm.config.speculative:SpeculativeConfig": "num_speculative_tokens_per_batch_size",
+    "vllm.v1.core.sched.output:SchedulerOutput": (
+        "num_scheduled_tokens num_spec_tokens_to_schedule scheduled_spec_decode_tokens "
+        "total_num_scheduled_tokens"
+    ),
+    "vllm.v1.core.sched.scheduler:Scheduler": "dynamic_sd_lookup num_spec_tokens running",
+    "vllm.v1.engine.core:EngineCore": "scheduler",
+    "vllm.v1.request:Request": "spec_token_ids",
+}
+
 GUIDED_DRAFTS = {
     "vllm.config.speculative:SpeculativeConfig": (
         "method speculator_config use_local_argmax_reduction"

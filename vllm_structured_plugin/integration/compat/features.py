@@ -158,6 +158,16 @@ GRAMMAR_DRAFTS = Feature(
     attributes=attributes.GRAMMAR_DRAFTS,
     builds_on=MODEL_RUNNER,
 )
+DRAFT_COUNTS = Feature(
+    "drafts that follow the load",
+    "The method `grammar` always verifies `num_speculative_tokens` drafts, which slows a busy "
+    "server down. Set `num_speculative_tokens_per_batch_size`.",
+    _ours("core.draft_counts shared.draft_schedule"),
+    patches=(points.SCHEDULE, points.UPDATE),
+    attributes=attributes.DRAFT_COUNTS,
+    assumes=("vllm.v1.core.sched.async_scheduler:AsyncScheduler._update_after_schedule",),
+    builds_on=WORKER_REPORTS,
+)
 GUIDED_DRAFTS = Feature(
     "guided drafts",
     "`guide_drafts` has no effect. The draft model runs unguided, which gives the same answers.",

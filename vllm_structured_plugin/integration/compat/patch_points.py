@@ -96,6 +96,16 @@ ASK_WORKERS = PatchPoint(
     "self",
     "asks the workers what they can take, which the manager cannot do",
 )
+SCHEDULE = PatchPoint(
+    f"{_SCHEDULER}:Scheduler.schedule",
+    "self",
+    "gives each request as many drafts as pay",
+)
+UPDATE = PatchPoint(
+    f"{_SCHEDULER}:Scheduler.update_from_output",
+    "self scheduler_output",
+    "measures a step's time, and how many of its drafts were accepted",
+)
 FAULT = PatchPoint(
     "vllm.v1.fault_tolerance.engine_core_sentinel:EngineCoreSentinel.on_fault",
     "self",

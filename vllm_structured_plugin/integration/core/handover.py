@@ -43,6 +43,12 @@ def _ask_workers(stock: Callable[[EngineCore], None], engine: EngineCore) -> Non
     _settle_masks(manager, report.ids_obstacle)
     if selection.sends_draft_automaton(engine.vllm_config):
         _settle_drafts(manager, report.drafts_obstacle)
+    is_planning = selection.drafts_from_grammar(engine.vllm_config)
+    if is_planning and installation.loss_of(features.DRAFT_COUNTS) is None:
+        # The module of a feature that is lost may fail to import.
+        from vllm_structured_plugin.integration.core import draft_counts
+
+        draft_counts.start(engine, manager)
 
 
 def _settle_masks(manager: PluginManager, obstacle: str | None) -> None:

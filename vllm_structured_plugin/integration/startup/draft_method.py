@@ -46,3 +46,11 @@ def check(vllm_config: VllmConfig) -> None:
         )
     if vllm_config.model_config and vllm_config.model_config.skip_tokenizer_init:
         raise OptionError(f"{method} needs a tokenizer. Leave skip_tokenizer_init off.")
+
+
+def add_schedule(vllm_config: VllmConfig) -> None:
+    """Unless the operator has a schedule of drafts, set the one that makes way for the planner."""
+    if installation.loss_of(features.DRAFT_COUNTS) is None:
+        from vllm_structured_plugin.integration.shared import draft_schedule
+
+        draft_schedule.add(vllm_config)

@@ -86,6 +86,7 @@ def _features_in_use(config: VllmConfig) -> list[Feature]:
         features.MODEL_RUNNER: sends_ids or sends_draft_automaton,
         features.MASKS_BY_ID: sends_ids,
         features.GRAMMAR_DRAFTS: sends_draft_automaton and selection.drafts_from_grammar(config),
+        features.DRAFT_COUNTS: sends_draft_automaton and selection.drafts_from_grammar(config),
         features.GUIDED_DRAFTS: sends_draft_automaton and not selection.drafts_from_grammar(config),
         features.EARLY_REFUSALS: has_server,
         features.RETRY_AFTER: has_server,

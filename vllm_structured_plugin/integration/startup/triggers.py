@@ -59,6 +59,11 @@ def _offer_draft_method() -> None:
 
 
 def _configure(stock: Callable[[VllmConfig], None], config: VllmConfig) -> None:
+    if selection.drafts_from_grammar(config):
+        from vllm_structured_plugin.integration.startup import draft_method
+
+        draft_method.check(config)
+        draft_method.add_schedule(config)  # before vLLM chooses the graphs to capture
     stock(config)
     is_selected = selection.is_selected(config)
     near_misses.check_config(config.additional_config, is_selected=is_selected)
@@ -70,10 +75,6 @@ def _configure(stock: Callable[[VllmConfig], None], config: VllmConfig) -> None:
 
             if obstacle := guided_drafts.obstacle(config):
                 raise OptionError(f'Option "guide_drafts" {obstacle}')
-    if selection.drafts_from_grammar(config):
-        from vllm_structured_plugin.integration.startup import draft_method
-
-        draft_method.check(config)
 
 
 def _start_front_end(

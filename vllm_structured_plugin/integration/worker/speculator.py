@@ -22,6 +22,8 @@ class GrammarSpeculator(NgramGPUSpeculator):
 
     @torch.inference_mode()
     def propose(self, *args: object, **kwargs: object) -> torch.Tensor:
+        if kwargs.get("num_speculative_tokens") == 0:
+            kwargs["dummy_run"] = True  # vLLM would throw the drafts away, so launch nothing
         proposed = super().propose(*args, **kwargs)  # type: ignore[arg-type]
         if self.walker and not kwargs.get("dummy_run"):
             # Look-up leaves a score for each block of a request's tokens: 0 if it has no match.

@@ -1,0 +1,55 @@
+"""Learns how many drafts are accepted, from a sample of each step's requests.
+
+Requests are told apart by their *prospect*: how many likely guesses the draft automaton has for
+their next drafts. UNGUIDED is that of a request which has only n-gram look-up.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+UNGUIDED = -1  # so that it is the last row of each table
+
+# The chance that a draft is accepted if those before it were, until the drafts show otherwise.
+_LIKELY_CHANCE = 0.9
+_OTHER_CHANCE = 0.5
+_PRIOR_WEIGHT = 4  # in samples
+_MEMORY = 128  # in samples
+
+
+class Acceptance:
+    """Each table has a row for each prospect."""
+
+    def __init__(self, max_drafts: int) -> None:
+        prospects = [*range(max_drafts + 1), UNGUIDED]
+        self._chances = [
+            [_LIKELY_CHANCE if draft < prospect else _OTHER_CHANCE for draft in range(max_drafts)]
+            for prospect in prospects
+        ]
+        self._weights = [[_PRIOR_WEIGHT] * max_drafts for _ in prospects]
+        self._prospects = deque([0], maxlen=_MEMORY)
+
+    def add_prospects(self, prospects: Iterable[int]) -> None:
+        self._prospects.extend(prospects)
+
+    def add_outcome(self, prospect: int, drafts: int, accepted: int) -> None:
+        chances = self._chances[prospect]
+        weights = self._weights[prospect]
+        for draft in range(min(accepted + 1, drafts)):
+            if weights[draft] < _MEMORY:
+                weights[draft] += 1
+            chances[draft] += ((draft < accepted) - chances[draft]) / weights[draft]
+
+    def shares(self) -> NDArray[np.float64]:
+        """Return the share of requests that have each prospect."""
+        rows = np.array(self._prospects) % len(self._chances)
+        return np.bincount(rows, minlength=len(self._chances)) / len(rows)
+
+    def expected(self) -> NDArray[np.float64]:
+        """Return how many drafts a request is expected to have accepted, of 0, 1, 2 and so on."""
+        each = np.cumprod(self._chances, axis=1)
+        return np.hstack([np.zeros((len(each), 1)), np.cumsum(each, axis=1)])
