@@ -89,3 +89,19 @@ def test_an_output_is_steered_to_end_within_its_budget(compiler, generate):
 def test_bans_that_leave_one_prompt_nothing_are_an_error(compiler, generate):
     with pytest.raises(MatchError, match="min_new_tokens"):
         generate(compiler.compile(choice=["1"]).logits_processor(), min_new_tokens=5)
+
+
+def test_a_reused_processor_constrains_a_prompt_that_extends_the_last_one(grammar, generate):
+    """A `pipeline` calls `generate` with the same processor for each of its prompts."""
+    processor = grammar.logits_processor()
+    for prompt in ("Hi", "Hi there", "Hi there you"):
+        (output,) = generate(processor, [prompt])
+        jsonschema.validate(json.loads(grammar.decode(output)), SCHEMA)
+
+
+def test_a_forbidden_draft_does_not_start_a_new_output(compiler, tokenizer):
+    processor = compiler.compile(regex="123").logits_processor()
+    for text in ("Hi", "Hi1", "Hi19", "Hi199", "Hi12"):
+        input_ids = tokenizer(text, return_tensors="pt")["input_ids"]
+        scores = processor(input_ids, torch.zeros(1, len(tokenizer)))
+    assert scores[0].isfinite().nonzero().flatten().tolist() == tokenizer.encode("3")

@@ -55,7 +55,7 @@ class LogitsProcessor:
 
     def _outputs(self, sequences: list[list[int]]) -> list[list[int]]:
         """Return the tokens after each prompt. The first call of a generation has only prompts."""
-        if not self._continues(sequences):
+        if not self._continues(sequences) or self._goes_back_to_forbidden_tokens(sequences):
             self._prompts = sequences
             self._matchers = [self._start.fork() for _ in sequences]
         self._latest = sequences
@@ -72,15 +72,29 @@ class LogitsProcessor:
                 return False
         return True
 
+    def _goes_back_to_forbidden_tokens(self, sequences: list[list[int]]) -> bool:
+        """Return whether these are new prompts that only look like a step: "Hi", then "Hi there".
 
-def _bitmask_after(matcher: Matcher, output: list[int]) -> Bitmask:
-    """Move the matcher to the output. In a beam search, that may have been another row's."""
+        A draft may be forbidden too, but it makes the sequence longer than in the last call.
+        """
+        if len(sequences[0]) > len(self._latest[0]):
+            return False
+        outputs = (sequence[len(self._prompts[0]) :] for sequence in sequences)
+        return not any(map(_move_to, self._matchers, outputs))
+
+
+def _move_to(matcher: Matcher, output: list[int]) -> bool:
+    """Return whether the output is allowed. In a beam search, it may have been another row's."""
     seen = matcher.tokens
     shared = len(seen)
     if output[:shared] != seen:
         shared = sum(takewhile(bool, map(operator.eq, seen, output)))
     matcher.rollback(len(seen) - shared)
-    if matcher.accept(output[shared:]):
+    return matcher.accept(output[shared:])
+
+
+def _bitmask_after(matcher: Matcher, output: list[int]) -> Bitmask:
+    if _move_to(matcher, output):
         return matcher.fill_bitmask()
     # This is a beam that has no chance, or the padding of a sequence that was stopped early.
     return np.full_like(matcher.fill_bitmask(), ALL_ALLOWED)
