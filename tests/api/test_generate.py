@@ -8,7 +8,7 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from harness.text import record
-from vllm_structured_plugin import MatchError
+from vllm_structured_plugin import Compiler, MatchError
 
 SCHEMA = record(
     name={"type": "string", "maxLength": 6},
@@ -105,3 +105,10 @@ def test_a_forbidden_draft_does_not_start_a_new_output(compiler, tokenizer):
         input_ids = tokenizer(text, return_tensors="pt")["input_ids"]
         scores = processor(input_ids, torch.zeros(1, len(tokenizer)))
     assert scores[0].isfinite().nonzero().flatten().tolist() == tokenizer.encode("3")
+
+
+def test_a_character_that_no_token_spells_is_blamed_on_the_tokenizer(tokenizer):
+    (brace,) = tokenizer.encode("{")
+    processor = Compiler(tokenizer, vocab_size=brace).compile(json=SCHEMA).logits_processor()
+    with pytest.raises(MatchError, match="tokenizer has no token"):
+        processor(torch.tensor([[1]]), torch.zeros(1, brace))

@@ -16,6 +16,15 @@ from vllm_structured_plugin.runtime.table.bits import ALL_ALLOWED, Bitmask
 if TYPE_CHECKING:
     import torch
 
+_RULED_OUT = (
+    "Another logits processor has ruled out every token that the grammar allows. "
+    "Check settings such as min_new_tokens, bad_words_ids and forced_eos_token_id."
+)
+_NO_TOKEN = (
+    "The tokenizer has no token for the text that must come next. "
+    "Use a constraint whose characters are all in its vocabulary."
+)
+
 
 class LogitsProcessor:
     """Masks each sequence of a batch by its own tokens, so padding and beams need no setting.
@@ -37,10 +46,10 @@ class LogitsProcessor:
         width = scores.shape[-1]
         allowed = np.unpackbits(bitmasks.view(np.uint8), axis=1, count=width, bitorder="little")
         masked = scores.masked_fill(input_ids.new_tensor(allowed) == 0, -math.inf)
-        self._check_empty_rows(masked)
+        self._check_empty_rows(masked, bitmasks)
         return masked
 
-    def _check_empty_rows(self, masked: torch.Tensor) -> None:
+    def _check_empty_rows(self, masked: torch.Tensor, bitmasks: Bitmask) -> None:
         """One beam may run out of tokens, but not every sequence of a prompt."""
         is_empty = masked.isneginf().all(dim=-1).tolist()
         for row in compress(count(), is_empty):
@@ -48,10 +57,7 @@ class LogitsProcessor:
             if self._matchers[row].is_finished:
                 masked[row] = 0  # padding will replace its token, but one must be sampled
             elif all(compress(is_empty, siblings)):
-                raise MatchError(
-                    "Another logits processor has ruled out every token that the grammar allows. "
-                    "Check settings such as min_new_tokens and bad_words_ids."
-                )
+                raise MatchError(_RULED_OUT if bitmasks[row].any() else _NO_TOKEN)
 
     def _outputs(self, sequences: list[list[int]]) -> list[list[int]]:
         """Return the tokens after each prompt. The first call of a generation has only prompts."""
