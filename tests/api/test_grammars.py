@@ -38,6 +38,7 @@ def takes(tokenizer):
         ({"json": Person}, '{"name": "Åsa", "age": 3}', '{"name": "Åsa"}'),
         ({"json": record(a={"const": 1})}, '{"a": 1}', '{"a": 2}'),
         ({"json": '{"type": "integer"}'}, "12", "1.5"),
+        ({"json": pydantic.TypeAdapter(list[int])}, "[1]", "[1.5]"),
         ({"json": {}}, "[]", "["),
         ({"regex": r"\d{3}"}, "123", "12"),
         ({"choice": ("yes", "no")}, "no", "n"),
@@ -63,6 +64,8 @@ def test_each_kind_of_constraint(compiler, tokenizer, takes, constraint, valid, 
         ({"regex": "a", "end_loop": True}, OptionError, 'Did you mean "end_loops"'),
         ({"regex": "a", "max_whitespace": "3"}, OptionError, "must be an integer"),
         ({"regex": "a", "cache_bytes": 2**30}, OptionError, "whole server"),
+        ({"json": {}, "disable_any_whitespace": "no"}, OptionError, "True or False"),
+        ({"json": Person(name="Ada", age=36)}, OptionError, "the class Person"),
         ({"regex": "("}, RefusalError, "regex"),
         ({"choice": "ab"}, RefusalError, "choice"),
         ({"json": record(a=DOUBLED)}, RefusalError, "/properties/a"),
@@ -181,3 +184,39 @@ def test_importing_the_package_loads_nothing_else():
     code = "import sys, vllm_structured_plugin; print([m for m in sys.modules if '.' in m])"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True)
     assert not [name for name in ("vllm", "numpy", "pydantic") if name in loaded]
+
+
+@pytest.mark.parametrize("stop_tokens", [np.int64(0), np.array([0, 2]), torch.tensor([0, 2])])
+def test_stop_tokens_may_come_from_numpy_or_torch(tokenizer, stop_tokens):
+    matcher = Compiler(tokenizer, stop_tokens=stop_tokens).compile(regex="").matcher()
+    assert matcher.allowed_tokens() == [0, tokenizer.eos_token_id]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ({"vocab_size": 0}, "vocab_size must be an integer"),
+        ({"vocab_size": 5e4}, "vocab_size must be an integer"),
+        ({"stop_tokens": "</s>"}, "not text"),
+        ({"disable_any_whitespace": True}, r"to compile\(\)"),
+    ],
+)
+def test_a_wrong_argument_of_a_compiler_is_named(tokenizer, arguments, words):
+    with pytest.raises(OptionError, match=words):
+        Compiler(tokenizer, **arguments)
+
+
+@pytest.mark.parametrize("tokens", ["12", b"12", [1.0], None, torch.tensor([[33, 34]])])
+def test_text_and_batches_are_not_taken_for_tokens(compiler, tokens):
+    grammar = compiler.compile(regex=".*")
+    for method in (grammar.decode, grammar.matcher().accept):
+        with pytest.raises(OptionError, match="token id"):
+            method(tokens)
+
+
+def test_a_count_must_be_an_integer(compiler):
+    grammar = compiler.compile(regex="a", finish_within_budget=True)
+    with pytest.raises(OptionError, match="max_tokens must be an integer"):
+        grammar.matcher(max_tokens=20.5)
+    with pytest.raises(OptionError, match="count must be an integer"):
+        grammar.matcher(max_tokens=20).rollback(0.0)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Literal, TypedDict, Unpack
+from typing import Literal, TypedDict, TypeVar, Unpack
 
-from pydantic import BaseModel
+from pydantic import BaseModel, TypeAdapter
 
+from vllm_structured_plugin.api.arguments import read_count, read_tokens
 from vllm_structured_plugin.api.grammar import Grammar
 from vllm_structured_plugin.common.constraint import Kind
 from vllm_structured_plugin.common.errors import OptionError
@@ -15,6 +16,8 @@ from vllm_structured_plugin.common.options import Options
 from vllm_structured_plugin.common.request import JsonSettings, read_constraint
 from vllm_structured_plugin.common.tokenizers import Tokenizer, read_vocabulary
 from vllm_structured_plugin.serving.service import Service
+
+_Value = TypeVar("_Value")
 
 
 class RequestOptions(TypedDict, total=False):
@@ -55,21 +58,25 @@ class Compiler:
                 f"Compiler takes a tokenizer of transformers, not {type(tokenizer).__name__}. "
                 "Pass AutoTokenizer.from_pretrained(MODEL)."
             )
+        if misplaced := [name for name in options if name in JsonSettings._fields]:
+            raise OptionError(f"Pass {misplaced[0]} to compile(), not to Compiler().")
         parsed = Options.parse(options)
+        if vocab_size is not None:
+            vocab_size = read_count("vocab_size", vocab_size, minimum=1)
         # transformers keeps a tokenizer of mistral_common two levels down.
         instruct = getattr(getattr(tokenizer, "tokenizer", None), "instruct_tokenizer", None)
         vocabulary = read_vocabulary(tokenizer, vocab_size, instruct and instruct.tokenizer)
-        given = [stop_tokens] if isinstance(stop_tokens, int) else stop_tokens or ()
+        given = [] if stop_tokens is None else read_tokens("stop_tokens", stop_tokens)
         self._stop_tokens = frozenset({vocabulary.eos, *given})
         if unknown := self._stop_tokens.difference(range(len(vocabulary.pieces))):
-            raise OptionError(f"stop_tokens has {unknown}, which the vocabulary does not.")
+            raise OptionError(f"stop_tokens has {min(unknown)}, which the vocabulary does not.")
         self._service = Service(vocabulary, parsed)
         self._service.preload_libraries()
 
     def compile(
         self,
         *,
-        json: JsonObject | bool | str | type[BaseModel] | None = None,
+        json: JsonObject | bool | str | type[BaseModel] | TypeAdapter[_Value] | None = None,
         regex: str | None = None,
         choice: Sequence[str] | None = None,
         grammar: str | None = None,
@@ -82,6 +89,10 @@ class Compiler:
         """Compile one constraint, with a request's options. Raises RefusalError or OptionError."""
         if isinstance(json, type) and issubclass(json, BaseModel):
             json = json.model_json_schema()
+        elif isinstance(json, TypeAdapter):
+            json = json.json_schema()
+        elif isinstance(json, BaseModel):
+            raise OptionError(f"json takes the class {type(json).__name__}, not an instance.")
         fields: dict[Kind, object] = {
             "json": json,
             "regex": regex,
@@ -93,6 +104,13 @@ class Compiler:
         if len(given) != 1:
             raise OptionError(f"compile() takes exactly one of {', '.join(fields)}.")
         Options.check_names(options)  # a server lets other plugins' names pass
+        if any(
+            flag not in (True, False)
+            for flag in (disable_any_whitespace, disable_additional_properties)
+        ):
+            raise OptionError(
+                "disable_any_whitespace and disable_additional_properties must be True or False."
+            )
 
         service = self._service
         parsed = service.options.for_request(options)

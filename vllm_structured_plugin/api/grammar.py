@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from functools import partial
 
+from vllm_structured_plugin.api.arguments import read_count, read_tokens
 from vllm_structured_plugin.api.logits_processor import LogitsProcessor
 from vllm_structured_plugin.api.matcher import Matcher
 from vllm_structured_plugin.common.constraint import Change
@@ -46,6 +47,7 @@ class Grammar:
             return self._matcher(budget=None)
         if max_tokens is None:
             raise OptionError('A grammar with "finish_within_budget" needs max_tokens.')
+        max_tokens = read_count("max_tokens", max_tokens, minimum=1)
         self._service.check_budget(self._compiled, max_tokens)
         return self._matcher(min(max_tokens, _MAX_BUDGET))
 
@@ -59,7 +61,7 @@ class Grammar:
         The tokens are those after the prompt. Raises MatchError if the grammar forbids one.
         """
         matcher = self._matcher(budget=None)
-        for index, token in enumerate(map(int, tokens)):
+        for index, token in enumerate(read_tokens("tokens", tokens)):
             if not matcher.accept(token):
                 raise MatchError(
                     f"The grammar forbids token {token} at index {index}. "

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -11,7 +10,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from vllm_structured_plugin.common.errors import MatchError
+from vllm_structured_plugin.api.arguments import read_count, read_tokens
+from vllm_structured_plugin.common.errors import MatchError, OptionError
 from vllm_structured_plugin.runtime import matcher as core
 from vllm_structured_plugin.runtime.dropping.dropper import Dropper
 from vllm_structured_plugin.runtime.filters import chain
@@ -65,15 +65,15 @@ class Matcher:
 
     def accept(self, tokens: int | Iterable[int]) -> bool:
         """Take all of the tokens, or return False and take none. Those after a stop are ignored."""
-        given = tokens.tolist() if hasattr(tokens, "tolist") else tokens  # a tensor or an array
-        listed = list(map(operator.index, given if isinstance(given, Iterable) else [given]))
+        listed = read_tokens("tokens", tokens)
         with self._working():
             return self._core.accept(listed)
 
     def rollback(self, count: int = 1) -> None:
         """Undo the last `count` of `tokens`."""
-        if not 0 <= count <= len(self._core.tokens):
-            raise ValueError(f"Cannot roll back {count} of {len(self._core.tokens)} tokens.")
+        count = read_count("count", count, minimum=0)
+        if count > len(self._core.tokens):
+            raise OptionError(f"Cannot roll back {count} of {len(self._core.tokens)} tokens.")
         if count:
             with self._working():
                 self._core.rollback(count)
@@ -102,7 +102,7 @@ class Matcher:
         words = self._core.vocabulary.words
         bitmask = np.empty(words, np.int32) if out is None else np.asarray(out)
         if bitmask.shape != (words,) or bitmask.dtype != np.int32 or isinstance(out, list):
-            raise ValueError(f"The bitmask must be an array of {words} words of int32.")
+            raise OptionError(f"The bitmask must be an array of {words} words of int32.")
         with self._working():
             self._core.fill(bitmask)
             filters: list[chain.Filter] = []
