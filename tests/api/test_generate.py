@@ -112,3 +112,12 @@ def test_a_character_that_no_token_spells_is_blamed_on_the_tokenizer(tokenizer):
     processor = Compiler(tokenizer, vocab_size=brace).compile(json=SCHEMA).logits_processor()
     with pytest.raises(MatchError, match="tokenizer has no token"):
         processor(torch.tensor([[1]]), torch.zeros(1, brace))
+
+
+def test_an_output_that_was_stopped_early_is_decoded_without_its_padding(compiler, generate):
+    def stop_the_first(input_ids, scores, **_):
+        return torch.tensor([True, False])
+
+    grammar = compiler.compile(regex="1234")
+    outputs = generate(grammar.logits_processor(), stopping_criteria=[stop_the_first])
+    assert [grammar.decode(output) for output in outputs] == ["1", "1234"]

@@ -61,8 +61,11 @@ class Grammar:
         The tokens are those after the prompt. Raises MatchError if the grammar forbids one.
         """
         matcher = self._matcher(budget=None)
-        for index, token in enumerate(read_tokens("tokens", tokens)):
+        listed = read_tokens("tokens", tokens)
+        for index, token in enumerate(listed):
             if not matcher.accept(token):
+                if token in self._service.vocabulary.special and set(listed[index:]) == {token}:
+                    break  # this pads an output that was stopped early, as by a stop string
                 raise MatchError(
                     f"The grammar forbids token {token} at index {index}. "
                     "Pass only the tokens that were generated with it, without the prompt."
