@@ -1,5 +1,6 @@
 """The public API's compiler, grammars and matchers, on a real tokenizer."""
 
+import copy
 import json
 import subprocess
 import sys
@@ -220,3 +221,11 @@ def test_a_count_must_be_an_integer(compiler):
         grammar.matcher(max_tokens=20.5)
     with pytest.raises(OptionError, match="count must be an integer"):
         grammar.matcher(max_tokens=20).rollback(0.0)
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_of_a_matcher_goes_its_own_way(compiler, tokenizer, duplicate):
+    matcher = duplicate(compiler.compile(regex="12")).matcher()
+    assert matcher.accept(tokenizer.encode("1"))
+    assert duplicate(matcher).accept(tokenizer.encode("2"))
+    assert matcher.allowed_tokens() == tokenizer.encode("2")

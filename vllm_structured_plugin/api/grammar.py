@@ -72,6 +72,9 @@ class Grammar:
                 )
         return matcher._text()
 
+    def __deepcopy__(self, memo: object) -> Grammar:
+        return self
+
     def _matcher(self, budget: int | None) -> Matcher:
         service = self._service
         with service.side_lock:

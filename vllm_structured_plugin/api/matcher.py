@@ -92,6 +92,12 @@ class Matcher:
         twin.accept(self._core.tokens)
         return twin
 
+    def __copy__(self) -> Matcher:
+        return self.fork()
+
+    def __deepcopy__(self, memo: object) -> Matcher:
+        return self.fork()
+
     def fill_bitmask(
         self, out: NDArray[np.int32] | torch.Tensor | None = None
     ) -> NDArray[np.int32]:
