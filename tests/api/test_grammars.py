@@ -2,6 +2,7 @@
 
 import copy
 import json
+import multiprocessing
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -229,3 +230,22 @@ def test_a_copy_of_a_matcher_goes_its_own_way(compiler, tokenizer, duplicate):
     assert matcher.accept(tokenizer.encode("1"))
     assert duplicate(matcher).accept(tokenizer.encode("2"))
     assert matcher.allowed_tokens() == tokenizer.encode("2")
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_can_compile(compiler, takes):
+    own = compiler.compile(regex="a+")
+    hosted = compiler.compile(grammar=for_llguidance('start: "a"+'))
+
+    def work():
+        assert takes(own, "aa")
+        assert takes(compiler.compile(regex="only (in )+a child"), "only in a child")
+        with pytest.raises(OptionError, match="Compile it again"):
+            hosted.matcher()
+
+    child = multiprocessing.get_context("fork").Process(target=work)
+    child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0
+    assert takes(hosted, "aa")

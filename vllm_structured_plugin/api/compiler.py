@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Sequence
 from typing import Literal, TypedDict, TypeVar, Unpack
 
@@ -70,8 +71,9 @@ class Compiler:
         self._stop_tokens = frozenset({vocabulary.eos, *given})
         if unknown := self._stop_tokens.difference(range(len(vocabulary.pieces))):
             raise OptionError(f"stop_tokens has {min(unknown)}, which the vocabulary does not.")
-        self._service = Service(vocabulary, parsed)
-        self._service.preload_libraries()
+        self._vocabulary = vocabulary
+        self._options = parsed
+        self._services: dict[int, Service] = {}  # by process id
 
     def compile(
         self,
@@ -112,7 +114,7 @@ class Compiler:
                 "disable_any_whitespace and disable_additional_properties must be True or False."
             )
 
-        service = self._service
+        service = self._service()
         parsed = service.options.for_request(options)
         settings = JsonSettings(
             disable_any_whitespace, disable_additional_properties, whitespace_pattern
@@ -120,3 +122,12 @@ class Compiler:
         constraint = read_constraint(given[0], fields[given[0]], parsed, settings)
         compiled = service.compiler.submit(constraint.dropping_repeats()).result()
         return Grammar(service, compiled, parsed, self._stop_tokens)
+
+    def _service(self) -> Service:
+        """A forked child needs a service of its own, since it has none of its parent's threads."""
+        process = os.getpid()
+        if process not in self._services:
+            service = Service(self._vocabulary, self._options)
+            service.preload_libraries()
+            self._services.setdefault(process, service)  # another thread may have been first
+        return self._services[process]

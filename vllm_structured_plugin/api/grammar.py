@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 from functools import partial
 
@@ -31,6 +32,7 @@ class Grammar:
         self._compiled = compiled
         self._options = options
         self._stop_tokens = stop_tokens
+        self._process = os.getpid()
 
     @property
     def unenforced(self) -> list[str]:
@@ -76,6 +78,9 @@ class Grammar:
         return self
 
     def _matcher(self, budget: int | None) -> Matcher:
+        # A library's matchers live in other processes, whose sockets the parent goes on using.
+        if self._compiled.native and self._process != os.getpid():
+            raise OptionError("This grammar cannot cross a fork. Compile it again in this process.")
         service = self._service
         with service.side_lock:
             runtime = service.runtime
