@@ -24,7 +24,6 @@ def source_of(function, dtype, drafts):
         "ROWS_PER_REQUEST": drafts + 1,
         "DRAFTS": max(drafts, 1),
         "BLOCK_WORDS": kernel.BLOCK_WORDS,
-        "PATCHES_AT_ONCE": kernel.PATCHES_AT_ONCE,
     }
     types |= dict.fromkeys(constants, "constexpr")
     signature = {name: types.get(name, "*i32") for name in function.arg_names}

@@ -152,6 +152,16 @@ def test_the_check_finds_a_kernel_that_is_wrong_or_does_not_run(device, monkeypa
     assert "power of 2" in check.fault(table, torch.float32)
 
 
+def test_a_device_that_a_kernel_has_left_unusable_stops_start_up(device, monkeypatch):
+    def synchronize(device):
+        raise RuntimeError("an illegal memory access was encountered")
+
+    table = DeviceTable(Sizes(2**20, 100, 1, 1), device)
+    monkeypatch.setattr(torch.get_device_module(device), "synchronize", synchronize)
+    with pytest.raises(check.DeviceLostError, match=r"illegal memory access.*send_masks_as"):
+        check.fault(table, torch.float32)
+
+
 @pytest.fixture
 def cuda_table(device):
     """Checked, so its kernel is compiled."""

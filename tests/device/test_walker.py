@@ -230,4 +230,4 @@ def test_the_check_at_start_up_finds_a_kernel_that_does_nothing(device, name, mo
     trial = check.Trial(walker, SPELLINGS)
     monkeypatch.setattr(kernels, name, Idle())
     agrees = trial.improves if name == "improve" else lambda: trial.guides(table, torch.float32)
-    assert "differs" in fault_of(agrees, walker.forget)
+    assert "differs" in fault_of(agrees, walker.forget, walker.device)

@@ -14,22 +14,46 @@ from vllm_structured_plugin.device.step import MaskStep
 from vllm_structured_plugin.device.table import DeviceTable
 
 _PATCH_COUNTS = (records.MAX_PATCHES, 37, 0, 1)  # of the mask that each step adds
+_BUSY_CYCLES = 10**8  # about 50 ms
 _PADDING = 3  # after each row of logits
+
+
+class DeviceLostError(RuntimeError):
+    """A kernel has faulted, after which CUDA runs nothing more in this process."""
 
 
 def fault(table: DeviceTable, dtype: torch.dtype) -> str | None:
     """Return what went wrong, if anything. This also compiles the kernel, so no step has to."""
-    return fault_of(partial(_agrees, table, dtype), table.forget)
+    return fault_of(partial(_agrees, table, dtype), table.forget, table.device)
 
 
-def fault_of(agrees: Callable[[], bool], forget: Callable[[], None]) -> str | None:
-    """Run one comparison on the device and forget its steps. Return what went wrong, if any."""
+def fault_of(
+    agrees: Callable[[], bool], forget: Callable[[], None], device: torch.device
+) -> str | None:
+    """Run one comparison on the device and forget its steps. Return what went wrong, if any.
+
+    Raises DeviceLostError if that leaves nothing to fall back to.
+    """
     try:
-        return None if agrees() else "its result differs from the reference implementation's"
+        found = None if agrees() else "its result differs from the reference implementation's"
     except Exception as error:  # Triton, its compiler and the driver each raise their own
-        return f"{type(error).__name__}: {error}"
-    finally:
-        forget()
+        found = f"{type(error).__name__}: {error}"
+    try:
+        torch.get_device_module(device).synchronize(device)
+    except RuntimeError as error:
+        raise DeviceLostError(
+            f"A kernel of the structured-output plugin has left {device} unusable ({error}). To "
+            'start without its kernels, set the option "send_masks_as" to "rows", and use neither '
+            'the speculative method "grammar" nor "guide_drafts".'
+        ) from error
+    forget()
+    return found
+
+
+def hold_up(device: torch.device) -> None:
+    """Keep a GPU busy, as a forward pass does, so that the host runs several steps ahead of it."""
+    if device.type == "cuda":
+        torch.cuda._sleep(_BUSY_CYCLES)  # type: ignore[no-untyped-call]
 
 
 def random_masks(
@@ -63,20 +87,23 @@ def _agrees(table: DeviceTable, dtype: torch.dtype) -> bool:
     # The second of them has its last draft trimmed.
     logit_starts = np.cumsum([0, 1, max(width - 1, 1), width, 1]).tolist()
     starts_on_device = torch.tensor(logit_starts, dtype=torch.int32, device=table.device)
-    host_table = np.zeros(sizes.table_bytes // 4, np.int32)
+    steps = list(_steps(sizes.row_words, len(batch_indices) * width))
+    shape = len(steps), logit_starts[-1], sizes.tokens + _PADDING
 
-    for step in _steps(sizes.row_words, len(batch_indices) * width):
-        shape = logit_starts[-1], sizes.tokens + _PADDING
-        padded = torch.ones(shape, dtype=dtype, device=table.device)
-        logits = padded[:, : sizes.tokens]
-        expected = torch.ones(shape, dtype=dtype, device="cpu")
+    expected = torch.ones(shape, dtype=dtype, device="cpu")
+    host_table = np.zeros(steps[-1].end, np.int32)
+    for step, logits in zip(steps, expected[..., : sizes.tokens], strict=True):
         rows = plain.rows_of(step, host_table)
-        expected[:, : sizes.tokens] = plain.masked(logits, rows, batch_indices, logit_starts)
+        logits[:] = plain.masked(logits, rows, batch_indices, logit_starts)
+
+    # The first step compiles the kernel. The others are then all in flight together.
+    padded = torch.ones(shape, dtype=dtype, device=table.device)
+    for step, logits in zip(steps, padded[..., : sizes.tokens], strict=True):
         table.install(step)
         table.apply(logits, step.ids, batch_indices, starts_on_device)
-        if not torch.equal(padded.cpu(), expected):
-            return False
-    return True
+        if step is steps[0]:
+            hold_up(table.device)
+    return torch.equal(padded.cpu(), expected)
 
 
 def _steps(row_words: int, rows: int) -> Iterator[MaskStep]:

@@ -10,7 +10,6 @@ import triton.language as tl
 from vllm_structured_plugin.device import records
 
 BLOCK_WORDS = 256  # 8,192 tokens, as in vLLM's own kernel
-PATCHES_AT_ONCE = 16  # about what a block has within a string
 
 # A kernel may read only the globals that are constexpr.
 _BASE = tl.constexpr(records.BASE)
@@ -19,7 +18,6 @@ _PATCHES = tl.constexpr(records.PATCHES)
 _PATCH_INDEX = tl.constexpr(records.PATCH_INDEX)
 _PATCH_WORD = tl.constexpr(records.PATCH_WORD)
 _PATCH_SIZE = tl.constexpr(records.PATCH_SIZE)
-_MAX_PATCHES = tl.constexpr(records.MAX_PATCHES)
 _UNMASKED = tl.constexpr(records.UNMASKED)
 
 
@@ -43,7 +41,6 @@ def apply_masks(
     row_words: tl.tensor,
     ROWS_PER_REQUEST: tl.constexpr,
     BLOCK_WORDS: tl.constexpr,
-    PATCHES_AT_ONCE: tl.constexpr,
 ) -> None:
     line = lines + tl.program_id(0) // ROWS_PER_REQUEST * (1 + ROWS_PER_REQUEST)
     position = tl.program_id(0) % ROWS_PER_REQUEST
@@ -60,7 +57,7 @@ def apply_masks(
         row = own_rows + (-1 - mask).to(tl.int64) * row_words
         words = tl.load(row + indices, mask=indices < row_words, other=0)
     else:
-        words = table_words(table, mask, row_words, first_word, BLOCK_WORDS, PATCHES_AT_ONCE)
+        words = table_words(table, mask, row_words, first_word, BLOCK_WORDS)
 
     tokens = 32 * first_word + tl.arange(0, 32 * BLOCK_WORDS)
     tl.store(
@@ -83,7 +80,6 @@ def table_words(
     row_words: tl.tensor,
     first_word: tl.tensor,
     BLOCK_WORDS: tl.constexpr,
-    PATCHES_AT_ONCE: tl.constexpr,
 ) -> tl.tensor:
     """Return a block of the mask's base row, with its patches applied."""
     record = table + mask
@@ -91,24 +87,18 @@ def table_words(
     row = table + tl.load(record + _BASE)
     words = tl.load(row + indices, mask=indices < row_words, other=0)
 
+    # The patches are sorted, so each word finds its own by a binary search. No lane has to exchange
+    # anything with another, and a mask without patches skips it all.
     patches = record + _PATCHES
-    end_word = first_word + BLOCK_WORDS
-    # The patches are sorted, so counting finds those of this block.
-    numbers = tl.arange(0, _MAX_PATCHES)
-    exists = numbers < tl.load(record + _PATCH_COUNT)
-    patch_indices = tl.load(
-        patches + numbers * _PATCH_SIZE + _PATCH_INDEX, mask=exists, other=end_word
-    )
-    done = tl.sum((patch_indices < first_word).to(tl.int32))
-    end = tl.sum((patch_indices < end_word).to(tl.int32))
-
-    while done < end:
-        chunk = done + tl.arange(0, PATCHES_AT_ONCE)
-        patch = patches + chunk * _PATCH_SIZE
-        patch_index = tl.load(patch + _PATCH_INDEX, mask=chunk < end, other=-1)
-        word = tl.load(patch + _PATCH_WORD, mask=chunk < end, other=0)
-        # At most one patch hits a word, so the sum picks it out.
-        is_hit = indices[:, None] == patch_index[None, :]
-        words ^= tl.sum(tl.where(is_hit, words[:, None] ^ word[None, :], 0), axis=1)
-        done += PATCHES_AT_ONCE
+    count = tl.load(record + _PATCH_COUNT)
+    if count > 0:
+        found = tl.zeros((BLOCK_WORDS,), tl.int32)  # the last patch at or before the word, or 0
+        while count > 1:
+            half = count // 2
+            middle = tl.load(patches + (found + half) * _PATCH_SIZE + _PATCH_INDEX)
+            found += tl.where(middle <= indices, half, 0)
+            count -= half
+        patch = patches + found * _PATCH_SIZE
+        is_patched = tl.load(patch + _PATCH_INDEX) == indices
+        words = tl.where(is_patched, tl.load(patch + _PATCH_WORD), words)
     return words

@@ -17,7 +17,7 @@ PATCH_WORD = 1
 PATCH_SIZE = 2
 
 # Beyond this, a mask gets a row of its own. So many patches take as much memory as a row of 32,768
-# tokens. The Triton kernel needs a power of two.
+# tokens.
 MAX_PATCHES = 512
 
 # A mask's id is where its record lies. An id below zero, `~n`, stands for the step's nth own row.

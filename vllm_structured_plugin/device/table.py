@@ -101,7 +101,6 @@ class DeviceTable:
             self.sizes.row_words,
             ROWS_PER_REQUEST=rows_per_request,
             BLOCK_WORDS=kernel.BLOCK_WORDS,
-            PATCHES_AT_ONCE=kernel.PATCHES_AT_ONCE,
         )
         # The sampler takes far more memory next, so own rows that are freed now raise no peak.
         self._own_rows_on_device = self.words

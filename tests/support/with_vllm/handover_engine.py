@@ -100,7 +100,7 @@ def main(output, case):
     if case == "ray":
         start_ray()
     if case == "broken kernel":
-        kernel.PATCHES_AT_ONCE = 3
+        kernel.blocks_of = lambda token_count: 0
     llm = LLM(
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         structured_outputs_config={

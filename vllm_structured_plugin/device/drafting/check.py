@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from vllm_structured_plugin.device import plain
-from vllm_structured_plugin.device.check import random_masks
+from vllm_structured_plugin.device.check import hold_up, random_masks
 from vllm_structured_plugin.device.drafting import records as at
 from vllm_structured_plugin.device.drafting.plain import PlainWalker
 from vllm_structured_plugin.device.drafting.step import DraftUpdate
@@ -55,14 +56,20 @@ class Trial:
         if self._requests > 1:
             slots[-1] = -1
             nodes[-1] = at.NOWHERE
+        shape = len(nodes), table.sizes.tokens + _PADDING
+        logits = torch.zeros(shape, dtype=dtype, device=device)
+        step_number = torch.zeros((), dtype=torch.int64, device=device)
+        guide = _as_graph(
+            partial(self._walker.guide, logits, table, slots, step_number, drafts), device
+        )
         for step in range(min(self._walker.draft_count, _MAX_GUIDED_DRAFTS)):
-            values = self._rng.choice([1.0, -np.inf], (len(nodes), table.sizes.tokens + _PADDING))
-            logits = torch.tensor(values, dtype=dtype, device=device)
+            logits.copy_(torch.tensor(self._rng.choice([1.0, -np.inf], shape)))
             expected = [
                 self._plain.guided(node, line, rows[self._plain.words[node + at.MASK]])
                 for node, line in zip(nodes, logits, strict=True)
             ]
-            self._walker.guide(logits, table, slots, torch.tensor(step, device=device), drafts)
+            step_number.fill_(step)
+            guide()
             if not torch.equal(logits.cpu(), torch.stack(expected)):
                 return False
             nodes = list(map(self._plain.after, nodes, tokens[:, step : step + 1].tolist()))
@@ -81,7 +88,7 @@ class Trial:
     def _locate(self, masks: list[int]) -> list[int]:
         """Send a new automaton and then a change to it, and return the nodes after a step."""
         rng = self._rng
-        words, addresses = self._random_automaton(masks)
+        words, addresses = self.random_automaton(masks)
         starts = rng.choice(addresses, self._requests).astype(np.int32)
         changes = np.array([starts[:1] + at.AFTER_GUESS, addresses[-1:]], np.int32)
         first = DraftUpdate(0, 0, words, changes[:, :0], starts)
@@ -91,13 +98,15 @@ class Trial:
         counts = rng.integers(1, 3, self._requests)
         batch_indices = list(range(self._requests))
         on_device = [torch.tensor(array, device=self._walker.device) for array in (sampled, counts)]
+        hold_up(self._walker.device)
         for step in (first, second):
             self._plain.install(step)
             self._walker.locate(step, batch_indices, *on_device)
         produced = [line[:count] for line, count in zip(sampled.tolist(), counts, strict=True)]
         return list(map(self._plain.after, starts.tolist(), produced))
 
-    def _random_automaton(self, masks: list[int]) -> tuple[NDArray[np.int32], list[int]]:
+    def random_automaton(self, masks: list[int]) -> tuple[NDArray[np.int32], list[int]]:
+        """Return the words of a small automaton with these masks, and its nodes."""
         rng = self._rng
         size = at.EDGES + _EDGES * at.EDGE_SIZE
         addresses = [len(at.NOWHERE_RECORD) + size * number for number in range(_NODES)]
@@ -116,3 +125,20 @@ class Trial:
 
     def _random_tokens(self, width: int) -> NDArray[np.int64]:
         return self._rng.choice(self._tokens, (self._requests, width))
+
+
+def _as_graph(launch: Callable[[], None], device: torch.device) -> Callable[[], None]:
+    """On a GPU, capture the launches in a CUDA graph, as vLLM will, and return its replay."""
+    if device.type != "cuda":
+        return launch
+    launch()  # a kernel cannot be compiled during a capture
+    graph = torch.cuda.CUDAGraph()
+    # `torch.cuda.graph` would empty the allocator's cache, which sleep mode's pool does not allow.
+    capturing = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    with torch.cuda.stream(capturing):
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            launch()
+        finally:
+            graph.capture_end()
+    return graph.replay

@@ -128,7 +128,6 @@ def guide(
     table: tl.tensor,  # of masks
     row_words: tl.tensor,
     BLOCK_WORDS: tl.constexpr,
-    PATCHES_AT_ONCE: tl.constexpr,
 ) -> None:
     """Lower the logits that a node forbids. One program does one block of one request's."""
     record = words + tl.load(here + tl.program_id(0))
@@ -140,7 +139,7 @@ def guide(
     if is_sure:
         allowed = tl.zeros((BLOCK_WORDS,), tl.int32)
     else:
-        allowed = table_words(table, mask, row_words, first_word, BLOCK_WORDS, PATCHES_AT_ONCE)
+        allowed = table_words(table, mask, row_words, first_word, BLOCK_WORDS)
 
     row = logits + tl.program_id(0).to(tl.int64) * logits_stride
     guess = tl.load(record + _GUESS)

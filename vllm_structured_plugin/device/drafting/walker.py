@@ -37,7 +37,7 @@ class Walker:
         self.device = device
         self.draft_count = sizes.rows_per_request - 1
         self._words = self._allocate(records.AUTOMATON_WORDS)
-        self._spellings = _packed(spellings).to(device)
+        self._spellings = packed(spellings).to(device)
         self._token_count = len(spellings)
         self._changed_addresses = self._allocate(MAX_CHANGES)
         self._changed_words = self._allocate(MAX_CHANGES)
@@ -144,7 +144,6 @@ class Walker:
             masks.words,
             masks.sizes.row_words,
             BLOCK_WORDS=kernel.BLOCK_WORDS,
-            PATCHES_AT_ONCE=kernel.PATCHES_AT_ONCE,
         )
 
     def forget(self) -> None:
@@ -171,6 +170,7 @@ class Walker:
         return torch.zeros(shape, dtype=torch.int32, device=self.device)
 
 
-def _packed(spellings: Sequence[Sequence[int]]) -> torch.Tensor:
+def packed(spellings: Sequence[Sequence[int]]) -> torch.Tensor:
+    """Return the spellings as the kernels read them."""
     starts = itertools.accumulate(map(len, spellings), initial=len(spellings) + 1)
     return torch.from_numpy(np.fromiter(itertools.chain(starts, *spellings), np.int32))

@@ -36,7 +36,7 @@ def connect(runner: GPUModelRunner, walker: Walker, trial: Trial) -> str | None:
     if known_class is None:
         return f"{type(runner.speculator).__name__} samples its drafts in a way of its own"
     for dtype in logit_dtypes(runner):
-        fault = fault_of(partial(trial.guides, table, dtype), walker.forget)
+        fault = fault_of(partial(trial.guides, table, dtype), walker.forget, runner.device)
         table.forget()
         if fault:
             return f"its kernels failed their check on {runner.device}: {fault}"

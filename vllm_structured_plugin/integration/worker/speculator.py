@@ -35,7 +35,7 @@ def connect(runner: GPUModelRunner, walker: Walker, trial: Trial) -> str | None:
     """Check the kernels and give the speculator the walker. Return the obstacle, if any."""
     if not isinstance(runner.speculator, GrammarSpeculator):
         return f"vLLM has made {type(runner.speculator).__name__} its drafter"
-    if fault := fault_of(trial.improves, walker.forget):
+    if fault := fault_of(trial.improves, walker.forget, runner.device):
         return f"its kernels failed their check on {runner.device}: {fault}"
     runner.speculator.walker = walker
     return None
