@@ -92,7 +92,10 @@ def engine(wide, monkeypatch):
     return Engine(wide)
 
 
-@pytest.mark.parametrize("spacing", [{}, {"indent": 2}, {"indent": 4}, {"separators": (",", ":")}])
+SPACINGS = [{}, {"indent": 2}, {"indent": 4}, {"indent": "\t"}, {"separators": (",", ":")}]
+
+
+@pytest.mark.parametrize("spacing", SPACINGS)
 def test_the_first_output_is_drafted_in_its_own_spacing(engine, spacing):
     assert engine.rate(json.dumps(VALUE, **spacing)) > 2.5
 
@@ -150,6 +153,46 @@ OTHERS = {
 def test_other_constraints_are_drafted_from_their_first_request(engine, name):
     constraint, text = OTHERS[name]
     assert engine.rate(text, constraint) > 2.5
+
+
+@pytest.mark.parametrize(
+    "key",
+    ["authorisation_json", "MINIMUM_bufferSize", "unstructuredConflicts", "prénom", "地址 line 2"],
+)
+def test_a_new_key_is_drafted_in_the_tokenizers_own_tokens(engine, key):
+    core = engine.core
+    request = core.start({"json": record(first={"type": "null"}, **{key: TEXT})}, '{"first": null')
+    drafts = engine.walker.improved(engine.node_of(request), [0] * 20, has_match=False)
+    expected = core.encode(f', "{key}": "')
+    assert drafts[: len(expected)] == expected
+
+
+def test_a_special_token_of_a_tag_is_drafted_whole(engine):
+    constraint = call("json", "<|im_start|>save\n", "<|im_start|>done")
+    request = engine.core.start(constraint)
+    drafts = engine.walker.improved(engine.node_of(request), [0] * WIDTH, has_match=False)
+    assert drafts[:2] == engine.core.encode("<|im_start|>save")
+
+
+def test_the_likely_guesses_ahead_end_at_the_next_value(engine):
+    core = engine.core
+    counts = {}
+    for head in ('{"customer_name": "Zo', '{"customer_name": "Zofia",'):
+        request = core.start({"json": SCHEMA}, head)
+        engine.node_of(request)
+        counts[head] = core.manager.count_likely_guesses()[request.request_id]
+    assert list(counts.values()) == [0, len(core.encode(' "address": {"postal_town": "'))]
+
+
+def test_no_automaton_is_built_while_no_drafts_are_wanted(engine, monkeypatch):
+    core = engine.core
+    request = core.start({"json": SCHEMA}, '{"customer_name":"Zofia","add')
+    with monkeypatch.context() as patched:
+        patched.setattr(core.manager, "are_drafts_wanted", False)
+        key = request.request_id
+        assert isinstance(core.manager.grammar_bitmask({key: request}, [key], {}), MaskStep)
+    drafts = engine.walker.improved(engine.node_of(request), [0] * WIDTH, has_match=False)
+    assert core.tokenizer.decode(drafts).startswith('ress":{"postal_town":"')
 
 
 def test_the_usual_keys_are_learnt(engine):

@@ -26,6 +26,7 @@ class Acceptance:
 
     def __init__(self, max_drafts: int) -> None:
         prospects = [*range(max_drafts + 1), UNGUIDED]
+        self.prospect_count = len(prospects)
         self._chances = [
             [_LIKELY_CHANCE if draft < prospect else _OTHER_CHANCE for draft in range(max_drafts)]
             for prospect in prospects
@@ -49,7 +50,6 @@ class Acceptance:
         rows = np.array(self._prospects) % len(self._chances)
         return np.bincount(rows, minlength=len(self._chances)) / len(rows)
 
-    def expected(self) -> NDArray[np.float64]:
-        """Return how many drafts a request is expected to have accepted, of 0, 1, 2 and so on."""
-        each = np.cumprod(self._chances, axis=1)
-        return np.hstack([np.zeros((len(each), 1)), np.cumsum(each, axis=1)])
+    def chances(self) -> NDArray[np.float64]:
+        """Return the chance that each draft is accepted, with all before it."""
+        return np.cumprod(self._chances, axis=1, dtype=np.float64)

@@ -1,9 +1,9 @@
 """Decides how many drafts each request gets, so that drafting never makes a server slower.
 
-An accepted draft saves its request a step, and so its share of a step's time. Any draft costs one
-more token in the forward pass. A request gets the drafts for which the first outweighs the second.
-With few requests that is all of them. On a saturated GPU it is only those that the grammar is sure
-of, and for prose it is none.
+An accepted draft saves its request a step, and any draft costs one more token in the forward pass.
+The planner predicts the tokens a second of a few ways to draft, and takes the best. With few
+requests that is every draft. On a saturated GPU it is only those that the grammar is sure of, and
+for prose it is none.
 """
 
 from __future__ import annotations
@@ -15,12 +15,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vllm_structured_plugin.drafts.acceptance import Acceptance
-from vllm_structured_plugin.drafts.step_costs import StepCosts
+from vllm_structured_plugin.drafts.step_costs import SIMILAR_LOAD, Curve, StepCosts
 
 SAMPLE_SIZE = 16  # the requests of a step whose drafts are learnt from
 
+# One way to draft is to give all requests equally many. Another is to give each request those
+# drafts that have at least one of these chances to be accepted.
+_MIN_CHANCES = np.array([0.15, 0.3, 0.5, 0.7])
+
 # The host's time for drafts. It may be hidden behind the forward pass, but need not be.
-_STEP_SECONDS = 400e-6  # for a step that has any
+_STEP_SECONDS = 300e-6  # for a step that has any
 _REQUEST_SECONDS = 3e-6  # for each of its requests
 _DRAFT_SECONDS = 1.5e-6
 
@@ -28,10 +32,9 @@ _DRAFT_SECONDS = 1.5e-6
 # drafts. Any other step is taken to be slower by this share.
 _NO_GRAPH_SHARE = 0.1
 
-_MIN_GAIN = 0.02  # of a step's time; less may be an error of the estimates
-_STEPS_PER_PLAN = 8
+_MIN_GAIN = 0.02  # less may be an error of the estimates
+_STEPS_PER_PLAN = 16
 _PROBING_SHARE = 0.005  # of the time
-_MIN_STEPS_PER_PROBE = 8
 
 
 class Plan(NamedTuple):
@@ -48,63 +51,77 @@ class Planner:
         self.costs = StepCosts()
         self.acceptance = Acceptance(max_drafts)
         self._graph_requests = graph_requests
-        self._plan = Plan(max_drafts)
-        self._counts = np.full(max_drafts + 2, max_drafts)  # the plan's, by prospect
+        self._counts = (max_drafts,) * self.acceptance.prospect_count
         self._planned_requests = 0
-        self._steps_since_plan = 0
+        self._steps_until_plan = 0
         self._steps_since_probe = 0
-        self._steps_per_probe = _MIN_STEPS_PER_PROBE
+        self._steps_per_probe = _STEPS_PER_PLAN
 
     def plan(self, requests: int) -> Plan:
         """Return the plan for a step of about that many requests."""
-        self._steps_since_plan += 1
-        has_load_changed = not 0.75 * requests <= self._planned_requests <= 1.33 * requests
-        if self._steps_since_plan >= _STEPS_PER_PLAN or has_load_changed:
-            self._steps_since_plan = 0
+        requests = max(requests, 1)
+        self._steps_until_plan -= 1
+        is_load_similar = 1 / SIMILAR_LOAD <= self._planned_requests / requests <= SIMILAR_LOAD
+        if self._steps_until_plan <= 0 or not is_load_similar:
             self._planned_requests = requests
-            self._plan_anew(max(requests, 1))
+            self._plan_anew(requests)
 
+        least = min(self._counts)
+        most = max(self._counts)
         self._steps_since_probe += 1
-        if self._steps_since_probe < self._steps_per_probe or self._counts.min() == self.max_drafts:
-            return self._plan
-        self._steps_since_probe = 0
-        return Plan(self.max_drafts, tuple(self._counts.tolist()), is_probe=True)
+        if self._steps_since_probe >= self._steps_per_probe and least < self.max_drafts:
+            self._steps_since_probe = 0
+            return Plan(self.max_drafts, self._counts, is_probe=True)
+        return Plan(most, None if least == most else self._counts)
 
     def _plan_anew(self, requests: int) -> None:
-        if not self.costs.are_known:
+        curve = self.costs.curve(requests)
+        self._steps_until_plan = _STEPS_PER_PLAN if curve else _STEPS_PER_PLAN // 4
+        curve = curve or self.costs.guessed_curve()
+        if curve is None:
             fitting = (count for count, most in self._graph_requests.items() if requests <= most)
-            self._adopt(np.full_like(self._counts, max(fitting, default=0)))
+            self._counts = (max(fitting, default=0),) * self.acceptance.prospect_count
             return
 
-        draft_seconds = self.costs.token_seconds()
-        step_seconds = self.costs.decode_seconds(draft_seconds)
+        # Each way has a row, with a count for each prospect. The first is the present one.
+        chances = self.acceptance.chances()
+        equal = [(count,) * len(chances) for count in self._graph_requests]
+        by_chance = (chances >= _MIN_CHANCES[:, None, None]).sum(axis=2)
+        ways = np.array([self._counts, *equal, *by_chance])
+
         shares = self.acceptance.shares()
-        expected = self.acceptance.expected()
-        rows = np.arange(len(shares))
-        tokens_per_step = requests * (1 + shares @ expected[rows, self._counts])
+        is_drafted = np.arange(self.max_drafts) < ways[:, :, None]
+        yields = 1 + (chances * is_drafted).sum(axis=2) @ shares  # tokens a request and step
+        seconds = self._seconds(curve, requests, ways, ways @ shares, yields / yields[0])
+        best = int(np.argmax(yields / seconds))
+        self._counts = tuple(ways[best].tolist())
 
-        # These are the seconds that a request gains, by its prospect and its count of drafts.
-        gains = expected * (step_seconds / tokens_per_step)
-        gains -= np.arange(self.max_drafts + 1) * (draft_seconds + _DRAFT_SECONDS)
-        no_graph_seconds = _NO_GRAPH_SHARE * step_seconds * self.costs.share_without_prompts()
+        probed_drafts = min(requests, SAMPLE_SIZE) * (self.max_drafts - ways[best] @ shares)
+        probe_seconds = probed_drafts * curve.max_slope + _STEP_SECONDS
+        steps = (probe_seconds / seconds[best] + _NO_GRAPH_SHARE) / _PROBING_SHARE
+        self._steps_per_probe = int(steps)
 
-        def gain_of(counts: NDArray[np.int64]) -> float:
-            most = int(counts.max())
-            gain = requests * float(shares @ gains[rows, counts])
+    def _seconds(
+        self,
+        curve: Curve,
+        requests: int,
+        ways: NDArray[np.int64],
+        drafts: NDArray[np.float64],
+        paces: NDArray[np.float64],
+    ) -> NDArray[np.float64]:
+        """Predict a step's time for each way, given its drafts a request and its relative pace."""
+        # Requests that end sooner make room for new ones, so the prompts keep pace with the tokens.
+        prompts = self.costs.latest_prompt_tokens()
+        tokens = requests * (1 + drafts[:, None]) + paces[:, None] * prompts
+        seconds: NDArray[np.float64] = curve.at(tokens).mean(axis=1)
+
+        share_without_prompts = np.mean(prompts == 0)
+        for index, counts in enumerate(ways.tolist()):
+            most = max(counts)
+            if min(counts) < most or requests > self._graph_requests.get(most, 0):
+                seconds[index] *= 1 + _NO_GRAPH_SHARE * share_without_prompts
             if most:
-                gain -= _STEP_SECONDS + _REQUEST_SECONDS * requests + _MIN_GAIN * step_seconds
-            has_graph = counts.min() == most and requests <= self._graph_requests.get(most, 0)
-            return gain if has_graph else gain - no_graph_seconds
-
-        equal_counts = [np.full_like(rows, count) for count in self._graph_requests]
-        self._adopt(max([*equal_counts, gains.argmax(axis=1)], key=gain_of))
-
-        probed_drafts = min(requests, SAMPLE_SIZE) * (self.max_drafts - shares @ self._counts)
-        probe_seconds = probed_drafts * draft_seconds + _STEP_SECONDS + no_graph_seconds
-        steps = probe_seconds / (_PROBING_SHARE * max(step_seconds, _STEP_SECONDS))
-        self._steps_per_probe = max(int(steps), _MIN_STEPS_PER_PROBE)
-
-    def _adopt(self, counts: NDArray[np.int64]) -> None:
-        self._counts = counts
-        most = int(counts.max())
-        self._plan = Plan(most, None if counts.min() == most else tuple(counts.tolist()))
+                on_host = _REQUEST_SECONDS + _DRAFT_SECONDS * drafts[index]
+                seconds[index] *= 1 + _MIN_GAIN
+                seconds[index] += _STEP_SECONDS + requests * on_host
+        return seconds

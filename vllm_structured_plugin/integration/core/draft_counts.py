@@ -85,7 +85,7 @@ class _Counts:
         seconds = now - max(step.scheduled_at, self._latest_end)
         self._latest_end = now
         is_timed = self._manager.may_use_clock
-        self.planner.costs.add(seconds if is_timed else None, requests, tokens, prompt_tokens)
+        self.planner.costs.add(requests, tokens, prompt_tokens, seconds if is_timed else None)
 
         lengths = [request.num_tokens for request, _ in step.samples]
         result = stock()
