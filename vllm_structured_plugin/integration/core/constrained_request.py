@@ -44,7 +44,6 @@ if TYPE_CHECKING:
 
 StopCheck = Callable[[Request, int], bool]  # vLLM's `check_stop`
 
-_NO_UPDATE = TextUpdate()
 _FORBIDDEN_TOKEN = "The model produced a token that the constraint forbids."
 
 
@@ -200,12 +199,11 @@ class ConstrainedRequest(PluginGrammar):
             self._thinking_budget = None
             self._choose_path()
         is_over = request.is_finished()
-        update = self._final_update(request) if is_over else _NO_UPDATE
+        update = self._final_update(request) if is_over else None
         if self._dropper:
-            update = self._with_drops(update, self._dropper, request, is_over=is_over)
-            if self.matcher.failure:
-                return self._fail(request)
-        if is_over or self._dropper:
+            self._report_drops(self._dropper, request, update)
+            return not self.matcher.failure or self._fail(request)
+        if update:
             request.stop_reason = messages.pack(update)
         return True
 
@@ -250,27 +248,31 @@ class ConstrainedRequest(PluginGrammar):
             return None
         return self._stop_strings.hit()
 
-    def _with_drops(
-        self, update: TextUpdate, dropper: Dropper, request: Request, *, is_over: bool
-    ) -> TextUpdate:
+    def _report_drops(self, dropper: Dropper, request: Request, final: TextUpdate | None) -> None:
+        """Tell the front end which text to leave out, and which to hold back."""
         matcher = self.matcher
         was_closing = dropper.is_closing
         dropper.follow()
         if matcher.failure:
-            return update
+            return
         if dropper.is_closing != was_closing:
             self._choose_path()
         if not matcher.is_finished:  # after that the output may go on, under `ignore_eos`
             self._tokens_before_matcher = request.num_output_tokens - len(matcher.tokens)
         before = self._tokens_before_matcher
-        if drops := dropper.take_drops(before, is_over=is_over):
-            self._stats.count("repeats_dropped", len(drops.cuts))
-            update = update._replace(drops=drops)
-        if not is_over and self._params.output_kind != RequestOutputKind.FINAL_ONLY:
+
+        drops = dropper.take_drops(before, is_over=final is not None)
+        certain_tokens = None
+        if final is None and self._params.output_kind != RequestOutputKind.FINAL_ONLY:
             certain = dropper.certain_tokens()
-            if certain < len(matcher.tokens):
-                update = update._replace(certain_tokens=before + certain)
-        return update
+            certain_tokens = before + certain if certain < len(matcher.tokens) else None
+        if drops:
+            self._stats.count("repeats_dropped", len(drops.cuts))
+        if drops or final:
+            update = (final or TextUpdate())._replace(drops=drops, certain_tokens=certain_tokens)
+            request.stop_reason = messages.pack(update)
+        else:
+            request.stop_reason = messages.pack_certain_tokens(certain_tokens)
 
     def _final_update(self, request: Request) -> TextUpdate:
         is_whole = request.status == RequestStatus.FINISHED_STOPPED or self.matcher.is_finished

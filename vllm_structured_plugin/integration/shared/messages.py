@@ -17,6 +17,7 @@ from __future__ import annotations
 import copy
 import json
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -121,6 +122,12 @@ def pack(update: TextUpdate) -> int | str | None:
     if not (update.hit or update.is_cut_short or update.drops or update.certain_tokens is not None):
         return update.stop_reason
     return _PACKED + json.dumps(update)
+
+
+@lru_cache(maxsize=4096)
+def pack_certain_tokens(count: int | None) -> int | str | None:
+    """Pack an update that says nothing else, as most of a stream with a set do."""
+    return pack(TextUpdate(certain_tokens=count))
 
 
 def unpack(stop_reason: int | str | None) -> TextUpdate:

@@ -4,6 +4,7 @@ No client sees those repeats, so nothing else would end them before `max_tokens`
 """
 
 import re
+from functools import partial
 from itertools import compress, count
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from vllm_structured_plugin.common.vocabulary import Vocabulary
 from vllm_structured_plugin.program.instructions import UNLIMITED
+from vllm_structured_plugin.runtime.dropping import parses
 from vllm_structured_plugin.runtime.filters.chain import Narrowing, Row
 from vllm_structured_plugin.runtime.scopes import Scopes
 from vllm_structured_plugin.runtime.table import DEAD, SetId, StateId
@@ -36,6 +38,7 @@ class Closer:
     def __init__(self, finder: Scopes) -> None:
         self.finder = finder
         self._table = finder.table
+        self.passages = finder.table.new_cache(partial(parses.passage, finder), 2**16)
         self._adding_tokens = self._table.new_cache(self._find_adding_tokens, _MAX_CACHED)
         self._is_held = self._table.new_cache(self._find_is_held)
 

@@ -111,13 +111,11 @@ class Dropper:
         matcher = self._matcher
         if self._saved or not self._parses:
             self._enter()
-        pieces = matcher.vocabulary.pieces
-        text = self._text
-        for token in matcher.tokens[len(self._token_starts) - 1 :]:
-            del text[self._token_starts[-1] :]  # in case the table filled up within this token
-            text += pieces[token]
+        del self._text[self._token_starts[-1] :]  # in case the table filled up within a token
+        unread = iter(matcher.tokens[len(self._token_starts) - 1 :])
+        while (token := self._read_usual(unread)) is not None:
             self._read(token)
-            self._token_starts.append(len(text))
+            self._token_starts.append(len(self._text))
         self.is_closing = bool(self._closing_scopes())
 
     def _enter(self) -> None:
@@ -133,6 +131,45 @@ class Dropper:
         self._saved = []
         table.holders.add(self)
 
+    def _read_usual(self, tokens: Iterator[int]) -> int | None:
+        """Read tokens for as long as there is one parse, and only their bytes that may change it.
+
+        Return the first token that is left for `_read`. Its bytes have been added to the text.
+        """
+        text = self._text
+        finder = self._finder
+        nestings = finder.nestings
+        vocabulary = self._table.vocabulary
+        has_punctuation = self._table.trie.has_punctuation
+        stop_tokens = self._matcher.stop_tokens
+        state, scopes, cuts = self._parses[0]
+        is_only_parse = len(self._parses) == 1
+        try:
+            for token in tokens:
+                start = len(text)
+                text += vocabulary.pieces[token]
+                if not is_only_parse or token in vocabulary.special or token in stop_tokens:
+                    return token
+
+                # Most tokens of a string change nothing, and are too many to remember.
+                nesting = nestings[state]
+                is_quiet = nesting.is_quiet and not has_punctuation[token]
+                target = self._table.advance(state, token) if is_quiet else DEAD
+                if target == DEAD or nestings[target] is not nesting:
+                    target, events = self._closer.passages[state, token]
+                    if target == DEAD:
+                        return token
+                    if events:
+                        held = parses.after_events(finder, text, scopes, cuts, events, start)
+                        if held is None:
+                            return token
+                        scopes, cuts = held
+                state = target
+                self._token_starts.append(len(text))
+        finally:
+            self._parses[0] = Parse(state, scopes, cuts)
+        return None
+
     def _read(self, token: int) -> None:
         table = self._table
         start = self._token_starts[-1]
@@ -143,14 +180,6 @@ class Dropper:
                 if target != DEAD and table.is_finished(target):
                     self._parses = [Parse(target, (), parses.ended(self._text, parse, start))]
                     return
-        if len(current) == 1 and not table.trie.has_punctuation[token]:
-            state, scopes, cuts = current[0]
-            target = table.advance(state, token)
-            nesting = self._finder.nestings[state]
-            if nesting.is_quiet and self._finder.nestings[target] is nesting:
-                self._parses = [Parse(target, scopes, cuts)]
-                return
-
         is_special = token in table.vocabulary.special
         for offset, byte in enumerate(self._text[start:], start):
             if is_special:
@@ -190,7 +219,6 @@ class Dropper:
         if not scopes:
             return len(text)
         nesting = self._finder.nestings[state]
-        notations = dict(nesting.open)
         certain = parses.before_whitespace(text, len(text))
         for index in reversed(range(len(scopes))):  # an outer entry is judged by its certain text
             values, kept, _, separator, entry, is_cutting = scopes[index]
@@ -202,7 +230,7 @@ class Dropper:
                 or kept >= self._finder.max_entries[nesting.scopes[index]]
             ):
                 certain = separator
-            elif index in notations:  # else it has turned out to be a named member
+            elif index in (notations := dict(nesting.open)):  # else it is a named member
                 is_short = certain - entry < _SHORT_ENTRY
                 so_far = b"" if is_short else parses.shown(text, entry, certain, cuts)
                 if is_short or values.may_hold(notations[index], so_far):
@@ -234,8 +262,8 @@ class Dropper:
         if not scopes or len(self._parses) > 1:
             return []
         ids = self._finder.nestings[state].scopes
-        return [
-            index
-            for index, scope in enumerate(scopes)
-            if scope.repeats >= MAX_REPEATS or scope.kept >= self._finder.max_entries[ids[index]]
-        ]
+        closing = []
+        for index, scope in enumerate(scopes):
+            if scope.repeats >= MAX_REPEATS or scope.kept >= self._finder.max_entries[ids[index]]:
+                closing.append(index)
+        return closing

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from operator import attrgetter
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from vllm_structured_plugin.common.errors import MatchError
 from vllm_structured_plugin.program import entries
@@ -68,6 +68,56 @@ class Parse(NamedTuple):
     state: StateId
     scopes: tuple[Scope, ...] = ()  # those of the state's nesting
     cuts: tuple[Cut, ...] = ()
+
+
+# For each byte of a token that may change a scope: its index, and the states before and after it.
+Events: TypeAlias = tuple[tuple[int, StateId, StateId], ...]
+
+
+class Passage(NamedTuple):
+    """How a state reads an ordinary token, as long as no entry in it is a repeat."""
+
+    target: StateId
+    events: Events
+
+
+def passage(finder: Scopes, state_and_token: tuple[StateId, int]) -> Passage:
+    state, token = state_and_token
+    step = finder.table.step
+    events = []
+    for offset, byte in enumerate(finder.table.vocabulary.pieces[token]):
+        target = step(state, byte)
+        if target == DEAD:
+            return Passage(DEAD, ())
+        nesting = finder.nestings[state]
+        onward = finder.nestings[target]
+        if (
+            onward.starting
+            or onward.scopes != nesting.scopes
+            or any(byte == separator for _, separator in nesting.separators)
+            or any(step(leaving, byte) != DEAD for _, _, leaving in nesting.ending)
+        ):
+            events.append((offset, state, target))
+        state = target
+    return Passage(state, tuple(events))
+
+
+def after_events(
+    finder: Scopes,
+    text: bytearray,
+    scopes: tuple[Scope, ...],
+    cuts: tuple[Cut, ...],
+    events: Events,
+    token_start: int,
+) -> tuple[tuple[Scope, ...], tuple[Cut, ...]] | None:
+    """Return the scopes and the cuts after a passage, or None if a repeat leads off it."""
+    for index, before, after in events:
+        offset = token_start + index
+        onward = after_symbol(finder, text, Parse(before, scopes, cuts), offset, text[offset])
+        if len(onward) != 1 or onward[0].state != after:
+            return None
+        _, scopes, cuts = onward[0]
+    return scopes, cuts
 
 
 def after_symbol(
