@@ -4,7 +4,7 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
 
-def isolated(function, *arguments):
+def isolated(function, *arguments, start_method="spawn"):
     """Call it in a new process."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context(start_method)) as pool:
         return pool.submit(function, *arguments).result()

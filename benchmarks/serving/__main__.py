@@ -8,6 +8,7 @@ is real, so run nothing beside it.
 
 import argparse
 import json
+import multiprocessing
 import os
 import sys
 from pathlib import Path
@@ -39,7 +40,7 @@ def parse_arguments():
     parser.add_argument("--setups", nargs="+", choices=SETUPS, default=list(SETUPS))
     parser.add_argument("--models", nargs="+", choices=gpu.MODELS, default=list(gpu.MODELS))
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--requests", nargs="+", type=int, default=[1, 32, 128, 256, 512])
+    parser.add_argument("--requests", nargs="+", type=int, default=[1, 32, 256, 512])
     parser.add_argument("--prompt-tokens", type=int, default=64, help="that are not in the cache")
     parser.add_argument(
         "--executor", choices=["uni", "mp"], help="by default, mp for a model on several GPUs"
@@ -56,12 +57,14 @@ def run_all(arguments):
     """Return each setup's result, by model, workload and concurrency."""
     from benchmarks.serving import load  # vLLM reads the environment when it is imported
 
+    multiprocessing.set_forkserver_preload([load.__name__])  # so that vLLM is imported once
     points = {}
     with workloads.large_vocabulary() as folder:
         for model in arguments.models:
             for name in arguments.setups:
                 print(f"Simulating {name} on {model}", file=sys.stderr, flush=True)
-                results = isolated(load.sweep, folder, load.Setup(*SETUPS[name]), model, arguments)
+                sweep = folder, load.Setup(*SETUPS[name]), model, arguments
+                results = isolated(load.sweep, *sweep, start_method="forkserver")
                 for point, result in results.items():
                     points.setdefault((model, *point), {})[name] = result
     return points

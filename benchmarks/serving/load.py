@@ -19,7 +19,7 @@ from benchmarks.serving import gpu
 from benchmarks.serving.traffic import WORKLOADS
 from benchmarks.serving.worker import SCRIPT, StandIn
 
-MIN_MEASURED_REQUESTS = 4
+MIN_MEASURED_REQUESTS = 3
 WARM_UP_REQUESTS = 64  # so that each of the shared schemas is known
 # llguidance narrows some masks to one way of splitting the text, which may not be the tokenizer's.
 _MAX_FORBIDDEN_SHARE = {"guidance": 0.02}

@@ -21,10 +21,10 @@ def without_padding(drafts: Sequence[int]) -> list[int]:
 
 
 class Matcher(ABC):
-    """Only a matcher's own methods change it.
+    """No constraint can make a matcher raise, since an exception would end the engine.
 
-    None of them raises for the constraint's sake, since an exception would end the engine. A
-    matcher that cannot go on has a `failure` instead, and from then on accepts nothing.
+    One that cannot go on has a `failure` instead, and from then on accepts nothing. Only
+    `table_state`, which is for the batch fill, leaves a full table to its caller.
     """
 
     # Each step meets every matcher with a cold cache, where an instance dictionary costs a miss.

@@ -33,7 +33,10 @@ class TableMatcher(Matcher):
     """Any thread may create one, but only the table's thread may use it.
 
     It enters the table at its first use, and again after each clear of the table. In between, its
-    state is NO_STATE. A program with sets or maps needs the subclass `UniqueMatcher`.
+    state is NO_STATE, which is 0. A program with sets or maps needs the subclass `UniqueMatcher`.
+
+    `accept` takes the usual token with one call of a kernel. It leaves any other to `_accept_rest`,
+    where `_take` sees to the budget, and `_move` finds the next state and records the old one.
     """
 
     __slots__ = ("_has_budget", "table", "trail")

@@ -14,6 +14,7 @@ from harness.text import MODEL, record
 from tests.support.constraints import DOUBLED
 from tests.support.with_vllm import vllm_versions
 from tests.support.with_vllm.logs import plugin_log
+from vllm_structured_plugin.integration.shared import draft_schedule
 
 OPEN = {"json": {"properties": {"a": {}}}}
 
@@ -111,6 +112,35 @@ def test_grammar_drafts_need_the_backend(core):
     speculation = config.SpeculativeConfig(method="grammar", num_speculative_tokens=2)
     with pytest.raises(ValueError, match="structured-outputs-config"):
         config.VllmConfig(model_config=core.config.model_config, speculative_config=speculation)
+
+
+def with_grammar_drafts(core, max_requests, **speculation):
+    return config.VllmConfig(
+        model_config=core.config.model_config,
+        structured_outputs_config=config.StructuredOutputsConfig(backend="structured_plugin"),
+        speculative_config=config.SpeculativeConfig(method="grammar", **speculation),
+        scheduler_config=config.SchedulerConfig(
+            max_num_seqs=max_requests, max_model_len=1024, is_encoder_decoder=False
+        ),
+    )
+
+
+@pytest.mark.parametrize(("drafts", "max_requests"), [(8, 1024), (8, 16), (1, 256), (600, 64)])
+def test_vllm_captures_graphs_for_steps_with_all_drafts_and_with_none(core, drafts, max_requests):
+    made = with_grammar_drafts(core, max_requests, num_speculative_tokens=drafts)
+    requests_by_width = made.get_decode_cudagraph_query_lens(1 + drafts)
+    assert requests_by_width[1] == max_requests
+    assert 1 + drafts in requests_by_width
+    assert draft_schedule.is_ours(made)
+
+
+def test_an_operators_schedule_of_drafts_is_kept(core):
+    schedule = [(1, 4, 8), (5, 64, 1)]
+    made = with_grammar_drafts(
+        core, 64, num_speculative_tokens=8, num_speculative_tokens_per_batch_size=schedule
+    )
+    assert made.speculative_config.num_speculative_tokens_per_batch_size == schedule
+    assert not draft_schedule.is_ours(made)
 
 
 def test_a_draft_model_beside_the_method_grammar_is_refused(core):

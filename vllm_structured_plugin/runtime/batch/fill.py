@@ -169,7 +169,9 @@ class Filler:
     def _kernel_input(self, step: Step, span: range) -> tuple[NDArray[np.int64], set[int]]:
         """Return a line for each request that fits the table, and the lines that need filters.
 
-        `calls` names the columns.
+        A line is one request's input, and not a row of masks. `calls` names its columns: the state,
+        the tokens left, three for reasoning, the fuel spent, the group, a result, the Bloom filter,
+        and then the drafts.
         """
         matchers, all_drafts, plans = step
         width = self.stride - 1

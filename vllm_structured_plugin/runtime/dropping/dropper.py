@@ -44,7 +44,7 @@ class Drops(NamedTuple):
 
 
 class Dropper:
-    """Only the table's thread may use it. It follows only tokens that will not be rolled back."""
+    """Only the table's thread may use it. It cannot roll back: make a new one instead."""
 
     def __init__(
         self, matcher: TableMatcher, closer: Closer, permitted: Bitmask | None = None

@@ -1,6 +1,7 @@
 """The mask table, a lazy DFA that all requests share. `table.py` explains it.
 
-Other folders import what is listed here and `bits`, and know nothing of the table's memory.
+What is listed here is all that most other code needs. Only the batch fill, the drafts and the Bloom
+filter's owner know the kernels and the table's memory.
 """
 
 from vllm_structured_plugin.runtime.table.ids import DEAD, NO_SET, NO_STATE, SetId, StateId

@@ -1,8 +1,8 @@
 """Follows one request's output, and narrows its rows while a loop is being closed.
 
 What it does at each token depends only on the tokens before it, so drafts and rollback change
-nothing. It looks at the output only when a repeat can be due, which by default is at one token in
-134.
+nothing. It looks at the output only when a repeat could have grown long enough since the last
+look, which by default is at one token in 134.
 """
 
 from __future__ import annotations
