@@ -79,6 +79,7 @@ def test_cached_rows_equal_a_fresh_matchers_for_regexes(table, pattern, seed):
     check_walk(table, language, seeded(seed), 4)
 
 
+WORDS = {"type": "string", "pattern": "^[a-z ]*$"}
 CALL = {"type": "tag", "begin": "<f>", "content": {"type": "any_text"}, "end": "</f>"}
 
 
@@ -94,6 +95,8 @@ CALL = {"type": "tag", "begin": "<f>", "content": {"type": "any_text"}, "end": "
         ("json", {"type": "string", "pattern": r"^(\S+\s*){1,60}$", "maxLength": 250}),
         ("json", {"type": "string", "pattern": r"^(.{2,30}\n){1,200}$"}),  # as loops
         ("json", {"anyOf": [{"maxLength": 3, "type": "string"}, {"const": "a long constant"}]}),
+        # A free string beside a pattern, which goes on in ways that the string does not.
+        ("json", {"anyOf": [record(a={"type": "string"}), record(a=WORDS, b={"const": 1})]}),
         ("structural_tag", tag({"type": "triggered_tags", "triggers": ["<f"], "tags": [CALL]})),
         ("regex", r"(\w+ ?){1,30}"),
         ("regex", r"[\w,]{1,90}"),

@@ -16,6 +16,7 @@ from vllm_structured_plugin.runtime.table.bits import Bitmasks
 from vllm_structured_plugin.runtime.table.kernels.data.arena import AS_MARKUP
 from vllm_structured_plugin.runtime.table.kernels.data.scratch import MAX_TRIE_NODES, MAX_WORDS
 from vllm_structured_plugin.runtime.table.kernels.data.tokens import (
+    BESIDE_STRING,
     FIRST_CHILD,
     FIRST_ROW,
     FIRST_SLICE,
@@ -67,9 +68,12 @@ def build(vocabulary: Vocabulary) -> Index:
         b"" if token in vocabulary.special else piece
         for token, piece in enumerate(vocabulary.pieces)
     ]
+    in_string = np.array([_characters_in_string(piece) for piece in plain])
+    # The tries lie in this order. The nodes of a mask's two walks must ascend.
     characters_by_promise = {
         NO_PROMISE: np.full(len(plain), _OPEN),
-        op.IN_STRING: np.array([_characters_in_string(piece) for piece in plain]),
+        BESIDE_STRING: np.where(in_string > 0, _RULED_OUT, _OPEN),
+        op.IN_STRING: in_string,
         op.IN_GAP: np.array([_characters_in_gap(piece) for piece in plain]),
         op.IN_TEXT: np.array([_characters_in_text(piece) for piece in plain]),
     }
@@ -80,24 +84,25 @@ def build(vocabulary: Vocabulary) -> Index:
 
     has_twin = spellings.spans[:-1, TWIN] != NO_TOKEN
     rows = [np.zeros(words, np.int32), np.full(words, -1, np.int32), bits.pack(has_twin, words)]
-    tries: list[NDArray[np.int32]] = []
+    tries: dict[int, NDArray[np.int32]] = {}
     promises = np.zeros((len(characters_by_promise), 3), np.int32)
     for promise, characters in characters_by_promise.items():
-        root = sum(map(len, tries))
+        root = sum(map(len, tries.values()))
         longest = max(0, characters.max())
         promises[promise, ROOT] = root
         promises[promise, FIRST_ROW] = len(rows)
         promises[promise, LONGEST] = longest
         is_open = characters[spellings.sorted_tokens] == _OPEN
-        tries.append(_trie(spellings.sorted_tokens[is_open], spellings.symbols, starts, root))
+        tries[promise] = _trie(spellings.sorted_tokens[is_open], spellings.symbols, starts, root)
         for most in range(longest + 1):
             rows.append(bits.pack((characters > 0) & (characters <= most), words))
     promises[NO_PROMISE, LONGEST] = max(map(len, plain))
 
-    # One mask may walk a shortcut's trie, and then the whole vocabulary's.
+    # One mask may walk the whole vocabulary's trie, and then a shortcut's.
     largest_of_a_shortcut = max(len(tries[kind]) for kind in (op.IN_STRING, op.IN_GAP, op.IN_TEXT))
     _check_size("trie nodes", largest_of_a_shortcut + len(tries[NO_PROMISE]), MAX_TRIE_NODES)
-    tokens = Tokens(spellings.symbols, spellings.spans, np.concatenate(tries), promises, automata)
+    trie = np.concatenate(list(tries.values()))
+    tokens = Tokens(spellings.symbols, spellings.spans, trie, promises, automata)
     return Index(tokens, np.stack(rows))
 
 

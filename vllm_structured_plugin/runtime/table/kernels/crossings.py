@@ -13,6 +13,7 @@ from vllm_structured_plugin.runtime.table.kernels import states, threads
 from vllm_structured_plugin.runtime.table.kernels.data import arena as at
 from vllm_structured_plugin.runtime.table.kernels.data.arena import Arena, allocate, burn
 from vllm_structured_plugin.runtime.table.kernels.data.tokens import (
+    FIRST_CHILD,
     NO_TOKEN,
     TOKEN,
     TWIN,
@@ -24,21 +25,14 @@ from vllm_structured_plugin.runtime.table.kernels.support.jit import inlined, ke
 NO_LIST = 0
 
 _QUOTE = ord('"')
+_PAST_A_START = DEAD  # in place of a node's state, which in a walk is never DEAD
 
 
 @kernel
 def find(arena: Arena, tokens: Tokens, state: StateId, node_count: int) -> int:
     """Store their list, and return where it lies. It uses up the walk for the state's mask."""
-    if not _meets_an_entry(arena, node_count):
-        return NO_LIST
-    burn(arena.scratch, node_count)
     nodes = arena.scratch.walk_nodes
-    count = 0
-    for index in range(node_count):
-        token = int(tokens.trie[nodes[index], TOKEN])
-        if token != NO_TOKEN and _crosses(arena, tokens, state, token):
-            nodes[count] = token
-            count += 1
+    count = _list_crossing(arena, tokens, state, node_count)
     if count == 0:
         return NO_LIST
 
@@ -56,11 +50,31 @@ def find(arena: Arena, tokens: Tokens, state: StateId, node_count: int) -> int:
 
 
 @inlined
-def _meets_an_entry(arena: Arena, node_count: int) -> bool:
+def _list_crossing(arena: Arena, tokens: Tokens, state: StateId, node_count: int) -> int:
+    """Write the tokens over the walk's nodes, and return how many there are.
+
+    Only those at or below a node where an entry starts are tried, which are few of a long walk.
+    """
+    nodes = arena.scratch.walk_nodes
+    node_states = arena.scratch.walk_states
+    count = 0
+    later = 0  # the nodes ascend, and so do their children
     for index in range(node_count):
-        if states.flags_of(arena, StateId(arena.scratch.walk_states[index])) & at.AT_ENTRY_START:
-            return True
-    return False
+        reached = StateId(node_states[index])
+        if reached != _PAST_A_START and not states.flags_of(arena, reached) & at.AT_ENTRY_START:
+            continue
+        node = nodes[index]
+        later = max(later, index + 1)
+        while later < node_count and nodes[later] < tokens.trie[node + 1, FIRST_CHILD]:
+            if nodes[later] >= tokens.trie[node, FIRST_CHILD]:
+                node_states[later] = _PAST_A_START
+            later += 1
+        burn(arena.scratch, 1)
+        token = int(tokens.trie[node, TOKEN])
+        if token != NO_TOKEN and _crosses(arena, tokens, state, token):
+            nodes[count] = token
+            count += 1
+    return count
 
 
 @kernel

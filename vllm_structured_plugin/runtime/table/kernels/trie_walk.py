@@ -13,6 +13,7 @@ from vllm_structured_plugin.runtime.table.ids import DEAD, StateId
 from vllm_structured_plugin.runtime.table.kernels import classes, slices, states, threads
 from vllm_structured_plugin.runtime.table.kernels.data.arena import Arena, burn
 from vllm_structured_plugin.runtime.table.kernels.data.tokens import (
+    BESIDE_STRING,
     EMPTY_ROW,
     FIRST_CHILD,
     LONGEST,
@@ -34,7 +35,7 @@ class Allowed(NamedTuple):
     """The tokens that a state allows: those of a row, and those at the nodes of the walk."""
 
     row: int  # one of the vocabulary's
-    node_count: int  # in `scratch.walk_nodes`
+    node_count: int  # in `scratch.walk_nodes`, where they ascend
     slice_completion: int  # if the row is a slice's, the greatest distance after its tokens
 
 
@@ -57,12 +58,13 @@ def find_allowed(arena: Arena, tokens: Tokens, state: StateId) -> Allowed:
 
     # The shortcut's trie lacks the tokens that it rules out, which other threads may well allow.
     node_count = 0
-    takers = _part(arena, tokens, state, promise, True)
-    if takers != DEAD:
-        node_count = _walk(arena, tokens, takers, promise, node_count)
     others = _part(arena, tokens, state, promise, False)
     if others != DEAD:
-        node_count = _walk(arena, tokens, others, NO_PROMISE, node_count)
+        # A key's pattern may allow most tokens, but those in the string's row need no second try.
+        is_whole_row = promise == op.IN_STRING and characters == tokens.promises[promise, LONGEST]
+        node_count = _walk(arena, tokens, others, BESIDE_STRING if is_whole_row else NO_PROMISE, 0)
+    takers = _part(arena, tokens, state, promise, True)
+    node_count = _walk(arena, tokens, takers, promise, node_count)
     return Allowed(promised_row(tokens, promise, characters), node_count, 0)
 
 

@@ -5,8 +5,8 @@ A token is spelled in symbols: its bytes, with AS_MARKUP before each if it is a 
 A *promise* is a class of tokens that a state is known to allow, so that they need not be tried.
 Each has rows of the tokens that it promises, and a trie of those that it leaves open. A token that
 is in neither is forbidden. The first `KINDS` promises are those of the shortcuts (see
-`instructions.py`), and the rest those of the slices (see `slice_automata.py`). To a slice, each
-byte is a character.
+`instructions.py`), and those from FIRST_SLICE on are the slices' (see `slice_automata.py`). To a
+slice, each byte is a character.
 """
 
 from __future__ import annotations
@@ -36,7 +36,8 @@ FIRST_ROW = 1  # row `FIRST_ROW + n` has its tokens of up to n characters
 LONGEST = 2  # the most characters in one of its tokens; for NO_PROMISE, the most bytes in any
 
 NO_PROMISE = op.COUNTED  # its trie has every token
-FIRST_SLICE = op.KINDS
+BESIDE_STRING = op.KINDS  # its trie has every token that IN_STRING does not promise
+FIRST_SLICE = BESIDE_STRING + 1
 
 # The vocabulary's rows, which lie at the start of the pool. Those of the promises follow these.
 EMPTY_ROW = 0
