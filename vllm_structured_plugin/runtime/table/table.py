@@ -56,7 +56,7 @@ from vllm_structured_plugin.runtime.table.kernels.data.scratch import THREAD_WOR
 from vllm_structured_plugin.runtime.table.kernels.outbox import Outbox
 from vllm_structured_plugin.runtime.table.kernels.support.intrinsics import Callback, pointer_to
 from vllm_structured_plugin.runtime.table.kernels.support.jit import compiled
-from vllm_structured_plugin.runtime.table.kernels.threads import Thread
+from vllm_structured_plugin.runtime.table.kernels.threads import CALLERS_BITS, Thread
 from vllm_structured_plugin.runtime.table.limits import (
     FUEL_PER_MS,
     OVERRUN_ALLOWANCE,
@@ -79,6 +79,8 @@ Fill: TypeAlias = Callable[[NDArray[np.int64], Outbox, int, int], tuple[int, int
 _MAX_WORK_LIMIT_MS = 1e9  # as good as none, and its fuel still fits in 64 bits
 _MAX_RANGES = 2**18  # that one state can read
 _USUAL_SET_COUNT = 64  # more than most states reach
+_CALLERS_END = 1 << CALLERS_BITS
+_new_thread: Callable[[tuple[int, int, int]], Thread] = partial(tuple.__new__, Thread)
 
 
 class Cache(Protocol):
@@ -101,6 +103,7 @@ class Table:
     advance: Callable[[StateId, int], StateId]
     advance_outside_scopes: Callable[[StateId, int], StateId]
     advance_if_new: Callable[[int, StateId, int], StateId]
+    skip: Callable[[StateId, NDArray[np.int64], NDArray[np.int64]], tuple[int, StateId, int]]
     step: Callable[[StateId, int], StateId]
     free_characters: Callable[[StateId], int]
     room: Callable[[StateId], int]
@@ -281,10 +284,12 @@ class Table:
         return self.threads_of(self._expanded(state))
 
     def threads_of(self, set_id: SetId) -> list[Thread]:
-        words = self._words(set_id)
+        # Each new state in a scope comes here, so no Python function is called for a thread.
+        sets = self._sets
+        first = set_id + at.THREADS
         return [
-            Thread(threads.address_of(frame), threads.callers_of(frame), register)
-            for frame, register in zip(words[::THREAD_WORDS], words[1::THREAD_WORDS], strict=True)
+            _new_thread((sets[word] >> CALLERS_BITS, sets[word] % _CALLERS_END, sets[word + 1]))
+            for word in range(first, first + THREAD_WORDS * sets[set_id + at.SIZE], THREAD_WORDS)
         ]
 
     def state_of(self, members: Iterable[Thread]) -> StateId:
@@ -313,11 +318,6 @@ class Table:
     def _is_token(self, token: int) -> bool:
         return 0 <= token < len(self.vocabulary.pieces)
 
-    def _words(self, set_id: SetId) -> list[int]:
-        """Return the set's threads as they are stored: a frame and a register for each."""
-        start = set_id + at.THREADS
-        return self._sets[start : start + THREAD_WORDS * self._sets[set_id + at.SIZE]].tolist()
-
     def _stop_set(self, stop_tokens: frozenset[int]) -> SetId:
         if stop_tokens is not self._latest_stop_tokens:  # most requests share one object
             self._latest_stop_set = self._intern_stop_tokens(stop_tokens)
@@ -343,6 +343,7 @@ class Table:
         self.advance_outside_scopes = self.bind(calls.advance_outside_scopes, NO_STATE, 0)
         self.free_characters = self.bind(calls.free_characters, NO_STATE)
         self.advance_if_new = self.bind(calls.advance_if_new, 0, NO_STATE, 0)
+        self.skip = self.bind(calls.skip, NO_STATE, words, words)
         self.room = self.bind(calls.room_of, NO_STATE)
         self.step = self.bind(calls.step, NO_STATE, 0)
         self.is_steered = self.bind(calls.is_steered, NO_STATE, 0)

@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+from numpy.typing import NDArray
+
 from vllm_structured_plugin.program.entries import Lexeme
 from vllm_structured_plugin.runtime.scopes import Nesting, Scopes, realigned
 from vllm_structured_plugin.runtime.seen import NOTHING_SEEN, Entry, Seen
@@ -65,6 +68,32 @@ class Transitions:
                 onward = onward and self.after_symbol(onward, AS_MARKUP)
             onward = onward and self.after_symbol(onward, byte)
         return onward
+
+    def after_skipping(
+        self, config: Configuration, tokens: NDArray[np.int64]
+    ) -> tuple[int, Configuration]:
+        """Pass the first of these valid tokens, as far as no entry ends. Return how many too.
+
+        The configuration must have no text. `table/kernels/skipping.py` does the work.
+        """
+        state, _, scopes = config
+        pairs = zip(self.nestings[state].scopes, scopes, strict=True)
+        held = {scope: seen for scope, (seen, _) in pairs if seen is not NOTHING_SEEN}
+        still_open = np.array(list(held), np.int64)
+        count, target, length = self._table.skip(state, tokens, still_open)
+        if not count:
+            return 0, config
+        text = b""
+        last = count
+        while len(text) < length:
+            last -= 1
+            text = self._table.vocabulary.pieces[tokens[last]] + text
+        kept = still_open.tolist()
+        scopes = tuple(
+            (held[scope], 0) if scope in kept else _NEW_SCOPE
+            for scope in self.nestings[target].scopes
+        )
+        return count, (target, text[len(text) - length :], scopes)
 
     def after_symbol(self, config: Configuration, symbol: int) -> Configuration | None:
         step = self._table.step

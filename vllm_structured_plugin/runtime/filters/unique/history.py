@@ -1,7 +1,8 @@
 """What one request has written in its scopes, with an undo log for its latest tokens.
 
 The history is exact, but it lags. It follows the output only when its Bloom filter, which the
-table's kernels keep up to date, cannot rule out a repeat. See `table/kernels/bloom.py`.
+table's kernels keep up to date, cannot rule out a repeat. See `table/kernels/bloom.py`. To catch
+up, it reads the tokens that end an entry, and a kernel skips the rest: see `skipping.py` there.
 """
 
 from __future__ import annotations
@@ -9,8 +10,10 @@ from __future__ import annotations
 import itertools
 from collections import deque
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from vllm_structured_plugin.runtime.filters.unique import configurations
 from vllm_structured_plugin.runtime.filters.unique.candidates import StringTokens
@@ -28,6 +31,11 @@ from vllm_structured_plugin.runtime.table import (
 )
 from vllm_structured_plugin.runtime.table.kernels import bloom
 
+# The indices of the first and the last token that made a change, the state before them if they were
+# skipped, and the earlier text and scopes. No rollback reaches past a clear, so the state is valid.
+_Change: TypeAlias = tuple[int, int, StateId, bytes, tuple[Scope, ...]]
+
+_MIN_SKIPPED = 4  # tokens; Python reads fewer in about the time that it takes to skip them
 _MAX_UNDONE = 64  # changes; each holds a copy of the open entry. More than any step's drafts.
 # The lag is bounded, in tokens, so that catching up takes only milliseconds. Requests that start
 # together get different bounds, or they would all catch up in the same step.
@@ -49,8 +57,7 @@ class History:
         self._saved_behind: SavedState | None = None
         self._text = b""
         self._scopes: tuple[Scope, ...] = ()
-        # For each token that changed those two: its index in the output, and what they were.
-        self._earlier: deque[tuple[int, bytes, tuple[Scope, ...]]] = deque()
+        self._earlier: deque[_Change] = deque()
         self._forgotten = -1  # the index of the last token that cannot be undone
         self.invalidate()
 
@@ -92,8 +99,11 @@ class History:
         if self._bloom[bloom.IS_FRESH] or self._forgotten >= length:
             self._start_again(length)
             return False
-        while self._earlier and self._earlier[-1][0] >= length:
-            _, self._text, self._scopes = self._earlier.pop()
+        while self._earlier and self._earlier[-1][1] >= length:
+            first, _, state, self._text, self._scopes = self._earlier.pop()
+            if first < length:  # it is among skipped tokens, so the history lags again
+                self._bloom[bloom.BEHIND] = state
+                self._bloom[bloom.LAG] = length - first
         return True
 
     def save(self) -> None:
@@ -111,13 +121,30 @@ class History:
         first = len(tokens) - self._bloom[bloom.LAG]
         if self._bloom[bloom.IS_FRESH]:
             self._start_again(first)
-        for index in range(first, len(tokens)):
-            config = self._transitions.after_token(self._config(state), tokens[index])
-            assert config is not None, "the Bloom filter has vouched for a repeat"
-            self._move_to(config, index)
-            state = config[0]
+        output = np.array(tokens[first:], np.int64) if len(tokens) - first >= _MIN_SKIPPED else None
+        index = first
+        while index < len(tokens):
+            count = 0
+            if output is not None and not self._text and len(tokens) - index >= _MIN_SKIPPED:
+                count, state = self._skip_ahead(state, output[index - first :], index)
+            if not count:
+                config = self._transitions.after_token(self._config(state), tokens[index])
+                assert config is not None, "the Bloom filter has vouched for a repeat"
+                self._move_to(config, index)
+                count, state = 1, config[0]
+            index += count
             self._bloom[bloom.BEHIND] = state
-            self._bloom[bloom.LAG] -= 1
+            self._bloom[bloom.LAG] -= count
+
+    def _skip_ahead(
+        self, state: StateId, output: NDArray[np.int64], index: int
+    ) -> tuple[int, StateId]:
+        """Pass the tokens up to the end of an entry. Return how many, and the state after them."""
+        count, config = self._transitions.after_skipping(self._config(state), output)
+        if count:
+            self._log((index, index + count - 1, state, self._text, self._scopes))
+            state, self._text, self._scopes = config
+        return count, state
 
     def _config(self, state: StateId) -> Configuration:
         if not self._scopes:
@@ -135,9 +162,12 @@ class History:
         _, text, scopes = config
         if scopes is self._scopes and text is self._text:
             return
-        self._earlier.append((token_index, self._text, self._scopes))
-        if len(self._earlier) > _MAX_UNDONE:
-            self._forgotten, _, _ = self._earlier.popleft()
+        self._log((token_index, token_index, NO_STATE, self._text, self._scopes))
         self._text = text
         if scopes is not self._scopes:
             self._scopes = configurations.settled(scopes)
+
+    def _log(self, change: _Change) -> None:
+        self._earlier.append(change)
+        if len(self._earlier) > _MAX_UNDONE:
+            self._forgotten = self._earlier.popleft()[1]

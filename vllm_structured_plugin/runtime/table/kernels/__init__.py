@@ -19,6 +19,7 @@ The kernels, each of which builds only on those above it:
     crossings.py    the tokens that run on into an item of a set, or a key of a map
     room.py         how much longer such an item or key can grow
     bloom.py        a Bloom filter of those that a request has written
+    skipping.py     finds the tokens that the exact record of them need not read
     records.py      reads a stored mask, or writes it into a row
     masks.py        builds and stores masks
     completions.py  the shortest way to a valid end, in bytes and in tokens

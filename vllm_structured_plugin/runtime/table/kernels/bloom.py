@@ -41,7 +41,7 @@ SIZE = _FILTER + _FILTER_WORDS
 
 # The values of MODE.
 _BETWEEN = 0
-_IN_STRING = 1
+IN_STRING = 1
 UNSURE = 2
 
 _EMPTY = 1  # the hash of no bytes
@@ -130,7 +130,7 @@ def read(
         flags = states.flags_of(arena, state)
         bounds = flags & (at.AT_ENTRY_START | at.AT_ENTRY_END)
 
-        if mode == _IN_STRING:
+        if mode == IN_STRING:
             if not flags & at.IN_ENTRY:  # it is a named key after all
                 mode = _BETWEEN
             elif symbol == QUOTE and bounds == at.AT_ENTRY_END:
@@ -151,7 +151,7 @@ def read(
         elif mode == _BETWEEN and flags & at.IN_ENTRY:
             is_gap = bounds == at.AT_ENTRY_START and (symbol <= ord(" ") or not was_at_start)
             if was_at_start and symbol == QUOTE and not bounds:
-                mode = _IN_STRING
+                mode = IN_STRING
                 hashed = _EMPTY
                 stem = _EMPTY
                 length = 1
@@ -180,7 +180,7 @@ def may_be_stuck(
         return False
     if scan.mode == UNSURE:
         return True
-    if scan.mode == _IN_STRING:
+    if scan.mode == IN_STRING:
         is_cramped = scan.length + room.of(arena, state) <= scan.longest
         return is_cramped or _may_hold(bloom_filter, scan.drafted, scan.stem)
     if flags & at.AT_ENTRY_START:

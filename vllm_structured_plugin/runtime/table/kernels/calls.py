@@ -31,6 +31,7 @@ from vllm_structured_plugin.runtime.table.kernels import (
     outbox,
     records,
     room,
+    skipping,
     states,
     steering,
     threads,
@@ -239,6 +240,15 @@ def advance_if_new(handle: int, bloom_filter: int, state: StateId, token: int) -
 
 
 @entry_point
+def skip(
+    handle: int, state: StateId, output: NDArray[np.int64], scopes: NDArray[np.int64]
+) -> tuple[int, StateId, int]:
+    arena, tokens = opened(handle)
+    assert states.is_in_table(arena, state), "the state is not in the table"
+    return skipping.skip(arena, tokens, state, output, scopes)
+
+
+@entry_point
 def step(handle: int, state: StateId, symbol: int) -> StateId:
     """Return the state after a byte or AS_MARKUP, or DEAD."""
     arena, _ = opened(handle)
@@ -358,21 +368,7 @@ def reachable_sets(handle: int, state: StateId, found: NDArray[np.int64]) -> int
     _check(arena, state)
     if state == DEAD:
         return 0
-    arena.scratch.save_number += 1
-    found[0] = states.set_of(arena, state)
-    done = 0
-    count = 1
-    while done < count:
-        set_id = SetId(found[done])
-        done += 1
-        for index in range(threads.size(arena, set_id)):
-            callers = threads.member(arena, set_id, index).callers
-            is_listed = arena.wide[callers + at.REACHED_IN] == arena.scratch.save_number
-            if callers != NO_SET and not is_listed and count < len(found):
-                arena.wide[callers + at.REACHED_IN] = arena.scratch.save_number
-                found[count] = callers
-                count += 1
-    return count
+    return threads.reachable(arena, states.set_of(arena, state), found)
 
 
 @entry_point

@@ -172,3 +172,28 @@ def append(arena: Arena, words: NDArray[np.int64], count: int) -> SetId:
     sets[set_id + at.STOP_TOKENS] = stop_tokens
     sets[set_id + at.WITHIN] = within
     return set_id
+
+
+@kernel
+def reachable(arena: Arena, top: SetId, found: NDArray[np.int64]) -> int:
+    """List a set and all that it returns to, and return how many. It stops once `found` is full."""
+    arena.scratch.reach_number += 1
+    found[0] = top
+    done = 0
+    count = 1
+    while done < count:
+        set_id = SetId(found[done])
+        done += 1
+        for index in range(size(arena, set_id)):
+            callers = member(arena, set_id, index).callers
+            if callers != NO_SET and not was_reached(arena, callers) and count < len(found):
+                arena.wide[callers + at.REACHED_IN] = arena.scratch.reach_number
+                found[count] = callers
+                count += 1
+    return count
+
+
+@inlined
+def was_reached(arena: Arena, callers: SetId) -> bool:
+    """Return whether the latest call of `reachable` came to this set of callers."""
+    return bool(arena.wide[callers + at.REACHED_IN] == arena.scratch.reach_number)

@@ -36,7 +36,7 @@ SIZE = 0  # in threads
 STATE = 1  # `states.state_of`: the set's state. Sets of callers usually have none.
 DISTANCE = 2  # the fewest bytes that complete the output
 STOP_TOKENS = 3  # the set of AT_STOP_TOKEN threads, which lies below AT_BOTTOM in every stack
-REACHED_IN = 4  # the latest call of `calls.reachable_sets` that came to it; rewritten by each
+REACHED_IN = 4  # the latest call of `threads.reachable` that came to it; rewritten by each
 WITHIN = 5  # IN_SCOPE, IN_LOOSE_SCOPE and IN_ENTRY, if any thread or any of its callers is
 THREADS = 6  # and onwards
 

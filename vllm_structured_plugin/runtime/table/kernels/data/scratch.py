@@ -7,12 +7,13 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-# A constraint can exceed these five. Each is only a round number, which can be raised.
+# A constraint can exceed these six. Each is only a round number, which can be raised.
 MAX_THREADS = 2**16  # in one epsilon closure; past it, TooComplexError
 MAX_COMPLETION_BYTES = 2**17  # that steering plans ahead; past it, TooComplexError
 MAX_PAIRS = 1024  # in the proof of a slice; past it, the slice's tokens are tried one by one
 MAX_PLAIN_STATES = 2048  # in steering's bound for a string; past it, every token is tried
 MAX_COVER_PAIRS = 32  # in the proof that one thread covers another; past it, both are kept
+MAX_STACK_SETS = 256  # below a state that a history skips; past it, Python reads the token
 
 # `indexing.py` refuses a vocabulary that exceeds these two.
 MAX_TRIE_NODES = 2**22  # in the walks for one mask. SmolLM2's 49,152 tokens need 200,761.
@@ -27,7 +28,7 @@ class Scratch(Protocol):
     """The fields of a `SCRATCH` record."""
 
     bind_import: int  # the address of the callback for an IMPORT: `Loader.bind_import`
-    save_number: int  # of the latest call of `calls.reachable_sets`; never reused
+    reach_number: int  # of the latest call of `threads.reachable`; never reused
 
     # These last until the table is cleared.
     pool_used: int
@@ -72,13 +73,15 @@ class Scratch(Protocol):
     completion: NDArray[np.int32]
     # And `steering.py` this: the states that plain text leads to.
     plain_states: NDArray[np.int32]
+    # And `skipping.py` this: the sets that one state returns to.
+    stack_sets: NDArray[np.int64]
 
 
 SCRATCH = np.dtype(
     [
         ("pool_used", np.int64),
         ("bind_import", np.int64),
-        ("save_number", np.int64),
+        ("reach_number", np.int64),
         ("set_count", np.int64),
         ("fuel", np.int64),
         ("requests_filled", np.int64),
@@ -100,6 +103,7 @@ SCRATCH = np.dtype(
         ("flipped_words", np.int64, MAX_WORDS // 32),
         ("completion", np.int32, MAX_COMPLETION_BYTES),
         ("plain_states", np.int32, MAX_PLAIN_STATES),
+        ("stack_sets", np.int64, MAX_STACK_SETS),
     ],
     align=True,
 )
