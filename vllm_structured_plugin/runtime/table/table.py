@@ -240,6 +240,10 @@ class Table:
         """Return whether a stop token has come."""
         return self._pool[state + at.STATUS] == at.FINISHED
 
+    def may_end_entry(self, state: StateId) -> bool:
+        """Return whether an entry that is not loose may end here."""
+        return bool(self._pool[state + at.FLAGS] & at.AT_ENTRY_END)
+
     @property
     def requests_filled(self) -> int:
         """The number of requests that got their rows before `fill` raised."""

@@ -33,6 +33,7 @@ _FUEL_PER_BYTE = 16  # of an entry, where all of it is read
 _READ_IN_PARTS = (entries.JSON, entries.GEMMA, entries.BARE_KEY)
 _MAX_TOKEN_LENGTH = 24  # in bytes, of those that are worth looking for
 _MAX_STATES_TO_FREE_STRING = 64
+_MAX_SEARCHES = 8  # whose results are kept; each keeps a request's entries alive
 # Closers come first, so that the search tries short values before long ones.
 _PREFERRED = b'"]}<:>,1234567890abcdefghijklmnopqrstuvwxyz'
 _RANKS = [_PREFERRED.index(byte) if byte in _PREFERRED else 256 + byte for byte in range(256)]
@@ -67,6 +68,8 @@ class WitnessSearch:
         self._table = walker.table
         self._transitions = transitions
         self._cache = SearchCache(self._table, transitions.nestings)
+        # Many tokens lead to one configuration, as all that end in `",` do from within a string.
+        self._searches = self._table.new_cache(self._search, _MAX_SEARCHES)
         # It is keyed by a state's signature, and holds the answer once that has been found.
         self._before_free_string: IdCache[int, bool | None] = self._table.new_cache(lambda _: None)
 
@@ -94,15 +97,15 @@ class WitnessSearch:
         if wanted is not Wanted.SHORTEST and (text := self._cache.witness(start)):
             state = start[0] if is_proof else functools.reduce(self._table.step, text, start[0])
             return Witness(text, state)
-        found = self._search(start, collisions, shortest=wanted is Wanted.SHORTEST)
+        found = self._searches[start, wanted is Wanted.SHORTEST]
         if found is None:
             self._cache.note_dead_end(start)
         return found
 
-    def _search(
-        self, start: Configuration, collisions: list[Collision], *, shortest: bool
-    ) -> Witness | None:
+    def _search(self, question: tuple[Configuration, bool]) -> Witness | None:
         """Search depth first, or by A* for the shortest witness."""
+        start, shortest = question
+        collisions = list(self._transitions.collisions(start))
         has_turned_back = False
         longest = 0
         skips = 0
@@ -174,8 +177,7 @@ class WitnessSearch:
         for state in queue:  # breadth first: the queue grows as it is read
             if self._table.free_characters(state) > 0:
                 return True
-            is_at_end = self._transitions.nestings[state].ending
-            if len(queue) < _MAX_STATES_TO_FREE_STRING and not is_at_end:
+            if len(queue) < _MAX_STATES_TO_FREE_STRING and not self._table.may_end_entry(state):
                 targets = (self._table.step(state, byte) for byte in self.next_bytes(state))
                 queue += (target for target in targets if target not in (DEAD, *queue))
         return False
