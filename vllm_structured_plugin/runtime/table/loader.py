@@ -21,9 +21,9 @@ class Loader:
     """It keeps no program alive: whoever has a thread in one does."""
 
     def __init__(self, memory: Memory) -> None:
-        self._pool = memory.pool
-        self._code = memory.pool.data  # Python indexes this view faster than the array
-        self._pool_used = memory.scratch["pool_used"]
+        # Python indexes these views faster than the arrays.
+        self._code = memory.pool.data
+        self._pool_used = memory.scratch["pool_used"].data
         self._origin_of: dict[bytes, int] = {}  # where each program lies, by its identity
         self._identity_at: dict[int, bytes] = {}  # and the other way round
         self._origins = array("q", [_MARKERS])  # in ascending order
@@ -63,11 +63,11 @@ class Loader:
         code[address + op.OP] = op.JUMP
 
     def _load(self, program: Program) -> int:
-        origin = int(self._pool_used[0])
+        origin = self._pool_used[0]
         end = origin + program.length * op.WIDTH
-        if end >= len(self._pool):
+        if end >= len(self._code):
             raise TableFullError
-        self._pool[origin:end] = np.frombuffer(program.code, np.int32)
+        self._code[origin:end] = memoryview(program.code).cast("i")
         self._code[end] = op.FAIL  # so that the next record is never taken for an ALSO
         self._pool_used[0] = end + 1
         self._origin_of[program.identity] = origin
