@@ -174,12 +174,15 @@ class WitnessSearch:
 
     def _finds_free_string(self, start: StateId) -> bool:
         queue = [start]
+        known = {start, DEAD}
         for state in queue:  # breadth first: the queue grows as it is read
             if self._table.free_characters(state) > 0:
                 return True
             if len(queue) < _MAX_STATES_TO_FREE_STRING and not self._table.may_end_entry(state):
-                targets = (self._table.step(state, byte) for byte in self.next_bytes(state))
-                queue += (target for target in targets if target not in (DEAD, *queue))
+                targets = map(functools.partial(self._table.step, state), self.next_bytes(state))
+                new = [target for target in dict.fromkeys(targets) if target not in known]
+                known.update(new)
+                queue += new
         return False
 
     def _is_safe(self, config: Configuration, collisions: list[Collision]) -> bool:
