@@ -38,6 +38,9 @@ class Nesting(NamedTuple):
     is_quiet: bool  # whether the last three are empty, so that the next byte changes no scope
 
 
+_OUTSIDE = Nesting((), (), (), (), (), is_quiet=True)
+
+
 def realigned(
     held: tuple[_Held, ...], old: Nesting, new: Nesting, fresh: Callable[[], _Held]
 ) -> tuple[_Held, ...]:
@@ -90,11 +93,13 @@ class Scopes:
         return min(self.table.operand(end) for end in threads if self._opcode(end) in _SCOPE_ENDS)
 
     def _find_nesting(self, state: StateId) -> Nesting:
+        table = self.table
+        if not table.is_in_scope(table.set_of(state), or_loose=self._with_loose):
+            return _OUTSIDE  # as most states of a schema are
         if self._scopes_cached > _MAX_SCOPES:  # a deep state has many
             for cache in (self.nestings, self._stacks, self._quiet):
                 cache.clear()
             self._scopes_cached = 0
-        table = self.table
         stacks = self._stacks[table.set_of(state)]
         self._scopes_cached += 8 + len(stacks.scopes)  # an entry itself is as large as 8 scopes
 
