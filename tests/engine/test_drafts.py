@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from collections import Counter
+from itertools import pairwise
 from pathlib import Path
 
 import jsonschema
@@ -14,6 +15,7 @@ from tests.support.with_vllm.drafting_engines import CASES, SAMPLED, SAMPLES, SC
 pytestmark = [pytest.mark.engine, pytest.mark.slow]
 
 SPECULATING = [name for name, case in CASES.items() if case.speculation]
+CHANGING = "grammar, changing counts"
 ACCEPTED = "spec_decode_num_accepted_tokens"
 
 
@@ -36,7 +38,16 @@ def test_greedy_text_is_that_without_speculation(found, case):
     jsonschema.validate(json.loads(found[case]["texts"]["json"]), SCHEMA)
 
 
-@pytest.mark.parametrize("case", [case for case in SPECULATING if case != "eagle unguided"])
+def test_a_step_verifies_a_number_of_drafts_for_each_request_or_none(found):
+    steps = found[CHANGING]["draft counts"]
+    assert any(len(counts) > 1 for counts in steps)
+    assert any(before and not during for before, during in pairwise(steps[:-2]))
+    assert found[CHANGING][ACCEPTED] > 2 * found["eagle unguided"][ACCEPTED]
+
+
+@pytest.mark.parametrize(
+    "case", [case for case in SPECULATING if case not in ("eagle unguided", CHANGING)]
+)
 def test_the_grammar_gets_drafts_accepted_that_a_random_drafter_would_miss(found, case):
     tokens = sum(map(len, found[case]["tokens"].values()))
     assert found[case][ACCEPTED] > tokens / 3 > 2 * found["eagle unguided"][ACCEPTED]

@@ -5,14 +5,18 @@
 They share this process, since most of an engine's start is imports.
 """
 
+import itertools
 import json
 import os
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 from harness.text import record, tag
 from tests.support.with_vllm import small_models, thinking
+from vllm_structured_plugin.drafts.planner import Plan, Planner
 
 SCHEMA = record(
     the_first_thing={"type": "string", "maxLength": 4},
@@ -34,6 +38,18 @@ SAMPLES = 60
 
 PROBABILISTIC = {"draft_sample_method": "probabilistic"}
 MTP = {"method": "mtp"}
+# The planner goes by the clock, so on a busy machine it may draft nothing.
+ALWAYS = {"num_speculative_tokens_per_batch_size": [(1, 1, 3)]}
+# An idle server would never plan these. The last count is that of a request with no grammar.
+PLANS = [
+    Plan(3, (1, 3, 2, 3, 0)),
+    Plan(3, (3, 1, 1, 2, 1)),
+    Plan(0),
+    Plan(0),
+    Plan(2, (0, 0, 0, 0, 2)),
+    Plan(3, (0, 0, 0, 0, 0), is_probe=True),
+    Plan(1),
+]
 
 
 class Case(NamedTuple):
@@ -41,12 +57,14 @@ class Case(NamedTuple):
     is_guided: bool = True
     target: str = "target"
     baseline: str = "none"  # the case that runs the same weights with no speculation
+    plans: list[Plan] | None = None  # which replace the planner's, in turn
 
 
 CASES = {
     "none": Case(is_guided=False),
     "none, for mtp": Case(is_guided=False, target="one module"),
-    "grammar": Case({"method": "grammar"}, is_guided=False),
+    "grammar": Case({"method": "grammar", **ALWAYS}, is_guided=False),
+    "grammar, changing counts": Case({"method": "grammar"}, is_guided=False, plans=PLANS),
     "eagle unguided": Case({"method": "eagle", "model": "eagle"}, is_guided=False),
     "eagle": Case({"method": "eagle", "model": "eagle"}),
     "eagle3": Case({"method": "eagle3", "model": "eagle3", **PROBABILISTIC}),
@@ -132,16 +150,39 @@ def _speculator_name(worker):
     return type(worker.model_runner.speculator).__name__
 
 
+@contextmanager
+def planning(llm, plans):
+    """Yield a list that gets each step's numbers of drafts, without repeats."""
+    scheduler = llm.llm_engine.engine_core.engine_core.scheduler
+    stock = scheduler.schedule
+    in_turn = itertools.cycle(plans or ())
+    steps = []
+
+    def schedule(*args, **kwargs):
+        output = stock(*args, **kwargs)
+        steps.append(sorted(set(map(len, output.scheduled_spec_decode_tokens.values()))))
+        return output
+
+    with (
+        mock.patch.object(scheduler, "schedule", schedule),
+        mock.patch.object(Planner, "plan", lambda *_: next(in_turn)),
+    ):
+        yield steps
+
+
 def run(models, case):
     llm = start(models, CASES[case], max_num_seqs=8)
     before = counts(llm)
-    outputs = dict(zip(REQUESTS, generate(llm, REQUESTS.values(), preempt_after=30), strict=True))
+    with planning(llm, CASES[case].plans) as draft_counts:
+        replies = generate(llm, REQUESTS.values(), preempt_after=30)
+    outputs = dict(zip(REQUESTS, replies, strict=True))
     after = counts(llm)
     found = {
         "speculator": llm.collective_rpc(_speculator_name)[0],
         "texts": {name: output.text for name, output in outputs.items()},
         "tokens": {name: list(output.token_ids) for name, output in outputs.items()},
         "marks": {name: output.stop_reason for name, output in outputs.items()},
+        "draft counts": draft_counts,
     }
     for name in ("spec_decode_num_accepted_tokens", "num_preemptions"):
         found[name] = after.get(f"vllm:{name}", 0) - before.get(f"vllm:{name}", 0)
