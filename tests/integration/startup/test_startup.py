@@ -134,10 +134,16 @@ def test_vllm_captures_graphs_for_steps_with_all_drafts_and_with_none(core, draf
     assert draft_schedule.is_ours(made)
 
 
-def test_an_operators_schedule_of_drafts_is_kept(core):
-    schedule = [(1, 4, 8), (5, 64, 1)]
+@pytest.mark.parametrize(
+    ("drafts", "schedule"),
+    [
+        (8, [(1, 4, 8), (5, 64, 1)]),
+        (1, [(1, 256, 1), (257, 512, 0)]),  # which gives each load the count that ours does
+    ],
+)
+def test_an_operators_schedule_of_drafts_is_kept(core, drafts, schedule):
     made = with_grammar_drafts(
-        core, 64, num_speculative_tokens=8, num_speculative_tokens_per_batch_size=schedule
+        core, 512, num_speculative_tokens=drafts, num_speculative_tokens_per_batch_size=schedule
     )
     assert made.speculative_config.num_speculative_tokens_per_batch_size == schedule
     assert not draft_schedule.is_ours(made)

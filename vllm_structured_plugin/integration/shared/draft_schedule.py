@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 _MAX_GRAPH_TOKENS = 512  # vLLM's default
+_MARK = 987_654_321  # where our last range ends, and no operator's does
 
 
 def add(config: VllmConfig) -> None:
@@ -31,19 +32,17 @@ def is_ours(config: VllmConfig) -> bool:
     schedule = speculation and speculation.num_speculative_tokens_per_batch_size
     if not schedule:
         return False
-    _, max_requests, _ = schedule[-1]
-    return schedule == _schedule(config.num_speculative_tokens, max_requests)
+    _, last, _ = schedule[-1]
+    return last == _MARK
 
 
 def _schedule(max_drafts: int, max_requests: int) -> list[tuple[int, int, int]]:
-    counts = sorted({max_drafts, max_drafts // 2, max_drafts // 4, 0}, reverse=True)
+    counts = sorted({max_drafts, max_drafts // 2, max_drafts // 4} - {0}, reverse=True)
     schedule = []
     first = 1
     for index, count in enumerate(counts):
-        last = max_requests - (len(counts) - 1 - index)  # each later count needs a size too
-        if count:
-            last = min(last, _MAX_GRAPH_TOKENS // (1 + count))
-        last = max(last, first)
+        last = max_requests - (len(counts) - index)  # each later count needs a size too, as 0 does
+        last = max(min(last, _MAX_GRAPH_TOKENS // (1 + count)), first)
         schedule.append((first, last, count))
         first = last + 1
-    return schedule
+    return [*schedule, (first, _MARK, 0)]
