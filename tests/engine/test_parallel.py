@@ -20,7 +20,7 @@ BACKEND = {"backend": "structured_plugin", "disable_any_whitespace": True}
 # Each rank has its own scheduler, and so draws its own map.
 RANK = """
 import json, os, sys
-from tests.support import drafting_engines as engines
+from tests.support.with_vllm import drafting_engines as engines
 
 models = json.loads(sys.argv[2])
 ranks = {"tensor_parallel_size": 2, "distributed_executor_backend": "external_launcher"}
