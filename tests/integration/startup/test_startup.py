@@ -125,12 +125,20 @@ def with_grammar_drafts(core, max_requests, **speculation):
     )
 
 
-@pytest.mark.parametrize(("drafts", "max_requests"), [(8, 1024), (8, 16), (1, 256), (600, 64)])
-def test_vllm_captures_graphs_for_steps_with_all_drafts_and_with_none(core, drafts, max_requests):
+@pytest.mark.parametrize(
+    ("drafts", "max_requests", "expected"),
+    [
+        (8, 1024, {8: 56, 4: 102, 2: 170, 0: 1024}),
+        (8, 64, {8: 56, 4: 62, 2: 63, 0: 64}),
+        (8, 16, {8: 16, 4: 15, 2: 14, 0: 13}),
+        (8, 1, {8: 1}),
+        (1, 512, {1: 256, 0: 512}),
+    ],
+)
+def test_vllm_captures_graphs_for_each_count_of_drafts(core, drafts, max_requests, expected):
     made = with_grammar_drafts(core, max_requests, num_speculative_tokens=drafts)
     requests_by_width = made.get_decode_cudagraph_query_lens(1 + drafts)
-    assert requests_by_width[1] == max_requests
-    assert 1 + drafts in requests_by_width
+    assert {width - 1: requests for width, requests in requests_by_width.items()} == expected
     assert draft_schedule.is_ours(made)
 
 

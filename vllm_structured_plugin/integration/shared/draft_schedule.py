@@ -37,12 +37,17 @@ def is_ours(config: VllmConfig) -> bool:
 
 
 def _schedule(max_drafts: int, max_requests: int) -> list[tuple[int, int, int]]:
-    counts = sorted({max_drafts, max_drafts // 2, max_drafts // 4} - {0}, reverse=True)
+    """Each count needs a size of its own, so only one can have a graph for the fullest step."""
+    counts = sorted({max_drafts, max_drafts // 2, max_drafts // 4, 0}, reverse=True)
+    if max_requests * (1 + max_drafts) <= _MAX_GRAPH_TOKENS:
+        counts.reverse()  # so small a server mostly has room for every draft
+    *others, for_fullest = counts
     schedule = []
     first = 1
-    for index, count in enumerate(counts):
-        last = max_requests - (len(counts) - index)  # each later count needs a size too, as 0 does
-        last = max(min(last, _MAX_GRAPH_TOKENS // (1 + count)), first)
-        schedule.append((first, last, count))
-        first = last + 1
-    return [*schedule, (first, _MARK, 0)]
+    for index, count in enumerate(others):
+        last = min(max_requests - (len(others) - index), _MAX_GRAPH_TOKENS // (1 + count))
+        last = max(last, first)
+        if last < max_requests:
+            schedule.append((first, last, count))
+            first = last + 1
+    return [*schedule, (first, _MARK, for_fullest)]
