@@ -22,7 +22,7 @@ from vllm_structured_plugin.integration.cpu_engine.environment import prepare
 
 # The backend, the most drafts, and whether requests keep their constraints.
 SETUPS = {
-    "free": ("xgrammar", 0, False),
+    "unconstrained": ("xgrammar", 0, False),
     "xgrammar": ("xgrammar", 0, True),
     "guidance": ("guidance", 0, True),
     "plugin": ("structured_plugin", 0, True),
@@ -113,8 +113,8 @@ def print_ratios(points, name, other, requests):
 
 
 def print_check(points):
-    """Where the GPU never waits, the stand-in must give what the roofline does."""
-    free = [results["free"] for results in points.values() if "free" in results]
+    """Where the GPU never waits, the stand-in's clock must add up to the roofline's formula."""
+    free = [results["unconstrained"] for results in points.values() if "unconstrained" in results]
     ratios = [
         result.tokens_per_second / result.by_arithmetic
         for result in free
@@ -122,8 +122,8 @@ def print_check(points):
     ]
     if ratios:
         print(
-            f"\nOn the {len(ratios)} free runs in which the GPU did not wait, the stand-in gave "
-            f"{min(ratios):.2f} to {max(ratios):.2f} of the roofline's tokens a second."
+            f"\nOn the {len(ratios)} unconstrained runs in which the GPU did not wait, the "
+            f"stand-in gave {min(ratios):.2f} to {max(ratios):.2f} of the formula's speed."
         )
 
 
@@ -137,10 +137,11 @@ def main():
     if arguments.out:
         write_points(points, arguments.out)
 
+    print(gpu.ASSUMPTIONS.format(prompt_tokens=arguments.prompt_tokens))
     print_points(points, arguments.setups)
     print_ratios(points, "plugin", "xgrammar", arguments.requests)
-    print_ratios(points, "plugin", "free", arguments.requests)
-    print_ratios(points, "drafts", "free", arguments.requests)
+    print_ratios(points, "plugin", "unconstrained", arguments.requests)
+    print_ratios(points, "drafts", "unconstrained", arguments.requests)
     print_ratios(points, "drafts", "plugin", arguments.requests)
     print_check(points)
 

@@ -19,6 +19,14 @@ SAMPLE_LAUNCH_SECONDS = 300e-6
 DRAFTS_LAUNCH_SECONDS = 300e-6  # more, if it verifies or proposes any
 
 
+ASSUMPTIONS = f"""
+SIMULATED. The scheduler, the engine core and the masks are real, and the GPU is a formula:
+{BYTES_PER_SECOND / 1e12:g} TB/s, {FLOPS / 1e12:g} TFLOPS, {8 * BYTES_PER_WEIGHT}-bit weights, \
+and {CONTEXT} tokens of context, of which {{prompt_tokens}} are computed.
+Outputs are scripted, in the tokenizer's own tokens. The kernels for masks and drafts take no time
+on that GPU, and the front end is left out."""
+
+
 class Model(NamedTuple):
     weights: float
     layers: int

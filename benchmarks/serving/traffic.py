@@ -11,7 +11,7 @@ ANSWER = {"json": record(answer={"type": "string"})}
 
 
 def prose(count, rng):
-    """One long string, in which look-up finds next to nothing."""
+    """One long string of random words, in which look-up finds about one token in ten."""
     return [Job(ANSWER, json.dumps({"answer": _text(rng)})) for _ in range(count)]
 
 

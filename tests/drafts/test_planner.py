@@ -48,7 +48,7 @@ def serve(plan_step, gpu, requests, traffic, steps=400, planner=None, pause_ever
                 planner.acceptance.add_prospects([prospect])
                 planner.acceptance.add_outcome(prospect, count, min(count, right))
 
-        prompts = round(latest * PROMPT_SHARE * rng.uniform(0, 2)) if step else 30 * requests
+        prompts = round(latest * PROMPT_SHARE * rng.uniform(0, 2)) if step > 1 else 30 * requests
         latest = tokens
         total = requests + drafts + prompts
         seconds = max(weights, per_token * total) + per_request * requests
@@ -95,7 +95,8 @@ def test_drafts_come_back_when_the_traffic_turns_from_prose_to_records():
 def test_drafts_stop_at_once_when_the_load_jumps():
     planner = Planner(MOST, GRAPHS)
     planned("dense", 4, prose_request, planner)
-    planner.costs.add(400, 8000, 7600, 8000 * 27e-6)  # the prompts of those that have come
+    for _ in range(2):
+        planner.costs.add(400, 8000, 7600, 8000 * 27e-6)  # the prompts of those that have come
     assert min(planner.plan(400).most for _ in range(2)) == 0
 
 
@@ -104,11 +105,23 @@ def test_pauses_of_the_host_do_not_mislead_it():
     assert speed > 0.97 * fixed(0, "dense", 256, prose_request)
 
 
+def test_a_step_that_a_stall_made_look_short_does_not_mislead_it():
+    planner = Planner(MOST, GRAPHS)
+    planned("dense", 256, record_request, planner)
+    planner.costs.add(256, 30_000, 29_744, 1e-3)
+    for _ in range(3):
+        planner.costs.add(256, 256, 0, 0.22)
+        planner.costs.add(256, 8000, 7744, 1e-3)
+    speed = planned("dense", 256, record_request, planner)
+    assert speed > 1.1 * fixed(0, "dense", 256, record_request)
+
+
 def test_without_a_clock_few_requests_get_drafts_and_many_get_none():
     most = {}
     for requests in (1, 512):
         planner = Planner(MOST, GRAPHS)
-        planner.costs.add(requests, 2000, 2000 - requests, seconds=None)
+        for _ in range(2):
+            planner.costs.add(requests, 2000, 2000 - requests, seconds=None)
         for step in range(40):
             planner.costs.add(requests, requests, 0, seconds=None)
             planner.acceptance.add_prospects([UNGUIDED] * 4)

@@ -13,7 +13,11 @@ from tests.support.with_vllm.people import PERSON, PROMPTS, is_person
 
 pytestmark = pytest.mark.engine
 
-GRAMMAR = {"method": "grammar", "num_speculative_tokens": 4}
+GRAMMAR = {
+    "method": "grammar",
+    "num_speculative_tokens": 4,
+    "num_speculative_tokens_per_batch_size": [(1, 1, 4)],  # so that no clock decides
+}
 # So few blocks that requests have to be preempted.
 CRAMPED = {"num_gpu_blocks_override": 8, "block_size": 16, "enable_prefix_caching": False}
 WHOLE_ROWS = {"structured_plugin": {"send_masks_as": "rows"}}

@@ -51,7 +51,11 @@ def server(log):
         *("--reasoning-parser-plugin", thinking.__file__, "--enable-scale-out"),
         environment={"VLLM_ENABLE_RESPONSES_API_STORE": "1", "VLLM_ENABLE_COHERE_API": "1"},
         structured_outputs={"backend": "structured_plugin", **thinking.SETTINGS},
-        speculative={"method": "grammar", "num_speculative_tokens": 4},
+        speculative={
+            "method": "grammar",
+            "num_speculative_tokens": 4,
+            "num_speculative_tokens_per_batch_size": [[1, 1, 4]],  # so that no clock decides
+        },
         additional={
             "structured_plugin": {
                 "align_all_streams": True,

@@ -20,6 +20,8 @@ _MIN_STEPS = 8
 _RECENT_STEPS = 256
 _LATEST_STEPS = 32
 _STEPS_PER_SIZE = 5
+_SLOPE_STEPS = 4096  # after which a step says nothing of what a token costs
+_MIN_SECONDS = 1e-6
 
 # What stands for a clock where each rank has a scheduler, and all must come to the same plan.
 _NOMINAL_TOKEN_SECONDS = 30e-6
@@ -32,6 +34,11 @@ class Step(NamedTuple):
     tokens: int
     prompt_tokens: int  # of those
     seconds: float
+
+
+class _PerToken(NamedTuple):
+    seconds: float
+    step_number: int
 
 
 class Curve(NamedTuple):
@@ -53,7 +60,8 @@ class StepCosts:
 
     def __init__(self) -> None:
         self._recent: deque[Step] = deque(maxlen=_RECENT_STEPS)
-        self._seconds_per_token: dict[int, deque[float]] = defaultdict(  # by size
+        self._step_number = 0
+        self._by_size: dict[int, deque[_PerToken]] = defaultdict(
             lambda: deque(maxlen=_STEPS_PER_SIZE)
         )
 
@@ -62,8 +70,15 @@ class StepCosts:
         if seconds is None:
             work = _NOMINAL_FIXED_TOKENS + tokens + _NOMINAL_CONTEXT_SHARE * requests
             seconds = work * _NOMINAL_TOKEN_SECONDS
-        self._recent.append(Step(requests, tokens, prompt_tokens, seconds))
-        self._seconds_per_token[_size_of(tokens)].append(seconds / tokens)
+        step = Step(requests, tokens, prompt_tokens, max(seconds, _MIN_SECONDS))
+
+        # If the host stalls, the GPU gets on with the next step, which then looks too short.
+        before = self._recent[-1] if self._recent else step
+        of_both = (before.seconds + step.seconds) / (before.tokens + step.tokens)
+        self._step_number += 1
+        per_token = _PerToken(max(step.seconds / tokens, of_both), self._step_number)
+        self._by_size[_size_of(tokens)].append(per_token)
+        self._recent.append(step)
 
     def latest_prompt_tokens(self) -> NDArray[np.int64]:
         latest = islice(reversed(self._recent), _LATEST_STEPS)
@@ -105,7 +120,13 @@ class StepCosts:
 
     def _max_slope(self) -> float:
         """A step has a fixed cost too, so a token adds no more than its share of the fullest."""
-        return min(map(median_high, self._seconds_per_token.values()))
+        oldest = self._step_number - _SLOPE_STEPS
+        by_size = [
+            [seconds for seconds, number in steps if number > oldest]
+            for steps in self._by_size.values()
+        ]
+        confirmed = [of_size for of_size in by_size if len(of_size) > 1]
+        return min(map(median_high, confirmed or filter(None, by_size)))
 
 
 def _size_of(tokens: int) -> int:

@@ -92,16 +92,18 @@ class Trial:
         starts = rng.choice(addresses, self._requests).astype(np.int32)
         changes = np.array([starts[:1] + at.AFTER_GUESS, addresses[-1:]], np.int32)
         first = DraftUpdate(0, 0, words, changes[:, :0], starts)
-        second = DraftUpdate(1, first.end, words[:0], changes, starts)
+        second = DraftUpdate(1, first.end, words[:0], changes, starts[::-1].copy())
+        third = DraftUpdate(2, first.end, words[:0], changes[:, :0], starts)
 
         sampled = self._random_tokens(2)
         counts = rng.integers(1, 3, self._requests)
         batch_indices = list(range(self._requests))
         on_device = [torch.tensor(array, device=self._walker.device) for array in (sampled, counts)]
-        hold_up(self._walker.device)
-        for step in (first, second):
+        for step in (first, second, third):
             self._plain.install(step)
             self._walker.locate(step, batch_indices, *on_device)
+            if step is first:  # which has compiled the kernel
+                hold_up(self._walker.device)
         produced = [line[:count] for line, count in zip(sampled.tolist(), counts, strict=True)]
         return list(map(self._plain.after, starts.tolist(), produced))
 

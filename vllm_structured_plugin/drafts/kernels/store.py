@@ -70,6 +70,7 @@ MAX_MASK_REQUESTS = 2**14
 
 _MULTIPLIER = np.uint64(0x2545F4914F6CDD1D)  # of xorshift64*
 _LOW_63_BITS = 2**63 - 1
+_KIND_MASK = 7
 _NO_KEY = 0
 
 
@@ -202,8 +203,8 @@ def mix(key: int, value: int) -> int:
 
 @inlined
 def key_of(kind: int, first: int, second: int) -> int:
-    """A key is only a hash. If two were ever equal, that would cost drafts and nothing else."""
-    return mix(mix(mix(0, kind), first), second) | 1
+    """A key is a hash with its kind in the low bits, so a collision could only cost drafts."""
+    return mix(mix(mix(0, kind), first), second) & ~_KIND_MASK | kind
 
 
 @inlined
@@ -225,7 +226,7 @@ def enter(store: Store, key: int, value: int) -> None:
 
 @inlined
 def _slot_of(store: Store, key: int) -> int:
-    slot = (key >> 1) & (SLOTS - 1)
+    slot = (key >> 3) & (SLOTS - 1)
     while store.slots[slot, 0] != key and store.slots[slot, 0] != _NO_KEY:
         slot = (slot + 1) & (SLOTS - 1)
     return slot
