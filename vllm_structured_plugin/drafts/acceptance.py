@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 UNGUIDED = -1  # so that it is the last row of each table
 
-# The chance that a draft is accepted if those before it were, until the drafts show otherwise.
+# Until the drafts show otherwise, each is taken to have this chance if those before it were right.
 _LIKELY_CHANCE = 0.9
 _OTHER_CHANCE = 0.5
 _PRIOR_WEIGHT = 4  # in samples
@@ -27,10 +27,9 @@ class Acceptance:
     def __init__(self, max_drafts: int) -> None:
         prospects = [*range(max_drafts + 1), UNGUIDED]
         self.prospect_count = len(prospects)
-        self._chances = [
-            [_LIKELY_CHANCE if draft < prospect else _OTHER_CHANCE for draft in range(max_drafts)]
-            for prospect in prospects
-        ]
+        drafts = np.arange(max_drafts)
+        one_by_one = [np.where(drafts < row, _LIKELY_CHANCE, _OTHER_CHANCE) for row in prospects]
+        self._chances: list[list[float]] = np.cumprod(one_by_one, axis=1).tolist()
         self._weights = [[_PRIOR_WEIGHT] * max_drafts for _ in prospects]
         self._prospects = deque([0], maxlen=_MEMORY)
 
@@ -40,7 +39,7 @@ class Acceptance:
     def add_outcome(self, prospect: int, drafts: int, accepted: int) -> None:
         chances = self._chances[prospect]
         weights = self._weights[prospect]
-        for draft in range(min(accepted + 1, drafts)):
+        for draft in range(drafts):
             if weights[draft] < _MEMORY:
                 weights[draft] += 1
             chances[draft] += ((draft < accepted) - chances[draft]) / weights[draft]
@@ -52,4 +51,4 @@ class Acceptance:
 
     def chances(self) -> NDArray[np.float64]:
         """Return the chance that each draft is accepted, with all before it."""
-        return np.cumprod(self._chances, axis=1, dtype=np.float64)
+        return np.minimum.accumulate(self._chances, axis=1, dtype=np.float64)

@@ -24,7 +24,7 @@ SAMPLE_SIZE = 16  # the requests of a step whose drafts are learnt from
 _MIN_CHANCES = np.array([0.15, 0.3, 0.5, 0.7])
 
 # The host's time for drafts. It may be hidden behind the forward pass, but need not be.
-_STEP_SECONDS = 300e-6  # for a step that has any
+_STEP_SECONDS = 500e-6  # for a step that has any
 _REQUEST_SECONDS = 3e-6  # for each of its requests
 _DRAFT_SECONDS = 1.5e-6
 
