@@ -20,6 +20,7 @@ from benchmarks.serving.traffic import WORKLOADS
 from benchmarks.serving.worker import SCRIPT, StandIn
 
 MIN_MEASURED_REQUESTS = 3
+_MIN_SECONDS = 1.2  # of the runs for one point
 WARM_UP_REQUESTS = 64  # so that each of the shared schemas is known
 # llguidance narrows some masks to one way of splitting the text, which may not be the tokenizer's.
 _MAX_FORBIDDEN_SHARE = {"guidance": 0.02}
@@ -37,6 +38,7 @@ class Result(NamedTuple):
     tokens_per_step: float  # of one request
     drafts_per_step: float  # likewise
     by_arithmetic: float  # the tokens a second of a GPU that never waits, without drafts
+    seconds: float
 
 
 class Server:
@@ -107,6 +109,7 @@ class Server:
             tokens / request_steps,
             drafts / request_steps,
             self._by_arithmetic(concurrency, sum(lengths) / len(lengths)),
+            ended - started,
         )
 
     def _prepare(self, job, share, rng):
@@ -168,6 +171,14 @@ class Server:
         return concurrency / (seconds + gpu.sample_seconds(concurrency, workloads.TEKKEN_TOKENS))
 
 
+def _median(server, workload, concurrency, seed):
+    """Measure for long enough that a moment's load on the host does not decide the result."""
+    runs = []
+    while sum(run.seconds for run in runs) < _MIN_SECONDS:
+        runs.append(server.measure(workload, concurrency, f"{seed} {len(runs)}"))
+    return sorted(runs)[len(runs) // 2]
+
+
 def sweep(folder, setup, model_name, arguments):
     """Return the results of one engine, by workload and concurrency."""
     executor = arguments.executor or ("mp" if gpu.MODELS[model_name].gpus > 1 else "uni")
@@ -180,8 +191,9 @@ def sweep(folder, setup, model_name, arguments):
                 continue  # it refuses this form of tag
             server.measure(workload, WARM_UP_REQUESTS, "warm-up")
             for concurrency in arguments.requests:
-                seed = f"{model_name} {arguments.seed}"
-                results[workload, concurrency] = server.measure(workload, concurrency, seed)
+                results[workload, concurrency] = _median(
+                    server, workload, concurrency, arguments.seed
+                )
     finally:
         server.close()
     return results
