@@ -133,8 +133,8 @@ def _drafting(core, rng):
         f"{BATCH} requests over 32 schemas": partial(workloads.shared, BATCH, rng),
         "48 requests, every schema new": partial(workloads.distinct, 48, rng),
     }
-    for name in ("no map", "the map", "the map with masks"):
-        if name != "no map":
+    for name in ("no automaton", "the automaton", "the automaton with masks"):
+        if name != "no automaton":
             core.manager.send_draft_automaton(with_masks=name.endswith("masks"))
         for batch, make_jobs in batches.items():
             core.manager.service.runtime.table.clear()

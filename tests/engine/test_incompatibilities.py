@@ -22,7 +22,7 @@ RUNNER = "v1/worker/gpu/model_runner.py"
 IN_THE_SERVER = {
     features.MASKS_BY_ID: {"apply_grammar_bitmask": "v1/worker/gpu"},
     features.GRAMMAR_DRAFTS: {"propose": "v1/worker/gpu"},
-    features.DRAFT_COUNTS: {"dynamic_sd_lookup": "v1/core/sched"},
+    features.DRAFT_COUNTS: {"update_from_output": "v1/core/sched v1/engine/core.py"},
     features.EARLY_REFUSALS: {"_with_kv_transfer_rejection_cleanup": "entrypoints"},
     features.RETRY_AFTER: {"init_exception_handler": "entrypoints"},
     features.FRONT_END_ABORTS: {"abort": "v1/engine/async_llm.py engine/protocol.py"},
