@@ -92,6 +92,14 @@ def test_drafts_come_back_when_the_traffic_turns_from_prose_to_records():
     assert speed > 1.1 * fixed(0, "dense", 256, record_request)
 
 
+def test_they_come_back_for_a_single_request_too():
+    planner = Planner(MOST, GRAPHS)
+    planned("4-bit weights", 1, prose_request, planner)
+    assert min(planner.plan(1).most for _ in range(2)) == 0
+    speed = planned("4-bit weights", 1, record_request, planner, steps=2000)
+    assert speed > 1.5 * fixed(0, "4-bit weights", 1, record_request)
+
+
 def test_drafts_stop_at_once_when_the_load_jumps():
     planner = Planner(MOST, GRAPHS)
     planned("dense", 4, prose_request, planner)

@@ -44,6 +44,13 @@ class Acceptance:
                 weights[draft] += 1
             chances[draft] += ((draft < accepted) - chances[draft]) / weights[draft]
 
+    def fade(self) -> None:
+        """Halve the weight of all samples so far, so that a few new ones can outweigh them."""
+        for _ in range(len(self._prospects) // 2):
+            self._prospects.popleft()
+        for weights in self._weights:
+            weights[:] = [max(weight // 2, _PRIOR_WEIGHT) for weight in weights]
+
     def shares(self) -> NDArray[np.float64]:
         """Return the share of requests that have each prospect."""
         rows = np.array(self._prospects) % len(self._chances)

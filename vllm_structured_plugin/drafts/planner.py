@@ -71,6 +71,8 @@ class Planner:
         self._steps_since_probe += 1
         if self._steps_since_probe >= self._steps_per_probe and least < self.max_drafts:
             self._steps_since_probe = 0
+            if most == 0:  # then probes are the only samples
+                self.acceptance.fade()
             return Plan(self.max_drafts, self._counts, is_probe=True)
         return Plan(most, None if least == most else self._counts)
 
