@@ -84,20 +84,16 @@ def test_a_saturated_gpu_gains_from_the_sure_drafts():
     assert planned("dense", 256, record_request) > 1.1 * best_fixed
 
 
-def test_drafts_come_back_when_the_traffic_turns_from_prose_to_records():
+@pytest.mark.parametrize(
+    ("gpu", "requests", "steps", "gain"),
+    [("dense", 256, 1200, 1.1), ("4-bit weights", 1, 2000, 1.5)],
+)
+def test_drafts_come_back_when_the_traffic_turns_from_prose_to_records(gpu, requests, steps, gain):
     planner = Planner(MOST, GRAPHS)
-    planned("dense", 256, prose_request, planner)
-    assert min(planner.plan(256).most for _ in range(2)) == 0
-    speed = planned("dense", 256, record_request, planner, steps=1200)
-    assert speed > 1.1 * fixed(0, "dense", 256, record_request)
-
-
-def test_they_come_back_for_a_single_request_too():
-    planner = Planner(MOST, GRAPHS)
-    planned("4-bit weights", 1, prose_request, planner)
-    assert min(planner.plan(1).most for _ in range(2)) == 0
-    speed = planned("4-bit weights", 1, record_request, planner, steps=2000)
-    assert speed > 1.5 * fixed(0, "4-bit weights", 1, record_request)
+    planned(gpu, requests, prose_request, planner)
+    assert min(planner.plan(requests).most for _ in range(2)) == 0
+    speed = planned(gpu, requests, record_request, planner, steps=steps)
+    assert speed > gain * fixed(0, gpu, requests, record_request)
 
 
 def test_drafts_stop_at_once_when_the_load_jumps():

@@ -11,6 +11,7 @@ import jsonschema
 import pytest
 
 from harness.server import running
+from harness.text import record
 
 pytestmark = pytest.mark.engine
 
@@ -19,21 +20,12 @@ URL = "http://localhost:8000"
 PROGRAMS = dict(re.findall(r"^## ([^\n]*).*?^```python\n(.*?)^```", PAGE, re.M | re.S))
 
 
-def exactly(**properties):
-    return {
-        "type": "object",
-        "properties": properties,
-        "required": list(properties),
-        "additionalProperties": False,
-    }
-
-
-PERSON = exactly(
+PERSON = record(
     name={"type": "string", "pattern": "^[A-Z][a-z]+$"},
     age={"type": "integer", "minimum": 0, "maximum": 120},
 )
-FORECAST = exactly(city={"enum": ["Lima", "Oslo", "Pune"]}, days={"enum": [*range(1, 8)]})
-STORY = exactly(title={"type": "string"}, text={"type": "string"})
+FORECAST = record(city={"enum": ["Lima", "Oslo", "Pune"]}, days={"enum": [*range(1, 8)]})
+STORY = record(title={"type": "string"}, text={"type": "string"})
 COLORS = {
     "type": "array",
     "items": {"enum": ["red", "green", "blue", "yellow"]},

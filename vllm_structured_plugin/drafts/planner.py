@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vllm_structured_plugin.drafts.acceptance import Acceptance
-from vllm_structured_plugin.drafts.step_costs import SIMILAR_LOAD, Curve, StepCosts
+from vllm_structured_plugin.drafts.step_costs import Curve, StepCosts, is_similar_load
 
 SAMPLE_SIZE = 16  # the requests of a step whose drafts are learnt from
 
@@ -61,8 +61,7 @@ class Planner:
         """Return the plan for a step of about that many requests."""
         requests = max(requests, 1)
         self._steps_until_plan -= 1
-        is_load_similar = 1 / SIMILAR_LOAD <= self._planned_requests / requests <= SIMILAR_LOAD
-        if self._steps_until_plan <= 0 or not is_load_similar:
+        if self._steps_until_plan <= 0 or not is_similar_load(requests, self._planned_requests):
             self._planned_requests = requests
             self._plan_anew(requests)
 

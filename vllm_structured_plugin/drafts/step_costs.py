@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-SIMILAR_LOAD = 1.25  # the ratio up to which two numbers of requests count as the same
+_SIMILAR_LOAD = 1.25  # the ratio up to which two numbers of requests count as the same
 
 _MIN_STEPS = 8
 _RECENT_STEPS = 256
@@ -88,10 +88,7 @@ class StepCosts:
         """Return None until there have been some steps at about that load."""
         by_size: dict[int, list[Step]] = defaultdict(list)
         for step in self._recent:
-            if (
-                requests <= step.requests * SIMILAR_LOAD
-                and step.requests <= requests * SIMILAR_LOAD
-            ):
+            if is_similar_load(requests, step.requests):
                 by_size[_size_of(step.tokens)].append(step)
         groups = [steps for _, steps in sorted(by_size.items()) if len(steps) > 1]
         if sum(map(len, groups)) < _MIN_STEPS:
@@ -127,6 +124,10 @@ class StepCosts:
         ]
         confirmed = [of_size for of_size in by_size if len(of_size) > 1]
         return min(map(median_high, confirmed or filter(None, by_size)))
+
+
+def is_similar_load(requests: int, other: int) -> bool:
+    return requests <= other * _SIMILAR_LOAD and other <= requests * _SIMILAR_LOAD
 
 
 def _size_of(tokens: int) -> int:
