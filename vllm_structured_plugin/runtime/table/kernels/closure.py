@@ -28,6 +28,9 @@ from vllm_structured_plugin.runtime.table.limits import TableFullError, TooCompl
 _CALLS_PER_FUEL = 4  # sorting a pending call is less work than running a thread
 # A closure's first threads are searched in turn, since each slot would miss the CPU's cache.
 _FEW_THREADS = 12
+# The first tries are among a few slots, which stay in that cache.
+_NEAR_SLOTS = 256
+_FIRST_FAR_TRY = 3
 
 
 # A slot of `visited_slots` packs a closure's number with an index into `visited`. A slot with the
@@ -70,9 +73,13 @@ def visit(scratch: Scratch, address: Address, callers: SetId, register: int) -> 
 @inlined
 def _claim_slot(scratch: Scratch, thread: Thread) -> bool:
     """Take a slot for a thread that is about to be added. Return False if it has one."""
-    slot = threads.mix(threads.mix(threads.frame(thread.address, thread.callers)) + thread.register)
+    frame = threads.frame(thread.address, thread.callers)
+    hashed = threads.mix(threads.mix(frame) + thread.register)
+    slot = hashed % _NEAR_SLOTS
+    tries = 0
     while True:
-        slot = (slot + 1) % VISITED_SLOTS
+        tries += 1
+        slot = (hashed if tries == _FIRST_FAR_TRY else slot + 1) % VISITED_SLOTS
         slot_value = scratch.visited_slots[slot]
         if _closure_number_in(slot_value) != scratch.closure_number:
             break

@@ -25,6 +25,9 @@ CALLERS_BITS = 32  # the low ones of a frame
 FAR = 2**30  # a distance or a number of tokens that stands for "never", and fits in the pool
 _GOLDEN_RATIO = 0x9E3779B1  # the prime next to 2**32 / 1.618..., as in Knuth's multiplicative hash
 
+_NEAR_SLOTS = 256
+_FIRST_FAR_TRY = 3
+
 # The register of a count that no token can bring to its limit. It stays so, which spares states.
 FORGOTTEN = -1
 
@@ -120,11 +123,19 @@ def mix(value: int) -> int:
 @kernel
 def intern(arena: Arena, words: NDArray[np.int64], count: int) -> SetId:
     """Return the id of the first `count` threads. In another order, they are another set."""
-    slot = 0
-    for index in range(THREAD_WORDS * count):
-        slot = mix(slot + int(words[index]))
+    hashed = 0
+    youngest = 0  # the latest place in the pool that a thread refers to
+    for index in range(count):
+        thread = read(words, index)
+        hashed = mix(mix(hashed + frame(thread.address, thread.callers)) + thread.register)
+        youngest = max(youngest, thread.address, 2 * thread.callers)
+    # The first slots to try lie in the order of the pool. Those for a new schema's sets are then
+    # close together, and in the CPU's cache, where any other slot costs a miss.
+    slot = youngest // at.WORDS_PER_SLOT + hashed % _NEAR_SLOTS
+    tries = 0
     while True:
-        slot = (slot + 1) & (len(arena.slots) - 1)
+        tries += 1
+        slot = (hashed if tries == _FIRST_FAR_TRY else slot + 1) & (len(arena.slots) - 1)
         set_id = SetId(arena.slots[slot])
         if set_id == NO_SET:
             break

@@ -95,7 +95,7 @@ SENT_AS = 1  # its id there
 RECORD = 2
 
 # The table is full when the pool is, or half of the slots are.
-_BYTES_PER_SLOT = 64  # so the slots take at most a sixteenth of the memory
+WORDS_PER_SLOT = 16  # so the slots take at most a sixteenth of the memory
 _MAX_POOL_WORDS = 2**31 - 1  # ids are stored in 32 bits
 
 
@@ -116,7 +116,7 @@ class Memory(NamedTuple):
 
 
 def create(size_bytes: int) -> Memory:
-    slot_count = _power_of_two_within(size_bytes // _BYTES_PER_SLOT)
+    slot_count = _power_of_two_within(size_bytes // (4 * WORDS_PER_SLOT))
     wide_words = (size_bytes - 4 * slot_count) // 8
     if 2 * wide_words > _MAX_POOL_WORDS:
         raise ValueError(f"A mask table of {size_bytes:,} bytes is too large for 32-bit ids.")
