@@ -79,7 +79,8 @@ class Language:
     def __init__(self, kind, spec, *, limits=None, steerable=False, **style):
         text = spec if isinstance(spec, str) else json.dumps(spec)
         constraint = Constraint(kind, text, json_style(**style), steerable)
-        translation = translate.translate(constraint, (limits or Options()).compile_limits)
+        limits = (limits or Options()).compile_limits
+        translation = translate.translate(constraint, limits, table().vocabulary)
         self.program = translation.target
         self.dropped = translation.dropped
         self.changes = translation.changes

@@ -22,6 +22,7 @@ CONSTRAINTS = [
 # Prints each constraint's verdict under rising limits, up to its program's identity.
 COMPILE = """
 import json, sys
+from vllm_structured_plugin.common.vocabulary import Vocabulary
 from vllm_structured_plugin.compiler.translate import translate
 from vllm_structured_plugin.common.compile_limits import Limits
 from vllm_structured_plugin.common.constraint import Constraint, JsonStyle
@@ -30,7 +31,8 @@ from vllm_structured_plugin.common.errors import RefusalError
 def verdict(kind, text, size):
     constraint = Constraint(kind, text, JsonStyle(intended=True))
     try:
-        return translate(constraint, Limits(10, 2**31, 128, 512, 1000, size)).target.identity.hex()
+        limits = Limits(10, 2**31, 128, 512, 1000, size)
+        return translate(constraint, limits, Vocabulary.of_bytes()).target.identity.hex()
     except RefusalError as error:
         return str(error)
 

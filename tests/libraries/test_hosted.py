@@ -2,6 +2,7 @@
 
 import gc
 import time
+from contextlib import closing
 
 import numpy as np
 import psutil
@@ -10,9 +11,11 @@ import pytest
 from harness.text import END, allowed, mask
 from tests.support.constraints import for_llguidance
 from tests.support.seeds import seeded
+from vllm_structured_plugin.common.options import Options
 from vllm_structured_plugin.common.vocabulary import Vocabulary
-from vllm_structured_plugin.libraries import loading
-from vllm_structured_plugin.libraries.hosted import HostedLibrary
+from vllm_structured_plugin.compiler.translate import Source
+from vllm_structured_plugin.libraries.host import load_library
+from vllm_structured_plugin.libraries.hosted import Libraries
 from vllm_structured_plugin.runtime.library_matcher import LibraryMatcher
 from vllm_structured_plugin.runtime.table.limits import TOO_COMPLEX
 from vllm_structured_plugin.runtime.work import time_limit
@@ -23,7 +26,7 @@ BRACKETS = 'start: item*\nitem: "(" item* ")" | "[" /[ab]+/ "]"'
 ANY_ORDER = " | ".join(f"/[^!]/ rest::set_bit({bit}) %if bit_clear({bit})" for bit in range(60))
 STALLS = {
     "llguidance": f'start: "one two" | "!1" rest::0\nrest::_ : "" | {ANY_ORDER}',
-    "xgrammar": 'root ::= "one two" | Token(17) "1" (" "? [a-z]+){1,100}',  # that token is "!"
+    "xgrammar": 'root ::= "one two" | "!1" (" "? [a-z]+){1,100} | "?" a\na[max_tokens=5] ::= "a"',
 }
 
 
@@ -67,23 +70,23 @@ def test_a_long_list_of_names_is_served(core):
 
 
 @pytest.fixture(scope="module")
-def local():
-    return loading.load_library("llguidance", BYTES)
-
-
-@pytest.fixture(scope="module")
 def hosted():
-    return HostedLibrary("llguidance", BYTES, time_limit(10), cache_bytes=0)
+    with closing(Libraries(BYTES, Options().compile_limits, cache_bytes=0)) as libraries:
+        libraries.mask_limit = time_limit(10)
+        yield libraries
+
+
+def lark(grammar):
+    return Source("llguidance", "lark", grammar)
 
 
 def new_matcher(template):
     return LibraryMatcher(template.matcher(), BYTES, frozenset({END}))
 
 
-def test_a_hosted_matcher_answers_as_one_in_this_process_does(local, hosted):
-    prepared = local.prepare(BRACKETS, "lark")
-    ours = new_matcher(hosted.load(prepared))
-    judge = new_matcher(local.load(prepared))
+def test_a_hosted_matcher_answers_as_one_in_this_process_does(hosted):
+    ours = new_matcher(hosted.load(lark(BRACKETS)))
+    judge = new_matcher(load_library("llguidance", BYTES).load(BRACKETS, "lark"))
     rng = seeded()
     for _ in range(1000):
         action = rng.choice(["fill", "accept", "accept", "accept", "ask", "rollback"])
@@ -100,27 +103,26 @@ def test_a_hosted_matcher_answers_as_one_in_this_process_does(local, hosted):
             judge.rollback(count)
 
 
-def load_with_processes(local, hosted):
+def load_with_processes(hosted):
     """A native grammar, and its keeper and runner."""
-    prepared = local.prepare(BRACKETS, "lark")
-    hosted.load(prepared)  # starts the host
+    hosted.load(lark(BRACKETS))  # starts the host
     before = set(psutil.Process().children(recursive=True))
-    template = hosted.load(prepared)
+    template = hosted.load(lark(BRACKETS))
     mask(new_matcher(template))
     started = set(psutil.Process().children(recursive=True)) - before
     (runner,) = (process for process in started if process.parent() in started)
     return template, runner.parent(), runner
 
 
-def test_a_grammars_processes_end_with_it(local, hosted):
-    template, keeper, runner = load_with_processes(local, hosted)
+def test_a_grammars_processes_end_with_it(hosted):
+    template, keeper, runner = load_with_processes(hosted)
     del template
     gc.collect()
     assert psutil.wait_procs([keeper, runner], timeout=60)[1] == []
 
 
-def test_a_grammar_whose_process_is_killed_is_loaded_again(local, hosted):
-    template, _, runner = load_with_processes(local, hosted)
+def test_a_grammar_whose_process_is_killed_is_loaded_again(hosted):
+    template, _, runner = load_with_processes(hosted)
     runner.kill()
     matcher = new_matcher(template)
     assert not matcher.accept(b"(")
@@ -132,10 +134,10 @@ def test_a_grammar_whose_process_is_killed_is_loaded_again(local, hosted):
     pytest.fail("it was not loaded again")
 
 
-def test_a_bystander_may_take_longer_than_the_limit_to_read_its_output_again(local):
-    library = HostedLibrary("llguidance", BYTES, time_limit(2), cache_bytes=0)
+def test_a_bystander_may_take_longer_than_the_limit_to_read_its_output_again(hosted, monkeypatch):
+    monkeypatch.setattr(hosted, "mask_limit", time_limit(2))
     grammar = STALLS["llguidance"].replace('"one two"', "digit*") + '\ndigit: "0" | "1"'
-    template = library.load(local.prepare(grammar, "lark"))
+    template = hosted.load(lark(grammar))
     bystander, culprit = new_matcher(template), new_matcher(template)
     for _ in range(15_000):
         assert bystander.accept(b"0")

@@ -8,6 +8,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import closing
+from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from tqdm import tqdm
@@ -24,7 +25,6 @@ from vllm_structured_plugin.common.stats import Stats
 from vllm_structured_plugin.common.vocabulary import Vocabulary
 from vllm_structured_plugin.integration.shared import near_misses
 from vllm_structured_plugin.integration.shared.params import constraint_of
-from vllm_structured_plugin.libraries.registry import Libraries
 from vllm_structured_plugin.program.interpreter import Interpreter
 from vllm_structured_plugin.program.program import Program
 from vllm_structured_plugin.serving.compiled import CompiledGrammar
@@ -57,10 +57,10 @@ def run(arguments: argparse.Namespace) -> int:
 
     jobs = _gather(_with_progress(_entries(arguments), "Reading"), server, report)
     vocabulary = _vocabulary(jobs)
-    libraries = Libraries(vocabulary)
     with closing(SharedCompiler(vocabulary, server.options, Stats(), truncates=False)) as compiler:
+        compiler.keeps_native_grammars = report.text is not None
         for job in _with_progress(jobs, "Compiling"):
-            _compile(job, compiler, libraries, report.text)
+            _compile(job, compiler, report.text)
 
     if arguments.json:
         print(json.dumps(json_report.as_json(report), indent=2))
@@ -148,17 +148,17 @@ def _vocabulary(jobs: list[_Job]) -> Vocabulary:
     for job in jobs:
         if job.constraint.kind in ("grammar", "structural_tag"):
             names += _TOKEN_NAME.findall(job.constraint.text)
-    return Vocabulary.of_bytes(*dict.fromkeys(names))
+    return replace(Vocabulary.of_bytes(*dict.fromkeys(names)), is_stand_in=True)
 
 
-def _compile(job: _Job, compiler: SharedCompiler, libraries: Libraries, text: str | None) -> None:
+def _compile(job: _Job, compiler: SharedCompiler, text: str | None) -> None:
     constraint, result = job
     result.kind = constraint.kind
     result.digest = constraint.digest
     try:
         compiled = compiler.submit(constraint).result()
         if text is not None:
-            result.mismatch = _first_mismatch(compiled, libraries, text)
+            result.mismatch = _first_mismatch(compiled, text)
     except RefusalError as error:
         result.problems = error.problems
     except MatchError as error:
@@ -172,11 +172,10 @@ def _compile(job: _Job, compiler: SharedCompiler, libraries: Libraries, text: st
         result.runs_on = "table" if isinstance(target, Program) else target.library
 
 
-def _first_mismatch(
-    compiled: CompiledGrammar, libraries: Libraries, text: str
-) -> trace.Mismatch | None:
+def _first_mismatch(compiled: CompiledGrammar, text: str) -> trace.Mismatch | None:
     if isinstance(compiled.target, Program):
         # Not on the mask table, which would load numba.
         return trace.first_mismatch(Interpreter(compiled.target), text)
-    matcher = libraries.load(compiled.target).matcher()
+    assert compiled.native is not None, "the compiler keeps it where there is a text"
+    matcher = compiled.native.matcher()
     return trace.first_mismatch(trace.LibraryMachine(matcher), text)

@@ -122,3 +122,19 @@ def shutting_down() -> RefusalError:
 
 def over_limit(what: str, option: str, limit: float) -> RefusalError:
     return refusal("limit", f'{what}: the limit is {limit:,} (server option "{option}").')
+
+
+def timed_out(compile_timeout_s: float) -> RefusalError:
+    reason = (
+        f"took over {compile_timeout_s:g} s to compile (server option "
+        '"compile_timeout_s"). Make it smaller or simpler.'
+    )
+    return refusal("timeout", reason)
+
+
+def crashed() -> RefusalError:
+    reason = (
+        "stopped the compiler, by nesting too deeply or by needing more memory than the "
+        'server option "compile_memory_bytes" allows. Make it smaller or simpler.'
+    )
+    return refusal("crash", reason)

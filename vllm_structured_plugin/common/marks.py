@@ -47,11 +47,6 @@ def is_answer(schema: object) -> bool:
     return _comment(schema) == _ANSWER
 
 
-def has_mark(text: str) -> bool:
-    """Return whether the text of a constraint holds a marked tool or answer."""
-    return _STRICT in text or _NOT_STRICT in text or _ANSWER in text
-
-
 def has_non_strict_tool(text: str) -> bool:
     """Return whether the text of a constraint holds a marked tool that is not strict."""
     return _NOT_STRICT in text

@@ -18,6 +18,7 @@ class Vocabulary:
     special: frozenset[int]  # control tokens; their pieces are their names
     eos: int
     added: frozenset[int] = frozenset()  # plain text, but put in whole, like <think>
+    is_stand_in: bool = False  # for an unknown model, which is taken to have any token
 
     @classmethod
     def of_bytes(cls, *special: str) -> Vocabulary:
@@ -35,7 +36,8 @@ class Vocabulary:
         return cast("Index", self._indexes[build])
 
     def __reduce__(self) -> tuple[type[Vocabulary], tuple[object, ...]]:
-        return Vocabulary, (self.pieces, self.special, self.eos, self.added)  # without the indexes
+        fields = self.pieces, self.special, self.eos, self.added, self.is_stand_in
+        return Vocabulary, fields  # without the indexes
 
     @cached_property
     def _indexes(self) -> dict[object, object]:

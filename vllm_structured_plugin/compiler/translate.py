@@ -17,8 +17,9 @@ from vllm_structured_plugin.common.constraint import (
 from vllm_structured_plugin.common.errors import Problem, RefusalError, over_limit, refusal
 from vllm_structured_plugin.common.json_types import Json
 from vllm_structured_plugin.common.meter import metered
+from vllm_structured_plugin.common.vocabulary import Vocabulary
 from vllm_structured_plugin.compiler.emit import gbnf, patterns, schemas
-from vllm_structured_plugin.compiler.grammar import gbnf_syntax, lark_ends, lark_syntax, lark_tools
+from vllm_structured_plugin.compiler.grammar import gbnf_syntax, lark_ends, lark_syntax
 from vllm_structured_plugin.compiler.schema.plan import export
 from vllm_structured_plugin.compiler.tags import tag_syntax, tags, tool_calls
 from vllm_structured_plugin.program import distances
@@ -37,7 +38,7 @@ class Source:
 
     library: LibraryName
     syntax: str  # "lark", "gbnf" or "tag"
-    text: str  # once the sandbox has tried it, in the form that the library loads
+    text: str
 
 
 @dataclass(frozen=True)
@@ -48,16 +49,15 @@ class Translation:
     dropped: tuple[Problem, ...] = ()  # what is not enforced
     changes: frozenset[Change] = frozenset()  # what the intended reading changed
     cautions: tuple[Problem, ...] = ()  # what is enforced, but may make answers worse
-    # If the library refuses the Source: what to try next, or the refusal to give in place of the
-    # library's own. `serving/fallbacks.py` follows the chain.
-    fallback: Translation | RefusalError | None = None
+    # The refusal to give in place of the library's own, if that cannot read the Source either.
+    own_refusal: RefusalError | None = None
 
 
-def translate(constraint: Constraint, limits: Limits) -> Translation:
+def translate(constraint: Constraint, limits: Limits, vocabulary: Vocabulary) -> Translation:
     """Translate the constraint, or raise RefusalError. The sandbox bounds time and memory."""
     try:
         with metered(limits.max_expanded_size):
-            translation = _translate(constraint, limits)
+            translation = _translate(constraint, limits, vocabulary)
     except RecursionError:
         raise with_field_name(constraint, _too_deep(limits)) from None
     except UnicodeEncodeError:
@@ -84,32 +84,33 @@ def with_field_name(constraint: Constraint, error: RefusalError) -> RefusalError
     return RefusalError(*problems)
 
 
-def _translate(constraint: Constraint, limits: Limits) -> Translation:
+def _translate(constraint: Constraint, limits: Limits, vocabulary: Vocabulary) -> Translation:
     match constraint.kind:
         case "regex":
             return Translation(patterns.for_regex(constraint.text))
         case "grammar":
-            return _grammar(constraint.text, constraint.style, limits)
+            return _grammar(constraint.text, constraint.style, limits, vocabulary)
         case "choice":
             return _choice(_parse_json(constraint.text, limits), limits)
         case "json":
             return _schema(_parse_json(constraint.text, limits), constraint.style, limits)
         case "structural_tag":
-            return _tag(_parse_json(constraint.text, limits), constraint.style, limits)
+            return _tag(_parse_json(constraint.text, limits), constraint.style, limits, vocabulary)
 
 
-def _grammar(text: str, style: JsonStyle, limits: Limits) -> Translation:
+def _grammar(text: str, style: JsonStyle, limits: Limits, vocabulary: Vocabulary) -> Translation:
     text = text.removeprefix("\ufeff")
     if not gbnf_syntax.is_gbnf(text):
-        return _lark(text, style, limits)
+        return _lark(text, style, limits, vocabulary)
     if not gbnf_syntax.needs_xgrammar(text):
-        return Translation(gbnf.for_grammar(text))
+        return Translation(gbnf.for_grammar(text, vocabulary))
     return Translation(Source("xgrammar", "gbnf", gbnf_syntax.with_token_macros(text)))
 
 
-def _lark(text: str, style: JsonStyle, limits: Limits) -> Translation:
+def _lark(text: str, style: JsonStyle, limits: Limits, vocabulary: Vocabulary) -> Translation:
     if lark_syntax.needs_llguidance(text):
-        return _lark_for_llguidance(text, style, limits)
+        lark_ends.check(text)
+        return Translation(Source("llguidance", "lark", text))
     linker = schemas.Linker(limits)
     try:
         rules = lark_syntax.parse(text, lambda schema: linker.rule(schema, style))
@@ -117,22 +118,8 @@ def _lark(text: str, style: JsonStyle, limits: Limits) -> Translation:
         if error.problems[0].category != "invalid":
             raise
         # It may have a regex in Rust's syntax. If llguidance refuses it too, our reason is given.
-        return Translation(Source("llguidance", "lark", text), fallback=error)
-    return _of_linked(linker.finish(gbnf.write(linker.asm, rules)))
-
-
-def _lark_for_llguidance(text: str, style: JsonStyle, limits: Limits) -> Translation:
-    """Chain the grammar's versions, so that each falls back on the next."""
-    lark_ends.check(text)
-    versions, problems_if_all_fail = lark_tools.versions(text, style, limits)
-    chain: Translation | RefusalError | None = None
-    if problems_if_all_fail:
-        chain = RefusalError(*problems_if_all_fail)
-    for version in reversed(versions):
-        source = Source("llguidance", "lark", version.text)
-        chain = Translation(source, version.dropped, fallback=chain)
-    assert isinstance(chain, Translation), "there is always one version"
-    return chain
+        return Translation(Source("llguidance", "lark", text), own_refusal=error)
+    return _of_linked(linker.finish(gbnf.write(linker.asm, rules, vocabulary)))
 
 
 def _choice(choices: Json, limits: Limits) -> Translation:
@@ -152,10 +139,10 @@ def _schema(schema: Json, style: JsonStyle, limits: Limits) -> Translation:
     return _of_linked(schemas.for_schema(schema, style, limits))
 
 
-def _tag(tag: Json, style: JsonStyle, limits: Limits) -> Translation:
+def _tag(tag: Json, style: JsonStyle, limits: Limits, vocabulary: Vocabulary) -> Translation:
     root = tag_syntax.parse(tag)
     if tags.is_supported(root):
-        return _of_linked(tags.for_tag(root, style, limits))
+        return _of_linked(tags.for_tag(root, style, limits, vocabulary))
     return _tag_for_xgrammar(root, style, limits)
 
 

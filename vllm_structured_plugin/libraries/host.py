@@ -1,10 +1,10 @@
-"""The processes in which a grammar library computes masks. `hosted.py` is the other end.
+"""The processes in which a grammar library runs. `hosted.py` is the other end.
 
-Neither library can be stopped within a mask, and their own limits let one take many seconds. A
+Neither library can be stopped within a compile or a mask, and either may take many seconds. A
 process can be stopped. There are three kinds, each forked from the one above:
 
 - The *host* has imported the library and indexed the vocabulary, which takes seconds.
-- A *keeper* has loaded one grammar, which may take seconds too.
+- A *keeper* has compiled one grammar. If that passes a limit, or crashes, only the keeper dies.
 - Its *runner* has that grammar's matchers. A call that passes its deadline kills it, and the keeper
   forks another.
 
@@ -16,7 +16,6 @@ from __future__ import annotations
 import ctypes
 import gc
 import os
-import resource
 import signal
 import sys
 import time
@@ -29,25 +28,39 @@ from multiprocessing.reduction import recv_handle
 
 import numpy as np
 
-from vllm_structured_plugin.common.errors import MatchError
-from vllm_structured_plugin.libraries import loading
-from vllm_structured_plugin.libraries.host_protocol import INTERRUPTED, Call, Reply
+from vllm_structured_plugin.common import children
+from vllm_structured_plugin.common.constraint import LibraryName
+from vllm_structured_plugin.common.errors import MatchError, RefusalError, refusal
+from vllm_structured_plugin.common.vocabulary import Vocabulary
+from vllm_structured_plugin.libraries.host_protocol import INTERRUPTED, STARTED, Call, Load, Reply
 from vllm_structured_plugin.libraries.interface import Library, NativeGrammar, NativeMatcher
 
 
 def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the server
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crash leaves no core file
+    children.set_up_child()
+    os.setpgid(0, 0)  # so that the server can end the keepers with the host
     server = Connection(int(sys.argv[1]))
     with suppress(EOFError, OSError):  # the server has gone
         name, vocabulary = server.recv()
-        library = loading.load_library(name, vocabulary)
+        library = load_library(name, vocabulary)
         gc.freeze()  # a collection would copy every page into the process that runs it
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that keepers need no waiting for
         while True:
             with Connection(recv_handle(server)) as client:
                 _fork(partial(_keep, server, client, library, vocabulary.words))
+
+
+def load_library(name: LibraryName, vocabulary: Vocabulary) -> Library:
+    """Import the library and index the vocabulary for it, which takes seconds."""
+    match name:
+        case "llguidance":
+            from vllm_structured_plugin.libraries.llguidance_library import Llguidance
+
+            return Llguidance(vocabulary)
+        case "xgrammar":
+            from vllm_structured_plugin.libraries.xgrammar_library import Xgrammar
+
+            return Xgrammar(vocabulary)
 
 
 def _fork(work: Callable[[], None]) -> int:
@@ -67,7 +80,15 @@ def _fork(work: Callable[[], None]) -> int:
 def _keep(server: Connection, client: Connection, library: Library, words: int) -> None:
     server.close()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    native = library.load(client.recv_bytes().decode())
+    client.send(STARTED)
+    load: Load = client.recv()
+    try:
+        with children.limited(load.cpu_s, load.memory_bytes):
+            native = library.load(load.text, load.syntax)
+            _check_first_mask(native, words)
+    except RefusalError as error:
+        client.send(error)
+        return
     with suppress(AttributeError):  # only glibc has this, and keeps what the parser has freed
         ctypes.CDLL(None).malloc_trim(0)
     client.send(native.size_bytes)
@@ -76,6 +97,17 @@ def _keep(server: Connection, client: Connection, library: Library, words: int) 
         if os.waitstatus_to_exitcode(status) != -signal.SIGPROF:
             return
         client.send(INTERRUPTED)
+
+
+def _check_first_mask(native: NativeGrammar, words: int) -> None:
+    trial = native.matcher()
+    first_mask = np.zeros(words, np.int32)
+    try:
+        trial.fill(first_mask)
+    except MatchError as error:
+        raise refusal("unsupported", f"fails at its first token. {error}") from None
+    if not first_mask.any() and not trial.is_complete():
+        raise refusal("unsatisfiable", "allows no text at all.")
 
 
 class _Runner:
@@ -90,13 +122,13 @@ class _Runner:
             call = Call(*self._client.recv())
             for number in call.dropped:
                 self._matchers.pop(number, None)
-            signal.setitimer(signal.ITIMER_PROF, call.deadline_s)
+            children.set_deadline(call.deadline_s)
             reply: tuple[object, ...] | str
             try:
                 reply = tuple(self._run(call))
             except MatchError as error:
                 reply = str(error)
-            signal.setitimer(signal.ITIMER_PROF, 0)
+            children.set_deadline(0)
             self._client.send(reply)
 
     def _run(self, call: Call) -> Reply:

@@ -1,12 +1,22 @@
-"""What `hosted.py` and a runner in `host.py` send each other.
+"""What `hosted.py` and the processes of `host.py` send each other.
 
-Both go as plain tuples, which are faster to pickle. In place of a Reply there may come the message
-of a MatchError, or INTERRUPTED.
+A keeper sends STARTED and gets a Load. It answers with the grammar's size or a RefusalError.
+
+Its runner then answers each Call with a Reply. Both go as plain tuples, which are faster to pickle.
+In place of a Reply there may come the message of a MatchError, or INTERRUPTED.
 """
 
 from typing import NamedTuple
 
+STARTED = True
 INTERRUPTED = None  # the call passed its deadline, and all of this grammar's matchers are gone
+
+
+class Load(NamedTuple):
+    text: str
+    syntax: str
+    cpu_s: float  # the most that the compile may take
+    memory_bytes: int
 
 
 class Call(NamedTuple):

@@ -1,4 +1,4 @@
-"""A grammar library that runs in other processes, where a slow mask can be cut off.
+"""The grammar libraries run in other processes, where a slow compile or mask can be cut off.
 
 `host.py` is the other end, and `matcher` documents the methods. A matcher here keeps its own tokens
 and tells the runner only when it must ask something, so that a step is usually one round trip.
@@ -7,23 +7,41 @@ and tells the runner only when it must ask something, so that a step is usually 
 from __future__ import annotations
 
 import itertools
-import subprocess
+import math
+import os
+import signal
+import time
 import weakref
 from collections import deque
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from multiprocessing.reduction import send_handle
 from threading import Lock, Semaphore, Thread
+from typing import get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vllm_structured_plugin.common import children
+from vllm_structured_plugin.common.compile_limits import Limits
 from vllm_structured_plugin.common.constraint import LibraryName
-from vllm_structured_plugin.common.errors import MatchError, RefusalError, host_fault
+from vllm_structured_plugin.common.errors import (
+    MatchError,
+    RefusalError,
+    crashed,
+    host_fault,
+    shutting_down,
+    timed_out,
+)
 from vllm_structured_plugin.common.vocabulary import Vocabulary
-from vllm_structured_plugin.libraries.host_protocol import INTERRUPTED, Call, Reply
-from vllm_structured_plugin.libraries.interface import Credit, TimeLimit, TooSlowError
+from vllm_structured_plugin.compiler.translate import Source
+from vllm_structured_plugin.libraries.host_protocol import INTERRUPTED, Call, Load, Reply
+from vllm_structured_plugin.libraries.interface import (
+    NO_TIME_LIMIT,
+    Credit,
+    TimeLimit,
+    TooSlowError,
+)
 
 _PROCESSES_BYTES = 6 * 2**20  # what a grammar's keeper and runner add to the grammar's own size
 _MAX_UNCACHED = 256  # grammars that only requests hold. Each has processes, so any more must wait.
@@ -32,40 +50,67 @@ _REPLAY_SLACK = 4  # reading an output again may take this many times what it fi
 _LOST = "The process that ran this grammar has died. Try again."
 
 
-class HostedLibrary:
-    def __init__(
-        self, name: LibraryName, vocabulary: Vocabulary, limit: TimeLimit, cache_bytes: int
-    ) -> None:
-        """`cache_bytes` is the size of the cache that keeps templates."""
-        self.limit = limit
-        self._setup = (name, vocabulary)
-        self._places = Semaphore(_MAX_UNCACHED + cache_bytes // _PROCESSES_BYTES)
-        self._lock = Lock()
-        self._host: _Host | None = None
+class Libraries:
+    """It starts each library at its first use. Any thread may use it."""
 
-    def load(self, prepared: str) -> _Grammar:
-        """Block until the grammar is loaded. Raises RefusalError if the host is at fault."""
+    def __init__(self, vocabulary: Vocabulary, limits: Limits, cache_bytes: int) -> None:
+        """`cache_bytes` is the size of the cache that keeps their grammars."""
+        self.mask_limit = NO_TIME_LIMIT
+        self._vocabulary = vocabulary
+        self._limits = limits
+        self._places = Semaphore(_MAX_UNCACHED + cache_bytes // _PROCESSES_BYTES)
+        self._locks = {name: Lock() for name in get_args(LibraryName)}
+        self._hosts: dict[LibraryName, _Host] = {}
+        self._is_closed = False
+
+    def load(self, source: Source, max_cpu_s: float = math.inf) -> _Grammar:
+        """Block until the grammar is compiled. Raises RefusalError."""
         if not self._places.acquire(timeout=_MAX_WAIT_S):
             raise host_fault("is running too many grammars")
         try:
-            native = _Grammar(self, prepared)
+            native = _Grammar(self, source, *self.start_keeper(source, max_cpu_s))
         except RefusalError:
             self._places.release()
             raise
         weakref.finalize(native, self._places.release)
         return native
 
-    def start_keeper(self, prepared: str) -> tuple[Connection, int]:
+    def start_keeper(self, source: Source, max_cpu_s: float = math.inf) -> tuple[Connection, int]:
         """Return the connection to the grammar's runner, and the grammar's size."""
+        connection = self._connect(source.library)
+        cpu_s = min(max_cpu_s, self._limits.compile_timeout_s)
+        started = time.monotonic()
         try:
-            with self._lock:
-                if self._host is None or not self._host.is_alive:
-                    self._host = _Host(*self._setup)
-                connection = self._host.connect()
-            connection.send_bytes(prepared.encode())
-            return connection, connection.recv()
+            connection.send(
+                Load(source.text, source.syntax, cpu_s, self._limits.compile_memory_bytes)
+            )
+            outcome: int | RefusalError = connection.recv()
+        except (EOFError, OSError):
+            # Nothing waits for a keeper's status, but only so late can its deadline have come.
+            outcome = timed_out(cpu_s) if time.monotonic() - started >= cpu_s else crashed()
+        if isinstance(outcome, RefusalError):
+            connection.close()
+            raise shutting_down() if self._is_closed else outcome
+        return connection, outcome
+
+    def close(self) -> None:
+        self._is_closed = True
+        for host in list(self._hosts.values()):
+            host.end()
+
+    def _connect(self, name: LibraryName) -> Connection:
+        """Return a connection to a keeper that has started."""
+        try:
+            with self._locks[name]:
+                if self._is_closed:
+                    raise shutting_down()
+                if name not in self._hosts or not self._hosts[name].is_alive:
+                    self._hosts[name] = _Host(name, self._vocabulary)
+                connection = self._hosts[name].connect()
+            connection.recv()
         except (EOFError, OSError):
             raise host_fault("could not start a process for this grammar") from None
+        return connection
 
 
 class _Host:
@@ -73,7 +118,6 @@ class _Host:
         self._connection, theirs = Pipe()
         with theirs:
             self._process = children.start(f"{__package__}.host", theirs.fileno())
-        weakref.finalize(self, _end, self._process)
         self._connection.send((name, vocabulary))
 
     @property
@@ -87,19 +131,23 @@ class _Host:
             send_handle(self._connection, theirs.fileno(), self._process.pid)
         return ours
 
-
-def _end(process: subprocess.Popen[bytes]) -> None:
-    process.kill()
-    process.wait()
+    def end(self) -> None:
+        """End the host and all that it has forked."""
+        if self.is_alive:
+            self._process.kill()
+            with suppress(ProcessLookupError):  # it had not yet made its group
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
 
 
 class _Grammar:
-    def __init__(self, library: HostedLibrary, prepared: str) -> None:
-        connection, size_bytes = library.start_keeper(prepared)
+    def __init__(
+        self, libraries: Libraries, source: Source, connection: Connection, size_bytes: int
+    ) -> None:
         self.size_bytes = size_bytes + _PROCESSES_BYTES
         self.generation = 0  # counts the runners that have died, each with all matchers
-        self._library = library
-        self._prepared = prepared
+        self._libraries = libraries
+        self._source = source
         self._connection: Connection | None = connection
         self._reloading: Thread | None = None
         self._numbers = itertools.count()
@@ -107,7 +155,7 @@ class _Grammar:
 
     def matcher(self, credit: Credit | None = None) -> _Matcher:
         number = next(self._numbers)
-        created = _Matcher(self, number, self._library.limit, credit or Credit())
+        created = _Matcher(self, number, self._libraries.mask_limit, credit or Credit())
         weakref.finalize(created, self._dropped.append, number)
         return created
 
@@ -142,7 +190,7 @@ class _Grammar:
 
     def _reload(self) -> None:
         with suppress(RefusalError):
-            self._connection, _ = self._library.start_keeper(self._prepared)
+            self._connection, _ = self._libraries.start_keeper(self._source)
 
 
 class _Matcher:

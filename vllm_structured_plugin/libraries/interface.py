@@ -6,14 +6,13 @@ matcher as long as one output.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+import math
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from vllm_structured_plugin.common.errors import MatchError
-
-if TYPE_CHECKING:  # a compile process for our own compiler starts faster without numpy
-    import numpy as np
-    from numpy.typing import NDArray
-
 
 # A library's own message is cut to this many characters, since it may quote a whole grammar.
 MAX_REFUSAL_LENGTH = 600
@@ -26,6 +25,9 @@ class TimeLimit(NamedTuple):
     usual_s: float  # a call that takes no longer counts for nothing
     allowance_s: float  # a matcher's credit, from which any slower call is paid in full
     earned_s: float  # what each token adds to the credit, up to `allowance_s`
+
+
+NO_TIME_LIMIT = TimeLimit(usual_s=math.inf, allowance_s=math.inf, earned_s=0)
 
 
 class Credit:
@@ -65,16 +67,11 @@ class NativeGrammar(Protocol):
     size_bytes: int
 
     def matcher(self, credit: Credit | None = None) -> NativeMatcher:
-        """The credit counts only where there is a time limit. With none, it gets its own."""
+        """The credit counts only for a hosted grammar. With none, the matcher gets its own."""
 
 
-class Loader(Protocol):
-    def load(self, prepared: str) -> NativeGrammar:
-        """Take up what `Library.prepare` returned, perhaps in another process."""
-
-
-class Library(Loader, Protocol):
+class Library(Protocol):
     """A grammar library in this process, set up for one vocabulary."""
 
-    def prepare(self, source: str, syntax: str) -> str:
+    def load(self, source: str, syntax: str) -> NativeGrammar:
         """Compile a client's grammar, or raise RefusalError. This may crash the process."""

@@ -32,7 +32,7 @@ class Llguidance:
         self._markers = _markers_of(vocabulary)
         self._tokenizer = LLTokenizer(TokenizerWrapper(_Tokenizer(vocabulary, self._markers)))
 
-    def prepare(self, source: str, syntax: str) -> str:
+    def load(self, source: str, syntax: str) -> _Grammar:
         lark = lark_tokens.respell(source, self._markers) + _NO_FORCING
         grammar = LLMatcher.grammar_from_lark(lark)
         matcher = self.compile(grammar)
@@ -41,10 +41,7 @@ class Llguidance:
         if faults:
             cause = _NO_FORCING_QUOTED.sub("", faults[0])[:MAX_REFUSAL_LENGTH]
             raise refusal("invalid", f"is not a Lark grammar that can be enforced: {cause}")
-        return grammar
-
-    def load(self, prepared: str) -> _Grammar:
-        return _Grammar(self, prepared)
+        return _Grammar(self, grammar, matcher)
 
     def compile(self, grammar: str) -> LLMatcher:
         return LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
@@ -76,11 +73,11 @@ class _Tokenizer:
 
 
 class _Grammar:
-    def __init__(self, library: Llguidance, grammar: str) -> None:
+    def __init__(self, library: Llguidance, grammar: str, original: LLMatcher) -> None:
         self.size_bytes = _BASE_BYTES + _BYTES_PER_CHARACTER * len(grammar)
         self._library = library
         self._grammar = grammar
-        self._original = library.compile(grammar)
+        self._original = original
 
     def matcher(self, credit: Credit | None = None) -> _Matcher:
         return _Matcher(self, self._original.deep_copy())

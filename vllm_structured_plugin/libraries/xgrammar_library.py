@@ -1,15 +1,12 @@
 """xgrammar, for the tags and GBNF grammars that only it reads. `matcher` documents the methods.
 
 xgrammar would take any special token as text, even inside a JSON string. So those that a grammar
-does not spell are banned here, on top of its masks. A grammar that names tokens by their ids needs
-them unbanned, so there they are given bytes that no text has.
+neither spells nor names are banned here, on top of its masks.
 """
 
 from __future__ import annotations
 
-import json
 import re
-from functools import lru_cache
 
 import numpy as np
 import xgrammar
@@ -31,44 +28,30 @@ _TOKEN_BY_NAME = re.compile(
 )
 # These two are looked for in a grammar as xgrammar prints it.
 _ESCAPE = re.compile(r"\\(?:(?P<point>u[0-9a-f]{4}|U[0-9a-f]{8}|x[0-9a-f]{2})|(?P<character>.))")
-_NAMES_TOKENS = re.compile(r"\b(?:Token|ExcludeToken|TokenTagDispatch)\(")
+_NAMED_IDS = re.compile(r"\bToken\((?P<listed>[\d, ]+)\)|\((?P<trigger>\d+), [^\W\d]")
 
 
 class Xgrammar:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._tokenizer = _tokenizer_hiding(vocabulary, ())
+        tokenizer = xgrammar.TokenizerInfo(
+            list(vocabulary.pieces), xgrammar.VocabType.RAW, stop_token_ids=[vocabulary.eos]
+        )
+        self._compiler = xgrammar.GrammarCompiler(tokenizer, max_threads=1, cache_enabled=False)
 
-    def prepare(self, source: str, syntax: str) -> str:
-        """Return a line with the banned and the hidden tokens, and then the compiled grammar."""
-        compiler = _compiler(self._tokenizer)
+    def load(self, source: str, syntax: str) -> _Grammar:
         try:
             if syntax == "gbnf":
-                compiled = compiler.compile_grammar(_TOKEN_BY_NAME.sub(self._with_id, source))
+                compiled = self._compiler.compile_grammar(_TOKEN_BY_NAME.sub(self._with_id, source))
             else:
-                compiled = compiler.compile_structural_tag(source)
-            printed = str(compiled.grammar)
-            banned = self._unspelled_tokens(printed)
-            hidden: tuple[int, ...] = ()
-            if _NAMES_TOKENS.search(printed):
-                banned, hidden = (), banned
-                # The first compile has turned the names of tokens into ids.
-                hiding = _tokenizer_hiding(self._vocabulary, hidden)
-                compiled = _compiler(hiding).compile_grammar(compiled.grammar)
+                compiled = self._compiler.compile_structural_tag(source)
         except RefusalError:
             raise
         except (RuntimeError, ValueError) as error:
             cause = _LOG_PREFIX.sub("", str(error)).strip()[:MAX_REFUSAL_LENGTH]
             raise refusal("invalid", f"cannot be compiled by xgrammar: {cause}") from None
-        return f"{json.dumps([banned, hidden])}\n{compiled.serialize_json()}"
-
-    def load(self, prepared: str) -> _Grammar:
-        head, _, serialized = prepared.partition("\n")
-        banned, hidden = json.loads(head)
         is_allowed = np.ones(_WORD_BITS * self._vocabulary.words, bool)
-        is_allowed[[self._vocabulary.eos, *banned]] = False
-        tokenizer = _tokenizer_hiding(self._vocabulary, tuple(hidden))
-        compiled = xgrammar.CompiledGrammar.deserialize_json(serialized, tokenizer)
+        is_allowed[[self._vocabulary.eos, *self._unnamed_tokens(str(compiled.grammar))]] = False
         return _Grammar(compiled, np.packbits(is_allowed, bitorder="little").view(np.int32))
 
     def _with_id(self, found: re.Match[str]) -> str:
@@ -80,23 +63,13 @@ class Xgrammar:
             raise refusal("invalid", f"refers to {name}, which is no token of this model.")
         return str(self._vocabulary.pieces.index(piece))
 
-    def _unspelled_tokens(self, grammar: str) -> tuple[int, ...]:
-        """Return the special tokens whose names are not in the grammar's text."""
+    def _unnamed_tokens(self, grammar: str) -> frozenset[int]:
+        """Return the special tokens that the grammar has neither as text nor by their ids."""
         text = _ESCAPE.sub(_unescaped, grammar)
         named = {token for name, token in self._vocabulary.special_names.items() if name in text}
-        return tuple(sorted(self._vocabulary.special - named))
-
-
-@lru_cache(maxsize=4)
-def _tokenizer_hiding(vocabulary: Vocabulary, hidden: tuple[int, ...]) -> xgrammar.TokenizerInfo:
-    pieces = list(vocabulary.pieces)
-    for token in hidden:
-        pieces[token] = b"\xff%d" % token  # UTF-8 has no such byte
-    return xgrammar.TokenizerInfo(pieces, xgrammar.VocabType.RAW, stop_token_ids=[vocabulary.eos])
-
-
-def _compiler(tokenizer: xgrammar.TokenizerInfo) -> xgrammar.GrammarCompiler:
-    return xgrammar.GrammarCompiler(tokenizer, max_threads=1, cache_enabled=False)
+        for listed, trigger in _NAMED_IDS.findall(grammar):
+            named.update(map(int, (listed or trigger).split(",")))
+        return self._vocabulary.special - named
 
 
 def _unescaped(escape: re.Match[str]) -> str:

@@ -175,6 +175,12 @@ class Assembler:
             self.emit(op.ALSO, low, high, then)
         return entry
 
+    def token(self, token: int, then: Address) -> Address:
+        return self.emit(op.TOKEN, token, token, then)
+
+    def token_range(self, tokens: range, then: Address) -> Address:
+        return self.emit(op.TOKEN_RANGE, tokens[0], tokens[-1], then)
+
     def literal(self, role: int, text: bytes, then: Address) -> Address:
         if not text or then == self.fail:
             return then

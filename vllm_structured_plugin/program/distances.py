@@ -1,7 +1,7 @@
 """Fill in each instruction's DISTANCE, by which outputs are steered to a close.
 
-That is the smallest number of bytes from the instruction to its rule's RETURN. It is found by
-Dijkstra's search, from every RETURN backwards.
+That is the smallest number of bytes from the instruction to its rule's RETURN, where a token
+that is read by its id counts as one. It is found by Dijkstra's search, from every RETURN backwards.
 """
 
 from __future__ import annotations
@@ -76,7 +76,7 @@ def _predecessors(code: array[int]) -> defaultdict[int, list[Address]]:
 def _distance_of(code: array[int], address: Address, onward: int) -> int:
     """Return an instruction's distance by way of a successor whose distance is `onward`."""
     opcode = code[address + op.OP]
-    if op.reads_a_byte(opcode):
+    if op.reads_a_byte(opcode) or op.reads_a_token(opcode):
         return onward + 1
     if opcode == op.END_ENTRY:
         return onward + op.entry_reserve(code, address)

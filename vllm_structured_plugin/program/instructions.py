@@ -15,7 +15,8 @@ The code that writes a program must ensure that:
 - from a SHORTCUT, every path reads a byte before it comes to another SHORTCUT or leaves the rule;
 - a rule uses its register as a count, as a remainder, or as a set of at most `REGISTER_BITS` bits;
 - an entry is never empty, and punctuation that is no part of either stands between two;
-- no loose entry lies within an entry that is not loose.
+- no loose entry lies within an entry that is not loose;
+- no token is read within a scope, nor is the first thing to be read after an entry.
 
 Both `interpreter.py` and `runtime/table/kernels/closure.py` run programs, so a new opcode must be
 added to both, and to `distances.py` and `printer.py`. An opcode may not favour a higher register,
@@ -39,7 +40,7 @@ OP = 0  # the opcode
 A = 1  # A and B are the operands
 B = 2
 NEXT = 3  # where to go on
-DISTANCE = 4  # the fewest bytes to the rule's RETURN; 0 until `distances.py` has measured it
+DISTANCE = 4  # the fewest reads to the rule's RETURN; 0 until `distances.py` has measured it
 WIDTH = 5
 
 # Reading instructions read one byte from A to B. Their opcode is their role: what the byte is a
@@ -51,7 +52,7 @@ PROSE = 4  # free text inside a tag
 TEXT = 5  # free text outside all tags
 ALSO = 6  # one more range, with a NEXT of its own, for the reading instruction above
 
-# The others read nothing.
+# The others read nothing, but for the last two.
 FORK = 7  # go on at both A and NEXT. With a B of 1, its DISTANCE is that of the longer way.
 JUMP = 8
 CALL = 9  # run the rule at A with a register of 0, then go on at NEXT
@@ -79,6 +80,9 @@ END_LOOSE_ENTRY = 23
 # This is a FAIL after a second reader of a separator's first byte. It marks where the text of a
 # duplicate starts.
 SEPARATOR = 24
+# These read one whole token with an id from A to B, whatever it spells.
+TOKEN = 25  # A equals B. It may be a stop token, which then ends only a complete output.
+TOKEN_RANGE = 26  # any but a special stop token
 
 # A shortcut is a jump that says what the code after it accepts. Inside a JSON string, for example,
 # nearly every token is allowed. The shortcut promises so, and the mask table then takes those
@@ -115,6 +119,10 @@ class Code(Protocol):
 
 def reads_a_byte(opcode: int) -> bool:
     return VALUE <= opcode <= ALSO
+
+
+def reads_a_token(opcode: int) -> bool:
+    return opcode >= TOKEN
 
 
 def is_free_text(role: int) -> bool:
@@ -175,6 +183,7 @@ def shortcut_limit(code: Code, address: Address) -> int:
 # Kernels call these too, so they must stay within what numba can compile.
 KERNEL_FUNCTIONS = (
     reads_a_byte,
+    reads_a_token,
     is_free_text,
     bounds_an_entry,
     bounds_a_loose_entry,

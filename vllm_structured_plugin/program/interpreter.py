@@ -29,7 +29,7 @@ class _Thread(NamedTuple):
     scopes: tuple[_Scope, ...] = ()  # outermost first; a caller has none of its own
 
 
-# The threads that wait for a byte. None is among them if one has returned from the program.
+# The threads that wait to read. None is among them if one has returned from the program.
 State: TypeAlias = frozenset[_Thread | None]
 
 
@@ -48,9 +48,20 @@ class Interpreter:
                 thread.caller,
                 tuple(scope.after(byte) for scope in thread.scopes),
             )
-            for thread in filter(None, state)
+            for thread in self._byte_readers(state)
             for address in op.range_addresses(code, thread.address)
             if code[address + op.A] <= byte <= code[address + op.B]
+        ]
+        return self._epsilon_closure(moved)
+
+    def step_by_id(self, state: State, token: int) -> State:
+        """Return the state of the threads that read this token whole, and not by its bytes."""
+        code = self._code
+        moved: list[_Thread | None] = [
+            thread._replace(address=op.next_address(code, thread.address))
+            for thread in filter(None, state)
+            if op.reads_a_token(code[thread.address + op.OP])
+            and code[thread.address + op.A] <= token <= code[thread.address + op.B]
         ]
         return self._epsilon_closure(moved)
 
@@ -58,7 +69,7 @@ class Interpreter:
         code = self._code
         return {
             byte
-            for thread in filter(None, state)
+            for thread in self._byte_readers(state)
             for address in op.range_addresses(code, thread.address)
             for byte in range(code[address + op.A], code[address + op.B] + 1)
         }
@@ -66,6 +77,14 @@ class Interpreter:
     @staticmethod
     def is_complete(state: State) -> bool:
         return None in state
+
+    def _byte_readers(self, state: State) -> list[_Thread]:
+        threads = filter(None, state)
+        return [thread for thread in threads if op.reads_a_byte(self._code[thread.address + op.OP])]
+
+    def _waits(self, thread: _Thread) -> bool:
+        opcode = self._code[thread.address + op.OP]
+        return op.reads_a_byte(opcode) or op.reads_a_token(opcode)
 
     def _epsilon_closure(self, pending: list[_Thread | None]) -> State:
         seen: set[_Thread | None] = set()
@@ -75,7 +94,7 @@ class Interpreter:
             if thread in seen:
                 continue
             seen.add(thread)
-            if thread is None or op.reads_a_byte(self._code[thread.address + op.OP]):
+            if thread is None or self._waits(thread):
                 waiting.append(thread)
             else:
                 pending += self._successors(thread)

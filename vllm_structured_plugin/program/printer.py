@@ -46,6 +46,8 @@ _MNEMONICS = {
     op.BEGIN_LOOSE_ENTRY: "loose entry",
     op.END_LOOSE_ENTRY: "end loose entry",
     op.SEPARATOR: "separator",
+    op.TOKEN: "token",
+    op.TOKEN_RANGE: "tokens",
 }
 _FINAL = (op.RETURN, op.FAIL, op.SEPARATOR)  # nothing follows these
 _SHORTCUT_KINDS = {
@@ -113,6 +115,10 @@ def _operands(code: Code, address: Address) -> str:
     match code[address + op.OP]:
         case opcode if op.reads_a_byte(opcode):
             return _byte(first) if first == second else f"{_byte(first)}-{_byte(second)}"
+        case op.TOKEN:
+            return str(first)
+        case op.TOKEN_RANGE:
+            return f"{first}-{second}"
         case op.JUMP:
             return str(op.next_address(code, address))
         case op.FORK:

@@ -19,7 +19,7 @@ from vllm_structured_plugin.program import instructions as op
 
 _INSTRUCTION_BYTES = op.WIDTH * array("i").itemsize
 _RAW = -zlib.MAX_WBITS  # with no checksum, which would take as long as decompressing does
-_OVERHEAD_BYTES = 512  # an allowance for the objects around one program's code
+_OVERHEAD_BYTES = 768  # an allowance for the objects around one program's code
 
 _alive: WeakValueDictionary[bytes, Program] = WeakValueDictionary()
 _alive_lock = Lock()
@@ -35,13 +35,20 @@ class Program:
     imports: tuple[Program, ...]  # by the A of an IMPORT
     identity: bytes  # a hash of all the above
     has_scopes: bool  # whether it or an import has a set or a map whose repeats are forbidden
+    named_tokens: frozenset[int]  # those of the TOKEN instructions in it and its imports
 
     @staticmethod
     def of(code: bytes, entry: int, imports: tuple[Program, ...] = ()) -> Program:
         compressed = zlib.compress(code, zlib.Z_BEST_SPEED, _RAW)
-        opcodes = array("i", code)[op.OP :: op.WIDTH]
-        has_scopes = op.END_SCOPE in opcodes or any(rule.has_scopes for rule in imports)
-        return from_compressed(compressed, len(opcodes), entry, has_scopes, imports)
+        words = array("i", code)
+        opcodes = words[op.OP :: op.WIDTH]
+        present = set(opcodes)
+        has_scopes = op.END_SCOPE in present or any(rule.has_scopes for rule in imports)
+        named = frozenset(token for rule in imports for token in rule.named_tokens)
+        if op.TOKEN in present:
+            operands = zip(opcodes, words[op.A :: op.WIDTH], strict=True)
+            named |= {token for opcode, token in operands if opcode == op.TOKEN}
+        return from_compressed(compressed, len(opcodes), entry, has_scopes, named, imports)
 
     @property
     def code(self) -> bytes:
@@ -49,9 +56,9 @@ class Program:
         return zlib.decompress(self.compressed, _RAW, self.length * _INSTRUCTION_BYTES)
 
     @property
-    def fields(self) -> tuple[bytes, int, int, bool]:
+    def fields(self) -> tuple[bytes, int, int, bool, frozenset[int]]:
         """The arguments of `from_compressed`, but for the imports."""
-        return self.compressed, self.length, self.entry, self.has_scopes
+        return self.compressed, self.length, self.entry, self.has_scopes, self.named_tokens
 
     @property
     def own_bytes(self) -> int:
@@ -80,13 +87,18 @@ class Program:
 
 
 def from_compressed(
-    compressed: bytes, length: int, entry: int, has_scopes: bool, imports: tuple[Program, ...]
+    compressed: bytes,
+    length: int,
+    entry: int,
+    has_scopes: bool,
+    named_tokens: frozenset[int],
+    imports: tuple[Program, ...],
 ) -> Program:
     digest = hashlib.sha256(entry.to_bytes(4) + len(imports).to_bytes(4))
     for rule in imports:
         digest.update(rule.identity)
     digest.update(compressed)
-    program = Program(compressed, length, entry, imports, digest.digest(), has_scopes)
+    program = Program(compressed, length, entry, imports, digest.digest(), has_scopes, named_tokens)
     with _alive_lock:
         return _alive.setdefault(program.identity, program)
 

@@ -20,7 +20,7 @@ def pack(program: Program) -> bytes:
 
 def unpack(data: bytes) -> Program:
     rules: list[Program] = []
-    for (compressed, length, entry, has_scopes), indices in marshal.loads(data):
+    for (compressed, length, entry, has_scopes, named_tokens), indices in marshal.loads(data):
         imports = tuple(rules[index] for index in indices)
-        rules.append(from_compressed(compressed, length, entry, has_scopes, imports))
+        rules.append(from_compressed(compressed, length, entry, has_scopes, named_tokens, imports))
     return rules[-1]

@@ -23,6 +23,8 @@ def longest_output(table: Table, start: StateId) -> int:
         if state in longest or len(longest) == _MAX_STATES:
             return longest.get(state, UNLIMITED)
         longest[state] = UNLIMITED  # for a path that comes back here
+        if table.named_tokens(state):
+            return UNLIMITED
         view = table.views[state]
         targets = {table.step(state, byte) for byte in view.readable - view.whitespace}
         length = 0

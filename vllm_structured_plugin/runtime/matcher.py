@@ -80,6 +80,11 @@ class Matcher(ABC):
         """Whether the output is known to be outside the tags of a structural tag."""
         return False
 
+    @property
+    def may_pass_a_stop_token(self) -> bool:
+        """Whether a mask may allow a stop token where it does not end the output."""
+        return not self.stop_tokens <= self.vocabulary.special
+
     def table_state(self) -> StateId:
         """Return the state, if the table's kernel can fill its rows. May raise TableFullError."""
         return NO_STATE

@@ -130,6 +130,11 @@ class TableMatcher(Matcher):
         view = self.ask(self.table.views.__getitem__, if_failed=None)
         return view is not None and any(role == op.TEXT for role, _, _ in view.ranges)
 
+    @property
+    def may_pass_a_stop_token(self) -> bool:
+        is_named = not self.stop_tokens.isdisjoint(self.program.named_tokens)
+        return is_named or super().may_pass_a_stop_token
+
     def table_state(self) -> StateId:
         try:
             return NO_STATE if self.failure else self._enter()

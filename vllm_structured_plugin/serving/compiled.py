@@ -16,7 +16,7 @@ class CompiledGrammar(Translation):
     """A translation with what the server adds. An engine is sent only its target."""
 
     spells_special: bool = False  # whether a literal in it holds the text of a special token
-    native: NativeGrammar | None = None  # a Source, as an engine has loaded it into its library
+    native: NativeGrammar | None = None  # a Source, as its library has compiled it
 
     @cached_property
     def identity(self) -> bytes:

@@ -8,7 +8,7 @@ import logging
 import selectors
 import time
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import Context
 from dataclasses import replace
@@ -22,16 +22,16 @@ from vllm_structured_plugin.common.options import Options
 from vllm_structured_plugin.common.stats import Stats
 from vllm_structured_plugin.common.vocabulary import Vocabulary
 from vllm_structured_plugin.compiler.translate import Source, with_field_name
-from vllm_structured_plugin.libraries.registry import Libraries
+from vllm_structured_plugin.libraries.hosted import Libraries
 from vllm_structured_plugin.serving import fallbacks, serialization
 from vllm_structured_plugin.serving.cache import Entry, Outcome, new_cache
 from vllm_structured_plugin.serving.compiled import CompiledGrammar
+from vllm_structured_plugin.serving.library_loader import LibraryLoader
 from vllm_structured_plugin.serving.pool import Pool
 from vllm_structured_plugin.serving.serialization import SerializedGrammar
 
 logger = logging.getLogger("vllm.structured_plugin")  # under vLLM's, to share its handlers
 
-_LOADING_THREADS = 4  # so that a few large grammars do not hold up a small one
 
 _Work = Callable[[], Awaitable[Entry]]
 
@@ -52,9 +52,10 @@ class SharedCompiler:
         self._options = options
         self._stats = stats
         self._pool = Pool(vocabulary, options.compile_limits, truncates=truncates)
-        self._loaders = ThreadPoolExecutor(_LOADING_THREADS, "structured-load")
-        self._libraries: Libraries | None = None
-
+        self.libraries = Libraries(vocabulary, options.compile_limits, options.compile_cache_bytes)
+        self._loader = LibraryLoader(self.libraries, options.compile_timeout_s)
+        # Without this, a library's grammar is loaded only to see whether it is refused.
+        self.keeps_native_grammars = False
         # All compiles wait on this one loop. It avoids epoll, whose state a forked child shares.
         self._loop = asyncio.SelectorEventLoop(selectors.PollSelector())
         self._is_stopping = asyncio.Event()
@@ -65,10 +66,6 @@ class SharedCompiler:
         self._cache = new_cache(options.compile_cache_bytes)
         self._pending: dict[bytes, _Pending] = {}
         self._is_closed = False
-
-    def preload_into(self, libraries: Libraries) -> None:
-        """From now on, a grammar that runs on a library is loaded there before it is ready."""
-        self._libraries = libraries
 
     def warm_up(self) -> None:
         """Start a compile process, so that the first compile does not wait for one."""
@@ -106,18 +103,22 @@ class SharedCompiler:
                 return
             self._is_closed = True
         if self._thread.ident is None:  # nor could it start, if the interpreter is exiting
-            self._pool.close()
+            self._end_processes()
             self._loop.close()
         else:
             self._loop.call_soon_threadsafe(self._is_stopping.set)
             if current_thread() is not self._thread:  # a finalizer may run on any thread
                 self._thread.join()
-        self._loaders.shutdown(wait=False)
+        self._loader.close()
+
+    def _end_processes(self) -> None:
+        self._pool.close()
+        self.libraries.close()
 
     def _run_loop(self) -> None:
         async def until_closed() -> None:
             await self._is_stopping.wait()
-            self._pool.close()  # which makes every job end
+            self._end_processes()  # which makes every job end
             while others := asyncio.all_tasks() - {asyncio.current_task()}:
                 await asyncio.wait(others)
 
@@ -183,18 +184,25 @@ class SharedCompiler:
         try:
             found, obstacle = await fallbacks.translate(self._pool, constraint, may_shed=may_shed)
             compiled = CompiledGrammar(**vars(found), spells_special=self._has_special(constraint))
-            return Entry(await self._preloaded(compiled), obstacle)
+            try:
+                return Entry(await self._loaded(compiled, may_shed=may_shed), obstacle)
+            except RefusalError as error:
+                if error.is_host_fault:
+                    raise
+                raise with_field_name(constraint, found.own_refusal or error) from None
         finally:
             self._stats.time("compile_seconds", time.perf_counter() - started)
 
     async def _unpack(self, serialized: SerializedGrammar) -> Entry:
-        return Entry(await self._preloaded(serialization.unpack(serialized)))
+        return Entry(await self._loaded(serialization.unpack(serialized), may_shed=False))
 
-    async def _preloaded(self, compiled: CompiledGrammar) -> CompiledGrammar:
-        if self._libraries is None or not isinstance(compiled.target, Source):
+    async def _loaded(self, compiled: CompiledGrammar, *, may_shed: bool) -> CompiledGrammar:
+        if not isinstance(compiled.target, Source):
             return compiled
-        loading = self._loaders.submit(self._libraries.load, compiled.target)
-        return replace(compiled, native=await asyncio.wrap_future(loading))
+        native = await self._loader.load(compiled.target, may_shed=may_shed)
+        return replace(
+            compiled, native=native if self.keeps_native_grammars else None, own_refusal=None
+        )
 
     def _keep(self, key: bytes, entry: Entry) -> None:
         with self._lock, suppress(ValueError):  # it is larger than the whole cache

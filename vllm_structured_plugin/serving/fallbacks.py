@@ -1,9 +1,7 @@
 """Tries a failed compile again with less, since a tool that is not strict must not fail a request.
 
-- If a grammar library refuses a grammar that we wrote, `Translation.fallback` is a simpler one.
-- If the compile is too slow or too large, it runs once more with reduced limits on those tools.
-
-A fault of the host says nothing about the constraint, and is no reason for either.
+If the compile is too slow or too large, it runs once more with reduced limits on those tools. A
+fault of the host says nothing about the constraint, and is no reason for that.
 """
 
 from __future__ import annotations
@@ -14,7 +12,7 @@ from dataclasses import replace
 from vllm_structured_plugin.common import marks
 from vllm_structured_plugin.common.constraint import Constraint
 from vllm_structured_plugin.common.errors import RefusalError
-from vllm_structured_plugin.compiler.translate import Source, Translation, with_field_name
+from vllm_structured_plugin.compiler.translate import Translation, with_field_name
 from vllm_structured_plugin.serving.pool import Pool
 
 logger = logging.getLogger("vllm.structured_plugin")
@@ -24,26 +22,15 @@ async def translate(
     pool: Pool, constraint: Constraint, *, may_shed: bool
 ) -> tuple[Translation, str | None]:
     """Also return the category of what stopped an earlier try, if any. Raises RefusalError."""
-    translation = None
-    obstacle = None
-    while True:
-        try:
-            translation = translation or await pool.run(constraint, may_shed=may_shed)
-            if isinstance(translation.target, Source):
-                prepared = await pool.run(translation.target, may_shed=may_shed)
-                translation = replace(translation, target=prepared.target, fallback=None)
-            return translation, obstacle
-        except RefusalError as error:
-            if error.is_host_fault:
-                raise
-            obstacle = obstacle or error.problems[0].category
-            fallback = (translation and translation.fallback) or error
-
-        if isinstance(fallback, Translation):
-            translation = fallback
-        else:
-            constraint = _with_reduced_limits(constraint, fallback)
-            translation = None
+    try:
+        return await pool.run(constraint, may_shed=may_shed), None
+    except RefusalError as error:
+        if error.is_host_fault:
+            raise
+        translation, _ = await translate(
+            pool, _with_reduced_limits(constraint, error), may_shed=may_shed
+        )
+        return translation, error.problems[0].category
 
 
 def _with_reduced_limits(constraint: Constraint, error: RefusalError) -> Constraint:

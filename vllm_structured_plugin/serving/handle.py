@@ -12,10 +12,11 @@ from contextlib import suppress
 import psutil
 
 from vllm_structured_plugin.common import children
+from vllm_structured_plugin.common.compile_limits import Limits
 from vllm_structured_plugin.common.constraint import Constraint
-from vllm_structured_plugin.common.errors import RefusalError, refusal
-from vllm_structured_plugin.compiler.translate import Source, Translation
-from vllm_structured_plugin.serving.protocol import HEADER_BYTES, Reply, Setup, Usage
+from vllm_structured_plugin.common.errors import RefusalError, crashed, timed_out
+from vllm_structured_plugin.compiler.translate import Translation
+from vllm_structured_plugin.serving.protocol import HEADER_BYTES, Reply, Usage
 
 # A process gets these for overflowing its stack or failing to allocate. Others come from outside.
 _CRASH_SIGNALS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGTRAP)
@@ -32,7 +33,7 @@ class LostProcessError(Exception):
 class ProcessHandle:
     """It belongs to the compiler's thread once it has been given a job."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, pickled_setup: bytes, limits: Limits) -> None:
         """Start the process without waiting for it. Raises LostProcessError."""
         try:
             self._socket, theirs = socket.socketpair()
@@ -42,7 +43,8 @@ class ProcessHandle:
                 self.child = children.start(module, theirs.fileno(), PYTHONHASHSEED="0")
         except OSError as error:
             raise LostProcessError(f"it could not be started: {error}") from None
-        self._setup = setup
+        self._pickled_setup = pickled_setup
+        self._limits = limits
         self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
         self._job: asyncio.Task[Translation | RefusalError | None] | None = None
         self._when_ready: Usage | None = None
@@ -60,7 +62,7 @@ class ProcessHandle:
             return False
         return self._when_idle.resident_bytes - self._when_ready.resident_bytes < _MAX_GROWTH_BYTES
 
-    def submit(self, job: Constraint | Source) -> None:
+    def submit(self, job: Constraint) -> None:
         self._job = asyncio.create_task(self._exchange(job))
         self._progress = (0.0, time.monotonic())
 
@@ -100,23 +102,23 @@ class ProcessHandle:
         while self.is_alive:
             await asyncio.sleep(_EXIT_POLL_S)
 
-    async def _exchange(self, job: Constraint | Source) -> Translation | RefusalError | None:
+    async def _exchange(self, job: Constraint) -> Translation | RefusalError | None:
         """Send a job and wait for its outcome. Return None if the process dies first."""
         try:
             if self._streams is None:
                 self._streams = await asyncio.open_connection(sock=self._socket)
-                await self._ask(self._setup)
+                await self._ask(self._pickled_setup)
                 self._when_ready = self._when_idle
-            return await self._ask(job)
+            return await self._ask(pickle.dumps(job))
         except (EOFError, OSError):
             await self.has_exited()
             self.kill()
             return None
 
-    async def _ask(self, message: object) -> Translation | RefusalError | None:
+    async def _ask(self, message: bytes) -> Translation | RefusalError | None:
         assert self._streams is not None, "`_exchange` has connected"
         reader, writer = self._streams
-        writer.write(pickle.dumps(message))
+        writer.write(message)
         length = int.from_bytes(await reader.readexactly(HEADER_BYTES))
         reply: Reply = pickle.loads(await reader.readexactly(length))
         outcome, self._when_idle = reply
@@ -127,15 +129,7 @@ class ProcessHandle:
         if self._when_ready is None:
             return LostProcessError(f"it ended at start-up, with status {status}")
         if status == -signal.SIGPROF:
-            reason = (
-                f"took over {self._setup.limits.compile_timeout_s:g} s to compile (server option "
-                '"compile_timeout_s"). Make it smaller or simpler.'
-            )
-            return refusal("timeout", reason)
+            return timed_out(self._limits.compile_timeout_s)
         if status > 0 or -status in _CRASH_SIGNALS:
-            reason = (
-                "stopped the compiler, by nesting too deeply or by needing more memory than the "
-                'server option "compile_memory_bytes" allows. Make it smaller or simpler.'
-            )
-            return refusal("crash", reason)
+            return crashed()
         return LostProcessError(f"it ended with status {status}")

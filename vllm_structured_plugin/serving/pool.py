@@ -11,14 +11,15 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections import defaultdict, deque
+import pickle
+from collections import deque
 from contextlib import suppress
 
 from vllm_structured_plugin.common.compile_limits import Limits
-from vllm_structured_plugin.common.constraint import Constraint, LibraryName
+from vllm_structured_plugin.common.constraint import Constraint
 from vllm_structured_plugin.common.errors import host_fault, shutting_down
 from vllm_structured_plugin.common.vocabulary import Vocabulary
-from vllm_structured_plugin.compiler.translate import Source, Translation
+from vllm_structured_plugin.compiler.translate import Translation
 from vllm_structured_plugin.serving.handle import LostProcessError, ProcessHandle
 from vllm_structured_plugin.serving.protocol import Setup
 from vllm_structured_plugin.serving.queue import Queue, Ticket, leave
@@ -37,40 +38,36 @@ _POLL_S = 0.05
 _MAX_BACKLOG_S = 120
 
 _MAX_IDLE = 4
-_MAX_IDLE_OF_A_LIBRARY = 1  # these are much larger
 
 
 class Pool:
     """Only the compiler's thread may use it, once that has started."""
 
     def __init__(self, vocabulary: Vocabulary, limits: Limits, *, truncates: bool) -> None:
-        self._vocabulary = vocabulary
         self._limits = limits
-        self._truncates = truncates
+        self._pickled_setup = pickle.dumps(Setup(limits, truncates, vocabulary))
         self._quick = Queue(_QUICK_SLOTS, slots_for_large=_QUICK_SLOTS_FOR_LARGE)
         self._slow = Queue(_SLOW_SLOTS, slots_for_large=_SLOW_SLOTS)
         self._latest_slow_s = deque([_QUICK_S], maxlen=_SLOW_SLOTS)
-        # A process runs either one grammar library or, under None, our own compiler.
-        self._idle: defaultdict[LibraryName | None, list[ProcessHandle]] = defaultdict(list)
+        self._idle: list[ProcessHandle] = []
         self._processes: list[ProcessHandle] = []
         self._is_closed = False
 
     def warm_up(self) -> None:
-        """Have a process ready for our own compiler."""
-        if not self._idle[None] and not self._is_closed:
+        """Have a process ready."""
+        if not self._idle and not self._is_closed:
             with suppress(LostProcessError):  # the next job tries again, and reports it
-                self._idle[None].append(self._start(None))
+                self._idle.append(self._start())
 
-    async def run(self, job: Constraint | Source, *, may_shed: bool) -> Translation:
-        """Translate a constraint, or try a source in its library. Raises RefusalError."""
-        library = job.library if isinstance(job, Source) else None
-        ticket = Ticket(bool(library) or len(job.text) >= _LARGE_TEXT, may_shed)
+    async def run(self, job: Constraint, *, may_shed: bool) -> Translation:
+        """Translate a constraint. Raises RefusalError."""
+        ticket = Ticket(len(job.text) >= _LARGE_TEXT, may_shed)
         has_lost_a_process = False
         try:
             await self._quick.enter(ticket)
             while not self._is_closed:
                 try:
-                    if translation := await self._attempt(job, library, ticket):
+                    if translation := await self._attempt(job, ticket):
                         return translation
                     await self._slow.enter(ticket)
                 except LostProcessError as error:
@@ -90,12 +87,10 @@ class Pool:
             process.kill()
             process.child.wait()
 
-    async def _attempt(
-        self, job: Constraint | Source, library: LibraryName | None, ticket: Ticket
-    ) -> Translation | None:
+    async def _attempt(self, job: Constraint, ticket: Ticket) -> Translation | None:
         """Run the job on one process. Return None if it is slow, and the slow queue is full."""
         allowance_s = min(_QUICK_S + len(job.text) * _S_PER_CHARACTER, _MAX_ALLOWANCE_S)
-        process = self._take(library)
+        process = self._take()
         process.submit(job)
         cpu_s = 0.0
         try:
@@ -116,31 +111,28 @@ class Pool:
             await process.is_done_within(_QUICK_S)
             raise
         finally:
-            await self._give_back(process, library)
+            await self._give_back(process)
 
-    def _take(self, library: LibraryName | None) -> ProcessHandle:
+    def _take(self) -> ProcessHandle:
         """Return the process that was used last, since it has the most tools in its cache."""
-        idle = self._idle[library]
-        while idle:
-            process = idle.pop()
+        while self._idle:
+            process = self._idle.pop()
             if process.is_alive:
                 return process
             process.kill()
-        return self._start(library)
+        return self._start()
 
-    def _start(self, library: LibraryName | None) -> ProcessHandle:
-        vocabulary = self._vocabulary if library else None
-        process = ProcessHandle(Setup(self._limits, self._truncates, library, vocabulary))
+    def _start(self) -> ProcessHandle:
+        process = ProcessHandle(self._pickled_setup, self._limits)
         self._processes = [*(other for other in self._processes if other.is_alive), process]
         return process
 
-    async def _give_back(self, process: ProcessHandle, library: LibraryName | None) -> None:
-        idle = self._idle[library]
+    async def _give_back(self, process: ProcessHandle) -> None:
         if process.is_reusable:
-            idle.append(process)
-            if len(idle) <= (_MAX_IDLE_OF_A_LIBRARY if library else _MAX_IDLE):
+            self._idle.append(process)
+            if len(self._idle) <= _MAX_IDLE:
                 return
-            process = idle.pop(0)
+            process = self._idle.pop(0)
         process.kill()
         self.warm_up()
         await process.has_exited()

@@ -9,7 +9,6 @@ from __future__ import annotations
 from typing import NamedTuple, TypeAlias
 
 from vllm_structured_plugin.common.compile_limits import Limits
-from vllm_structured_plugin.common.constraint import LibraryName
 from vllm_structured_plugin.common.errors import RefusalError
 from vllm_structured_plugin.common.vocabulary import Vocabulary
 from vllm_structured_plugin.compiler.translate import Translation
@@ -20,13 +19,11 @@ HEADER_BYTES = 8
 class Setup(NamedTuple):
     limits: Limits
     truncates: bool  # whether problems are cut down to what a server reports
-    library: LibraryName | None  # None for a process that runs our own compiler
-    vocabulary: Vocabulary | None  # only a library needs it
+    vocabulary: Vocabulary  # for the constraints that name tokens
 
 
 class Usage(NamedTuple):
     cpu_s: float
-    mapped_bytes: int
     resident_bytes: int
 
 

@@ -14,7 +14,7 @@ from vllm_structured_plugin.common.errors import refusal
 from vllm_structured_plugin.common.options import Options
 from vllm_structured_plugin.common.stats import Stats
 from vllm_structured_plugin.common.vocabulary import Vocabulary
-from vllm_structured_plugin.libraries.registry import Libraries
+from vllm_structured_plugin.libraries.interface import NO_TIME_LIMIT
 from vllm_structured_plugin.program.instructions import UNLIMITED
 from vllm_structured_plugin.program.program import Program
 from vllm_structured_plugin.runtime.answer_room import longest_output
@@ -38,8 +38,8 @@ class Service:
         self.options = options
         self.stats = Stats()
         self.compiler = SharedCompiler(vocabulary, options, self.stats)
-        limit = time_limit(options.mask_budget_ms)
-        self.libraries = Libraries(vocabulary, limit, options.compile_cache_bytes)
+        self.libraries = self.compiler.libraries
+        self.libraries.mask_limit = time_limit(options.mask_budget_ms)
         self.side_lock = RLock()
         # The tokens that each program's shortest and longest output take, once they are measured.
         self.shortest_outputs: WeakKeyDictionary[Program, int] = WeakKeyDictionary()
@@ -58,10 +58,10 @@ class Service:
         return self._new_runtime(self.options.side_table_bytes)
 
     def preload_libraries(self, *, is_timed: bool = True) -> None:
-        """Load each grammar into its library as it is compiled, for a process that makes masks."""
+        """Keep each grammar in its library once it is compiled, in a process that makes masks."""
+        self.compiler.keeps_native_grammars = True
         if not is_timed:
-            self.libraries = Libraries(self.vocabulary)
-        self.compiler.preload_into(self.libraries)
+            self.libraries.mask_limit = NO_TIME_LIMIT
 
     def adopt(self, serialized: SerializedGrammar) -> Future[CompiledGrammar]:
         adopting = self.compiler.adopt(serialized)

@@ -13,9 +13,7 @@ _MAX_PROBLEMS = 32  # a refusal shows five, and a line of the log three
 
 def truncated(outcome: Translation | RefusalError) -> Translation | RefusalError:
     if isinstance(outcome, RefusalError):
-        kept = outcome.problems[:_MAX_PROBLEMS]
-        return RefusalError(*_shortened(kept, len(outcome.problems)))
-
+        return _truncated_refusal(outcome)
     dropped: list[Problem] = []
     tools = set()
     for problem in outcome.dropped:
@@ -27,8 +25,12 @@ def truncated(outcome: Translation | RefusalError) -> Translation | RefusalError
         outcome,
         dropped=_shortened(dropped, len(outcome.dropped)),
         cautions=(),
-        fallback=outcome.fallback and truncated(outcome.fallback),
+        own_refusal=outcome.own_refusal and _truncated_refusal(outcome.own_refusal),
     )
+
+
+def _truncated_refusal(error: RefusalError) -> RefusalError:
+    return RefusalError(*_shortened(error.problems[:_MAX_PROBLEMS], len(error.problems)))
 
 
 def _shortened(kept: Sequence[Problem], total: int) -> tuple[Problem, ...]:

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from functools import partial
 
 from vllm_structured_plugin.common.meter import spend
+from vllm_structured_plugin.common.vocabulary import Vocabulary
 from vllm_structured_plugin.compiler.emit import regular
+from vllm_structured_plugin.compiler.emit.tokens import TokenWriter
 from vllm_structured_plugin.compiler.grammar import (
     gbnf_syntax,
     left_recursion,
@@ -25,18 +27,18 @@ _ITEMS_PER_UNIT = 8  # to copy an item is less work than to write an instruction
 _LONG_RUN = 100  # characters, more than a token has: so most counts of such a run can share a mask
 
 
-def for_grammar(grammar: str) -> Program:
+def for_grammar(grammar: str, vocabulary: Vocabulary) -> Program:
     asm = Assembler()
-    return asm.finish(write(asm, gbnf_syntax.parse(grammar)))
+    return asm.finish(write(asm, gbnf_syntax.parse(grammar), vocabulary))
 
 
-def write(asm: Assembler, rules: Rules) -> Address:
+def write(asm: Assembler, rules: Rules, vocabulary: Vocabulary) -> Address:
     """Write all the rules, and return the address of "root"."""
     rules = rule_analysis.pruned(rules)
     rules = operator_loops.as_loops(rules)
     rules = left_recursion.without_left_recursion(rules)
     labels = {name: asm.label() for name in rules}
-    writer = _Writer(asm, labels)
+    writer = _Writer(asm, labels, TokenWriter(asm, vocabulary))
     for name, body in rules.items():
         asm.bind(labels[name], writer.write(body, asm.done))
     return labels["root"]
@@ -48,9 +50,10 @@ def _role(literal: bytes) -> int:
 
 
 class _Writer:
-    def __init__(self, asm: Assembler, labels: dict[str, Address]) -> None:
+    def __init__(self, asm: Assembler, labels: dict[str, Address], tokens: TokenWriter) -> None:
         self._asm = asm
         self._labels = labels
+        self._tokens = tokens
 
     def write(self, expression: Expression, then: Address) -> Address:
         asm = self._asm
@@ -61,6 +64,9 @@ class _Writer:
                 return regular.character(asm, chars, then, in_json=False)
             case tree.Embedded(rule):
                 return asm.call(rule, then)
+            case tree.Tokens(listed, is_negated):
+                write_tokens = self._tokens.all_but if is_negated else self._tokens.any_of
+                return write_tokens(listed, then)
             case Reference(name):
                 return asm.call(self._labels[name], then)
             case Repeat(Characters(chars), min_count, int(max_count)) if max_count > _LONG_RUN:

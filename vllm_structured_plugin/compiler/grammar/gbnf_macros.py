@@ -1,23 +1,32 @@
-"""Expand xgrammar's macros for text into plain GBNF rules."""
+"""Expand xgrammar's macros into plain GBNF rules."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from vllm_structured_plugin.compiler.emit import free_text
-from vllm_structured_plugin.compiler.grammar.tree import Expression, Items, Reference, add_rule
+from vllm_structured_plugin.compiler.grammar.tree import (
+    Expression,
+    Items,
+    Reference,
+    Tokens,
+    add_rule,
+)
 from vllm_structured_plugin.compiler.regex import automata, charset, regex, wide_escapes
 from vllm_structured_plugin.compiler.regex.dialect import Dialect
-from vllm_structured_plugin.compiler.regex.expressions import Characters, Group
+from vllm_structured_plugin.compiler.regex.expressions import Characters, Group, Repeat
 
-Value: TypeAlias = "str | bool | Reference | tuple[Value, ...]"
+Value: TypeAlias = "str | bool | int | Reference | tuple[Value, ...]"
 
 # How each is called, for a refusal.
 USAGE = {
     "Regex": 'Regex("pattern", flags="is", json_string=false)',
     "Substring": 'Substring("chunk", ...)',
     "TagDispatch": 'TagDispatch(("trigger", rule), ..., excludes=(...), loop_after_dispatch=true)',
+    "Token": "Token(id, ...)",
+    "ExcludeToken": "ExcludeToken(id, ...)",
+    "TokenTagDispatch": "TokenTagDispatch((7, rule), ..., excludes=(8), loop_after_dispatch=true)",
 }
 _UNESCAPED_IN_JSON = charset.subtract(((0x20, charset.LAST),), charset.of('"\\'))
 
@@ -35,7 +44,45 @@ def expand(macro: Macro, rules: dict[str, Expression]) -> Expression | None:
             return _regex(macro, rules)
         case "Substring":
             return _substring(macro, rules)
-    return _tag_dispatch(macro, rules)
+        case "TagDispatch":
+            return _tag_dispatch(macro, rules)
+        case "TokenTagDispatch":
+            return _token_dispatch(macro)
+    ids = _ids(macro.arguments)
+    return None if ids is None or macro.named else Tokens(ids, macro.name == "ExcludeToken")
+
+
+def _ids(values: Sequence[Value]) -> tuple[int, ...] | None:
+    ids = tuple(value for value in values if type(value) is int)  # and no bool
+    return ids if len(ids) == len(values) else None
+
+
+def _dispatch_settings(macro: Macro) -> tuple[tuple[Value, ...], bool] | None:
+    """Return what the free text excludes, and whether it goes on after a rule."""
+    defaults: dict[str, Value] = {"excludes": (), "loop_after_dispatch": True}
+    match defaults | macro.named:
+        case {"excludes": tuple(given), "loop_after_dispatch": bool(loops), **others} if not others:
+            return given, loops
+    return None
+
+
+def _token_dispatch(macro: Macro) -> Expression | None:
+    settings = _dispatch_settings(macro)
+    if settings is None or (excluded := _ids(settings[0])) is None:
+        return None
+    calls: list[Items] = []
+    for argument in macro.arguments:
+        match argument:
+            case (int(trigger), Reference() as rule):
+                calls.append((Tokens((trigger,)), rule))
+                excluded += (trigger,)
+            case _:
+                return None
+    other = Tokens(excluded, is_negated=True)
+    _, loops = settings
+    if loops:
+        return Repeat(Group(((other,), *calls)), min_count=0, max_count=None)
+    return Group(((Repeat(other, min_count=0, max_count=None), Group(((), *calls))),))
 
 
 def _regex(macro: Macro, rules: dict[str, Expression]) -> Expression | None:
@@ -74,12 +121,11 @@ def _substring(macro: Macro, rules: dict[str, Expression]) -> Expression | None:
 
 
 def _tag_dispatch(macro: Macro, rules: dict[str, Expression]) -> Expression | None:
-    defaults: dict[str, Value] = {"excludes": (), "loop_after_dispatch": True}
-    match defaults | macro.named:
-        case {"excludes": tuple(given), "loop_after_dispatch": bool(loops), **others} if not others:
-            excludes = [text for text in given if isinstance(text, str) and text]
-        case _:
-            return None
+    settings = _dispatch_settings(macro)
+    if settings is None:
+        return None
+    given, loops = settings
+    excludes = [text for text in given if isinstance(text, str) and text]
     if len(excludes) < len(given):
         return None
     triggers: dict[str, list[Reference]] = {}

@@ -10,7 +10,13 @@ from typing import TypeAlias
 from vllm_structured_plugin.common.errors import RefusalError, refusal
 from vllm_structured_plugin.compiler.grammar import gbnf_macros
 from vllm_structured_plugin.compiler.grammar.gbnf_macros import Macro, Value
-from vllm_structured_plugin.compiler.grammar.tree import REPEATS, Expression, Reference, Rules
+from vllm_structured_plugin.compiler.grammar.tree import (
+    REPEATS,
+    Expression,
+    Reference,
+    Rules,
+    Tokens,
+)
 from vllm_structured_plugin.compiler.regex import charset, wide_escapes
 from vllm_structured_plugin.compiler.regex.charset import CharSet
 from vllm_structured_plugin.compiler.regex.expressions import Characters, Group, Repeat
@@ -21,8 +27,7 @@ _LEXEME = re.compile(
     r"""(?P<skip>\s+|\#[^\n]*)
       | (?P<rule>\w[\w-]*(?:\.\w[\w-]*)*)\s*::=
       | (?P<attributes>\w[\w.-]*\[[^\[\]\n]*\]\s*::=)
-      | (?P<tokens>(?:TokenTagDispatch|Token|ExcludeToken)\()
-      | (?P<macro>TagDispatch|Regex|Substring)\(
+      | (?P<macro>(?:Token)?TagDispatch|Regex|Substring|(?:Exclude)?Token)\(
       | (?P<hint>\(=)
       | (?P<name>\w[\w-]*(?:\.\w[\w-]*)*)
       | (?P<token>!?<(?:\[\d{1,9}\]|[^<>\s]+)>)
@@ -33,6 +38,7 @@ _LEXEME = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _CHARACTER = re.compile(r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\?.", re.DOTALL)
+_ID = re.compile("[0-9]{1,9}")
 _ESCAPES = dict(zip("abefnrtv0", "\a\b\x1b\f\n\r\t\v\0", strict=True))
 _MAX_NESTING = 400  # of brackets, each level of which takes two frames of Python's stack
 
@@ -44,12 +50,8 @@ def is_gbnf(grammar: str) -> bool:
 
 
 def needs_xgrammar(grammar: str) -> bool:
-    """Return whether the grammar matches token ids, or has a rule such as `a[max_tokens=5]`."""
-    for lexeme in _LEXEME.finditer(grammar):
-        is_no_text = (lexeme["token"] or "").startswith(("!", "<["))
-        if is_no_text or lexeme.lastgroup in ("tokens", "attributes"):
-            return True
-    return False
+    """Return whether the grammar has a rule such as `a[max_tokens=5]`."""
+    return any(lexeme["attributes"] for lexeme in _LEXEME.finditer(grammar))
 
 
 def with_token_macros(grammar: str) -> str:
@@ -118,8 +120,8 @@ class _Parser:
             return self._named(lexeme)
         if lexeme["text"]:
             return _text(lexeme).encode()
-        if lexeme["token"]:  # like any literal, it may be written as its token or as text
-            return lexeme["token"].encode()
+        if lexeme["token"]:
+            return _token(lexeme["token"])
         if lexeme["macro"]:
             return self._macro(lexeme)
         if lexeme["set"]:
@@ -181,6 +183,8 @@ class _Parser:
             return _text(lexeme)
         if lexeme["name"] in ("true", "false"):
             return lexeme["name"] == "true"
+        if _ID.fullmatch(lexeme["name"]) and lexeme["name"] not in self._names:
+            return int(lexeme["name"])
         return self._reference(lexeme)
 
     def _takes(self, punctuation: str) -> bool:
@@ -189,6 +193,15 @@ class _Parser:
             return False
         self._ahead.popleft()
         return True
+
+
+def _token(text: str) -> Expression:
+    name = text.removeprefix("!")
+    is_negated = name != text
+    if name.startswith("<[") and name.endswith("]>") and _ID.fullmatch(name[2:-2]):
+        return Tokens((int(name[2:-2]),), is_negated)
+    # Like any literal, `<name>` may be written as its token or as text.
+    return Tokens((name,), is_negated) if is_negated else name.encode()
 
 
 def _repeated(body: Expression, lexeme: _Lexeme) -> Expression:

@@ -63,7 +63,7 @@ _PATTERNS = {
     Kind.STRING: r'"(?:\\.|[^"\\\n])*"(?:i\b|\s*\.\.)?',
     Kind.SINGLE_QUOTED: r"'(?:\\.|[^'\\\n])*'",
     Kind.REGEX: r"/(?:\\.|[^/\\\n])+/[a-z]*",
-    Kind.TOKEN: r"<[^<>\s]+>",
+    Kind.TOKEN: r"<(?:\[[-0-9,^ ]+\]|[^<>\s]+)>",
     Kind.NAME: _NAME,
     Kind.RANGE: r"\.\.",
     Kind.TILDE_REPEAT: r"~[ \t]*\d+(?:[ \t]*\.\.[ \t]*\d+)?",

@@ -11,6 +11,7 @@ import re
 from collections import deque
 from collections.abc import Callable
 
+from vllm_structured_plugin.common import marks
 from vllm_structured_plugin.common.errors import RefusalError, excerpt, refusal
 from vllm_structured_plugin.common.json_types import Json
 from vllm_structured_plugin.compiler.grammar import lark_lexer, lark_terminals, rule_analysis, tree
@@ -30,17 +31,16 @@ _MAX_NESTING = 250  # of brackets, each level of which takes three frames of Pyt
 
 
 def needs_llguidance(grammar: str) -> bool:
-    """Return whether the grammar uses an extension other than `%json`, such as `a[lazy]:`."""
+    """Return whether the grammar uses an extension that we lack, such as `a[lazy]:`."""
     is_import = False
     for kind, text, _ in lark_lexer.lexemes(grammar):
         if kind in (Kind.DIRECTIVE, Kind.LINE_END):
             is_import = text.endswith("import")
         is_own = (
-            kind is Kind.TOKEN
-            or (kind is Kind.UNKNOWN and text in "&~@%:" and not is_import)
+            (kind is Kind.UNKNOWN and text in "&~@%:" and not is_import)
             or (kind is Kind.HEAD and text.rstrip(": \t").endswith("]"))
             or (kind is Kind.EMBEDDING and not text.startswith("%json"))
-            or (kind is Kind.JSON and '"x-guidance"' in text)
+            or (kind is Kind.JSON and '"x-guidance"' in text and not _is_marked(text))
             or (kind is Kind.REGEX and "&&[" in text)  # an intersection of classes, as in Rust
         )
         if is_own:
@@ -54,6 +54,12 @@ def parse(grammar: str, write_schema: Callable[[Json], Address]) -> Rules:
     if "root" in rule_analysis.unproductive(rules):
         raise rule_analysis.never_ends("start")
     return rules
+
+
+def _is_marked(schema_text: str) -> bool:
+    """A tool's or an answer's schema is read as it is anywhere else, whatever grammar it is in."""
+    schema = json.loads(schema_text)
+    return marks.tool_of(schema) is not None or marks.is_answer(schema)
 
 
 def _is_terminal(name: str) -> bool:
@@ -165,6 +171,8 @@ class _Parser:
         if kind is Kind.REGEX:
             pattern, _, flags = text[1:].rpartition("/")
             return lark_terminals.of_regex(pattern, flags)
+        if kind is Kind.TOKEN:
+            return lark_terminals.of_token(text)
         if kind is Kind.EMBEDDING:
             block = self._next()
             if not block or block.kind is not Kind.JSON:

@@ -1,11 +1,11 @@
-"""Turn Lark's strings, ranges and regexes into trees, and list its common terminals."""
+"""Turn Lark's strings, ranges, tokens and regexes into trees, and list its common terminals."""
 
 from __future__ import annotations
 
 import re
 
 from vllm_structured_plugin.common.errors import refusal
-from vllm_structured_plugin.compiler.grammar.tree import Expression
+from vllm_structured_plugin.compiler.grammar.tree import Expression, Tokens
 from vllm_structured_plugin.compiler.regex import charset, expressions, syntax, wide_escapes
 from vllm_structured_plugin.compiler.regex.dialect import Dialect
 from vllm_structured_plugin.compiler.regex.expressions import Characters
@@ -47,6 +47,7 @@ COMMON = {
 
 _ESCAPE = re.compile(r"\\(?:(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U000[0-9a-fA-F]{5})|(.))")
 _ESCAPED = dict(zip("bfnrt\\/\"'", "\b\f\n\r\t\\/\"'", strict=True))
+_IDS = re.compile(r"(?P<first>[0-9]{1,9})(?:-(?P<last>[0-9]{1,9}))?")
 _FLAGS = "imsxu"
 
 
@@ -72,6 +73,23 @@ def of_range(first: str, last: str) -> Expression:
     if len(low) != 1 or len(high) != 1 or low > high:
         raise refusal("invalid", "a range must run upwards, from one character to another")
     return Characters(charset.intersect(((ord(low), ord(high)),), charset.ANY))
+
+
+def of_token(text: str) -> Expression:
+    """Read `<name>`, `<[1-5,7]>`, `<[^7]>` or `<[*]>`."""
+    if not (text.startswith("<[") and text.endswith("]>")):
+        return Tokens((text,))
+    ids = text[2:-2].replace(" ", "")
+    if ids == "*":
+        return Tokens((), is_negated=True)
+    listed: list[int | range] = []
+    for part in ids.removeprefix("^").split(","):
+        found = _IDS.fullmatch(part)
+        if not found or int(found["last"] or part) < int(found["first"]):
+            raise refusal("invalid", "tokens are listed by ids and rising ranges, as in <[1-5,7]>")
+        first = int(found["first"])
+        listed.append(range(first, int(found["last"]) + 1) if found["last"] else first)
+    return Tokens(tuple(listed), is_negated=ids.startswith("^"))
 
 
 def of_regex(pattern: str, flags: str = "") -> Expression:

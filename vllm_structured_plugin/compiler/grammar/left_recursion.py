@@ -184,7 +184,7 @@ class _Transform:
         match expression:
             case b"":
                 split.is_nullable = True
-            case bytes() | Characters() | tree.Embedded():
+            case bytes() | Characters() | tree.Embedded() | tree.Tokens():
                 split.heads.append((expression,))
             case Reference(name):
                 split.is_nullable = name in self._nullable

@@ -23,8 +23,16 @@ class Embedded:
     rule: Address
 
 
+@dataclass(frozen=True)
+class Tokens:
+    """This reads one whole token: any that is listed, or if `is_negated`, any other."""
+
+    listed: tuple[str | int | range, ...]  # by their texts or ids
+    is_negated: bool = False
+
+
 # Bytes are a literal.
-Terminal: TypeAlias = bytes | Characters | Embedded
+Terminal: TypeAlias = bytes | Characters | Embedded | Tokens
 Expression: TypeAlias = Terminal | Reference | Repeat["Expression"] | Group["Expression"]
 Items: TypeAlias = tuple[Expression, ...]  # one after the other
 Rules: TypeAlias = Mapping[str, Expression]

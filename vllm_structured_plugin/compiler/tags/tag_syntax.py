@@ -168,23 +168,26 @@ def _structure(structure: Json, pointer: str) -> Format:
     return Format(fields, pointer, children=[content])
 
 
-def _format(fields: Json, pointer: str, *, must_be_tag: bool = False) -> Format:
-    kinds = ["tag"] if must_be_tag else list(FIELDS)
-    if isinstance(fields, dict) and (must_be_tag or "begin" in fields):
-        fields.setdefault("type", "tag")
+def _format(fields: Json, pointer: str, *, only: str | None = None) -> Format:
+    kinds = [only] if only else list(FIELDS)
+    if isinstance(fields, dict) and (only or "begin" in fields):
+        fields.setdefault("type", only or "tag")
     if not isinstance(fields, dict) or fields.get("type") not in kinds:
         raise _invalid(pointer, "type", f"must be one of {', '.join(kinds)}.")
     _check(fields, pointer, FIELDS[fields["type"]])
     if fields["type"] == "qwen_xml_parameter":  # the old name
         fields.update(type="json_schema", style="qwen_xml")
 
+    for edge in ("begin", "end"):
+        if isinstance(fields.get(edge), dict):
+            _format(fields[edge], f"{pointer}/{edge}", only="token")
     children = []
     if "content" in fields:
         children.append(_format(fields["content"], f"{pointer}/content"))
     for index, element in enumerate(fields.get("elements", ())):
         children.append(_format(element, f"{pointer}/elements/{index}"))
     for index, tag in enumerate(fields.get("tags", ())):
-        children.append(_format(tag, f"{pointer}/tags/{index}", must_be_tag=True))
+        children.append(_format(tag, f"{pointer}/tags/{index}", only="tag"))
     for index, (_, content) in enumerate(fields.get("rules", ())):
         children.append(_format(content, f"{pointer}/rules/{index}/1"))
     return Format(fields, pointer, children)

@@ -12,15 +12,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from vllm_structured_plugin.common import marks
 from vllm_structured_plugin.common.compile_limits import Limits
 from vllm_structured_plugin.common.constraint import JsonStyle, KeyOrder
 from vllm_structured_plugin.common.errors import Problem, RefusalError
 from vllm_structured_plugin.common.meter import spend
+from vllm_structured_plugin.common.vocabulary import Vocabulary
 from vllm_structured_plugin.compiler.emit import free_text, gbnf, patterns, regular, schemas
 from vllm_structured_plugin.compiler.emit.arguments import styles
+from vllm_structured_plugin.compiler.emit.tokens import Name, TokenWriter
 from vllm_structured_plugin.compiler.grammar import gbnf_syntax, lark_syntax
 from vllm_structured_plugin.compiler.regex.regex import Language
 from vllm_structured_plugin.compiler.tags.tag_syntax import Format
@@ -28,10 +30,18 @@ from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.instructions import Address
 from vllm_structured_plugin.program.program import Program
 
-# The strings that close the enclosing tag, which its free text cannot hold. None outside all tags.
-_Ends: TypeAlias = tuple[str, ...] | None
-
 _NO_MAXIMUM = -1  # as the "max" of a repeat
+
+
+class _Ends(NamedTuple):
+    """These close the enclosing tag, so its free text cannot hold them."""
+
+    texts: tuple[str, ...] = ()
+    tokens: tuple[Name, ...] = ()
+    role: int = op.PROSE  # of that text
+
+
+_OUTSIDE_TAGS = _Ends(role=op.TEXT)
 
 
 class _Opening(NamedTuple):
@@ -42,7 +52,7 @@ class _Opening(NamedTuple):
 
 
 def is_supported(root: Format) -> bool:
-    """Return whether the tag matches only text, not token ids, and in styles that we write."""
+    """Return whether this file can write every part of the tag."""
     return all(map(_is_supported_part, root.walk()))
 
 
@@ -51,21 +61,21 @@ def _is_supported_part(part: Format) -> bool:
     match part.kind:
         case "any_text":
             return "max_tokens" not in fields
-        case "tag":  # an object in one of these is a token format
-            return not isinstance(fields["begin"], dict) and not isinstance(fields["end"], dict)
         case "json_schema":
             return fields.get("style", "json") in styles.NAMES
         case "grammar" if fields.get("syntax") == "lark":
             return not lark_syntax.needs_llguidance(fields["grammar"])
         case "grammar":
             return not gbnf_syntax.needs_xgrammar(fields["grammar"])
-    return "token" not in part.kind
+    return True
 
 
-def for_tag(root: Format, style: JsonStyle, limits: Limits) -> schemas.Linked:
+def for_tag(
+    root: Format, style: JsonStyle, limits: Limits, vocabulary: Vocabulary
+) -> schemas.Linked:
     """Compile a tag that `is_supported`."""
     linker = schemas.Linker(limits)
-    entry = _Writer(linker, style).write(root, ends=None, then=linker.asm.done)
+    entry = _Writer(linker, style, vocabulary).write(root, _OUTSIDE_TAGS, linker.asm.done)
     return linker.finish(entry)
 
 
@@ -125,18 +135,16 @@ def _bounds(repeat: Format) -> tuple[int, int | None]:
 
 
 def _excludes(text: Format, ends: _Ends) -> list[str]:
-    return [*text.fields.get("excludes", ()), *filter(None, ends or ())]
-
-
-def _role_of_text(ends: _Ends) -> int:
-    return op.TEXT if ends is None else op.PROSE
+    return [*text.fields.get("excludes", ()), *filter(None, ends.texts)]
 
 
 class _Writer:
-    def __init__(self, linker: schemas.Linker, style: JsonStyle) -> None:
+    def __init__(self, linker: schemas.Linker, style: JsonStyle, vocabulary: Vocabulary) -> None:
         self._linker = linker
         self._asm = linker.asm
         self._style = style
+        self._vocabulary = vocabulary
+        self._tokens = TokenWriter(linker.asm, vocabulary)
         # A list of tools repeats these for each tool.
         self._tries: dict[tuple[_Opening, ...], Address] = {}
         self._rules: dict[tuple[str, str], Address] = {}  # of regexes and grammars
@@ -153,7 +161,8 @@ class _Writer:
             case "grammar" if part.fields.get("syntax") == "lark":
                 return asm.call(self._lark(part), then)
             case "grammar":
-                return asm.call(self._rule(part, "grammar", gbnf.for_grammar), then)
+                translate = partial(gbnf.for_grammar, vocabulary=self._vocabulary)
+                return asm.call(self._rule(part, "grammar", translate), then)
             case "any_text" if "max_chars" in part.fields:
                 return self._counted_text(part, ends, then)
             case "any_text":
@@ -167,6 +176,17 @@ class _Writer:
                 return self._tags_with_separator(part, then)
             case "dispatch":
                 return self._dispatch(part, ends, then)
+            case "token":
+                return self._tokens.any_of([self._token(part, "token")], then)
+            case "exclude_token":
+                with located(part, "exclude_tokens"):
+                    return self._tokens.all_but(self._excluded_tokens(part, ends), then)
+            case "any_tokens":
+                return self._free_tokens(part, {}, ends, then)
+            case "token_triggered_tags":
+                return self._token_triggered_tags(part, ends, then)
+            case "token_dispatch":
+                return self._token_dispatch(part, ends, then)
         raise AssertionError(f"{part.kind} is supported, and so needs a case above")
 
     def _openings(self, part: Format, ends: _Ends, then: Address) -> list[_Opening]:
@@ -175,7 +195,10 @@ class _Writer:
             case "const_string":
                 return [_Opening(part.fields["value"].encode(), then)]
             case "tag":
-                return [_Opening(part.fields["begin"].encode(), self._content_and_end(part, then))]
+                content = self._any_of(self._content_and_end(part, then))
+                if isinstance(part.fields["begin"], str):
+                    return [_Opening(part.fields["begin"].encode(), content)]
+                return [_Opening(b"", self._tokens.any_of([self._token(part, "begin")], content))]
             case "sequence":
                 for child in reversed(part.children[1:]):
                     then = self.write(child, ends, then)
@@ -211,7 +234,8 @@ class _Writer:
         locate = partial(within, part, "grammar")
         write_schema = partial(self._linker.rule, style=self._style, locate=locate)
         with located(part, "grammar"):
-            return gbnf.write(self._asm, lark_syntax.parse(part.fields["grammar"], write_schema))
+            rules = lark_syntax.parse(part.fields["grammar"], write_schema)
+            return gbnf.write(self._asm, rules, self._vocabulary)
 
     def _schema(self, part: Format, then: Address) -> Address:
         rule = self._linker.rule(
@@ -222,24 +246,29 @@ class _Writer:
         )
         return self._asm.call(rule, then)
 
-    def _content_and_end(self, tag: Format, then: Address) -> Address:
+    def _content_and_end(self, tag: Format, then: Address) -> list[_Opening]:
         given = tag.fields["end"]
-        ends = (given,) if isinstance(given, str) else tuple(given)
-        closing = self._any_of(_Opening(end.encode(), then) for end in ends)
-        return self.write(tag.children[0], ends, closing)
+        if isinstance(given, dict):
+            ends = _Ends(tokens=(self._token(tag, "end"),))
+            closing = self._tokens.any_of(ends.tokens, then)
+        else:
+            ends = _Ends(texts=(given,) if isinstance(given, str) else tuple(given))
+            closing = self._any_of(_Opening(end.encode(), then) for end in ends.texts)
+        return self._openings(tag.children[0], ends, closing)
 
     def _free_text(
         self, part: Format, triggers: Mapping[bytes, Address], ends: _Ends, then: Address
     ) -> Address:
         excludes = [text.encode() for text in _excludes(part, ends)]
-        return free_text.write(self._asm, _role_of_text(ends), triggers, excludes, then)
+        return self._tokens.free_text(ends.role, triggers, excludes, ends.tokens, then)
 
     def _counted_text(self, part: Format, ends: _Ends, then: Address) -> Address:
         if part.fields["max_chars"] == 0:
             return then
-        automaton = free_text.without(_excludes(part, ends))
+        markers = [text.decode(errors="replace") for text in self._tokens.markers(ends.tokens)]
+        automaton = free_text.without([*_excludes(part, ends), *markers])
         texts = Language(automaton, max_length=part.fields["max_chars"])
-        rule = self._asm.link(regular.for_language(texts, _role_of_text(ends)))
+        rule = self._asm.link(regular.for_language(texts, ends.role))
         return self._asm.call(rule, then)
 
     def _triggered_tags(self, part: Format, ends: _Ends, then: Address) -> Address:
@@ -271,7 +300,7 @@ class _Writer:
         asm = self._asm
         again = asm.label()
         after_tag = then if part.fields.get("stop_after_first") else again
-        any_tag = self._any_of(self._openings_of_all(part.children, ends=None, then=after_tag))
+        any_tag = self._any_of(self._openings_of_all(part.children, _OUTSIDE_TAGS, after_tag))
         another = asm.literal(op.MARKUP, part.fields["separator"].encode(), any_tag)
         asm.bind(again, asm.fork((another, then)))
         if part.fields.get("at_least_one"):
@@ -282,9 +311,63 @@ class _Writer:
         """Write free text, in which each trigger is followed by a format of its own."""
         text = self._asm.label()
         after_format = text if part.fields.get("loop", True) else then
-        inner_ends = ends or ()  # a rule is never outside all tags
+        inner_ends = ends._replace(role=op.PROSE)  # a rule is never outside all tags
         rules = [
             _Opening(trigger.encode(), self.write(child, inner_ends, after_format))
             for (trigger, _), child in zip(part.fields["rules"], part.children, strict=True)
         ]
         return self._asm.bind(text, self._free_text(part, self._by_text(rules), ends, then))
+
+    def _token(self, part: Format, field: str) -> Name:
+        """Return the token in a field, which is its name or a token format."""
+        given = part.fields[field]
+        with located(part, field):
+            return self._tokens.resolve(given["token"] if isinstance(given, dict) else given)
+
+    def _listed_tokens(self, part: Format, field: str, names: Iterable[Name]) -> list[Name]:
+        with located(part, field):
+            return [self._tokens.resolve(name) for name in names]
+
+    def _excluded_tokens(self, part: Format, ends: _Ends) -> list[Name]:
+        given = part.fields.get("exclude_tokens", ())
+        return [*self._listed_tokens(part, "exclude_tokens", given), *ends.tokens]
+
+    def _after_tokens(self, targets: Mapping[Name, Address]) -> Address:
+        return self._asm.fork(self._tokens.any_of([name], then) for name, then in targets.items())
+
+    def _free_tokens(
+        self, part: Format, triggers: Mapping[Name, Address], ends: _Ends, then: Address
+    ) -> Address:
+        """Write any tokens up to a trigger. As text they can have drafts, and their loops ended."""
+        excluded = [*self._excluded_tokens(part, ends), *triggers]
+        then = self._asm.fork((then, self._after_tokens(triggers)))
+        max_tokens = part.fields.get("max_tokens")
+        if max_tokens is None and all(map(self._tokens.is_marker, excluded)):
+            return self._tokens.free_text(ends.role, {}, (), excluded, then)
+        with located(part, "exclude_tokens"):
+            return self._asm.repeat(partial(self._tokens.all_but, excluded), 0, max_tokens, then)
+
+    def _token_triggered_tags(self, part: Format, ends: _Ends, then: Address) -> Address:
+        text = self._asm.label()
+        after_tag = then if part.fields.get("stop_after_first") else text
+        triggers = self._listed_tokens(part, "trigger_tokens", part.fields["trigger_tokens"])
+        contents: dict[Name, list[_Opening]] = {trigger: [] for trigger in triggers}
+        for tag in part.children:
+            begin = self._token(tag, "begin") if isinstance(tag.fields["begin"], dict) else None
+            if begin is None or begin not in contents:
+                raise tag.invalid("begin", 'must be a token format with one of "trigger_tokens".')
+            contents[begin] += self._content_and_end(tag, after_tag)
+        after_trigger = {trigger: self._any_of(rest) for trigger, rest in contents.items()}
+        self._asm.bind(text, self._free_tokens(part, after_trigger, ends, then))
+        return self._after_tokens(after_trigger) if part.fields.get("at_least_one") else text
+
+    def _token_dispatch(self, part: Format, ends: _Ends, then: Address) -> Address:
+        asm = self._asm
+        text = asm.label()
+        after_format = text if part.fields.get("loop", True) else then
+        triggers = self._listed_tokens(part, "rules", (name for name, _ in part.fields["rules"]))
+        after_trigger = dict.fromkeys(triggers, asm.fail)
+        for trigger, child in zip(triggers, part.children, strict=True):
+            rule = self.write(child, ends._replace(role=op.PROSE), after_format)
+            after_trigger[trigger] = asm.fork((after_trigger[trigger], rule))
+        return asm.bind(text, self._free_tokens(part, after_trigger, ends, then))

@@ -100,7 +100,7 @@ def _read_roles(arena: Arena, store: Store, row: int, state: StateId) -> None:
         address = threads.member(arena, readers, index).address
         opcode = pool[address + op.OP]
         role = _SYNTAX if opcode == op.SYNTAX else _MARKUP if opcode == op.MARKUP else _DATA
-        while address != op.NO_ADDRESS and not at.is_marker(address):
+        while address != op.NO_ADDRESS and op.reads_a_byte(opcode):
             low = int(pool[address + op.A])
             high = int(pool[address + op.B])
             for byte in range(low, high + 1):

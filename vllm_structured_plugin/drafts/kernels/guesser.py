@@ -9,7 +9,9 @@ from vllm_structured_plugin.drafts.kernels import (
 )
 from vllm_structured_plugin.drafts.kernels import store as st
 from vllm_structured_plugin.drafts.kernels.store import Store
-from vllm_structured_plugin.runtime.table.kernels import states
+from vllm_structured_plugin.program import instructions as op
+from vllm_structured_plugin.runtime.table.ids import StateId
+from vllm_structured_plugin.runtime.table.kernels import states, threads
 from vllm_structured_plugin.runtime.table.kernels.data import arena as at
 from vllm_structured_plugin.runtime.table.kernels.data.arena import Arena, burn
 from vllm_structured_plugin.runtime.table.kernels.data.tokens import NO_TOKEN, Tokens
@@ -36,12 +38,35 @@ def guess(arena: Arena, tokens: Tokens, store: Store, start: int) -> None:
                 nodes.set_guess(arena, tokens, store, node, token)
 
     if not st.has(store, start, st.IS_GUESSED):
+        _guess_named_token(arena, tokens, store, start)
+    if not st.has(store, start, st.IS_GUESSED):
         may_stop = states.status(arena, store.notes[start + st.STATE]) == at.COMPLETE
         is_last = may_stop and store.words[start + records.EDGE_COUNT] == 0
         token = store.stop_token if may_stop else records.NO_GUESS
         nodes.write_guess(
             store, start, token, records.NOWHERE, st.IS_GUESS_LIKELY if is_last else 0
         )
+
+
+@kernel
+def _guess_named_token(arena: Arena, tokens: Tokens, store: Store, node: int) -> None:
+    """Guess a token that the constraint names, where the output cannot end and has no text."""
+    state = StateId(store.notes[node + st.STATE])
+    if states.status(arena, state) != at.INCOMPLETE or st.has(store, node, st.IS_OPEN):
+        return
+    set_id = states.set_of(arena, state)
+    for index in range(threads.size(arena, set_id)):
+        address = threads.member(arena, set_id, index).address
+        if arena.pool[address + op.OP] == op.TOKEN:
+            token = int(arena.pool[address + op.A])
+            target = states.advance(arena, tokens, state, token)
+            after = records.NOWHERE
+            if states.status(arena, target) != at.FINISHED:
+                after = nodes.of_state(arena, store, target, store.notes[node + st.SPACING])
+            is_forced = threads.size(arena, set_id) == 1
+            flags = st.IS_GUESS_FORCED | st.IS_GUESS_LIKELY if is_forced else 0
+            nodes.write_guess(store, node, token, after, flags)
+            return
 
 
 @inlined

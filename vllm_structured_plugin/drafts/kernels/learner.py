@@ -25,7 +25,7 @@ def follow(
     arena: Arena, tokens: Tokens, store: Store, state: StateId, spacing: int, token: int
 ) -> tuple[StateId, int]:
     """Learn from a token. Return the state after it, which may be DEAD, and the spacing."""
-    target = state
+    target = states.before_token(arena, tokens, state, token)
     onward = spacing
     is_all_syntax = True
     has_gap = False

@@ -217,11 +217,12 @@ class ConstrainedRequest(PluginGrammar):
         """Keep the request off the slower paths, unless it needs them."""
         # In reasoning and on a grammar library, drafts are left as they are.
         self.output = None if self._reasoning else self._output
-        # Special stop tokens need no check: the masks see to them.
-        has_ordinary_stop_tokens = not self.matcher.stop_tokens <= self.matcher.vocabulary.special
         overrules_repeats = self.loop_filter and self._params.repetition_detection
         self.checks_stops = bool(
-            self._reasoning or self._stop_strings or has_ordinary_stop_tokens or overrules_repeats
+            self._reasoning
+            or self._stop_strings
+            or self.matcher.may_pass_a_stop_token
+            or overrules_repeats
         )
         is_closing = self._dropper and self._dropper.is_closing
         self.has_filters = bool(

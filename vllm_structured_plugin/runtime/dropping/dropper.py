@@ -180,6 +180,9 @@ class Dropper:
                 if target != DEAD and table.is_finished(target):
                     self._parses = [Parse(target, (), parses.ended(self._text, parse, start))]
                     return
+        current = [
+            parse._replace(state=table.before_token(parse.state, token)) for parse in current
+        ]
         is_special = token in table.vocabulary.special
         for offset, byte in enumerate(self._text[start:], start):
             if is_special:

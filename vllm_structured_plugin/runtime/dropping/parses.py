@@ -84,6 +84,7 @@ class Passage(NamedTuple):
 def passage(finder: Scopes, state_and_token: tuple[StateId, int]) -> Passage:
     state, token = state_and_token
     step = finder.table.step
+    state = finder.table.before_token(state, token)
     events = []
     for offset, byte in enumerate(finder.table.vocabulary.pieces[token]):
         target = step(state, byte)

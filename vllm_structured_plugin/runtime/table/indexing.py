@@ -49,7 +49,7 @@ class VocabularyTooLargeError(ValueError):
 
 class Index(NamedTuple):
     tokens: Tokens
-    rows: Bitmasks  # EMPTY_ROW, FULL_ROW, TWINS_ROW, and then those of each promise
+    rows: Bitmasks  # EMPTY_ROW, FULL_ROW, TWINS_ROW, SPELLED_ROW, and then those of each promise
 
 
 class _Spellings(NamedTuple):
@@ -84,6 +84,7 @@ def build(vocabulary: Vocabulary) -> Index:
 
     has_twin = spellings.spans[:-1, TWIN] != NO_TOKEN
     rows = [np.zeros(words, np.int32), np.full(words, -1, np.int32), bits.pack(has_twin, words)]
+    rows.append(bits.pack(np.diff(starts) > 0, words))
     tries: dict[int, NDArray[np.int32]] = {}
     promises = np.zeros((len(characters_by_promise), 3), np.int32)
     for promise, characters in characters_by_promise.items():

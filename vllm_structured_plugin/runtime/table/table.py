@@ -49,7 +49,7 @@ from vllm_structured_plugin.runtime.table.ids import (
     SetId,
     StateId,
 )
-from vllm_structured_plugin.runtime.table.kernels import calls, crossings, outbox, threads
+from vllm_structured_plugin.runtime.table.kernels import calls, crossings, named, outbox, threads
 from vllm_structured_plugin.runtime.table.kernels.data import arena as at
 from vllm_structured_plugin.runtime.table.kernels.data.handle import HANDLE_WORDS, Contents
 from vllm_structured_plugin.runtime.table.kernels.data.scratch import THREAD_WORDS
@@ -124,10 +124,13 @@ class Table:
 
         self._tokens, rows = vocabulary.index(indexing.build)
         self.row_count = len(rows)  # that masks are stored as differences from
-        # With the slots' share of them, so that the rows take nothing from `size_bytes`.
-        self._memory = at.create(size_bytes + rows.nbytes * 9 // 8)
-        self._rows_end = at.RESERVED + rows.size
-        self._memory.pool[at.RESERVED : self._rows_end] = rows.ravel()
+        skipping_code = named.skipping_code(max(map(len, vocabulary.pieces)))
+        fixed = np.concatenate([rows.ravel(), skipping_code], dtype=np.int32)
+        # With the slots' share of them, so that these words take nothing from `size_bytes`.
+        self._memory = at.create(size_bytes + fixed.nbytes * 9 // 8)
+        self._fixed_end = at.RESERVED + len(fixed)
+        self._memory.pool[at.RESERVED : self._fixed_end] = fixed
+        self._memory.scratch["skipping_end"] = self._fixed_end - op.WIDTH
         # Python indexes these views faster than the arrays or the record.
         self._pool = self._memory.pool.data
         self._ranges = np.empty(_MAX_RANGES, np.int64)
@@ -167,7 +170,7 @@ class Table:
         for cache in list(self._caches.values()):
             cache.clear()
         scratch = self._memory.scratch
-        scratch["pool_used"] = self._rows_end
+        scratch["pool_used"] = self._fixed_end
         scratch["set_count"] = 0
         self._memory.slots.fill(NO_SET)
         self.generation += 1
@@ -239,6 +242,22 @@ class Table:
     def is_finished(self, state: StateId) -> bool:
         """Return whether a stop token has come."""
         return self._pool[state + at.STATUS] == at.FINISHED
+
+    def named_tokens(self, state: StateId) -> list[range]:
+        """Return the ids that the state's threads read as whole tokens."""
+        pool = self._pool
+        if not pool[state + at.FLAGS] & at.NAMES_TOKENS:
+            return []
+        return [
+            range(pool[thread.address + op.A], pool[thread.address + op.B] + 1)
+            for thread in self.threads_of(self.set_of(state))
+            if op.reads_a_token(self.opcode(thread))
+        ]
+
+    def before_token(self, state: StateId, token: int) -> StateId:
+        """Return the state from which to `step` through a token. Mostly it is the same one."""
+        names_tokens = self._pool[state + at.FLAGS] & at.NAMES_TOKENS
+        return self._before_token(state, token) if names_tokens else state
 
     def may_end_entry(self, state: StateId) -> bool:
         """Return whether an entry that is not loose may end here."""
@@ -354,6 +373,7 @@ class Table:
         self.syntax_bytes = self.bind(calls.syntax_bytes, NO_STATE, 0)
         self.tokens_needed = self.bind(calls.tokens_needed, NO_STATE)
         self.fill = self.bind(calls.fill, plan, self._for_one_row, 0, 0)
+        self._before_token = self.bind(calls.before_token, NO_STATE, 0)
         self._all_but = self.bind(calls.all_but, words)
         self._start = self.bind(calls.start, op.NO_ADDRESS, NO_SET)
         self._intern = self.bind(calls.intern, words)

@@ -1,13 +1,12 @@
-"""Write a plan back as a schema, in the part of JSON Schema that a grammar library enforces.
+"""Write a plan back as a schema, in the part of JSON Schema that xgrammar enforces.
 
-A library is given this, and not the client's schema, so that nothing is skipped in silence: what
+It is given this, and not the client's schema, so that nothing is skipped in silence: what
 it cannot enforce is left out here, and reported.
 """
 
 from __future__ import annotations
 
 import json
-import re
 from fractions import Fraction
 from typing import TypeAlias
 
@@ -21,30 +20,16 @@ from vllm_structured_plugin.compiler.schema.plan import forms
 from vllm_structured_plugin.compiler.schema.plan.forms import Form, Plan
 from vllm_structured_plugin.compiler.schema.terms import ANYTHING, Term
 
-_LLGUIDANCE_FORMATS = "date date-time duration email hostname ipv4 ipv6 time uri uuid".split()
-_LOOKS_AROUND = re.compile(r"\(\?<?[=!]|\\[bB]")  # which llguidance's regexes cannot do
-
+_ADVICE = "cannot be enforced in this kind of structural tag, which only xgrammar reads."
 
 Exported: TypeAlias = tuple[JsonObject | bool, list[Problem]]  # the schema, and what it leaves out
 
 
 def for_xgrammar(plan: Plan) -> Exported:
-    advice = "cannot be enforced in this kind of structural tag, which only xgrammar reads."
-    return _Writer(plan).document(advice)
-
-
-def for_llguidance(plan: Plan, *, plain: bool = False) -> Exported:
-    """Export the plan. A `plain` schema has only keywords that llguidance always accepts."""
-    writer = _Writer(plan) if plain else _LlguidanceWriter(plan)
-    return writer.document("cannot be enforced in this Lark grammar.")
+    return _Writer(plan).document()
 
 
 class _Writer:
-    """This writes what both libraries enforce."""
-
-    # xgrammar would let an unnamed key repeat a named one, so objects with both are closed.
-    _mixes_named_and_unnamed_keys = False
-
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._definitions: JsonObject = {}
@@ -52,12 +37,12 @@ class _Writer:
         self._names: dict[Term, str] = {}  # under "$defs"
         self._in_progress: set[Term] = set()
 
-    def document(self, advice: str) -> Exported:
+    def document(self) -> Exported:
         root = self._schema(self._plan.root)
         if self._definitions:
             root = {**root, "$defs": self._definitions}
         distinct = dict.fromkeys(self._left_out)
-        left_out = [Problem("unsupported", f"{what} {advice}", "") for what in distinct]
+        left_out = [Problem("unsupported", f"{what} {_ADVICE}", "") for what in distinct]
         return root or True, left_out
 
     def _schema(self, term: Term) -> JsonObject:
@@ -117,65 +102,14 @@ class _Writer:
         }
 
     def _additional_properties(self, form: forms.ObjectForm) -> JsonObject | bool:
-        if not form.extras or (form.members and not self._mixes_named_and_unnamed_keys):
+        # xgrammar would let an unnamed key repeat a named one, so objects with both are closed.
+        if not form.extras or form.members:
             return False
-        any_other_key = strings.other_than(tuple(member.name for member in form.members))
+        any_other_key = strings.other_than(())
         if any(extra.key != any_other_key for extra in form.extras):
             self._left_out.append("Patterns for keys")
             return True
         return self._schema(form.extras[0].value) or True
-
-
-class _LlguidanceWriter(_Writer):
-    """This adds lengths, formats, patterns, multiples and tuples."""
-
-    _mixes_named_and_unnamed_keys = True
-
-    def _form(self, form: Form) -> JsonObject:
-        if isinstance(form, terms.String):
-            return self._string(form)
-        if isinstance(form, terms.Number) and form.step is not None and not form.avoided_steps:
-            return {**_number(form), "multipleOf": _as_json(form.step)}
-        if isinstance(form, forms.ListForm) and self._is_plain_tuple(form):
-            return self._tuple(form)
-        return super()._form(form)
-
-    def _is_writable(self, term: Term) -> bool:
-        return bool(self._plan.forms.get(term))
-
-    def _is_plain_tuple(self, form: forms.ListForm) -> bool:
-        if not form.shape.prefix or form.shape.contains or form.is_set:
-            return False
-        return all(map(self._is_writable, form.shape.prefix))
-
-    def _tuple(self, form: forms.ListForm) -> JsonObject:
-        shape = form.shape
-        if self._is_writable(shape.rest):
-            array = _array(self._schema(shape.rest), shape.min_length, shape.max_length)
-        else:
-            array = _array({}, shape.min_length, terms.tighter(shape.max_length, len(shape.prefix)))
-        return {**array, "prefixItems": [self._schema(item) for item in shape.prefix]}
-
-    def _string(self, shape: terms.String) -> JsonObject:
-        written: JsonObject = {"type": "string", "minLength": shape.min_length}
-        if shape.max_length is not None:
-            written["maxLength"] = shape.max_length
-        tests = [schema for schema in map(self._test, shape.tests) if schema is not None]
-        if tests:
-            written["allOf"] = tests
-        return written
-
-    def _test(self, test: terms.TextTest | terms.Among) -> JsonObject | None:
-        """Return the test as a schema, or None if it is left out."""
-        if isinstance(test, terms.Among) or not test.wanted:
-            self._left_out.append("A string that is ruled out")
-        elif test.kind == "format" and test.argument not in _LLGUIDANCE_FORMATS:
-            self._left_out.append(f'Format "{test.argument}"')
-        elif test.kind == "pattern" and _LOOKS_AROUND.search(test.argument):
-            self._left_out.append("A pattern that looks around")
-        else:
-            return {test.kind: test.argument}
-        return None
 
 
 def _array(items: JsonObject, min_length: int, max_length: int | None) -> JsonObject:

@@ -5,7 +5,8 @@ an array it is least after an item, and the comma raises it. That least distance
 *floor*, and the byte at which the model leaves the floor for another copy is its *turn*.
 
 A *closing* begins at the turn, so the last item is whole. It takes the shortest completion until
-there is an *exit*: a byte that leaves the value. Any exit may follow, and then anything at all.
+there is an *exit*: a byte that leaves the value, or a token that the constraint names by its id.
+Any exit may follow, and then anything at all.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ import numpy as np
 from vllm_structured_plugin.runtime.table import StateId, Table, Walker
 from vllm_structured_plugin.runtime.table.bits import Bitmask, set_bit
 from vllm_structured_plugin.runtime.table.id_cache import IdCache
+from vllm_structured_plugin.runtime.table.token_trie import TokenSet
 from vllm_structured_plugin.runtime.table.views import WHITESPACE_BYTES
 
 _COPIES_AHEAD = 2  # a value with no room for that many more is about to end anyway
@@ -62,6 +64,7 @@ class _Options(NamedTuple):
     exits: frozenset[int] = frozenset()
     onward: int | None = None
     may_end: bool = False
+    named: Sequence[range] = ()  # the ids of the tokens that are exits
 
 
 class Guide:
@@ -115,6 +118,8 @@ class Guide:
         for byte in closing.lead:
             state = self.walker.step(state, byte)
         while distance(state) >= closing.loop.floor and not self._table.is_complete(state):
+            if self._table.named_tokens(state):
+                return None
             state = self.walker.step(state, self._nearest(state))
         if distance(state) != floor or _CLOSING_BRACKET not in self.walker.view(state).syntax:
             return None
@@ -131,6 +136,8 @@ class Guide:
             if options.may_end and node is root:
                 for stop in self._stop_tokens:
                     set_bit(row, stop, True)
+            if options.named and node is root:
+                TokenSet.of([*itertools.chain(*options.named)]).allow(row)
             if options.onward is None or options.onward not in node.children:
                 break
             node = node.children[options.onward]
@@ -141,8 +148,11 @@ class Guide:
         if token in self._stop_tokens and self._table.is_complete(state):
             return Outcome.LEFT
         piece = self._pieces[token]
-        for byte, options in zip(piece, self._options(closing, state), strict=False):
-            if byte in options.exits:
+        for index, (byte, options) in enumerate(
+            zip(piece, self._options(closing, state), strict=False)
+        ):
+            is_named = index == 0 and any(token in ids for ids in options.named)
+            if is_named or byte in options.exits:
                 return Outcome.LEFT
             if byte != options.onward:
                 return Outcome.STRAYED
@@ -180,8 +190,9 @@ class Guide:
         while True:
             targets = self._targets[state]
             exits = frozenset(byte for byte in targets if self._is_exit(closing.loop, state, byte))
-            if exits or self._table.is_complete(state):
-                yield _Options(exits, may_end=self._table.is_complete(state))
+            named = self._table.named_tokens(state)
+            if exits or named or self._table.is_complete(state):
+                yield _Options(exits, may_end=self._table.is_complete(state), named=named)
                 return
             onward = self._nearest(state)
             yield _Options(onward=onward)
@@ -217,7 +228,8 @@ class Guide:
                 path = self.walker.path(state, probe)
                 if path and distance(path[-1]) >= loop.floor:
                     return True
-            if distance(state) < loop.floor or self._table.is_complete(state):
+            is_at_end = self._table.is_complete(state) or self._table.named_tokens(state)
+            if is_at_end or distance(state) < loop.floor:
                 break
             state = self._targets[state][self._nearest(state)]
         return False

@@ -62,7 +62,7 @@ class Transitions:
         if table.is_finished(target):
             return target, b"", ()
         is_special = token in table.vocabulary.special
-        onward: Configuration | None = config
+        onward: Configuration | None = table.before_token(state, token), text, scopes
         for byte in piece:
             if is_special:
                 onward = onward and self.after_symbol(onward, AS_MARKUP)

@@ -13,6 +13,7 @@ The kernels, each of which builds only on those above it:
     pruning.py      drops the threads that others cover
     closure.py      the epsilon closure
     classes.py      byte classes, which keep a state's transitions few
+    named.py        threads that read a whole token, by its id
     states.py       states and their transitions
     slices.py       the proof that a state allows a whole class of words
     trie_walk.py    the tokens that a state allows

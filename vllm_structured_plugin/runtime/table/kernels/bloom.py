@@ -122,6 +122,7 @@ def read(
     """Return the scan after a valid token, and whether it may have ended a repeat."""
     mode, hashed, stem, length, longest, drafted = scan
     may_repeat = False
+    state = states.before_token(arena, tokens, state, token)
     for symbol in spelling_of(tokens, token):
         was_at_start = states.flags_of(arena, state) & at.AT_ENTRY_START
         state = states.step(arena, state, int(symbol))

@@ -260,6 +260,14 @@ def step(handle: int, state: StateId, symbol: int) -> StateId:
 
 
 @entry_point
+def before_token(handle: int, state: StateId, token: int) -> StateId:
+    arena, tokens = opened(handle)
+    assert states.is_in_table(arena, state), "the state is not in the table"
+    assert 0 <= token < token_count(tokens), "not a token"
+    return states.before_token(arena, tokens, state, token)
+
+
+@entry_point
 def crossing_list(handle: int, state: StateId) -> int:
     arena, tokens = opened(handle)
     assert states.is_in_table(arena, state), "the state is not in the table"
@@ -326,7 +334,7 @@ def byte_ranges(handle: int, state: StateId, found: NDArray[np.int64]) -> int:
     for index in range(threads.size(arena, readers)):
         address = threads.member(arena, readers, index).address
         role = pool[address + op.OP]
-        while address != op.NO_ADDRESS and not at.is_marker(address):
+        while address != op.NO_ADDRESS and op.reads_a_byte(role):
             if count == len(found):
                 raise TooComplexError
             low_and_high = pool[address + op.A] << 8 | pool[address + op.B]

@@ -64,7 +64,7 @@ def survives(role: int, symbol: int) -> bool:
 
 @kernel
 def build(arena: Arena, readers: SetId) -> int:
-    """Return a class map for threads that all read a byte, or wait at a marker."""
+    """Return a class map for threads that all read something, or wait at a marker."""
     wide = arena.wide
     class_map = allocate_wide(arena, _BLOCKS)
     for block in range(_BLOCKS):
@@ -91,11 +91,12 @@ def _mark_boundaries(arena: Arena, class_map: int, readers: SetId) -> None:
     _begin_class(arena, class_map, at.AS_MARKUP)
     _begin_class(arena, class_map, at.AS_END_MARKUP)
     for index in range(threads.size(arena, readers)):
-        address = threads.member(arena, readers, index).address
-        if at.is_marker(address):
-            continue
+        thread = threads.member(arena, readers, index)
         if CHECKED:
-            assert op.reads_a_byte(pool[address + op.OP]), "a shortcut leads to another"
+            assert not threads.waits_to_expand(arena, thread), "a shortcut leads to another"
+        address = thread.address
+        if not op.reads_a_byte(pool[address + op.OP]):
+            continue
         while address != op.NO_ADDRESS:
             _begin_class(arena, class_map, int(pool[address + op.A]))
             _begin_class(arena, class_map, int(pool[address + op.B]) + 1)
@@ -112,7 +113,7 @@ def _mark_live_classes(arena: Arena, class_map: int, readers: SetId) -> None:
     pool = arena.pool
     for index in range(threads.size(arena, readers)):
         address = threads.member(arena, readers, index).address
-        if at.is_marker(address):
+        if not op.reads_a_byte(pool[address + op.OP]):
             continue
         for symbol in range(at.AS_MARKUP, at.AS_END_MARKUP + 1):
             if survives(pool[address + op.OP], symbol):

@@ -102,7 +102,8 @@ def finish(arena: Arena) -> SetId:
         thread = threads.read(scratch.visited, done)
         done += 1
         opcode = arena.pool[thread.address + op.OP]
-        if op.reads_a_byte(opcode) or opcode == at.MARKER or threads.waits_to_expand(arena, thread):
+        reads = op.reads_a_byte(opcode) or op.reads_a_token(opcode)
+        if reads or opcode == at.MARKER or threads.waits_to_expand(arena, thread):
             threads.write(scratch.waiting, waiting, thread)
             waiting += 1
         elif opcode == op.CALL and not op.is_tail_call(arena.pool, thread.address):

@@ -1,7 +1,7 @@
 """Builds masks, and stores them compactly.
 
 A mask is built as its differences from a base row, one of the vocabulary's: call `begin`, then
-`set_allowed` or `allow_node` for the tokens that may differ, then `finish`.
+`set_allowed`, `allow_node` or `allow_range` for the tokens that may differ, then `finish`.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ from vllm_structured_plugin.runtime.table import bits
 from vllm_structured_plugin.runtime.table.ids import DEAD, NO_MASK, MaskId, StateId
 from vllm_structured_plugin.runtime.table.kernels import (
     crossings,
+    named,
     records,
     states,
     threads,
@@ -32,14 +33,18 @@ from vllm_structured_plugin.runtime.table.kernels.data.arena import Arena, alloc
 from vllm_structured_plugin.runtime.table.kernels.data.tokens import (
     FULL_ROW,
     NO_TOKEN,
+    SPELLED_ROW,
     TOKEN,
     TWIN,
     TWINS_ROW,
     Tokens,
     row_words,
+    token_count,
 )
 from vllm_structured_plugin.runtime.table.kernels.support.intrinsics import bit_count
 from vllm_structured_plugin.runtime.table.kernels.support.jit import inlined, kernel
+
+_TOKENS_PER_FUEL = 256  # of a range, which is allowed a word at a time
 
 
 @kernel
@@ -92,6 +97,33 @@ def allow_node(arena: Arena, tokens: Tokens, base: int, node: int) -> None:
         if not arena.pool[twins + bits.word_of(token)] & bits.bit_of(token):
             break
         token = int(tokens.spans[token, TWIN])
+
+
+@kernel
+def allow_range(arena: Arena, tokens: Tokens, base: int, first: int, end: int) -> None:
+    """Allow the tokens from `first` to before `end`, but for those that spell nothing."""
+    scratch = arena.scratch
+    spelled = _row_at(tokens, SPELLED_ROW)
+    at.burn(scratch, 1 + (end - first) // _TOKENS_PER_FUEL)
+    while first < end:
+        word = bits.word_of(first)
+        count = min(end, 32 * (word + 1)) - first
+        in_range = ((1 << count) - 1) << (first & 31)
+        scratch.flipped[word] |= in_range & arena.pool[spelled + word] & ~arena.pool[base + word]
+        scratch.flipped_words[word >> 5] |= int(scratch.flipped[word] != 0) << (word & 31)
+        first += count
+
+
+@kernel
+def _from_spelled_row(arena: Arena, tokens: Tokens, base: int) -> int:
+    """Change the base of a mask that allows most tokens, to keep it small. Returns the new one."""
+    scratch = arena.scratch
+    spelled = _row_at(tokens, SPELLED_ROW)
+    for word in range(row_words(tokens)):
+        scratch.flipped[word] ^= arena.pool[base + word] ^ arena.pool[spelled + word]
+        scratch.flipped_words[word >> 5] &= ~(1 << (word & 31))
+        scratch.flipped_words[word >> 5] |= int(scratch.flipped[word] != 0) << (word & 31)
+    return spelled
 
 
 @kernel
@@ -165,6 +197,8 @@ def _compute_mask(arena: Arena, tokens: Tokens, state: StateId) -> None:
     base = begin(arena, tokens, allowed.row)
     for index in range(allowed.node_count):
         allow_node(arena, tokens, base, int(arena.scratch.walk_nodes[index]))
+    if states.flags_of(arena, state) & at.NAMES_TOKENS:
+        base = _allow_named(arena, tokens, state, base)
     stop_tokens = states.stop_tokens_of(arena, state)
     for index in range(threads.size(arena, stop_tokens)):
         end = threads.member(arena, stop_tokens, index).register
@@ -172,6 +206,19 @@ def _compute_mask(arena: Arena, tokens: Tokens, state: StateId) -> None:
     mask = finish(arena, tokens, base)
     arena.pool[state + at.CROSSINGS] = crossings.find(arena, tokens, state, allowed.node_count)
     arena.pool[state + at.MASK] = mask
+
+
+@kernel
+def _allow_named(arena: Arena, tokens: Tokens, state: StateId, base: int) -> int:
+    """Allow the tokens that the state's threads name. Returns the base to go on with."""
+    set_id = states.set_of(arena, state)
+    count = 0
+    for index in range(threads.size(arena, set_id)):
+        first, end = named.ids_of(arena, threads.member(arena, set_id, index))
+        allow_range(arena, tokens, base, first, end)
+        count += end - first
+    is_wide = count > token_count(tokens) // 2
+    return _from_spelled_row(arena, tokens, base) if is_wide else base
 
 
 @kernel

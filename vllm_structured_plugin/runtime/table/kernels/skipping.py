@@ -58,6 +58,7 @@ def _past(
 ) -> StateId:
     """Return the state after the token, or DEAD, with `scopes` unchanged, if it must be read."""
     closed = 0  # a bit for each of the scopes
+    state = states.before_token(arena, tokens, state, token)
     for symbol in spelling_of(tokens, token):
         source = states.set_of(arena, state)
         state = states.step(arena, state, int(symbol))

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.instructions import Address
 from vllm_structured_plugin.runtime.table.ids import DEAD, NO_SET, NO_STATE, SetId, StateId
-from vllm_structured_plugin.runtime.table.kernels import classes, closure, threads
+from vllm_structured_plugin.runtime.table.kernels import classes, closure, named, threads
 from vllm_structured_plugin.runtime.table.kernels.data import arena as at
 from vllm_structured_plugin.runtime.table.kernels.data.arena import Arena, allocate, burn
 from vllm_structured_plugin.runtime.table.kernels.data.tokens import (
@@ -80,6 +80,8 @@ def state_of(arena: Arena, set_id: SetId) -> StateId:
                 record[at.FLAGS] |= at.AT_ENTRY_START
             elif arena.pool[address + op.OP] == op.END_ENTRY:
                 record[at.FLAGS] |= at.AT_ENTRY_END
+            elif op.reads_a_token(arena.pool[address + op.OP]):
+                record[at.FLAGS] |= at.NAMES_TOKENS
         arena.wide[set_id + at.STATE] = state
         burn(arena.scratch, _FUEL_PER_STATE)
     return StateId(arena.wide[set_id + at.STATE])
@@ -183,7 +185,7 @@ def _compute_transition(arena: Arena, state: StateId, symbol: int) -> StateId:
     closure.begin(scratch)
     for index in range(threads.size(arena, readers)):
         address, callers, register = threads.member(arena, readers, index)
-        if at.is_marker(address):
+        if not op.reads_a_byte(pool[address + op.OP]):
             continue
         if symbol >= at.AS_MARKUP:
             if classes.survives(pool[address + op.OP], symbol):
@@ -250,6 +252,9 @@ def advance_avoiding(
     spelling = spelling_of(tokens, token)
     if len(spelling) == 0:
         return DEAD
+    unnamed = state
+    state = before_token(arena, tokens, state, token)
+    is_named = state != unnamed
     for symbol in spelling:
         if is_end and symbol == at.AS_MARKUP:
             state = step(arena, state, at.AS_END_MARKUP)
@@ -257,14 +262,31 @@ def advance_avoiding(
             state = step(arena, state, int(symbol))
         if state == DEAD or flags_of(arena, state) & avoided:
             return DEAD
-    # Within the value an ordinary stop token is just text. A special one may only be the last of
-    # a tag's markup, as some chat formats have it.
+    # Within the value an ordinary stop token is just text. A special one may be the last of a tag's
+    # markup, as some chat formats have it, and may stand wherever the program names it.
     is_special = spelling[0] == at.AS_MARKUP
     if not (is_end and is_special):
         return state
     if status(arena, state) == at.COMPLETE:
         return _finished(arena, stop_tokens)
-    return DEAD
+    return state if is_named else DEAD
+
+
+@inlined
+def before_token(arena: Arena, tokens: Tokens, state: StateId, token: int) -> StateId:
+    """Return the state in which to read the token's symbols. Mostly it is the same one."""
+    if not flags_of(arena, state) & at.NAMES_TOKENS:
+        return state
+    return _before_named(arena, tokens, state, token)
+
+
+@kernel
+def _before_named(arena: Arena, tokens: Tokens, state: StateId, token: int) -> StateId:
+    spelling = spelling_of(tokens, token)
+    is_special = len(spelling) > 0 and spelling[0] == at.AS_MARKUP
+    is_special_stop = is_special and _is_stop_token(arena, stop_tokens_of(arena, state), token)
+    set_id = named.before_symbols(arena, tokens, set_of(arena, state), token, is_special_stop)
+    return state_of(arena, set_id)
 
 
 @inlined

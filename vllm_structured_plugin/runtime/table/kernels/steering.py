@@ -13,7 +13,14 @@ from numpy.typing import NDArray
 
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.runtime.table.ids import DEAD, MaskId, StateId
-from vllm_structured_plugin.runtime.table.kernels import classes, masks, states, threads, trie_walk
+from vllm_structured_plugin.runtime.table.kernels import (
+    classes,
+    masks,
+    named,
+    states,
+    threads,
+    trie_walk,
+)
 from vllm_structured_plugin.runtime.table.kernels.completions import tokens_needed
 from vllm_structured_plugin.runtime.table.kernels.data import arena as at
 from vllm_structured_plugin.runtime.table.kernels.data.arena import Arena, allocate
@@ -24,7 +31,9 @@ from vllm_structured_plugin.runtime.table.kernels.data.tokens import (
     NO_PROMISE,
     NO_TOKEN,
     TOKEN,
+    TWIN,
     Tokens,
+    token_count,
 )
 from vllm_structured_plugin.runtime.table.kernels.support.jit import inlined, kernel
 from vllm_structured_plugin.runtime.table.kernels.threads import FAR
@@ -61,6 +70,8 @@ def _longest_completion(arena: Arena, tokens: Tokens, state: StateId) -> int:
                 characters = 1 + op.shortcut_margin(pool, thread.address)
                 setback = characters * _MAX_CHARACTER_LENGTH
                 longest = max(longest, threads.distance(arena, thread) + setback)
+            elif op.reads_a_token(pool[thread.address + op.OP]):
+                longest = max(longest, threads.distance(arena, thread))
         pool[state + at.MAX_COMPLETION_LENGTH] = 1 + longest
     return int(pool[state + at.MAX_COMPLETION_LENGTH]) - 1
 
@@ -69,7 +80,10 @@ def _longest_completion(arena: Arena, tokens: Tokens, state: StateId) -> int:
 def _max_tokens_needed(arena: Arena, tokens: Tokens, state: StateId) -> int:
     """Return the highest need after any one token. It tries every token, so it is slow."""
     if arena.pool[state + at.MAX_TOKENS_NEEDED] == 0:
-        most = _max_needed_in_walk(arena, tokens, trie_walk.walk_all(arena, tokens, state))
+        if states.flags_of(arena, state) & at.NAMES_TOKENS:
+            most = _try_with_named(arena, tokens, state, masks.begin(arena, tokens, EMPTY_ROW), 0)
+        else:
+            most = _max_needed_in_walk(arena, tokens, trie_walk.walk_all(arena, tokens, state))
         arena.pool[state + at.MAX_TOKENS_NEEDED] = 1 + most
     return int(arena.pool[state + at.MAX_TOKENS_NEEDED]) - 1
 
@@ -177,14 +191,11 @@ def mask_within(arena: Arena, tokens: Tokens, state: StateId, tokens_left: int) 
 
 @kernel
 def _compute_steered_mask(arena: Arena, tokens: Tokens, state: StateId, tokens_left: int) -> MaskId:
-    scratch = arena.scratch
     base = masks.begin(arena, tokens, EMPTY_ROW)
-    for index in range(trie_walk.walk_all(arena, tokens, state)):
-        node = int(scratch.walk_nodes[index])
-        target = StateId(scratch.walk_states[index])
-        is_token = tokens.trie[node, TOKEN] != NO_TOKEN
-        if is_token and tokens_needed(arena, tokens, target) < tokens_left:
-            masks.allow_node(arena, tokens, base, node)
+    if states.flags_of(arena, state) & at.NAMES_TOKENS:
+        _try_with_named(arena, tokens, state, base, tokens_left)
+    else:
+        _allow_those_that_fit(arena, tokens, state, base, tokens_left)
     stop_tokens = states.stop_tokens_of(arena, state)
     for index in range(threads.size(arena, stop_tokens)):
         end = threads.member(arena, stop_tokens, index).register
@@ -192,3 +203,46 @@ def _compute_steered_mask(arena: Arena, tokens: Tokens, state: StateId, tokens_l
         fits = target != DEAD and tokens_needed(arena, tokens, target) < tokens_left
         masks.set_allowed(arena, base, end, fits)
     return masks.finish(arena, tokens, base)
+
+
+@inlined
+def _allow_those_that_fit(
+    arena: Arena, tokens: Tokens, state: StateId, base: int, tokens_left: int
+) -> None:
+    for index in range(trie_walk.walk_all(arena, tokens, state)):
+        node = int(arena.scratch.walk_nodes[index])
+        target = StateId(arena.scratch.walk_states[index])
+        is_token = tokens.trie[node, TOKEN] != NO_TOKEN
+        if is_token and tokens_needed(arena, tokens, target) < tokens_left:
+            masks.allow_node(arena, tokens, base, node)
+
+
+@kernel
+def _try_with_named(
+    arena: Arena, tokens: Tokens, state: StateId, base: int, tokens_left: int
+) -> int:
+    """Allow the tokens that fit, in a state that names some. Return the highest need after any."""
+    set_id = states.set_of(arena, state)
+    most = 0
+    # The ids between two boundaries lead to one state, unless their bytes are read as well.
+    first = 0
+    while first < token_count(tokens):
+        end = named.next_boundary(arena, tokens, set_id, first)
+        if named.is_named(arena, set_id, first):
+            target = states.state_of(arena, named.after(arena, set_id, first))
+            most = max(most, tokens_needed(arena, tokens, target))
+            if tokens_needed(arena, tokens, target) < tokens_left:
+                masks.allow_range(arena, tokens, base, first, end)
+        first = end
+    for index in range(trie_walk.walk_all(arena, tokens, state)):
+        token = int(tokens.trie[arena.scratch.walk_nodes[index], TOKEN])
+        while token != NO_TOKEN:
+            target = StateId(arena.scratch.walk_states[index])
+            if named.is_named(arena, set_id, token):
+                target = states.advance(arena, tokens, state, token)
+            if target != DEAD:  # as a stop token may be, which the caller sees to
+                needed = tokens_needed(arena, tokens, target)
+                most = max(most, needed)
+                masks.set_allowed(arena, base, token, needed < tokens_left)
+            token = int(tokens.spans[token, TWIN])
+    return most

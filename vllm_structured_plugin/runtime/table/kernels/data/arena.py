@@ -1,12 +1,12 @@
 """The memory that kernels work in, and the layout of its records.
 
-    markers | the vocabulary's rows | programs, sets, states and masks, as they come
+    markers | the vocabulary's rows | skipping code | programs, sets, states and masks, as they come
 
 `pool` is that memory as 32-bit words, and `wide` is the same memory as 64-bit words.
 
 Records are appended, and never moved or freed, so a record's offset is its id. No record lies at
 0, which therefore means "none" or "not computed yet". Every record dies when the table is cleared;
-only the markers and the vocabulary's rows stay. A field is written once, by the kernel named
+only the first three parts stay. A field is written once, by the kernel named
 beside it, unless its comment says otherwise.
 """
 
@@ -52,12 +52,12 @@ EXPANDED = 2  # `states.expanded`: its threads once they have gone on to what th
 STATUS = 3  # `states.state_of`
 MASK = 4  # `masks.mask_of`
 CROSSINGS = 5  # `masks.mask_of`: its list of crossing tokens (see `crossings.py`), if it has any
-FLAGS = 6  # `states.state_of`: its set's WITHIN, and AT_ENTRY_START and AT_ENTRY_END
+FLAGS = 6  # `states.state_of`: its set's WITHIN, and the other bits below
 # Where 0 is a possible value, 1 is added to it. `room.py` writes these two,
 ROOM = 7  # 1 + the bytes that its JSON string is sure to have room for
 CROSSING_ROOM = 8  # 1 + the least such room after a crossing token
 # and `completions.py` and `steering.py` the rest.
-NEXT_BYTE = 9  # 1 + the next byte of the shortest completion
+NEXT_STEP = 9  # 1 + the next byte or token of the shortest completion
 TOKENS_NEEDED = 10  # by the shortest completion, with its stop token
 MAX_COMPLETION_LENGTH = 11  # 1 + a bound on the DISTANCE after any one token
 NEED_BOUND = 12  # 1 + a bound on the TOKENS_NEEDED after any one token
@@ -76,6 +76,7 @@ IN_ENTRY = 2
 AT_ENTRY_START = 4
 AT_ENTRY_END = 8
 IN_LOOSE_SCOPE = 16
+NAMES_TOKENS = 32  # a thread reads a whole token: see `named.py`
 
 # A list of crossing tokens, in `pool`.
 LIST_LENGTH = 0

@@ -28,6 +28,7 @@ class Scratch(Protocol):
     """The fields of a `SCRATCH` record."""
 
     bind_import: int  # the address of the callback for an IMPORT: `Loader.bind_import`
+    skipping_end: int  # the address of the RETURN of the skipping code: see `named.py`
     reach_number: int  # of the latest call of `threads.reachable`; never reused
 
     # These last until the table is cleared.
@@ -81,6 +82,7 @@ SCRATCH = np.dtype(
     [
         ("pool_used", np.int64),
         ("bind_import", np.int64),
+        ("skipping_end", np.int64),
         ("reach_number", np.int64),
         ("set_count", np.int64),
         ("fuel", np.int64),

@@ -43,6 +43,7 @@ FIRST_SLICE = BESIDE_STRING + 1
 EMPTY_ROW = 0
 FULL_ROW = 1
 TWINS_ROW = 2  # the tokens that have a TWIN. Unlike `spans`, it stays in the CPU's cache.
+SPELLED_ROW = 3  # all tokens but those that the tokenizer does not have
 
 # Two states of every slice's automaton.
 SLICE_REJECTED = 0
