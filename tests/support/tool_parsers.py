@@ -6,7 +6,6 @@ TAG = "yes, by a tag"
 JSON = "yes, as JSON"
 LARK = "yes, by Lark"
 PART = "in part"
-NO = "no"
 REFUSED = "HTTP 400"
 OLD_MISTRAL = "mistral (before Tekken v11)"
 
@@ -20,21 +19,20 @@ class Row(NamedTuple):
 _NAMES = {
     Row(TAG, TAG, TAG): """
         beam cohere_command3 cohere_command4 deepseek_v3 deepseek_v31 deepseek_v32 deepseek_v4
-        deepseek_v41 dots gemma4 glm45 glm47 granite_toolcall_parser hermes hy_v4 k2_horizon
-        kimi_k2 kimi_k3 ling3 llama3_json llama4_json longcat mimo minimax_m2 openai plamo3
-        poolside_v1 qwen3_coder qwen3_json qwen3_xml qwen4 ripple step3p5 step5""",
+        deepseek_v41 dots gemma4 glm45 glm47 granite_toolcall_parser hermes hy_v4 inkling k2_horizon
+        kimi_k2 kimi_k3 ling3 llama3_json llama4_json longcat mimo minimax_m2 minimax_m3 muse
+        muse_glimmer musespark openai plamo3 poolside_v1 qwen3_coder qwen3_json qwen3_xml qwen4
+        ripple step3p5 step5""",
     Row(JSON, JSON, TAG): """
-        apertus ernie45 gigachat3 granite granite-20b-fc granite4 hunyuan_a13b hy_v3 internlm
-        seed_oss zaya zaya_xml""",
+        apertus ernie45 functiongemma gigachat3 granite granite-20b-fc granite4 hunyuan_a13b hy_v3
+        internlm lfm2 llama4_pythonic minicpm5 olmo3 phi4_mini_json pythonic seed_oss step3 xlam
+        zaya zaya_xml""",
     Row(PART, PART, PART): "ergo",
     Row(LARK, LARK, LARK): "mistral",
-    Row(JSON, JSON, NO): """
-        functiongemma lfm2 llama4_pythonic minicpm5 olmo3 phi4_mini_json pythonic step3 xlam""",
-    Row(NO, NO, NO): "inkling minimax_m3 muse muse_glimmer musespark",
     Row(REFUSED, REFUSED, REFUSED): "hf",
 }
 ROWS = {name: row for row, names in _NAMES.items() for name in names.split()}
-ROWS[OLD_MISTRAL] = Row(JSON, JSON, NO)
+ROWS[OLD_MISTRAL] = Row(TAG, TAG, TAG)
 
 
 def markdown() -> str:

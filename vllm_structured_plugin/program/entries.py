@@ -26,6 +26,8 @@ GEMMA = 2
 COHERE = 3  # an element, from its attributes on
 MINIMAX = 4  # an element, from its contents on
 MINIMAX_TEXT = 5  # the same if no number in it has two spellings, so that "1.10" is not "1.1"
+PYTHON = 6
+FUNCTION_GEMMA = 7  # Gemma's, with another quote
 
 # How much is known of a lexeme. Only the last of a text may be less than whole.
 WHOLE = 0
@@ -44,11 +46,13 @@ Label: TypeAlias = tuple[int, int | bytes | None, bytes]
 STRING = b'"'  # and then its characters, in UTF-8
 SPECIAL = {  # in each notation, the bytes that may end a string or begin an escape
     JSON: frozenset(b'"\\'),
-    BARE_KEY: frozenset(b'"<>: \t\n\r'),
+    BARE_KEY: frozenset(b'"<>:= \t\n\r'),
     GEMMA: frozenset(b"<"),
     COHERE: frozenset(b"<"),
     MINIMAX: frozenset(b"]"),
     MINIMAX_TEXT: frozenset(b"]"),
+    PYTHON: frozenset(b"\"'\\"),
+    FUNCTION_GEMMA: frozenset(b"<"),
 }
 
 _NUMBER = b"#"  # and then its significant digits, its exponent and its sign
@@ -60,6 +64,8 @@ _PUNCTUATION = {b"[": _OPEN_LIST, b"{": _OPEN_OBJECT, b"]": _CLOSE, b"}": _CLOSE
 _NOT_UTF8 = b"\xff"  # after `true`, `false` and `null`, so that no string equals them
 _ENDING = b"\n,"  # after which no lexeme can go on
 _GEMMA_QUOTE = b'<|"|>'
+_FUNCTION_GEMMA_QUOTE = b"<escape>"
+_JSON_WORDS = {b"T": b"true", b"F": b"false", b"N": b"null"}  # by the first letter of Python's
 _MINIMAX_MARKER = b"]<]minimax[>["
 _UNKNOWN: Lexeme = (b"", UNSETTLED)
 # Beyond these, one more token could round a fraction onto a double with other digits.
@@ -77,17 +83,29 @@ _JSON = re.compile(
       | (?P<bare>[][{}]|[^][{}\s,:"]+))""",
     re.VERBOSE,
 )
+_PYTHON = re.compile(
+    rb"""[\s,:]*+
+    (?: (?P<quote>["'])
+        (?P<string>(?:(?!(?P=quote))[^\\] | \\[^u] | \\u[0-9a-fA-F]{4})*+)(?P<end>(?P=quote)?)
+      | (?P<bare>[][{}]|[^][{}\s,:"']+))""",
+    re.VERBOSE,
+)
+_NOT_AS_IN_JSON = re.compile(rb"""\\.|["\n\t]""")  # with every escape, so that none is split
+_AS_IN_JSON = {b"\\'": b"'", b'"': b'\\"', b"\n": b"\\n", b"\t": b"\\t"}
 _UP_TO_A_COMMA = {
     JSON: re.compile(rb'(?:(?:"(?:[^"\\]++|\\.)*+"|[^",]++)*+,)*+'),
     GEMMA: re.compile(rb'(?:(?:<\|"\|>.*?<\|"\|>|[^<,]++)*+,)*+', re.DOTALL),
 }
-_GEMMA = re.compile(
-    rb"""[\s,]*+
-    (?: <\|"\|>(?P<string>.*?)(?:(?P<end><\|"\|>)|\Z)
-      | (?P<key>[^][{},:<]++):
-      | (?P<bare>[][{}]|[^][{},:]+))""",
-    re.VERBOSE | re.DOTALL,
-)
+_GEMMA = {
+    quote: re.compile(
+        rb"""[\s,]*+
+        (?: QUOTE(?P<string>.*?)(?:(?P<end>QUOTE)|\Z)
+          | (?P<key>[^][{},:<]++):
+          | (?P<bare>[][{}]|[^][{},:]+))""".replace(b"QUOTE", re.escape(quote)),
+        re.VERBOSE | re.DOTALL,
+    )
+    for quote in (_GEMMA_QUOTE, _FUNCTION_GEMMA_QUOTE)
+}
 _COHERE = re.compile(
     rb"""\s*+
     (?: (?:<cofl:value\ )?(?:name="(?P<key>[^"]*)"\ )?type="
@@ -186,18 +204,32 @@ def _unescaped(string: bytes) -> bytes:
         return string
 
 
+def _python(text: bytes) -> Iterator[Lexeme]:
+    for found in _PYTHON.finditer(text):
+        _, string, end, bare = found.groups()
+        is_last = found.end() == len(text)
+        if bare:
+            yield _bare(_JSON_WORDS.get(bare[:1], bare)[: len(bare)], may_go_on=is_last)
+            continue
+        in_json = _NOT_AS_IN_JSON.sub(lambda part: _AS_IN_JSON.get(part[0], part[0]), string)
+        if not end:
+            yield STRING + _unescaped(in_json), GROWING if is_last else UNSETTLED
+            return
+        yield STRING + _unescaped(in_json), WHOLE
+
+
 def _bare_key(text: bytes) -> Iterator[Lexeme]:
     yield STRING + text, GROWING
 
 
-def _gemma(text: bytes) -> Iterator[Lexeme]:
-    for found in _GEMMA.finditer(text):
+def _gemma(text: bytes, quote: bytes = _GEMMA_QUOTE) -> Iterator[Lexeme]:
+    for found in _GEMMA[quote].finditer(text):
         string, end, key, bare = found.groups()
         if key:
             yield STRING + key.strip(), WHOLE
         elif string is not None:
-            yield (STRING + string, WHOLE) if end else _open_string(string, _GEMMA_QUOTE)
-        elif _GEMMA_QUOTE.startswith(bare):
+            yield (STRING + string, WHOLE) if end else _open_string(string, quote)
+        elif quote.startswith(bare):
             return
         elif found.end() < len(text) or bare in _PUNCTUATION or _NUMERAL_START.fullmatch(bare):
             yield _bare(bare.strip(), may_go_on=found.end() == len(text))
@@ -296,4 +328,6 @@ _SPLITTERS: dict[int, Callable[[bytes], Iterator[Lexeme]]] = {
     COHERE: _cohere,
     MINIMAX: _minimax,
     MINIMAX_TEXT: partial(_minimax, reads_numbers=False),
+    PYTHON: _python,
+    FUNCTION_GEMMA: partial(_gemma, quote=_FUNCTION_GEMMA_QUOTE),
 }

@@ -11,7 +11,7 @@ from vllm.tool_parsers import ToolParserManager
 from harness.text import record
 from tests.support import tool_parsers
 from tests.support.seeds import seeded
-from tests.support.tool_parsers import JSON, LARK, NO, OLD_MISTRAL, PART, REFUSED, TAG
+from tests.support.tool_parsers import JSON, LARK, OLD_MISTRAL, PART, REFUSED, TAG
 from tests.support.tool_schemas import IMPERFECT, OTHER, PLAIN, RICH, RICH_AS_MEANT
 from tests.support.with_vllm import vllm_versions
 from tests.support.with_vllm.tool_front_end import FrontEnd, chat, named, shared_models, tool
@@ -25,13 +25,19 @@ OPENINGS = {
     "beam": "<call save>",
     "kimi_k3": "<|close|>response<|sep|><|open|>tools<|sep|>",
     "openai": "<|channel|>commentary to=functions.",
-    "llama3_json": '{"name": ',
-    "llama4_json": '{"name": ',
+    "llama3_json": '{"name": "',
+    "llama4_json": '{"name": "',
+    "pythonic": "[save(",
+    "llama4_pythonic": "[save(",
+    "xlam": '[{"name": "save", "arguments"',
+    **dict.fromkeys(
+        ("muse", "muse_glimmer", "musespark"), " to=save<|message|><atem:function_calls>"
+    ),
     "cohere_command3": "<|START_ACTION|>",
     "cohere_command4": "<|START_ACTION|>",
 }
-OPENING_TOKENS = {"mistral": "[TOOL_CALLS]", "ergo": "<ctrl3>"}
-SAMPLES = 3
+OPENING_TOKENS = {"mistral": "[TOOL_CALLS]", OLD_MISTRAL: "[TOOL_CALLS]", "ergo": "<ctrl3>"}
+STEPS = (1, 1, 4)  # of each sample, the tokens in a delta of its stream
 
 
 @pytest.fixture(scope="module")
@@ -55,8 +61,8 @@ def test_a_parser_enforces_what_the_table_says(models, name, case, monkeypatch):
     front = front_end(models, name)
     found = _outcome(front, case)
     assert found == getattr(ROWS[name], case)
-    assert bool(warnings) == (found == NO)
-    if found in (NO, REFUSED):
+    assert not warnings
+    if found == REFUSED:
         return
 
     schemas = {"save": PLAIN if found == PART else RICH, "other": OTHER}
@@ -64,11 +70,13 @@ def test_a_parser_enforces_what_the_table_says(models, name, case, monkeypatch):
     constraint = front.constraint(request)
     meant = {**schemas, "save": PLAIN if found == PART else RICH_AS_MEANT}
     rng = seeded()
-    for _ in range(SAMPLES):
+    for step in STEPS:
         tokens = front.sample(constraint, rng, _opening(front, name, case, constraint))
         text = front.core.tokenizer.decode(tokens, skip_special_tokens=False)
         calls = _calls(front, name, request, tokens)
         assert calls, text
+        if name != "openai":
+            assert front.streamed(request, tokens, step)[1] == calls, text
         for called, arguments in calls:
             assert called == "save" or case != "named", text
             assert jsonschema.Draft202012Validator(meant[called]).is_valid(arguments), arguments
@@ -129,8 +137,6 @@ def _outcome(front, case):
         constraint = front.constraint(_request({"save": RICH, "other": OTHER}, case))
     except VLLMValidationError:
         return REFUSED
-    if not constraint:
-        return NO
     try:
         front.core.start(constraint)
     except VLLMValidationError as error:
@@ -143,6 +149,10 @@ def _outcome(front, case):
 def _opening(front, name, case, constraint):
     if name in OPENING_TOKENS:
         return [front.core.tokenizer.get_vocab()[OPENING_TOKENS[name]]]
+    if "json" in constraint:
+        return []
+    if name == "inkling" and case != "auto":
+        return front.core.encode("<|content_invoke_tool_json|>")
     if name in OPENINGS or case != "auto":
         return front.core.encode(OPENINGS.get(name, ""))
     trigger = json.loads(constraint["structural_tag"])["format"]["triggers"][0]

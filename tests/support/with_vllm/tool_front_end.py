@@ -3,6 +3,7 @@
 import atexit
 import copy
 import json
+from collections import defaultdict
 from contextlib import ExitStack
 from functools import cache, cached_property
 from pathlib import Path
@@ -30,6 +31,8 @@ MARKERS = """
 <seed:tool_call> </seed:tool_call> <zyphra_tool_call> </zyphra_tool_call> <|tool_call> <tool_call|>
 <|"|> <|open|> <|close|> <|sep|> <|START_ACTION|> <|END_ACTION|> <|START_THINKING|> <|END_THINKING|>
 <|channel|> <|message|> <|start|> <|end|> <|tools_prefix|> <|tools_suffix|> ]<]minimax[>[
+<|eom|> <|message_model|> <|content_text|> <|content_thinking|> <|end_message|>
+<|content_invoke_tool_json|>
 """.split()
 # What a checkpoint for `beam` or `hf` has in its tokenizer's configuration.
 RESPONSE_TEMPLATE = {
@@ -154,6 +157,25 @@ class FrontEnd:
         )
         # Cohere's parser reads an empty object as no text.
         return [(call.name, json.loads(call.arguments or "{}")) for call in calls or ()]
+
+    def streamed(self, request, tokens, step=1):
+        """The content and the calls that a client puts together, from deltas of `step` tokens."""
+        reader = self.parser(request)
+        content, names, arguments = "", {}, defaultdict(str)
+        sent, sent_text = 0, ""
+        for end in [*range(step, len(tokens), step), len(tokens)]:
+            is_last = end == len(tokens)
+            text = self.core.tokenizer.decode(tokens[:end], skip_special_tokens=False)
+            if text.endswith("\ufffd") and not is_last:  # vLLM sends whole characters
+                continue
+            new = text[len(sent_text) :], tokens[sent:end]
+            sent, sent_text = end, text
+            if delta := reader.parse_delta(*new, request, [], finished=is_last):
+                content += delta.content or ""
+                for call in delta.tool_calls:
+                    names[call.index] = names.get(call.index) or call.function.name
+                    arguments[call.index] += call.function.arguments or ""
+        return content, [(names[index], json.loads(arguments[index] or "{}")) for index in names]
 
     def dropped(self, constraint):
         """What the backend leaves out of it."""

@@ -61,7 +61,7 @@ class _Writer:
             case bytes():
                 return asm.literal(_role(expression), expression, then)
             case Characters(chars):
-                return regular.character(asm, chars, then, in_json=False)
+                return regular.character(asm, chars, then)
             case tree.Embedded(rule):
                 return asm.call(rule, then)
             case tree.Tokens(listed, is_negated):
@@ -70,9 +70,7 @@ class _Writer:
             case Reference(name):
                 return asm.call(self._labels[name], then)
             case Repeat(Characters(chars), min_count, int(max_count)) if max_count > _LONG_RUN:
-                run = regular.for_run(
-                    chars, min_count, max_count, in_json=False, before_plain=False
-                )
+                run = regular.for_run(chars, min_count, max_count, before_plain=False)
                 return asm.call(asm.link(run), then)
             case Repeat(body, min_count, max_count):
                 return asm.repeat(partial(self.write, body), min_count, max_count, then)

@@ -15,7 +15,14 @@ from typing import NamedTuple
 from vllm_structured_plugin.common.constraint import Change, JsonStyle, KeyOrder
 from vllm_structured_plugin.common.errors import Problem, RefusalError
 from vllm_structured_plugin.common.meter import cached
-from vllm_structured_plugin.compiler.emit import items, members, patterns, regular, remainders
+from vllm_structured_plugin.compiler.emit import (
+    items,
+    members,
+    patterns,
+    regular,
+    remainders,
+    spelling,
+)
 from vllm_structured_plugin.compiler.emit.notation import ArrayNotation, ObjectNotation
 from vllm_structured_plugin.compiler.schema.algebra import strings
 from vllm_structured_plugin.compiler.schema.diagnostics.blame import blamed
@@ -37,6 +44,15 @@ class Written(NamedTuple):
 
 def root_objects(plan: Plan) -> list[forms.ObjectForm]:
     return [form for form in plan.forms[plan.root] if isinstance(form, forms.ObjectForm)]
+
+
+def arguments_of(plan: Plan, style_name: str) -> list[forms.ObjectForm]:
+    """Return the root's objects, for a style that can write nothing else."""
+    objects = root_objects(plan)
+    if not objects:
+        reason = f"must allow an object, to be written as {style_name}."
+        raise RefusalError(Problem("invalid", reason, ""))
+    return objects
 
 
 def gap_rule(style: JsonStyle) -> Program | None:
@@ -66,12 +82,12 @@ def is_string(literal: str) -> bool:
 
 
 @cached(regular.CACHE_BYTES)
-def _scalar(shape: String | Number) -> Program:
+def scalar(shape: String | Number, quoting: spelling.Quoting = spelling.JSON) -> Program:
     if isinstance(shape, Number) and multiples.is_large(shape):
         return remainders.for_number(shape)
     if isinstance(shape, Number):
         return regular.for_language(numerals.language(shape))
-    return patterns.for_json_string(shape)
+    return patterns.for_string(shape, quoting)
 
 
 class Writer:
@@ -131,7 +147,7 @@ class Writer:
         with blamed(form.origin):
             if isinstance(form, String):
                 return self.string(form)
-            return self.asm.link(_scalar(self._writable_numbers(form)))
+            return self.asm.link(scalar(self._writable_numbers(form)))
 
     def items(self, form: forms.ListForm | forms.SetForm, notation: ArrayNotation) -> Address:
         if form.is_loose:
@@ -164,7 +180,7 @@ class Writer:
     # How strings are spelled, which a subclass may change.
 
     def string(self, shape: String) -> Address:
-        return self.asm.link(_scalar(self.writable_strings(shape)))
+        return self.asm.link(scalar(self.writable_strings(shape)))
 
     def unnamed_key(self, shape: String) -> Address:
         return self.form(shape)

@@ -10,7 +10,8 @@ from __future__ import annotations
 from functools import partial
 
 from vllm_structured_plugin.common.errors import refusal
-from vllm_structured_plugin.compiler.emit import regular
+from vllm_structured_plugin.compiler.emit import lark_text, regular
+from vllm_structured_plugin.compiler.emit.spelling import Quoting
 from vllm_structured_plugin.compiler.regex import charset, regex, wide_escapes
 from vllm_structured_plugin.compiler.regex.dialect import Dialect
 from vllm_structured_plugin.compiler.regex.expressions import Characters, Expression, Group, Repeat
@@ -34,34 +35,41 @@ def for_regex(pattern: str) -> Program:
     return regular.for_language(Language(long_enough, max_length=texts.max_length))
 
 
-def for_json_string(shape: String) -> Program:
+def for_string(shape: String, quoting: Quoting) -> Program:
     if expression := strings.expression(shape):
-        return _loops_in_quotes(expression)
-    return regular.for_json_string(strings.language(shape))
+        return _loops_in_quotes(expression, quoting)
+    if (grammar := strings.grammar_of(shape)) is not None:
+        return lark_text.within(grammar, strings.language(shape).automaton, quoting)
+    return regular.for_string(strings.language(shape), quoting)
 
 
 def as_loops(expression: Expression) -> Program:
     """Return a program for the expression's texts, in plain UTF-8."""
     asm = Assembler()
-    return asm.finish(_write(asm, expression, asm.done, in_json=False, before_plain=False))
+    return asm.finish(_write(asm, expression, asm.done, quoting=None, before_plain=False))
 
 
-def _loops_in_quotes(expression: Expression) -> Program:
-    """Return a program for the expression's texts as JSON strings."""
+def _loops_in_quotes(expression: Expression, quoting: Quoting) -> Program:
     asm = Assembler()
-    closing = asm.literal(op.SYNTAX, b'"', asm.done)
-    contents = _write(asm, expression, closing, in_json=True, before_plain=False)
-    return asm.finish(asm.literal(op.SYNTAX, b'"', contents))
+    quote = quoting.quote.encode()
+    closing = asm.literal(op.SYNTAX, quote, asm.done)
+    contents = _write(asm, expression, closing, quoting=quoting, before_plain=False)
+    return asm.finish(asm.literal(op.SYNTAX, quote, contents))
 
 
 def _write(
-    asm: Assembler, expression: Expression, then: Address, *, in_json: bool, before_plain: bool
+    asm: Assembler,
+    expression: Expression,
+    then: Address,
+    *,
+    quoting: Quoting | None,
+    before_plain: bool,
 ) -> Address:
     """Write the expression. `before_plain` says whether a plain character may follow it."""
-    write = partial(_write, asm, in_json=in_json)
+    write = partial(_write, asm, quoting=quoting)
     match expression:
         case Characters(chars):
-            return regular.character(asm, chars, then, in_json=in_json)
+            return regular.character(asm, chars, then, quoting=quoting)
         case Group((parts,)):
             for part in reversed(parts):
                 then = write(part, then, before_plain=before_plain)
@@ -72,7 +80,7 @@ def _write(
             return asm.fork(write(one, then, before_plain=before_plain) for one in sequences)
         case Repeat(Characters(chars), min_count, max_count) if max_count != 1:
             run = regular.for_run(
-                chars, min_count, max_count, in_json=in_json, before_plain=before_plain
+                chars, min_count, max_count, quoting=quoting, before_plain=before_plain
             )
             return asm.call(asm.link(run), then)
     before_plain = _may_start_plain(expression.body, before_plain) or before_plain

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from vllm_structured_plugin.common.errors import refusal
 from vllm_structured_plugin.common.meter import cached
-from vllm_structured_plugin.compiler.emit.spelling import spell
+from vllm_structured_plugin.compiler.emit.spelling import Quoting, spell
 from vllm_structured_plugin.compiler.regex import automata, charset, regex
 from vllm_structured_plugin.compiler.regex.automata import Automaton
 from vllm_structured_plugin.compiler.regex.charset import CharSet
@@ -42,26 +42,37 @@ def for_language(texts: Language, role: int = op.VALUE) -> Program:
     return asm.finish(_write(asm, texts, role))
 
 
-def for_json_string(texts: Language) -> Program:
-    """Return a program for the texts as JSON strings."""
+def for_string(texts: Language, quoting: Quoting) -> Program:
+    """Return a program for the texts in quotes."""
     asm = Assembler()
-    closing = asm.literal(op.SYNTAX, b'"', asm.done)
-    contents = _write(asm, texts, op.VALUE, op.IN_STRING, in_json=True, closing=closing)
-    return asm.finish(asm.literal(op.SYNTAX, b'"', contents))
+    quote = quoting.quote.encode()
+    closing = asm.literal(op.SYNTAX, quote, asm.done)
+    contents = _write(asm, texts, op.VALUE, shortcut_in(quoting), quoting=quoting, closing=closing)
+    return asm.finish(asm.literal(op.SYNTAX, quote, contents))
+
+
+def shortcut_in(quoting: Quoting | None) -> int | None:
+    """Return the kind of shortcut for such a string. None fits if its quote is a plain one."""
+    return op.IN_STRING if quoting and quoting.quote in op.NOT_PLAIN else None
 
 
 def for_run(
-    chars: CharSet, min_count: int, max_count: int | None, *, in_json: bool, before_plain: bool
+    chars: CharSet,
+    min_count: int,
+    max_count: int | None,
+    quoting: Quoting | None = None,
+    *,
+    before_plain: bool,
 ) -> Program:
     """Return a program for a run of these characters within a longer text.
 
     A shortcut also rules out the plain tokens that are too long, so it has none `before_plain`.
     """
     graph = automata.repeating(chars).with_min_length(min_count)
-    shortcut = op.IN_STRING if in_json and not before_plain else None
+    shortcut = None if before_plain else shortcut_in(quoting)
     asm = Assembler()
     texts = Language(graph, max_length=max_count)
-    return asm.finish(_write(asm, texts, op.VALUE, shortcut, in_json=in_json))
+    return asm.finish(_write(asm, texts, op.VALUE, shortcut, quoting=quoting))
 
 
 @cached(CACHE_BYTES)
@@ -76,13 +87,15 @@ def for_gap(pattern: str | None, max_length: int) -> Program:
     return asm.finish(entry)
 
 
-def character(asm: Assembler, chars: CharSet, then: Address, *, in_json: bool) -> Address:
+def character(
+    asm: Assembler, chars: CharSet, then: Address, quoting: Quoting | None = None
+) -> Address:
     """Read one character of the set."""
-    return _read_one(asm, [(_linked(asm, chars, in_json=in_json), then)], op.VALUE)
+    return _read_one(asm, [(_linked(asm, chars, quoting), then)], op.VALUE)
 
 
-def _linked(asm: Assembler, chars: CharSet, *, in_json: bool) -> _Spelled:
-    single, longer = spell(chars, in_json=in_json)
+def _linked(asm: Assembler, chars: CharSet, quoting: Quoting | None) -> _Spelled:
+    single, longer = spell(chars, quoting)
     return _Spelled(single, None if longer is None else asm.link(longer))
 
 
@@ -111,7 +124,7 @@ def _write(
     role: int,
     shortcut: int | None = None,
     *,
-    in_json: bool = False,
+    quoting: Quoting | None = None,
     closing: Address | None = None,
 ) -> Address:
     """Write a rule for the texts. `closing` reads what must follow each."""
@@ -139,7 +152,7 @@ def _write(
             # The characters that must still come count against the limit.
             limit = max_length - graph.distances[target] if is_counted else None
             if id(chars) not in spellings:
-                spellings[id(chars)] = _linked(asm, chars, in_json=in_json)
+                spellings[id(chars)] = _linked(asm, chars, quoting)
             by_limit.setdefault(limit, []).append((spellings[id(chars)], labels[target]))
         options = [
             asm.count(limit, _read_one(asm, group, role)) for limit, group in by_limit.items()

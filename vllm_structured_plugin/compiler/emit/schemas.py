@@ -18,14 +18,16 @@ from typing import NamedTuple, TypeVar
 from vllm_structured_plugin.common import marks
 from vllm_structured_plugin.common.compile_limits import Limits
 from vllm_structured_plugin.common.constraint import Change, JsonStyle
-from vllm_structured_plugin.common.errors import Problem, RefusalError
+from vllm_structured_plugin.common.errors import Problem, RefusalError, refusal
 from vllm_structured_plugin.common.json_types import Json
 from vllm_structured_plugin.common.meter import metered, spend
 from vllm_structured_plugin.compiler.emit import json_value
 from vllm_structured_plugin.compiler.emit.arguments import styles
+from vllm_structured_plugin.compiler.regex import wide_escapes
 from vllm_structured_plugin.compiler.schema import planner
+from vllm_structured_plugin.compiler.schema.algebra import strings
 from vllm_structured_plugin.compiler.schema.plan.forms import Plan
-from vllm_structured_plugin.compiler.schema.terms import Term
+from vllm_structured_plugin.compiler.schema.terms import String, Term, TextTest
 from vllm_structured_plugin.program.assembler import Assembler
 from vllm_structured_plugin.program.cache import ProgramCache
 from vllm_structured_plugin.program.instructions import Address
@@ -160,9 +162,15 @@ def _with_plan(
 ) -> _Result:
     """Plan the schema and use the plan. If either fails, a best-effort tool takes any object."""
 
+    custom = marks.custom_tool_of(schema)
+    if custom:  # a parser may have changed the rest of the schema
+        schema = marks.as_custom_tool(custom)
+
     def use_as_given(plan: Plan) -> _Result:
         if marks.tool_of(schema):
             plan = _objects_only(plan)
+        if custom:
+            return _with_grammar(plan, custom, use)
         return use(replace(plan, dropped=named(schema, plan.dropped)))
 
     try:
@@ -179,6 +187,25 @@ def _with_plan(
     return planner.plan(
         ANY_ARGUMENTS, style, limits, lambda plan: use(replace(plan, dropped=dropped))
     )
+
+
+def _with_grammar(plan: Plan, tool: marks.CustomTool, use: Callable[[Plan], _Result]) -> _Result:
+    """Use the plan of a custom tool, with the grammar on its input."""
+    (arguments,) = json_value.root_objects(plan)
+    text = Term()
+    members = (arguments.members[0]._replace(value=text),)
+    grammar = wide_escapes.repaired(tool.grammar) if tool.syntax == "regex" else tool.grammar
+    shape = String(tests=(TextTest(tool.syntax, grammar),))
+    by_term = dict(plan.forms)
+    by_term[plan.root] = [replace(arguments, members=members)]
+    by_term[text] = [shape]
+    try:
+        if strings.is_empty(shape):
+            raise refusal("unsatisfiable", "matches no text at all.")
+        return use(replace(plan, forms=by_term))
+    except RefusalError as error:
+        problems = (replace(found, pointer="/input", keyword="grammar") for found in error.problems)
+        raise RefusalError(*problems) from None
 
 
 def _objects_only(plan: Plan) -> Plan:

@@ -1,4 +1,4 @@
-"""Turn a set of characters into the bytes that spell one: as UTF-8, or inside a JSON string."""
+"""Turn a set of characters into the bytes that spell one: as UTF-8, or inside quotes."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from vllm_structured_plugin.program.program import Program
 _ByteSet: TypeAlias = CharSet  # of bytes instead of characters
 _Sequence: TypeAlias = tuple[_ByteSet, ...]  # one set for each byte of a spelling
 
-_UNESCAPED = charset.subtract(((0x20, 0x7F),), charset.of('"\\'))
+_PRINTABLE: CharSet = ((0x20, 0x7F),)
 _NON_ASCII = charset.subtract(charset.ANY, charset.ASCII)
 # The characters that take two, three and four bytes in UTF-8.
 _BY_UTF8_LENGTH: tuple[CharSet, ...] = (
@@ -26,9 +26,21 @@ _BY_UTF8_LENGTH: tuple[CharSet, ...] = (
     ((0x10000, charset.LAST),),
 )
 _CONTINUATION_BITS = 6  # of the code point, in each byte of UTF-8 but the first
-_HAVE_SHORT_ESCAPES = '"\\/\b\f\n\r\t'
+_CONTROLS = "\b\f\n\r\t"  # those that have an escape of one letter
+_LINE_SEPARATORS = "\x85\u2028\u2029"  # some parsers of Python split their text at these
 _CACHE_BYTES = 2**22
 _HEX = "0123456789abcdefABCDEF"
+
+
+class Quoting(NamedTuple):
+    """A quoting is one way to write a string with escapes."""
+
+    quote: str = '"'
+    is_python: bool = False  # Python has no `\\/`, and does not join a pair of surrogates
+    raw_controls: str = ""  # the control characters that need no escape
+
+
+JSON = Quoting()
 
 
 class Spelling(NamedTuple):
@@ -37,15 +49,19 @@ class Spelling(NamedTuple):
 
 
 @cached(_CACHE_BYTES)
-def spell(chars: CharSet, *, in_json: bool) -> Spelling:
+def spell(chars: CharSet, quoting: Quoting | None) -> Spelling:
     non_ascii = charset.intersect(chars, _NON_ASCII)
+    if quoting and quoting.is_python:
+        non_ascii = charset.subtract(non_ascii, charset.of(_LINE_SEPARATORS))
     sequences: list[_Sequence] = []
     for of_one_length in _BY_UTF8_LENGTH:
         for low, high in charset.intersect(non_ascii, of_one_length):
             sequences.extend(_utf8(low, high))
-    if in_json:
-        sequences.extend(_escapes(chars))
-    single = charset.intersect(chars, _UNESCAPED if in_json else charset.ASCII)
+    single = charset.intersect(chars, charset.ASCII)
+    if quoting:
+        sequences.extend(_escapes(chars, quoting))
+        raw = charset.union(_PRINTABLE, charset.of(quoting.raw_controls))
+        single = charset.intersect(chars, charset.subtract(raw, charset.of(quoting.quote + "\\")))
     if not sequences:
         return Spelling(single, longer=None)
     asm = Assembler()
@@ -78,10 +94,11 @@ def _utf8_cut(low: int, high: int) -> int | None:
     return None
 
 
-def _escapes(chars: CharSet) -> Iterator[_Sequence]:
-    """Yield the escapes that JSON needs, and \\uXXXX where a whole class is allowed."""
+def _escapes(chars: CharSet, quoting: Quoting) -> Iterator[_Sequence]:
+    """Yield the escapes that are needed, and \\uXXXX where a whole class is allowed."""
     # The letter of each is the last of its JSON, before the closing quote.
-    letters = [json.dumps(char)[-2] for char in _HAVE_SHORT_ESCAPES if _holds(chars, char)]
+    short = '"\\' + ("'" if quoting.is_python else "/") + _CONTROLS
+    letters = [json.dumps(char)[-2] for char in short if _holds(chars, char)]
     if letters:
         yield _escape("".join(letters))
 
@@ -99,7 +116,12 @@ def _escapes(chars: CharSet) -> Iterator[_Sequence]:
         yield _escape("u", "dD", "01234567", _HEX, _HEX)  # up to the surrogates
         high_surrogate = _escape("u", "dD", "89abAB", _HEX, _HEX)
         low_surrogate = _escape("u", "dD", "cdefCDEF", _HEX, _HEX)
-        yield high_surrogate + low_surrogate
+        if not quoting.is_python:
+            yield high_surrogate + low_surrogate
+    elif quoting.is_python:
+        for char in _LINE_SEPARATORS:
+            if _holds(chars, char):
+                yield _escape(*f"u{ord(char):04x}")
 
 
 def _holds(chars: CharSet, char: str) -> bool:

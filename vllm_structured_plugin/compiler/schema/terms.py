@@ -120,8 +120,9 @@ class Number:
 class TextTest(NamedTuple):
     """A string matches a pattern or has a format; or, if that is not `wanted`, does not."""
 
-    kind: Literal["pattern", "format"]
-    argument: str  # the regex, or the format's name
+    # The last two are for the input of a custom tool, which they describe from end to end.
+    kind: Literal["pattern", "format", "regex", "lark"]
+    argument: str  # the regex or the grammar, or the format's name
     wanted: bool = True
     over_approximates: bool = False  # see `Approximation`
 

@@ -62,7 +62,7 @@ def _is_supported_part(part: Format) -> bool:
         case "any_text":
             return "max_tokens" not in fields
         case "json_schema":
-            return fields.get("style", "json") in styles.NAMES
+            return styles.is_known(fields.get("style", "json"))
         case "grammar" if fields.get("syntax") == "lark":
             return not lark_syntax.needs_llguidance(fields["grammar"])
         case "grammar":

@@ -235,27 +235,35 @@ DERENDER = {
 }
 
 TOOL_CALLS = {
+    "vllm.entrypoints.generate.base.protocol:DeltaFunctionCall": "arguments name",
+    "vllm.entrypoints.generate.base.protocol:DeltaMessage": "content tool_calls",
+    "vllm.entrypoints.generate.base.protocol:DeltaToolCall": "function index",
+    "vllm.entrypoints.generate.base.protocol:ExtractedToolCallInformation": "tool_calls",
+    "vllm.entrypoints.generate.base.protocol:FunctionCall": "arguments name",
     "vllm.entrypoints.generate.base.protocol:FunctionDefinition": "name parameters strict",
     "vllm.entrypoints.generate.base.protocol:JsonSchemaResponseFormat": "json_schema strict",
     "vllm.entrypoints.generate.base.protocol:ResponseFormat": "json_schema",
+    "vllm.entrypoints.generate.base.protocol:ToolCall": "function id",
     "vllm.entrypoints.openai.chat_completion.protocol:ChatCompletionNamedFunction": "name",
     "vllm.entrypoints.openai.chat_completion.protocol:ChatCompletionNamedToolChoiceParam": (
         "function"
     ),
     "vllm.entrypoints.openai.chat_completion.protocol:ChatCompletionRequest": (
-        "extract_structured_outputs parallel_tool_calls response_format structured_outputs "
-        "tool_choice tools vllm_xargs"
+        "_grammar_from_parser extract_structured_outputs parallel_tool_calls response_format "
+        "structured_outputs tool_choice tools vllm_xargs"
     ),
     "vllm.entrypoints.openai.chat_completion.protocol:ChatCompletionToolsParam": "function type",
     "vllm.entrypoints.openai.responses.protocol:ResponsesRequest": (
-        "_parser_structured_outputs extract_structured_outputs parallel_tool_calls "
-        "structured_outputs text tool_choice tools vllm_xargs"
+        "_grammar_from_parser _parser_structured_outputs extract_structured_outputs "
+        "parallel_tool_calls structured_outputs text tool_choice tools vllm_xargs"
     ),
     "vllm.parser.abstract_parser:Parser": (
-        "model_tokenizer tool_parser tool_parser_cls tool_strict_level"
+        "always_adjust_request model_tokenizer reasoning_parser tool_parser tool_parser_cls "
+        "tool_strict_level"
     ),
+    "vllm.sampling_params:StructuredOutputsParams": "json_object whitespace_pattern",
     "vllm.tool_parsers.abstract_tool_parser:ToolParser": (
-        "default_tool_strict_level structural_tag_model supports_required_and_named"
+        "default_tool_strict_level structural_tag_model supports_required_and_named vocab"
     ),
     "vllm.tool_parsers.tool_strict_level:ToolStrictLevel": "AUTO FUNCTION PARAMETER",
 }

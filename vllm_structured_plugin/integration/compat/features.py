@@ -321,7 +321,7 @@ DOTS_PARSER = Feature(
 HY_V3_PARSER = Feature(
     "the parser `hy_v3`",
     _refuses_tools("`hy_v3`"),
-    _ours("frontend.tool_calls.hy_v3 frontend.tool_calls.formats"),
+    _ours("frontend.tool_calls.hy_v3 frontend.tool_calls.checkpoints"),
     patches=(points.HY_V3_VALUE, points.HY_V3_STREAMING),
     attributes=attributes.HY_V3_PARSER,
     builds_on=TOOL_CALLS,
@@ -329,14 +329,14 @@ HY_V3_PARSER = Feature(
 HY_V4_PARSER = Feature(
     "the parser `hy_v4`",
     _refuses_tools("`hy_v4`"),
-    _ours("frontend.tool_calls.formats"),
+    _ours("frontend.tool_calls.checkpoints"),
     attributes=attributes.HY_V4_PARSER,
     builds_on=TOOL_CALLS,
 )
 K2_HORIZON_PARSER = Feature(
     "the parser `k2_horizon`",
     _refuses_tools("`k2_horizon`"),
-    _ours("frontend.tool_calls.formats"),
+    _ours("frontend.tool_calls.checkpoints"),
     methods=methods.K2_HORIZON_PARSER,
     builds_on=TOOL_CALLS,
 )

@@ -105,6 +105,14 @@ TOOL_CALLS = (
         f"{_PARSER}:Parser.parse_delta", "self delta_text delta_token_ids request", Use.EXTENDED
     ),
     Method(f"{_PARSER}:DelegatingParser._apply_structural_tag", "self request", Use.REPLACED),
+    Method(
+        f"{_PARSER}:DelegatingParser.extract_tool_calls", "self model_output request", Use.REPLACED
+    ),
+    Method(
+        f"{_PARSER}:DelegatingParser.extract_tool_calls_streaming",
+        "self previous_text current_text delta_text",
+        Use.EXTENDED,
+    ),
 )
 
 COHERE_PARSER = (

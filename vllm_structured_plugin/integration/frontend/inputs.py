@@ -13,6 +13,7 @@ from vllm_structured_plugin.common.vocabulary import Vocabulary
 from vllm_structured_plugin.integration.compat import features, installation, patch_points, patching
 from vllm_structured_plugin.integration.frontend import engine_metrics, validation
 from vllm_structured_plugin.integration.frontend.admission import Admission
+from vllm_structured_plugin.integration.frontend.tool_calls import call_tags
 from vllm_structured_plugin.integration.shared import messages, metrics, near_misses, selection
 from vllm_structured_plugin.integration.shared.request_log import RequestLog
 from vllm_structured_plugin.serving.service import Service
@@ -86,7 +87,8 @@ def _send_constrained(service: Service, admission: Admission, params: SamplingPa
     admission.send_with(params)
     messages.take_over_thinking_budget(params)
     # A special token may spell markup, or just the end of it, and the text must not lack that.
-    if admission.compile().spells_special or params.structured_outputs.structural_tag is not None:
+    tag = params.structured_outputs.structural_tag
+    if admission.compile().spells_special if tag is None else not call_tags.is_only_text(tag):
         _show_special_tokens(params, service.vocabulary)
 
 

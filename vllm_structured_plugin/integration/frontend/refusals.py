@@ -1,15 +1,14 @@
 """Refuses a request over HTTP that would be served with a part of its constraint ignored.
 
-That is so for a custom tool's grammar, and where a feature is lost. This must work whatever else
-has changed in vLLM, so it knows a request only by the fields of the public API.
+That is so where a feature is lost. This must work whatever else has changed in vLLM, so it knows a
+request only by the fields of the public API.
 """
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
-from vllm_structured_plugin.common.errors import excerpt
 from vllm_structured_plugin.common.stats import Stats
 from vllm_structured_plugin.integration.compat import features, installation, patch_points, patching
 from vllm_structured_plugin.integration.shared import metrics
@@ -42,8 +41,7 @@ async def _check_request(
     if "tokenize" in route:  # it takes tools, but generates nothing
         return None
     reason = (
-        _custom_grammar(request)
-        or _lost_tools(request)
+        _lost_tools(request)
         or _lost_beam_search(request)
         or _lost_derender(route, request)
         or _lost_marks(route, request)
@@ -55,33 +53,6 @@ async def _check_request(
     stats.count("refusals/unsupported")
     metrics.publish(stats.drain(), metrics.FRONT_END)
     return serving.create_error_response(f"Structured output refused. {reason}")
-
-
-def _custom_grammar(request: object) -> str | None:
-    """Return why a custom tool's grammar is refused. vLLM only shows it to the model."""
-    if not _offers_tools(request):
-        return None
-    for tool in _tools_in(request):
-        if _field(_field(tool, "format"), "type") == "grammar":
-            name = excerpt(str(_field(tool, "name")))
-            return (
-                f'The grammar of the custom tool "{name}" cannot be enforced. Use a function tool '
-                'whose parameter has a "pattern", or leave out "format" to allow any text.'
-            )
-    return None
-
-
-def _tools_in(holder: object) -> Iterator[object]:
-    """Yield the tools of a request, including those in namespaces and in search results."""
-    for name in ("tools", "input"):
-        parts = _field(holder, name)
-        for part in parts if isinstance(parts, list) else ():
-            yield part
-            yield from _tools_in(part)
-
-
-def _field(holder: object, name: str) -> object:
-    return holder.get(name) if isinstance(holder, dict) else getattr(holder, name, None)
 
 
 def _lost_tools(request: object) -> str | None:

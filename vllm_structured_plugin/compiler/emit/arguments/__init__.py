@@ -1,5 +1,6 @@
 """Emit a tool's arguments in the notations that are not JSON.
 
-`styles` chooses between `gemma_arguments`, `xml_arguments` for the flat styles that `xml_styles`
-lists, and `xml_trees` for those that nest. They all take their unquoted strings from `bare_text`.
+`styles` chooses between `python_arguments`, `gemma_arguments`, `xml_arguments` for the flat styles
+that `xml_styles` lists, and `xml_trees` for those that nest. Strings with no escapes come from
+`bare_text`.
 """

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from vllm_structured_plugin.common.errors import Problem, RefusalError
 from vllm_structured_plugin.common.meter import cached
-from vllm_structured_plugin.compiler.emit import free_text, patterns, regular
+from vllm_structured_plugin.compiler.emit import free_text, lark_text, patterns, regular
 from vllm_structured_plugin.compiler.regex import automata, charset, regex
 from vllm_structured_plugin.compiler.regex.dialect import Dialect
 from vllm_structured_plugin.compiler.regex.regex import Language
@@ -26,6 +26,8 @@ def matching(shape: String, pattern: str) -> Program:
     if not both.has_path(texts.max_length):
         reason = "asks for a key or a string that cannot be written in this style of tag."
         raise RefusalError(Problem("unsupported", reason, ""))
+    if (grammar := strings.grammar_of(shape)) is not None:
+        return lark_text.within(grammar, both, quoting=None)
     return regular.for_language(Language(both, max_length=texts.max_length))
 
 

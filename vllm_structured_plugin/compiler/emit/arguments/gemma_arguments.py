@@ -17,17 +17,18 @@ from vllm_structured_plugin.program import entries
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.instructions import Address
 
-_QUOTE = '<|"|>'
-_GAP = r"[ \t\n]*"  # the parser takes a carriage return for the start of a value
 _KEY = r'[^\[\]{}\s,:<>"]+'  # what the parser reads back unchanged
 
 
-def for_plan(plan: Plan, style: JsonStyle) -> Written:
-    style = replace(style, whitespace_pattern=style.whitespace_pattern or _GAP)
-    return _GemmaWriter(plan, style, (_QUOTE,)).write()
+def for_plan(plan: Plan, style: JsonStyle, name: str) -> Written:
+    writer = STYLES[name]
+    style = replace(style, whitespace_pattern=style.whitespace_pattern or writer.blanks)
+    return writer(plan, style, writer.markers).write()
 
 
 class _GemmaWriter(Writer):
+    markers: tuple[str, ...] = ('<|"|>',)  # the first is the quote
+    blanks = r"[ \t\n]*"  # the parser takes a carriage return for the start of a value
     item_notation = entries.GEMMA
     key_notation = entries.BARE_KEY
 
@@ -48,8 +49,17 @@ class _GemmaWriter(Writer):
         return self.syntax(name.encode(), then)
 
     def quote(self, then: Address) -> Address:
-        return self.asm.literal(op.MARKUP, _QUOTE.encode(), then)
+        return self.asm.literal(op.MARKUP, self.markers[0].encode(), then)
 
     def contents(self, literal: str) -> bytes:
         text: str = json.loads(literal)
         return text.encode()
+
+
+class _FunctionGemmaWriter(_GemmaWriter):
+    markers = ("<escape>", "<end_function_call>")
+    blanks = r"[ \n]*"
+    item_notation = entries.FUNCTION_GEMMA
+
+
+STYLES = {"gemma": _GemmaWriter, "function_gemma": _FunctionGemmaWriter}

@@ -8,19 +8,22 @@ value is JSON. `xml_styles` lists the styles, and `xml_trees` adds what those ne
 from __future__ import annotations
 
 import json
+import re
+from contextlib import suppress
 from dataclasses import replace
 
 from vllm_structured_plugin.common.constraint import JsonStyle
-from vllm_structured_plugin.common.errors import Problem, RefusalError
-from vllm_structured_plugin.compiler.emit import json_value, regular
+from vllm_structured_plugin.common.errors import RefusalError
+from vllm_structured_plugin.compiler.emit import json_value, patterns, regular
 from vllm_structured_plugin.compiler.emit.arguments import bare_text
 from vllm_structured_plugin.compiler.emit.arguments.xml_styles import XmlStyle
 from vllm_structured_plugin.compiler.emit.json_value import Writer, Written
+from vllm_structured_plugin.compiler.schema.algebra import strings
 from vllm_structured_plugin.compiler.schema.diagnostics.blame import blamed
 from vllm_structured_plugin.compiler.schema.plan import examples, forms
 from vllm_structured_plugin.compiler.schema.plan.forms import Form, Plan
 from vllm_structured_plugin.compiler.schema.plan.object_layout import FEW_KEYS
-from vllm_structured_plugin.compiler.schema.terms import Number, String, Term
+from vllm_structured_plugin.compiler.schema.terms import ANYTHING, Number, String, Term, TextTest
 from vllm_structured_plugin.program import entries
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.instructions import Address
@@ -37,6 +40,17 @@ _JSON_TYPES = {
 _KEY = r'[^\s<>"]+'
 _NO_BLANK_AT_EITHER_END = r"(?s)(?!\s).*(?<!\s)"
 _NO_LINE_END_AT_EITHER_END = r"(?s)(?!\n).*(?<!\n)"
+# Where only its text tells a string from these, one that looks like them would be read as one.
+_LOOKS_LIKE = {
+    "object": r'^\s*\{\s*(?:"[\s\S]*)?\}\s*$',
+    "array": r'^\s*\[\s*(?:(?:[-0-9"\[{]|true|false|null)[\s\S]*)?\]\s*$',
+}
+
+# MiniCPM's parser rewrites these: XML's entities, and what its tokenizer has for white space.
+_ENTITIES = ("&amp;", "&lt;", "&gt;", "&quot;", "&apos;", "&#", "Ġ", "Ċ")
+_CDATA_START = "<![CDATA["
+_CDATA_END = "]]>"
+_DECLARED_AS = {"number": "number|integer", "array": r"array(\[[^<>\n]{0,80}\])?"}
 
 
 def _has_strings(form: Form) -> bool:
@@ -77,7 +91,10 @@ class Elements:
     starts_with_key = False
 
     def __init__(self, plan: Plan, json_style: JsonStyle, style: XmlStyle) -> None:
-        self._writer = Writer(plan, json_style, style.markers)
+        # A keyword holds for the value that the parser reads, in which an entity is one character.
+        entities = _ENTITIES if style.has_cdata else ()
+        self._writer = Writer(plan, json_style, (*style.markers, *entities))
+        self._excludes = json_style.excludes
         self._asm = self._writer.asm
         self._plan = plan
         self._style = style
@@ -85,10 +102,7 @@ class Elements:
         self._gap_rule = self._asm.link(regular.for_gap(None, max_gap))
 
     def write(self, style_name: str) -> Written:
-        objects = json_value.root_objects(self._plan)
-        if not objects:
-            reason = f"must allow an object, to be written as {style_name}."
-            raise RefusalError(Problem("invalid", reason, ""))
+        objects = json_value.arguments_of(self._plan, style_name)
         return self._writer.finish(self._asm.fork([self._object(form) for form in objects]))
 
     def open(self, then: Address) -> Address:
@@ -136,7 +150,10 @@ class Elements:
         for form in value_forms:
             if isinstance(form, String):
                 with blamed(form.origin):
-                    options += self._strings(form, closing)
+                    shape = self._unlike_others(form, term)
+                    options += self._strings(shape, closing)
+                    if self._style.has_cdata:
+                        options.append(self._cdata(shape, closing))
             elif isinstance(form, forms.Literals):
                 options += self._literals(form, closing, may_be_string=may_be_string)
             else:
@@ -144,9 +161,27 @@ class Elements:
                 options.append(self._other(json_type, form, closing, may_be_string=may_be_string))
         return self._asm.fork(options)
 
+    def _unlike_others(self, shape: String, term: Term) -> String:
+        """Remove the strings that would be read as an object or an array, which may be invalid."""
+        if self._style.tells_type or term is ANYTHING:
+            return shape
+        types = {_JSON_TYPES.get(type(form)) for form in self._plan.forms[term]}
+        tests = [
+            TextTest("pattern", _LOOKS_LIKE[name], False) for name in _LOOKS_LIKE if name in types
+        ]
+        return strings.intersect(shape, String(tests=tuple(tests))) if tests else shape
+
+    def _cdata(self, shape: String, closing: Address) -> Address:
+        avoided = (_CDATA_END, *self._excludes)
+        text = bare_text.of_large_pattern(shape, avoided) or bare_text.matching(
+            strings.without(shape, avoided), bare_text.ANY_TEXT
+        )
+        section = self._asm.call(self._asm.link(text), self._markup(_CDATA_END, closing))
+        return self._after_key("string", self._markup(_CDATA_START, section))
+
     def _strings(self, shape: String, closing: Address) -> list[Address]:
         if shape == String():
-            rule = self._asm.link(bare_text.without(self._writer.avoided))
+            rule = self._asm.link(bare_text.without((*self._style.markers, *self._excludes)))
             return [self._after_key("string", self._asm.call(rule, closing))]
         avoided = self._writer.avoided
         if not self._style.strips_text and (text := bare_text.of_large_pattern(shape, avoided)):
@@ -160,8 +195,11 @@ class Elements:
         any_text = self._text_rule(shape, bare_text.ANY_TEXT)
         if not self._style.pads_text:
             return [self._string(any_text, closing)]
-        needs_no_padding = self._text_rule(shape, _NO_LINE_END_AT_EITHER_END)
-        return [self._string(needs_no_padding, closing), self._padded_string(any_text, closing)]
+        options = []
+        with suppress(RefusalError):  # every one of the strings may have a line end at an end
+            needs_no_padding = self._text_rule(shape, _NO_LINE_END_AT_EITHER_END)
+            options.append(self._string(needs_no_padding, closing))
+        return [*options, self._padded_string(any_text, closing)]
 
     def _padded_string(self, rule: Address, closing: Address) -> Address:
         """Put a line end on each side of the string, since the parser takes one off each."""
@@ -208,11 +246,18 @@ class Elements:
 
     def _after_key(self, json_type: str, value: Address) -> Address:
         is_string = "true" if json_type == "string" else "false"
-        markup = self._style.after_key.format(type=json_type, is_string=is_string)
-        if "\n" not in markup:
-            return self._markup(markup, value)
-        before_gap, _, after_gap = markup.partition("\n")
-        return self._markup(before_gap, self.gap(self._markup(after_gap, value)))
+        markup = self._style.after_key.replace("{type}", json_type).replace(
+            "{is_string}", is_string
+        )
+        for part in reversed(re.split(r"(\n|{declared})", markup)):
+            if part == "\n":
+                value = self.gap(value)
+            elif part == "{declared}":
+                declared = patterns.for_regex(_DECLARED_AS.get(json_type, json_type))
+                value = self._asm.call(self._asm.link(declared), value)
+            else:
+                value = self._markup(part, value)
+        return value
 
     def _text_rule(self, shape: String, pattern: str) -> Address:
         return self._asm.link(bare_text.matching(shape, pattern))

@@ -44,7 +44,9 @@ def without(shape: String, markers: tuple[str, ...]) -> String:
 @cached(automata.CACHE_BYTES)
 def _markers_to_avoid(shape: String, markers: tuple[str, ...]) -> String:
     """Forbid the markers, or in a large shape their prefixes, which cost fewer states."""
-    if any(isinstance(test, TextTest) and test.kind == "pattern" for test in shape.tests):
+    if any(
+        isinstance(test, TextTest) and test.kind in ("pattern", "regex") for test in shape.tests
+    ):
         openers = charset.of("".join(marker[0] for marker in markers))
         if _nodes_reading(language(shape).automaton, openers) > _MAX_NODES_FOR_MARKERS:
             starts = _without_any(marker[:2] for marker in markers)
@@ -98,6 +100,8 @@ def expression(shape: String, excluded: CharSet = ()) -> Expression | None:
     match shape.tests:
         case (TextTest("pattern", pattern, wanted=True) as test,):
             found = regex.expression(pattern, _dialect(test), fullmatch=False, excluded=excluded)
+        case (TextTest("regex", pattern),):
+            found = regex.expression(pattern, Dialect.PYTHON, fullmatch=True, excluded=excluded)
         case _:
             return None
     if found is None or expressions.min_length(found) < shape.min_length:
@@ -105,6 +109,12 @@ def expression(shape: String, excluded: CharSet = ()) -> Expression | None:
     if shape.max_length is not None and expressions.max_length(found) > shape.max_length:
         return None
     return found
+
+
+def grammar_of(shape: String) -> str | None:
+    """Return the Lark grammar that the strings must match too. `language` leaves that out."""
+    tests = (test for test in shape.tests if isinstance(test, TextTest))
+    return next((test.argument for test in tests if test.kind == "lark"), None)
 
 
 @cached(automata.CACHE_BYTES)
@@ -126,6 +136,10 @@ def _passing(test: TextTest | Among, max_length: int | None) -> Language:
     match test:
         case TextTest("pattern", pattern, wanted=True):
             return regex.language(pattern, _dialect(test), fullmatch=False, within=max_length)
+        case TextTest("regex", pattern):
+            return regex.language(pattern, Dialect.PYTHON, fullmatch=True)
+        case TextTest("lark"):
+            return Language(automata.EVERYTHING)
     return _passing_at_any_length(test)
 
 

@@ -10,7 +10,10 @@ linear time, compiles nothing, and takes any JSON without raising. The two share
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
 from typing import NamedTuple, TypeAlias
 from urllib.parse import unquote
 
@@ -27,6 +30,12 @@ _MAX_DEPTH = 32  # what lies deeper counts as having any type
 _MAX_COPIES = 1000
 _MAX_COPY_DEPTH = 6
 _MAX_INDEX_LENGTH = 8  # digits in a pointer; int() raises on a very long numeral
+_BOUNDS = {
+    "minimum": operator.ge,
+    "maximum": operator.le,
+    "exclusiveMinimum": operator.gt,
+    "exclusiveMaximum": operator.lt,
+}
 _UNIONS = ("anyOf", "oneOf")
 # Parsers differ in how they combine these with `type`, so they go when `type` says it all.
 _FOLDED_INTO_TYPE = ("$ref", "allOf", *_UNIONS, "enum", "const")
@@ -54,9 +63,31 @@ def spelled_out(parameters: JsonObject) -> JsonObject:
     return {**parameters, "properties": reader.properties(parts, depth=0)}
 
 
+def of_unnamed(parameters: JsonObject) -> _Types:
+    """Return the types that are declared for the arguments that no `properties` names."""
+    reader = _TypeReader(parameters)
+    types = reader.union(_unnamed(list(reader.parts(parameters, seen=set()))))
+    return frozenset() if types == _EVERY_TYPE else types
+
+
+def admits(parameters: JsonObject, key: str, value: Json) -> bool:
+    """Return whether an argument may have the value, by its type and the keywords for numbers."""
+    reader = _TypeReader(parameters, values=[value])
+    parts = list(reader.parts(parameters, seen=set()))
+    schemas = [
+        (_properties(part.schema)[key], part.always_applies)
+        for part in parts
+        if key in _properties(part.schema)
+    ]
+    unnamed = [(schema, False) for schema in _unnamed(parts)]
+    return _types_of(value)[0] in reader.merged_types(schemas or unnamed)
+
+
 class _TypeReader:
-    def __init__(self, root: JsonObject) -> None:
+    def __init__(self, root: JsonObject, values: Sequence[Json] = ()) -> None:
+        """A schema that rules out one of the `values` counts as lacking its type."""
         self._root = root
+        self._values = values
         self._known_types: dict[int, _Types] = {}  # by the id() of a schema
         self._copies_left = _MAX_COPIES
 
@@ -83,11 +114,15 @@ class _TypeReader:
 
     def _merged(self, schemas: list[tuple[Json, bool]], depth: int) -> JsonObject:
         """Merge the schemas for one child. Each comes with whether it always applies."""
+        types = self.merged_types(schemas)
+        return self._with_types(schemas[0][0] if len(schemas) == 1 else {}, types, depth)
+
+    def merged_types(self, schemas: list[tuple[Json, bool]]) -> _Types:
         always = [schema for schema, always_applies in schemas if always_applies]
         types = _EVERY_TYPE.intersection(*map(self.types, always))
         if types == _EVERY_TYPE:
-            types = self.union([schema for schema, always_applies in schemas if not always_applies])
-        return self._with_types(schemas[0][0] if len(schemas) == 1 else {}, types, depth)
+            return self.union([schema for schema, always_applies in schemas if not always_applies])
+        return types
 
     def _with_types(self, schema: Json, types: _Types, depth: int) -> JsonObject:
         """Return a copy that names its types and its children's, which some parsers convert."""
@@ -140,8 +175,10 @@ class _TypeReader:
             types &= self.union(_listed(schema, keyword), depth)
         values = [schema["const"]] if "const" in schema else _listed(schema, "enum")
         if values:
-            of_values = (_TYPES_OF_VALUE.get(type(value), ("null",)) for value in values)
-            types &= frozenset().union(*of_values)
+            types &= frozenset().union(*map(_types_of, values))
+        for value in self._values:
+            if (values and value not in values) or _is_out_of_range(value, schema):
+                types -= {*_types_of(value)}
         if types == _EVERY_TYPE and schema.get("type") is None:
             types = _implied(schema)
         if schema.get("nullable") is True:
@@ -165,6 +202,36 @@ class _TypeReader:
             else:
                 return None
         return found
+
+
+def _types_of(value: Json) -> tuple[str, ...]:
+    return _TYPES_OF_VALUE.get(type(value), ("null",))
+
+
+def _is_number(value: Json) -> bool:
+    return type(value) is int or (type(value) is float and math.isfinite(value))
+
+
+def _is_out_of_range(value: Json, schema: JsonObject) -> bool:
+    if not _is_number(value):
+        return False
+    step = schema.get("multipleOf")
+    if step and _is_number(step) and Fraction(str(value)) % Fraction(str(step)):
+        return True
+    return any(
+        _is_number(schema.get(keyword)) and not holds(value, schema[keyword])
+        for keyword, holds in _BOUNDS.items()
+    )
+
+
+def _unnamed(parts: list[_Part]) -> list[Json]:
+    """Return the schemas for the keys that `properties` does not name."""
+    schemas: list[Json] = []
+    for schema, _ in parts:
+        patterns = schema.get("patternProperties")
+        schemas += patterns.values() if isinstance(patterns, dict) else ()
+        schemas += (schema.get("additionalProperties"), schema.get("unevaluatedProperties"))
+    return [schema for schema in schemas if isinstance(schema, dict)]
 
 
 def _declared(schema: JsonObject) -> _Types:

@@ -5,9 +5,12 @@ the output. `patches` gives every parser one of our classes as a base:
 
 - `parser` holds that base. `cohere` and `beam` hold those of two parsers that differ.
 - `marking` marks the tools' schemas, so that the compiler knows them inside the constraint.
-- `formats` says how models write calls where vLLM has no tag, and `call_tags` writes the tag.
-- `readable` makes a parser read an argument as the type that the constraint gave it.
+- `formats` says how models write calls, and `checkpoints` picks among a parser's formats.
+- `call_tags` writes the tag where vLLM has none, and the one that forbids calls.
+- `reading` reads the calls of our tag where vLLM's parser would lose some.
+- `readable` makes a parser read an argument as the type that the constraint gave it. `unions`
+  does so for one that may be a string or something else.
 - `dots`, `hy_v3` and `kimi` patch one parser each, and are loaded only when it is chosen.
-- `unenforced` warns the operator if the schemas have not reached the constraint.
+- `unenforced` refuses the request, or warns the operator, if the schemas are not in the constraint.
 - `requests` reads the requests of the chat API and of the Responses API alike.
 """

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from vllm.parser.chat_parsing.response_parser import _schema_types
 
@@ -15,17 +14,10 @@ from vllm_structured_plugin.integration.frontend.tag_validation import skip_prob
 from vllm_structured_plugin.integration.frontend.tool_calls import call_tags, unenforced
 from vllm_structured_plugin.integration.frontend.tool_calls.call_tags import FormatJson
 from vllm_structured_plugin.integration.frontend.tool_calls.parser import EnforcingParser
-from vllm_structured_plugin.integration.frontend.tool_calls.requests import Request
-
-if TYPE_CHECKING:
-    from vllm.sampling_params import StructuredOutputsParams
 
 
 class BeamParser(EnforcingParser):
-    def warn_if_unenforced(self, request: Request, written: StructuredOutputsParams | None) -> None:
-        """Warn only if there is no tag. One that spells out each argument holds no mark."""
-        if written is None:
-            super().warn_if_unenforced(request, written)
+    marks_every_tool = False  # a tag that spells out each argument holds no mark
 
 
 @patching.replaces(patch_points.BEAM_PROBE)
@@ -51,6 +43,11 @@ def _arguments_format(
         if not is_lenient:
             raise
         arguments = None
+    has_lost_grammar = marks.custom_tool_of(parameters) and not marks.tools_in(
+        json.dumps(arguments)
+    )
+    if arguments is None or has_lost_grammar:
+        unenforced.refuse_if_strict(parameters, "this checkpoint's notation cannot hold it")
     if arguments is None and is_lenient:
         unenforced.warn_once(
             'Tool parser "beam" cannot write the schema of some tools in this checkpoint\'s '

@@ -4,40 +4,65 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Collection, Sequence
+from typing import Literal, NamedTuple, TypeAlias
 
 from vllm_structured_plugin.common.json_types import Json, JsonObject
 from vllm_structured_plugin.common.marks import Schema
 
 FormatJson: TypeAlias = dict[str, object]  # a part of a structural tag
 
-_PLACEHOLDERS: dict[str, FormatJson] = {
-    "~": {"type": "regex", "pattern": r"[ \n]{0,8}"},
-    "#": {"type": "regex", "pattern": "[0-9]{1,4}"},
-}
-_PLACEHOLDER = re.compile(f"([{''.join(_PLACEHOLDERS)}])")
+_PLACEHOLDERS = {"~": r"[ \n]{0,8}", "#": "[0-9]{1,4}"}
+_PIECE = re.compile(r"(\(\(.*?\)\)\??|[~#]|NAME)")
+_ANY_NAME = r"[\w.-]*"
+
+
+class Turn(NamedTuple):
+    """A turn is made of messages, each with a header. Its tag covers the reasoning too."""
+
+    aside: str  # the header of reasoning or a remark, any number of which come first
+    after_aside: str
+    before_trigger: str
+    before_answer: str
+    after_answer: str = ""
 
 
 class CallFormat(NamedTuple):
     """A model writes calls in blocks: a trigger, `opening`, one or more calls, and `closing`.
 
-    In all but the triggers, `~` stands where the model may write white space, and `#` where it
-    numbers the call.
+    In a template, `~` stands where the model may write white space, and `#` where it numbers the
+    call. `((a OR b))` is a choice, and `((a))?` may be left out.
     """
 
-    triggers: tuple[str, ...]  # any one of them
-    call: str  # with the placeholders NAME and ARGUMENTS
+    triggers: tuple[str, ...] = ()  # any one of them; these are plain text
+    call: str = ""  # with the placeholders NAME and ARGUMENTS. Empty if vLLM writes the tag.
     opening: str = ""
     closing: str = ""
     separator: str | None = None  # between the calls of a block; None if it has only one
     style: str = "json"  # of the arguments: one of those in `compiler/emit/arguments/`
     is_last: bool = False  # whether the parser reads nothing after the first block
+    # The parser also reads a call that starts with one of these. It would escape the schema.
+    bare_openers: tuple[str, ...] = ()
+    # A regex for the start of a block that needs no trigger, with NAME for a tool's. With `^`, such
+    # a block must be the whole output.
+    untriggered: str = ""
+    turn: Turn | None = None
+    # "whole" if the parser garbles a stream, and "plugin" if it also misreads some whole calls.
+    read_by: Literal["stream", "whole", "plugin"] = "stream"
 
 
 def offered(call_format: CallFormat, tools: dict[str, Schema], *, only_one: bool) -> FormatJson:
     """Return a format for free text, in which a trigger starts a block of calls."""
     block = _block(call_format, tools, only_one=only_one)
+    if call_format.untriggered:
+        text = _text_without(call_format, _ANY_NAME)
+        if not call_format.untriggered.startswith("^"):
+            return sequence([text, _optional(block)])
+        if not call_format.triggers:
+            return one_of([block, text])
+        return one_of(
+            [block, sequence([text, _optional(sequence([_trigger(call_format), block]))])]
+        )
     tags = [
         {"type": "tag", "begin": trigger, "content": block, "end": ""}
         for trigger in call_format.triggers
@@ -52,23 +77,61 @@ def offered(call_format: CallFormat, tools: dict[str, Schema], *, only_one: bool
 
 def demanded(call_format: CallFormat, tools: dict[str, Schema], *, only_one: bool) -> FormatJson:
     """Return a format for blocks of calls, and nothing else."""
-    triggers = one_of([_text(trigger) for trigger in call_format.triggers])
-    block = sequence([*_parts("~"), triggers, _block(call_format, tools, only_one=only_one)])
-    if only_one or call_format.is_last:
-        return block
-    return {"type": "plus", "content": block}
+    turn = call_format.turn
+    parts = _parts(turn.before_trigger if turn else "~", tools)
+    if call_format.triggers:
+        trigger = _trigger(call_format)
+        parts.append(_optional(trigger) if call_format.untriggered else trigger)
+    calls = sequence([*parts, _block(call_format, tools, only_one=only_one)])
+    if not (only_one or call_format.is_last):
+        calls = {"type": "plus", "content": calls}
+    return sequence([_asides(call_format, turn), calls]) if turn else calls
 
 
-def excluding(tag_format: FormatJson, opener: str) -> FormatJson:
-    """Return the format of a parser's tag, with `opener` forbidden in its free text."""
+def forbidden(call_format: CallFormat, names: Collection[str]) -> FormatJson:
+    """Return a format for any text that opens no call."""
+    if call_format.untriggered:
+        return _text_without(call_format, _any_of(names))
+    return as_answer(call_format, _free_text(call_format))
+
+
+def as_answer(call_format: CallFormat, answer: FormatJson) -> FormatJson:
+    """Return the format of a turn that has this answer, and no call."""
+    turn = call_format.turn
+    if turn is None:
+        return answer
+    message = [*_parts(turn.before_answer), answer, *_parts(turn.after_answer)]
+    return sequence([_asides(call_format, turn), *message])
+
+
+def start_pattern(call_format: CallFormat) -> str:
+    """Return a regex that finds where `offered` starts a block."""
+    patterns = [*map(re.escape, call_format.triggers), call_format.untriggered]
+    return "|".join(filter(None, patterns)).replace("NAME", _ANY_NAME)
+
+
+def name_pattern(call_format: CallFormat, names: Collection[str]) -> str:
+    """Return a regex for all of a call that precedes its arguments. Its group is the name."""
+    before_name, after_name, _ = _split(call_format)
+    longest_first = sorted(names, key=len, reverse=True)
+    return f"{_pattern(before_name)}({_any_of(longest_first)}){_pattern(after_name)}"
+
+
+def excluding(tag_format: FormatJson, openers: Sequence[str]) -> FormatJson:
+    """Return the format of a parser's tag, with the openers forbidden in its free text."""
     match tag_format:
         case {"type": "triggered_tags", "excludes": list(excludes)}:
-            return {**tag_format, "excludes": [*dict.fromkeys([*excludes, opener])]}
+            return {**tag_format, "excludes": [*dict.fromkeys([*excludes, *openers])]}
         case {"type": "triggered_tags"}:
-            return {**tag_format, "excludes": [opener]}
+            return {**tag_format, "excludes": list(openers)}
         case {"type": "or", "elements": [dict(calls), *answer]}:
-            return {**tag_format, "elements": [excluding(calls, opener), *answer]}
+            return {**tag_format, "elements": [excluding(calls, openers), *answer]}
     return tag_format
+
+
+def is_only_text(tag: str) -> bool:
+    """Return whether a tag is free text and no more, as `forbidden` writes it for most parsers."""
+    return tag.startswith('{"type": "structural_tag", "format": {"type": "any_text", "excludes"')
 
 
 def replacing_schemas(tag: str, replace: Callable[[FormatJson, Schema], FormatJson]) -> Json:
@@ -97,8 +160,7 @@ def one_of(elements: Sequence[FormatJson]) -> FormatJson:
 
 def _block(call_format: CallFormat, tools: dict[str, Schema], *, only_one: bool) -> FormatJson:
     """Return the format of what follows a trigger."""
-    before_name, _, rest = call_format.call.partition("NAME")
-    after_name, _, after_arguments = rest.partition("ARGUMENTS")
+    before_name, after_name, after_arguments = _split(call_format)
     choices = [
         sequence([_text(name), *_parts(after_name), arguments(schema, call_format.style)])
         for name, schema in tools.items()
@@ -110,10 +172,74 @@ def _block(call_format: CallFormat, tools: dict[str, Schema], *, only_one: bool)
     return sequence([*_parts(call_format.opening), calls, *_parts(call_format.closing)])
 
 
-def _parts(template: str) -> list[FormatJson]:
-    """Return one format for each placeholder, and one for each text between them."""
-    pieces = _PLACEHOLDER.split(template)
-    return [_PLACEHOLDERS.get(piece) or _text(piece) for piece in pieces if piece]
+def _split(call_format: CallFormat) -> tuple[str, str, str]:
+    """Return the templates before the name, between it and the arguments, and after those."""
+    before_name, _, rest = call_format.call.partition("NAME")
+    after_name, _, after_arguments = rest.partition("ARGUMENTS")
+    return before_name, after_name, after_arguments
+
+
+def _trigger(call_format: CallFormat) -> FormatJson:
+    return one_of([_text(trigger) for trigger in call_format.triggers])
+
+
+def _free_text(call_format: CallFormat, *excludes: str) -> FormatJson:
+    openers = [*call_format.triggers, *call_format.bare_openers]
+    return {"type": "any_text", "excludes": [*openers, *excludes]}
+
+
+def _asides(call_format: CallFormat, turn: Turn) -> FormatJson:
+    text = _free_text(call_format, turn.after_aside)
+    aside = sequence([*_parts(turn.aside), text, _text(turn.after_aside)])
+    return {"type": "star", "content": aside}
+
+
+def _text_without(call_format: CallFormat, name: str) -> FormatJson:
+    """Return a format for text that holds no trigger, and starts no block that needs none."""
+    start = call_format.untriggered.replace("NAME", name)
+    starts = [start.removeprefix("^") if start.startswith("^") else f".*{start}"]
+    starts += (f".*{re.escape(trigger)}" for trigger in call_format.triggers)
+    return {"type": "regex", "pattern": f"(?s)(?!{'|'.join(starts)}).*"}
+
+
+def _parts(template: str, names: Collection[str] = ()) -> list[FormatJson]:
+    """Return one format for each placeholder or choice, and one for each text between them."""
+    parts: list[FormatJson] = []
+    for piece in filter(None, _PIECE.split(template)):
+        if piece in _PLACEHOLDERS:
+            parts.append({"type": "regex", "pattern": _PLACEHOLDERS[piece]})
+        elif piece == "NAME":
+            parts.append(one_of([_text(name) for name in names]))
+        elif options := _options(piece):
+            choice = one_of([sequence(_parts(option, names)) for option in options])
+            parts.append(_optional(choice) if piece.endswith("?") else choice)
+        else:
+            parts.append(_text(piece))
+    return parts
+
+
+def _pattern(template: str) -> str:
+    """Return a regex for the same texts as `_parts`."""
+    pattern = ""
+    for piece in _PIECE.split(template):
+        if options := _options(piece):
+            pattern += f"(?:{'|'.join(map(_pattern, options))})" + "?" * piece.endswith("?")
+        else:
+            pattern += _PLACEHOLDERS.get(piece) or re.escape(piece)
+    return pattern
+
+
+def _options(piece: str) -> list[str]:
+    """Return the options if a piece of a template is a choice, and otherwise nothing."""
+    return piece.removesuffix("?")[2:-2].split(" OR ") if piece.startswith("((") else []
+
+
+def _any_of(texts: Collection[str]) -> str:
+    return f"(?:{'|'.join(map(re.escape, texts))})"
+
+
+def _optional(content: FormatJson) -> FormatJson:
+    return {"type": "optional", "content": content}
 
 
 def _text(value: str) -> FormatJson:

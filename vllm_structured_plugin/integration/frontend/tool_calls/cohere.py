@@ -8,7 +8,7 @@ from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.parser.cohere_command import CohereCommandParser
 
 from vllm_structured_plugin.integration.frontend.tool_calls import call_tags, formats, requests
-from vllm_structured_plugin.integration.frontend.tool_calls.call_tags import FormatJson
+from vllm_structured_plugin.integration.frontend.tool_calls.call_tags import CallFormat, FormatJson
 from vllm_structured_plugin.integration.frontend.tool_calls.parser import EnforcingParser
 from vllm_structured_plugin.integration.frontend.tool_calls.requests import Request
 
@@ -25,6 +25,9 @@ _PLAN: FormatJson = {
 
 
 class CohereParser(EnforcingParser, CohereCommandParser):
+    def call_format(self, request: Request) -> CallFormat | None:
+        return formats.COHERE
+
     def _apply_structural_tags(self, request: Request) -> Request:
         """Write a tag that enforces every tool, strict or not, as vLLM's own does."""
         functions = requests.callable_functions(request)

@@ -1,4 +1,4 @@
-"""Says how models write their calls, for the parsers that vLLM gives no tag or a loose one.
+"""Says how models write their calls. `check` reads this too, so it imports nothing of vLLM.
 
 To add a format, add a row to `BY_PARSER`; `CallFormat` explains its fields. Each row is read off
 the parser's source, and tested by a round trip through that parser.
@@ -6,18 +6,10 @@ the parser's source, and tested by a round trip through that parser.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, cast
-
-from vllm_structured_plugin.integration.frontend.tool_calls.call_tags import CallFormat
-from vllm_structured_plugin.integration.frontend.tool_calls.requests import Request
-
-if TYPE_CHECKING:
-    from vllm.tool_parsers.abstract_tool_parser import ToolParser
-    from vllm.tool_parsers.hy_v3_tool_parser import HYV3ToolParser
-    from vllm.tool_parsers.hy_v4_tool_parser import HYV4ToolParser
-    from vllm.tool_parsers.k2_horizon_tool_parser import K2HorizonToolParser
+from vllm_structured_plugin.integration.frontend.tool_calls.call_tags import CallFormat, Turn
 
 _JSON_CALL = '{~"name":~"NAME",~"arguments":~ARGUMENTS~}'
+_JSON_CALL_WITH_EITHER_KEY = '"name"~:~"NAME"~,~"((arguments OR parameters))"~:~ARGUMENTS~}'
 _FUNCTION_CALL = "<function=NAME>~ARGUMENTS</function>"
 
 _JSON_IN_TOOL_CALL = CallFormat(
@@ -32,7 +24,47 @@ _ZAYA = CallFormat(
     call=_FUNCTION_CALL,
     closing="~</zyphra_tool_call>",
     style="qwen_xml",
+    bare_openers=("<function=",),
 )
+_LLAMA_JSON = CallFormat(
+    triggers=("<|python_tag|>",),
+    untriggered=r'^\s*\{\s*(?:"type":\s*"function",\s*)?(?:"name"\s*:\s*"NAME|"parameters")',
+    opening="~",
+    call='{~(("type":~"function",~))?' + _JSON_CALL_WITH_EITHER_KEY,
+    separator="~;~",
+    is_last=True,
+    read_by="plugin",
+)
+_PYTHONIC = CallFormat(
+    untriggered=r"^\s*\[\s*NAME\(",
+    opening="~[~",
+    call="NAME(ARGUMENTS)",
+    closing="~]",
+    separator=",~",
+    style="python",
+    is_last=True,
+    read_by="plugin",
+)
+_MUSE = CallFormat(
+    triggers=("<atem:function_calls>",),
+    opening="~",
+    call='<atem:invoke name="NAME">~ARGUMENTS</atem:invoke>',
+    closing="~</atem:function_calls>",
+    separator="~",
+    style="muse_xml",
+    bare_openers=("<atem:invoke",),
+    turn=Turn(
+        aside="((<|start|>assistant))?~((to=self OR to=commentary))?<|message|>",
+        after_aside="<|eom|>",
+        before_trigger="((<|eom|>))?((<|start|>assistant))?~to=NAME<|message|>~",
+        before_answer="((<|start|>assistant))?~to=user<|message|>",
+    ),
+)
+# vLLM writes the tags for these.
+_HERMES = CallFormat(("<tool_call>",))
+_GLM = CallFormat(("<tool_call>",), style="glm_xml")
+_QWEN = CallFormat(("<tool_call>",), style="qwen_xml", bare_openers=("<function=",))
+_DEEPSEEK_V3 = CallFormat(("<｜tool▁calls▁begin｜>",), bare_openers=("<｜tool▁call▁begin｜>",))
 
 # This is not in `BY_PARSER`, since `cohere.CohereParser` writes its tag at another step.
 COHERE = CallFormat(
@@ -54,6 +86,23 @@ BY_PARSER = {
         separator=",~",
         is_last=True,
     ),
+    "deepseek_v3": _DEEPSEEK_V3,
+    "deepseek_v31": _DEEPSEEK_V3,
+    "deepseek_v32": CallFormat(
+        triggers=("<｜DSML｜function_calls>",),
+        style="deepseek_xml",
+        bare_openers=('<｜DSML｜invoke name="',),
+    ),
+    "deepseek_v4": CallFormat(
+        triggers=("<｜DSML｜tool_calls>",),
+        style="deepseek_xml",
+        bare_openers=('<｜DSML｜invoke name="',),
+    ),
+    "deepseek_v41": CallFormat(
+        triggers=("<｜DSML｜ calls>",),
+        style="deepseek_v4_1_xml",
+        bare_openers=('<｜DSML｜ invoke name="',),
+    ),
     "dots": CallFormat(
         triggers=("<dots_function_call>",),
         opening="~",
@@ -62,7 +111,17 @@ BY_PARSER = {
         separator="~",
         style="dots_xml",
     ),
+    "ergo": CallFormat(("<ctrl3>",)),
     "ernie45": _JSON_IN_TOOL_CALL,
+    "functiongemma": CallFormat(
+        triggers=("<start_function_call>",),
+        call="call:NAMEARGUMENTS",
+        closing="<end_function_call>",
+        separator="<end_function_call>~<start_function_call>",
+        style="function_gemma",
+        is_last=True,
+        read_by="plugin",
+    ),
     "gemma4": CallFormat(
         triggers=("<|tool_call>",),
         call="call:NAMEARGUMENTS",
@@ -74,6 +133,8 @@ BY_PARSER = {
         call=_JSON_CALL,
         is_last=True,
     ),
+    "glm45": _GLM,
+    "glm47": _GLM,
     "granite": CallFormat(
         triggers=("<|tool_call|>", "<tool_call>"),
         opening="~[~",
@@ -88,6 +149,8 @@ BY_PARSER = {
         call=_JSON_CALL,
     ),
     "granite4": _JSON_IN_TOOL_CALL,
+    "granite_toolcall_parser": _QWEN,
+    "hermes": _HERMES,
     "hunyuan_a13b": CallFormat(
         triggers=("<tool_calls>",),
         opening="~[",
@@ -112,6 +175,19 @@ BY_PARSER = {
         separator="",
         style="hy_v4_xml",
         is_last=True,
+        bare_openers=("<tool_call>",),
+    ),
+    "inkling": CallFormat(
+        triggers=("<|content_invoke_tool_json|>",),
+        call='{"name":~"NAME",~"args":~ARGUMENTS}',
+        closing="<|end_message|>",
+        turn=Turn(
+            aside="((<|message_model|>))?((<|content_thinking|> OR <|content_text|>))",
+            after_aside="<|end_message|>",
+            before_trigger="((<|message_model|>))?((NAME))?",
+            before_answer="((<|message_model|>))?<|content_text|>",
+            after_answer="((<|end_message|>))?",
+        ),
     ),
     "internlm": CallFormat(
         triggers=("<|action_start|><|plugin|>",),
@@ -129,6 +205,21 @@ BY_PARSER = {
         style="k2_horizon_xml",
         is_last=True,
     ),
+    "kimi_k2": CallFormat(("<|tool_calls_section_begin|>",), bare_openers=("<|tool_call_begin|>",)),
+    "kimi_k3": CallFormat(("<|open|>tools",), style="kimi_k3_xml"),
+    "lfm2": _PYTHONIC._replace(
+        triggers=("<|tool_call_start|>",),
+        untriggered="",
+        closing="~]~<|tool_call_end|>",
+        style="lfm2_python",
+    ),
+    "ling3": _GLM,
+    "llama3_json": _LLAMA_JSON,
+    "llama4_json": _LLAMA_JSON,
+    "llama4_pythonic": _PYTHONIC._replace(
+        triggers=("<|python_start|>",), closing="~]((<|python_end|>))?"
+    ),
+    "longcat": CallFormat(("<longcat_tool_call>",)),
     # vLLM's own tag wraps strings in line ends, which this parser keeps.
     "mimo": CallFormat(
         triggers=("<tool_call>",),
@@ -136,58 +227,143 @@ BY_PARSER = {
         call=_FUNCTION_CALL,
         closing="~</tool_call>",
         style="mimo_xml",
+        bare_openers=("<function=",),
     ),
+    "minicpm5": CallFormat(
+        triggers=("<function name=",),
+        call='"NAME">~ARGUMENTS</function>',
+        style="minicpm_xml",
+        bare_openers=(
+            "<functionname=",
+            "<function  ",
+            "<function \n",
+            "<function\n",
+            "<function\t",
+        ),
+    ),
+    "minimax_m2": CallFormat(
+        ("<minimax:tool_call>",), style="minimax_xml", bare_openers=("<invoke name=",)
+    ),
+    "minimax_m3": CallFormat(
+        triggers=("]<]minimax[>[<tool_call>",),
+        opening="~",
+        call=']<]minimax[>[<invoke name="NAME">~ARGUMENTS]<]minimax[>[</invoke>',
+        closing="~]<]minimax[>[</tool_call>",
+        separator="~",
+        style="minimax_m3_xml",
+        is_last=True,
+    ),
+    # This is for the requests that the parser writes no grammar for.
+    "mistral": CallFormat(
+        triggers=("[TOOL_CALLS]",),
+        call="NAME[ARGS]~ARGUMENTS",
+        separator="[TOOL_CALLS]",
+        is_last=True,
+    ),
+    "muse": _MUSE,
+    "muse_glimmer": _MUSE,
+    "musespark": _MUSE,
+    "olmo3": _PYTHONIC._replace(
+        triggers=("<function_calls>",),
+        untriggered="",
+        opening="~",
+        closing="~</function_calls>",
+        separator="\n",
+    ),
+    # Harmony's parser puts any constraint into the final channel, which leaves no room for a call.
+    "openai": CallFormat(),
+    "phi4_mini_json": CallFormat(
+        triggers=("functools[",),
+        opening="~",
+        call="{~" + _JSON_CALL_WITH_EITHER_KEY,
+        closing="~]",
+        separator=",~",
+        is_last=True,
+        read_by="plugin",
+    ),
+    "plamo3": CallFormat(("<|plamo:begin_tool_requests:plamo|>",)),
     "poolside_v1": CallFormat(
         triggers=("<tool_call>",),
         call="NAME~ARGUMENTS",
         closing="</tool_call>",
         style="glm_xml",
     ),
+    "pythonic": _PYTHONIC,
+    "qwen3_coder": _QWEN,
+    "qwen3_json": _HERMES,
+    "qwen3_xml": _QWEN,
+    "qwen4": _QWEN._replace(bare_openers=()),
+    "ripple": _HERMES,
     "seed_oss": CallFormat(
         triggers=("<seed:tool_call>",),
         opening="~",
         call=_FUNCTION_CALL,
         closing="~</seed:tool_call>",
         style="qwen_xml",
+        bare_openers=("<function=",),
+    ),
+    "step3": CallFormat(
+        triggers=("<｜tool_calls_begin｜>",),
+        opening="~",
+        call='<｜tool_call_begin｜>function<｜tool_sep｜>~<steptml:invoke name="NAME">~'
+        "ARGUMENTS</steptml:invoke>~<｜tool_call_end｜>",
+        closing="~<｜tool_calls_end｜>",
+        separator="~",
+        style="step3_xml",
+        is_last=True,
+        read_by="whole",
+    ),
+    "step3p5": _QWEN,
+    "step5": _QWEN,
+    "xlam": CallFormat(
+        untriggered=r"(?:```(?:json)?\s?|<tool_call>\s?|\[TOOL_CALLS\]\s?)?"
+        r'\[\s*\{\s*"name":\s*"NAME",\s*"arguments"',
+        opening="[~",
+        call=_JSON_CALL,
+        closing="~]((~``` OR ~</tool_call>))?",
+        separator=",~",
+        is_last=True,
+        read_by="plugin",
     ),
     "zaya": _ZAYA,
     "zaya_xml": _ZAYA,
 }
 
-# These parsers also read a call that lacks its wrapper, and so its trigger. Such a call would
-# escape the schema, so free text may not hold the string that opens it.
-BARE_OPENERS = {
-    "deepseek_v3": "<｜tool▁call▁begin｜>",
-    "deepseek_v31": "<｜tool▁call▁begin｜>",
-    "deepseek_v32": '<｜DSML｜invoke name="',
-    "deepseek_v4": '<｜DSML｜invoke name="',
-    "deepseek_v41": '<｜DSML｜ invoke name="',
-    "granite_toolcall_parser": "<function=",
-    "hy_v4": "<tool_call>",
-    "mimo": "<function=",
-    "minimax_m2": "<invoke name=",
-    "qwen3_coder": "<function=",
-    "qwen3_xml": "<function=",
-    "seed_oss": "<function=",
-    "step3p5": "<function=",
-    "step5": "<function=",
-    "zaya": "<function=",
-    "zaya_xml": "<function=",
+MISTRAL_BEFORE_V11 = CallFormat(
+    triggers=("[TOOL_CALLS]",),
+    opening="~[",
+    call='{"name":~"NAME",~"arguments":~ARGUMENTS}',
+    closing="]",
+    separator=",~",
+    is_last=True,
+)
+# Each key is a `tool_call_format` that a request may choose.
+K2_HORIZON = {
+    "xml": BY_PARSER["k2_horizon"],
+    "xml_typed": BY_PARSER["k2_horizon"]._replace(style="k2_horizon_typed_xml"),
+    "json": BY_PARSER["k2_horizon"]._replace(
+        call=f"<ifm|tool_call>~{_JSON_CALL}~</ifm|tool_call>", style="json"
+    ),
 }
 
+# With these parsers vLLM has a demanded call written as plain JSON, and reads that itself.
+DEMANDED_AS_JSON = frozenset(
+    """apertus ernie45 functiongemma gigachat3 granite granite-20b-fc granite4 hunyuan_a13b hy_v3
+    internlm lfm2 llama4_pythonic minicpm5 olmo3 phi4_mini_json pythonic seed_oss step3 xlam zaya
+    zaya_xml""".split()
+)
 
-def for_parser(name: str, tool_parser: ToolParser, request: Request) -> CallFormat | None:
-    if name not in BY_PARSER or _has_other_markers(name, tool_parser, request):
-        return None
-    return BY_PARSER[name]
 
+def with_suffix(call_format: CallFormat, suffix: str) -> CallFormat:
+    """Return the format of a checkpoint whose markers have a suffix, as in `<tool_call:a1>`."""
 
-def _has_other_markers(name: str, tool_parser: ToolParser, request: Request) -> bool:
-    """Return whether this checkpoint or request has other markers than the parser's row."""
-    if name == "hy_v3":
-        return bool(cast("HYV3ToolParser", tool_parser).suffix)
-    if name == "hy_v4":
-        return bool(cast("HYV4ToolParser", tool_parser)._extractor.token_suffix)
-    if name == "k2_horizon":
-        return cast("K2HorizonToolParser", tool_parser)._request_tool_format(request) != "xml"
-    return False
+    def marked(template: str) -> str:
+        return template.replace(">", f"{suffix}>")
+
+    return call_format._replace(
+        triggers=tuple(map(marked, call_format.triggers)),
+        call=marked(call_format.call),
+        closing=marked(call_format.closing),
+        style=f"{call_format.style}+{suffix}" if suffix else call_format.style,
+        bare_openers=tuple(map(marked, call_format.bare_openers)),
+    )

@@ -10,6 +10,8 @@ import json
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 
+from openai.types.responses import CustomTool, NamespaceTool
+from openai.types.shared.custom_tool_input_format import Grammar
 from vllm.entrypoints.generate.base.protocol import AnyResponseFormat, ResponseFormat
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.sampling_params import StructuredOutputsParams
@@ -47,10 +49,21 @@ def marked_tools(
         functions = [] if is_hidden else get_function_tools([tool])
         if not functions:
             shown.append(tool)
-        for function in functions:
-            shown.append(_marked_tool(function, tag_model, is_enforced=is_enforced(function)))
+        # vLLM makes one function of each member of a namespace.
+        members = tool.tools if isinstance(tool, NamespaceTool) else [tool]
+        for function, member in zip(functions, members, strict=False):
+            if isinstance(member, CustomTool) and isinstance(member.format, Grammar):
+                shown.append(_with_grammar(function, member.format))
+            else:
+                shown.append(_marked_tool(function, tag_model, is_enforced=is_enforced(function)))
     marked = plain.model_copy(update={"tools": shown, "tool_choice": plain.tool_choice or "auto"})
     return requests.with_tools_of(request, marked)
+
+
+def _with_grammar(function: AnyFunctionTool, grammar: Grammar) -> AnyFunctionTool:
+    """Make a custom tool strict, whatever the `tool_choice`, since a grammar is a demand."""
+    tool = marks.CustomTool(requests.definition(function).name, grammar.syntax, grammar.definition)
+    return requests.redefined(function, parameters=marks.as_custom_tool(tool), strict=True)
 
 
 def _marked_tool(

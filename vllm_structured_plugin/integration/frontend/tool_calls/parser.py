@@ -6,7 +6,9 @@ So `super()` in these classes is the parser that vLLM has put together.
 from __future__ import annotations
 
 import json
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
 from openai.types.responses import ToolChoiceAllowed
@@ -23,21 +25,27 @@ from vllm_structured_plugin.common.marks import Schema
 from vllm_structured_plugin.compiler.tags import tag_syntax, tags
 from vllm_structured_plugin.integration.frontend.tool_calls import (
     call_tags,
+    checkpoints,
     formats,
     marking,
     readable,
+    reading,
     requests,
     unenforced,
 )
-from vllm_structured_plugin.integration.frontend.tool_calls.call_tags import FormatJson
-from vllm_structured_plugin.integration.frontend.tool_calls.requests import Function, Request
+from vllm_structured_plugin.integration.frontend.tool_calls.call_tags import CallFormat, FormatJson
+from vllm_structured_plugin.integration.frontend.tool_calls.requests import Request
+from vllm_structured_plugin.integration.frontend.tool_calls.unions import Unions
 from vllm_structured_plugin.integration.shared.messages import DroppedToken
 from vllm_structured_plugin.integration.shared.params import JSON_SETTINGS
 
 if TYPE_CHECKING:
-    from vllm.entrypoints.generate.base.protocol import DeltaMessage, FunctionCall
+    from vllm.entrypoints.generate.base.protocol import (
+        DeltaMessage,
+        ExtractedToolCallInformation,
+        FunctionCall,
+    )
     from vllm.tokenizers import TokenizerLike
-    from vllm.tool_parsers.abstract_tool_parser import ToolParser
     from vllm.tool_parsers.utils import Tool
 
 _ANY_ARGUMENTS: Schema = {"type": "object", "additionalProperties": True}
@@ -47,10 +55,14 @@ _MAX_GRAMMAR_LENGTH = 8192  # in characters, since it is parsed on the event loo
 class EnforcingParser(Parser):
     """This shows a parser marked tools while it writes a constraint, and readable ones later."""
 
+    always_adjust_request = True  # vLLM would skip a request whose `tool_choice` is "none"
     tool_parser_name: str | None = None  # as given to --tool-call-parser
+    is_always_adjusted_by_vllm = False
+    marks_every_tool = True  # whether each schema's mark must be found in the constraint
     # A stream's deltas all come with one request, which is made readable once.
-    _streamed_request: Request | None = None
+    _given_request: Request | None = None
     _readable_request: Request
+    _unions: Unions | None
 
     def __init__(
         self,
@@ -60,7 +72,10 @@ class EnforcingParser(Parser):
         **kwargs: object,
     ) -> None:
         if tools:
-            tools = readable.tools_for_parser(tools, with_types=self._constrains_calls)
+            usual = formats.BY_PARSER.get(self.tool_parser_name or "")
+            tools = readable.tools_for_parser(tools, usual and Unions(usual.style))
+            if self.tool_parser_name == "step3":
+                tools = list(map(readable.as_in_chat, tools))
         super().__init__(tokenizer, tools, *args, **kwargs)
 
     @property
@@ -72,26 +87,26 @@ class EnforcingParser(Parser):
             return ToolStrictLevel.AUTO
         return self.tool_parser.default_tool_strict_level
 
-    @property
-    def _constrains_calls(self) -> bool:
-        """Return whether calls in the model's own notation follow our reading of the schemas."""
-        tool_parser = self.tool_parser_cls
-        if tool_parser is not None and tool_parser.structural_tag_model is not None:
-            return True
-        return self.tool_parser_name in formats.BY_PARSER or self.tool_parser_name == "mistral"
+    def call_format(self, request: Request) -> CallFormat | None:
+        if self.tool_parser is None:
+            return None
+        return checkpoints.call_format(self.tool_parser_name or "", self.tool_parser, request)
 
     def adjust_request(self, request: Request) -> Request:
         """Have the parser turn the marked tools into a constraint, and amend that."""
         asked = request.extract_structured_outputs()
+        if asked is None:
+            self._forbid_calls(request)
+        if request.tool_choice == "none" and not self._is_adjusted_without_calls():
+            return request
         asked_text = request.text if isinstance(request, ResponsesRequest) else None
-        has_allowed_tools = isinstance(request.tool_choice, ToolChoiceAllowed)
-        tag_model = None if self.tool_parser is None else self.tool_parser.structural_tag_model
 
-        with marking.marked_tools(request, self.strict_level, tag_model):
-            adjusted = self._write_constraint(request, has_allowed_tools=has_allowed_tools)
+        with self._marked(request):
+            adjusted = self._write_constraint(request)
             written = adjusted.extract_structured_outputs()
-            if self.tool_parser is not None and request.tool_choice != "none":
-                self.warn_if_unenforced(request, written)
+            is_checked = self.marks_every_tool or written == asked
+            if self.tool_parser is not None and request.tool_choice != "none" and is_checked:
+                unenforced.check(self.tool_parser_name, request, written)
 
         if adjusted is not request:  # then it is a copy, with the marked tools
             requests.copy_tools(request, adjusted)
@@ -100,28 +115,55 @@ class EnforcingParser(Parser):
             adjusted._parser_structured_outputs = written
             adjusted.text = asked_text
         if written is not None and written != asked:
-            self._amend_constraint(written, asked)
+            self._amend_constraint(request, written, asked)
             if written.grammar is not None:
                 # The client did not ask for a grammar, so the server's default must not refuse it.
                 adjusted.vllm_xargs = {"finish_within_budget": False, **(adjusted.vllm_xargs or {})}
         return adjusted
 
-    def warn_if_unenforced(self, request: Request, written: StructuredOutputsParams | None) -> None:
-        unenforced.check(self.tool_parser_name, request, written)
+    def _forbid_calls(self, request: Request) -> None:
+        """Keep the model from opening a call under "none". The prompt still shows it the tools."""
+        if not request.tools or requests.without_allowed_tools(request).tool_choice != "none":
+            return
+        call_format = self.call_format(request)
+        if call_format is None or not envs.VLLM_ENFORCE_STRICT_TOOL_CALLING:
+            return
+        if checkpoints.gets_mistrals_grammar(self.tool_parser_name, self.model_tokenizer, request):
+            return
+        names = [function.name for function in requests.callable_functions(request)]
+        requests.set_tag(request, call_tags.forbidden(call_format, names), call_format.turn)
 
-    def _write_constraint(self, request: Request, *, has_allowed_tools: bool) -> Request:
-        writes_grammar = is_mistral_tokenizer(self.model_tokenizer)
-        with ExitStack() as stack:
-            if writes_grammar and isinstance(request, ChatCompletionRequest):
-                stack.enter_context(marking.marked_answer(request))
+    def _is_adjusted_without_calls(self) -> bool:
+        """Return whether vLLM itself has its parser adjust a request that allows no call."""
+        return (
+            self.is_always_adjusted_by_vllm
+            or self.reasoning_parser is not None
+            or self.tool_parser_name in ("mistral", "openai")
+        )
+
+    @contextmanager
+    def _marked(self, request: Request) -> Iterator[None]:
+        has_allowed_tools = isinstance(request.tool_choice, ToolChoiceAllowed)
+        tag_model = None if self.tool_parser is None else self.tool_parser.structural_tag_model
+        with marking.marked_tools(request, self.strict_level, tag_model), ExitStack() as stack:
             if has_allowed_tools and requests.callable_functions(request):
                 # At this level vLLM writes a tag even if no tool is strict.
                 stack.callback(setattr, self, "tool_strict_level", self.tool_strict_level)
                 self.tool_strict_level = max(self.strict_level, ToolStrictLevel.FUNCTION)
+            yield
+
+    def _write_constraint(self, request: Request) -> Request:
+        writes_grammar = is_mistral_tokenizer(self.model_tokenizer)
+        with ExitStack() as stack:
+            if writes_grammar and isinstance(request, ChatCompletionRequest):
+                stack.enter_context(marking.marked_answer(request))
             return super().adjust_request(request)
 
     def _amend_constraint(
-        self, written: StructuredOutputsParams, asked: StructuredOutputsParams | None
+        self,
+        request: Request,
+        written: StructuredOutputsParams,
+        asked: StructuredOutputsParams | None,
     ) -> None:
         """Amend the constraint in place, since parsers keep it in different fields."""
         if asked is not None:
@@ -129,19 +171,30 @@ class EnforcingParser(Parser):
                 setattr(written, setting, getattr(asked, setting))
         if written.structural_tag is None:
             return
-        opener = formats.BARE_OPENERS.get(self.tool_parser_name or "")
-        if opener is not None:
+        call_format = self.call_format(request)
+        if call_format is not None and call_format.bare_openers:
             tag = json.loads(written.structural_tag)
-            tag["format"] = call_tags.excluding(tag["format"], opener)
+            tag["format"] = call_tags.excluding(tag["format"], call_format.bare_openers)
             written.structural_tag = json.dumps(tag)
         written.structural_tag = marking.with_marked_answer(written.structural_tag, asked)
+
+    def start_reading(self, request: Request) -> None:
+        call_format = self.call_format(request) if request.tools else None
+        self._given_request = request
+        self._unions = call_format and Unions(call_format.style)
+        self._readable_request = readable.request_for_parser(request, self._unions)
 
     def parse(
         self, model_output: str, request: Request, *args: object, **kwargs: object
     ) -> tuple[str | None, str | None, list[FunctionCall] | None]:
-        request = readable.request_for_parser(request, with_types=self._constrains_calls)
+        self.start_reading(request)
+        read = model_output, self._readable_request
         # vLLM's parser comes before the abstract one, and takes what we pass on unread.
-        return super().parse(model_output, request, *args, **kwargs)  # type: ignore[arg-type, safe-super]
+        reasoning, content, calls = super().parse(*read, *args, **kwargs)  # type: ignore[arg-type, safe-super]
+        if self._unions:
+            for call in calls or ():
+                self._unions.convert(call)
+        return reasoning, content, calls
 
     def parse_delta(
         self,
@@ -151,63 +204,91 @@ class EnforcingParser(Parser):
         *args: object,
         **kwargs: object,
     ) -> DeltaMessage | None:
-        if request is not self._streamed_request:
-            self._streamed_request = request
-            self._readable_request = readable.request_for_parser(
-                request, with_types=self._constrains_calls
-            )
+        if request is not self._given_request:
+            self.start_reading(request)
         shown = [token for token in delta_token_ids if not isinstance(token, DroppedToken)]
         read = delta_text, shown, self._readable_request
-        return super().parse_delta(*read, *args, **kwargs)  # type: ignore[arg-type, safe-super]
+        message = super().parse_delta(*read, *args, **kwargs)  # type: ignore[arg-type, safe-super]
+        is_last = bool(kwargs.get("finished"))
+        if is_last:
+            message = self.finish_reading(message)
+        return self._unions.convert_delta(message, is_last=is_last) if self._unions else message
+
+    def finish_reading(self, last: DeltaMessage | None) -> DeltaMessage | None:
+        """Return the last message of a stream."""
+        return last
 
 
 class TaggingParser(EnforcingParser, DelegatingParser):
-    """This also writes a tag of our own, for a tool parser that has a row in `formats`."""
+    """This also writes a tag of our own, and reads its calls if the tool parser cannot."""
+
+    _own_format: CallFormat | None = None  # of the output that is being read, if it has our tag
+    _held: reading.HeldCalls | None = None
 
     def _apply_structural_tag(self, request: Request) -> Request:
-        tag_format = self._own_tag_format(request)
-        if tag_format is None:
+        call_format = self._format_of_own_tag(request)
+        tag_format = call_format and _tag_format(call_format, request)
+        if call_format is None or tag_format is None:
             return super()._apply_structural_tag(request)
-        requests.set_tag(request, tag_format)
+        requests.set_tag(request, tag_format, call_format.turn)
         return request
 
-    def _own_tag_format(self, request: Request) -> FormatJson | None:
-        """Return the format of our tag, or None to leave the request to vLLM."""
-        if self.tool_parser is None or not request.tools:
-            return None
-        call_format = formats.for_parser(self.tool_parser_name or "", self.tool_parser, request)
-        if call_format is None or not envs.VLLM_ENFORCE_STRICT_TOOL_CALLING:
+    def _format_of_own_tag(self, request: Request) -> CallFormat | None:
+        """Return how the marked request's calls are written, or None to leave that to vLLM."""
+        if self.tool_parser is None or not envs.VLLM_ENFORCE_STRICT_TOOL_CALLING:
             return None
         functions = requests.callable_functions(request)
-        if not functions or not self._needs_tag(self.tool_parser, request, functions):
+        call_format = self.call_format(request) if functions else None
+        if call_format is None or not call_format.call:
             return None
-
-        tools = {
-            function.name: function.parameters if function.is_enforced else _ANY_ARGUMENTS
-            for function in functions
-        }
-        only_one = requests.takes_one_call(request)
-        asked = request.extract_structured_outputs()
-        if requests.is_call_demanded(request):
-            return call_tags.demanded(call_format, tools, only_one=only_one)
-        answer = None if asked is None else structured_outputs_to_format(asked)
-        if answer is None:
-            return call_tags.offered(call_format, tools, only_one=only_one)
-        if not _runs_on_table(answer.model_dump()):
+        if checkpoints.gets_mistrals_grammar(self.tool_parser_name, self.model_tokenizer, request):
             return None
-        calls = call_tags.demanded(call_format, tools, only_one=only_one)
-        return call_tags.one_of([calls, answer.model_dump()])
+        if requests.is_call_demanded(request):  # vLLM may ask for plain JSON instead
+            return None if self.tool_parser.supports_required_and_named else call_format
+        is_needed = self.strict_level >= ToolStrictLevel.FUNCTION or any(
+            function.is_enforced for function in functions
+        )
+        # Here vLLM raises the level itself, if it has a tag for the parser.
+        if request.parallel_tool_calls is False and self.tool_parser.structural_tag_model:
+            is_needed = True
+        return call_format if request.tool_choice == "auto" and is_needed else None
 
-    def _needs_tag(
-        self, tool_parser: ToolParser, request: Request, functions: list[Function]
-    ) -> bool:
-        if requests.is_call_demanded(request):
-            return not tool_parser.supports_required_and_named  # else vLLM asks for plain JSON
-        if request.tool_choice != "auto":
-            return False
-        if self.strict_level >= ToolStrictLevel.FUNCTION:
-            return True
-        return any(function.is_enforced for function in functions)
+    def start_reading(self, request: Request) -> None:
+        super().start_reading(request)
+        self._own_format = self._held = None
+        usual = formats.BY_PARSER.get(self.tool_parser_name or "")
+        if usual is None or usual.read_by == "stream" or not request.tools:
+            return
+        marked = request.model_copy()
+        with self._marked(marked):
+            self._own_format = self._format_of_own_tag(marked)
+        if self._own_format is not None:
+            read = partial(self.extract_tool_calls, request=self._readable_request)
+            self._held = reading.HeldCalls(self._own_format, read)
+
+    def extract_tool_calls(
+        self, model_output: str, request: Request
+    ) -> ExtractedToolCallInformation:
+        if self._own_format is None or self._own_format.read_by != "plugin":
+            return super().extract_tool_calls(model_output, request)
+        names = [function.name for function in requests.callable_functions(request)]
+        return reading.calls_in(model_output, self._own_format, names)
+
+    def extract_tool_calls_streaming(
+        self,
+        previous_text: str,
+        current_text: str,
+        delta_text: str,
+        *args: object,
+        **kwargs: object,
+    ) -> DeltaMessage | None:
+        if self._held is not None:
+            return self._held.feed(delta_text)
+        texts = previous_text, current_text, delta_text
+        return super().extract_tool_calls_streaming(*texts, *args, **kwargs)  # type: ignore[arg-type]
+
+    def finish_reading(self, last: DeltaMessage | None) -> DeltaMessage | None:
+        return last if self._held is None else self._held.finish(last)
 
 
 class TemplateParser(EnforcingParser):
@@ -220,6 +301,27 @@ class TemplateParser(EnforcingParser):
                 f'Tool parser "{self.tool_parser_name}" ignores --tool-strict-level.'
             )
         return ToolStrictLevel.AUTO
+
+
+def _tag_format(call_format: CallFormat, request: Request) -> FormatJson | None:
+    """Return the format of our tag, or None if it cannot hold the request's own constraint."""
+    tools = {
+        function.name: function.parameters if function.is_enforced else _ANY_ARGUMENTS
+        for function in requests.callable_functions(request)
+    }
+    only_one = requests.takes_one_call(request)
+    if requests.is_call_demanded(request):
+        return call_tags.demanded(call_format, tools, only_one=only_one)
+    asked = request.extract_structured_outputs()
+    given = None if asked is None else structured_outputs_to_format(asked)
+    if given is None:
+        return call_tags.offered(call_format, tools, only_one=only_one)
+    answer = given.model_dump()
+    if not _runs_on_table(given.model_dump()):
+        return None
+    if not request._grammar_from_parser:  # or else a parser has made a whole turn of it
+        answer = call_tags.as_answer(call_format, answer)
+    return call_tags.one_of([call_tags.demanded(call_format, tools, only_one=only_one), answer])
 
 
 def _runs_on_table(answer: FormatJson) -> bool:

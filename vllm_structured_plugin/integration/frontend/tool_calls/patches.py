@@ -53,7 +53,11 @@ def _get_parser(
     patching.wrap(patch_points.PARSER_PROBE, skip_probe)
     patching.wrap(patch_points.DEFINITIONS, _leave_definitions)
     bases = (_base_for(parser, feature), parser)
-    return type(parser.__name__, bases, {"tool_parser_name": tool_parser_name})
+    settings = {
+        "tool_parser_name": tool_parser_name,
+        "is_always_adjusted_by_vllm": parser.always_adjust_request,
+    }
+    return type(parser.__name__, bases, settings)
 
 
 def _feature_of(parser: type[Parser]) -> Feature | None:

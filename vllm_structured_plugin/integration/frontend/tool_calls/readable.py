@@ -5,59 +5,55 @@ Parsers look up an argument's type without checks. They follow no `$ref`, and re
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
-from openai.types.responses import FunctionTool, NamespaceTool, ToolSearchTool
-from openai.types.responses.namespace_tool import ToolFunction
+from openai.types.responses import FunctionTool
+from vllm.entrypoints.generate.base.protocol import FunctionDefinition
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionToolsParam
-from vllm.tool_parsers.utils import Tool
+from vllm.tool_parsers.utils import Tool, get_function_tools
 
 from vllm_structured_plugin.common.marks import Schema
-from vllm_structured_plugin.compiler.schema.read import argument_types
 from vllm_structured_plugin.integration.frontend.tool_calls import requests
 from vllm_structured_plugin.integration.frontend.tool_calls.requests import Request
-
-_Rewrite = Callable[[Schema], Schema]
-_Flat = TypeVar("_Flat", ToolFunction, ToolSearchTool)
+from vllm_structured_plugin.integration.frontend.tool_calls.unions import Unions
 
 
-def request_for_parser(request: Request, *, with_types: bool) -> Request:
+def request_for_parser(request: Request, unions: Unions | None) -> Request:
     request = requests.without_allowed_tools(request)
     if not request.tools:
         return request
-    tools = tools_for_parser(request.tools, with_types=with_types)
-    return request.model_copy(update={"tools": tools})
+    return request.model_copy(update={"tools": tools_for_parser(request.tools, unions)})
 
 
-def tools_for_parser(tools: Sequence[Tool], *, with_types: bool) -> list[Tool]:
-    """Return tools whose `properties` are safe to read. `with_types` also spells out each type."""
-    rewrite = argument_types.spelled_out if with_types else _with_readable_properties
-    return [_rewritten(tool, rewrite) for tool in tools]
+def tools_for_parser(tools: Sequence[Tool], unions: Unions | None) -> list[Tool]:
+    """Return tools whose `properties` are safe to read. `unions` also spells out each type.
+
+    Custom tools and the members of namespaces become functions, since some parsers skip them.
+    """
+    shown: list[Tool] = []
+    for tool in tools:
+        functions = get_function_tools([tool])
+        if not functions:
+            shown.append(tool)
+        for function in functions:
+            given = requests.definition(function)
+            if given.parameters is None:
+                shown.append(function)
+                continue
+            if unions:
+                parameters = unions.for_parser(given.name, given.parameters)
+            else:
+                parameters = _with_readable_properties(given.parameters)
+            shown.append(requests.redefined(function, parameters=parameters))
+    return shown
 
 
-def _rewritten(tool: Tool, rewrite: _Rewrite) -> Tool:
-    if isinstance(tool, ChatCompletionToolsParam | FunctionTool):
-        parameters = requests.definition(tool).parameters
-        if parameters is None:
-            return tool
-        return requests.redefined(tool, parameters=rewrite(parameters))
-    if isinstance(tool, NamespaceTool):
-        members = [
-            _rewritten_if_object(member, rewrite) if isinstance(member, ToolFunction) else member
-            for member in tool.tools
-        ]
-        return tool.model_copy(update={"tools": members})
-    if isinstance(tool, ToolSearchTool):
-        return _rewritten_if_object(tool, rewrite)
-    return tool
-
-
-def _rewritten_if_object(tool: _Flat, rewrite: _Rewrite) -> _Flat:
-    """Rewrite a tool's parameters, unless they are another JSON value, as its API allows."""
-    if not isinstance(tool.parameters, dict):
+def as_in_chat(tool: Tool) -> Tool:
+    """Return a function in the form of the chat API, which is all that some parsers know."""
+    if not isinstance(tool, FunctionTool):
         return tool
-    return tool.model_copy(update={"parameters": rewrite(tool.parameters)})
+    function = FunctionDefinition(name=tool.name, parameters=tool.parameters)
+    return ChatCompletionToolsParam(function=function)
 
 
 def _with_readable_properties(parameters: Schema) -> Schema:

@@ -26,7 +26,7 @@ from vllm.sampling_params import StructuredOutputsParams
 from vllm.tool_parsers.utils import Tool, get_function_tools
 
 from vllm_structured_plugin.common.marks import Schema
-from vllm_structured_plugin.integration.frontend.tool_calls.call_tags import FormatJson
+from vllm_structured_plugin.integration.frontend.tool_calls.call_tags import FormatJson, Turn
 
 Request: TypeAlias = ChatCompletionRequest | ResponsesRequest
 AnyFunctionTool: TypeAlias = ChatCompletionToolsParam | FunctionTool
@@ -139,11 +139,15 @@ def with_tools_of(request: Request, stand_in: Request) -> Iterator[None]:
         copy_tools(original, request)
 
 
-def set_tag(request: Request, tag_format: FormatJson) -> None:
-    """Make a structural tag the request's only constraint."""
+def set_tag(request: Request, tag_format: FormatJson, turn: Turn | None = None) -> None:
+    """Make a structural tag the request's only constraint. With a `turn`, it covers reasoning."""
+    if turn is not None:
+        request._grammar_from_parser = True
     tag = json.dumps({"type": "structural_tag", "format": tag_format})
     request.structured_outputs = StructuredOutputsParams(structural_tag=tag)
     if isinstance(request, ResponsesRequest):
-        request.text = None
+        request._parser_structured_outputs = None
+        if request.text is not None and request.text.format is not None:
+            request.text = None
     else:
         request.response_format = None
