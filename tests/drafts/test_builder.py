@@ -100,6 +100,12 @@ def test_the_first_output_is_drafted_in_its_own_spacing(engine, spacing):
     assert engine.rate(json.dumps(VALUE, **spacing)) > 2.5
 
 
+def test_a_token_that_the_grammar_names_is_drafted(engine):
+    constraint = {"grammar": 'start: "one" <repo_name> <file_sep> " two" <repo_name>'}
+    drafts = engine.drafts_after("", "one", constraint=constraint)
+    assert drafts.startswith("<repo_name><file_sep> two<repo_name>")
+
+
 def test_a_new_schema_begins_in_the_spacing_of_the_latest_output(engine):
     other = {"json": record(first_name=TEXT)}
     assert engine.drafts_after("", "{", constraint=other).startswith('\n  "first_name"')

@@ -41,6 +41,7 @@ IN_THE_SERVER = {
     features.HY_V4_PARSER: {"HYV4ToolExtractor": "tool_parsers"},
     features.K2_HORIZON_PARSER: {"_request_tool_format": "tool_parsers"},
     features.KIMI_K3_PARSER: {"_k3_arguments_block": "tool_parsers"},
+    features.MUSE_GLIMMER_PARSER: {"_preserve_string_parameters": "tool_parsers"},
 }
 # Others build on these, so they would hide the losses above.
 IN_A_SECOND_SERVER = {

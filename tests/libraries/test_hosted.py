@@ -11,6 +11,7 @@ import pytest
 from harness.text import END, allowed, mask
 from tests.support.constraints import for_llguidance
 from tests.support.seeds import seeded
+from vllm_structured_plugin.common.errors import RefusalError
 from vllm_structured_plugin.common.options import Options
 from vllm_structured_plugin.common.vocabulary import Vocabulary
 from vllm_structured_plugin.compiler.translate import Source
@@ -101,6 +102,15 @@ def test_a_hosted_matcher_answers_as_one_in_this_process_does(hosted):
             count = rng.randint(1, 2)
             ours.rollback(count)
             judge.rollback(count)
+
+
+def test_a_compile_is_stopped_at_its_deadline(hosted):
+    slow = Source(
+        "xgrammar", "gbnf", "root ::= " + " ".join(f'[^{n}]* "{n}"' for n in range(10**5))
+    )
+    with pytest.raises(RefusalError, match="compile_timeout_s"):
+        hosted.load(slow, max_cpu_s=0.2)
+    assert new_matcher(hosted.load(Source("xgrammar", "gbnf", 'root ::= "a"'))).accept(b"a")
 
 
 def load_with_processes(hosted):

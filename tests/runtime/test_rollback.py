@@ -19,7 +19,8 @@ WORDS = '"{\\"a\\":\\"" [a-z ]* "\\"}" | "{\\"b\\":\\"" [a-z ]* "\\",\\"c\\":\\"
 CONSTRAINTS = {
     "automaton": {"json": UNION},
     "llguidance": {"grammar": for_llguidance(f"start: %json {json.dumps(UNION)}")},
-    "xgrammar": {"grammar": f'root ::= more Token(17) | {WORDS}\nmore ::= root "?"'},
+    "xgrammar": {"grammar": f'root ::= {WORDS} | "?" a\na[max_tokens=5] ::= "a"'},
+    "named tokens": {"grammar": f"root ::= ({WORDS}) Token(17)? | ExcludeToken(17) Token(17)"},
 }
 each_engine = pytest.mark.parametrize("constraint", CONSTRAINTS.values(), ids=CONSTRAINTS)
 

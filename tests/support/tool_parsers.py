@@ -5,7 +5,6 @@ from typing import NamedTuple
 TAG = "yes, by a tag"
 JSON = "yes, as JSON"
 LARK = "yes, by Lark"
-PART = "in part"
 REFUSED = "HTTP 400"
 OLD_MISTRAL = "mistral (before Tekken v11)"
 
@@ -19,15 +18,14 @@ class Row(NamedTuple):
 _NAMES = {
     Row(TAG, TAG, TAG): """
         beam cohere_command3 cohere_command4 deepseek_v3 deepseek_v31 deepseek_v32 deepseek_v4
-        deepseek_v41 dots gemma4 glm45 glm47 granite_toolcall_parser hermes hy_v4 inkling k2_horizon
-        kimi_k2 kimi_k3 ling3 llama3_json llama4_json longcat mimo minimax_m2 minimax_m3 muse
-        muse_glimmer musespark openai plamo3 poolside_v1 qwen3_coder qwen3_json qwen3_xml qwen4
-        ripple step3p5 step5""",
+        deepseek_v41 dots ergo gemma4 glm45 glm47 granite_toolcall_parser hermes hy_v4 inkling
+        k2_horizon kimi_k2 kimi_k3 ling3 llama3_json llama4_json longcat mimo minimax_m2
+        minimax_m3 muse muse_glimmer musespark openai plamo3 poolside_v1 qwen3_coder qwen3_json
+        qwen3_xml qwen4 ripple step3p5 step5""",
     Row(JSON, JSON, TAG): """
         apertus ernie45 functiongemma gigachat3 granite granite-20b-fc granite4 hunyuan_a13b hy_v3
         internlm lfm2 llama4_pythonic minicpm5 olmo3 phi4_mini_json pythonic seed_oss step3 xlam
         zaya zaya_xml""",
-    Row(PART, PART, PART): "ergo",
     Row(LARK, LARK, LARK): "mistral",
     Row(REFUSED, REFUSED, REFUSED): "hf",
 }

@@ -13,7 +13,14 @@ from typing import NamedTuple, TypeVar
 
 from tqdm import tqdm
 
-from vllm_structured_plugin.cli import json_report, settings, sources, text_report, trace
+from vllm_structured_plugin.cli import (
+    json_report,
+    sent_tools,
+    settings,
+    sources,
+    text_report,
+    trace,
+)
 from vllm_structured_plugin.cli.files import InputError, read_text
 from vllm_structured_plugin.cli.found import Found
 from vllm_structured_plugin.cli.results import Report, Result
@@ -42,6 +49,7 @@ _TOKEN_NAME = re.compile(r'<[^<>\s\["]+>')
 
 class _Job(NamedTuple):
     constraint: Constraint
+    is_sent: bool  # false for a tool that is only offered
     result: Result  # to be filled in by the compile
 
 
@@ -103,7 +111,7 @@ def _gather(entries: Iterable[Entry], server: Settings, report: Report) -> list[
     A constraint that traffic repeats gets one result. One given by itself has its own.
     """
     jobs = []
-    seen: dict[Constraint | tuple[Problem, ...], Result] = {}
+    seen: dict[tuple[Constraint | tuple[Problem, ...], bool], Result] = {}
     for name, content, is_traffic in entries:
         if content is None:
             report.unconstrained_requests += 1
@@ -113,28 +121,26 @@ def _gather(entries: Iterable[Entry], server: Settings, report: Report) -> list[
             report.results.append(Result(name, "unreadable", problems, is_traffic=is_traffic))
             continue
         outcome = _constraint_or_problems(content, server)
-        if is_traffic and outcome in seen:
-            result = seen[outcome]
-            result.count += 1
+        is_sent = content.tool is None or sent_tools.is_sent(content.tool, server)
+        if is_traffic and (outcome, is_sent) in seen:
+            seen[outcome, is_sent].count += 1
         else:
             result = Result(name, "refused", is_traffic=is_traffic)  # until it compiles
-            seen[outcome] = result
+            seen[outcome, is_sent] = result
             report.results.append(result)
             if isinstance(outcome, Constraint):
-                jobs.append(_Job(outcome, result))
+                jobs.append(_Job(outcome, is_sent, result))
             else:
                 result.problems = outcome
-        if content.is_only_offered and not server.sends_every_tool:
-            result.only_offered += 1
     return jobs
 
 
 def _constraint_or_problems(found: Found, server: Settings) -> Constraint | tuple[Problem, ...]:
-    if found.refusal:
-        return (found.refusal,)
     near_misses.check_request(found.extra_args)
     try:
         options = server.options.for_request(found.extra_args)
+        if found.tool is not None:
+            found = sent_tools.as_constraint(found.tool, server)
         return constraint_of(found.params, server.config, options)
     except RefusalError as error:
         return error.problems
@@ -152,7 +158,7 @@ def _vocabulary(jobs: list[_Job]) -> Vocabulary:
 
 
 def _compile(job: _Job, compiler: SharedCompiler, text: str | None) -> None:
-    constraint, result = job
+    constraint, is_sent, result = job
     result.kind = constraint.kind
     result.digest = constraint.digest
     try:
@@ -166,6 +172,8 @@ def _compile(job: _Job, compiler: SharedCompiler, text: str | None) -> None:
     else:
         target = compiled.target
         result.status = "relaxed" if compiled.dropped else "exact"
+        if not is_sent:
+            result.status = "offered"
         result.problems = compiled.dropped
         result.changes = compiled.changes
         result.cautions = compiled.cautions

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import NamedTuple
 
-from vllm_structured_plugin.common.errors import Problem
 from vllm_structured_plugin.common.json_types import Json, JsonObject
 from vllm_structured_plugin.integration.shared.params import JSON_SETTINGS
 
@@ -16,12 +15,21 @@ CONSTRAINT_FIELDS = ("json", "json_object", "regex", "choice", "grammar", "struc
 ALL_FIELDS = (*CONSTRAINT_FIELDS, *JSON_SETTINGS)
 
 
+class GivenTool(NamedTuple):
+    name: str
+    parameters: Json
+    grammar: JsonObject | None  # the `format` of a custom tool that has one
+    strict: Json
+    is_demanded: bool  # whether its request demands a call. Outside a request, that is assumed.
+    is_custom_in_chat: bool
+    is_beside_other_kinds: bool  # as in a namespace, or beside a built-in tool
+
+
 class Found(NamedTuple):
     params: SimpleNamespace  # stands for vLLM's StructuredOutputsParams
     label: str = ""  # which part of the source, if it has several
     extra_args: JsonObject | None = None  # the request's own options
-    is_only_offered: bool = False  # a tool whose schema vLLM does not send with this request
-    refusal: Problem | None = None  # if the server refuses it whatever it holds
+    tool: GivenTool | None = None  # if set, `params` is empty, since it depends on the server
 
     @classmethod
     def of_fields(cls, fields: Mapping[str, object]) -> Found:

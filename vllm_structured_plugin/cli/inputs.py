@@ -75,6 +75,9 @@ def _within_request(request: JsonObject) -> Iterator[Found]:
     if not isinstance(extra_body, dict):
         extra_body = {}
     request = {**request, **extra_body}  # as OpenAI's client sends it
+    if added := list(_tools_in_input(request.get("input"))):
+        given = request.get("tools")
+        request["tools"] = [*given, *added] if isinstance(given, list) else added
     for key in (*_HOLDERS, *_FORMAT_HOLDERS):
         if key == "extra_body":
             continue
@@ -84,6 +87,14 @@ def _within_request(request: JsonObject) -> Iterator[Found]:
             if not isinstance(extra_args, dict | None):
                 raise InputError('has "vllm_xargs" that is not an object')
             yield found._replace(label=f"{location} {found.label}".strip(), extra_args=extra_args)
+
+
+def _tools_in_input(items: Json) -> Iterator[Json]:
+    """Yield the tools that a request to /v1/responses adds or loads in its conversation."""
+    for item in items if isinstance(items, list) else ():
+        match item:
+            case {"type": "additional_tools" | "tool_search_output", "tools": list(added)}:
+                yield from added
 
 
 def _under_key(request: JsonObject, key: str) -> Iterator[Found]:

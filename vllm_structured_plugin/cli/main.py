@@ -9,6 +9,7 @@ from importlib.metadata import version
 
 from vllm_structured_plugin.cli import check, doctor
 from vllm_structured_plugin.cli.kinds import KINDS
+from vllm_structured_plugin.integration.frontend.tool_calls import formats
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -69,3 +70,4 @@ def _add_check_arguments(checking: argparse.ArgumentParser) -> None:
     server.add_argument("--structured-outputs-config", default="{}", metavar="JSON")
     server.add_argument("--additional-config", default="{}", metavar="JSON")
     server.add_argument("--tool-strict-level", choices=("auto", "function", "parameter"))
+    server.add_argument("--tool-call-parser", choices=sorted(formats.PARSERS), metavar="NAME")

@@ -10,7 +10,7 @@ from vllm_structured_plugin.cli.trace import Mismatch
 from vllm_structured_plugin.common.constraint import Change, Kind
 from vllm_structured_plugin.common.errors import Problem
 
-Status = Literal["exact", "relaxed", "refused", "unreadable"]
+Status = Literal["exact", "relaxed", "offered", "refused", "unreadable"]
 
 
 @dataclass
@@ -20,7 +20,6 @@ class Result:
     problems: tuple[Problem, ...] = ()
     is_traffic: bool = False
     count: int = 1  # how often the traffic holds it
-    only_offered: int = 0  # of those, how often vLLM would not send it
 
     # These are set for a constraint that reached the compiler.
     kind: Kind | None = None
@@ -34,7 +33,7 @@ class Result:
 
     @property
     def is_compiled(self) -> bool:
-        return self.status in ("exact", "relaxed")
+        return self.status in ("exact", "relaxed", "offered")
 
     @property
     def has_passed(self) -> bool:
@@ -42,6 +41,9 @@ class Result:
 
     @property
     def needs_attention(self) -> bool:
+        """Tools that are only offered are many, and all have one cause."""
+        if self.status == "offered" and not self.problems:
+            return False
         return bool(self.cautions) or not self.has_passed
 
 
@@ -73,7 +75,7 @@ class Report:
     @property
     def only_offered(self) -> int:
         """Count the tools that vLLM would not send, including repeats."""
-        return sum(result.only_offered for result in self.results)
+        return sum(result.count for result in self.with_status("offered"))
 
     @property
     def cautioned(self) -> int:

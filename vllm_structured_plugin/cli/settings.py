@@ -21,6 +21,7 @@ class Settings(NamedTuple):
     options: Options
     config: SimpleNamespace  # stands for vLLM's StructuredOutputsConfig
     sends_every_tool: bool
+    tool_parser: str | None
 
 
 def read(arguments: argparse.Namespace) -> Settings:
@@ -41,6 +42,7 @@ def read(arguments: argparse.Namespace) -> Settings:
         options=Options.parse(server_options),
         config=SimpleNamespace(**{name: config.get(name, False) for name in _JSON_FLAGS}),
         sends_every_tool=arguments.tool_strict_level == "parameter",
+        tool_parser=arguments.tool_call_parser,
     )
 
 

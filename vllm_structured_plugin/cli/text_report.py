@@ -13,9 +13,11 @@ _CHARACTERS_AFTER_MISMATCH = 30
 _HEADLINES: dict[Status, str] = {
     "exact": "enforced exactly",
     "relaxed": "enforced without:",
+    "offered": "not enforced, since vLLM does not send this tool's schema",
     "refused": "refused",
     "unreadable": "unreadable",
 }
+_TO_SEND = 'It is sent with "strict": true, or if the server has --tool-strict-level parameter.'
 _CHANGES = {
     Change.CLOSED: "only listed keys or tuple items",
     Change.KEY_ORDER: "no key before its turn",
@@ -53,6 +55,8 @@ def _lines(report: Report) -> Iterator[str]:
 
 def _result(result: Result, text: str | None) -> Iterator[str]:
     yield f"{_title(result)}: {_HEADLINES[result.status]}"
+    if result.status == "offered":
+        yield f"  {_TO_SEND}" + (" It then lacks:" if result.problems else "")
     for problem in result.problems:
         yield f"  {problem}"
     for caution in result.cautions:
@@ -96,6 +100,8 @@ def _summary(report: Report) -> Iterator[str]:
     yield _status_total(report, "exact", "enforced")
     yield _status_total(report, "relaxed", "relaxed")
     yield from _reasons(report, "relaxed")
+    if report.only_offered:
+        yield _status_total(report, "offered", "only offered, and so not enforced")
     yield _status_total(report, "refused", "refused")
     yield from _reasons(report, "refused")
     if report.with_status("unreadable"):
@@ -110,8 +116,8 @@ def _summary(report: Report) -> Iterator[str]:
         yield "Run by:"
         for name, count in runners.items():
             yield f"{count:7,} {_runner(name)}"
-    if offered := report.only_offered:
-        yield f"Tools that are only offered, so that vLLM sends no schema: {offered:,} in all."
+    if report.only_offered:
+        yield f"A tool that is only offered has no schema sent. {_TO_SEND}"
     if report.unconstrained_requests:
         yield f"Requests with no constraint: {report.unconstrained_requests:,}."
 

@@ -5,72 +5,75 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from vllm_structured_plugin.cli.files import InputError
-from vllm_structured_plugin.cli.found import Found
-from vllm_structured_plugin.common import marks
-from vllm_structured_plugin.common.errors import Problem
+from vllm_structured_plugin.cli.found import Found, GivenTool
 from vllm_structured_plugin.common.json_types import Json, JsonObject
 
 _SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")  # OpenAI's, Anthropic's and MCP's
-_GRAMMAR = Problem("unsupported", "A custom tool's grammar cannot be enforced.")
+_TYPES = ("function", "custom")
+_ANY_INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
 def is_tool(document: JsonObject) -> bool:
     if "type" in document:
-        return bool(document["type"] == "function")
+        return document["type"] in _TYPES
     return "name" in document and any(key in document for key in _SCHEMA_KEYS)
 
 
 def within(tools: list[Json], tool_choice: Json = None) -> Iterator[Found]:
-    """Yield each tool's schema. `tool_choice` is the request's, or None outside a request."""
+    """Yield each tool that may be called. `tool_choice` is None outside a request."""
+    has_others = any(
+        isinstance(tool, dict) and tool.get("type", "function") not in _TYPES for tool in tools
+    )
     for index, tool in enumerate(tools):
         # The chat API nests what the others have flat.
-        function = tool.get("function", tool) if isinstance(tool, dict) else None
-        if not isinstance(function, dict):
+        fields = tool.get("function", tool.get("custom", tool)) if isinstance(tool, dict) else None
+        if not isinstance(fields, dict):
             raise InputError(f"item {index} is not a tool")
-        namespace_members = function.get("tools")
+        namespace_members = fields.get("tools")
         if isinstance(namespace_members, list):
-            yield from within(namespace_members, tool_choice)
-        elif _has_grammar(function) and tool_choice != "none":
-            yield Found.of_fields({})._replace(label=str(function.get("name")), refusal=_GRAMMAR)
-        elif "name" in function:
-            yield _of_function(function, tool_choice)
-        elif tool.get("type", "function") == "function":  # a built-in tool has no name or schema
+            for found in within(namespace_members, tool_choice):
+                assert found.tool is not None
+                yield found._replace(tool=found.tool._replace(is_beside_other_kinds=True))
+        elif "name" in fields:
+            name = str(fields["name"])
+            if _may_be_called(name, tool_choice):
+                given = GivenTool(
+                    name,
+                    parameters=_parameters(fields, is_custom=tool.get("type") == "custom"),
+                    grammar=_grammar(fields),
+                    strict=fields.get("strict"),
+                    is_demanded=_mode(tool_choice) != "auto",
+                    is_custom_in_chat="custom" in tool,
+                    is_beside_other_kinds=has_others,
+                )
+                yield Found.of_fields({})._replace(label=name, tool=given)
+        elif tool.get("type", "function") in _TYPES:  # a built-in tool has no name or schema
             raise InputError(f'tool {index} has no "name"')
 
 
-def _has_grammar(tool: JsonObject) -> bool:
-    tool_format = tool.get("format")
-    return isinstance(tool_format, dict) and tool_format.get("type") == "grammar"
+def _parameters(fields: JsonObject, *, is_custom: bool) -> Json:
+    given = (fields[key] for key in _SCHEMA_KEYS if fields.get(key) is not None)
+    return next(given, _ANY_INPUT if is_custom else None)
 
 
-def _of_function(function: JsonObject, tool_choice: Json) -> Found:
-    name = str(function["name"])
-    strict = function.get("strict")
-    is_sent = _is_sent(name, strict, tool_choice)
-    schema = next((function[key] for key in _SCHEMA_KEYS if function.get(key) is not None), None)
-    if isinstance(schema, dict | None):
-        # A tool that is not sent cannot get its request refused, so it is not read as strict.
-        schema = marks.as_tool(schema, marks.Tool(name, strict is True and is_sent))
-    return Found.of_schema(schema)._replace(label=name, is_only_offered=not is_sent)
+def _grammar(fields: JsonObject) -> JsonObject | None:
+    tool_format = fields.get("format")
+    if isinstance(tool_format, dict) and tool_format.get("type") == "grammar":
+        return tool_format
+    return None
 
 
-def _is_sent(name: str, strict: Json, tool_choice: Json) -> bool:
-    """Return whether the server would put the tool's schema into the request's constraint.
-
-    The server decides that in `integration/frontend/tool_calls/marking.py`, from vLLM's request
-    classes. `check` must not load those, so this says it again for plain JSON: change the two
-    together. `--tool-strict-level` is applied by the caller.
-    """
-    mode = tool_choice
+def _mode(tool_choice: Json) -> Json:
     if isinstance(tool_choice, dict):
-        chosen = tool_choice.get("function", tool_choice)
-        if isinstance(chosen, dict) and chosen.get("name", name) != name:
-            return False  # the request names another tool
-        mode = tool_choice.get("mode", tool_choice.get("type"))
-    if mode is None:  # outside a request
-        return True
-    if mode == "none":
-        return False
-    if mode == "auto":
-        return strict is True
-    return strict is not False  # a call is demanded
+        return tool_choice.get("mode", tool_choice.get("type"))
+    return tool_choice
+
+
+def _may_be_called(name: str, tool_choice: Json) -> bool:
+    if not isinstance(tool_choice, dict):
+        return bool(tool_choice != "none")
+    chosen = tool_choice.get("tools", [tool_choice.get("function", tool_choice)])
+    if not isinstance(chosen, list):
+        raise InputError('has a "tool_choice" whose "tools" is not a list')
+    is_named = any(isinstance(entry, dict) and entry.get("name", name) == name for entry in chosen)
+    return is_named and _mode(tool_choice) != "none"

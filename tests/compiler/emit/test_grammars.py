@@ -57,14 +57,14 @@ def test_grammars_as_people_write_them(core, grammar, good, bad):
         ('root ::= Regex("a", "b")', "column 10: write it as Regex"),
         ('root ::= TagDispatch(("a", missing))', "'missing' is not defined"),
         ("start: start", "never end"),
-        ('start: <repo_name> | "a" more\nmore: "b" more', "never end: more"),
+        (for_llguidance('start: "b" | "a" more\nmore: "b" more'), "never end: more"),
         ('%import common.INT -> N\n?start: [N] start -> again // "x" | "y"', "never end"),
         ("start: missing", "missing"),
         ("", "Lark"),
         ('start: "a"\n  | ("b"', "line 2: this bracket is never closed"),
         ("start: A\n%import other.A", 'line 2: only terminals of "common"'),
         ("start: /a(?!b)/", "line 1: a regex must match some text, and have no look-around"),
-        ("root ::= !<no_such_token>", "<no_such_token>, which is no token"),
+        ("root ::= !<no_such_token>", '"<no_such_token>", which this model does not have'),
     ],
 )
 def test_a_grammar_is_refused_with_the_cause(core, grammar, cause):
@@ -120,7 +120,7 @@ def test_a_long_expression_over_many_operators_is_served(core, way):
 
 
 @pytest.mark.parametrize("grammar", [for_llguidance('start: "a" ("b" | "cd")+ "."'), IN_TOKENS])
-def test_outputs_of_a_grammar_library_end_and_match(core, grammar):
+def test_random_outputs_end_and_match(core, grammar):
     rng = seeded()
     for _ in range(10):
         text = core.walk(core.start({"grammar": grammar}), rng, ".")

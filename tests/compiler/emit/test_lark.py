@@ -78,7 +78,6 @@ def test_a_json_block_goes_through_the_schema_compiler():
 @pytest.mark.parametrize(
     "grammar",
     [
-        "start: <think> /.*/",
         'start: text "!"\ntext[lazy]: /.*a/',
         'start: A\nA: /[a-z]+/ & ~"if"',
         'start: %regex {"substring_words": "a b"}',

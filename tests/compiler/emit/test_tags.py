@@ -198,9 +198,10 @@ def test_special_tokens_spell_markup_but_never_json(core):
     assert request.structured_output_request.grammar.is_terminated()
 
 
-def _with_tokens(schema):
-    token = {"type": "token", "token": "<repo_name>"}
-    return {"structural_tag": json.dumps(tag(between(token, arguments(schema), "!")))}
+def _for_xgrammar(schema):
+    remark = {"type": "any_text", "max_tokens": 3}
+    parts = [between("<repo_name>", arguments(schema), "!"), remark]
+    return {"structural_tag": json.dumps(tag({"type": "sequence", "elements": parts}))}
 
 
 def test_a_tag_that_needs_xgrammar_still_has_its_schema_compiled(core):
@@ -208,14 +209,14 @@ def test_a_tag_that_needs_xgrammar_still_has_its_schema_compiled(core):
     taken = [
         n
         for n in range(9)
-        if core.takes(_with_tokens(record(n=overlap)), f'<repo_name>{{"n":{n}}}!')
+        if core.takes(_for_xgrammar(record(n=overlap)), f'<repo_name>{{"n":{n}}}!')
     ]
     assert taken == [0, 1, 2, 3, 7, 8]
 
 
 def test_what_xgrammar_would_skip_is_refused(core):
     with pytest.raises(core.RefusalError, match="multipleOf"):
-        core.start(_with_tokens(LEVEL))
+        core.start(_for_xgrammar(LEVEL))
 
 
 @pytest.mark.parametrize(

@@ -448,6 +448,7 @@ NAMESPACE = {"type": "namespace", "name": "bank", "description": "", "tools": [P
         {"tools": [PIN_TOOL], "tool_choice": {"type": "custom", "name": "pin"}, "stream": True},
         {"tools": [NAMESPACE], "tool_choice": "required"},
         {"input": [{"type": "additional_tools", "role": "developer", "tools": [PIN_TOOL]}]},
+        {"tools": [{"type": "function", "name": "pin", "strict": True}], "tool_choice": "required"},
         {
             "tools": [{"type": "custom", "name": "pin", "defer_loading": True}],
             "input": [
@@ -456,12 +457,12 @@ NAMESPACE = {"type": "namespace", "name": "bank", "description": "", "tools": [P
             ],
         },
     ],
-    ids=["offered", "named", "in a namespace", "in the input", "loaded later"],
+    ids=["offered", "named", "in a namespace", "in the input", "strict", "loaded later"],
 )
-def test_a_custom_tools_grammar_is_refused_and_not_ignored(run, front, tools):
+def test_with_no_tool_parser_a_tools_demand_is_refused_and_not_ignored(run, front, tools):
     answer = run(front.respond(**{**RESPONSE, **tools}))
     assert answer.error.code == 400
-    assert 'grammar of the custom tool "pin"' in answer.error.message
+    assert re.search('"pin" cannot be enforced.*--tool-call-parser', answer.error.message)
     assert not front.core.requests
 
 

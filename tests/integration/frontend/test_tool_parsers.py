@@ -11,11 +11,12 @@ from vllm.tool_parsers import ToolParserManager
 from harness.text import record
 from tests.support import tool_parsers
 from tests.support.seeds import seeded
-from tests.support.tool_parsers import JSON, LARK, OLD_MISTRAL, PART, REFUSED, TAG
+from tests.support.tool_parsers import JSON, LARK, OLD_MISTRAL, REFUSED, TAG
 from tests.support.tool_schemas import IMPERFECT, OTHER, PLAIN, RICH, RICH_AS_MEANT
 from tests.support.with_vllm import vllm_versions
 from tests.support.with_vllm.tool_front_end import FrontEnd, chat, named, shared_models, tool
 from vllm_structured_plugin.integration.frontend.tool_calls import unenforced
+from vllm_structured_plugin.program.program import Program
 
 ROWS = {name: tool_parsers.ROWS[name] for name in vllm_versions.of_this_version(tool_parsers.ROWS)}
 CHOICES = {"required": "required", "named": named("save"), "auto": "auto"}
@@ -65,10 +66,10 @@ def test_a_parser_enforces_what_the_table_says(models, name, case, monkeypatch):
     if found == REFUSED:
         return
 
-    schemas = {"save": PLAIN if found == PART else RICH, "other": OTHER}
+    schemas = {"save": RICH, "other": OTHER}
     request = _request(schemas, case)
     constraint = front.constraint(request)
-    meant = {**schemas, "save": PLAIN if found == PART else RICH_AS_MEANT}
+    meant = {**schemas, "save": RICH_AS_MEANT}
     rng = seeded()
     for step in STEPS:
         tokens = front.sample(constraint, rng, _opening(front, name, case, constraint))
@@ -79,7 +80,7 @@ def test_a_parser_enforces_what_the_table_says(models, name, case, monkeypatch):
             assert front.streamed(request, tokens, step)[1] == calls, text
         for called, arguments in calls:
             assert called == "save" or case != "named", text
-            assert jsonschema.Draft202012Validator(meant[called]).is_valid(arguments), arguments
+            jsonschema.validate(arguments, meant[called])
 
 
 @pytest.mark.parametrize("name", [name for name, row in ROWS.items() if row.required != REFUSED])
@@ -137,13 +138,10 @@ def _outcome(front, case):
         constraint = front.constraint(_request({"save": RICH, "other": OTHER}, case))
     except VLLMValidationError:
         return REFUSED
-    try:
-        front.core.start(constraint)
-    except VLLMValidationError as error:
-        assert case == "auto" and 'tool "save"' in str(error)
-        return PART
+    assert front.compiled(constraint).dropped == ()
+    assert isinstance(front.compiled(constraint).target, Program), "it runs on a grammar library"
     (kind,) = constraint
-    return PART if front.dropped(constraint) else KINDS[kind]
+    return KINDS[kind]
 
 
 def _opening(front, name, case, constraint):

@@ -179,11 +179,14 @@ class FrontEnd:
 
     def dropped(self, constraint):
         """What the backend leaves out of it."""
+        return self.compiled(constraint).dropped
+
+    def compiled(self, constraint):
         config = self.core.config
         settings = config.structured_outputs_config
         service = selection.service(settings, config.model_config, self.core.tokenizer)
         params = SamplingParams(structured_outputs=StructuredOutputsParams(**constraint))
-        return submission.submit(service, params, settings).compiling.result().dropped
+        return submission.submit(service, params, settings).compiling.result()
 
     def sample(self, constraint, rng, opening=()):
         """The tokens of a random output, with much white space in its strings."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import TypeAlias
 
@@ -14,6 +15,8 @@ from vllm_structured_plugin.program.assembler import Assembler, Range
 from vllm_structured_plugin.program.instructions import Address
 
 Name: TypeAlias = str | int  # a token's text or its id
+
+_BRACKETED = re.compile(rb"[]<[].")
 
 
 class TokenWriter:
@@ -57,6 +60,25 @@ class TokenWriter:
             first = max(first, span.stop)
         gaps.append(range(first, len(self._vocabulary.pieces)))
         return self._not_empty(list(self._ranges(gaps, then)))
+
+    def markup(self, targets: Mapping[bytes, Address]) -> Address:
+        """Write the texts as a trie, in which each marker is read as its one token.
+
+        A parser that reads a stream knows a marker by its id, and takes any other spelling as text.
+        """
+        pattern = self._vocabulary.index(_marker_pattern)
+        plain: dict[bytes, Address] = {}
+        rests: dict[tuple[bytes, bytes], dict[bytes, Address]] = {}  # by what comes up to a marker
+        for text, then in targets.items():
+            if found := pattern.search(text):
+                rests.setdefault((text[: found.start()], found[0]), {})[text[found.end() :]] = then
+            else:
+                plain[text] = then
+        for (before, marker), after in rests.items():
+            token = self._vocabulary.index(_ids_by_text)[marker]
+            onward = self.any_of([token], self.markup(after))
+            plain[before] = self._asm.fork((plain.get(before, self._asm.fail), onward))
+        return self._asm.trie(op.MARKUP, plain)
 
     def free_text(
         self,
@@ -137,3 +159,11 @@ def _ids_by_text(vocabulary: Vocabulary) -> dict[bytes, int]:
     pieces = vocabulary.pieces
     in_order = [*range(len(pieces)), *vocabulary.added, *vocabulary.special]
     return {pieces[token]: token for token in in_order if pieces[token]}
+
+
+def _marker_pattern(vocabulary: Vocabulary) -> re.Pattern[bytes]:
+    """Find the markers in brackets. Some tokenizers also add words, or runs of white space."""
+    tokens = () if vocabulary.is_stand_in else vocabulary.special | vocabulary.added
+    pieces = (vocabulary.pieces[token] for token in tokens)
+    markers = sorted(filter(_BRACKETED.match, pieces), key=len, reverse=True)
+    return re.compile(b"|".join(map(re.escape, markers)) or b"(?!)")

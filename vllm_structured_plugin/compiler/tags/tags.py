@@ -75,8 +75,9 @@ def for_tag(
 ) -> schemas.Linked:
     """Compile a tag that `is_supported`."""
     linker = schemas.Linker(limits)
-    entry = _Writer(linker, style, vocabulary).write(root, _OUTSIDE_TAGS, linker.asm.done)
-    return linker.finish(entry)
+    has_tools = any(marks.tool_of(part.fields.get("json_schema")) for part in root.walk())
+    writer = _Writer(linker, style, vocabulary, is_for_parser=has_tools)
+    return linker.finish(writer.write(root, _OUTSIDE_TAGS, linker.asm.done))
 
 
 def style_of(part: Format, style: JsonStyle) -> JsonStyle:
@@ -139,12 +140,20 @@ def _excludes(text: Format, ends: _Ends) -> list[str]:
 
 
 class _Writer:
-    def __init__(self, linker: schemas.Linker, style: JsonStyle, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self,
+        linker: schemas.Linker,
+        style: JsonStyle,
+        vocabulary: Vocabulary,
+        *,
+        is_for_parser: bool,
+    ) -> None:
         self._linker = linker
         self._asm = linker.asm
         self._style = style
         self._vocabulary = vocabulary
         self._tokens = TokenWriter(linker.asm, vocabulary)
+        self._markup = self._tokens.markup if is_for_parser else partial(linker.asm.trie, op.MARKUP)
         # A list of tools repeats these for each tool.
         self._tries: dict[tuple[_Opening, ...], Address] = {}
         self._rules: dict[tuple[str, str], Address] = {}  # of regexes and grammars
@@ -214,7 +223,7 @@ class _Writer:
         """Write the openings as a trie, so that all tools are one thread while a name is read."""
         key = tuple(openings)
         if key not in self._tries:
-            self._tries[key] = self._asm.trie(op.MARKUP, self._by_text(key))
+            self._tries[key] = self._markup(self._by_text(key))
         return self._tries[key]
 
     def _by_text(self, openings: Iterable[_Opening]) -> dict[bytes, Address]:
@@ -301,7 +310,7 @@ class _Writer:
         again = asm.label()
         after_tag = then if part.fields.get("stop_after_first") else again
         any_tag = self._any_of(self._openings_of_all(part.children, _OUTSIDE_TAGS, after_tag))
-        another = asm.literal(op.MARKUP, part.fields["separator"].encode(), any_tag)
+        another = self._markup({part.fields["separator"].encode(): any_tag})
         asm.bind(again, asm.fork((another, then)))
         if part.fields.get("at_least_one"):
             return any_tag

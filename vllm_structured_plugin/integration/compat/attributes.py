@@ -272,6 +272,10 @@ HY_V3_PARSER = {
     "vllm.tool_parsers.hy_v3_tool_parser:HYV3ToolParser": "suffix",
 }
 
+MUSE_GLIMMER_PARSER = {
+    "vllm.tool_parsers.muse_tool_parser:MuseToolParser": "_preserve_string_parameters",
+}
+
 HY_V4_PARSER = {
     "vllm.tool_parsers.hy_v4_tool_parser:HYV4ToolExtractor": "token_suffix",
     "vllm.tool_parsers.hy_v4_tool_parser:HYV4ToolParser": "_extractor",

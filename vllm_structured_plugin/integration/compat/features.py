@@ -333,6 +333,13 @@ HY_V4_PARSER = Feature(
     attributes=attributes.HY_V4_PARSER,
     builds_on=TOOL_CALLS,
 )
+MUSE_GLIMMER_PARSER = Feature(
+    "the parser `muse_glimmer`",
+    _refuses_tools("`muse_glimmer`"),
+    _ours("frontend.tool_calls.checkpoints"),
+    attributes=attributes.MUSE_GLIMMER_PARSER,
+    builds_on=TOOL_CALLS,
+)
 K2_HORIZON_PARSER = Feature(
     "the parser `k2_horizon`",
     _refuses_tools("`k2_horizon`"),

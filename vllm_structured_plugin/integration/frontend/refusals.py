@@ -1,7 +1,7 @@
 """Refuses a request over HTTP that would be served with a part of its constraint ignored.
 
-That is so where a feature is lost. This must work whatever else has changed in vLLM, so it knows a
-request only by the fields of the public API.
+That is so where a feature is lost, or there is no tool parser. This must work whatever else has
+changed in vLLM, so it knows a request only by the fields of the public API.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
+from vllm_structured_plugin.common.errors import excerpt
 from vllm_structured_plugin.common.stats import Stats
 from vllm_structured_plugin.integration.compat import features, installation, patch_points, patching
 from vllm_structured_plugin.integration.shared import metrics
@@ -42,6 +43,7 @@ async def _check_request(
         return None
     reason = (
         _lost_tools(request)
+        or _missing_tool_parser(serving, request)
         or _lost_beam_search(request)
         or _lost_derender(route, request)
         or _lost_marks(route, request)
@@ -61,6 +63,27 @@ def _lost_tools(request: object) -> str | None:
     for feature in (features.TOOL_CALLS, *features.PARSERS):
         if loss := installation.loss_if_in_use(feature):
             return f"Tool calls cannot be enforced, since {loss}."
+    return None
+
+
+def _missing_tool_parser(serving: object, request: object) -> str | None:
+    """Return why a tool's demand is refused on /v1/responses, which vLLM serves with no parser."""
+    if "responses" not in type(serving).__module__ or not _offers_tools(request):
+        return None
+    parser = getattr(serving, "parser", serving)  # if vLLM renames either, nothing is refused
+    if parser is not None and getattr(parser, "tool_parser_cls", parser) is not None:
+        return None
+    # Otherwise no call is returned, so none can break its schema.
+    is_call_expected = getattr(request, "tool_choice", None) not in (None, "auto")
+    is_call_expected |= getattr(serving, "use_harmony", False)
+    for entry in getattr(request, "tools", ()):
+        for tool in getattr(entry, "tools", None) or [entry]:  # a namespace has members
+            has_grammar = getattr(getattr(tool, "format", None), "type", None) == "grammar"
+            if has_grammar or (is_call_expected and getattr(tool, "strict", False)):
+                return (
+                    f'The tool "{excerpt(tool.name)}" cannot be enforced, since the server runs '
+                    "without --enable-auto-tool-choice and --tool-call-parser."
+                )
     return None
 
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from vllm.tool_parsers.hy_v3_tool_parser import HYV3ToolParser
     from vllm.tool_parsers.hy_v4_tool_parser import HYV4ToolParser
     from vllm.tool_parsers.k2_horizon_tool_parser import K2HorizonToolParser
+    from vllm.tool_parsers.muse_tool_parser import MuseToolParser
 
 
 def call_format(name: str, tool_parser: ToolParser, request: Request) -> CallFormat | None:
@@ -33,6 +34,12 @@ def call_format(name: str, tool_parser: ToolParser, request: Request) -> CallFor
     if name == "mistral" and "[ARGS]" not in tool_parser.vocab:
         return formats.MISTRAL_BEFORE_V11
     return usual
+
+
+def keep_strings(name: str | None, tool_parser: ToolParser | None) -> None:
+    """Have Muse Glimmer's parser go by an argument's type, or the string "12" becomes a number."""
+    if name == "muse_glimmer" and tool_parser is not None:
+        cast("MuseToolParser", tool_parser)._preserve_string_parameters = True
 
 
 def gets_mistrals_grammar(name: str | None, tokenizer: TokenizerLike, request: Request) -> bool:

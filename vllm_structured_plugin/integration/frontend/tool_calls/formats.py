@@ -354,6 +354,12 @@ DEMANDED_AS_JSON = frozenset(
 )
 
 
+COHERE_PARSERS = ("cohere_command3", "cohere_command4")
+# The last two take their format from the checkpoint's `response_template`.
+PARSERS = (*BY_PARSER, *COHERE_PARSERS, "beam", "hf")
+HARMONYS_LIMIT = "gpt-oss takes no schema in a namespace, or beside a tool that is not a function"
+
+
 def with_suffix(call_format: CallFormat, suffix: str) -> CallFormat:
     """Return the format of a checkpoint whose markers have a suffix, as in `<tool_call:a1>`."""
 

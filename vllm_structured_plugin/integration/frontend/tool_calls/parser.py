@@ -31,6 +31,7 @@ from vllm_structured_plugin.integration.frontend.tool_calls import (
     readable,
     reading,
     requests,
+    streams,
     unenforced,
 )
 from vllm_structured_plugin.integration.frontend.tool_calls.call_tags import CallFormat, FormatJson
@@ -77,6 +78,7 @@ class EnforcingParser(Parser):
             if self.tool_parser_name == "step3":
                 tools = list(map(readable.as_in_chat, tools))
         super().__init__(tokenizer, tools, *args, **kwargs)
+        checkpoints.keep_strings(self.tool_parser_name, self.tool_parser)
 
     @property
     def strict_level(self) -> ToolStrictLevel:
@@ -130,8 +132,8 @@ class EnforcingParser(Parser):
             return
         if checkpoints.gets_mistrals_grammar(self.tool_parser_name, self.model_tokenizer, request):
             return
-        names = [function.name for function in requests.callable_functions(request)]
-        requests.set_tag(request, call_tags.forbidden(call_format, names), call_format.turn)
+        tag_format = call_tags.forbidden(call_format, _names(request))
+        requests.set_tag(request, tag_format, call_format.turn)
 
     def _is_adjusted_without_calls(self) -> bool:
         """Return whether vLLM itself has its parser adjust a request that allows no call."""
@@ -223,7 +225,7 @@ class TaggingParser(EnforcingParser, DelegatingParser):
     """This also writes a tag of our own, and reads its calls if the tool parser cannot."""
 
     _own_format: CallFormat | None = None  # of the output that is being read, if it has our tag
-    _held: reading.HeldCalls | None = None
+    _stream: streams.CallStream | None = None
 
     def _apply_structural_tag(self, request: Request) -> Request:
         call_format = self._format_of_own_tag(request)
@@ -255,7 +257,7 @@ class TaggingParser(EnforcingParser, DelegatingParser):
 
     def start_reading(self, request: Request) -> None:
         super().start_reading(request)
-        self._own_format = self._held = None
+        self._own_format = self._stream = None
         usual = formats.BY_PARSER.get(self.tool_parser_name or "")
         if usual is None or usual.read_by == "stream" or not request.tools:
             return
@@ -264,15 +266,14 @@ class TaggingParser(EnforcingParser, DelegatingParser):
             self._own_format = self._format_of_own_tag(marked)
         if self._own_format is not None:
             read = partial(self.extract_tool_calls, request=self._readable_request)
-            self._held = reading.HeldCalls(self._own_format, read)
+            self._stream = streams.CallStream(self._own_format, _names(request), read)
 
     def extract_tool_calls(
         self, model_output: str, request: Request
     ) -> ExtractedToolCallInformation:
         if self._own_format is None or self._own_format.read_by != "plugin":
             return super().extract_tool_calls(model_output, request)
-        names = [function.name for function in requests.callable_functions(request)]
-        return reading.calls_in(model_output, self._own_format, names)
+        return reading.calls_in(model_output, self._own_format, _names(request))
 
     def extract_tool_calls_streaming(
         self,
@@ -282,13 +283,13 @@ class TaggingParser(EnforcingParser, DelegatingParser):
         *args: object,
         **kwargs: object,
     ) -> DeltaMessage | None:
-        if self._held is not None:
-            return self._held.feed(delta_text)
+        if self._stream is not None:
+            return self._stream.feed(delta_text)
         texts = previous_text, current_text, delta_text
         return super().extract_tool_calls_streaming(*texts, *args, **kwargs)  # type: ignore[arg-type]
 
     def finish_reading(self, last: DeltaMessage | None) -> DeltaMessage | None:
-        return last if self._held is None else self._held.finish(last)
+        return last if self._stream is None else self._stream.finish(last)
 
 
 class TemplateParser(EnforcingParser):
@@ -301,6 +302,10 @@ class TemplateParser(EnforcingParser):
                 f'Tool parser "{self.tool_parser_name}" ignores --tool-strict-level.'
             )
         return ToolStrictLevel.AUTO
+
+
+def _names(request: Request) -> list[str]:
+    return [function.name for function in requests.callable_functions(request)]
 
 
 def _tag_format(call_format: CallFormat, request: Request) -> FormatJson | None:

@@ -34,6 +34,7 @@ _FEATURES = {
     "hy_v4": features.HY_V4_PARSER,
     "k2_horizon": features.K2_HORIZON_PARSER,
     "kimi_k3": features.KIMI_K3_PARSER,
+    "muse_glimmer": features.MUSE_GLIMMER_PARSER,
 }
 
 

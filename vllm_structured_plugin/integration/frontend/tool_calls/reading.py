@@ -8,14 +8,11 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import suppress
 
 import regex
 from vllm.entrypoints.generate.base.protocol import (
-    DeltaFunctionCall,
-    DeltaMessage,
-    DeltaToolCall,
     ExtractedToolCallInformation,
     FunctionCall,
     ToolCall,
@@ -82,51 +79,3 @@ def _arguments(text: str, position: int, style: str) -> tuple[str, int]:
         else:
             parts.append(json.dumps(found["string"]))
     return json.dumps(json.loads("".join(parts), strict=False), ensure_ascii=False), position
-
-
-class HeldCalls:
-    """This streams an output's text, and holds its calls back until they can be read whole."""
-
-    def __init__(
-        self, call_format: CallFormat, read: Callable[[str], ExtractedToolCallInformation]
-    ) -> None:
-        self._block = regex.compile(call_tags.start_pattern(call_format))
-        self._read = read
-        self._text = ""
-        self._sent = 0
-        self._is_in_block = False
-
-    def feed(self, text: str) -> DeltaMessage | None:
-        self._text += text
-        if self._is_in_block:
-            return None
-        found = self._block.search(self._text, self._sent, partial=True)
-        self._is_in_block = found is not None and not found.partial
-        end = found.start() if found else len(self._text)
-        content = self._text[self._sent : end]
-        self._sent = end
-        return DeltaMessage(content=content) if content else None
-
-    def finish(self, last: DeltaMessage | None) -> DeltaMessage | None:
-        """Add what was held back to the stream's last message."""
-        held = self._text[self._sent :]
-        if not held:
-            return last
-        self._sent = len(self._text)
-        message = last or DeltaMessage()
-        calls = self._read(held).tool_calls if self._is_in_block else []
-        if not calls:
-            message.content = (message.content or "") + held
-            return message
-        message.tool_calls = [
-            DeltaToolCall(
-                index=index,
-                id=call.id,
-                type="function",
-                function=DeltaFunctionCall(
-                    name=call.function.name, arguments=call.function.arguments
-                ),
-            )
-            for index, call in enumerate(calls)
-        ]
-        return message
