@@ -38,20 +38,22 @@ REQUESTS = [
 ]
 SUMMARY = {
     "constraints": 8,
-    "distinct": 5,
+    "distinct": 6,
     "unconstrained_requests": 1,
     "only_offered": 1,
     "exact": 2,
     "relaxed": 1,
+    "offered": 1,
     "refused": 2,
     "unreadable": 0,
     "cautioned": 0,
     "reasons": [
         {"status": "refused", "category": "unsupported", "keyword": "pattern", "count": 2},
         {"status": "relaxed", "category": "unsupported", "keyword": "pattern", "count": 1},
+        {"status": "offered", "category": "unsupported", "keyword": "pattern", "count": 1},
     ],
-    "changes": {"closed": 1, "digits": 1, "repeats": 1},
-    "runs_on": {"table": 2, "llguidance": 1},
+    "changes": {"closed": 1, "digits": 2, "repeats": 2},
+    "runs_on": {"table": 3, "llguidance": 1},
 }
 
 
@@ -137,9 +139,9 @@ def test_traffic_without_a_constraint_does_not_pass(report):
     assert not report({"log.jsonl": lines([CHAT, CHAT])})["ok"]
 
 
-def test_a_strict_tool_that_is_not_sent_is_not_refused(report):
+def test_a_tool_that_cannot_be_called_is_no_constraint(report):
     found = report({"log.jsonl": lines([calling(SET, "none", strict=True)])})
-    assert (found["summary"]["refused"], found["summary"]["only_offered"]) == (0, 1)
+    assert (found["results"], found["summary"]["unconstrained_requests"]) == ([], 1)
 
 
 def pet(key, **more):
@@ -198,14 +200,6 @@ def test_the_text_report_shows_only_what_needs_attention(tmp_path, capsys):
     assert "log.jsonl:1" not in printed
     assert "log.jsonl:5 [tools f] and 1 more (schema): enforced without" in printed
     assert '2 "pattern" unsupported' in printed
-
-
-def test_a_custom_tools_grammar_is_not_called_enforced(tmp_path, capsys):
-    pin = {"type": "grammar", "syntax": "regex", "definition": "[0-9]{4}"}
-    request = {"input": "Hi", "tools": [{"type": "custom", "name": "pin", "format": pin}]}
-    (tmp_path / "request.json").write_text(json.dumps(request))
-    assert main(["check", str(tmp_path / "request.json")]) == 1
-    assert "A custom tool's grammar cannot be enforced" in capsys.readouterr().out
 
 
 def test_a_clients_keys_and_names_stay_text(tmp_path, capsys):

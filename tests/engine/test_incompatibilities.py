@@ -37,7 +37,7 @@ IN_THE_SERVER = {
     features.BEAM_PARSER: {"_regex_compiles": "parser"},
     features.COHERE_PARSER: {"_apply_structural_tags": "parser"},
     features.DOTS_PARSER: {"_convert_param_value": "tool_parsers/dots_tool_parser.py"},
-    features.HY_V3_PARSER: {"_is_only_string_type": "tool_parsers"},
+    features.HY_V3_PARSER: {"_parse_value": "tool_parsers/hy_v3_tool_parser.py"},
     features.HY_V4_PARSER: {"HYV4ToolExtractor": "tool_parsers"},
     features.K2_HORIZON_PARSER: {"_request_tool_format": "tool_parsers"},
     features.KIMI_K3_PARSER: {"_k3_arguments_block": "tool_parsers"},

@@ -22,7 +22,6 @@ class GivenTool(NamedTuple):
     strict: Json
     is_demanded: bool  # whether its request demands a call. Outside a request, that is assumed.
     is_custom_in_chat: bool
-    is_beside_other_kinds: bool  # as in a namespace, or beside a built-in tool
 
 
 class Found(NamedTuple):

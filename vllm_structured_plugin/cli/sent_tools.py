@@ -25,8 +25,6 @@ def is_sent(tool: GivenTool, server: Settings) -> bool:
         return True
     if parser == "hf":
         return tool.is_demanded  # and is then refused
-    if parser == "openai" and tool.is_beside_other_kinds:
-        return False
     return server.sends_every_tool or (tool.is_demanded and tool.strict is not False)
 
 
@@ -44,12 +42,8 @@ def as_constraint(tool: GivenTool, server: Settings) -> Found:
 def _check_parser(tool: GivenTool, server: Settings) -> None:
     if tool.is_custom_in_chat:
         raise refusal("unsupported", "vLLM takes a custom tool only on /v1/responses.")
-    if not is_sent(tool, server):
-        return
-    if server.tool_parser == "hf":
+    if server.tool_parser == "hf" and is_sent(tool, server):
         raise refusal("unsupported", 'The tool parser "hf" enforces no tool.')
-    if server.tool_parser == "openai" and tool.is_beside_other_kinds:
-        raise refusal("unsupported", f"It cannot be enforced, since {formats.HARMONYS_LIMIT}.")
 
 
 def _marked(tool: GivenTool) -> Json:

@@ -21,9 +21,6 @@ def is_tool(document: JsonObject) -> bool:
 
 def within(tools: list[Json], tool_choice: Json = None) -> Iterator[Found]:
     """Yield each tool that may be called. `tool_choice` is None outside a request."""
-    has_others = any(
-        isinstance(tool, dict) and tool.get("type", "function") not in _TYPES for tool in tools
-    )
     for index, tool in enumerate(tools):
         # The chat API nests what the others have flat.
         fields = tool.get("function", tool.get("custom", tool)) if isinstance(tool, dict) else None
@@ -31,9 +28,7 @@ def within(tools: list[Json], tool_choice: Json = None) -> Iterator[Found]:
             raise InputError(f"item {index} is not a tool")
         namespace_members = fields.get("tools")
         if isinstance(namespace_members, list):
-            for found in within(namespace_members, tool_choice):
-                assert found.tool is not None
-                yield found._replace(tool=found.tool._replace(is_beside_other_kinds=True))
+            yield from within(namespace_members, tool_choice)
         elif "name" in fields:
             name = str(fields["name"])
             if _may_be_called(name, tool_choice):
@@ -44,7 +39,6 @@ def within(tools: list[Json], tool_choice: Json = None) -> Iterator[Found]:
                     strict=fields.get("strict"),
                     is_demanded=_mode(tool_choice) != "auto",
                     is_custom_in_chat="custom" in tool,
-                    is_beside_other_kinds=has_others,
                 )
                 yield Found.of_fields({})._replace(label=name, tool=given)
         elif tool.get("type", "function") in _TYPES:  # a built-in tool has no name or schema

@@ -3,12 +3,14 @@
 import copy
 import json
 
+import jsonschema
 import pytest
 from vllm.exceptions import VLLMValidationError
 
 from harness.text import record
+from tests.support.constraints import for_llguidance
 from tests.support.seeds import seeded
-from tests.support.tool_schemas import IMPERFECT, OTHER, TEXT
+from tests.support.tool_schemas import IMPERFECT, OTHER, RICH, RICH_AS_MEANT, TEXT
 from tests.support.with_vllm.tool_front_end import (
     RESPONSE_TEMPLATE,
     FrontEnd,
@@ -230,7 +232,8 @@ def test_no_parser_runs_xgrammar_on_the_event_loop(models, name, monkeypatch):
     assert models.front_end(name).constraint(request)
 
 
-def test_what_is_not_enforced_is_logged_once(models, warnings):
+def test_what_is_not_enforced_is_logged_once(models, warnings, monkeypatch):
+    monkeypatch.setenv("VLLM_ENFORCE_STRICT_TOOL_CALLING", "0")
     front = models.front_end("inkling")
     for choice in ("required", "required", named("f"), "auto", "none"):
         front.constraint(chat([tool("f", DIGIT)], choice))
@@ -239,21 +242,72 @@ def test_what_is_not_enforced_is_logged_once(models, warnings):
     assert "named" in warnings[1]
 
 
-def test_a_strict_tool_that_harmony_hides_in_a_namespace_is_logged(models, warnings):
-    members = [flat("f", DIGIT, strict=True)]
-    space = {"type": "namespace", "name": "box", "description": "", "tools": members}
-    request = responses([space, flat("g", OTHER, strict=True)], "auto")
-    assert models.front_end("openai").constraint(request)
-    assert ['"openai"' in text for text in warnings] == [True]
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_gpt_oss_enforces_a_function_beside_a_built_in_tool(models, choice):
+    front = models.front_end("openai")
+    tools = [flat("f", DIGIT, strict=True), {"type": "code_interpreter", "container": "auto"}]
+    constraint = front.constraint(responses(tools, choice))
+    call = "<|channel|>commentary to=functions.f json<|message|>"
+    assert front.core.takes(constraint, call + '{"n": 9}')
+    assert not front.core.takes(constraint, call + '{"n": 10}')
+    assert front.core.takes(constraint, "<|channel|>analysis to=python code<|message|>print(1)")
 
 
-def test_hy_v4_with_suffixed_markers_keeps_vllms_tag(models, warnings):
+@pytest.mark.parametrize("name", ["hy_v3", "hy_v4"])
+def test_hunyuans_markers_may_have_a_suffix(models, name):
+    markers = "tool_calls tool_call tool_sep arg_key arg_value".split()
     tokenizer = copy.copy(models.usual.tokenizer)
-    tokenizer.get_vocab = lambda: {"<tool_calls:a1>": 0, "</tool_calls:a1>": 1}
-    front = FrontEnd(models.usual, "hy_v4", tokenizer)
-    constraint = front.constraint(chat([tool("f", DIGIT)], "required"))
-    assert "<tool_calls:a1>" in constraint["structural_tag"]
-    assert len(warnings) == 1
+    tokenizer.get_vocab = lambda: {f"<{end}{key}:a1>": 0 for key in markers for end in ("", "/")}
+    tokenizer.init_kwargs = {**tokenizer.init_kwargs, "token_suffix": ":a1"}
+    front = FrontEnd(models.usual, name, tokenizer)
+    request = chat([tool("f", DIGIT, strict=True)], "auto")
+    constraint = front.constraint(request)
+    call = "f<tool_sep>" if name == "hy_v3" else "f"
+    call += "<arg_key>n</arg_key><arg_value>9</arg_value>"
+    text = f"<tool_calls><tool_call>{call}</tool_call></tool_calls>".replace(">", ":a1>")
+    assert front.core.takes(constraint, text)
+    assert not front.core.takes(constraint, text.replace("9", "10"))
+    assert front.calls(request, front.core.encode(text)) == [("f", {"n": 9})]
+
+
+@pytest.mark.parametrize("notation", ["xml", "xml_typed", "json"])
+def test_k2_horizon_is_enforced_in_the_format_that_a_request_chooses(models, notation):
+    front = models.front_end("k2_horizon")
+    chosen = {"chat_template_kwargs": {"tool_call_format": notation}}
+    request = chat([tool("f", RICH)], "required", **chosen)
+    tokens = front.sample(front.constraint(request), seeded())
+    calls = front.calls(request, tokens)
+    assert front.streamed(request, tokens)[1] == calls
+    jsonschema.validate(calls[0][1], RICH_AS_MEANT)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        '{"name":"f","parameters":{"n":N}}',
+        '\n{\n  "name" : "f",\n  "arguments": {"n": N}\n}',
+        '{"type": "function", "name": "f", "parameters": {"n": N}}',
+        'Let me see. <|python_tag|>{ "name": "f", "parameters": {"n": N}}',
+    ],
+)
+def test_llamas_call_is_enforced_however_it_is_spaced(models, call):
+    front = models.front_end("llama3_json")
+    request = chat([tool("f", DIGIT, strict=True)], "auto")
+    constraint = front.constraint(request)
+    assert front.core.takes(constraint, call.replace("N", "9"))
+    assert not front.core.takes(constraint, call.replace("N", "10"))
+    assert front.calls(request, front.core.encode(call.replace("N", "9"))) == [("f", {"n": 9})]
+
+
+@pytest.mark.parametrize("choice", ["auto", "required", {"type": "function", "name": "f"}])
+def test_mistral_is_enforced_on_the_responses_api(models, choice):
+    front = models.front_end("mistral")
+    request = responses([flat("f", DIGIT, strict=True)], choice)
+    constraint = front.constraint(request)
+    assert mistral_takes(front, constraint, {"n": 9})
+    assert not mistral_takes(front, constraint, {"n": 10})
+    tokens = front.core.encode('[TOOL_CALLS]f[ARGS]{"n": 9}')
+    assert front.calls(request, tokens) == front.streamed(request, tokens)[1] == [("f", {"n": 9})]
 
 
 def test_beam_enforces_what_it_can_of_xml_arguments(models, warnings):
@@ -286,6 +340,8 @@ def mistral_takes(front, constraint, arguments, name="f"):
         ({**TEXT, "pattern": "^a+$", "maxLength": 2}, "aa", "aaa"),
         ({"type": "number", "multipleOf": 0.5}, 1.5, 1.25),
         ({"type": "array", "prefixItems": [TEXT, {"const": 1}]}, ["a", 1], ["a", 2]),
+        ({"type": "array", "uniqueItems": True}, [1, 2], [1, 1]),
+        ({"patternProperties": {"^x": TEXT}, "type": "object"}, {"x": ""}, {"x": 1}),
     ],
 )
 @pytest.mark.parametrize("strict", [None, True])
@@ -297,14 +353,6 @@ def test_mistral_enforces_keywords(models, schema, valid, invalid, strict):
     assert not mistral_takes(front, constraint, {"a": invalid})
 
 
-def test_a_strict_mistral_tool_keeps_what_only_llguidance_enforces(models):
-    front = models.front_end("mistral")
-    keys = {"type": "object", "patternProperties": {"^x": TEXT}, "additionalProperties": False}
-    constraint = front.constraint(chat([tool("f", keys, strict=True)], "required"))
-    assert mistral_takes(front, constraint, {"x1": "a"})
-    assert not mistral_takes(front, constraint, {"y": "a"})
-
-
 @pytest.mark.parametrize("strict", [True, None])
 def test_a_mistral_tool_keeps_its_additional_properties(models, strict):
     front = models.front_end("mistral")
@@ -312,16 +360,6 @@ def test_a_mistral_tool_keeps_its_additional_properties(models, strict):
     constraint = front.constraint(chat([tool("f", schema, strict=strict)], "required"))
     assert mistral_takes(front, constraint, {"a": "", "b": 1})
     assert not mistral_takes(front, constraint, {"a": "", "b": ""})
-
-
-def test_a_mistral_tool_that_llguidance_refuses_keeps_its_plain_keywords(models):
-    front = models.front_end("mistral")
-    python_only = {**TEXT, "pattern": r"^\N{DIGIT ONE}\Z"}
-    schema = record(a=python_only, n=DIGIT["properties"]["n"])
-    constraint = front.constraint(chat([tool("f", schema)], "required"))
-    assert [problem.tool for problem in front.dropped(constraint)] == ["f"]
-    assert mistral_takes(front, constraint, {"a": "1", "n": 9})
-    assert not mistral_takes(front, constraint, {"a": "1", "n": 10})
 
 
 def test_only_a_requests_own_finish_within_budget_refuses_mistrals_grammar(models):
@@ -425,7 +463,7 @@ def test_types_are_found_beside_cycles_doubling_references_and_mistakes():
     ],
 )
 @pytest.mark.parametrize("field", ["response_format", "structured_outputs"])
-@pytest.mark.parametrize("tools", [None, [tool("f", DIGIT)]], ids=["on the table", "on llguidance"])
+@pytest.mark.parametrize("tools", [None, [tool("f", DIGIT)]], ids=["alone", "beside tools"])
 def test_mistrals_answer_is_read_as_intended(models, tools, field, schema, valid, invalid):
     front = models.front_end("mistral")
     asked = {
@@ -438,34 +476,19 @@ def test_mistrals_answer_is_read_as_intended(models, tools, field, schema, valid
     assert not front.core.takes(constraint, json.dumps(invalid))
 
 
-def test_mistrals_answer_beside_tools_is_relaxed_only_on_request(models):
-    front = models.front_end("mistral")
-    asked = {"json": {"type": "array", "items": TEXT, "uniqueItems": True}}
-    constraint = front.constraint(chat([tool("f", DIGIT)], "auto", structured_outputs=asked))
-    with pytest.raises(VLLMValidationError, match="uniqueItems"):
-        front.core.start(constraint)
-    request = front.core.start(constraint, extra_args={"on_unsupported": "relax"})
-    assert front.core.commit(request, front.core.encode('["a", "a"]'))
-
-
 def test_an_answer_that_mistrals_parser_leaves_alone_has_no_mark(models):
     request = chat(None, "none", response_format=ANSWER)
     assert FrontEnd(models.old_tekken, "mistral").constraint(request) == {"json": A_FIRST}
 
 
-@pytest.mark.parametrize("name", ["dots", "granite4", "mimo"])
-@pytest.mark.parametrize("grammar", ['start: "yes" | <[17]>', 'root ::= "yes" | Token(17)'])
-def test_an_answer_that_the_table_cannot_run_is_served_as_in_vllm(models, warnings, name, grammar):
+@pytest.mark.parametrize("name", ["dots", "granite4"])
+def test_beside_an_answer_that_the_table_cannot_run_only_a_strict_tool_is_refused(models, name):
     front = models.front_end(name)
-    has_own_tag = name == "mimo"
-    schema = DIGIT if has_own_tag else record(s={**TEXT, "maxLength": 5})
-    request = chat(
-        [tool("f", schema, strict=True)], "auto", structured_outputs={"grammar": grammar}
-    )
-    constraint = front.constraint(request)
+    asked = {"structured_outputs": {"grammar": for_llguidance('start: "yes"')}}
+    constraint = front.constraint(chat([tool("f", DIGIT)], "auto", **asked))
     assert front.core.takes(constraint, "yes")
-    assert not front.core.takes(constraint, "maybe")
-    assert bool(warnings) != has_own_tag
+    with pytest.raises(VLLMValidationError, match='"f" cannot be enforced.*own constraint'):
+        front.constraint(chat([tool("f", DIGIT, strict=True)], "auto", **asked))
 
 
 @pytest.mark.parametrize("name", ["hermes", "granite4", "cohere_command3", "beam"])
@@ -502,8 +525,24 @@ def test_allowed_tools_limit_the_names_when_none_is_strict(models, name):
 
 def test_no_call_is_read_when_no_tool_is_allowed(models):
     front = models.front_end("hermes")
-    assert not front.constraint(allowing())
+    assert not front.core.takes(front.constraint(allowing()), hermes("f", {"n": 1}))
     assert not front.calls(allowing(), front.core.encode(hermes("f", {"n": 1})))
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": ["string", "integer"]}, "007", "007"),
+        ({"type": ["string", "integer"]}, "12", 12),
+        ({"anyOf": [TEXT, {"type": "integer", "maximum": 9}]}, "12", "12"),
+    ],
+)
+def test_a_string_becomes_a_number_only_if_the_schema_allows_that_one(models, schema, text, value):
+    front = models.front_end("glm47")
+    request = chat([tool("f", record(x=schema))], "required")
+    call = f"<tool_call>f<arg_key>x</arg_key><arg_value>{text}</arg_value></tool_call>"
+    assert front.calls(request, front.core.encode(call)) == [("f", {"x": value})]
+    assert streamed_arguments(front, request, call) == {"x": value}
 
 
 def test_allowed_tools_are_served_by_a_parser_that_enforces_nothing(models):

@@ -14,8 +14,15 @@ from tests.support.seeds import seeded
 from tests.support.tool_parsers import JSON, LARK, OLD_MISTRAL, REFUSED, TAG
 from tests.support.tool_schemas import IMPERFECT, OTHER, PLAIN, RICH, RICH_AS_MEANT
 from tests.support.with_vllm import vllm_versions
-from tests.support.with_vllm.tool_front_end import FrontEnd, chat, named, shared_models, tool
-from vllm_structured_plugin.integration.frontend.tool_calls import unenforced
+from tests.support.with_vllm.tool_front_end import (
+    FrontEnd,
+    chat,
+    named,
+    responses,
+    shared_models,
+    tool,
+)
+from vllm_structured_plugin.integration.frontend.tool_calls import formats, unenforced
 from vllm_structured_plugin.program.program import Program
 
 ROWS = {name: tool_parsers.ROWS[name] for name in vllm_versions.of_this_version(tool_parsers.ROWS)}
@@ -37,6 +44,10 @@ OPENINGS = {
     "cohere_command3": "<|START_ACTION|>",
     "cohere_command4": "<|START_ACTION|>",
 }
+ANSWER_OPENINGS = {
+    "inkling": "<|content_text|>",
+    **dict.fromkeys(("muse", "muse_glimmer", "musespark"), " to=user<|message|>"),
+}
 OPENING_TOKENS = {"mistral": "[TOOL_CALLS]", OLD_MISTRAL: "[TOOL_CALLS]", "ergo": "<ctrl3>"}
 STEPS = (1, 1, 4)  # of each sample, the tokens in a delta of its stream
 
@@ -52,6 +63,7 @@ def front_end(models, name):
 
 def test_the_table_has_every_parser_that_vllm_registers():
     assert ROWS.keys() - {OLD_MISTRAL} == set(ToolParserManager.list_registered())
+    assert set(vllm_versions.of_this_version(formats.PARSERS)) == ROWS.keys() - {OLD_MISTRAL}
 
 
 @pytest.mark.parametrize("case", CHOICES)
@@ -65,6 +77,8 @@ def test_a_parser_enforces_what_the_table_says(models, name, case, monkeypatch):
     assert not warnings
     if found == REFUSED:
         return
+    if case == "required":
+        assert (found == JSON) == (name in formats.DEMANDED_AS_JSON), "`check` goes by this"
 
     schemas = {"save": RICH, "other": OTHER}
     request = _request(schemas, case)
@@ -126,6 +140,48 @@ def test_a_call_without_its_wrapper_does_not_escape_the_schema(models, name, cas
                 assert ("save", {"n": 999}) not in front.calls(request, front.core.encode(text)), (
                     text
                 )
+
+
+ENFORCING = [name for name, row in ROWS.items() if row.auto != REFUSED]
+# Each needs escapes in JSON and in Python, and has what a careless parser takes for its markup.
+GRAMMARS = {
+    "lark": r"""
+        start: "edit\n" line+ "done"
+        line: ("+" | "-") /["'\\{})\]é a]{1,4}/ LF
+        %import common.LF""",
+    "regex": r"""edit\n([+-]["'\\{})\]é a]{1,4}\n)+done""",
+}
+
+
+@pytest.mark.skipif(vllm_versions.IS_OLDER, reason="vLLM refuses such a tool itself")
+@pytest.mark.parametrize(("syntax", "case"), [("lark", "auto"), ("regex", "named")])
+@pytest.mark.parametrize("name", ENFORCING)
+def test_a_custom_tools_input_matches_its_grammar(models, name, syntax, case):
+    front = front_end(models, name)
+    grammar = {"type": "grammar", "syntax": syntax, "definition": GRAMMARS[syntax]}
+    tools = [{"type": "custom", "name": "save", "format": grammar}]
+    request = responses(tools, "auto" if case == "auto" else {"type": "custom", "name": "save"})
+    constraint = front.constraint(request)
+    assert isinstance(front.compiled(constraint).target, Program)
+    tokens = front.sample(constraint, seeded(), _opening(front, name, case, constraint))
+    calls = _calls(front, name, request, tokens)
+    assert calls
+    assert all(re.fullmatch(GRAMMARS["regex"], arguments["input"]) for _, arguments in calls), calls
+    if name != "openai":
+        assert front.streamed(request, tokens, step=3)[1] == calls
+
+
+@pytest.mark.parametrize("name", [name for name in ENFORCING if name not in ("openai", "beam")])
+def test_under_none_the_model_cannot_open_a_call(models, name):
+    front = front_end(models, name)
+    core = front.core
+    offered = front.constraint(_request({"save": OTHER}, "auto"))
+    call = front.sample(offered, seeded(), _opening(front, name, "auto", offered))
+    forbidden = front.constraint(chat([tool("save", OTHER)], "none"))
+    assert isinstance(front.compiled(forbidden).target, Program)
+    assert not core.commit(core.start(forbidden), call)
+    answer = ANSWER_OPENINGS.get(name, "") + "No tool is needed: [1] < {2}."
+    assert core.takes(forbidden, answer)
 
 
 def _request(schemas, case):

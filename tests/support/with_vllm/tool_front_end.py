@@ -32,7 +32,7 @@ MARKERS = """
 <|"|> <|open|> <|close|> <|sep|> <|START_ACTION|> <|END_ACTION|> <|START_THINKING|> <|END_THINKING|>
 <|channel|> <|message|> <|start|> <|end|> <|tools_prefix|> <|tools_suffix|> ]<]minimax[>[
 <|eom|> <|message_model|> <|content_text|> <|content_thinking|> <|end_message|>
-<|content_invoke_tool_json|>
+<|content_invoke_tool_json|> <|channel> <channel|>
 """.split()
 # What a checkpoint for `beam` or `hf` has in its tokenizer's configuration.
 RESPONSE_TEMPLATE = {

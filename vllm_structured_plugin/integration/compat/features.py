@@ -322,7 +322,7 @@ HY_V3_PARSER = Feature(
     "the parser `hy_v3`",
     _refuses_tools("`hy_v3`"),
     _ours("frontend.tool_calls.hy_v3 frontend.tool_calls.checkpoints"),
-    patches=(points.HY_V3_VALUE, points.HY_V3_STREAMING),
+    patches=(points.HY_V3_VALUE,),
     attributes=attributes.HY_V3_PARSER,
     builds_on=TOOL_CALLS,
 )

@@ -266,9 +266,6 @@ DOTS_VALUE = PatchPoint(
 HY_V3_VALUE = PatchPoint(
     f"{_HY_V3}._parse_value", "value function_name arg_key tools", _MISREADS_NULL
 )
-HY_V3_STREAMING = PatchPoint(
-    f"{_HY_V3}._is_only_string_type", "function_name arg_key tools", _MISREADS_NULL
-)
 BEAM_ARGUMENTS = PatchPoint(
     f"{_TEMPLATE_GRAMMAR}:_arguments_format",
     "parameters strict",

@@ -7,7 +7,8 @@ the output. `patches` gives every parser one of our classes as a base:
 - `marking` marks the tools' schemas, so that the compiler knows them inside the constraint.
 - `formats` says how models write calls, and `checkpoints` picks among a parser's formats.
 - `call_tags` writes the tag where vLLM has none, and the one that forbids calls.
-- `reading` and `streams` read the calls of our tag where vLLM's parser would lose some.
+- `harmony` amends the tag of gpt-oss.
+- `reading` and `arguments` read the calls of our tag where vLLM's parser would lose some.
 - `readable` makes a parser read an argument as the type that the constraint gave it. `unions`
   does so for one that may be a string or something else.
 - `dots`, `hy_v3` and `kimi` patch one parser each, and are loaded only when it is chosen.

@@ -49,6 +49,7 @@ class CallFormat(NamedTuple):
     turn: Turn | None = None
     # "whole" if the parser garbles a stream, and "plugin" if it also misreads some whole calls.
     read_by: Literal["stream", "whole", "plugin"] = "stream"
+    id_length: int = 0  # if the chat template demands one of the ids that we make
 
 
 def offered(call_format: CallFormat, tools: dict[str, Schema], *, only_one: bool) -> FormatJson:
@@ -78,11 +79,11 @@ def offered(call_format: CallFormat, tools: dict[str, Schema], *, only_one: bool
 def demanded(call_format: CallFormat, tools: dict[str, Schema], *, only_one: bool) -> FormatJson:
     """Return a format for blocks of calls, and nothing else."""
     turn = call_format.turn
-    parts = _parts(turn.before_trigger if turn else "~", tools)
+    lead = parts(turn.before_trigger if turn else "~", tools)
     if call_format.triggers:
         trigger = _trigger(call_format)
-        parts.append(_optional(trigger) if call_format.untriggered else trigger)
-    calls = sequence([*parts, _block(call_format, tools, only_one=only_one)])
+        lead.append(_optional(trigger) if call_format.untriggered else trigger)
+    calls = sequence([*lead, _block(call_format, tools, only_one=only_one)])
     if not (only_one or call_format.is_last):
         calls = {"type": "plus", "content": calls}
     return sequence([_asides(call_format, turn), calls]) if turn else calls
@@ -100,7 +101,7 @@ def as_answer(call_format: CallFormat, answer: FormatJson) -> FormatJson:
     turn = call_format.turn
     if turn is None:
         return answer
-    message = [*_parts(turn.before_answer), answer, *_parts(turn.after_answer)]
+    message = [*parts(turn.before_answer), answer, *parts(turn.after_answer)]
     return sequence([_asides(call_format, turn), *message])
 
 
@@ -113,8 +114,15 @@ def start_pattern(call_format: CallFormat) -> str:
 def name_pattern(call_format: CallFormat, names: Collection[str]) -> str:
     """Return a regex for all of a call that precedes its arguments. Its group is the name."""
     before_name, after_name, _ = _split(call_format)
-    longest_first = sorted(names, key=len, reverse=True)
-    return f"{_pattern(before_name)}({_any_of(longest_first)}){_pattern(after_name)}"
+    # The brace shows that the name and the white space after it are whole.
+    ahead = "" if after_name.endswith("(") else "(?={)"
+    return f"{_pattern(before_name)}({_any_of(names)}){_pattern(after_name)}{ahead}"
+
+
+def end_pattern(call_format: CallFormat) -> str:
+    """Return a regex for what follows the arguments of a block's last call."""
+    *_, after_arguments = _split(call_format)
+    return _pattern(after_arguments + call_format.closing)
 
 
 def excluding(tag_format: FormatJson, openers: Sequence[str]) -> FormatJson:
@@ -158,18 +166,34 @@ def one_of(elements: Sequence[FormatJson]) -> FormatJson:
     return {"type": "or", "elements": elements}
 
 
+def parts(template: str, names: Collection[str] = ()) -> list[FormatJson]:
+    """Return one format for each placeholder or choice, and one for each text between them."""
+    found: list[FormatJson] = []
+    for piece in filter(None, _PIECE.split(template)):
+        if piece in _PLACEHOLDERS:
+            found.append({"type": "regex", "pattern": _PLACEHOLDERS[piece]})
+        elif piece == "NAME":
+            found.append(one_of([_text(name) for name in names]))
+        elif options := _options(piece):
+            choice = one_of([sequence(parts(option, names)) for option in options])
+            found.append(_optional(choice) if piece.endswith("?") else choice)
+        else:
+            found.append(_text(piece))
+    return found
+
+
 def _block(call_format: CallFormat, tools: dict[str, Schema], *, only_one: bool) -> FormatJson:
     """Return the format of what follows a trigger."""
     before_name, after_name, after_arguments = _split(call_format)
     choices = [
-        sequence([_text(name), *_parts(after_name), arguments(schema, call_format.style)])
+        sequence([_text(name), *parts(after_name), arguments(schema, call_format.style)])
         for name, schema in tools.items()
     ]
-    calls = sequence([*_parts(before_name), one_of(choices), *_parts(after_arguments)])
+    calls = sequence([*parts(before_name), one_of(choices), *parts(after_arguments)])
     if call_format.separator is not None and not only_one:
-        another = sequence([*_parts(call_format.separator), calls])
+        another = sequence([*parts(call_format.separator), calls])
         calls = sequence([calls, {"type": "star", "content": another}])
-    return sequence([*_parts(call_format.opening), calls, *_parts(call_format.closing)])
+    return sequence([*parts(call_format.opening), calls, *parts(call_format.closing)])
 
 
 def _split(call_format: CallFormat) -> tuple[str, str, str]:
@@ -190,7 +214,7 @@ def _free_text(call_format: CallFormat, *excludes: str) -> FormatJson:
 
 def _asides(call_format: CallFormat, turn: Turn) -> FormatJson:
     text = _free_text(call_format, turn.after_aside)
-    aside = sequence([*_parts(turn.aside), text, _text(turn.after_aside)])
+    aside = sequence([*parts(turn.aside), text, _text(turn.after_aside)])
     return {"type": "star", "content": aside}
 
 
@@ -202,24 +226,8 @@ def _text_without(call_format: CallFormat, name: str) -> FormatJson:
     return {"type": "regex", "pattern": f"(?s)(?!{'|'.join(starts)}).*"}
 
 
-def _parts(template: str, names: Collection[str] = ()) -> list[FormatJson]:
-    """Return one format for each placeholder or choice, and one for each text between them."""
-    parts: list[FormatJson] = []
-    for piece in filter(None, _PIECE.split(template)):
-        if piece in _PLACEHOLDERS:
-            parts.append({"type": "regex", "pattern": _PLACEHOLDERS[piece]})
-        elif piece == "NAME":
-            parts.append(one_of([_text(name) for name in names]))
-        elif options := _options(piece):
-            choice = one_of([sequence(_parts(option, names)) for option in options])
-            parts.append(_optional(choice) if piece.endswith("?") else choice)
-        else:
-            parts.append(_text(piece))
-    return parts
-
-
 def _pattern(template: str) -> str:
-    """Return a regex for the same texts as `_parts`."""
+    """Return a regex for the same texts as `parts`."""
     pattern = ""
     for piece in _PIECE.split(template):
         if options := _options(piece):

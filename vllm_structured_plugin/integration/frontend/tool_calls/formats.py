@@ -60,11 +60,20 @@ _MUSE = CallFormat(
         before_answer="((<|start|>assistant))?~to=user<|message|>",
     ),
 )
+_DEEPSEEK_V31 = CallFormat(
+    triggers=("<｜tool▁calls▁begin｜>",),
+    call="<｜tool▁call▁begin｜>NAME<｜tool▁sep｜>ARGUMENTS<｜tool▁call▁end｜>",
+    closing="<｜tool▁calls▁end｜>",
+    separator="",
+    is_last=True,
+    bare_openers=("<｜tool▁call▁begin｜>",),
+    read_by="plugin",
+)
 # vLLM writes the tags for these.
 _HERMES = CallFormat(("<tool_call>",))
 _GLM = CallFormat(("<tool_call>",), style="glm_xml")
 _QWEN = CallFormat(("<tool_call>",), style="qwen_xml", bare_openers=("<function=",))
-_DEEPSEEK_V3 = CallFormat(("<｜tool▁calls▁begin｜>",), bare_openers=("<｜tool▁call▁begin｜>",))
+
 
 # This is not in `BY_PARSER`, since `cohere.CohereParser` writes its tag at another step.
 COHERE = CallFormat(
@@ -86,8 +95,12 @@ BY_PARSER = {
         separator=",~",
         is_last=True,
     ),
-    "deepseek_v3": _DEEPSEEK_V3,
-    "deepseek_v31": _DEEPSEEK_V3,
+    "deepseek_v3": _DEEPSEEK_V31._replace(
+        call="<｜tool▁call▁begin｜>function<｜tool▁sep｜>NAME\n```json\nARGUMENTS\n```"
+        "<｜tool▁call▁end｜>",
+        separator="\n",
+    ),
+    "deepseek_v31": _DEEPSEEK_V31,
     "deepseek_v32": CallFormat(
         triggers=("<｜DSML｜function_calls>",),
         style="deepseek_xml",
@@ -127,6 +140,7 @@ BY_PARSER = {
         call="call:NAMEARGUMENTS",
         closing="<tool_call|>",
         style="gemma",
+        read_by="plugin",
     ),
     "gigachat3": CallFormat(
         triggers=("<|function_call|>", "function call<|role_sep|>\n"),
@@ -147,6 +161,7 @@ BY_PARSER = {
         triggers=("<function_call>",),
         opening="~",
         call=_JSON_CALL,
+        read_by="plugin",
     ),
     "granite4": _JSON_IN_TOOL_CALL,
     "granite_toolcall_parser": _QWEN,
@@ -158,6 +173,7 @@ BY_PARSER = {
         closing="]~</tool_calls>",
         separator=",~",
         is_last=True,
+        read_by="plugin",
     ),
     "hy_v3": CallFormat(
         triggers=("<tool_calls>",),
@@ -167,6 +183,7 @@ BY_PARSER = {
         separator="~",
         style="glm_xml",
         is_last=True,
+        read_by="whole",
     ),
     "hy_v4": CallFormat(
         triggers=("<tool_calls>",),
@@ -195,6 +212,7 @@ BY_PARSER = {
         call='{"name":~"NAME",~"parameters":~ARGUMENTS}',
         closing="~<|action_end|>",
         is_last=True,
+        read_by="plugin",
     ),
     "k2_horizon": CallFormat(
         triggers=("<ifm|tool_calls>",),
@@ -336,6 +354,8 @@ MISTRAL_BEFORE_V11 = CallFormat(
     closing="]",
     separator=",~",
     is_last=True,
+    read_by="plugin",
+    id_length=9,
 )
 # Each key is a `tool_call_format` that a request may choose.
 K2_HORIZON = {
@@ -357,7 +377,6 @@ DEMANDED_AS_JSON = frozenset(
 COHERE_PARSERS = ("cohere_command3", "cohere_command4")
 # The last two take their format from the checkpoint's `response_template`.
 PARSERS = (*BY_PARSER, *COHERE_PARSERS, "beam", "hf")
-HARMONYS_LIMIT = "gpt-oss takes no schema in a namespace, or beside a tool that is not a function"
 
 
 def with_suffix(call_format: CallFormat, suffix: str) -> CallFormat:

@@ -23,17 +23,6 @@ def _value(
     return stock(value, function_name, arg_key, tools)
 
 
-@patching.replaces(patch_points.HY_V3_STREAMING)
-def _streams(
-    stock: Callable[[str, str, list[Tool] | None], bool],
-    function_name: str,
-    arg_key: str,
-    tools: list[Tool] | None,
-) -> bool:
-    """Return whether a value can be streamed as a string. One that may be null cannot."""
-    return stock(function_name, arg_key, tools) and not _takes_null(function_name, arg_key, tools)
-
-
 def _takes_null(function_name: str, key: str, tools: list[Tool] | None) -> bool:
     schema = find_tool_properties(tools, function_name).get(key)
     return "null" in extract_types_from_schema(schema)

@@ -44,9 +44,7 @@ def marked_tools(
 
     shown: list[Tool] = []
     for tool in plain.tools or ():
-        # Harmony shows the model no namespaces.
-        is_hidden = tag_model == "harmony" and tool.type == "namespace"
-        functions = [] if is_hidden else get_function_tools([tool])
+        functions = get_function_tools([tool])
         if not functions:
             shown.append(tool)
         # vLLM makes one function of each member of a namespace.

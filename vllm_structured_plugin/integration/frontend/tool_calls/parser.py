@@ -27,11 +27,11 @@ from vllm_structured_plugin.integration.frontend.tool_calls import (
     call_tags,
     checkpoints,
     formats,
+    harmony,
     marking,
     readable,
     reading,
     requests,
-    streams,
     unenforced,
 )
 from vllm_structured_plugin.integration.frontend.tool_calls.call_tags import CallFormat, FormatJson
@@ -211,6 +211,9 @@ class EnforcingParser(Parser):
         shown = [token for token in delta_token_ids if not isinstance(token, DroppedToken)]
         read = delta_text, shown, self._readable_request
         message = super().parse_delta(*read, *args, **kwargs)  # type: ignore[arg-type, safe-super]
+        for call in message.tool_calls if message else ():
+            if call.function and call.function.name:  # Mistral's grammar allows blanks before it
+                call.function.name = call.function.name.strip()
         is_last = bool(kwargs.get("finished"))
         if is_last:
             message = self.finish_reading(message)
@@ -225,9 +228,11 @@ class TaggingParser(EnforcingParser, DelegatingParser):
     """This also writes a tag of our own, and reads its calls if the tool parser cannot."""
 
     _own_format: CallFormat | None = None  # of the output that is being read, if it has our tag
-    _stream: streams.CallStream | None = None
+    _stream: reading.Stream | None = None
 
     def _apply_structural_tag(self, request: Request) -> Request:
+        if self.tool_parser_name == "openai":
+            return harmony.with_tag(request, super()._apply_structural_tag)
         call_format = self._format_of_own_tag(request)
         tag_format = call_format and _tag_format(call_format, request)
         if call_format is None or tag_format is None:
@@ -258,22 +263,26 @@ class TaggingParser(EnforcingParser, DelegatingParser):
     def start_reading(self, request: Request) -> None:
         super().start_reading(request)
         self._own_format = self._stream = None
-        usual = formats.BY_PARSER.get(self.tool_parser_name or "")
-        if usual is None or usual.read_by == "stream" or not request.tools:
+        call_format = self.call_format(request) if request.tools else None
+        if call_format is None or call_format.read_by == "stream":
             return
         marked = request.model_copy()
         with self._marked(marked):
             self._own_format = self._format_of_own_tag(marked)
-        if self._own_format is not None:
+        if self._own_format is None:
+            return
+        if call_format.read_by == "plugin":
+            self._stream = reading.CallStream(call_format, _names(request))
+        else:
             read = partial(self.extract_tool_calls, request=self._readable_request)
-            self._stream = streams.CallStream(self._own_format, _names(request), read)
+            self._stream = reading.HeldCalls(call_format, read)
 
     def extract_tool_calls(
         self, model_output: str, request: Request
     ) -> ExtractedToolCallInformation:
         if self._own_format is None or self._own_format.read_by != "plugin":
             return super().extract_tool_calls(model_output, request)
-        return reading.calls_in(model_output, self._own_format, _names(request))
+        return reading.CallStream(self._own_format, _names(request)).read_whole(model_output)
 
     def extract_tool_calls_streaming(
         self,

@@ -1,81 +1,156 @@
 """Reads the calls that our tag has had written, where vLLM's parser would lose or garble some.
 
-Those parsers look for calls with regexes that a bracket in a string, or many arguments, defeat. The
-tag leaves the model one way to write a call, so there is nothing to guess or repair here.
+Those parsers fail on a bracket in a string, on a value of no declared type, or in a stream on a
+step of several tokens.
 """
 
 from __future__ import annotations
 
-import json
 import re
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection
 
 import regex
 from vllm.entrypoints.generate.base.protocol import (
+    DeltaFunctionCall,
+    DeltaMessage,
+    DeltaToolCall,
     ExtractedToolCallInformation,
     FunctionCall,
     ToolCall,
 )
 
-from vllm_structured_plugin.compiler.emit.arguments.python_arguments import NAMED_KEY
 from vllm_structured_plugin.integration.frontend.tool_calls import call_tags
+from vllm_structured_plugin.integration.frontend.tool_calls.arguments import Arguments
 from vllm_structured_plugin.integration.frontend.tool_calls.call_tags import CallFormat
 
-_PYTHON = re.compile(
-    rf"""\s*(?: (?P<quote>["'])(?P<string>(?:(?!(?P=quote))[^\\]|\\.)*+)(?P=quote)
-              | (?P<key>{NAMED_KEY})= | (?P<other>{NAMED_KEY}|[^"']))""",
-    re.VERBOSE | re.DOTALL,
-)
-_FUNCTION_GEMMA = re.compile(
-    r"""\s*(?: <escape>(?P<string>.*?)<escape>
-             | (?P<key>[^][{},:<]++): | (?P<other>[^][{},:<\s]+|[^<]))""",
-    re.VERBOSE | re.DOTALL,
-)
-_NOT_AS_IN_JSON = re.compile(r'\\.|"')  # with every escape, so that none is split
-_IN_JSON = {"\\'": "'", '"': '\\"', "True": "true", "False": "false", "None": "null", ")": "}"}
-_DEPTHS = {"{": 1, "[": 1, "}": -1, "]": -1, ")": -1}
+
+class Stream:
+    """This passes an output's text on as it comes, and holds back what is in a block of calls."""
+
+    def __init__(self, call_format: CallFormat) -> None:
+        self._format = call_format
+        self._block_start = regex.compile(call_tags.start_pattern(call_format))
+        self._output = ""
+        self._sent = 0
+        self._is_in_block = False
+
+    def feed(self, text: str) -> DeltaMessage | None:
+        self._output += text
+        message = DeltaMessage()
+        self._read(message)
+        return message if message.content or message.tool_calls else None
+
+    def finish(self, last: DeltaMessage | None) -> DeltaMessage | None:
+        """Add what was held back to the stream's last message."""
+        held = self._output[self._sent :]
+        if not held:
+            return last
+        self._sent = len(self._output)
+        message = last or DeltaMessage()
+        self._release(held, message)
+        return message
+
+    def _read(self, message: DeltaMessage) -> None:
+        """Add the text up to what is, or may become, the start of a block."""
+        if self._is_in_block:
+            return
+        found = self._block_start.search(self._output, self._sent, partial=True)
+        self._is_in_block = found is not None and not found.partial
+        end = found.start() if found else len(self._output)
+        _add_content(message, self._output[self._sent : end])
+        self._sent = end
+
+    def _release(self, held: str, message: DeltaMessage) -> None:
+        _add_content(message, held)
 
 
-def calls_in(
-    text: str, call_format: CallFormat, names: Collection[str]
-) -> ExtractedToolCallInformation:
-    """Read a whole output. A call that was cut off is left out, or is content if it is alone."""
-    calls = []
-    block = regex.search(call_tags.start_pattern(call_format), text)
-    start = position = block.start() if block else len(text)
-    before_arguments = re.compile(call_tags.name_pattern(call_format, names))
-    with suppress(ValueError, RecursionError):
-        while found := before_arguments.search(text, position):
-            arguments, position = _arguments(text, found.end(), call_format.style)
-            calls.append(ToolCall(function=FunctionCall(name=found[1], arguments=arguments)))
-    content = (text[:start].rstrip() or None) if calls else text
-    return ExtractedToolCallInformation(tools_called=bool(calls), tool_calls=calls, content=content)
+class HeldCalls(Stream):
+    """This has vLLM's parser read the calls whole, at the end of the output."""
+
+    def __init__(
+        self, call_format: CallFormat, read: Callable[[str], ExtractedToolCallInformation]
+    ) -> None:
+        super().__init__(call_format)
+        self._read_whole = read
+
+    def _release(self, held: str, message: DeltaMessage) -> None:
+        calls = self._read_whole(held).tool_calls if self._is_in_block else []
+        if not calls:
+            super()._release(held, message)
+        message.tool_calls = [
+            _opening(index, call, call.function.arguments) for index, call in enumerate(calls)
+        ]
 
 
-def _arguments(text: str, position: int, style: str) -> tuple[str, int]:
-    """Return the arguments that start at the position, as JSON, and where they end."""
-    if style == "json":
-        _, end = json.JSONDecoder().raw_decode(text, position)
-        return text[position:end], end
-    is_python = style != "function_gemma"
-    parts = ["{"] if is_python else []
-    depth = len(parts)
-    while depth or not parts:
-        found = (_PYTHON if is_python else _FUNCTION_GEMMA).match(text, position)
-        if found is None:
-            raise ValueError("The arguments do not end.")
-        position = found.end()
-        if other := found["other"]:
-            parts.append(_IN_JSON.get(other, other))
-            depth += _DEPTHS.get(other, 0)
-        elif key := found["key"]:
-            parts.append(json.dumps(key.strip()) + ":")
-        elif is_python:
-            string = _NOT_AS_IN_JSON.sub(
-                lambda part: _IN_JSON.get(part[0], part[0]), found["string"]
-            )
-            parts.append(f'"{string}"')
-        else:
-            parts.append(json.dumps(found["string"]))
-    return json.dumps(json.loads("".join(parts), strict=False), ensure_ascii=False), position
+class CallStream(Stream):
+    """This reads the calls itself, and passes their arguments on as they come."""
+
+    def __init__(self, call_format: CallFormat, names: Collection[str]) -> None:
+        super().__init__(call_format)
+        self._before_arguments = re.compile(call_tags.name_pattern(call_format, names))
+        self._block_end = re.compile(call_tags.end_pattern(call_format))
+        self._calls: list[ToolCall] = []
+        self._arguments: Arguments | None = None  # of the latest call of the open block
+
+    def read_whole(self, output: str) -> ExtractedToolCallInformation:
+        """A call that was cut off is left out, or is content if it is alone."""
+        message = self.finish(self.feed(output)) or DeltaMessage()
+        is_cut_off = self._arguments is not None and not self._arguments.is_whole
+        calls = self._calls[:-1] if is_cut_off else self._calls
+        content = (message.content or "").strip() or None if calls else output
+        return ExtractedToolCallInformation(
+            tools_called=bool(calls), tool_calls=calls, content=content
+        )
+
+    def _read(self, message: DeltaMessage) -> None:
+        while True:
+            super()._read(message)
+            start = self._sent
+            if self._is_in_block:
+                self._read_in_block(message)
+            if self._sent == start:
+                return
+
+    def _read_in_block(self, message: DeltaMessage) -> None:
+        arguments = self._arguments
+        if arguments and not arguments.is_whole:
+            if more := self._read_arguments(arguments):
+                function = DeltaFunctionCall(arguments=more)
+                delta = DeltaToolCall(index=len(self._calls) - 1, function=function)
+                message.tool_calls = [*message.tool_calls, delta]
+        elif arguments and not self._format.is_last:  # then a block has one call, and text follows
+            if found := self._block_end.match(self._output, self._sent):
+                self._sent = found.end()
+                self._is_in_block = False
+                self._arguments = None
+        elif found := self._before_arguments.search(self._output, self._sent):
+            call = ToolCall(function=FunctionCall(name=found[1], arguments=""))
+            if self._format.id_length:
+                call.id = call.id[-self._format.id_length :]
+            self._calls.append(call)
+            self._arguments = Arguments(self._format.style, found.end())
+            delta = _opening(len(self._calls) - 1, call, self._read_arguments(self._arguments))
+            message.tool_calls = [*message.tool_calls, delta]
+
+    def _read_arguments(self, arguments: Arguments) -> str:
+        """Return the new part of the latest call's arguments."""
+        function = self._calls[-1].function
+        known = len(function.arguments)
+        arguments.read(self._output)
+        self._sent = arguments.position
+        function.arguments = arguments.json
+        return arguments.json[known:]
+
+    def _release(self, held: str, message: DeltaMessage) -> None:
+        if not (self._is_in_block and self._calls):
+            super()._release(held, message)
+
+
+def _add_content(message: DeltaMessage, text: str) -> None:
+    if text:
+        message.content = (message.content or "") + text
+
+
+def _opening(index: int, call: ToolCall, arguments: str) -> DeltaToolCall:
+    function = DeltaFunctionCall(name=call.function.name, arguments=arguments)
+    return DeltaToolCall(index=index, id=call.id, type="function", function=function)

@@ -14,7 +14,7 @@ from vllm_structured_plugin.common import marks
 from vllm_structured_plugin.common.errors import excerpt
 from vllm_structured_plugin.common.marks import Schema
 from vllm_structured_plugin.common.stats import Stats
-from vllm_structured_plugin.integration.frontend.tool_calls import formats, requests
+from vllm_structured_plugin.integration.frontend.tool_calls import requests
 from vllm_structured_plugin.integration.frontend.tool_calls.requests import Request
 from vllm_structured_plugin.integration.shared import metrics
 
@@ -78,8 +78,6 @@ def _cause(
 ) -> str:
     if not envs.VLLM_ENFORCE_STRICT_TOOL_CALLING:
         return "the server runs with VLLM_ENFORCE_STRICT_TOOL_CALLING=0"
-    if parser_name == "openai":
-        return formats.HARMONYS_LIMIT
     if written is not None and not requests.is_call_demanded(request):
         return "calls cannot be offered beside this request's own constraint"
     return f'the tool parser "{parser_name}" has no constraint for such a call'
