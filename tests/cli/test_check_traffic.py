@@ -198,7 +198,8 @@ def test_the_text_report_shows_only_what_needs_attention(tmp_path, capsys):
     main(["check", str(tmp_path / "log.jsonl")])
     printed = capsys.readouterr().out
     assert "log.jsonl:1" not in printed
-    assert "log.jsonl:5 [tools f] and 1 more (schema): enforced without" in printed
+    assert "log.jsonl:5 [tools f] (schema): enforced without" in printed
+    assert "1 only offered, and so not enforced" in printed
     assert '2 "pattern" unsupported' in printed
 
 

@@ -25,6 +25,8 @@ def is_sent(tool: GivenTool, server: Settings) -> bool:
         return True
     if parser == "hf":
         return tool.is_demanded  # and is then refused
+    if parser in formats.DEMANDED_AS_JSON and tool.is_demanded:
+        return True
     return server.sends_every_tool or (tool.is_demanded and tool.strict is not False)
 
 

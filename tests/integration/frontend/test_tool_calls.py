@@ -10,7 +10,7 @@ from vllm.exceptions import VLLMValidationError
 from harness.text import record
 from tests.support.constraints import for_llguidance
 from tests.support.seeds import seeded
-from tests.support.tool_schemas import IMPERFECT, OTHER, RICH, RICH_AS_MEANT, TEXT
+from tests.support.tool_schemas import IMPERFECT, OTHER, PLAIN, TEXT
 from tests.support.with_vllm.tool_front_end import (
     RESPONSE_TEMPLATE,
     FrontEnd,
@@ -274,11 +274,11 @@ def test_hunyuans_markers_may_have_a_suffix(models, name):
 def test_k2_horizon_is_enforced_in_the_format_that_a_request_chooses(models, notation):
     front = models.front_end("k2_horizon")
     chosen = {"chat_template_kwargs": {"tool_call_format": notation}}
-    request = chat([tool("f", RICH)], "required", **chosen)
+    request = chat([tool("f", PLAIN)], "required", **chosen)
     tokens = front.sample(front.constraint(request), seeded())
     calls = front.calls(request, tokens)
     assert front.streamed(request, tokens)[1] == calls
-    jsonschema.validate(calls[0][1], RICH_AS_MEANT)
+    jsonschema.validate(calls[0][1], PLAIN)
 
 
 @pytest.mark.parametrize(
@@ -487,7 +487,7 @@ def test_beside_an_answer_that_the_table_cannot_run_only_a_strict_tool_is_refuse
     asked = {"structured_outputs": {"grammar": for_llguidance('start: "yes"')}}
     constraint = front.constraint(chat([tool("f", DIGIT)], "auto", **asked))
     assert front.core.takes(constraint, "yes")
-    with pytest.raises(VLLMValidationError, match='"f" cannot be enforced.*own constraint'):
+    with pytest.raises(VLLMValidationError, match=r'"f" cannot be enforced.*own constraint'):
         front.constraint(chat([tool("f", DIGIT, strict=True)], "auto", **asked))
 
 

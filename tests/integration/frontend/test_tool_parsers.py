@@ -119,7 +119,9 @@ def test_a_schema_mistake_does_not_keep_a_call_from_being_read(models, name):
     opening = _opening(front, name, "auto", constraint)
     tokens = front.sample(constraint, seeded(), opening)
     for properties in ([], None, {"on": True}):
-        request = chat([tool("save", {"type": "object", "properties": properties})], "auto")
+        # Only our reader takes every ending that our tag for xLAM allows.
+        faulty = tool("save", {"type": "object", "properties": properties}, strict=name == "xlam")
+        request = chat([faulty], "auto")
         assert _calls(front, name, request, tokens)[0][0] == "save"
 
 

@@ -10,7 +10,7 @@ import json
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 
-from openai.types.responses import CustomTool, NamespaceTool
+from openai.types.responses import CustomTool, NamespaceTool, ToolChoiceCustom, ToolChoiceFunction
 from openai.types.shared.custom_tool_input_format import Grammar
 from vllm.entrypoints.generate.base.protocol import AnyResponseFormat, ResponseFormat
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
@@ -54,7 +54,10 @@ def marked_tools(
                 shown.append(_with_grammar(function, member.format))
             else:
                 shown.append(_marked_tool(function, tag_model, is_enforced=is_enforced(function)))
-    marked = plain.model_copy(update={"tools": shown, "tool_choice": plain.tool_choice or "auto"})
+    choice = plain.tool_choice or "auto"
+    if isinstance(choice, ToolChoiceCustom):  # the tool is a function by now
+        choice = ToolChoiceFunction(type="function", name=choice.name)
+    marked = plain.model_copy(update={"tools": shown, "tool_choice": choice})
     return requests.with_tools_of(request, marked)
 
 

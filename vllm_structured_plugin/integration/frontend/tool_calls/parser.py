@@ -74,9 +74,8 @@ class EnforcingParser(Parser):
     ) -> None:
         if tools:
             usual = formats.BY_PARSER.get(self.tool_parser_name or "")
-            tools = readable.tools_for_parser(tools, usual and Unions(usual.style))
-            if self.tool_parser_name == "step3":
-                tools = list(map(readable.as_in_chat, tools))
+            unions = usual and Unions(usual.style)
+            tools = readable.tools_for_parser(tools, self.tool_parser_name, unions)
         super().__init__(tokenizer, tools, *args, **kwargs)
         checkpoints.keep_strings(self.tool_parser_name, self.tool_parser)
 
@@ -184,7 +183,9 @@ class EnforcingParser(Parser):
         call_format = self.call_format(request) if request.tools else None
         self._given_request = request
         self._unions = call_format and Unions(call_format.style)
-        self._readable_request = readable.request_for_parser(request, self._unions)
+        self._readable_request = readable.request_for_parser(
+            request, self.tool_parser_name, self._unions
+        )
 
     def parse(
         self, model_output: str, request: Request, *args: object, **kwargs: object

@@ -17,15 +17,18 @@ from vllm_structured_plugin.integration.frontend.tool_calls import requests
 from vllm_structured_plugin.integration.frontend.tool_calls.requests import Request
 from vllm_structured_plugin.integration.frontend.tool_calls.unions import Unions
 
+# These parsers fail on a tool in the form of the Responses API.
+_ONLY_FOR_CHAT = ("dots", "hy_v3", "hy_v4", "step3")
 
-def request_for_parser(request: Request, unions: Unions | None) -> Request:
+
+def request_for_parser(request: Request, name: str | None, unions: Unions | None) -> Request:
     request = requests.without_allowed_tools(request)
     if not request.tools:
         return request
-    return request.model_copy(update={"tools": tools_for_parser(request.tools, unions)})
+    return request.model_copy(update={"tools": tools_for_parser(request.tools, name, unions)})
 
 
-def tools_for_parser(tools: Sequence[Tool], unions: Unions | None) -> list[Tool]:
+def tools_for_parser(tools: Sequence[Tool], name: str | None, unions: Unions | None) -> list[Tool]:
     """Return tools whose `properties` are safe to read. `unions` also spells out each type.
 
     Custom tools and the members of namespaces become functions, since some parsers skip them.
@@ -45,11 +48,12 @@ def tools_for_parser(tools: Sequence[Tool], unions: Unions | None) -> list[Tool]
             else:
                 parameters = _with_readable_properties(given.parameters)
             shown.append(requests.redefined(function, parameters=parameters))
+    if name in _ONLY_FOR_CHAT:
+        return list(map(_as_in_chat, get_function_tools(shown)))
     return shown
 
 
-def as_in_chat(tool: Tool) -> Tool:
-    """Return a function in the form of the chat API, which is all that some parsers know."""
+def _as_in_chat(tool: Tool) -> Tool:
     if not isinstance(tool, FunctionTool):
         return tool
     function = FunctionDefinition(name=tool.name, parameters=tool.parameters)
