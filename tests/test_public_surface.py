@@ -33,7 +33,7 @@ MEMBERS = {
 }
 ERRORS = ["RefusalError", "OptionError", "MatchError"]
 FLAGS = """--regex --kind --text --json --options --structured-outputs-config --additional-config
-    --tool-strict-level""".split()
+    --tool-strict-level --tool-call-parser""".split()
 
 
 def documented(heading):

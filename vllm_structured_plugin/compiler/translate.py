@@ -21,7 +21,7 @@ from vllm_structured_plugin.common.vocabulary import Vocabulary
 from vllm_structured_plugin.compiler.emit import gbnf, patterns, schemas
 from vllm_structured_plugin.compiler.grammar import gbnf_syntax, lark_ends, lark_syntax
 from vllm_structured_plugin.compiler.schema.plan import export
-from vllm_structured_plugin.compiler.tags import tag_syntax, tags, tool_calls
+from vllm_structured_plugin.compiler.tags import parts, tag_syntax, tags, tool_calls
 from vllm_structured_plugin.program import distances
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.assembler import Assembler
@@ -141,7 +141,7 @@ def _schema(schema: Json, style: JsonStyle, limits: Limits) -> Translation:
 
 def _tag(tag: Json, style: JsonStyle, limits: Limits, vocabulary: Vocabulary) -> Translation:
     root = tag_syntax.parse(tag)
-    if tags.is_supported(root):
+    if parts.is_supported(root):
         return _of_linked(tags.for_tag(root, style, limits, vocabulary))
     return _tag_for_xgrammar(root, style, limits)
 
@@ -159,8 +159,8 @@ def _tag_for_xgrammar(root: tag_syntax.Format, tag_style: JsonStyle, limits: Lim
         if part.kind != "json_schema":
             continue
         given = part.fields["json_schema"]
-        style = schemas.style_for(given, tags.style_of(part, tag_style))
-        with tags.located(part, part.schema_field):
+        style = schemas.style_for(given, parts.style_of(part, tag_style))
+        with parts.located(part, part.schema_field):
             plan = schemas.plan_for(given, style, limits)
             exported, lost = export.for_xgrammar(plan)
 
@@ -186,7 +186,7 @@ def _tag_for_xgrammar(root: tag_syntax.Format, tag_style: JsonStyle, limits: Lim
 
 
 def _located_in(part: tag_syntax.Format, problems: tuple[Problem, ...]) -> list[Problem]:
-    return [tags.within(part, part.schema_field, problem) for problem in problems]
+    return [parts.within(part, part.schema_field, problem) for problem in problems]
 
 
 def _parse_json(text: str, limits: Limits) -> Json:

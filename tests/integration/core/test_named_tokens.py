@@ -78,6 +78,12 @@ def test_an_output_ends_within_its_budget(engine, wrapped):
     assert json.loads(text.removeprefix(OPEN).removesuffix(CLOSE))["note"].startswith("so on")
 
 
+def test_free_text_may_hold_a_special_token(core):
+    text = {"structural_tag": json.dumps(tag({"type": "any_text", "excludes": [CLOSE]}))}
+    assert core.takes(text, f"a{OPEN}b")
+    assert not core.takes(text, f"a{CLOSE}b")
+
+
 def test_a_loop_is_left_by_the_token_that_ends_it(engine):
     constraint = {"grammar": f"start: {OPEN} /[a-z ]+/ {CLOSE}"}
     options = {"end_loops": True}

@@ -20,7 +20,7 @@ from tests.support.with_vllm.tool_front_end import (
     shared_models,
     tool,
 )
-from vllm_structured_plugin.common.options import BACKEND, Options
+from vllm_structured_plugin.common.options import BACKEND
 from vllm_structured_plugin.compiler.schema.read import argument_types
 from vllm_structured_plugin.integration.frontend.tool_calls import unenforced
 
@@ -360,16 +360,6 @@ def test_a_mistral_tool_keeps_its_additional_properties(models, strict):
     constraint = front.constraint(chat([tool("f", schema, strict=strict)], "required"))
     assert mistral_takes(front, constraint, {"a": "", "b": 1})
     assert not mistral_takes(front, constraint, {"a": "", "b": ""})
-
-
-def test_only_a_requests_own_finish_within_budget_refuses_mistrals_grammar(models):
-    front = models.front_end("mistral")
-    for asked, expected in ((None, False), ({"finish_within_budget": 1}, True)):
-        request = chat(None, "none", vllm_xargs=asked)
-        assert list(front.constraint(request)) == ["grammar"]
-        extra_args = request.to_sampling_params(10, {}).extra_args
-        options = Options(finish_within_budget=True).for_request(extra_args)
-        assert options.finish_within_budget == expected
 
 
 def test_a_schema_mistake_does_not_keep_a_stream_from_being_read(models):

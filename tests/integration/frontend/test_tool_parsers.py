@@ -6,6 +6,7 @@ import re
 import jsonschema
 import pytest
 from vllm.exceptions import VLLMValidationError
+from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
 
 from harness.text import record
@@ -57,8 +58,10 @@ def models(tmp_path_factory):
     return shared_models(tmp_path_factory.getbasetemp())
 
 
-def front_end(models, name):
-    return FrontEnd(models.old_tekken, "mistral") if name == OLD_MISTRAL else models.front_end(name)
+def front_end(models, name, **settings):
+    if name == OLD_MISTRAL:
+        return FrontEnd(models.old_tekken, "mistral")
+    return models.front_end(name, **settings)
 
 
 def test_the_table_has_every_parser_that_vllm_registers():
@@ -173,7 +176,7 @@ def test_a_custom_tools_input_matches_its_grammar(models, name, syntax, case):
         assert front.streamed(request, tokens, step=3)[1] == calls
 
 
-@pytest.mark.parametrize("name", [name for name in ENFORCING if name not in ("openai", "beam")])
+@pytest.mark.parametrize("name", [name for name in ENFORCING if name != "beam"])
 def test_under_none_the_model_cannot_open_a_call(models, name):
     front = front_end(models, name)
     core = front.core
@@ -184,6 +187,23 @@ def test_under_none_the_model_cannot_open_a_call(models, name):
     assert not core.commit(core.start(forbidden), call)
     answer = ANSWER_OPENINGS.get(name, "") + "No tool is needed: [1] < {2}."
     assert core.takes(forbidden, answer)
+
+
+@pytest.mark.parametrize("name", ENFORCING)
+def test_no_request_that_vllm_builds_reaches_a_grammar_library(models, name):
+    has_reasoning = name in ReasoningParserManager.list_registered()
+    settings = {"reasoning_parser_name": name} if has_reasoning else {}
+    front = front_end(models, name, **settings)
+    answers = [
+        {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": RICH}}},
+        {"response_format": {"type": "json_object"}},
+        {"parallel_tool_calls": False},
+    ]
+    tools = [tool("save", PLAIN, strict=True), tool("other", OTHER)]
+    for more in answers:
+        for request in (chat(None, "none", **more), chat(tools, "auto", **more)):
+            if constraint := front.constraint(request):
+                assert isinstance(front.compiled(constraint).target, Program), more
 
 
 def _request(schemas, case):

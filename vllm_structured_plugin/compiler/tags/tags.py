@@ -6,31 +6,25 @@ or a grammar. One that this file cannot write goes to xgrammar instead.
 
 from __future__ import annotations
 
-import json
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import NamedTuple
 
 from vllm_structured_plugin.common import marks
 from vllm_structured_plugin.common.compile_limits import Limits
-from vllm_structured_plugin.common.constraint import JsonStyle, KeyOrder
-from vllm_structured_plugin.common.errors import Problem, RefusalError
+from vllm_structured_plugin.common.constraint import JsonStyle
 from vllm_structured_plugin.common.meter import spend
 from vllm_structured_plugin.common.vocabulary import Vocabulary
 from vllm_structured_plugin.compiler.emit import free_text, gbnf, patterns, regular, schemas
-from vllm_structured_plugin.compiler.emit.arguments import styles
 from vllm_structured_plugin.compiler.emit.tokens import Name, TokenWriter
-from vllm_structured_plugin.compiler.grammar import gbnf_syntax, lark_syntax
+from vllm_structured_plugin.compiler.grammar import lark_syntax
 from vllm_structured_plugin.compiler.regex.regex import Language
+from vllm_structured_plugin.compiler.tags.parts import bounds, located, style_of, within
 from vllm_structured_plugin.compiler.tags.tag_syntax import Format
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.instructions import Address
 from vllm_structured_plugin.program.program import Program
-
-_NO_MAXIMUM = -1  # as the "max" of a repeat
 
 
 class _Ends(NamedTuple):
@@ -51,25 +45,6 @@ class _Opening(NamedTuple):
     then: Address
 
 
-def is_supported(root: Format) -> bool:
-    """Return whether this file can write every part of the tag."""
-    return all(map(_is_supported_part, root.walk()))
-
-
-def _is_supported_part(part: Format) -> bool:
-    fields = part.fields
-    match part.kind:
-        case "any_text":
-            return "max_tokens" not in fields
-        case "json_schema":
-            return styles.is_known(fields.get("style", "json"))
-        case "grammar" if fields.get("syntax") == "lark":
-            return not lark_syntax.needs_llguidance(fields["grammar"])
-        case "grammar":
-            return not gbnf_syntax.needs_xgrammar(fields["grammar"])
-    return True
-
-
 def for_tag(
     root: Format, style: JsonStyle, limits: Limits, vocabulary: Vocabulary
 ) -> schemas.Linked:
@@ -78,61 +53,6 @@ def for_tag(
     has_tools = any(marks.tool_of(part.fields.get("json_schema")) for part in root.walk())
     writer = _Writer(linker, style, vocabulary, is_for_parser=has_tools)
     return linker.finish(writer.write(root, _OUTSIDE_TAGS, linker.asm.done))
-
-
-def style_of(part: Format, style: JsonStyle) -> JsonStyle:
-    """Return the style for a schema in a tag: a tool's arguments, unless marked as the answer."""
-    own_whitespace = part.fields.get("max_whitespace_cnt", op.UNLIMITED)
-    may_reorder = part.fields.get("any_order", False) and style.key_order is not KeyOrder.DECLARED
-    return replace(
-        style,
-        key_order=KeyOrder.ANY if may_reorder else style.key_order,
-        excludes=tuple(dict.fromkeys(_as_characters(part.fields.get("excludes", ())))),
-        max_whitespace=min(style.max_whitespace, own_whitespace),
-        is_arguments=not marks.is_answer(part.fields["json_schema"]),
-    )
-
-
-def _as_characters(excludes: Iterable[str]) -> Iterator[str]:
-    """Yield each excluded text as given, and with its JSON escapes decoded."""
-    for text in excludes:
-        yield text
-        with suppress(ValueError):
-            yield json.loads(f'"{text}"')
-
-
-def within(part: Format, field: str, problem: Problem) -> Problem:
-    """Make a problem with a part's field point into the whole tag."""
-    if problem.tool is not None:  # the client sent a tool, and has never seen this tag
-        return problem
-    return replace(problem, pointer=f"{part.pointer}/{field}{problem.pointer or ''}")
-
-
-@contextmanager
-def located(part: Format, field: str) -> Iterator[None]:
-    """Point any refusal from inside the block to this field of the part."""
-    try:
-        yield
-    except RefusalError as error:
-        problems = [within(part, field, problem) for problem in error.problems]
-        raise RefusalError(*problems) from None
-
-
-def _bounds(repeat: Format) -> tuple[int, int | None]:
-    match repeat.kind:
-        case "optional":
-            return 0, 1
-        case "plus":
-            return 1, None
-        case "star":
-            return 0, None
-    min_count = repeat.fields["min"]
-    max_count = repeat.fields["max"]
-    if max_count == _NO_MAXIMUM:
-        return min_count, None
-    if max_count < min_count:
-        raise repeat.invalid("max", 'must be -1, or at least "min".')
-    return min_count, max_count
 
 
 def _excludes(text: Format, ends: _Ends) -> list[str]:
@@ -178,7 +98,7 @@ class _Writer:
                 return self._free_text(part, {}, ends, then)
             case "optional" | "plus" | "star" | "repeat":
                 body = partial(self.write, part.children[0], ends)
-                return asm.repeat(body, *_bounds(part), then)
+                return asm.repeat(body, *bounds(part), then)
             case "triggered_tags":
                 return self._triggered_tags(part, ends, then)
             case "tags_with_separator":

@@ -250,12 +250,12 @@ TOOL_CALLS = {
     ),
     "vllm.entrypoints.openai.chat_completion.protocol:ChatCompletionRequest": (
         "_grammar_from_parser extract_structured_outputs parallel_tool_calls response_format "
-        "structured_outputs tool_choice tools vllm_xargs"
+        "structured_outputs tool_choice tools"
     ),
     "vllm.entrypoints.openai.chat_completion.protocol:ChatCompletionToolsParam": "function type",
     "vllm.entrypoints.openai.responses.protocol:ResponsesRequest": (
         "_grammar_from_parser _parser_structured_outputs extract_structured_outputs "
-        "parallel_tool_calls structured_outputs text tool_choice tools vllm_xargs"
+        "parallel_tool_calls structured_outputs text tool_choice tools"
     ),
     "vllm.parser.abstract_parser:Parser": (
         "always_adjust_request model_tokenizer reasoning_parser tool_parser tool_parser_cls "

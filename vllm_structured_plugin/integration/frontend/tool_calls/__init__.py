@@ -3,7 +3,7 @@
 In vLLM, a tool parser turns a request's tools into a constraint, and later reads the calls out of
 the output. `patches` gives every parser one of our classes as a base:
 
-- `parser` holds that base. `cohere` and `beam` hold those of two parsers that differ.
+- `parser` holds that base. `tagging`, `cohere` and `beam` extend it.
 - `marking` marks the tools' schemas, so that the compiler knows them inside the constraint.
 - `formats` says how models write calls, and `checkpoints` picks among a parser's formats.
 - `call_tags` writes the tag where vLLM has none, and the one that forbids calls.

@@ -288,8 +288,7 @@ BY_PARSER = {
         closing="~</function_calls>",
         separator="\n",
     ),
-    # Harmony's parser puts any constraint into the final channel, which leaves no room for a call.
-    "openai": CallFormat(),
+    "openai": CallFormat(("to=functions.",)),
     "phi4_mini_json": CallFormat(
         triggers=("functools[",),
         opening="~",

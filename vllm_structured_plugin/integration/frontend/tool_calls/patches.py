@@ -21,9 +21,9 @@ from vllm_structured_plugin.integration.compat.features import Feature
 from vllm_structured_plugin.integration.frontend.tag_validation import skip_probe
 from vllm_structured_plugin.integration.frontend.tool_calls.parser import (
     EnforcingParser,
-    TaggingParser,
     TemplateParser,
 )
+from vllm_structured_plugin.integration.frontend.tool_calls.tagging import TaggingParser
 
 # The parsers that need more of vLLM than the others, by a part of their modules' names.
 _FEATURES = {

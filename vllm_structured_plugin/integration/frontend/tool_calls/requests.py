@@ -88,6 +88,10 @@ def callable_functions(request: Request) -> list[Function]:
     ]
 
 
+def callable_names(request: Request) -> list[str]:
+    return [function.name for function in callable_functions(request)]
+
+
 def without_allowed_tools(request: Request) -> Request:
     """Return a request that offers only its `allowed_tools`, which vLLM's parsers do not read."""
     if not isinstance(request, ResponsesRequest):
