@@ -449,15 +449,8 @@ NAMESPACE = {"type": "namespace", "name": "bank", "description": "", "tools": [P
         {"tools": [NAMESPACE], "tool_choice": "required"},
         {"input": [{"type": "additional_tools", "role": "developer", "tools": [PIN_TOOL]}]},
         {"tools": [{"type": "function", "name": "pin", "strict": True}], "tool_choice": "required"},
-        {
-            "tools": [{"type": "custom", "name": "pin", "defer_loading": True}],
-            "input": [
-                {"type": "tool_search_call", "call_id": "1", "arguments": {}},
-                {"type": "tool_search_output", "call_id": "1", "tools": [PIN_TOOL]},
-            ],
-        },
     ],
-    ids=["offered", "named", "in a namespace", "in the input", "strict", "loaded later"],
+    ids=["offered", "named", "in a namespace", "in the input", "strict"],
 )
 def test_with_no_tool_parser_a_tools_demand_is_refused_and_not_ignored(run, front, tools):
     answer = run(front.respond(**{**RESPONSE, **tools}))

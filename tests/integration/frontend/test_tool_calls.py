@@ -11,6 +11,7 @@ from harness.text import record
 from tests.support.constraints import for_llguidance
 from tests.support.seeds import seeded
 from tests.support.tool_schemas import IMPERFECT, OTHER, PLAIN, TEXT
+from tests.support.with_vllm import vllm_versions
 from tests.support.with_vllm.tool_front_end import (
     RESPONSE_TEMPLATE,
     FrontEnd,
@@ -138,6 +139,20 @@ def test_namespaces_and_custom_tools_are_enforced(models):
     assert not front.core.takes(constraint, hermes("box__f", {"n": 10}))
     assert front.core.takes(constraint, hermes("sh", {"input": "ls"}))
     assert not front.core.takes(constraint, hermes("sh", {"input": 1}))
+
+
+@pytest.mark.skipif(vllm_versions.IS_OLDER, reason="vLLM refuses such a tool itself")
+def test_a_grammar_that_is_loaded_later_is_enforced(models):
+    front = models.front_end("hermes")
+    deferred = {"type": "custom", "name": "pin", "defer_loading": True}
+    digits = {"type": "grammar", "syntax": "regex", "definition": "[0-9]{4}"}
+    search = [
+        {"type": "tool_search_call", "call_id": "1", "arguments": {}},
+        {"type": "tool_search_output", "call_id": "1", "tools": [{**deferred, "format": digits}]},
+    ]
+    constraint = front.constraint(responses([deferred], "auto", input=search))
+    assert front.core.takes(constraint, hermes("pin", {"input": "1234"}))
+    assert not front.core.takes(constraint, hermes("pin", {"input": "123"}))
 
 
 def test_a_choice_of_the_servers_own_tool_demands_no_function(models):

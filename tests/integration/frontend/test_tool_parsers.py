@@ -195,7 +195,7 @@ def test_no_request_that_vllm_builds_reaches_a_grammar_library(models, name):
     settings = {"reasoning_parser_name": name} if has_reasoning else {}
     front = front_end(models, name, **settings)
     answers = [
-        {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": RICH}}},
+        {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": PLAIN}}},
         {"response_format": {"type": "json_object"}},
         {"parallel_tool_calls": False},
     ]

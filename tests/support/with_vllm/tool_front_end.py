@@ -32,7 +32,8 @@ MARKERS = """
 <|"|> <|open|> <|close|> <|sep|> <|START_ACTION|> <|END_ACTION|> <|START_THINKING|> <|END_THINKING|>
 <|channel|> <|message|> <|start|> <|end|> <|tools_prefix|> <|tools_suffix|> ]<]minimax[>[
 <|eom|> <|message_model|> <|content_text|> <|content_thinking|> <|end_message|>
-<|content_invoke_tool_json|> <|channel> <channel|>
+<|content_invoke_tool_json|> <|channel> <channel|> <ifm|think> </ifm|think> <mm:think> </mm:think>
+<assistant>
 """.split()
 # What a checkpoint for `beam` or `hf` has in its tokenizer's configuration.
 RESPONSE_TEMPLATE = {

@@ -254,7 +254,7 @@ TOOL_CALLS = {
     ),
     "vllm.entrypoints.openai.chat_completion.protocol:ChatCompletionToolsParam": "function type",
     "vllm.entrypoints.openai.responses.protocol:ResponsesRequest": (
-        "_grammar_from_parser _parser_structured_outputs extract_structured_outputs "
+        "_grammar_from_parser _parser_structured_outputs extract_structured_outputs input "
         "parallel_tool_calls structured_outputs text tool_choice tools"
     ),
     "vllm.parser.abstract_parser:Parser": (

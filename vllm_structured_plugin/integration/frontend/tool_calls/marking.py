@@ -10,10 +10,17 @@ import json
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 
-from openai.types.responses import CustomTool, NamespaceTool, ToolChoiceCustom, ToolChoiceFunction
+from openai.types.responses import (
+    CustomTool,
+    NamespaceTool,
+    ResponseToolSearchOutputItem,
+    ToolChoiceCustom,
+    ToolChoiceFunction,
+)
 from openai.types.shared.custom_tool_input_format import Grammar
 from vllm.entrypoints.generate.base.protocol import AnyResponseFormat, ResponseFormat
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.tool_parsers.tool_strict_level import ToolStrictLevel
 from vllm.tool_parsers.utils import Tool, get_function_tools
@@ -50,8 +57,8 @@ def marked_tools(
         # vLLM makes one function of each member of a namespace.
         members = tool.tools if isinstance(tool, NamespaceTool) else [tool]
         for function, member in zip(functions, members, strict=False):
-            if isinstance(member, CustomTool) and isinstance(member.format, Grammar):
-                shown.append(_with_grammar(function, member.format))
+            if isinstance(member, CustomTool) and (grammar := _grammar_of(member, request)):
+                shown.append(_with_grammar(function, grammar))
             else:
                 shown.append(_marked_tool(function, tag_model, is_enforced=is_enforced(function)))
     choice = plain.tool_choice or "auto"
@@ -59,6 +66,21 @@ def marked_tools(
         choice = ToolChoiceFunction(type="function", name=choice.name)
     marked = plain.model_copy(update={"tools": shown, "tool_choice": choice})
     return requests.with_tools_of(request, marked)
+
+
+def _grammar_of(tool: CustomTool, request: Request) -> Grammar | None:
+    """A deferred tool may get its grammar only when it is loaded, which vLLM does not note."""
+    definitions = [tool]
+    if tool.defer_loading and isinstance(request, ResponsesRequest):
+        for item in request.input:
+            if isinstance(item, ResponseToolSearchOutputItem):
+                definitions += (
+                    loaded
+                    for loaded in item.tools
+                    if isinstance(loaded, CustomTool) and loaded.name == tool.name
+                )
+    formats = (definition.format for definition in reversed(definitions))
+    return next((given for given in formats if isinstance(given, Grammar)), None)
 
 
 def _with_grammar(function: AnyFunctionTool, grammar: Grammar) -> AnyFunctionTool:
