@@ -138,6 +138,24 @@ class Assembler:
     def add_modulo(self, addend: int, modulus: int, then: Address) -> Address:
         return self.emit(op.REMAINDER, modulus, addend % modulus, then)
 
+    # The endings of terminals
+
+    def ending(self, number: int, then: Address) -> Address:
+        return self.emit(op.ENDING, number, 0, then)
+
+    def unless_ending(self, numbers: Iterable[int], then: Address) -> Address:
+        masks: dict[int, int] = {}
+        for number in sorted(numbers):
+            block, bit = divmod(number, op.ENDINGS_IN_A_MASK)
+            masks[block] = masks.get(block, 0) | 1 << bit
+        for block, mask in masks.items():
+            then = self.emit(op.UNLESS_ENDING, mask, block, then)
+        return then
+
+    def detour(self, length: int, then: Address) -> Address:
+        """Have steering expect so many more bytes here."""
+        return self.emit(op.JUMP, 0, length, then) if length else then
+
     # Values that must differ
 
     def scope(

@@ -78,6 +78,8 @@ def _distance_of(code: array[int], address: Address, onward: int) -> int:
     opcode = code[address + op.OP]
     if op.reads_a_byte(opcode) or op.reads_a_token(opcode):
         return onward + 1
+    if opcode == op.JUMP:
+        return onward + code[address + op.B]
     if opcode == op.END_ENTRY:
         return onward + op.entry_reserve(code, address)
     if opcode == op.FORK and code[address + op.B]:

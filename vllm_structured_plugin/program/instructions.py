@@ -54,7 +54,7 @@ ALSO = 6  # one more range, with a NEXT of its own, for the reading instruction 
 
 # The others read nothing, but for the last two.
 FORK = 7  # go on at both A and NEXT. With a B of 1, its DISTANCE is that of the longer way.
-JUMP = 8
+JUMP = 8  # its DISTANCE counts B more bytes, which a thread may have to read
 CALL = 9  # run the rule at A with a register of 0, then go on at NEXT
 RETURN = 10
 COUNT = 11  # go on if the register is below A, and add B to it
@@ -80,9 +80,13 @@ END_LOOSE_ENTRY = 23
 # This is a FAIL after a second reader of a separator's first byte. It marks where the text of a
 # duplicate starts.
 SEPARATOR = 24
+# In a Lark grammar, how one terminal has ended limits how the next may start. A thread has an
+# *ending*, which is 0 again once it waits to read. So no state has to store it.
+ENDING = 25  # set it to A
+UNLESS_ENDING = 26  # fail if bit n of A is set, and the ending is n + B * ENDINGS_IN_A_MASK
 # These read one whole token with an id from A to B, whatever it spells.
-TOKEN = 25  # A equals B. It may be a stop token, which then ends only a complete output.
-TOKEN_RANGE = 26  # any but a special stop token
+TOKEN = 27  # A equals B. It may be a stop token, which then ends only a complete output.
+TOKEN_RANGE = 28  # any but a special stop token
 
 # A shortcut is a jump that says what the code after it accepts. Inside a JSON string, for example,
 # nearly every token is allowed. The shortcut promises so, and the mask table then takes those
@@ -102,6 +106,7 @@ HORIZONS = 512  # a horizon is below this
 MARGINS = 2**31 // (KINDS * HORIZONS)  # and a margin below this
 
 REGISTER_BITS = 62  # the table keeps a register, and a flag, in a signed 64-bit integer
+ENDINGS_IN_A_MASK = 31
 UNLIMITED = 2**31 - 1  # the most that a field can hold
 WHITESPACE = " \t\n\r"  # JSON's
 OPENERS = b"<[]{"  # the first bytes of most markers
@@ -140,6 +145,12 @@ def bounds_a_loose_entry(opcode: int) -> bool:
 def entry_reserve(code: Code, address: Address) -> int:
     """Return how many more tokens a mandatory entry may take if its shortest value is used."""
     return code[address + B]
+
+
+def rules_out_ending(code: Code, address: Address, ending: int) -> bool:
+    if ending // ENDINGS_IN_A_MASK != code[address + B]:
+        return False
+    return bool(code[address + A] >> ending % ENDINGS_IN_A_MASK & 1)
 
 
 def next_address(code: Code, address: Address) -> Address:
@@ -188,6 +199,7 @@ KERNEL_FUNCTIONS = (
     bounds_an_entry,
     bounds_a_loose_entry,
     entry_reserve,
+    rules_out_ending,
     next_address,
     target_address,
     is_tail_call,

@@ -86,18 +86,25 @@ class Interpreter:
         opcode = self._code[thread.address + op.OP]
         return op.reads_a_byte(opcode) or op.reads_a_token(opcode)
 
-    def _epsilon_closure(self, pending: list[_Thread | None]) -> State:
-        seen: set[_Thread | None] = set()
+    def _epsilon_closure(self, threads: list[_Thread | None]) -> State:
+        code = self._code
+        pending = [(thread, 0) for thread in threads]  # each with its ending
+        seen: set[tuple[_Thread | None, int]] = set()
         waiting: list[_Thread | None] = []
         while pending:
-            thread = pending.pop()
-            if thread in seen:
+            thread, ending = pending.pop()
+            if (thread, ending) in seen:
                 continue
-            seen.add(thread)
+            seen.add((thread, ending))
             if thread is None or self._waits(thread):
                 waiting.append(thread)
-            else:
-                pending += self._successors(thread)
+                continue
+            opcode = code[thread.address + op.OP]
+            if opcode == op.ENDING:
+                ending = code[thread.address + op.A]
+            elif opcode == op.UNLESS_ENDING and op.rules_out_ending(code, thread.address, ending):
+                continue
+            pending += ((successor, ending) for successor in self._successors(thread))
         return frozenset(waiting)
 
     def _successors(self, thread: _Thread) -> list[_Thread | None]:
@@ -119,7 +126,7 @@ class Interpreter:
                 return [_Thread(op.target_address(code, address), 0, after_call, scopes)]
             case op.FORK:
                 return [onward, onward._replace(address=op.target_address(code, address))]
-            case op.JUMP | op.SHORTCUT:
+            case op.JUMP | op.SHORTCUT | op.ENDING | op.UNLESS_ENDING:
                 return [onward]
             case op.END_LOOSE_SCOPE | op.BEGIN_LOOSE_ENTRY | op.END_LOOSE_ENTRY:
                 return [onward]

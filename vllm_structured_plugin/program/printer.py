@@ -46,6 +46,8 @@ _MNEMONICS = {
     op.BEGIN_LOOSE_ENTRY: "loose entry",
     op.END_LOOSE_ENTRY: "end loose entry",
     op.SEPARATOR: "separator",
+    op.ENDING: "ending",
+    op.UNLESS_ENDING: "unless ending",
     op.TOKEN: "token",
     op.TOKEN_RANGE: "tokens",
 }
@@ -115,8 +117,11 @@ def _operands(code: Code, address: Address) -> str:
     match code[address + op.OP]:
         case opcode if op.reads_a_byte(opcode):
             return _byte(first) if first == second else f"{_byte(first)}-{_byte(second)}"
-        case op.TOKEN:
+        case op.TOKEN | op.ENDING:
             return str(first)
+        case op.UNLESS_ENDING:
+            numbers = range(op.ENDINGS_IN_A_MASK * (second + 1))
+            return " ".join(str(n) for n in numbers if op.rules_out_ending(code, address, n))
         case op.TOKEN_RANGE:
             return f"{first}-{second}"
         case op.JUMP:

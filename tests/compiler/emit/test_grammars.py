@@ -63,7 +63,7 @@ def test_grammars_as_people_write_them(core, grammar, good, bad):
         ("", "Lark"),
         ('start: "a"\n  | ("b"', "line 2: this bracket is never closed"),
         ("start: A\n%import other.A", 'line 2: only terminals of "common"'),
-        ("start: /a(?!b)/", "line 1: a regex must match some text, and have no look-around"),
+        ("start: t{a}", "line 1: 'a' is not defined"),
         ("root ::= !<no_such_token>", '"<no_such_token>", which this model does not have'),
     ],
 )

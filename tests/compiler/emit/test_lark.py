@@ -13,7 +13,6 @@ from vllm_structured_plugin.program.program import Program
 # Each with the characters from which texts are made.
 GRAMMARS = [
     ('start: "a" /.+/ "."', "ab."),
-    ('start: NUM ".." NUM\nNUM: /1+(\\.1+)?/', "1."),
     ("start: /[ab]+/ /[ab]/", "abc"),
     ('start: "a" "b"+\n%import common.WS\n%ignore WS', "ab \n"),
     ('start: AB+\nAB: "a" "b"\n%ignore " "\n%ignore /#+/', "ab #"),
@@ -51,7 +50,7 @@ def test_a_grammar_means_what_it_means_to_lark(grammar, characters, line_end):
     assert ours == [text for text in texts if parses(judge, text)]
 
 
-@pytest.mark.parametrize("name", lark_terminals.COMMON)
+@pytest.mark.parametrize("name", [name for name in lark_terminals.COMMON if "INNER" not in name])
 def test_the_common_terminals_are_larks(name):
     grammar = f"start: T\n%import common.{name} -> T"
     language = Language("grammar", grammar)

@@ -17,7 +17,7 @@ from vllm_structured_plugin.compiler.grammar import (
     tree,
 )
 from vllm_structured_plugin.compiler.grammar.tree import Expression, Items, Reference, Rules
-from vllm_structured_plugin.compiler.regex.expressions import Characters, Repeat
+from vllm_structured_plugin.compiler.regex.expressions import Characters, Group, Repeat
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.assembler import Assembler
 from vllm_structured_plugin.program.instructions import Address
@@ -44,6 +44,16 @@ def write(asm: Assembler, rules: Rules, vocabulary: Vocabulary) -> Address:
     return labels["root"]
 
 
+def write_boundary(asm: Assembler, boundary: tree.Boundary, then: Address) -> Address:
+    match boundary:
+        case tree.Ending(number):
+            return asm.ending(number, then)
+        case tree.Unless(endings):
+            return asm.unless_ending(endings, then)
+        case tree.Detour(length):
+            return asm.detour(length, then)
+
+
 def _role(literal: bytes) -> int:
     """Choose a literal's role, so that single characters cannot add up to a special token."""
     return op.MARKUP if len(literal) > 1 else op.VALUE
@@ -67,6 +77,8 @@ class _Writer:
             case tree.Tokens(listed, is_negated):
                 write_tokens = self._tokens.all_but if is_negated else self._tokens.any_of
                 return write_tokens(listed, then)
+            case tree.Ending() | tree.Unless() | tree.Detour():
+                return write_boundary(asm, expression, then)
             case Reference(name):
                 return asm.call(self._labels[name], then)
             case Repeat(Characters(chars), min_count, int(max_count)) if max_count > _LONG_RUN:
@@ -74,6 +86,7 @@ class _Writer:
                 return asm.call(asm.link(run), then)
             case Repeat(body, min_count, max_count):
                 return asm.repeat(partial(self.write, body), min_count, max_count, then)
+        assert isinstance(expression, Group), "a grammar's regexes are expressions by now"
         return self._any_of(expression.options, then)
 
     def _any_of(self, options: Sequence[Items], then: Address) -> Address:

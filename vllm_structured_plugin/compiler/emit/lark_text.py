@@ -13,13 +13,14 @@ from typing import NamedTuple, NoReturn, TypeAlias
 from vllm_structured_plugin.common.errors import refusal
 from vllm_structured_plugin.common.json_types import Json
 from vllm_structured_plugin.common.meter import spend
-from vllm_structured_plugin.compiler.emit import regular
+from vllm_structured_plugin.compiler.emit import gbnf, regular
 from vllm_structured_plugin.compiler.emit.spelling import Quoting
 from vllm_structured_plugin.compiler.grammar import (
     lark_syntax,
     left_recursion,
     operator_loops,
     rule_analysis,
+    tree,
 )
 from vllm_structured_plugin.compiler.grammar.tree import Expression, Reference, Rules
 from vllm_structured_plugin.compiler.regex import charset
@@ -48,7 +49,8 @@ class _Call(NamedTuple):
 
 
 _Pair: TypeAlias = tuple[int, int]  # a node of the grammar, and a state of the automaton
-_Edges: TypeAlias = list[tuple[CharSet | _Call | None, _Pair]]  # None reads nothing
+_Step: TypeAlias = CharSet | tree.Boundary | None  # only a set of characters reads anything
+_Edges: TypeAlias = list[tuple[_Step | _Call, _Pair]]
 
 
 def within(grammar: str, automaton: Automaton, quoting: Quoting | None) -> Program:
@@ -76,7 +78,7 @@ class _Nodes:
     """This is the grammar as a graph. An edge reads a character, calls a rule, or does neither."""
 
     def __init__(self, rules: Rules) -> None:
-        self.edges: list[list[tuple[CharSet | str | None, int]]] = [[]]
+        self.edges: list[list[tuple[_Step | str, int]]] = [[]]
         self._rules = rules
         self._starts: dict[str, int] = {}
         self._sizes: dict[str, float] = {}
@@ -86,7 +88,7 @@ class _Nodes:
             self._starts[rule] = self._write(self._rules[rule], _END)
         return self._starts[rule]
 
-    def _add(self, *edges: tuple[CharSet | str | None, int]) -> int:
+    def _add(self, *edges: tuple[_Step | str, int]) -> int:
         spend(1)
         self.edges.append(list(edges))
         return len(self.edges) - 1
@@ -99,6 +101,8 @@ class _Nodes:
                 return then
             case Characters(chars):
                 return self._add((chars, then))
+            case tree.Ending() | tree.Unless() | tree.Detour():
+                return self._add((expression, then))
             case Reference(name) if self._rule_size(name) <= _MAX_INLINED:
                 return self._write(self._rules[name], then)
             case Reference(name):
@@ -178,7 +182,7 @@ class _Product:
             self._callers[entry] = []
             self._pending.append((entry, self.start(entry)))
 
-    def _link(self, entry: _Entry, pair: _Pair, label: CharSet | _Call | None, to: _Pair) -> None:
+    def _link(self, entry: _Entry, pair: _Pair, label: _Step | _Call, to: _Pair) -> None:
         spend(1)
         graph = self.graphs[entry]
         graph[pair].append((label, to))
@@ -193,8 +197,8 @@ class _Product:
             for caller, source, then in self._callers[entry]:
                 self._link(caller, source, _Call(entry, state), (then, state))
         for label, then in self.nodes.edges[node]:
-            if label is None:
-                self._link(entry, pair, None, (then, state))
+            if label is None or isinstance(label, tree.Boundary):
+                self._link(entry, pair, label, (then, state))
             elif isinstance(label, str):
                 called = _Entry(label, state)
                 self._enter(called)
@@ -243,10 +247,12 @@ class _Writer:
                 asm.bind(address, asm.fork(options))
         return addresses[self._product.start(entry)]
 
-    def _edge(self, label: CharSet | _Call | None, then: Address, *, is_loop: bool) -> Address:
+    def _edge(self, label: _Step | _Call, then: Address, *, is_loop: bool) -> Address:
         asm = self._asm
         if label is None:
             return then
+        if isinstance(label, tree.Boundary):
+            return gbnf.write_boundary(asm, label, then)
         if isinstance(label, _Call):
             if label not in self._rules:
                 self._rules[label] = asm.label()

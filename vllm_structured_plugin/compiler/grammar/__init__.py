@@ -1,7 +1,7 @@
 """Parse GBNF and Lark into one syntax tree, and rewrite it so that it can be emitted.
 
-`gbnf_syntax` and `lark_syntax` build the `tree`. `rule_analysis` prunes its unproductive rules,
-`operator_loops` turns ambiguous operators into loops, and `left_recursion` removes what is left.
-For a Lark grammar that only llguidance can run, `lark_ends` checks it and `lark_tools` rewrites
-its schemas.
+`gbnf_syntax` and `lark_syntax` build the `tree`, the latter with `lexing/` for its terminals.
+`rule_analysis` prunes its unproductive rules, `operator_loops` turns ambiguous operators into
+loops, and `left_recursion` removes what is left. `lark_ends` checks a Lark grammar that only
+llguidance can run.
 """

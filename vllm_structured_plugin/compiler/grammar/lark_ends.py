@@ -12,7 +12,7 @@ from vllm_structured_plugin.compiler.grammar import gbnf_syntax, lark_lexer, rul
 from vllm_structured_plugin.compiler.grammar.lark_lexer import Kind, Lexeme
 
 _IGNORED = (Kind.BLANK, Kind.COMMENT, Kind.ALIAS, Kind.RANGE)
-_NOT_UNDERSTOOD = (Kind.EMBEDDING, Kind.TILDE_REPEAT, Kind.UNKNOWN)
+_NOT_UNDERSTOOD = (Kind.EMBEDDING, Kind.TILDE_REPEAT, Kind.TEMPLATE_SYNTAX, Kind.UNKNOWN)
 _OPTIONAL_IN_GBNF = {"[": "(", "]": ")?"}
 _ANY_TERMINAL = '"x"'
 _PREFIX = "_"  # for the name of each rule, so that none is called "root"

@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 
 class Kind(Enum):
-    HEAD = auto()  # all of `?name.2[attributes]:`, at the start of a line
-    DIRECTIVE = auto()  # %import or %ignore, at the start of a line
+    HEAD = auto()  # all of `%extend ?name{parameters}.2[attributes]:`, at the start of a line
+    DIRECTIVE = auto()  # %import, %ignore or %declare, at the start of a line
     LINE_END = auto()
     BLANK = auto()
     COMMENT = auto()
@@ -31,6 +31,7 @@ class Kind(Enum):
     RANGE = auto()  # the `..` after a single-quoted character
     TILDE_REPEAT = auto()  # ~2 or ~2..5
     OPERATOR = auto()  # a bracket, `|`, or any other repeat
+    TEMPLATE_SYNTAX = auto()  # a brace or a comma, as in `name{a, b}`
     UNKNOWN = auto()  # one character
 
 
@@ -44,30 +45,35 @@ class Head(NamedTuple):
     name: str
     has_priority: bool
     has_attributes: bool
+    parameters: tuple[str, ...]  # of a template
+    directive: str | None  # "override" or "extend"
 
 
 _NAME = r"[A-Za-z_][\w-]*"
 _HEAD = re.compile(
-    rf"^[ \t]*[?!]?(?P<name>{_NAME})(?P<priority>\.-?\d+)?"
+    r"^[ \t]*(?:%(?P<directive>override|extend)[ \t]+)?"
+    rf"[?!]{{0,2}}(?P<name>{_NAME})(?:[ \t]*\{{(?P<parameters>[\w, \t]+)\}})?"
+    r"(?P<priority>[ \t]*\.[-+]?\d+)?"
     r"[ \t]*(?P<attributes>\[[^\n]*?\])?[ \t]*:"
 )
 # The first that matches wins.
 _PATTERNS = {
     Kind.HEAD: _HEAD.pattern,
-    Kind.DIRECTIVE: r"^[ \t]*%(?:ignore|import)\b",
+    Kind.DIRECTIVE: r"^[ \t]*%(?:ignore|import|declare)\b",
     Kind.LINE_END: r"\n",
-    Kind.BLANK: r"[^\S\n]+",
+    Kind.BLANK: r"[^\S\n]+|\\[^\S\n]*\n[^\S\n]*",  # or a continued line
     Kind.COMMENT: r"(?://|#)[^\n]*",
     Kind.ALIAS: r"->[ \t]*\w+",
     Kind.EMBEDDING: r"%(?:json|regex|llguidance)\s*(?=\{)",
     Kind.STRING: r'"(?:\\.|[^"\\\n])*"(?:i\b|\s*\.\.)?',
     Kind.SINGLE_QUOTED: r"'(?:\\.|[^'\\\n])*'",
-    Kind.REGEX: r"/(?:\\.|[^/\\\n])+/[a-z]*",
+    Kind.REGEX: r"/(?:\\.|[^/\\\n])+/[a-z]*|/(?:\\.|[^/\\])+/[a-z]*x[a-z]*",
     Kind.TOKEN: r"<(?:\[[-0-9,^ ]+\]|[^<>\s]+)>",
     Kind.NAME: _NAME,
     Kind.RANGE: r"\.\.",
     Kind.TILDE_REPEAT: r"~[ \t]*\d+(?:[ \t]*\.\.[ \t]*\d+)?",
     Kind.OPERATOR: r"[][()|*+?]|\{ *(?:\d+ *(?:, *\d* *)?|, *\d+ *)\}",
+    Kind.TEMPLATE_SYNTAX: r"[{},]",
     Kind.UNKNOWN: r".",
 }
 _LEXEME = re.compile(
@@ -103,4 +109,6 @@ def read_head(lexeme: Lexeme) -> Head:
         found["name"],
         has_priority=found["priority"] is not None,
         has_attributes=found["attributes"] is not None,
+        parameters=tuple((found["parameters"] or "").replace(",", " ").split()),
+        directive=found["directive"],
     )

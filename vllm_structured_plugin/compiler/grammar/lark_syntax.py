@@ -1,7 +1,6 @@
 """Turn the text of a Lark grammar into the same tree for each rule as `gbnf_syntax` gives.
 
-It is read as a plain grammar, with no lexer: a terminal may end wherever the rest can go on. What
-`%ignore` names may stand at the start, and after each terminal that a rule names.
+`lexing` then says where a terminal may end, and what may stand between two.
 """
 
 from __future__ import annotations
@@ -14,17 +13,23 @@ from collections.abc import Callable
 from vllm_structured_plugin.common import marks
 from vllm_structured_plugin.common.errors import RefusalError, excerpt, refusal
 from vllm_structured_plugin.common.json_types import Json
-from vllm_structured_plugin.compiler.grammar import lark_lexer, lark_terminals, rule_analysis, tree
+from vllm_structured_plugin.compiler.grammar import (
+    lark_lexer,
+    lark_terminals,
+    lexing,
+    tree,
+)
 from vllm_structured_plugin.compiler.grammar.lark_lexer import Kind, Lexeme
-from vllm_structured_plugin.compiler.grammar.tree import Expression, Items, Reference, Rules
+from vllm_structured_plugin.compiler.grammar.lark_templates import Templates
+from vllm_structured_plugin.compiler.grammar.tree import Expression, Reference, Rules
 from vllm_structured_plugin.compiler.regex.expressions import Group, Repeat
 from vllm_structured_plugin.program.instructions import Address
 
 _SKIPPED = (Kind.BLANK, Kind.COMMENT, Kind.ALIAS, Kind.LINE_END)
 _STARTS_A_STATEMENT = (Kind.HEAD, Kind.DIRECTIVE)
-_IMPORT = re.compile(r"common(?:\.(?P<one>\w+)(?:->(?P<alias>\w+))?|\((?P<several>[\w,]+)\))")
-_PREFIX = "_"  # for the name of each rule, so that none is called "root"
-_IGNORED = Reference("ignored")
+_IMPORT = re.compile(
+    r"(?P<module>\w+)(?:\.(?P<one>\w+)(?:->(?P<alias>\w+))?|\((?P<several>[\w,]+)\))"
+)
 _CLOSERS = {"(": ")", "[": "]"}
 _MAX_COUNT_LENGTH = 9  # digits
 _MAX_NESTING = 250  # of brackets, each level of which takes three frames of Python's stack
@@ -50,10 +55,7 @@ def needs_llguidance(grammar: str) -> bool:
 
 def parse(grammar: str, write_schema: Callable[[Json], Address]) -> Rules:
     """Return the rules, or raise RefusalError. `write_schema` compiles each `%json` block."""
-    rules = _Parser(grammar, write_schema).rules()
-    if "root" in rule_analysis.unproductive(rules):
-        raise rule_analysis.never_ends("start")
-    return rules
+    return lexing.as_rules(_Parser(grammar, write_schema).grammar())
 
 
 def _is_marked(schema_text: str) -> bool:
@@ -71,54 +73,85 @@ class _Parser:
         self._ahead = deque(lark_lexer.lexemes(grammar))
         self._write_schema = write_schema
         self._rules: dict[str, Expression] = {}
+        self._terminals: dict[str, Expression] = {}
+        self._unnamed: dict[Expression, str] = {}  # a name for each terminal that a rule spells out
+        self._templates = Templates()
+        self._declared: set[str] = set()
         self._references: list[Lexeme] = []
-        self._ignores = any(lexeme.text.strip() == "%ignore" for lexeme in self._ahead)
+        self._parameters: tuple[str, ...] = ()  # of the template that is being read
         self._is_in_rule = False  # and not in a terminal
 
-    def rules(self) -> Rules:
-        ignored: list[Items] = []
+    def grammar(self) -> lexing.Grammar:
+        ignored: list[str] = []
         while lexeme := self._next():
             self._is_in_rule = False
+            self._parameters = ()
             if lexeme.kind is Kind.HEAD:
-                name = lark_lexer.read_head(lexeme).name
-                self._is_in_rule = not _is_terminal(name)
-                self._define(name, self._group(depth=0), lexeme)
+                self._definition(lexeme)
             elif lexeme.text.strip() == "%ignore":
-                ignored.append((self._group(depth=0),))
+                ignored.append(f"%ignore {len(ignored) + 1}")
+                self._terminals[ignored[-1]] = self._group(depth=0)
+            elif lexeme.text.strip() == "%declare":
+                self._declared.update(self._rest_of_line())
             elif lexeme.kind is Kind.DIRECTIVE:
                 self._import(lexeme)
             else:
                 raise _error(lexeme, f"unexpected {excerpt(lexeme.text)!r}")
         for reference in self._references:
-            if _PREFIX + reference.text not in self._rules:
-                raise _error(reference, f"{excerpt(reference.text)!r} is not defined")
-        if f"{_PREFIX}start" not in self._rules:
+            self._check_defined(reference)
+        if "start" not in self._rules:
             raise refusal("invalid", 'has no rule named "start", where Lark starts.')
+        return lexing.Grammar(self._templates.expanded(self._rules), self._terminals, ignored)
 
-        start = Reference(f"{_PREFIX}start")
-        if not self._ignores:
-            return {"root": start, **self._rules}
-        any_ignored = Repeat(Group(tuple(ignored)), min_count=0, max_count=None)
-        return {"root": Group(((_IGNORED, start),)), _IGNORED.name: any_ignored, **self._rules}
+    def _check_defined(self, reference: Lexeme) -> None:
+        name = reference.text
+        if name in self._rules or name in self._terminals:
+            return
+        if name not in self._declared:
+            raise _error(reference, f"{excerpt(name)!r} is not defined")
+        reason = (
+            f"uses {excerpt(name)} at line {reference.line}, which is only declared. No text "
+            "spells it: it comes from a program after the lexer, such as an indenter. Define it."
+        )
+        raise refusal("unsupported", reason)
 
-    def _define(self, name: str, body: Expression, lexeme: Lexeme) -> None:
-        if _PREFIX + name in self._rules:
-            raise _error(lexeme, f"{excerpt(name)!r} is defined twice")
-        self._rules[_PREFIX + name] = body
+    def _definition(self, lexeme: Lexeme) -> None:
+        head = lark_lexer.read_head(lexeme)
+        self._is_in_rule = not _is_terminal(head.name)
+        self._parameters = head.parameters
+        if head.parameters and not self._is_in_rule:
+            raise _error(lexeme, "only a rule can be a template")
+        body = self._group(depth=0)
+        bodies = self._rules if self._is_in_rule else self._terminals
+        if head.parameters:
+            bodies = self._templates.bodies
+            self._templates.parameters[head.name] = head.parameters
+        if head.directive is None and head.name in bodies:
+            raise _error(lexeme, f"{excerpt(head.name)!r} is defined twice")
+        if head.directive and head.name not in bodies:
+            raise _error(lexeme, f"there is no {excerpt(head.name)!r} to {head.directive}")
+        if head.directive == "extend":
+            body = Group(((body,), (bodies[head.name],)))
+        bodies[head.name] = body
 
-    def _import(self, directive: Lexeme) -> None:
+    def _rest_of_line(self) -> list[str]:
         words = []
         while self._ahead and self._ahead[0].kind not in (Kind.LINE_END, Kind.COMMENT):
-            words += self._ahead.popleft().text.split()
-        found = _IMPORT.fullmatch("".join(words))
-        if not found:
-            raise _error(directive, 'only terminals of "common" can be imported')
+            words += self._ahead.popleft().text.replace("\\", "").split()
+        return words
+
+    def _import(self, directive: Lexeme) -> None:
+        found = _IMPORT.fullmatch("".join(self._rest_of_line()))
+        if not found or found["module"] not in lark_terminals.MODULES:
+            raise _error(directive, 'only terminals of "common" and "unicode" can be imported')
+        module = lark_terminals.MODULES[found["module"]]
         for name in filter(None, (found["one"] or found["several"]).split(",")):
-            if name not in lark_terminals.COMMON:
-                raise _error(directive, f'"common" has no {excerpt(name)!r}')
-            body = lark_terminals.of_regex(lark_terminals.COMMON[name])
-            if self._rules.get(_PREFIX + (found["alias"] or name)) != body:  # it may come twice
-                self._define(found["alias"] or name, body, directive)
+            if name not in module:
+                raise _error(directive, f'"{found["module"]}" has no {excerpt(name)!r}')
+            body = lark_terminals.of_regex(module[name])
+            own_name = found["alias"] or name
+            if self._terminals.setdefault(own_name, body) != body:  # it may come twice
+                raise _error(directive, f"{excerpt(own_name)!r} is defined twice")
 
     def _group(self, depth: int) -> Expression:
         """Read up to a closing bracket, the next statement, or the end."""
@@ -132,28 +165,32 @@ class _Parser:
                 options.append(tuple(items))
                 items = []
             else:
-                items += self._repeated(self._atom(lexeme, depth))
+                items.append(self._repeated(self._atom(lexeme, depth)))
         return Group((*options, tuple(items)))
 
-    def _repeated(self, items: Items) -> Items:
+    def _repeated(self, item: Expression) -> Expression:
         while (lexeme := self._peek()) and (bounds := _bounds(lexeme)):
             self._next()
-            items = (Repeat(items[0] if len(items) == 1 else Group((items,)), *bounds),)
-        return items
+            item = Repeat(item, *bounds)
+        return item
 
-    def _atom(self, lexeme: Lexeme, depth: int) -> Items:
+    def _atom(self, lexeme: Lexeme, depth: int) -> Expression:
+        if depth >= _MAX_NESTING:
+            raise _error(lexeme, f"brackets nest more than {_MAX_NESTING} deep")
         if lexeme.text in _CLOSERS:
-            if depth >= _MAX_NESTING:
-                raise _error(lexeme, f"brackets nest more than {_MAX_NESTING} deep")
             group = self._group(depth + 1)
             closer = self._next()
             if not closer or closer.text != _CLOSERS[lexeme.text]:
                 raise _error(lexeme, "this bracket is never closed")
-            return (group if lexeme.text == "(" else Repeat(group, min_count=0, max_count=1),)
-        if lexeme.kind is Kind.NAME and not _is_terminal(lexeme.text):
-            if not self._is_in_rule:
+            return group if lexeme.text == "(" else Repeat(group, min_count=0, max_count=1)
+        if lexeme.kind is Kind.NAME:
+            if not (self._is_in_rule or _is_terminal(lexeme.text)):
                 raise _error(lexeme, f"a terminal cannot hold the rule {excerpt(lexeme.text)!r}")
-            return (self._reference(lexeme),)
+            if (following := self._peek()) and following.text == "{":
+                return self._template_use(lexeme, depth)
+            if lexeme.text not in self._parameters:
+                self._references.append(lexeme)
+            return Reference(lexeme.text)
         try:
             terminal = self._terminal(lexeme)
         except RefusalError as error:
@@ -162,12 +199,27 @@ class _Parser:
             reason = error.problems[0].reason.removesuffix(".")
             is_about_regex = reason.startswith(("is ", "has "))
             raise _error(lexeme, f"this regex {reason}" if is_about_regex else reason) from None
-        return (terminal, _IGNORED) if self._ignores and self._is_in_rule else (terminal,)
+        if not self._is_in_rule:
+            return terminal
+        if terminal not in self._unnamed:
+            self._unnamed[terminal] = f"{excerpt(lexeme.text)} ({len(self._unnamed) + 1})"
+            self._terminals[self._unnamed[terminal]] = terminal
+        return Reference(self._unnamed[terminal])
+
+    def _template_use(self, name: Lexeme, depth: int) -> Reference:
+        arguments = []
+        while (separator := self._next()) and separator.text in ("{", ","):
+            lexeme = self._next()
+            argument = lexeme and self._atom(lexeme, depth + 1)
+            if not isinstance(argument, Reference):
+                raise _error(name, "a template takes names, strings and regexes")
+            arguments.append(argument.name)
+        if not separator or separator.text != "}":
+            raise _error(name, "this template's brace is never closed")
+        return self._templates.use(name.text, arguments, name.line)
 
     def _terminal(self, lexeme: Lexeme) -> Expression:
         kind, text, _ = lexeme
-        if kind is Kind.NAME:
-            return self._reference(lexeme)
         if kind is Kind.REGEX:
             pattern, _, flags = text[1:].rpartition("/")
             return lark_terminals.of_regex(pattern, flags)
@@ -186,10 +238,6 @@ class _Parser:
             return lark_terminals.of_string(text)
         last = self._next()
         return lark_terminals.of_range(text.rstrip(". \t\r\n"), last.text if last else "")
-
-    def _reference(self, lexeme: Lexeme) -> Reference:
-        self._references.append(lexeme)
-        return Reference(_PREFIX + lexeme.text)
 
     def _peek(self) -> Lexeme | None:
         while self._ahead and self._ahead[0].kind in _SKIPPED:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 
 from vllm_structured_plugin.common.errors import refusal
-from vllm_structured_plugin.compiler.grammar.tree import Expression, Tokens
-from vllm_structured_plugin.compiler.regex import charset, expressions, syntax, wide_escapes
-from vllm_structured_plugin.compiler.regex.dialect import Dialect
+from vllm_structured_plugin.compiler.grammar.tree import Expression, Pattern, Tokens
+from vllm_structured_plugin.compiler.regex import charset, syntax, wide_escapes
+from vllm_structured_plugin.compiler.regex import tree as regex_tree
 from vllm_structured_plugin.compiler.regex.expressions import Characters
 
 _EXPONENT = "[eE][+-]?[0-9]+"
@@ -15,8 +15,7 @@ _DECIMAL = r"(?:[0-9]+\.[0-9]*|\.[0-9]+)"
 _FLOAT = f"(?:[0-9]+{_EXPONENT}|{_DECIMAL}(?:{_EXPONENT})?)"
 _NUMBER = f"(?:{_FLOAT}|[0-9]+)"
 
-# What `%import common.NAME` gives. Lark's own file relies on its regexes' stopping at the first
-# match, so these say outright what ends a string or a comment.
+# What `%import common.NAME` gives.
 COMMON = {
     "DIGIT": "[0-9]",
     "HEXDIGIT": "[0-9a-fA-F]",
@@ -29,6 +28,8 @@ COMMON = {
     "NUMBER": _NUMBER,
     "SIGNED_NUMBER": f"[+-]?{_NUMBER}",
     "ESCAPED_STRING": r'"(?:[^"\\\n]|\\.)*"',
+    "_STRING_INNER": ".*?",
+    "_STRING_ESC_INNER": r"(?:[^\\\n]|\\.)*?",
     "LCASE_LETTER": "[a-z]",
     "UCASE_LETTER": "[A-Z]",
     "LETTER": "[a-zA-Z]",
@@ -44,6 +45,7 @@ COMMON = {
     "C_COMMENT": r"/\*(?:[^*]|\*+[^*/])*\*+/",
     "SQL_COMMENT": "--.*",
 }
+MODULES = {"common": COMMON, "unicode": {"WS_INLINE": r"[ \t\xa0]+", "WS": r"[ \t\xa0\f\r\n]+"}}
 
 _ESCAPE = re.compile(r"\\(?:(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U000[0-9a-fA-F]{5})|(.))")
 _ESCAPED = dict(zip("bfnrt\\/\"'", "\b\f\n\r\t\\/\"'", strict=True))
@@ -98,7 +100,9 @@ def of_regex(pattern: str, flags: str = "") -> Expression:
     if flags:
         pattern = f"(?{flags}){pattern}"
     regex = syntax.parse(wide_escapes.repaired(pattern))
-    expression = expressions.of_regex(regex, Dialect.PYTHON, fullmatch=True, excluded=())
-    if expression is None:
-        raise refusal("invalid", "a regex must match some text, and have no look-around and no \\b")
-    return expression
+    items = regex.items
+    if items and isinstance(items[0], regex_tree.Start):  # it stands for the terminal's own start
+        items = items[1:]
+    if items and isinstance(items[-1], regex_tree.End):
+        items = items[:-1]
+    return Pattern((regex_tree.Group(items, flags_on=regex.flags, flags_off=0),))

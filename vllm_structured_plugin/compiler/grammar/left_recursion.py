@@ -27,7 +27,7 @@ from typing import NamedTuple
 from vllm_structured_plugin.common.meter import spend
 from vllm_structured_plugin.compiler.grammar import rule_analysis, tree
 from vllm_structured_plugin.compiler.grammar.tree import Expression, Items, Reference, Rules
-from vllm_structured_plugin.compiler.regex.expressions import Characters, Group, Repeat
+from vllm_structured_plugin.compiler.regex.expressions import Group, Repeat
 
 
 @dataclass
@@ -184,8 +184,6 @@ class _Transform:
         match expression:
             case b"":
                 split.is_nullable = True
-            case bytes() | Characters() | tree.Embedded() | tree.Tokens():
-                split.heads.append((expression,))
             case Reference(name):
                 split.is_nullable = name in self._nullable
                 if name in cycle:
@@ -201,6 +199,8 @@ class _Transform:
             case Group(options):
                 for items in options:
                     self._add_sequence(split, items, cycle)
+            case _:
+                split.heads.append((expression,))
         return split
 
     def _add_sequence(self, split: _Split, items: Items, cycle: Container[str]) -> None:

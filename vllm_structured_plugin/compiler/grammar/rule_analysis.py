@@ -20,11 +20,11 @@ class _Goal:
     parents: list[_Goal] = field(default_factory=list)
 
 
-def pruned(rules: Rules) -> Rules:
+def pruned(rules: Rules, start: str = "root") -> Rules:
     """Remove every rule and option that is unproductive, and so can never end."""
     productive = _productive_rules(rules, _is_readable)
-    if "root" not in productive:
-        raise never_ends("root")
+    if start not in productive:
+        raise never_ends(start)
     bodies = ((name, _pruned(body, productive)) for name, body in rules.items())
     return {name: body for name, body in bodies if body is not None}
 

@@ -7,7 +7,7 @@ whose construction guarantees that: nothing checks it at run time.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NewType, TypeAlias
 
 from vllm_structured_plugin.common.meter import spend
@@ -52,6 +52,12 @@ def grouped(edges: Iterable[tuple[CharSet, State]]) -> Iterator[tuple[CharSet, S
     for chars, target in edges:
         by_target.setdefault(target, []).append(chars)
     return ((charset.union(*sets), target) for target, sets in by_target.items())
+
+
+def total(edges: Sequence[tuple[CharSet, State]]) -> list[tuple[CharSet, State | None]]:
+    """Add an edge to None, for the characters that have no edge."""
+    missing = charset.invert(charset.union(*(chars for chars, _ in edges)))
+    return [*edges, (missing, None)] if missing else [*edges]
 
 
 def intersect(left: Automaton, right: Automaton) -> Automaton:

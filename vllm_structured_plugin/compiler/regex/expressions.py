@@ -106,23 +106,23 @@ def counts_ambiguously(expression: Expression, min_count: int) -> bool:
             return any(counts_ambiguously(part, min_count) for parts in options for part in parts)
     body = expression.body
     if expression.min_count >= min_count and min_length(body) < max_length(body):
-        first = _edge_characters(body, side=1)
-        if charset.intersect(first, _edge_characters(body, side=-1)):
+        first = edge_characters(body, side=1)
+        if charset.intersect(first, edge_characters(body, side=-1)):
             return True
     return counts_ambiguously(body, min_count)
 
 
-def _edge_characters(expression: Expression, side: int) -> CharSet:
+def edge_characters(expression: Expression, side: int) -> CharSet:
     """Return the characters that a text may begin with, for side 1, or end with, for -1."""
     match expression:
         case Characters(chars):
             return chars
         case Repeat(body, _, _):
-            return _edge_characters(body, side)
+            return edge_characters(body, side)
     found: CharSet = ()
     for parts in expression.options:
         for part in parts[::side]:
-            found = charset.union(found, _edge_characters(part, side))
+            found = charset.union(found, edge_characters(part, side))
             if min_length(part) > 0:
                 break
     return found

@@ -23,6 +23,7 @@ _LEXEME = re.compile(
     | \[:(?P<posix>[a-z]+):\]                                            # [:alpha:]
     | (?P<before_dash>\\[dDsSwW])-                                       # as in [\w-.]
     | \\.                                                                # any other escape
+    | \(\?(?P<flags>[aimsux]*(?:-[imsx]+)?)(?<!\?)\)                      # (?i), (?-s)
     | \(\?<(?![=!])                                                      # opens a named group
     | \[\^?\]?                                                           # opens a class
     | .
@@ -108,7 +109,7 @@ def _items(parsed: _parser.SubPattern) -> tree.Items:
             case "MAX_REPEAT" | "MIN_REPEAT":
                 min_count, max_count, body = operand
                 max_count = None if max_count == _parser.MAXREPEAT else max_count
-                item = tree.Repeat(_items(body), min_count, max_count)
+                item = tree.Repeat(_items(body), min_count, max_count, name == "MIN_REPEAT")
             case "ASSERT" | "ASSERT_NOT":
                 direction, body = operand
                 item = tree.LookAround(_items(body), direction > 0, wanted=name == "ASSERT")
@@ -139,11 +140,21 @@ def _character_class(members: Iterable[tuple[object, object]]) -> tree.Character
 
 def _respell(pattern: str) -> str:
     """Rewrite the pattern in Python's syntax."""
-    parts = []
+    at_start = ""
+    parts: list[str] = []
     in_class = False
+    # For each open group, the flags that were set within it. Python has those only as groups.
+    inline_flags: list[list[str]] = [[]]
     for lexeme in _LEXEME.finditer(pattern):
         text = lexeme[0]
-        if lexeme["sign"]:
+        if lexeme["flags"] and not in_class:
+            if parts or "-" in text:
+                text = f"(?{lexeme['flags']}:"
+                inline_flags[-1].append(text)
+            else:
+                at_start += text
+                continue
+        elif lexeme["sign"]:
             chars = _unicode_property(lexeme["property"] or lexeme["letter"])
             if lexeme["sign"] == "P":
                 chars = charset.invert(chars)
@@ -165,9 +176,22 @@ def _respell(pattern: str) -> str:
             text = r"[\s\S]"  # JavaScript's "any character"; to Python it only opens a class
         else:
             in_class = text.startswith("[") and not lexeme["posix"]
-            text = _OUTSIDE_CLASS.get(text, text)
+            text = _within_flags(_OUTSIDE_CLASS.get(text, text), inline_flags)
         parts.append(text)
-    return "".join(parts)
+    return at_start + "".join(parts) + ")" * len(inline_flags[-1])
+
+
+def _within_flags(text: str, inline_flags: list[list[str]]) -> str:
+    """Make inline flags hold to the end of their group, in its later alternatives too."""
+    closing = ")" * len(inline_flags[-1])
+    if text == "|":
+        return f"{closing}|{''.join(inline_flags[-1])}"
+    if text.startswith("("):
+        inline_flags.append([])
+    elif text == ")" and len(inline_flags) > 1:
+        inline_flags.pop()
+        return closing + text
+    return text
 
 
 @cached(_CACHE_BYTES)

@@ -45,6 +45,7 @@ class Repeat:
     body: Items
     min_count: int
     max_count: int | None
+    is_lazy: bool = False  # which matters only to a lexer
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,9 @@ state shows them.
 
 from __future__ import annotations
 
+import numpy as np
+from numpy.typing import NDArray
+
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.instructions import Address
 from vllm_structured_plugin.runtime.table.ids import NO_SET, SetId
@@ -98,22 +101,29 @@ def finish(arena: Arena) -> SetId:
     done = 0
     waiting = 0
     pending_calls = 0
+    ended = 0
+    ending = 0  # of all the threads in this round
     while done < scratch.visited_count:
         thread = threads.read(scratch.visited, done)
         done += 1
         opcode = arena.pool[thread.address + op.OP]
         reads = op.reads_a_byte(opcode) or op.reads_a_token(opcode)
         if reads or opcode == at.MARKER or threads.waits_to_expand(arena, thread):
-            threads.write(scratch.waiting, waiting, thread)
-            waiting += 1
+            waiting = _append(scratch.waiting, waiting, thread)
         elif opcode == op.CALL and not op.is_tail_call(arena.pool, thread.address):
-            threads.write(scratch.pending_calls, pending_calls, thread)
-            pending_calls += 1
+            pending_calls = _append(scratch.pending_calls, pending_calls, thread)
+        elif opcode == op.ENDING and arena.pool[thread.address + op.A] != ending:
+            ended = _append(scratch.ended, ended, thread)
         else:
-            _visit_successors(arena, thread)
+            _visit_successors(arena, thread, ending)
         # Calls come last, when as many callers of each rule as possible are known.
         while pending_calls > 0 and done == scratch.visited_count:
             pending_calls = _call_one_rule(arena, pending_calls)
+        if ended > 0 and done == scratch.visited_count:
+            burn(scratch, done)
+            done = 0
+            ending = int(arena.pool[threads.read(scratch.ended, 0).address + op.A])
+            ended = _begin_round(arena, ended, ending)
     burn(scratch, done)
     if waiting == 0:
         return NO_SET
@@ -121,7 +131,31 @@ def finish(arena: Arena) -> SetId:
 
 
 @inlined
-def _visit_successors(arena: Arena, thread: Thread) -> None:
+def _append(words: NDArray[np.int64], count: int, thread: Thread) -> int:
+    if count == MAX_THREADS:
+        raise TooComplexError
+    threads.write(words, count, thread)
+    return count + 1
+
+
+@kernel
+def _begin_round(arena: Arena, ended: int, ending: int) -> int:
+    """Visit only the threads with this ending. Returns how many with another one are left."""
+    scratch = arena.scratch
+    begin(scratch)
+    burn(scratch, ended // _CALLS_PER_FUEL)
+    left = 0
+    for index in range(ended):
+        thread = threads.read(scratch.ended, index)
+        if arena.pool[thread.address + op.A] == ending:
+            visit(scratch, thread.address, thread.callers, thread.register)
+        else:
+            left = _append(scratch.ended, left, thread)
+    return left
+
+
+@inlined
+def _visit_successors(arena: Arena, thread: Thread, ending: int) -> None:
     pool = arena.pool
     scratch = arena.scratch
     address, callers, register = thread
@@ -135,8 +169,11 @@ def _visit_successors(arena: Arena, thread: Thread) -> None:
             visit(scratch, caller.address, caller.callers, caller.register)
     elif opcode == op.CALL:  # a tail call
         visit(scratch, op.target_address(pool, address), callers, 0)
-    elif opcode in (op.JUMP, op.END_SCOPE, op.END_LOOSE_SCOPE):
+    elif opcode in (op.JUMP, op.END_SCOPE, op.END_LOOSE_SCOPE, op.ENDING):
         visit(scratch, then, callers, register)
+    elif opcode == op.UNLESS_ENDING:
+        if not op.rules_out_ending(pool, address, ending):
+            visit(scratch, then, callers, register)
     elif opcode == op.FORK:
         visit(scratch, then, callers, register)
         visit(scratch, op.target_address(pool, address), callers, register)

@@ -46,6 +46,7 @@ class Scratch(Protocol):
     visited_slots: NDArray[np.int64]  # a hash table of `visited`, but for its first few
     waiting: NDArray[np.int64]  # the visited threads that make up the result
     pending_calls: NDArray[np.int64]  # the visited threads at a CALL that is not yet made
+    ended: NDArray[np.int64]  # the visited threads at an ENDING, which wait for a later round
 
     # The threads of a set that is about to be interned. Any kernel may fill it, provided that it
     # calls nothing but accessors until it has passed it to `threads.intern`.
@@ -93,6 +94,7 @@ SCRATCH = np.dtype(
         ("visited_slots", np.int64, VISITED_SLOTS),
         ("waiting", np.int64, THREAD_WORDS * MAX_THREADS),
         ("pending_calls", np.int64, THREAD_WORDS * MAX_THREADS),
+        ("ended", np.int64, THREAD_WORDS * MAX_THREADS),
         ("new_set", np.int64, THREAD_WORDS * MAX_THREADS),
         ("rival_slots", np.int32, VISITED_SLOTS),
         ("previous_rival", np.int32, MAX_THREADS),
