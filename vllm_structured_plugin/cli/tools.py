@@ -28,7 +28,8 @@ def within(tools: list[Json], tool_choice: Json = None) -> Iterator[Found]:
             raise InputError(f"item {index} is not a tool")
         namespace_members = fields.get("tools")
         if isinstance(namespace_members, list):
-            yield from within(namespace_members, tool_choice)
+            is_whole = _may_be_called(str(fields.get("name")), tool_choice)
+            yield from within(namespace_members, _mode(tool_choice) if is_whole else tool_choice)
         elif "name" in fields:
             name = str(fields["name"])
             if _may_be_called(name, tool_choice):

@@ -86,7 +86,7 @@ class RefusalError(ValueError):
         shown = map(Problem.shortened, self.problems[:_MAX_PROBLEMS_SHOWN])
         for tool, problems in groupby(shown, attrgetter("tool")):
             if tool is not None:
-                parts.append(f'In the parameters of tool "{tool}", at')
+                parts.append(f'In tool "{tool}", at')
             parts.extend(map(str, problems))
         hidden = count(self.problems) - _MAX_PROBLEMS_SHOWN
         if hidden > 0:

@@ -156,6 +156,9 @@ def _tag_for_xgrammar(root: tag_syntax.Format, tag_style: JsonStyle, limits: Lim
     refused: list[Problem] = []
     changes: set[Change] = set()
     for part in root.walk():
+        if part.kind == "any_text" and "pattern" in part.fields:
+            reason = "cannot be enforced in a tag that needs xgrammar."
+            refused.append(Problem("unsupported", reason, part.pointer, "pattern"))
         if part.kind != "json_schema":
             continue
         given = part.fields["json_schema"]

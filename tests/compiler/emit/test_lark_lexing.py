@@ -88,6 +88,7 @@ def test_any_text_that_lark_parses_is_allowed_and_none_is_a_dead_end():
         except RefusalError as error:
             assert "nothing can follow" in str(error), grammar
             continue
+        print(grammar)  # pytest shows it if the test fails
         ours = set(short_texts(language.matcher()))
         judge = lark.Lark(grammar)
         assert not [text for text in some_texts(rng) if text not in ours and parses(judge, text)]
@@ -113,7 +114,11 @@ WITH_SPACE = "\n%import common (INT, CNAME, WS, C_COMMENT, SQL_COMMENT)\n%ignore
         ('start: "a" "b"\n%ignore /\\/\\*.*?\\*\\//', ["a/*x*/b"], ["a/*x*/y*/b"]),
         ('start: /".*?"/', ['"a"', '""'], ['"a"b"']),
         ("start: Q\nQ: \"'\" /.*?/ /(?<!\\\\)'/", ["'a\\'b'"], ["'a'b'", "'a\\'"]),
-        ('start: N ".." N | N "." "1" "!"\nN: /1+(\\.1+)?/', ["1..1", "1.1.1!"], ["1.1!"]),
+        (
+            'start: N ".." N | N "." "1" "!"\nN: /1+(\\.1+)?/\n%ignore " "',
+            ["1..1", "1.1.1!"],
+            ["1.1!"],
+        ),
         ('start: /if\\b/ /\\w+|\\(/\n%ignore " "', ["if x", "if("], ["ifx"]),
         ('start: /\\w/ /\\bin/\n%ignore " "', ["a in"], ["ain"]),
         ('start: /a(?=b)/ ("b" | "c")', ["ab"], ["ac"]),

@@ -206,6 +206,29 @@ def test_no_request_that_vllm_builds_reaches_a_grammar_library(models, name):
                 assert isinstance(front.compiled(constraint).target, Program), more
 
 
+@pytest.mark.parametrize("name", [name for name in ENFORCING if name != "openai"])
+def test_a_marker_within_a_value_arrives_whole_or_is_kept_out(models, name):
+    front = front_end(models, name)
+    request = _request({"save": record(s={"type": "string", "pattern": "^777$"})}, "auto")
+    constraint = front.constraint(request)
+    tokens = front.sample(constraint, seeded(), _opening(front, name, "auto", constraint))
+    call = front.core.tokenizer.decode(tokens, skip_special_tokens=False)
+    request = _request({"save": record(s={"type": "string"})}, "auto")
+    constraint = front.constraint(request)
+    garbled = []
+    for marker in dict.fromkeys(re.findall(r"<[^<>\n]+>|\[[A-Z_]+\]", call)):
+        text = call.replace("777", f"a {marker} b", 1)
+        if front.core.takes(constraint, text):
+            tokens = front.core.encode(text)
+            try:
+                read = [front.calls(request, tokens), front.streamed(request, tokens)[1]]
+            except ValueError:
+                read = []
+            if [calls[:1] for calls in read] != [[("save", {"s": f"a {marker} b"})]] * 2:
+                garbled.append(marker)
+    assert not garbled
+
+
 def _request(schemas, case):
     strict = {"strict": True} if case == "auto" else {}
     return chat([tool(key, schema, **strict) for key, schema in schemas.items()], CHOICES[case])

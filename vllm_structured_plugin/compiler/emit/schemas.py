@@ -204,7 +204,9 @@ def _with_grammar(plan: Plan, tool: marks.CustomTool, use: Callable[[Plan], _Res
             raise refusal("unsatisfiable", "matches no text at all.")
         return use(replace(plan, forms=by_term))
     except RefusalError as error:
-        problems = (replace(found, pointer="/input", keyword="grammar") for found in error.problems)
+        problems = (
+            replace(found, pointer="/format", keyword="definition") for found in error.problems
+        )
         raise RefusalError(*problems) from None
 
 

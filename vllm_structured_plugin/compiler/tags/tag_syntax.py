@@ -59,7 +59,12 @@ FIELDS: dict[str, dict[str, Syntax]] = {
         "excludes?": _WORDS,
     },
     "qwen_xml_parameter": {"json_schema": _SCHEMA},
-    "any_text": {"excludes?": _WORDS, "max_tokens?": _COUNT, "max_chars?": _COUNT},
+    "any_text": {
+        "excludes?": _WORDS,
+        "max_tokens?": _COUNT,
+        "max_chars?": _COUNT,
+        "pattern?": _TEXT,
+    },
     "regex": {"pattern": _TEXT},
     "grammar": {"grammar": _TEXT, "syntax?": _SYNTAX},
     "sequence": {"elements": _FORMATS},

@@ -19,6 +19,9 @@ from vllm_structured_plugin.common.vocabulary import Vocabulary
 from vllm_structured_plugin.compiler.emit import free_text, gbnf, patterns, regular, schemas
 from vllm_structured_plugin.compiler.emit.tokens import Name, TokenWriter
 from vllm_structured_plugin.compiler.grammar import lark_syntax
+from vllm_structured_plugin.compiler.regex import automata, regex
+from vllm_structured_plugin.compiler.regex.automata import Automaton
+from vllm_structured_plugin.compiler.regex.dialect import Dialect
 from vllm_structured_plugin.compiler.regex.regex import Language
 from vllm_structured_plugin.compiler.tags.parts import bounds, located, style_of, within
 from vllm_structured_plugin.compiler.tags.tag_syntax import Format
@@ -92,8 +95,8 @@ class _Writer:
             case "grammar":
                 translate = partial(gbnf.for_grammar, vocabulary=self._vocabulary)
                 return asm.call(self._rule(part, "grammar", translate), then)
-            case "any_text" if "max_chars" in part.fields:
-                return self._counted_text(part, ends, then)
+            case "any_text" if part.fields.keys() & {"max_chars", "pattern"}:
+                return self._limited_text(part, ends, then)
             case "any_text":
                 return self._free_text(part, {}, ends, then)
             case "optional" | "plus" | "star" | "repeat":
@@ -191,12 +194,18 @@ class _Writer:
         excludes = [text.encode() for text in _excludes(part, ends)]
         return self._tokens.free_text(ends.role, triggers, excludes, ends.tokens, then)
 
-    def _counted_text(self, part: Format, ends: _Ends, then: Address) -> Address:
-        if part.fields["max_chars"] == 0:
+    def _limited_text(self, part: Format, ends: _Ends, then: Address) -> Address:
+        if part.fields.get("max_chars") == 0 and "pattern" not in part.fields:
             return then
         markers = [text.decode(errors="replace") for text in self._tokens.markers(ends.tokens)]
-        automaton = free_text.without([*_excludes(part, ends), *markers])
-        texts = Language(automaton, max_length=part.fields["max_chars"])
+        automaton: Automaton = free_text.without([*_excludes(part, ends), *markers])
+        if "pattern" in part.fields:
+            with located(part, "pattern"):
+                matched = regex.automaton(part.fields["pattern"], Dialect.PYTHON, fullmatch=True)
+            automaton = automata.intersect(automaton, matched)
+        texts = Language(automaton, max_length=part.fields.get("max_chars"))
+        if texts.is_empty():
+            raise part.invalid("pattern", "matches no text that is allowed here.")
         rule = self._asm.link(regular.for_language(texts, ends.role))
         return self._asm.call(rule, then)
 

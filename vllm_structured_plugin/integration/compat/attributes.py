@@ -236,9 +236,9 @@ DERENDER = {
 
 TOOL_CALLS = {
     "vllm.entrypoints.generate.base.protocol:DeltaFunctionCall": "arguments name",
-    "vllm.entrypoints.generate.base.protocol:DeltaMessage": "content tool_calls",
+    "vllm.entrypoints.generate.base.protocol:DeltaMessage": "content reasoning tool_calls",
     "vllm.entrypoints.generate.base.protocol:DeltaToolCall": "function index",
-    "vllm.entrypoints.generate.base.protocol:ExtractedToolCallInformation": "tool_calls",
+    "vllm.entrypoints.generate.base.protocol:ExtractedToolCallInformation": "content tool_calls",
     "vllm.entrypoints.generate.base.protocol:FunctionCall": "arguments name",
     "vllm.entrypoints.generate.base.protocol:FunctionDefinition": "name parameters strict",
     "vllm.entrypoints.generate.base.protocol:JsonSchemaResponseFormat": "json_schema strict",
@@ -249,13 +249,13 @@ TOOL_CALLS = {
         "function"
     ),
     "vllm.entrypoints.openai.chat_completion.protocol:ChatCompletionRequest": (
-        "_grammar_from_parser extract_structured_outputs parallel_tool_calls response_format "
-        "structured_outputs tool_choice tools"
+        "_grammar_from_parser continue_final_message extract_structured_outputs ignore_eos "
+        "parallel_tool_calls response_format structured_outputs tool_choice tools vllm_xargs"
     ),
     "vllm.entrypoints.openai.chat_completion.protocol:ChatCompletionToolsParam": "function type",
     "vllm.entrypoints.openai.responses.protocol:ResponsesRequest": (
-        "_grammar_from_parser _parser_structured_outputs extract_structured_outputs input "
-        "parallel_tool_calls structured_outputs text tool_choice tools"
+        "_grammar_from_parser _parser_structured_outputs extract_structured_outputs ignore_eos "
+        "input parallel_tool_calls structured_outputs text tool_choice tools vllm_xargs"
     ),
     "vllm.parser.abstract_parser:Parser": (
         "always_adjust_request model_tokenizer reasoning_parser tool_parser tool_parser_cls "

@@ -6,9 +6,11 @@ That is JSON with bare keys, and strings that have no escapes: `{city:<|"|>Oslo<
 from __future__ import annotations
 
 import json
+import re
 from dataclasses import replace
 
 from vllm_structured_plugin.common.constraint import JsonStyle
+from vllm_structured_plugin.common.errors import Problem, RefusalError, excerpt
 from vllm_structured_plugin.compiler.emit.arguments import bare_text
 from vllm_structured_plugin.compiler.emit.json_value import Writer, Written
 from vllm_structured_plugin.compiler.schema.plan.forms import Plan
@@ -17,7 +19,8 @@ from vllm_structured_plugin.program import entries
 from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.instructions import Address
 
-_KEY = r'[^\[\]{}\s,:<>"]+'  # what the parser reads back unchanged
+END_OF_KEY = r":(?=\s*(?:[-0-9<\[{]|true|false|null))"  # a key may hold any other colon
+_KEY = r'(?! )[^\[\]{}\t\n\r,:<>"]+(?<! )'
 
 
 def for_plan(plan: Plan, style: JsonStyle, name: str) -> Written:
@@ -46,6 +49,9 @@ class _GemmaWriter(Writer):
         return self.asm.link(bare_text.matching(self.writable_keys(shape), _KEY))
 
     def named_key(self, name: str, then: Address) -> Address:
+        if not re.fullmatch(r"[^\s}](.*\S)?", name) or re.search(END_OF_KEY, name):
+            reason = f'has the key "{excerpt(name)}", which Gemma cannot write. Rename it.'
+            raise RefusalError(Problem("unsupported", reason, ""))
         return self.syntax(name.encode(), then)
 
     def quote(self, then: Address) -> Address:

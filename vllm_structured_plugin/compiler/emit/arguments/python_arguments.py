@@ -6,7 +6,6 @@ That is `city='Oslo', days=[1], exact=True`. Models mix both quotes, and JSON's 
 from __future__ import annotations
 
 import json
-import keyword
 import re
 from dataclasses import replace
 
@@ -23,11 +22,10 @@ from vllm_structured_plugin.program import instructions as op
 from vllm_structured_plugin.program.instructions import Address
 
 # Python would refuse `from=` and `file-path=`, but the front end reads these calls itself.
-NAMED_KEY = r"""[^\s=,:()\[\]{}"']+"""
+KEY = r"""[^\s=,:()\[\]{}"']+"""
 
 _QUOTES = "\"'"
 _WORDS = {"true": "True", "false": "False", "null": "None"}
-_UNNAMED_KEY = f"(?!(?:{'|'.join(keyword.kwlist)})$)[A-Za-z][A-Za-z0-9_]*"
 
 
 def for_plan(plan: Plan, style: JsonStyle, name: str) -> Written:
@@ -118,8 +116,8 @@ class _Keywords:
         asm = writer.asm
         after_key = writer.syntax(b"=", writer.value(value, then))
         if isinstance(key, String):
-            rule = asm.link(bare_text.matching(writer.writable_keys(key), _UNNAMED_KEY))
-        elif not re.fullmatch(NAMED_KEY, key):
+            rule = asm.link(bare_text.matching(writer.writable_keys(key), KEY))
+        elif not re.fullmatch(KEY, key):
             reason = f'has the key "{excerpt(key)}", which a call in Python cannot have. Rename it.'
             raise RefusalError(Problem("unsupported", reason, ""))
         elif reserve is None:

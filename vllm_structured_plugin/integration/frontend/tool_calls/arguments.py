@@ -13,9 +13,9 @@ from vllm_structured_plugin.compiler.emit.arguments import gemma_arguments, pyth
 # A word is only known to be whole once what follows it has come.
 _WORD = r"(?P<word>[-+.\w]++)(?=\s*[],})])"
 _PYTHON = re.compile(
-    rf"""\s*+(?:(?P<quote>["'])|(?P<key>{python_arguments.NAMED_KEY})=|{_WORD}|[][{{}},:)])"""
+    rf"""\s*+(?:(?P<quote>["'])|(?P<key>{python_arguments.KEY})=|{_WORD}|[][{{}},:)])"""
 )
-_GEMMA_KEY = re.compile(r"\s*+(?:}|(?P<key>[^:]++):)")
+_GEMMA_KEY = re.compile(rf"\s*+(?:}}|(?P<key>.+?){gemma_arguments.END_OF_KEY})")
 _ESCAPED_TEXT = {quote: re.compile(rf"(?:[^{quote}\\]++|\\.)*+") for quote in "\"'"}
 _NOT_AS_IN_JSON = re.compile(r'\\.|["\n\t]')  # with every escape, so that none is split
 _IN_JSON = {

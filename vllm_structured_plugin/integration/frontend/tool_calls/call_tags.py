@@ -7,14 +7,17 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
+from vllm_structured_plugin.common import marks
 from vllm_structured_plugin.common.json_types import Json, JsonObject
 from vllm_structured_plugin.common.marks import Schema
 
 FormatJson: TypeAlias = dict[str, object]  # a part of a structural tag
 
+ANY_ARGUMENTS: Schema = {"type": "object", "additionalProperties": True}
+
 _PLACEHOLDERS = {"~": r"[ \n]{0,8}", "#": "[0-9]{1,4}"}
+_USUAL_NAME = r"[\w.-]*"
 _PIECE = re.compile(r"(\(\(.*?\)\)\??|[~#]|NAME)")
-_ANY_NAME = r"[\w.-]*"
 
 
 class Turn(NamedTuple):
@@ -35,7 +38,7 @@ class CallFormat(NamedTuple):
     """
 
     triggers: tuple[str, ...] = ()  # any one of them; these are plain text
-    call: str = ""  # with the placeholders NAME and ARGUMENTS. Empty if vLLM writes the tag.
+    call: str = ""  # with the placeholders NAME and ARGUMENTS. Empty if all is left to vLLM.
     opening: str = ""
     closing: str = ""
     separator: str | None = None  # between the calls of a block; None if it has only one
@@ -49,6 +52,9 @@ class CallFormat(NamedTuple):
     turn: Turn | None = None
     # "whole" if the parser garbles a stream, and "plugin" if it also misreads some whole calls.
     read_by: Literal["stream", "whole", "plugin"] = "stream"
+    has_vllms_tag: bool = False  # then the templates are only for reading
+    has_channels: bool = False  # whether the parser also takes reasoning out of the content
+    markers: tuple[str, ...] = ()  # no value may hold these, since the parser would find them there
     id_length: int = 0  # if the chat template demands one of the ids that we make
 
 
@@ -56,7 +62,7 @@ def offered(call_format: CallFormat, tools: dict[str, Schema], *, only_one: bool
     """Return a format for free text, in which a trigger starts a block of calls."""
     block = _block(call_format, tools, only_one=only_one)
     if call_format.untriggered:
-        text = _text_without(call_format, _ANY_NAME)
+        text = _text_without(call_format, _any_name(tools))
         if not call_format.untriggered.startswith("^"):
             return sequence([text, _optional(block)])
         if not call_format.triggers:
@@ -92,7 +98,7 @@ def demanded(call_format: CallFormat, tools: dict[str, Schema], *, only_one: boo
 def forbidden(call_format: CallFormat, names: Collection[str]) -> FormatJson:
     """Return a format for any text that opens no call."""
     if call_format.untriggered:
-        return _text_without(call_format, _any_of(names))
+        return _text_without(call_format, rf"{_any_of(names)}(?=[^\w ])")
     return as_answer(call_format, _free_text(call_format))
 
 
@@ -105,10 +111,10 @@ def as_answer(call_format: CallFormat, answer: FormatJson) -> FormatJson:
     return sequence([_asides(call_format, turn), *message])
 
 
-def start_pattern(call_format: CallFormat) -> str:
+def start_pattern(call_format: CallFormat, names: Collection[str]) -> str:
     """Return a regex that finds where `offered` starts a block."""
     patterns = [*map(re.escape, call_format.triggers), call_format.untriggered]
-    return "|".join(filter(None, patterns)).replace("NAME", _ANY_NAME)
+    return "|".join(filter(None, patterns)).replace("NAME", _any_name(names))
 
 
 def name_pattern(call_format: CallFormat, names: Collection[str]) -> str:
@@ -122,10 +128,27 @@ def name_pattern(call_format: CallFormat, names: Collection[str]) -> str:
 def end_pattern(call_format: CallFormat) -> str:
     """Return a regex for what follows the arguments of a block's last call."""
     *_, after_arguments = _split(call_format)
-    return _pattern(after_arguments + call_format.closing)
+    return _pattern(after_arguments.removeprefix(")") + call_format.closing)  # that ends them
 
 
-def excluding(tag_format: FormatJson, openers: Sequence[str]) -> FormatJson:
+def amended(tag: str, call_format: CallFormat) -> str:
+    """Return the tag, less the outputs that the calls' reader would get wrong."""
+
+    def exclude_markers(part: FormatJson, schema: Schema) -> FormatJson:
+        return {**part, "excludes": call_format.markers} if marks.tool_of(schema) else part
+
+    if call_format.has_vllms_tag:  # there a tool that is not strict may take any JSON value
+        tag = tag.replace('"json_schema": true', f'"json_schema": {json.dumps(ANY_ARGUMENTS)}')
+    if call_format.markers:
+        tag = json.dumps(replacing_schemas(tag, exclude_markers))
+    if call_format.bare_openers:
+        parsed = json.loads(tag)
+        parsed["format"] = _excluding(parsed["format"], call_format.bare_openers)
+        tag = json.dumps(parsed)
+    return tag
+
+
+def _excluding(tag_format: FormatJson, openers: Sequence[str]) -> FormatJson:
     """Return the format of a parser's tag, with the openers forbidden in its free text."""
     match tag_format:
         case {"type": "triggered_tags", "excludes": list(excludes)}:
@@ -133,7 +156,7 @@ def excluding(tag_format: FormatJson, openers: Sequence[str]) -> FormatJson:
         case {"type": "triggered_tags"}:
             return {**tag_format, "excludes": list(openers)}
         case {"type": "or", "elements": [dict(calls), *answer]}:
-            return {**tag_format, "elements": [excluding(calls, openers), *answer]}
+            return {**tag_format, "elements": [_excluding(calls, openers), *answer]}
     return tag_format
 
 
@@ -223,7 +246,7 @@ def _text_without(call_format: CallFormat, name: str) -> FormatJson:
     start = call_format.untriggered.replace("NAME", name)
     starts = [start.removeprefix("^") if start.startswith("^") else f".*{start}"]
     starts += (f".*{re.escape(trigger)}" for trigger in call_format.triggers)
-    return {"type": "regex", "pattern": f"(?s)(?!{'|'.join(starts)}).*"}
+    return {"type": "any_text", "excludes": [], "pattern": f"(?s)(?!{'|'.join(starts)}).*"}
 
 
 def _pattern(template: str) -> str:
@@ -244,6 +267,12 @@ def _options(piece: str) -> list[str]:
 
 def _any_of(texts: Collection[str]) -> str:
     return f"(?:{'|'.join(map(re.escape, texts))})"
+
+
+def _any_name(names: Collection[str]) -> str:
+    """Return a regex for these names, and for any that a model might make up."""
+    unusual = [name for name in names if not re.fullmatch(_USUAL_NAME, name)]
+    return f"(?:{'|'.join([_USUAL_NAME, *map(re.escape, unusual)])})"
 
 
 def _optional(content: FormatJson) -> FormatJson:

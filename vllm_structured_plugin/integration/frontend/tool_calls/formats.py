@@ -12,11 +12,13 @@ _JSON_CALL = '{~"name":~"NAME",~"arguments":~ARGUMENTS~}'
 _JSON_CALL_WITH_EITHER_KEY = '"name"~:~"NAME"~,~"((arguments OR parameters))"~:~ARGUMENTS~}'
 _FUNCTION_CALL = "<function=NAME>~ARGUMENTS</function>"
 
+_FUNCTION_MARKERS = ("<function=", "</function>")
 _JSON_IN_TOOL_CALL = CallFormat(
     triggers=("<tool_call>",),
     opening="~",
     call=_JSON_CALL,
     closing="~</tool_call>",
+    read_by="plugin",
 )
 _ZAYA = CallFormat(
     triggers=("<zyphra_tool_call>",),
@@ -25,6 +27,7 @@ _ZAYA = CallFormat(
     closing="~</zyphra_tool_call>",
     style="qwen_xml",
     bare_openers=("<function=",),
+    markers=_FUNCTION_MARKERS,
 )
 _LLAMA_JSON = CallFormat(
     triggers=("<|python_tag|>",),
@@ -59,6 +62,7 @@ _MUSE = CallFormat(
         before_trigger="((<|eom|>))?((<|start|>assistant))?~to=NAME<|message|>~",
         before_answer="((<|start|>assistant))?~to=user<|message|>",
     ),
+    markers=("<|message|>", "<|eom|>", "<|start|>"),
 )
 _DEEPSEEK_V31 = CallFormat(
     triggers=("<｜tool▁calls▁begin｜>",),
@@ -70,9 +74,18 @@ _DEEPSEEK_V31 = CallFormat(
     read_by="plugin",
 )
 # vLLM writes the tags for these.
-_HERMES = CallFormat(("<tool_call>",))
-_GLM = CallFormat(("<tool_call>",), style="glm_xml")
-_QWEN = CallFormat(("<tool_call>",), style="qwen_xml", bare_openers=("<function=",))
+_HERMES = _JSON_IN_TOOL_CALL._replace(has_vllms_tag=True)
+_GLM = CallFormat(
+    ("<tool_call>",),
+    style="glm_xml",
+    markers=("</tool_call>",),
+)
+_QWEN = CallFormat(
+    ("<tool_call>",),
+    style="qwen_xml",
+    bare_openers=("<function=",),
+    markers=_FUNCTION_MARKERS,
+)
 
 
 # This is not in `BY_PARSER`, since `cohere.CohereParser` writes its tag at another step.
@@ -83,6 +96,7 @@ COHERE = CallFormat(
     closing="~]~<|END_ACTION|>",
     separator="~,~",
     is_last=True,
+    markers=("<|START_ACTION|>", "<|END_ACTION|>"),
 )
 
 # Each key is a name that --tool-call-parser takes.
@@ -94,6 +108,7 @@ BY_PARSER = {
         closing="]<|tools_suffix|>",
         separator=",~",
         is_last=True,
+        read_by="plugin",
     ),
     "deepseek_v3": _DEEPSEEK_V31._replace(
         call="<｜tool▁call▁begin｜>function<｜tool▁sep｜>NAME\n```json\nARGUMENTS\n```"
@@ -105,16 +120,19 @@ BY_PARSER = {
         triggers=("<｜DSML｜function_calls>",),
         style="deepseek_xml",
         bare_openers=('<｜DSML｜invoke name="',),
+        markers=("</｜DSML｜",),
     ),
     "deepseek_v4": CallFormat(
         triggers=("<｜DSML｜tool_calls>",),
         style="deepseek_xml",
         bare_openers=('<｜DSML｜invoke name="',),
+        markers=("</｜DSML｜",),
     ),
     "deepseek_v41": CallFormat(
         triggers=("<｜DSML｜ calls>",),
         style="deepseek_v4_1_xml",
         bare_openers=('<｜DSML｜ invoke name="',),
+        markers=("</｜DSML｜",),
     ),
     "dots": CallFormat(
         triggers=("<dots_function_call>",),
@@ -123,6 +141,7 @@ BY_PARSER = {
         closing="~</dots_function_call>",
         separator="~",
         style="dots_xml",
+        markers=("</invoke>", "</dots_function_call>"),
     ),
     "ergo": CallFormat(("<ctrl3>",)),
     "ernie45": _JSON_IN_TOOL_CALL,
@@ -140,6 +159,7 @@ BY_PARSER = {
         call="call:NAMEARGUMENTS",
         closing="<tool_call|>",
         style="gemma",
+        has_channels=True,
         read_by="plugin",
     ),
     "gigachat3": CallFormat(
@@ -184,6 +204,7 @@ BY_PARSER = {
         style="glm_xml",
         is_last=True,
         read_by="whole",
+        markers=("</tool_call>",),
     ),
     "hy_v4": CallFormat(
         triggers=("<tool_calls>",),
@@ -193,6 +214,7 @@ BY_PARSER = {
         style="hy_v4_xml",
         is_last=True,
         bare_openers=("<tool_call>",),
+        markers=("<tool_call>", "</arg_key>", "<arg_value>", "</tool_call>", "</tool_calls>"),
     ),
     "inkling": CallFormat(
         triggers=("<|content_invoke_tool_json|>",),
@@ -205,6 +227,7 @@ BY_PARSER = {
             before_answer="((<|message_model|>))?<|content_text|>",
             after_answer="((<|end_message|>))?",
         ),
+        markers=("<|end_message|>",),
     ),
     "internlm": CallFormat(
         triggers=("<|action_start|><|plugin|>",),
@@ -222,14 +245,20 @@ BY_PARSER = {
         separator="~",
         style="k2_horizon_xml",
         is_last=True,
+        markers=("</ifm|tool_call>", "</ifm|tool_calls>"),
     ),
-    "kimi_k2": CallFormat(("<|tool_calls_section_begin|>",), bare_openers=("<|tool_call_begin|>",)),
+    "kimi_k2": CallFormat(
+        ("<|tool_calls_section_begin|>",),
+        bare_openers=("<|tool_call_begin|>",),
+        markers=("<|tool_call_end|>", "<|tool_calls_section_end|>"),
+    ),
     "kimi_k3": CallFormat(("<|open|>tools",), style="kimi_k3_xml"),
     "lfm2": _PYTHONIC._replace(
         triggers=("<|tool_call_start|>",),
         untriggered="",
         closing="~]~<|tool_call_end|>",
         style="lfm2_python",
+        is_last=False,
     ),
     "ling3": _GLM,
     "llama3_json": _LLAMA_JSON,
@@ -237,7 +266,7 @@ BY_PARSER = {
     "llama4_pythonic": _PYTHONIC._replace(
         triggers=("<|python_start|>",), closing="~]((<|python_end|>))?"
     ),
-    "longcat": CallFormat(("<longcat_tool_call>",)),
+    "longcat": _HERMES._replace(triggers=("<longcat_tool_call>",), closing="~</longcat_tool_call>"),
     # vLLM's own tag wraps strings in line ends, which this parser keeps.
     "mimo": CallFormat(
         triggers=("<tool_call>",),
@@ -246,6 +275,7 @@ BY_PARSER = {
         closing="~</tool_call>",
         style="mimo_xml",
         bare_openers=("<function=",),
+        markers=_FUNCTION_MARKERS,
     ),
     "minicpm5": CallFormat(
         triggers=("<function name=",),
@@ -260,7 +290,10 @@ BY_PARSER = {
         ),
     ),
     "minimax_m2": CallFormat(
-        ("<minimax:tool_call>",), style="minimax_xml", bare_openers=("<invoke name=",)
+        ("<minimax:tool_call>",),
+        style="minimax_xml",
+        bare_openers=("<invoke name=",),
+        markers=("</invoke>",),
     ),
     "minimax_m3": CallFormat(
         triggers=("]<]minimax[>[<tool_call>",),
@@ -298,12 +331,16 @@ BY_PARSER = {
         is_last=True,
         read_by="plugin",
     ),
-    "plamo3": CallFormat(("<|plamo:begin_tool_requests:plamo|>",)),
+    "plamo3": CallFormat(
+        ("<|plamo:begin_tool_requests:plamo|>",),
+        markers=("<|plamo:end_tool_arguments:plamo|>",),
+    ),
     "poolside_v1": CallFormat(
         triggers=("<tool_call>",),
         call="NAME~ARGUMENTS",
         closing="</tool_call>",
         style="glm_xml",
+        markers=("</tool_call>",),
     ),
     "pythonic": _PYTHONIC,
     "qwen3_coder": _QWEN,
@@ -318,6 +355,7 @@ BY_PARSER = {
         closing="~</seed:tool_call>",
         style="qwen_xml",
         bare_openers=("<function=",),
+        markers=_FUNCTION_MARKERS,
     ),
     "step3": CallFormat(
         triggers=("<｜tool_calls_begin｜>",),
@@ -329,6 +367,7 @@ BY_PARSER = {
         style="step3_xml",
         is_last=True,
         read_by="whole",
+        markers=("<｜tool_call",),
     ),
     "step3p5": _QWEN,
     "step5": _QWEN,
@@ -390,4 +429,5 @@ def with_suffix(call_format: CallFormat, suffix: str) -> CallFormat:
         closing=marked(call_format.closing),
         style=f"{call_format.style}+{suffix}" if suffix else call_format.style,
         bare_openers=tuple(map(marked, call_format.bare_openers)),
+        markers=tuple(map(marked, call_format.markers)),
     )

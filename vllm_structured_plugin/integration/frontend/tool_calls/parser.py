@@ -5,7 +5,6 @@ So `super()` in these classes is the parser that vLLM has put together.
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
@@ -31,7 +30,7 @@ from vllm_structured_plugin.integration.frontend.tool_calls import (
 from vllm_structured_plugin.integration.frontend.tool_calls.call_tags import CallFormat
 from vllm_structured_plugin.integration.frontend.tool_calls.requests import Request
 from vllm_structured_plugin.integration.frontend.tool_calls.unions import Unions
-from vllm_structured_plugin.integration.shared.messages import DroppedToken
+from vllm_structured_plugin.integration.shared.messages import MARKS, DroppedToken
 from vllm_structured_plugin.integration.shared.params import JSON_SETTINGS
 
 if TYPE_CHECKING:
@@ -119,8 +118,14 @@ class EnforcingParser(Parser):
         call_format = self.call_format(request)
         if call_format is None or not envs.VLLM_ENFORCE_STRICT_TOOL_CALLING:
             return
+        if request.ignore_eos:  # a constraint would allow nothing after the first stop token
+            return
+        if isinstance(request, ChatCompletionRequest) and request.continue_final_message:
+            call_format = call_format._replace(turn=None)  # the prompt has the message's header
         tag_format = call_tags.forbidden(call_format, requests.callable_names(request))
         requests.set_tag(request, tag_format, call_format.turn)
+        # To the client this is a plain chat, which is not steered to an end.
+        request.vllm_xargs = {**(request.vllm_xargs or {}), **dict.fromkeys(MARKS, False)}
 
     def _is_adjusted_without_calls(self) -> bool:
         """Return whether vLLM itself has its parser adjust a request that allows no call."""
@@ -160,11 +165,8 @@ class EnforcingParser(Parser):
                 setattr(written, setting, getattr(asked, setting))
         if written.structural_tag is None:
             return
-        call_format = self.call_format(request)
-        if call_format is not None and call_format.bare_openers:
-            tag = json.loads(written.structural_tag)
-            tag["format"] = call_tags.excluding(tag["format"], call_format.bare_openers)
-            written.structural_tag = json.dumps(tag)
+        if call_format := self.call_format(request):
+            written.structural_tag = call_tags.amended(written.structural_tag, call_format)
         written.structural_tag = marking.with_marked_answer(written.structural_tag, asked)
 
     def start_reading(self, request: Request) -> None:

@@ -27,9 +27,9 @@ from vllm_structured_plugin.integration.frontend.tool_calls.call_tags import Cal
 class Stream:
     """This passes an output's text on as it comes, and holds back what is in a block of calls."""
 
-    def __init__(self, call_format: CallFormat) -> None:
+    def __init__(self, call_format: CallFormat, names: Collection[str]) -> None:
         self._format = call_format
-        self._block_start = regex.compile(call_tags.start_pattern(call_format))
+        self._block_start = regex.compile(call_tags.start_pattern(call_format, names))
         self._output = ""
         self._sent = 0
         self._is_in_block = False
@@ -68,9 +68,12 @@ class HeldCalls(Stream):
     """This has vLLM's parser read the calls whole, at the end of the output."""
 
     def __init__(
-        self, call_format: CallFormat, read: Callable[[str], ExtractedToolCallInformation]
+        self,
+        call_format: CallFormat,
+        names: Collection[str],
+        read: Callable[[str], ExtractedToolCallInformation],
     ) -> None:
-        super().__init__(call_format)
+        super().__init__(call_format, names)
         self._read_whole = read
 
     def _release(self, held: str, message: DeltaMessage) -> None:
@@ -86,11 +89,12 @@ class CallStream(Stream):
     """This reads the calls itself, and passes their arguments on as they come."""
 
     def __init__(self, call_format: CallFormat, names: Collection[str]) -> None:
-        super().__init__(call_format)
+        super().__init__(call_format, names)
         self._before_arguments = re.compile(call_tags.name_pattern(call_format, names))
         self._block_end = re.compile(call_tags.end_pattern(call_format))
         self._calls: list[ToolCall] = []
         self._arguments: Arguments | None = None  # of the latest call of the open block
+        self._is_after_block = False
 
     def read_whole(self, output: str) -> ExtractedToolCallInformation:
         """A call that was cut off is left out, or is content if it is alone."""
@@ -104,6 +108,9 @@ class CallStream(Stream):
 
     def _read(self, message: DeltaMessage) -> None:
         while True:
+            if self._is_after_block:  # the line end between two calls is no content
+                self._sent = len(self._output) - len(self._output[self._sent :].lstrip())
+                self._is_after_block = self._sent == len(self._output)
             super()._read(message)
             start = self._sent
             if self._is_in_block:
@@ -118,11 +125,11 @@ class CallStream(Stream):
                 function = DeltaFunctionCall(arguments=more)
                 delta = DeltaToolCall(index=len(self._calls) - 1, function=function)
                 message.tool_calls = [*message.tool_calls, delta]
-        elif arguments and not self._format.is_last:  # then a block has one call, and text follows
-            if found := self._block_end.match(self._output, self._sent):
-                self._sent = found.end()
-                self._is_in_block = False
-                self._arguments = None
+        elif found := arguments and self._end_of_block():
+            self._sent = found.end()
+            self._is_in_block = False
+            self._is_after_block = True
+            self._arguments = None
         elif found := self._before_arguments.search(self._output, self._sent):
             call = ToolCall(function=FunctionCall(name=found[1], arguments=""))
             if self._format.id_length:
@@ -131,6 +138,9 @@ class CallStream(Stream):
             self._arguments = Arguments(self._format.style, found.end())
             delta = _opening(len(self._calls) - 1, call, self._read_arguments(self._arguments))
             message.tool_calls = [*message.tool_calls, delta]
+
+    def _end_of_block(self) -> re.Match[str] | None:
+        return None if self._format.is_last else self._block_end.match(self._output, self._sent)
 
     def _read_arguments(self, arguments: Arguments) -> str:
         """Return the new part of the latest call's arguments."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -9,6 +10,7 @@ from vllm import envs
 from vllm.parser.abstract_parser import DelegatingParser, structured_outputs_to_format
 from vllm.tool_parsers.tool_strict_level import ToolStrictLevel
 
+from vllm_structured_plugin.common import marks
 from vllm_structured_plugin.common.errors import RefusalError
 from vllm_structured_plugin.common.marks import Schema
 from vllm_structured_plugin.compiler.tags import parts, tag_syntax
@@ -29,7 +31,6 @@ if TYPE_CHECKING:
         ExtractedToolCallInformation,
     )
 
-_ANY_ARGUMENTS: Schema = {"type": "object", "additionalProperties": True}
 _MAX_GRAMMAR_LENGTH = 8192  # in characters, since it is parsed on the event loop
 
 
@@ -43,6 +44,8 @@ class TaggingParser(EnforcingParser, DelegatingParser):
         if self.tool_parser_name == "openai":
             return harmony.with_tag(request, super()._apply_structural_tag)
         call_format = self._format_of_own_tag(request)
+        if call_format is not None and call_format.has_vllms_tag:
+            call_format = None
         tag_format = call_format and _tag_format(call_format, request)
         if call_format is None or tag_format is None:
             return super()._apply_structural_tag(request)
@@ -84,16 +87,18 @@ class TaggingParser(EnforcingParser, DelegatingParser):
             self._stream = reading.CallStream(call_format, requests.callable_names(request))
         else:
             read = partial(self.extract_tool_calls, request=self._readable_request)
-            self._stream = reading.HeldCalls(call_format, read)
+            self._stream = reading.HeldCalls(call_format, requests.callable_names(request), read)
 
     def extract_tool_calls(
         self, model_output: str, request: Request
     ) -> ExtractedToolCallInformation:
         if self._own_format is None or self._own_format.read_by != "plugin":
             return super().extract_tool_calls(model_output, request)
-        return reading.CallStream(self._own_format, requests.callable_names(request)).read_whole(
-            model_output
-        )
+        stream = reading.CallStream(self._own_format, requests.callable_names(request))
+        found = stream.read_whole(model_output)
+        if self._own_format.has_channels and found.content:
+            found.content = super().extract_tool_calls(found.content, request).content
+        return found
 
     def extract_tool_calls_streaming(
         self,
@@ -103,10 +108,16 @@ class TaggingParser(EnforcingParser, DelegatingParser):
         *args: object,
         **kwargs: object,
     ) -> DeltaMessage | None:
-        if self._stream is not None:
-            return self._stream.feed(delta_text)
-        texts = previous_text, current_text, delta_text
-        return super().extract_tool_calls_streaming(*texts, *args, **kwargs)  # type: ignore[arg-type]
+        if self._stream is None or self._own_format is None:
+            texts = previous_text, current_text, delta_text
+            return super().extract_tool_calls_streaming(*texts, *args, **kwargs)  # type: ignore[arg-type]
+        message = self._stream.feed(delta_text)
+        if self._own_format.has_channels and message and (text := message.content):
+            request = self._readable_request
+            read = super().extract_tool_calls_streaming("", text, text, [], [], [], request)
+            message.content = read.content if read else None
+            message.reasoning = read.reasoning if read else None
+        return message
 
     def finish_reading(self, last: DeltaMessage | None) -> DeltaMessage | None:
         return last if self._stream is None else self._stream.finish(last)
@@ -115,7 +126,7 @@ class TaggingParser(EnforcingParser, DelegatingParser):
 def _tag_format(call_format: CallFormat, request: Request) -> FormatJson | None:
     """Return the format of our tag, or None if it cannot hold the request's own constraint."""
     tools = {
-        function.name: function.parameters if function.is_enforced else _ANY_ARGUMENTS
+        function.name: _schema_of(function, call_format)
         for function in requests.callable_functions(request)
     }
     only_one = requests.takes_one_call(request)
@@ -126,11 +137,21 @@ def _tag_format(call_format: CallFormat, request: Request) -> FormatJson | None:
     if given is None:
         return call_tags.offered(call_format, tools, only_one=only_one)
     answer = given.model_dump()
-    if not _runs_on_table(given.model_dump()):
+    if not _runs_on_table(copy.deepcopy(answer)):
         return None
     if not request._grammar_from_parser:  # or else a parser has made a whole turn of it
         answer = call_tags.as_answer(call_format, answer)
     return call_tags.one_of([call_tags.demanded(call_format, tools, only_one=only_one), answer])
+
+
+def _schema_of(function: requests.Function, call_format: CallFormat) -> Schema:
+    """A tool that is not enforced takes any arguments, but a notation may need their keys."""
+    if function.is_enforced or call_format.style == "minimax_m3_xml":  # it writes only named keys
+        return function.parameters
+    properties = function.parameters.get("properties")
+    keys = properties if isinstance(properties, dict) and call_format.style != "json" else ()
+    free = {**call_tags.ANY_ARGUMENTS, "properties": dict.fromkeys(keys, True)}
+    return marks.as_tool(free, marks.Tool(function.name, strict=False))
 
 
 def _runs_on_table(answer: FormatJson) -> bool:
