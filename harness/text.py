@@ -85,8 +85,8 @@ class Language:
         self.dropped = translation.dropped
         self.changes = translation.changes
 
-    def matcher(self):
-        return _runtime().matcher(self.program, frozenset({END}))
+    def matcher(self, budget=None):
+        return _runtime().matcher(self.program, frozenset({END}), budget)
 
     def __contains__(self, text):
         return self.matcher().accept([*text.encode(), END])

@@ -132,6 +132,15 @@ class Assembler:
         """Go on if the bit is clear, and set it."""
         return self.emit(op.CLAIM, bit, 0, then)
 
+    def for_bits(self, opcode: int, bits: Iterable[int], then: Address) -> Address:
+        """Set or clear each of the bits."""
+        for bit in bits:
+            then = self.emit(opcode, bit, 0, then)
+        return then
+
+    def if_any_clear(self, bits: Iterable[int], then: Address) -> Address:
+        return self.fork([self.emit(op.UNLESS_BIT, bit, 0, then) for bit in bits])
+
     def if_fewer_claimed(self, limit: int, then: Address) -> Address:
         return self.emit(op.FEWER, limit, 0, then)
 

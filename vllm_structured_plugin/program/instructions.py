@@ -84,9 +84,13 @@ SEPARATOR = 24
 # *ending*, which is 0 again once it waits to read. So no state has to store it.
 ENDING = 25  # set it to A
 UNLESS_ENDING = 26  # fail if bit n of A is set, and the ending is n + B * ENDINGS_IN_A_MASK
+# In an object with conditions, bit A of the register says that a branch has been ruled out.
+SET_BIT = 27
+CLEAR_BIT = 28
+UNLESS_BIT = 29
 # These read one whole token with an id from A to B, whatever it spells.
-TOKEN = 27  # A equals B. It may be a stop token, which then ends only a complete output.
-TOKEN_RANGE = 28  # any but a special stop token
+TOKEN = 30  # A equals B. It may be a stop token, which then ends only a complete output.
+TOKEN_RANGE = 31  # any but a special stop token
 
 # A shortcut is a jump that says what the code after it accepts. Inside a JSON string, for example,
 # nearly every token is allowed. The shortcut promises so, and the mask table then takes those

@@ -136,6 +136,12 @@ class Interpreter:
                 return [onward]
             case op.CLAIM if not register & (1 << operand):
                 return [onward._replace(register=register | (1 << operand))]
+            case op.SET_BIT:
+                return [onward._replace(register=register | (1 << operand))]
+            case op.CLEAR_BIT:
+                return [onward._replace(register=register & ~(1 << operand))]
+            case op.UNLESS_BIT if not register & (1 << operand):
+                return [onward]
             case op.REMAINDER:
                 return [onward._replace(register=(register + code[address + op.B]) % operand)]
             case op.END_SCOPE:

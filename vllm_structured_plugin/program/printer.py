@@ -46,6 +46,9 @@ _MNEMONICS = {
     op.BEGIN_LOOSE_ENTRY: "loose entry",
     op.END_LOOSE_ENTRY: "end loose entry",
     op.SEPARATOR: "separator",
+    op.SET_BIT: "set",
+    op.CLEAR_BIT: "clear",
+    op.UNLESS_BIT: "unless",
     op.ENDING: "ending",
     op.UNLESS_ENDING: "unless ending",
     op.TOKEN: "token",
@@ -134,7 +137,7 @@ def _operands(code: Code, address: Address) -> str:
             return f"if below {first}, add {second}"
         case op.FEWER:
             return f"than {first} bits set"
-        case op.CLAIM:
+        case op.CLAIM | op.SET_BIT | op.CLEAR_BIT | op.UNLESS_BIT:
             return f"bit {first}"
         case op.REMAINDER:
             return f"add {second}, modulo {first}"

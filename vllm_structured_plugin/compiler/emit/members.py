@@ -10,7 +10,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from vllm_structured_plugin.common.constraint import JsonStyle, KeyOrder
-from vllm_structured_plugin.compiler.emit import unordered
+from vllm_structured_plugin.compiler.emit import conditional, unordered
 from vllm_structured_plugin.compiler.emit.notation import ObjectNotation
 from vllm_structured_plugin.compiler.schema.plan.forms import Extra, Member, ObjectForm
 from vllm_structured_plugin.program import instructions as op
@@ -20,6 +20,8 @@ from vllm_structured_plugin.program.instructions import Address
 
 def order_of(form: ObjectForm, notation: ObjectNotation, style: JsonStyle) -> KeyOrder:
     """Return the style's key order if the object allows it, or else the nearest stricter one."""
+    if form.conditions:
+        return KeyOrder.DECLARED
     order = style.key_order
     if order is KeyOrder.OPTIONAL_LATE and style.is_arguments:
         order = KeyOrder.OPTIONAL_FREE  # models order a tool's optional arguments in their own way
@@ -46,7 +48,9 @@ def write(asm: Assembler, form: ObjectForm, notation: ObjectNotation, order: Key
         max_entries, form = form.max_properties, replace(form, max_properties=None)
     is_scope = form.extras or form.last
     close = asm.done if is_scope else notation.close()
-    if order is KeyOrder.DECLARED:
+    if form.conditions:
+        body = conditional.write(asm, form, notation, close)
+    elif order is KeyOrder.DECLARED:
         body = _AsDeclared(asm, form, notation, close).write()
     else:
         required_orders = [_required_as_declared(form)]

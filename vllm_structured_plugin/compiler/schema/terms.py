@@ -196,6 +196,16 @@ class Witness(NamedTuple):
     origin: Origin | None = None
 
 
+class Condition(NamedTuple):
+    """An object fits one of the branches, of which only the fields and `required` count.
+
+    No two conditions of an object have a key in common.
+    """
+
+    branches: tuple[Object, ...]
+    origin: Origin | None
+
+
 @dataclass(frozen=True)
 class Object:
     fields: tuple[Field, ...] = ()
@@ -205,6 +215,7 @@ class Object:
     min_properties: int = 0
     max_properties: int | None = None
     witnesses: tuple[Witness, ...] = ()
+    conditions: tuple[Condition, ...] = ()  # on keys that are among the fields
     origin: Origin | None = field(default=None, compare=False)  # of `min_properties`
 
     @cached_property

@@ -6,7 +6,8 @@ cannot end where the text after it would extend it. That demand on what follows 
 - `terminals` makes an automaton of each terminal, look-around and lazy repeats included.
 - `neighbours` finds which terminals can follow which.
 - `endings` finds the *variant* of a terminal: those of its texts that may follow an ending.
-- `rules` puts these together, with the ignored text that may stand before each terminal.
+- `boundaries` decides what may stand between two terminals, and `dead_ends` checks that.
+- `rules` puts these together as plain rules.
 """
 
 from vllm_structured_plugin.compiler.grammar.lexing.rules import Grammar, as_rules

@@ -10,7 +10,6 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
-from vllm_structured_plugin.common.errors import excerpt, refusal
 from vllm_structured_plugin.common.meter import spend
 from vllm_structured_plugin.compiler.grammar.lexing.endings import NO_DEMAND, Endings, Variant
 from vllm_structured_plugin.compiler.grammar.lexing.neighbours import Names, Neighbours
@@ -39,10 +38,8 @@ class Boundaries:
         self._known_gaps: dict[int, dict[int, int]] = {}
         # For each terminal, by the ending right before it. None rules it out there.
         self.variants: dict[str, dict[int, Variant | None]] = {}
-        self._barred: dict[int, set[str]] = {}  # by an ending, what its look-around rules out
-        self._endings_of: dict[str, set[int]] = {TEXT_START: {NO_DEMAND}}
+        self.bars_a_terminal = False  # whether look-around keeps one from following another
         self._explore()
-        self._refuse_dead_ends()
 
     def variant(self, name: str, ending: int) -> Variant | None:
         if name == TEXT_END:
@@ -105,16 +102,14 @@ class Boundaries:
                 if (name, ending) in decided:
                     continue
                 decided.add((name, ending))
-                endings = self._endings_of.setdefault(name, set())
-                for after in self._decide(name, ending) - endings:
-                    endings.add(after)
+                self._decide(name, ending)
+                for after in sorted(self.endings_after(name, ending)):
                     step = after, self._neighbours.followers(name)
                     if step not in seen:
                         seen.add(step)
                         pending.append(step)
 
-    def _decide(self, name: str, ending: int) -> set[int]:
-        """Decide what follows the ending, with or without a gap, and return how that ends."""
+    def _decide(self, name: str, ending: int) -> None:
         variants = self.variants.setdefault(name, {})
         gaps = self.gaps(ending)
         for after in gaps:
@@ -122,15 +117,12 @@ class Boundaries:
                 variants[after] = self.variant(name, after)
         if not any(variants[after] for after in gaps):
             variants[ending] = self.variant(name, self._endings.lenient(ending))
-            if variants[ending] is None:
-                self._barred.setdefault(ending, set()).add(name)
-        possible = filter(None, map(variants.get, gaps))
-        return {after for variant in possible for after in variant.endings}
+            self.bars_a_terminal |= variants[ending] is None
 
-    def _refuse_dead_ends(self) -> None:
-        for name, endings in self._endings_of.items():
-            for ending in self._barred.keys() & endings:
-                wanted = self._neighbours.followers(name) - self._barred[ending]
-                if not self._neighbours.always_has_one_of(name, wanted):
-                    reason = f"has a place where nothing can follow {excerpt(name)}."
-                    raise refusal("unsatisfiable", f"{reason} Mend the look-around there.")
+    def endings_after(self, name: str, ending: int) -> set[int]:
+        """Return how the terminal may end, if it follows this ending with or without a gap."""
+        if name == TEXT_START:
+            return {NO_DEMAND}
+        variants = self.variants.get(name, {})
+        possible = filter(None, map(variants.get, self.gaps(ending)))
+        return {after for variant in possible for after in variant.endings}

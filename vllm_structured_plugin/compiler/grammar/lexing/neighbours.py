@@ -54,21 +54,6 @@ class Neighbours:
             self._without_return[names] = names - {_RETURN}
         return self._without_return[names]
 
-    def always_has_one_of(self, terminal: str, wanted: Names) -> bool:
-        """Return whether, wherever the terminal stands, one of the wanted ones can follow it."""
-        pending = [terminal]
-        seen = {terminal}
-        while pending:
-            for rule, followers in self._uses[pending.pop()]:
-                spend(1)
-                if followers.isdisjoint(wanted):
-                    if _RETURN not in followers:
-                        return False
-                    if rule not in seen:
-                        seen.add(rule)
-                        pending.append(rule)
-        return True
-
     def _find_first(self, expression: Expression, found: list[str]) -> bool:
         """Add the names that the expression may start with, and return whether it is nullable."""
         match expression:

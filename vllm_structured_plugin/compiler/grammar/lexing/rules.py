@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from vllm_structured_plugin.common.errors import excerpt, refusal
 from vllm_structured_plugin.compiler.grammar import rule_analysis, tree
-from vllm_structured_plugin.compiler.grammar.lexing import endings, terminals
+from vllm_structured_plugin.compiler.grammar.lexing import dead_ends, endings, terminals
 from vllm_structured_plugin.compiler.grammar.lexing.boundaries import (
     TEXT_END,
     TEXT_START,
@@ -70,6 +70,7 @@ class _Writer:
         self._given, nullable = self._productive(rules)
         neighbours = Neighbours(self._given, [*found, TEXT_START, TEXT_END], nullable)
         self._boundaries = Boundaries(found, ignored, neighbours)
+        dead_ends.check(self._given, _ROOT, nullable, self._boundaries)
         self._rules = {
             _PREFIX + name: tree.joined(tree.replacing(body, _renamed))
             for name, body in bodies.items()

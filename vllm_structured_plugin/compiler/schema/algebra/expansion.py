@@ -4,6 +4,7 @@ It works one level deep: the children of the shapes stay terms. There are two st
 
 1. A term becomes *candidates*: `AnyOf` is a union, and `AllOf` the product of its parts. A `Not` is
    only noted on each candidate, since a complement is many shapes and products multiply them.
+   So are the small choices of an `AllOf` that has many, which `conditions` applies first of all.
 2. The noted terms are subtracted from each candidate. By then most are disjoint from it, as the
    branches of a `oneOf` with a discriminator are. `overlaps` skips those without a test.
 
@@ -17,16 +18,23 @@ whatever it subtracts. Under a second negation they swap back.
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import reduce
 from itertools import chain
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from vllm_structured_plugin.common.constraint import Change
-from vllm_structured_plugin.common.errors import refusal
 from vllm_structured_plugin.common.meter import spend
 from vllm_structured_plugin.compiler.schema import terms
-from vllm_structured_plugin.compiler.schema.algebra import operations, recursion, strings
+from vllm_structured_plugin.compiler.schema.algebra import (
+    conditions,
+    operations,
+    recursion,
+    strings,
+)
+from vllm_structured_plugin.compiler.schema.algebra.conditions import Option
 from vllm_structured_plugin.compiler.schema.algebra.narrowing import Narrowing, narrowings
 from vllm_structured_plugin.compiler.schema.algebra.overlaps import Overlaps
 from vllm_structured_plugin.compiler.schema.diagnostics import blame
@@ -39,8 +47,7 @@ _Result = TypeVar("_Result")
 # For each `oneOf`, this has the indices of some branches.
 _Shadowed: TypeAlias = dict[terms.Branches, frozenset[int]]
 
-# Every alternative stays alive while an output is matched, so their number bounds a mask's cost.
-MAX_ALTERNATIVES = 2048
+_MAX_NOTED_WIDTH = 4  # the most objects in a choice that is noted, and not multiplied
 
 
 class _Exclusion(NamedTuple):
@@ -54,19 +61,23 @@ class _Candidate(NamedTuple):
     shape: Shape
     exclusions: tuple[_Exclusion, ...] = ()
     intent: Intent = NO_INTENT
+    choices: tuple[_Exclusion, ...] = ()  # terms that its values must also be in
 
     def inside(self, origin: Origin) -> _Candidate:
-        """Blame that keyword for each exclusion that has no origin yet."""
-        if not self.exclusions:
+        """Blame that keyword for each exclusion and choice that has no origin yet."""
+        if not (self.exclusions or self.choices):
             return self
-        exclusions = tuple(_Exclusion(term, nearer or origin) for term, nearer in self.exclusions)
-        return _Candidate(self.shape, exclusions, self.intent)
+        exclusions, choices = (
+            tuple(_Exclusion(term, nearer or origin) for term, nearer in noted)
+            for noted in (self.exclusions, self.choices)
+        )
+        return _Candidate(self.shape, exclusions, self.intent, choices)
 
     def without(self, term: Term) -> _Candidate:
         exclusion = _Exclusion(term, origin=None)
         if exclusion in self.exclusions:
             return self
-        return _Candidate(self.shape, (*self.exclusions, exclusion), self.intent)
+        return self._replace(exclusions=(*self.exclusions, exclusion))
 
 
 _EVERY_CANDIDATE = [_Candidate(shape) for shape in terms.EVERY_SHAPE]
@@ -91,6 +102,7 @@ class Algebra:
         self._known_candidates: dict[Term, list[_Candidate]] = {}
         self._known_literal: dict[Term, tuple[Shape, ...]] = {}
         self._known_intended: dict[Term, Expansion] = {}
+        self._known_constants: dict[Term, frozenset[Shape] | None] = {}
         self._known_shadowed: dict[Term, _Shadowed] = {}
         self._known_overlaps: dict[terms.Branches, Overlaps] = {}
         self._failures: dict[recursion.Work, KeywordError] = {}
@@ -123,7 +135,7 @@ class Algebra:
         """Expand the term without any narrowing that is optional."""
         shapes: list[Shape] = []
         try:
-            for shape, exclusions, intent in self._candidates(term):
+            for shape, exclusions, intent, _ in self._chosen(term, narrows=self._must_close):
                 *_, widest = narrowings(shape, intent, self, must_close=self._must_close)
                 shapes += self._resolve([_Candidate(widest.shape, exclusions)])
         except recursion.CycleError:
@@ -202,8 +214,8 @@ class Algebra:
             return self._of_deferred(term)
         if isinstance(term, Intended):
             return [
-                _Candidate(shape, exclusions, term.on(shape).join(intent))
-                for shape, exclusions, intent in self._candidates(term.term)
+                _Candidate(shape, exclusions, term.on(shape).join(intent), choices)
+                for shape, exclusions, intent, choices in self._candidates(term.term)
             ]
         if isinstance(term, terms.Approximation):
             return self._candidates(self._approximate(term))
@@ -240,20 +252,25 @@ class Algebra:
 
     def _of_all(self, parts: tuple[Term, ...]) -> list[_Candidate]:
         product = _EVERY_CANDIDATE
-        each = iter(
-            self._candidates_of_each(part for part in parts if not isinstance(part, terms.Not))
-        )
+        positive = [part for part in parts if not isinstance(part, terms.Not)]
+        each = dict(zip(positive, self._candidates_of_each(positive), strict=True))
+        noted = _to_be_noted(each)
         for part in parts:
+            if part in noted:
+                continue
             if isinstance(part, terms.Not):  # these first two cases are products too, done quicker
                 spend(len(product))
                 product = [candidate.without(part.term) for candidate in product]
             elif product is _EVERY_CANDIDATE:
-                product = sorted(next(each), key=lambda found: _TYPE_ORDER[type(found.shape)])
+                product = sorted(each[part], key=lambda found: _TYPE_ORDER[type(found.shape)])
                 spend(len(product))
             else:
                 with blamed(part.origin if isinstance(part, terms.Deferred) else None):
-                    product = self._product(product, next(each))
-        return product
+                    product = self._product(product, each[part])
+        if not noted:
+            return product
+        choices = tuple(_Exclusion(part, origin=None) for part in noted)
+        return [found._replace(choices=found.choices + choices) for found in product]
 
     def _product(self, lefts: list[_Candidate], rights: list[_Candidate]) -> list[_Candidate]:
         product: dict[_Candidate, None] = {}
@@ -265,10 +282,49 @@ class Algebra:
                 shape = operations.intersect(left.shape, right.shape, self)
                 if shape is not None:
                     exclusions = tuple(dict.fromkeys(left.exclusions + right.exclusions))
-                    product[_Candidate(shape, exclusions, left.intent.join(right.intent))] = None
+                    intent = left.intent.join(right.intent)
+                    choices = left.choices + right.choices
+                    product[_Candidate(shape, exclusions, intent, choices)] = None
             # Only growth counts: a long `anyOf` or `enum` is as wide as its author made it.
-            _check_width(len(product) - max(len(lefts), len(rights)))
+            conditions.check_width(len(product) - max(len(lefts), len(rights)))
         return list(product)
+
+    def _chosen(self, term: Term, *, narrows: bool = False) -> list[_Candidate]:
+        """Return the term's candidates, with the choices that were noted on them applied."""
+        candidates = self._candidates(term)
+        if not any(found.choices for found in candidates):
+            return candidates
+        return [found for one in candidates for found in self._choose(one, narrows=narrows)]
+
+    def _choose(self, candidate: _Candidate, *, narrows: bool) -> list[_Candidate]:
+        shape, exclusions, intent, noted = candidate
+        if not noted:
+            return [candidate]
+        origin = noted[0].origin
+        with blamed(origin):
+            choices = [self._options(term, type(shape)) for term, _ in dict.fromkeys(noted)]
+            if not isinstance(shape, terms.Object):
+                start = [candidate._replace(choices=())]
+                return reduce(self._product, choices, start)
+            chooser = conditions.Chooser(self, self._constants, origin, narrows=narrows)
+            options = chooser.apply(Option(shape, intent), list(map(_as_options, choices)))
+        return [_Candidate(shape, exclusions, intent) for shape, intent in options]
+
+    def _options(self, choice: Term, kind: type[Shape]) -> list[_Candidate]:
+        """Return a choice's candidates of one type, with their exclusions subtracted."""
+        return [
+            _Candidate(shape, intent=found.intent)
+            for found in self._candidates(choice)
+            if isinstance(found.shape, kind)
+            for shape in self._resolve([found])
+        ]
+
+    def _constants(self, term: Term) -> frozenset[Shape] | None:
+        if term not in self._known_constants:
+            shapes = self._expand(term)
+            is_exact = shapes == self._opposite._expand(term)
+            self._known_constants[term] = operations.constants(shapes) if is_exact else None
+        return self._known_constants[term]
 
     # Between the steps: narrowing.
 
@@ -276,12 +332,13 @@ class Algebra:
         return self._once("narrow", term, self._known_intended, self._find_intended)
 
     def _find_intended(self, term: Term) -> Expansion:
-        candidates = self._candidates(term)
         if all(
-            found.intent == NO_INTENT and not _one_of_exclusions(found.exclusions)
-            for found in candidates
+            found.intent == NO_INTENT
+            and not (found.choices or _one_of_exclusions(found.exclusions))
+            for found in self._candidates(term)
         ):
             return Expansion(self._expand(term))
+        candidates = self._chosen(term, narrows=True)
         unintended = [found for found in candidates if found.intent.is_unintended_type]
         others = [found for found in candidates if not found.intent.is_unintended_type]
         intended = self._narrow(others)
@@ -300,7 +357,7 @@ class Algebra:
         changes: set[Change] = set()
         overlaps: set[Origin] = set()
         shadowed: _Shadowed | None = None  # found only if a subtraction takes anything
-        for shape, exclusions, intent in candidates:
+        for shape, exclusions, intent, _ in candidates:
             if not exclusions and not isinstance(shape, (terms.Object, terms.Array)):
                 shapes.append(shape)
                 continue
@@ -342,14 +399,14 @@ class Algebra:
         return shadowed
 
     def _find_shadowed(self, parent: Term) -> _Shadowed:
-        candidates = self._candidates(parent)
+        candidates = self._chosen(parent, narrows=True)
         intended = [found for found in candidates if not found.intent.is_unintended_type]
         return self._without_values(intended or candidates)
 
     def _without_values(self, candidates: list[_Candidate]) -> _Shadowed:
         """Find the branches that the others leave no value made of the branch's listed keys."""
         has_value: defaultdict[terms.Branches, dict[int, bool]] = defaultdict(dict)
-        for shape, exclusions, intent in candidates:
+        for shape, exclusions, intent, _ in candidates:
             closing = (
                 intent._replace(allows_others=False) if isinstance(shape, terms.Object) else intent
             )
@@ -372,7 +429,7 @@ class Algebra:
         return self._once("expand", term, self._known_literal, self._find_literal)
 
     def _find_literal(self, term: Term) -> tuple[Shape, ...]:
-        return self._resolve(self._candidates(term))
+        return self._resolve(self._chosen(term))
 
     def _resolve(self, candidates: Iterable[_Candidate]) -> tuple[Shape, ...]:
         """Subtract each candidate's exclusions from its shape."""
@@ -391,13 +448,13 @@ class Algebra:
         pieces = _distinct(
             [piece for shape in shapes for piece in self._subtract(shape, term, origin)]
         )
-        _check_width(len(pieces))
+        conditions.check_width(len(pieces))
         return list(pieces)
 
     def _subtract(self, shape: Shape, term: Term, origin: Origin | None) -> list[Shape]:
         """Return the values of the shape that are not in the term, as shapes that may overlap."""
         if isinstance(term, terms.Not):
-            product = self._product([_Candidate(shape)], self._candidates(term.term))
+            product = self._product([_Candidate(shape)], self._chosen(term.term))
             return list(self._resolve(product))
         if isinstance(term, Intended):
             return self._subtract(shape, term.term, origin)
@@ -506,10 +563,16 @@ def _one_of_origins(exclusions: Iterable[_Exclusion]) -> list[Origin]:
     return [origin for _, origin in exclusions if origin and origin.keyword == "oneOf"]
 
 
-def _check_width(alternatives: int) -> None:
-    if alternatives > MAX_ALTERNATIVES:
-        reason = (
-            f"expands to more than {MAX_ALTERNATIVES:,} alternatives. Give the branches a "
-            'required "const" property that tells them apart, or combine fewer conditions.'
-        )
-        raise refusal("unsupported", reason)
+def _to_be_noted(each: Mapping[Term, list[_Candidate]]) -> dict[Term, int]:
+    """Return the small choices among an `AllOf`'s parts, if their product would be wide."""
+    widths = {}
+    for part, candidates in each.items() if len(each) > _MAX_NOTED_WIDTH else ():
+        width = sum(isinstance(found.shape, terms.Object) for found in candidates)
+        if 1 < width <= _MAX_NOTED_WIDTH and not any(found.choices for found in candidates):
+            widths[part] = width
+    return widths if math.prod(widths.values()) > conditions.FEW_ALTERNATIVES else {}
+
+
+def _as_options(candidates: list[_Candidate]) -> list[Option]:
+    shapes = ((found.shape, found.intent) for found in candidates)
+    return [Option(shape, intent) for shape, intent in shapes if isinstance(shape, terms.Object)]

@@ -62,6 +62,7 @@ def intersect(left: terms.Object, right: terms.Object, oracle: Oracle) -> terms.
         min_properties=max(left.min_properties, right.min_properties),
         max_properties=terms.tighter(left.max_properties, right.max_properties),
         witnesses=tuple(dict.fromkeys(left.witnesses + right.witnesses)),
+        conditions=left.conditions + right.conditions,
         origin=left.origin if left.min_properties >= right.min_properties else right.origin,
     )
 

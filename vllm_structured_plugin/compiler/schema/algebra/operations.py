@@ -64,6 +64,25 @@ def is_empty(shape: Shape, oracle: Oracle) -> bool:
     return False
 
 
+def constants(shapes: Iterable[Shape]) -> frozenset[Shape] | None:
+    """Return a shape for each value, if the shapes list all of theirs and those are scalars."""
+    found: list[Shape] = []
+    for shape in shapes:
+        match shape:
+            case terms.String(values=tuple(texts)):
+                found += (terms.String(values=(text,)) for text in texts)
+            case terms.Boolean(values):
+                found += (terms.Boolean((value,)) for value in values)
+            case terms.Number(terms.Bound(value, False) as low, high) if low == high:
+                found.append(terms.Number(low, low, is_integer=value.denominator == 1))
+            case terms.Null():
+                found.append(shape)
+            case _:
+                return None
+    spend(len(found) // 4)
+    return frozenset(found)
+
+
 def _complement(shape: Shape, within: Shape, origin: Origin | None) -> Iterable[Shape]:
     """Return shapes that hold every other value of the same type, at least those `within`."""
     if isinstance(shape, terms.Boolean):

@@ -82,8 +82,12 @@ class Examples:
 
     def _objects(self, form: forms.ObjectForm) -> Iterator[str]:
         """Yield objects with the first members that suffice, and with as many more as fit."""
-        needed = [(member.name, member.value) for member in form.members if member.required]
-        others = [(member.name, member.value) for member in form.members if not member.required]
+        branches = [branch for condition in form.conditions for branch in condition]
+        tested = {member.name for branch in branches for member in branch.members}
+        named = [member for member in form.members if member.name not in tested]
+        named += (member for first, *_ in form.conditions for member in first.members)
+        needed = [(member.name, member.value) for member in named if member.required]
+        others = [(member.name, member.value) for member in named if not member.required]
         for key, value in form.last[:1]:
             needed += ((name, value) for name in texts(key, 1))
         for key, value in form.extras:

@@ -93,6 +93,8 @@ class _Writer:
     def _object(self, form: forms.ObjectForm) -> JsonObject:
         if form.last or form.min_properties or form.max_properties is not None:
             self._left_out.append("Counts of properties")
+        if form.conditions:
+            self._left_out.append("Conditions")
         additional = self._additional_properties(form)
         return {
             "type": "object",

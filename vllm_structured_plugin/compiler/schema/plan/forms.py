@@ -64,6 +64,13 @@ class Extra(NamedTuple):
     value: Term
 
 
+class Branch(NamedTuple):
+    """A branch of a condition says which of the condition's keys come, and with what values."""
+
+    members: tuple[Member, ...]  # once it is pruned, a key that it lacks cannot come
+    bit: int  # of the register, which is free again after the last of those keys
+
+
 @dataclass(frozen=True)
 class ObjectForm:
     """The named members come in order, then any extras, then one of `last` if there are any."""
@@ -77,6 +84,8 @@ class ObjectForm:
     is_map: bool = False  # its named members come from `propertyNames`, and so have no order
     reserve: int = 0  # see `cardinality`
     is_loose: bool = False  # see `repeats`
+    # One branch of each must hold. An object that has any has no `last`, and no count of members.
+    conditions: tuple[tuple[Branch, ...], ...] = ()
 
 
 Form: TypeAlias = Literals | String | Number | ListForm | SetForm | ObjectForm

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from operator import itemgetter
 from typing import NamedTuple
 
 from vllm_structured_plugin.common.errors import refusal
 from vllm_structured_plugin.common.meter import spend
 from vllm_structured_plugin.compiler.schema import terms
-from vllm_structured_plugin.compiler.schema.algebra import objects, strings
+from vllm_structured_plugin.compiler.schema.algebra import conditions, objects, strings
+from vllm_structured_plugin.compiler.schema.algebra.conditions import Option
 from vllm_structured_plugin.compiler.schema.algebra.expansion import Algebra
 from vllm_structured_plugin.compiler.schema.diagnostics.blame import blamed
 from vllm_structured_plugin.compiler.schema.logic import all_of, both, negate
 from vllm_structured_plugin.compiler.schema.plan import examples
-from vllm_structured_plugin.compiler.schema.plan.forms import Extra, Member, ObjectForm
+from vllm_structured_plugin.compiler.schema.plan.forms import Branch, Extra, Member, ObjectForm
 from vllm_structured_plugin.compiler.schema.terms import ANYTHING, NOTHING, Term
+from vllm_structured_plugin.program.instructions import REGISTER_BITS
 
 _ANY_MEMBER = terms.Rule(keys=ANYTHING, value=ANYTHING)
 _NO_MEMBER = terms.Rule(keys=ANYTHING, value=NOTHING)  # as in every closed object
@@ -23,6 +26,10 @@ FEW_KEYS = 64  # an output could use up so many
 _NEEDS_TWO_UNNAMED_WITNESSES = (
     "has branches that differ only in properties that they do not name. "
     'Use "anyOf", or give each branch a required property of its own.'
+)
+_TOO_MANY_OPEN_CONDITIONS = (
+    "has too many conditions whose keys are far apart. "
+    'In "properties", put the keys of each condition next to each other.'
 )
 
 
@@ -34,6 +41,12 @@ class _Case(NamedTuple):
 
 
 def forms(shape: terms.Object, algebra: Algebra) -> Iterator[ObjectForm]:
+    if shape.conditions and not _can_keep_conditions(shape):
+        choices = ([Option(branch) for branch in one.branches] for one in shape.conditions)
+        with blamed(shape.conditions[0].origin):
+            plain = conditions.multiplied([Option(replace(shape, conditions=()))], choices, algebra)
+        yield from (form for option in plain for form in forms(option.shape, algebra))
+        return
     names = dict.fromkeys((*shape.names, *_keys_to_name(shape, algebra)))
     if len(names) > len(shape.fields):
         shape = replace(shape, fields=objects.fields_for(shape, names, algebra))
@@ -51,8 +64,56 @@ def forms(shape: terms.Object, algebra: Algebra) -> Iterator[ObjectForm]:
             if not last:
                 continue
         yield ObjectForm(
-            members, case.required, extras, last, case.min_properties, case.max_properties, is_map
+            members,
+            case.required,
+            extras,
+            last,
+            case.min_properties,
+            case.max_properties,
+            is_map,
+            conditions=_conditions(shape.conditions, members),
         )
+
+
+def _can_keep_conditions(shape: terms.Object) -> bool:
+    """The register cannot count members while it has a bit for each branch."""
+    if shape.witnesses or shape.min_properties > len(shape.required):
+        return False
+    names = [name for condition in shape.conditions for name in _names_of(condition)]
+    return shape.max_properties is None and len(set(names)) == len(names)
+
+
+def _names_of(condition: terms.Condition) -> set[str]:
+    return {name for branch in condition.branches for name in branch.names}
+
+
+def _conditions(
+    given: tuple[terms.Condition, ...], members: tuple[Member, ...]
+) -> tuple[tuple[Branch, ...], ...]:
+    if not given:
+        return ()
+    positions = {member.name: index for index, member in enumerate(members)}
+    spans = {
+        one: sorted(map(positions.__getitem__, _names_of(one))) for one in given if _names_of(one)
+    }
+    busy_until = dict.fromkeys(range(REGISTER_BITS), -1)  # the position of a member, for each bit
+    laid_out = []
+    for condition, span in sorted(spans.items(), key=itemgetter(1)):
+        free = [bit for bit, position in busy_until.items() if position < span[0]]
+        if len(free) < len(condition.branches):
+            with blamed(condition.origin):
+                raise refusal("unsupported", _TOO_MANY_OPEN_CONDITIONS)
+        branches = []
+        for branch, bit in zip(condition.branches, free, strict=False):
+            busy_until[bit] = span[-1]
+            branches.append(Branch(tuple(_within(branch, members[index]) for index in span), bit))
+        laid_out.append(tuple(branches))
+    return tuple(laid_out)
+
+
+def _within(branch: terms.Object, member: Member) -> Member:
+    value = both(member.value, branch.by_name.get(member.name, ANYTHING))
+    return Member(member.name, value, member.required or member.name in branch.required)
 
 
 def _keys_to_name(shape: terms.Object, algebra: Algebra) -> Iterator[str]:

@@ -12,7 +12,13 @@ from dataclasses import replace
 
 from vllm_structured_plugin.common.meter import spend
 from vllm_structured_plugin.compiler.regex.graph import breadth_first
-from vllm_structured_plugin.compiler.schema.plan.forms import Form, ListForm, ObjectForm, SetForm
+from vllm_structured_plugin.compiler.schema.plan.forms import (
+    Branch,
+    Form,
+    ListForm,
+    ObjectForm,
+    SetForm,
+)
 from vllm_structured_plugin.compiler.schema.terms import Term
 
 
@@ -22,6 +28,8 @@ def children(form: Form) -> Iterator[Term]:
     elif isinstance(form, ObjectForm):
         yield from (member.value for member in form.members)
         yield from (extra.value for extra in form.extras + form.last)
+        branches = (branch for condition in form.conditions for branch in condition)
+        yield from (member.value for branch in branches for member in branch.members)
 
 
 def terms_within(tops: Iterable[Form], forms: Mapping[Term, list[Form]]) -> set[Term]:
@@ -88,6 +96,27 @@ def _pruned_object(form: ObjectForm, writable: Container[Term]) -> ObjectForm | 
         return None
     if form.max_properties is not None and needed > form.max_properties:
         return None
-    if (members, extras, last) == (form.members, form.extras, form.last):
+    names = {member.name for member in members} if form.conditions else set()
+    conditions = tuple(tuple(_pruned_branches(one, names, writable)) for one in form.conditions)
+    if not all(conditions):
+        return None
+    # A key that no branch is left with cannot come.
+    lost = _names_in(form.conditions) - _names_in(conditions)
+    members = tuple(member for member in members if member.name not in lost) if lost else members
+    if (members, extras, last, conditions) == (form.members, form.extras, form.last, ()):
         return form
-    return replace(form, members=members, extras=extras, last=last)
+    return replace(form, members=members, extras=extras, last=last, conditions=conditions)
+
+
+def _pruned_branches(
+    condition: Iterable[Branch], names: Container[str], writable: Container[Term]
+) -> Iterator[Branch]:
+    """Yield the branches that can hold, each with just the members that it can have."""
+    for branch in condition:
+        kept = [one for one in branch.members if one.name in names and one.value in writable]
+        if all(member in kept for member in branch.members if member.required):
+            yield branch._replace(members=tuple(kept))
+
+
+def _names_in(conditions: Iterable[Iterable[Branch]]) -> set[str]:
+    return {member.name for one in conditions for branch in one for member in branch.members}

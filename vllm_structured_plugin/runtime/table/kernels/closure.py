@@ -188,6 +188,13 @@ def _visit_successors(arena: Arena, thread: Thread, ending: int) -> None:
     elif opcode == op.CLAIM:
         if not register & (1 << operand):
             visit(scratch, then, callers, register | (1 << operand) | IS_SET)
+    elif opcode == op.SET_BIT:
+        visit(scratch, then, callers, register | (1 << operand) | IS_SET)
+    elif opcode == op.CLEAR_BIT:
+        visit(scratch, then, callers, register & ~(1 << operand) | IS_SET)
+    elif opcode == op.UNLESS_BIT:
+        if not register & (1 << operand):
+            visit(scratch, then, callers, register)
     elif opcode == op.REMAINDER:
         visit(scratch, then, callers, (register + int(pool[address + op.B])) % operand)
     elif opcode == op.IMPORT:

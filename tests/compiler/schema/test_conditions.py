@@ -1,0 +1,130 @@
+"""Objects with many conditions, which are not multiplied out."""
+
+import json
+
+import pytest
+from jsonschema import Draft202012Validator
+
+from harness.text import END, Language, allowed, mask, refused, tag
+from tests.support.seeds import seeded
+from tests.support.yields import Yield, seeded_generators
+from vllm_structured_plugin.compiler.schema.algebra import conditions
+
+FLAG = {"type": "boolean"}
+SMALL = {"enum": [0, 1, "a", None]}
+
+
+def when(key, value, then, *, is_required=False, **otherwise):
+    test = {"properties": {key: value}, **({"required": [key]} if is_required else {})}
+    return {"if": test, "then": then, **otherwise}
+
+
+def random_condition(rng, keys):
+    one, other, third = (rng.choice(keys) for _ in range(3))
+    value = rng.choice([{"const": 1}, {"enum": [0, "a"]}, {"type": "integer"}, {"const": None}])
+    needs = {"required": [other]}
+    return rng.choice(
+        [
+            when(one, value, needs, is_required=rng.random() < 0.5),
+            when(one, value, {"properties": {other: value}}, **{"else": {"required": [third]}}),
+            when(one, value, {"not": needs}, is_required=True),
+            {"dependentRequired": {one: [other]}},
+            {"anyOf": [{"required": [one]}, needs]},
+            {"oneOf": [{"required": [one]}, {"required": [other], "properties": {third: value}}]},
+        ]
+    )
+
+
+@pytest.mark.parametrize("intended", [False, True])
+def test_conditions_hold_both_ways(monkeypatch, intended):
+    monkeypatch.setattr(conditions, "FEW_ALTERNATIVES", 1)  # so that small schemas have them
+    seen = Yield()
+    for rng in seeded_generators():
+        groups = [[f"{name}{n}" for n in range(rng.randint(2, 3))] for name in "abcd"]
+        keys = rng.sample([key for group in groups for key in group], sum(map(len, groups)))
+        schema = {
+            "type": "object",
+            "properties": dict.fromkeys(keys, SMALL),
+            "allOf": [random_condition(rng, rng.choice(groups)) for _ in range(rng.randint(5, 8))],
+            **rng.choice([{}, {}, {"required": keys[:2]}, {"not": {"required": keys[:2]}}]),
+            "$comment": str(intended),
+        }
+        judge = Draft202012Validator(schema)
+        values = [
+            {key: rng.choice(SMALL["enum"]) for key in keys if rng.random() < 0.7}
+            for _ in range(60)
+        ]
+        seen.note("example")
+        if not any(map(judge.is_valid, values)):
+            continue
+        language = Language("json", schema, intended=intended, steerable=True)
+        for value in values:
+            assert (json.dumps(value) in language) == judge.is_valid(value), (schema, value)
+        for text in filter(None, (language.sample(rng) for _ in range(5))):
+            assert judge.is_valid(json.loads(text)), (schema, text)
+        seen.note("judged")
+    seen.require({"judged": 0.5})
+
+
+def switch(count, value=str, **more):
+    branches = [
+        when("kind", {"const": value(n)}, {"properties": {f"x{n}": FLAG}, "required": [f"x{n}"]})
+        for n in range(count)
+    ]
+    kind = {"enum": list(map(value, range(count)))}
+    return {"allOf": branches, "properties": {"kind": kind}, "required": ["kind"], **more}
+
+
+@pytest.mark.parametrize("value", [str, int])
+def test_a_switch_on_one_key_has_two_hundred_branches(value):
+    language = Language("json", switch(200, value), intended=True)
+    kind = json.dumps(value(170))
+    assert f'{{"kind": {kind}, "x170": true}}' in language
+    assert f'{{"kind": {kind}}}' not in language
+    assert f'{{"kind": {kind}, "x170": true, "x3": true}}' not in language
+
+
+def form(count, *, is_apart):
+    pairs = [(f"on{n}", f"why{n}") for n in range(count)]
+    keys = [key for keys in (zip(*pairs, strict=True) if is_apart else pairs) for key in keys]
+    return {
+        "type": "object",
+        "properties": {key: FLAG if "on" in key else {"type": "integer"} for key in keys},
+        "allOf": [
+            when(on, {"const": True}, {"required": [why]}, is_required=True) for on, why in pairs
+        ],
+    }
+
+
+@pytest.mark.parametrize(("count", "is_apart"), [(30, True), (200, False)])
+def test_independent_conditions_add_up(count, is_apart):
+    language = Language("json", {"anyOf": [form(count, is_apart=is_apart), {"type": "null"}]})
+    value = {"on3": True, "why3": 1, "on29": False} if not is_apart else {"on3": True, "why3": 1}
+    assert json.dumps(value) in language
+    assert json.dumps({"on3": True, "why4": 1}) not in language
+    assert json.dumps({"on3": False, "on29": True}) not in language
+
+
+def test_too_many_open_conditions_are_refused_with_the_remedy():
+    assert "next to each other" in str(refused("json", form(40, is_apart=True)))
+
+
+def test_conditions_hold_in_a_tools_xml():
+    part = {"type": "json_schema", "json_schema": form(12, is_apart=False), "style": "qwen_xml"}
+    language = Language("structural_tag", tag(part), intended=True)
+    assert "<parameter=on1>true</parameter><parameter=why1>1</parameter>" in language
+    assert "<parameter=on1>true</parameter>" not in language
+
+
+def test_an_output_with_conditions_is_steered_to_its_end():
+    schema = form(12, is_apart=True)
+    language = Language("json", schema, steerable=True)
+    rng = seeded()
+    for _ in range(20):
+        matcher = language.matcher(budget=rng.randint(30, 200))
+        while not matcher.is_finished:
+            candidates = allowed(mask(matcher))
+            lasting = [token for token in candidates if token not in b"} \t\r\nf"]
+            assert matcher.accept([rng.choice(lasting or candidates)])
+        assert matcher.tokens[-1] == END
+        assert Draft202012Validator(schema).is_valid(json.loads(bytes(matcher.tokens[:-1])))
