@@ -86,7 +86,7 @@ def test_any_text_that_lark_parses_is_allowed_and_none_is_a_dead_end():
         try:
             language = Language("grammar", grammar, steerable=True)
         except RefusalError as error:
-            assert "nothing can follow" in str(error), grammar
+            assert "can never end" in str(error), grammar
             continue
         print(grammar)  # pytest shows it if the test fails
         ours = set(short_texts(language.matcher()))
@@ -181,7 +181,7 @@ def test_larks_own_grammar_reads_itself_and_writes_what_it_parses():
     ("grammar", "cause"),
     [
         ('start: "a" _INDENT\n%declare _INDENT', "_INDENT at line 1, which is only declared"),
-        ('start: /a(?=b)/ "c"', "nothing can follow /a(?=b)/"),
+        ('start: /a(?=b)/ "c"', 'look-around keeps "c"'),
         ("start: /a(?!bc)/ /.+/", "more than one character"),
         ('start: "a" /\\b/', "may match no text"),
         ('start: t{"a"}\nt{x}: x | t{t{x}}', "max_expanded_size"),

@@ -124,7 +124,7 @@ def test_an_output_with_conditions_is_steered_to_its_end():
         matcher = language.matcher(budget=rng.randint(30, 200))
         while not matcher.is_finished:
             candidates = allowed(mask(matcher))
-            lasting = [token for token in candidates if token not in b"} \t\r\nf"]
+            lasting = [token for token in candidates if token not in [*b"} \t\r\nf"]]
             assert matcher.accept([rng.choice(lasting or candidates)])
         assert matcher.tokens[-1] == END
         assert Draft202012Validator(schema).is_valid(json.loads(bytes(matcher.tokens[:-1])))

@@ -36,7 +36,7 @@ class _Place(NamedTuple):
 
 def write(asm: Assembler, form: ObjectForm, notation: ObjectNotation, close: Address) -> Address:
     positions = {member.name: index for index, member in enumerate(form.members)}
-    places = {}
+    places: dict[str, _Place] = {}
     for branches in form.conditions:
         tested = {member.name for branch in branches for member in branch.members}
         names = sorted(tested, key=positions.__getitem__)

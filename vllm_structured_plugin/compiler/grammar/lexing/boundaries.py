@@ -38,7 +38,7 @@ class Boundaries:
         self._known_gaps: dict[int, dict[int, int]] = {}
         # For each terminal, by the ending right before it. None rules it out there.
         self.variants: dict[str, dict[int, Variant | None]] = {}
-        self.bars_a_terminal = False  # whether look-around keeps one from following another
+        self.barred: dict[str, None] = {}  # the terminals that look-around keeps out of some place
         self._explore()
 
     def variant(self, name: str, ending: int) -> Variant | None:
@@ -117,7 +117,8 @@ class Boundaries:
                 variants[after] = self.variant(name, after)
         if not any(variants[after] for after in gaps):
             variants[ending] = self.variant(name, self._endings.lenient(ending))
-            self.bars_a_terminal |= variants[ending] is None
+            if variants[ending] is None:
+                self.barred[name] = None
 
     def endings_after(self, name: str, ending: int) -> set[int]:
         """Return how the terminal may end, if it follows this ending with or without a gap."""

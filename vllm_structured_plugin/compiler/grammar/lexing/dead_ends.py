@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterator
 from typing import TypeAlias
 
-from vllm_structured_plugin.common.errors import excerpt, refusal
+from vllm_structured_plugin.common.errors import RefusalError, excerpt, refusal
 from vllm_structured_plugin.common.meter import spend
 from vllm_structured_plugin.compiler.grammar.lexing.boundaries import Boundaries
 from vllm_structured_plugin.compiler.grammar.lexing.endings import NO_DEMAND
@@ -19,7 +19,7 @@ _MAX_COPIES = 3  # of a repeat's body; after so many, the endings mostly repeat
 
 def check(rules: Rules, root: str, nullable: Container[str], boundaries: Boundaries) -> None:
     """The rules' only leaves are references. Those that are to no rule are terminals."""
-    if boundaries.bars_a_terminal:
+    if boundaries.barred:
         _Search(rules, nullable, boundaries).check(root)
 
 
@@ -60,8 +60,7 @@ class _Search:
             case Reference(name):
                 for ending in before:
                     if not self._boundaries.endings_after(name, ending) <= good:
-                        reason = f"has a place where nothing can follow {excerpt(name)}."
-                        raise refusal("unsatisfiable", f"{reason} Mend the look-around there.")
+                        raise self._refusal()
             case Repeat(body, 0, None):
                 inside = self._forward(expression, before)
                 yield from self._uses(body, inside, self._backward(expression, good))
@@ -76,6 +75,11 @@ class _Search:
                     for item in items:
                         yield from self._uses(item, reached, goods.pop())
                         reached = self._forward(item, reached)
+
+    def _refusal(self) -> RefusalError:
+        barred = excerpt(", ".join(self._boundaries.barred))
+        reason = f"has outputs that can never end, since look-around keeps {barred} from following."
+        return refusal("unsatisfiable", reason)
 
     def _backward(self, expression: Expression, good: _Endings) -> _Endings:
         return frozenset(

@@ -25,7 +25,7 @@ from vllm_structured_plugin.compiler.schema.terms import ANYTHING, NOTHING, Obje
 
 # Every alternative stays alive while an output is matched, so their number bounds a mask's cost.
 MAX_ALTERNATIVES = 2048
-# So many are multiplied out, since only an object with no conditions may take its keys out of order.
+# So many are multiplied out, since an object with conditions must have its keys in their order.
 FEW_ALTERNATIVES = 256
 
 _MAX_BRANCHES = 8  # of a condition; each takes a bit of the register
@@ -38,8 +38,8 @@ class Option(NamedTuple):
 
 
 Choice: TypeAlias = Sequence[Option]
-# For each key that has been split into cases: a value that stands for this one, or None for any that
-# no choice lists.
+# For each key that has been split into cases: a value that stands for this case, or None for any
+# that no choice lists.
 _Cases: TypeAlias = Mapping[str, Shape | None]
 
 
@@ -240,6 +240,7 @@ def _by_shared_keys(choices: Sequence[Choice]) -> Iterator[list[Choice]]:
     seen: set[int | str] = set()
     for index in range(len(choices)):
         if index not in seen:
-            reached = breadth_first([index], links.__getitem__)
+            start: list[int | str] = [index]
+            reached = breadth_first(start, links.__getitem__)
             seen.update(reached)
             yield [choices[one] for one in sorted(one for one in reached if isinstance(one, int))]

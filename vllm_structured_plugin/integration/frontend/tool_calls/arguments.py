@@ -15,7 +15,7 @@ _WORD = r"(?P<word>[-+.\w]++)(?=\s*[],})])"
 _PYTHON = re.compile(
     rf"""\s*+(?:(?P<quote>["'])|(?P<key>{python_arguments.KEY})=|{_WORD}|[][{{}},:)])"""
 )
-_GEMMA_KEY = re.compile(rf"\s*+(?:}}|(?P<key>.+?){gemma_arguments.END_OF_KEY})")
+_GEMMA_KEY = re.compile(rf"\s*+(?:}}|(?P<key>.+?)\s*{gemma_arguments.END_OF_KEY})")
 _ESCAPED_TEXT = {quote: re.compile(rf"(?:[^{quote}\\]++|\\.)*+") for quote in "\"'"}
 _NOT_AS_IN_JSON = re.compile(r'\\.|["\n\t]')  # with every escape, so that none is split
 _IN_JSON = {
@@ -74,7 +74,7 @@ class Arguments:
             self._quote = found["quote"]
             self.json += '"'
         elif found.lastgroup == "key":
-            self.json += json.dumps(found["key"].strip(), ensure_ascii=False) + ": "
+            self.json += json.dumps(found["key"], ensure_ascii=False) + ": "
         else:
             self._add_syntax(found[0].strip())
 
