@@ -81,7 +81,7 @@ END_LOOSE_ENTRY = 23
 # duplicate starts.
 SEPARATOR = 24
 # In a Lark grammar, how one terminal has ended limits how the next may start. A thread has an
-# *ending*, which is 0 again once it waits to read. So no state has to store it.
+# *ending*, which is 0 again once it waits to read. So no thread has to store it.
 ENDING = 25  # set it to A
 UNLESS_ENDING = 26  # fail if bit n of A is set, and the ending is n + B * ENDINGS_IN_A_MASK
 # In an object with conditions, bit A of the register says that a branch has been ruled out.

@@ -163,7 +163,7 @@ class _Writer:
             }
             options += self._options(name, variants, end)
         any_number = Repeat(Group(tuple(options)), min_count=0, max_count=None)
-        return Group(((tree.Detour(_MAX_BYTES * self._longest_gap), any_number),))
+        return Group(((tree.Detour(_MAX_BYTES * self._longest_gap + 1), any_number),))
 
     def _options(
         self, name: str, variants: Mapping[int, Variant | None], end: Callable[[int], Items]

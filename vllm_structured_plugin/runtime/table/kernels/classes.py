@@ -63,12 +63,12 @@ def survives(role: int, symbol: int) -> bool:
 
 
 @kernel
-def build(arena: Arena, readers: SetId) -> int:
-    """Return a class map for threads that all read something, or wait at a marker."""
+def build(arena: Arena, readers: SetId, beside: int) -> int:
+    """Return a class map for these threads, and for those of the class map `beside`, if not 0."""
     wide = arena.wide
     class_map = allocate_wide(arena, _BLOCKS)
     for block in range(_BLOCKS):
-        wide[class_map + block] = 0
+        wide[class_map + block] = wide[beside + block] & _BOUNDARIES if beside else 0
     _mark_boundaries(arena, class_map, readers)
 
     before_block = int(arena.scratch.pool_used) - 1
@@ -81,7 +81,21 @@ def build(arena: Arena, readers: SetId) -> int:
     for transition in range(first, first + class_count):
         arena.pool[transition] = DEAD
     _mark_live_classes(arena, class_map, readers)
+    if beside:
+        _mark_live_beside(arena, class_map, beside)
+        burn(arena.scratch, class_count // _STEPS_PER_FUEL)
     return class_map
+
+
+@inlined
+def _mark_live_beside(arena: Arena, class_map: int, beside: int) -> None:
+    symbol = 0
+    while True:
+        if arena.pool[transition_at(arena, beside, symbol)] != DEAD:
+            arena.pool[transition_at(arena, class_map, symbol)] = NO_STATE
+        if symbol == at.AS_END_MARKUP:
+            return
+        symbol = next_class(arena, class_map, symbol)
 
 
 @inlined

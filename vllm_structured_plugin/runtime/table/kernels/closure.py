@@ -3,7 +3,7 @@
 Call `begin`, then `visit` for each thread to start from, then `finish`.
 
 Unlike the interpreter's, this closure stops at shortcuts and at the bounds of entries, so that a
-state shows them.
+state shows them. It also stops at an ENDING: see `states.py`.
 """
 
 from __future__ import annotations
@@ -94,9 +94,20 @@ def _claim_slot(scratch: Scratch, thread: Thread) -> bool:
     return True
 
 
-@kernel
+@inlined
 def finish(arena: Arena) -> SetId:
     """Run the visited threads until each waits. Returns their set, or NO_SET if none is left."""
+    return _run(arena, False)
+
+
+@inlined
+def finish_past_endings(arena: Arena) -> SetId:
+    """Do as `finish` does, but let no thread wait at an ENDING."""
+    return _run(arena, True)
+
+
+@kernel
+def _run(arena: Arena, passes_endings: bool) -> SetId:
     scratch = arena.scratch
     done = 0
     waiting = 0
@@ -108,7 +119,8 @@ def finish(arena: Arena) -> SetId:
         done += 1
         opcode = arena.pool[thread.address + op.OP]
         reads = op.reads_a_byte(opcode) or op.reads_a_token(opcode)
-        if reads or opcode == at.MARKER or threads.waits_to_expand(arena, thread):
+        stays = opcode == at.MARKER or (opcode == op.ENDING and not passes_endings)
+        if reads or stays or threads.waits_to_expand(arena, thread):
             waiting = _append(scratch.waiting, waiting, thread)
         elif opcode == op.CALL and not op.is_tail_call(arena.pool, thread.address):
             pending_calls = _append(scratch.pending_calls, pending_calls, thread)

@@ -13,8 +13,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from vllm_structured_plugin.runtime.table.ids import DEAD, StateId
-from vllm_structured_plugin.runtime.table.kernels import states
+from vllm_structured_plugin.program import instructions as op
+from vllm_structured_plugin.program.instructions import Address
+from vllm_structured_plugin.runtime.table.ids import DEAD, NO_SET, NO_STATE, StateId
+from vllm_structured_plugin.runtime.table.kernels import states, threads
 from vllm_structured_plugin.runtime.table.kernels.data.arena import Arena
 from vllm_structured_plugin.runtime.table.kernels.data.scratch import MAX_PAIRS
 from vllm_structured_plugin.runtime.table.kernels.data.tokens import (
@@ -26,8 +28,10 @@ from vllm_structured_plugin.runtime.table.kernels.data.tokens import (
     Tokens,
 )
 from vllm_structured_plugin.runtime.table.kernels.support.jit import inlined, kernel
+from vllm_structured_plugin.runtime.table.kernels.threads import Thread
 
 _FIRST_PRINTABLE = 0x20  # no slice has a control character
+_FIRST_LETTER, _LAST_LETTER = b"az"
 
 
 class Proof(NamedTuple):
@@ -83,6 +87,14 @@ def _prove(arena: Arena, tokens: Tokens, slice_index: int, start: StateId) -> Pr
             state = _state_in(int(pairs[done]))
             slice_state = _slice_state_in(int(pairs[done]))
             done += 1
+            if states.onward_of(arena, state) != NO_STATE:
+                completion = _within_a_name(arena, automaton[slice_state], slice_state, state)
+                if completion >= 0:
+                    longest_completion = max(longest_completion, completion)
+                    has_live = has_merged = True
+                    if has_dead:
+                        return Proof(NO_PROMISE, 0, 0)
+                    continue
             class_map = states.class_map_of(arena, state)
             previous_pair = 0
             for byte in range(_FIRST_PRINTABLE, 256):
@@ -109,6 +121,50 @@ def _prove(arena: Arena, tokens: Tokens, slice_index: int, start: StateId) -> Pr
             break
         depth += 1
     return Proof(promise, depth, longest_completion)
+
+
+@kernel
+def _within_a_name(arena: Arena, moves: NDArray[np.int8], slice_state: int, state: StateId) -> int:
+    """Look for one thread that loops on all of the slice, as in a name beside many keywords.
+
+    Return the greatest distance after a step of that thread, or -1 if there is none.
+    """
+    set_id = states.set_of(arena, state)
+    for index in range(threads.size(arena, set_id)):
+        thread = threads.member(arena, set_id, index)
+        if _reads_letters(arena, thread.address):
+            threads.write(arena.scratch.new_set, 0, thread)
+            alone = states.state_of(arena, threads.intern(arena, arena.scratch.new_set, 1))
+            longest = 0
+            for byte in range(_FIRST_PRINTABLE, 256):
+                if moves[byte] != SLICE_REJECTED and longest >= 0:
+                    target = states.step(arena, alone, byte)
+                    loops = moves[byte] == slice_state and _has_thread(arena, target, thread)
+                    longest = max(longest, states.distance(arena, target)) if loops else -1
+            if longest >= 0:
+                return longest
+    return -1
+
+
+@inlined
+def _reads_letters(arena: Arena, address: Address) -> bool:
+    pool = arena.pool
+    if not op.reads_a_byte(pool[address + op.OP]):
+        return False
+    while address != op.NO_ADDRESS:
+        if pool[address + op.A] <= _FIRST_LETTER and pool[address + op.B] >= _LAST_LETTER:
+            return True
+        address = op.next_range(pool, address)
+    return False
+
+
+@inlined
+def _has_thread(arena: Arena, state: StateId, thread: Thread) -> bool:
+    set_id = NO_SET if state == DEAD else states.set_of(arena, state)
+    for index in range(threads.size(arena, set_id)):
+        if threads.member(arena, set_id, index) == thread:
+            return True
+    return False
 
 
 @inlined

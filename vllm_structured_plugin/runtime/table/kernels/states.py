@@ -1,4 +1,10 @@
-"""States. A state is a set of threads, and its transitions are computed as they are tried."""
+"""States. A state is a set of threads, and its transitions are computed as they are tried.
+
+In a Lark grammar, a name may end after any of its letters, and hundreds of threads would then go
+on. They are the same after each letter, whichever keywords are still alive beside the name. So a
+thread waits at its ENDING, and what it leads to is a state of its own, which many states share as
+their ONWARD. A step is then taken in both.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +17,7 @@ from vllm_structured_plugin.runtime.table.ids import DEAD, NO_SET, NO_STATE, Set
 from vllm_structured_plugin.runtime.table.kernels import classes, closure, named, threads
 from vllm_structured_plugin.runtime.table.kernels.data import arena as at
 from vllm_structured_plugin.runtime.table.kernels.data.arena import Arena, allocate, burn
+from vllm_structured_plugin.runtime.table.kernels.data.scratch import MAX_THREADS
 from vllm_structured_plugin.runtime.table.kernels.data.tokens import (
     Tokens,
     spelling_of,
@@ -20,6 +27,7 @@ from vllm_structured_plugin.runtime.table.kernels.support.jit import inlined, ke
 from vllm_structured_plugin.runtime.table.kernels.threads import Thread
 
 _FUEL_PER_STATE = 80  # measured: about 1.3 µs, mostly in cache misses, with its set and class map
+_SHOWN_BY_THREADS = at.AT_ENTRY_START | at.AT_ENTRY_END | at.NAMES_TOKENS  # others look for them
 _RANGES_PER_FUEL = 4  # comparing a byte with a range is less work than running a thread
 
 
@@ -31,6 +39,11 @@ def set_of(arena: Arena, state: StateId) -> SetId:
 @inlined
 def status(arena: Arena, state: StateId) -> int:
     return int(arena.pool[state + at.STATUS])
+
+
+@inlined
+def onward_of(arena: Arena, state: StateId) -> StateId:
+    return StateId(arena.pool[state + at.ONWARD])
 
 
 @inlined
@@ -63,6 +76,55 @@ def is_in_table(arena: Arena, state: StateId) -> bool:
 def state_of(arena: Arena, set_id: SetId) -> StateId:
     if set_id == NO_SET:
         return DEAD
+    if arena.wide[set_id + at.STATE] != NO_STATE:
+        return StateId(arena.wide[set_id + at.STATE])
+    ended = _at_endings(arena, set_id)
+    if ended == NO_SET:
+        return _own_state(arena, set_id)
+    onward = _past_endings(arena, ended)
+    if ended == set_id or flags_of(arena, onward) & _SHOWN_BY_THREADS:
+        return _past_endings(arena, set_id)
+    state = _own_state(arena, set_id)
+    arena.pool[state + at.ONWARD] = onward
+    arena.pool[state + at.STATUS] = max(status(arena, state), status(arena, onward))
+    return state
+
+
+@inlined
+def _at_endings(arena: Arena, set_id: SetId) -> SetId:
+    count = 0
+    for index in range(threads.size(arena, set_id)):
+        thread = threads.member(arena, set_id, index)
+        if arena.pool[thread.address + op.OP] == op.ENDING:
+            threads.write(arena.scratch.new_set, count, thread)
+            count += 1
+    if count == threads.size(arena, set_id) and count:
+        return set_id
+    return threads.intern(arena, arena.scratch.new_set, count) if count else NO_SET
+
+
+@kernel
+def _past_endings(arena: Arena, set_id: SetId) -> StateId:
+    """Return the state of the set's threads once none waits at an ENDING, and remember it."""
+    if arena.wide[set_id + at.STATE] == NO_STATE:
+        closure.begin(arena.scratch)
+        _visit_all(arena, set_id)
+        onward = closure.finish_past_endings(arena)
+        if onward == NO_SET:  # as where a notation's markers rule out all that the grammar allows
+            onward = threads.intern(arena, arena.scratch.new_set, 0)
+        arena.wide[set_id + at.STATE] = _own_state(arena, onward)
+    return StateId(arena.wide[set_id + at.STATE])
+
+
+@inlined
+def _visit_all(arena: Arena, set_id: SetId) -> None:
+    for index in range(threads.size(arena, set_id)):
+        address, callers, register = threads.member(arena, set_id, index)
+        closure.visit(arena.scratch, address, callers, register)
+
+
+@kernel
+def _own_state(arena: Arena, set_id: SetId) -> StateId:
     if arena.wide[set_id + at.STATE] == NO_STATE:
         state = allocate(arena, at.STATE_SIZE)
         record = arena.pool[state : state + at.STATE_SIZE]
@@ -104,6 +166,22 @@ def _marker_set(arena: Arena, marker: Address, stop_tokens: SetId) -> SetId:
 @kernel
 def expanded(arena: Arena, state: StateId) -> SetId:
     """Return the state's threads, once each has gone on to what it reads."""
+    readers = _own_readers(arena, state)
+    onward = onward_of(arena, state)
+    if onward == NO_STATE:
+        return readers
+    count = 0
+    for set_id in (readers, _own_readers(arena, onward)):
+        for index in range(threads.size(arena, set_id)):
+            thread = threads.member(arena, set_id, index)
+            if arena.pool[thread.address + op.OP] != op.ENDING and count < MAX_THREADS:
+                threads.write(arena.scratch.new_set, count, thread)
+                count += 1
+    return threads.intern(arena, arena.scratch.new_set, count)
+
+
+@kernel
+def _own_readers(arena: Arena, state: StateId) -> SetId:
     if arena.pool[state + at.EXPANDED] == NO_SET:
         set_id = set_of(arena, state)
         while _has_waiting(arena, set_id):  # a shortcut may follow an entry
@@ -154,8 +232,18 @@ def reads_as_syntax(arena: Arena, state: StateId, byte: int) -> bool:
 def class_map_of(arena: Arena, state: StateId) -> int:
     """Return the class map. It is built at the first step, which many states never take."""
     if arena.pool[state + at.CLASS_MAP] == 0:
-        arena.pool[state + at.CLASS_MAP] = classes.build(arena, expanded(arena, state))
+        _build_class_map(arena, state)
     return int(arena.pool[state + at.CLASS_MAP])
+
+
+@kernel
+def _build_class_map(arena: Arena, state: StateId) -> None:
+    pool = arena.pool
+    onward = onward_of(arena, state)
+    if onward != NO_STATE and pool[onward + at.CLASS_MAP] == 0:
+        pool[onward + at.CLASS_MAP] = classes.build(arena, _own_readers(arena, onward), 0)
+    beside = 0 if onward == NO_STATE else int(pool[onward + at.CLASS_MAP])
+    pool[state + at.CLASS_MAP] = classes.build(arena, _own_readers(arena, state), beside)
 
 
 @inlined
@@ -176,9 +264,21 @@ def step_by(arena: Arena, state: StateId, class_map: int, symbol: int) -> StateI
 @kernel
 def _compute_transition(arena: Arena, state: StateId, symbol: int) -> StateId:
     assert is_in_table(arena, state), "a transition from what is no state"
+    onward = onward_of(arena, state)
+    if onward == NO_STATE:
+        return _own_transition(arena, state, symbol, DEAD)
+    transition = classes.transition_at(arena, int(arena.pool[onward + at.CLASS_MAP]), symbol)
+    if arena.pool[transition] == NO_STATE:
+        arena.pool[transition] = _own_transition(arena, onward, symbol, DEAD)
+    return _own_transition(arena, state, symbol, StateId(arena.pool[transition]))
+
+
+@kernel
+def _own_transition(arena: Arena, state: StateId, symbol: int, beside: StateId) -> StateId:
+    """Move the state's own threads on, and add those of another state."""
     pool = arena.pool
     scratch = arena.scratch
-    readers = expanded(arena, state)
+    readers = _own_readers(arena, state)
     if symbol < at.AS_MARKUP and _is_within_literal(arena, readers):
         return _along_literal(arena, threads.member(arena, readers, 0))
     range_count = 0
@@ -197,6 +297,10 @@ def _compute_transition(arena: Arena, state: StateId, symbol: int) -> StateId:
             range_count += 1
             address = op.next_range(pool, address)
     burn(scratch, 1 + range_count // _RANGES_PER_FUEL)
+    if scratch.visited_count == 0:
+        return beside
+    if beside != DEAD:
+        _visit_all(arena, set_of(arena, beside))
     return state_of(arena, closure.finish(arena))
 
 

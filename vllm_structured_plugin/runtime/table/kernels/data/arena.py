@@ -63,7 +63,8 @@ MAX_COMPLETION_LENGTH = 11  # 1 + a bound on the DISTANCE after any one token
 NEED_BOUND = 12  # 1 + a bound on the TOKENS_NEEDED after any one token
 MAX_TOKENS_NEEDED = 13  # 1 + the highest TOKENS_NEEDED after any one token
 STEERED_MASKS = 14  # the newest link in its list of steered masks; rewritten for each new link
-STATE_SIZE = 15
+ONWARD = 15  # `states.state_of`: the state that its threads at an ENDING lead to, if it has any
+STATE_SIZE = 16
 
 # The values of STATUS.
 INCOMPLETE = 0
