@@ -123,6 +123,13 @@ def spend(units: int) -> None:
         meter.add(units)
 
 
+def require(units: int) -> None:
+    """Refuse at once if so many units, which are sure to be spent, are more than the limit."""
+    meter = _current.get()
+    if meter is not None and units > meter.limit:
+        meter.add(units)
+
+
 def cached(
     max_bytes: int,
 ) -> Callable[[Callable[_Parameters, _Result]], Callable[_Parameters, _Result]]:

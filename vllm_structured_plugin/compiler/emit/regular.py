@@ -9,9 +9,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from vllm_structured_plugin.common.errors import refusal
-from vllm_structured_plugin.common.meter import cached
+from vllm_structured_plugin.common.meter import cached, require
 from vllm_structured_plugin.compiler.emit.spelling import Quoting, spell
-from vllm_structured_plugin.compiler.regex import automata, charset, regex
+from vllm_structured_plugin.compiler.regex import automata, charset, regex, sizes, syntax
 from vllm_structured_plugin.compiler.regex.automata import Automaton
 from vllm_structured_plugin.compiler.regex.charset import CharSet
 from vllm_structured_plugin.compiler.regex.dialect import Dialect
@@ -25,6 +25,7 @@ from vllm_structured_plugin.program.program import Program
 PLAIN = charset.invert(charset.of(op.NOT_PLAIN))
 _WHITESPACE = charset.of(op.WHITESPACE)
 _CHARACTERS_OF_SHORTCUT = {op.IN_STRING: PLAIN, op.IN_GAP: _WHITESPACE}
+_UNITS_PER_BLANK = 5  # at least, for each character of a pattern for white space
 _FAR_HORIZON = 32  # characters; every vocabulary has tokens that reach a nearer one
 CACHE_BYTES = 2**24  # for each cache of programs that many schemas share, such as a format's
 
@@ -110,6 +111,7 @@ def _blanks(pattern: str | None) -> Automaton:
     any_blanks = automata.repeating(_WHITESPACE)
     if pattern is None:
         return any_blanks
+    require(_UNITS_PER_BLANK * sizes.unrolled_size(syntax.parse(pattern).items))
     matched = regex.automaton(pattern, Dialect.PYTHON, fullmatch=True)
     for edges in matched.edges:
         if not all(charset.intersect(chars, _WHITESPACE) for chars, _ in edges):

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Generic, TypeVar
 
-from vllm_structured_plugin.common.meter import spend
+from vllm_structured_plugin.common.meter import require, spend
 
 Label = TypeVar("Label")
 State = TypeVar("State", bound=Hashable)
@@ -61,6 +61,8 @@ class Graph(Generic[Label]):
         """Return a graph with only the paths of that many edges or more."""
         if not self.has_path() or self.distances[START] >= min_length:
             return self.trimmed()
+
+        require(min_length)
 
         # Pair each node with the length so far, which is counted no higher than it matters.
         def successors(state: tuple[int, int]) -> Iterator[tuple[Label, tuple[int, int]]]:

@@ -120,15 +120,23 @@ def grammar_of(shape: String) -> str | None:
 @cached(automata.CACHE_BYTES)
 def language(shape: String) -> Language:
     """Return the texts of a shape without `values`, with `min_length` built into the automaton."""
-    automaton: Automaton = automata.EVERYTHING
-    min_length = shape.min_length
-    max_length = shape.max_length
-    for test in shape.tests:
-        passing = _passing(test, shape.max_length)
-        automaton = automata.intersect(automaton, passing.automaton)
-        min_length = max(min_length, passing.min_length)
-        max_length = tighter(max_length, passing.max_length)
-    return Language(automaton.with_min_length(min_length), max_length=max_length)
+    automaton, min_length, max_length = _passing_all(shape.tests, shape.max_length)
+    long_enough = automaton.with_min_length(max(min_length, shape.min_length))
+    return Language(long_enough, max_length=tighter(max_length, shape.max_length))
+
+
+@cached(automata.CACHE_BYTES)
+def _passing_all(tests: tuple[TextTest | Among, ...], max_length: int | None) -> Language:
+    """The kinds of an object's keys have most of their tests in common, and so share this work."""
+    if not tests:
+        return Language(automata.EVERYTHING)
+    earlier = _passing_all(tests[:-1], max_length)
+    last = _passing(tests[-1], max_length)
+    return Language(
+        automata.intersect(earlier.automaton, last.automaton),
+        max(earlier.min_length, last.min_length),
+        tighter(earlier.max_length, last.max_length),
+    )
 
 
 def _passing(test: TextTest | Among, max_length: int | None) -> Language:

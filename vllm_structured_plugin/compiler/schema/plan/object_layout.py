@@ -22,6 +22,8 @@ from vllm_structured_plugin.program.instructions import REGISTER_BITS
 
 _ANY_MEMBER = terms.Rule(keys=ANYTHING, value=ANYTHING)
 _NO_MEMBER = terms.Rule(keys=ANYTHING, value=NOTHING)  # as in every closed object
+_FEW_PATTERNS = 6
+_MAX_OVERLAPS = 10  # pairs of patterns that one key may match
 FEW_KEYS = 64  # an output could use up so many
 _NEEDS_TWO_UNNAMED_WITNESSES = (
     "has branches that differ only in properties that they do not name. "
@@ -186,18 +188,41 @@ def _key_classes(
     """Split the keys by which of the rules apply to them."""
     if _NO_MEMBER in rules:
         return []
-    classes = [within]
-    for rule in rules:
-        halves = []
-        for keys, value in classes:
-            halves.append(terms.Rule(both(keys, rule.keys), both(value, rule.value)))
-            halves.append(terms.Rule(all_of((keys, negate(rule.keys))), value))
-        classes = [
-            half
-            for half in halves
+    classes = {within: 0}  # each with the number of patterns that it matches
+    is_crowded = sum(map(_is_pattern, rules)) > _FEW_PATTERNS
+    for rule in sorted(rules, key=lambda rule: isinstance(rule.keys, terms.Not)):
+        is_pattern = _is_pattern(rule)
+        # With many patterns, a key may match only a few, or the classes would be all their sets.
+        overlaps = sum(count > 1 for count in classes.values())
+        max_count = 1 + (overlaps < _MAX_OVERLAPS) if is_crowded else len(rules)
+        halves = {}
+        for (keys, value), count in classes.items():
+            if isinstance(rule.keys, terms.Not) and _is_plainly_in(keys, rule.keys.term, algebra):
+                halves[terms.Rule(keys, value)] = count
+                continue
+            if not is_pattern or count < max_count:
+                inside = terms.Rule(both(keys, rule.keys), both(value, rule.value))
+                halves[inside] = count + is_pattern
+            halves[terms.Rule(all_of((keys, negate(rule.keys))), value)] = count
+        classes = {
+            half: count
+            for half, count in halves.items()
             if not algebra.is_unsatisfiable(half.value) and _strings_of(half.keys, algebra)
-        ]
+        }
     return [Extra(key, value) for keys, value in classes for key in _strings_of(keys, algebra)]
+
+
+def _is_pattern(rule: terms.Rule) -> bool:
+    return rule.keys is not ANYTHING and not isinstance(rule.keys, terms.Not)
+
+
+def _is_plainly_in(keys: Term, patterns: Term, algebra: Algebra) -> bool:
+    """Return whether all the keys are known to match one of the patterns, with no automaton."""
+    alone = _strings_of(patterns, algebra)
+    return all(
+        any(terms.String(tests=(test,)) in alone for test in shape.tests)
+        for shape in _strings_of(keys, algebra)
+    )
 
 
 def _strings_of(term: Term, algebra: Algebra) -> list[terms.String]:

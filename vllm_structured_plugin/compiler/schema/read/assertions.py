@@ -8,14 +8,17 @@ from functools import partial
 
 from vllm_structured_plugin.common.errors import refusal
 from vllm_structured_plugin.common.json_types import Json
+from vllm_structured_plugin.common.meter import require
 from vllm_structured_plugin.compiler.schema import terms
 from vllm_structured_plugin.compiler.schema.algebra import numbers
+from vllm_structured_plugin.compiler.schema.diagnostics.blame import blamed
 from vllm_structured_plugin.compiler.schema.keywords import TYPES
 from vllm_structured_plugin.compiler.schema.lexical.formats import FORMATS
 from vllm_structured_plugin.compiler.schema.logic import any_of, negate, one_of_shapes
 from vllm_structured_plugin.compiler.schema.read.subschema import Subschema
 from vllm_structured_plugin.compiler.schema.terms import ANYTHING, NOTHING, Shape, Term
 
+_UNITS_PER_COUNT = 5  # at least
 _INTEGER = terms.Number(step=numbers.exact(1), is_integer=True)
 SCALARS = {  # by the name of their type
     "string": one_of_shapes(terms.String()),
@@ -55,7 +58,16 @@ def constants(values: list[Json]) -> Term:
     return one_of_shapes(*others)
 
 
+def _check_counts(schema: Subschema, *keywords: str) -> None:
+    """These are counted by a copy of the code for each count, so a huge one cannot be compiled."""
+    for keyword in keywords:
+        if count := schema.count(keyword):
+            with blamed(schema.origin(keyword)):
+                require(_UNITS_PER_COUNT * count)
+
+
 def _object(schema: Subschema) -> terms.Object:
+    _check_counts(schema, "minProperties")
     properties = schema.keywords.get("properties", {})
     additional = ANYTHING
     if "additionalProperties" in schema.keywords:
@@ -76,9 +88,11 @@ def _object(schema: Subschema) -> terms.Object:
 
 
 def _array(schema: Subschema) -> terms.Array:
+    _check_counts(schema, "minItems")
     items = schema.item_schemas()
     contains: tuple[terms.Contains, ...] = ()
     if "contains" in schema.keywords:
+        _check_counts(schema, "minContains", "maxContains")
         item = schema.read(schema.keywords["contains"])
         min_count = int(schema.keywords.get("minContains", 1))
         contains = (terms.Contains(item, min_count, max_count=schema.count("maxContains")),)

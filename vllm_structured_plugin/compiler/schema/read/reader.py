@@ -178,7 +178,8 @@ class Reader:
             no_other_keys = terms.Rule(keys=logic.negate(schema.read(value)), value=NOTHING)
             return logic.if_same_type(terms.Object(rules=(no_other_keys,)))
         if keyword == "patternProperties":
-            rules = map(terms.Rule, schema.key_patterns(), map(schema.read, value.values()))
+            children = schema.by_pattern().values()
+            rules = map(terms.Rule, schema.key_patterns(), map(schema.read, children))
             return logic.if_same_type(terms.Object(rules=tuple(rules)))
         if keyword == "const":
             return assertions.constants([value])

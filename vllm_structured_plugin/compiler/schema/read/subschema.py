@@ -53,8 +53,20 @@ class Subschema:
             return ItemSchemas(items, self.keywords.get("additionalItems"))
         return ItemSchemas(self.keywords.get("prefixItems", []), items)
 
+    def by_pattern(self) -> JsonObject:
+        """Return `patternProperties`, with one pattern for those that have the same schema."""
+        alike: dict[str, list[str]] = {}
+        given: JsonObject = self.keywords.get("patternProperties", {})
+        for pattern, child in given.items():
+            has_names = "(?<" in pattern or "(?P" in pattern  # of groups, which might clash
+            alike.setdefault(pattern if has_names else f"({child!r}", []).append(pattern)
+        return {
+            "|".join(f"(?:{one})" for one in group) if group[1:] else group[0]: given[group[0]]
+            for group in alike.values()
+        }
+
     def key_patterns(self) -> list[Term]:
-        """Return a term for the keys that match each of the `patternProperties`."""
+        """Return a term for the keys that match each pattern of `by_pattern`."""
         origin = self.origin("patternProperties")
         if origin is None:
             return []
@@ -64,7 +76,7 @@ class Subschema:
             over_test = test._replace(over_approximates=True)
             return Approximation(under, one_of_shapes(String(tests=(over_test,), origin=origin)))
 
-        patterns = self.keywords["patternProperties"]
+        patterns = self.by_pattern()
         return [matching(TextTest("pattern", pattern)) for pattern in patterns]
 
 
