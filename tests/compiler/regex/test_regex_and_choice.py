@@ -2,6 +2,7 @@ import itertools
 import re
 
 import pytest
+import regex
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -85,3 +86,14 @@ def test_choices_stay_text(choices, other):
 @pytest.mark.parametrize("choices", [[], ["a", 1], ["\ud800"]])
 def test_bad_choices_are_refused(choices):
     assert refused("choice", choices).problems[0].keyword == "choice"
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    ["^(?i)(a|b)$", "a(?i)b|a", "(a(?i)b|a)b", "a(?s).(?-s).", "(?i)a(?-i)b", "a[(?i)]b"],
+)
+def test_an_inline_flag_holds_to_the_end_of_its_group(pattern):
+    language = Language("regex", pattern)
+    for size in range(4):
+        for text in map("".join, itertools.product("aAbB\n?", repeat=size)):
+            assert (text in language) == bool(regex.fullmatch(pattern, text, regex.V1)), text

@@ -128,3 +128,41 @@ def test_an_output_with_conditions_is_steered_to_its_end():
             assert matcher.accept([rng.choice(lasting or candidates)])
         assert matcher.tokens[-1] == END
         assert Draft202012Validator(schema).is_valid(json.loads(bytes(matcher.tokens[:-1])))
+
+
+def test_a_union_of_open_objects_with_one_key_each_is_not_multiplied_out():
+    branches = [{"properties": {f"k{n}": FLAG}, "required": [f"k{n}"]} for n in range(30)]
+    language = Language("json", {"type": "object", "oneOf": branches})
+    assert '{"k7": true}' in language
+    assert '{"k7": true, "k9": 1}' in language
+    assert '{"k7": true, "k9": true}' not in language
+
+
+def test_many_references_to_a_wide_union_share_it():
+    kinds = [{"properties": {"kind": {"const": n}, f"x{n}": FLAG}} for n in range(300)]
+    union = {"oneOf": [{**kind, "type": "object", "required": ["kind"]} for kind in kinds]}
+    uses = {f"k{n}": {"$ref": "#/$defs/Any", "description": str(n)} for n in range(1000)}
+    schema = {"properties": uses, "$defs": {"Any": union}}
+    assert '{"k9": {"kind": 7, "x7": true}}' in Language("json", schema, intended=True)
+
+
+WORDS = "red green blue wide tall fast slow warm cold soft hard dark".split()
+
+
+def test_many_unanchored_patterns_for_keys():
+    alike = {word: FLAG if len(word) == 4 else {"type": "null"} for word in WORDS}
+    language = Language("json", {"patternProperties": alike, "additionalProperties": False})
+    assert '{"a_wide_blue": true, "red": null}' in language
+    assert '{"wide_red": true}' not in language
+    assert '{"other": true}' not in language
+
+    different = {word: {"maxLength": length} for length, word in enumerate(WORDS[:8])}
+    language = Language("json", {"patternProperties": different})
+    assert '{"blue_green": "a", "warm": "1234567"}' in language
+    assert '{"blue_green": "ab"}' not in language
+
+
+@pytest.mark.parametrize("keyword", ["minProperties", "minItems", "minContains", "maxContains"])
+def test_a_huge_count_is_refused_by_its_name(keyword):
+    (problem,) = refused("json", {"contains": FLAG, keyword: 2**31}).problems
+    assert (problem.category, problem.keyword) == ("limit", keyword)

@@ -69,6 +69,7 @@ def intersect(left: Automaton, right: Automaton) -> Automaton:
 
     # Graphs use a few sets over and over, and a set may have hundreds of ranges to hash.
     known: dict[tuple[int, int], CharSet] = {}  # by the id() of each side's set
+    distinct: dict[CharSet, CharSet] = {}  # so that a product with this one finds them known
 
     def successors(pair: tuple[int, int]) -> Iterator[tuple[CharSet, tuple[int, int]]]:
         left_node, right_node = pair
@@ -77,7 +78,8 @@ def intersect(left: Automaton, right: Automaton) -> Automaton:
                 sides = (id(left_chars), id(right_chars))
                 common = known.get(sides)
                 if common is None:
-                    common = known[sides] = charset.intersect(left_chars, right_chars)
+                    common = charset.intersect(left_chars, right_chars)
+                    common = known[sides] = distinct.setdefault(common, common)
                 if common:
                     yield common, (left_target, right_target)
 

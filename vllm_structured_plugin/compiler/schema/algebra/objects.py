@@ -9,7 +9,7 @@ from vllm_structured_plugin.common.meter import spend
 from vllm_structured_plugin.compiler.schema import terms
 from vllm_structured_plugin.compiler.schema.diagnostics.blame import Origin
 from vllm_structured_plugin.compiler.schema.logic import all_of, both, negate
-from vllm_structured_plugin.compiler.schema.terms import ANYTHING, NOTHING, Term
+from vllm_structured_plugin.compiler.schema.terms import ANYTHING, Term
 
 
 class Oracle(Protocol):
@@ -48,6 +48,14 @@ def having(name: str, value: Term) -> terms.Object:
     return terms.Object(fields=(terms.Field(name, value),), required=(name,))
 
 
+def differ_in_a_required_key(left: terms.Object, right: terms.Object, oracle: Oracle) -> bool:
+    """Most branches of a union do, and to see that is far less work than to intersect them."""
+    return any(
+        oracle.is_unsatisfiable(both(value_of(left, name, oracle), value_of(right, name, oracle)))
+        for name in (*left.required, *right.required)
+    )
+
+
 def intersect(left: terms.Object, right: terms.Object, oracle: Oracle) -> terms.Object:
     names = left.by_name | right.by_name
     spend(len(names) // 4)
@@ -70,10 +78,12 @@ def intersect(left: terms.Object, right: terms.Object, oracle: Oracle) -> terms.
 def complement(shape: terms.Object, origin: Origin | None) -> Iterator[terms.Object]:
     """Yield one shape for each way to fail. `origin` is the keyword that negates."""
     assert not shape.witnesses  # only shapes as read from a schema are negated
-    for name in shape.required:
-        yield terms.Object(fields=(terms.Field(name, NOTHING),))
+    for name in shape.required:  # it is missing, or has another value
+        value = shape.by_name.get(name, ANYTHING)
+        yield terms.Object(fields=(terms.Field(name, negate(value)),))
     for name, value in shape.fields:
-        yield having(name, negate(value))
+        if name not in shape.required:
+            yield having(name, negate(value))
     for keys, value in shape.rules:
         yield terms.Object(
             witnesses=(terms.Witness(keys, negate(value), tuple(shape.by_name), origin),)

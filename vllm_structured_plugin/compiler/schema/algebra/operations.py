@@ -36,6 +36,8 @@ def intersect(left: Shape, right: Shape, oracle: Oracle) -> Shape | None:
         shape = arrays.intersect(left, right)
     else:
         assert isinstance(left, terms.Object) and isinstance(right, terms.Object)
+        if objects.differ_in_a_required_key(left, right, oracle):
+            return None
         shape = objects.intersect(left, right, oracle)
     return None if is_empty(shape, oracle) else shape
 

@@ -7,11 +7,12 @@ needs it. So a `$ref` that leads back is a cycle among terms.
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 from vllm_structured_plugin.common.constraint import Change, JsonStyle
-from vllm_structured_plugin.common.errors import over_limit, refusal
+from vllm_structured_plugin.common.errors import RefusalError, over_limit, refusal
 from vllm_structured_plugin.common.json_types import Json
 from vllm_structured_plugin.common.meter import spend
 from vllm_structured_plugin.compiler.schema import intent, keywords, logic, terms
@@ -36,6 +37,7 @@ _WITH_OWN_TERM = _APPLICATORS.union(
     keywords.UNEVALUATED, ("not", "const", "enum", "patternProperties", "propertyNames")
 )
 _NOT_ANNOTATIONS = frozenset((*keywords.KEYWORDS, "nullable"))
+_REMARKS = {"$comment", "default", "description", "examples", "markdownDescription", "title"}
 _INTENDED_SCALARS = {name: intent.typed(term) for name, term in assertions.SCALARS.items()}
 
 
@@ -81,7 +83,7 @@ class Reader:
             return ANYTHING
         if len(present) == 1 and (plain := self._plain_scalar(location)):
             return plain
-        identity = self._document.identity(location)
+        identity = self._identity(location)
         if identity not in self._terms:
             self._terms[identity] = terms.Deferred(partial(self._read, location))
         return self._terms[identity]
@@ -111,6 +113,14 @@ class Reader:
         for keyword in schema.keywords:
             if keyword in _APPLICATORS:
                 yield from self._choices_of(schema, keyword)
+
+    def _identity(self, location: Location) -> Hashable:
+        """All plain references to one schema are one term, which is then compiled only once."""
+        is_plain = location.schema.keys() - _REMARKS == {"$ref"}
+        if is_plain and Origin(location.node, "$ref") not in self._problems:
+            with suppress(RefusalError):  # screening will report it
+                return "$ref", self._document.identity(self._document.follow(location, "$ref"))
+        return self._document.identity(location)
 
     def _plain_scalar(self, location: Location) -> Term | None:
         """Return a shared term if the subschema only names a scalar type, as most do."""
