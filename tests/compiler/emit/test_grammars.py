@@ -57,7 +57,7 @@ def test_grammars_as_people_write_them(core, grammar, good, bad):
         ('root ::= Regex("a", "b")', "column 10: write it as Regex"),
         ('root ::= TagDispatch(("a", missing))', "'missing' is not defined"),
         ("start: start", "never end"),
-        (for_llguidance('start: "b" | "a" more\nmore: "b" more'), "never end: more"),
+        ('start: b | "a" more\nmore: "b" more\nb[lazy]: "b"', "never end: more"),
         ('%import common.INT -> N\n?start: [N] start -> again // "x" | "y"', "never end"),
         ("start: missing", "missing"),
         ("", "Lark"),

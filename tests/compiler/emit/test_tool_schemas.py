@@ -103,7 +103,7 @@ def test_a_tool_loses_only_what_cannot_be_enforced(fault, keyword, good, bad):
         record(next={"$ref": "#"}),
         {"$ref": "#"},
         record(x=False),
-        {"allOf": [{"anyOf": [{"required": [f"{k}{n}"]} for k in "ab"]} for n in range(30)]},
+        {"allOf": [{"anyOf": [{"required": [f"{k}{n}"]} for k in "abcde"]} for n in range(30)]},
         record(x={"const": "\ud800"}, y={"const": "</parameter>"}),
         TEXT,
     ],

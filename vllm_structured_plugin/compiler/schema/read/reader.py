@@ -116,7 +116,8 @@ class Reader:
 
     def _identity(self, location: Location) -> Hashable:
         """All plain references to one schema are one term, which is then compiled only once."""
-        is_plain = location.schema.keys() - _REMARKS == {"$ref"}
+        schema = location.schema
+        is_plain = schema.keys() - _REMARKS == {"$ref"} and isinstance(schema["$ref"], str)
         if is_plain and Origin(location.node, "$ref") not in self._problems:
             with suppress(RefusalError):  # screening will report it
                 return "$ref", self._document.identity(self._document.follow(location, "$ref"))
