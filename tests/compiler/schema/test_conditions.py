@@ -41,10 +41,12 @@ def test_conditions_hold_both_ways(monkeypatch, intended):
     seen = Yield()
     for rng in seeded_generators():
         groups = [[f"{name}{n}" for n in range(rng.randint(2, 3))] for name in "abcd"]
-        keys = rng.sample([key for group in groups for key in group], sum(map(len, groups)))
+        keys = ["untested", *(key for group in groups for key in group)]
+        rng.shuffle(keys)
         schema = {
             "type": "object",
             "properties": dict.fromkeys(keys, SMALL),
+            **rng.choice([{}, {"additionalProperties": False}, {"unevaluatedProperties": False}]),
             "allOf": [random_condition(rng, rng.choice(groups)) for _ in range(rng.randint(5, 8))],
             **rng.choice([{}, {}, {"required": keys[:2]}, {"not": {"required": keys[:2]}}]),
             "$comment": str(intended),
@@ -82,6 +84,37 @@ def test_a_switch_on_one_key_has_two_hundred_branches(value):
     assert f'{{"kind": {kind}, "x170": true}}' in language
     assert f'{{"kind": {kind}}}' not in language
     assert f'{{"kind": {kind}, "x170": true, "x3": true}}' not in language
+
+
+def test_a_switch_leaves_no_key_of_another_branch_unevaluated():
+    language = Language("json", switch(60, unevaluatedProperties=False))
+    assert '{"kind": "17", "x17": true}' in language
+    assert '{"kind": "17", "x17": true, "x3": true}' not in language
+    assert '{"kind": "17", "x17": true, "other": 1}' not in language
+
+
+def test_a_key_is_evaluated_only_where_its_condition_holds():
+    branches = [when(f"on{n}", {"const": True}, {"properties": {f"x{n}": FLAG}}) for n in range(12)]
+    flags = {f"on{n}": FLAG for n in range(12)}
+    schema = {"properties": flags, "allOf": branches, "unevaluatedProperties": {"type": "null"}}
+    language, judge, rng = Language("json", schema), Draft202012Validator(schema), seeded()
+    verdicts = set()
+    for _ in range(200):
+        pairs = [(f"on{rng.randrange(2)}", rng.random() < 0.5), ("x1", rng.choice([True, None]))]
+        value = dict(rng.choice([pairs, [*pairs, ("other", rng.choice([1, None]))]]))
+        verdicts.add(judge.is_valid(value))
+        assert (json.dumps(value) in language) == judge.is_valid(value), value
+    assert verdicts == {False, True}
+
+
+def test_a_branch_of_a_switch_may_have_a_choice_of_its_own():
+    branches = [
+        when("kind", {"const": n}, {"anyOf": [{"required": [f"{key}{n}"]} for key in "abcde"]})
+        for n in range(15)
+    ]
+    language = Language("json", {"allOf": branches, "required": ["kind"]})
+    assert '{"kind": 7, "d7": 1}' in language
+    assert '{"kind": 7, "d8": 1}' not in language
 
 
 def form(count, *, is_apart):
@@ -160,6 +193,11 @@ def test_many_unanchored_patterns_for_keys():
     language = Language("json", {"patternProperties": different})
     assert '{"blue_green": "a", "warm": "1234567"}' in language
     assert '{"blue_green": "ab"}' not in language
+
+
+def test_an_invalid_pattern_for_keys_is_refused_beside_one_with_the_same_schema():
+    schema = {"patternProperties": {"a)(b": FLAG, "c": FLAG}}
+    assert "unbalanced parenthesis" in str(refused("json", schema))
 
 
 @pytest.mark.parametrize("keyword", ["minProperties", "minItems", "minContains", "maxContains"])

@@ -1,7 +1,8 @@
 """Make a regex's lazy repeats stop where Python's would, when it matches the start of a text.
 
 `X*?` before the rest `R` is `(?:(?!R)X)*`. A lazy repeat with nothing after it would match as
-little as it may, which is seldom meant, so that one stays greedy.
+little as it may, which is seldom meant, so that one stays greedy. So does one with a huge count,
+which can run only as a counted loop.
 """
 
 from __future__ import annotations
@@ -10,6 +11,8 @@ from dataclasses import replace
 
 from vllm_structured_plugin.common.meter import spend
 from vllm_structured_plugin.compiler.regex import sizes, tree
+
+_MAX_COUNT = 1000
 
 
 def stopping_early(items: tree.Items, flags: int = 0, after: tree.Items = ()) -> tree.Items:
@@ -52,12 +55,23 @@ def _repeat(repeat: tree.Repeat, flags: int, after: tree.Items) -> tree.Items:
     more = None if repeat.max_count is None else repeat.max_count - 1
     again = tree.Repeat(repeat.body, max(repeat.min_count - 1, 0), more and max(more, 0))
     body = stopping_early(repeat.body, flags, (_with_flags((again,), flags), *after))
-    if not repeat.is_lazy or sizes.may_be_empty(after):
+    if not repeat.is_lazy or sizes.may_be_empty(after) or (repeat.max_count or 0) > _MAX_COUNT:
         return (replace(repeat, body=body),)
-    unless_rest = tree.LookAround(after, is_ahead=True, wanted=False)
+    unless_rest = tree.LookAround(_deciding(after, repeat.body), is_ahead=True, wanted=False)
     optional = None if repeat.max_count is None else repeat.max_count - repeat.min_count
     needed = (tree.Repeat(body, repeat.min_count, repeat.min_count),) if repeat.min_count else ()
     return (*needed, tree.Repeat((unless_rest, *body), 0, optional))
+
+
+def _deciding(after: tree.Items, body: tree.Items) -> tree.Items:
+    """Cut the rest before the next such repeat, which can take whatever this one leaves."""
+    for index, item in enumerate(after):
+        while isinstance(item, tree.Group) and len(item.body) == 1:
+            (item,) = item.body
+        is_alike = isinstance(item, tree.Repeat) and (item.body, item.max_count) == (body, None)
+        if is_alike and not sizes.may_be_empty(after[:index]):
+            return after[:index]
+    return after
 
 
 def _with_flags(items: tree.Items, flags: int) -> tree.Group:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
+from itertools import compress
 from typing import NamedTuple, TypeAlias
 
 from vllm_structured_plugin.common.errors import excerpt, refusal
@@ -102,7 +104,13 @@ class Terminal:
             self.machine = Machine(graph, {})
             return
         may_go_on = expressions.min_length(plain.body) < expressions.max_length(plain.body)
-        last = expressions.edge_characters(plain.body, side=-1) if may_go_on else ()
+        if not may_go_on:
+            last: CharSet = ()
+        elif graph := _small_automaton(_without_counts(items)):
+            rows = compress(graph.edges, graph.accepting)
+            last = charset.union(*(chars for row in rows for chars, _ in row))
+        else:
+            last = expressions.edge_characters(plain.body, side=-1)
         self._stand_in(expressions.edge_characters(plain.body, side=1), last)
 
     def _stand_in(self, first: CharSet, last: CharSet) -> None:
@@ -200,6 +208,22 @@ def _small_automaton(items: regex_tree.Items) -> Automaton | None:
         return _subsets(items).deterministic(_MAX_STATES)
     except TooManyStatesError:
         return None
+
+
+def _without_counts(items: regex_tree.Items) -> regex_tree.Items:
+    """Return a regex that matches at least as much, with no limit on any long repeat."""
+
+    def widened(item: regex_tree.Item) -> regex_tree.Item:
+        match item:
+            case regex_tree.Alternatives(options):
+                return regex_tree.Alternatives(tuple(map(_without_counts, options)))
+            case regex_tree.Repeat(body, least, most) if max(least, most or 0) > _MAX_RUN:
+                return regex_tree.Repeat(_without_counts(body), min(least, 1), None)
+            case regex_tree.Group(body) | regex_tree.Repeat(body):
+                return replace(item, body=_without_counts(body))
+        return item
+
+    return tuple(map(widened, items))
 
 
 def _ends_in_a_long_look_ahead(items: regex_tree.Items) -> bool:

@@ -139,9 +139,12 @@ class Chooser:
         """Return the ways to satisfy choices that share keys."""
         tests = Counter(name for choice in group for name in _names(choice))
         shape = base.shape
+        # The base's rules would also bind its other keys, so only their effect on these is kept.
+        named = [field for field in shape.fields if field.name in tests]
+        others = [name for name in tests if shape.rules and name not in shape.by_name]
+        ruled = objects.fields_for(shape, others, self._oracle)
         start = Object(
-            fields=tuple(field for field in shape.fields if field.name in tests),
-            rules=shape.rules,
+            fields=(*named, *(field for field in ruled if field.value is not ANYTHING)),
             required=tuple(name for name in shape.required if name in tests),
         )
         own = [Option(start, base.intent)]
@@ -206,7 +209,11 @@ def _names(choice: Choice) -> dict[str, None]:
 
 def _is_on_named_keys(choice: Choice) -> bool:
     return not any(
-        shape.rules or shape.witnesses or shape.min_properties or shape.max_properties is not None
+        shape.rules
+        or shape.witnesses
+        or shape.conditions
+        or shape.min_properties
+        or shape.max_properties is not None
         for shape, _ in choice
     )
 

@@ -47,7 +47,8 @@ _Result = TypeVar("_Result")
 # For each `oneOf`, this has the indices of some branches.
 _Shadowed: TypeAlias = dict[terms.Branches, frozenset[int]]
 
-_MAX_NOTED_WIDTH = 4  # the most objects in a choice that is noted, and not multiplied
+_MAX_NOTED_WIDTH = 8  # the most objects in a choice that is noted, and not multiplied
+_MIN_NOTED_PARTS = 5  # of an `AllOf`; fewer are always multiplied
 
 
 class _Exclusion(NamedTuple):
@@ -566,7 +567,7 @@ def _one_of_origins(exclusions: Iterable[_Exclusion]) -> list[Origin]:
 def _to_be_noted(each: Mapping[Term, list[_Candidate]]) -> dict[Term, int]:
     """Return the small choices among an `AllOf`'s parts, if their product would be wide."""
     widths = {}
-    for part, candidates in each.items() if len(each) > _MAX_NOTED_WIDTH else ():
+    for part, candidates in each.items() if len(each) >= _MIN_NOTED_PARTS else ():
         width = sum(isinstance(found.shape, terms.Object) for found in candidates)
         if 1 < width <= _MAX_NOTED_WIDTH and not any(found.choices for found in candidates):
             widths[part] = width

@@ -12,7 +12,9 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from vllm_structured_plugin.common.errors import RefusalError
 from vllm_structured_plugin.common.json_types import Json, JsonObject
+from vllm_structured_plugin.compiler.regex import syntax
 from vllm_structured_plugin.compiler.schema.diagnostics.blame import Origin
 from vllm_structured_plugin.compiler.schema.logic import any_of, one_of_shapes
 from vllm_structured_plugin.compiler.schema.read.document import Location
@@ -58,8 +60,9 @@ class Subschema:
         alike: dict[str, list[str]] = {}
         given: JsonObject = self.keywords.get("patternProperties", {})
         for pattern, child in given.items():
-            has_names = "(?<" in pattern or "(?P" in pattern  # of groups, which might clash
-            alike.setdefault(pattern if has_names else f"({child!r}", []).append(pattern)
+            alike.setdefault(f"({child!r}" if _can_be_joined(pattern) else pattern, []).append(
+                pattern
+            )
         return {
             "|".join(f"(?:{one})" for one in group) if group[1:] else group[0]: given[group[0]]
             for group in alike.values()
@@ -78,6 +81,17 @@ class Subschema:
 
         patterns = self.by_pattern()
         return [matching(TextTest("pattern", pattern)) for pattern in patterns]
+
+
+def _can_be_joined(pattern: str) -> bool:
+    """The names of groups might clash, and a group around an invalid pattern might hide that."""
+    if "(?<" in pattern or "(?P" in pattern:
+        return False
+    try:
+        syntax.parse(pattern)
+    except RefusalError:
+        return False
+    return True
 
 
 class Branch(NamedTuple):

@@ -3,10 +3,14 @@
 These keywords apply to the keys or items that no other keyword has *evaluated*, and which those
 are depends on the branches that the value fits. So each combination of branches is a *case*, in
 which the keyword is a plain `additionalProperties` or `items`.
+
+Many choices have too many combinations. If their branches only name keys, each such key gets a
+condition of its own instead.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from vllm_structured_plugin.common.errors import refusal
@@ -43,6 +47,7 @@ class _Case(NamedTuple):
 
 
 _ALL_EVALUATED = _Case(matched=(ANYTHING,))
+_FEW_CHOICES = 3
 
 
 def term(reader: Reader, location: Location, keyword: str) -> Term:
@@ -57,8 +62,44 @@ def term(reader: Reader, location: Location, keyword: str) -> Term:
             rules=(Rule(keys=negate(any_of(case.matched)), value=rest),),
         )
 
+    parts = list(_parts(reader, location, keyword, ancestors=()))
+    choices = {choice for choice, part in parts if choice and part.evaluates_something}
+    if len(choices) > _FEW_CHOICES and not any(part.matched or part.prefix for _, part in parts):
+        conditions: dict[str, list[Term]] = {}
+        for _, part in parts:
+            for name in part.names:
+                conditions.setdefault(name, []).append(part.condition)
+        by_key = (
+            any_of((if_same_type(Object(fields=(Field(name, rest),))), *evaluated))
+            for name, evaluated in conditions.items()
+        )
+        return all_of((if_same_type(shape_in(_Case(names=tuple(conditions)))), *by_key))
+
     cases = _cases(reader, location, keyword, ancestors=())
     return any_of(both(case.condition, if_same_type(shape_in(case))) for case in cases)
+
+
+def _parts(
+    reader: Reader, location: Location, keyword: str, ancestors: tuple[int, ...]
+) -> Iterator[tuple[Term | None, _Case]]:
+    """Yield what each subschema evaluates by itself, with the outermost choice that it lies in."""
+    spend(1)
+    schema = reader.subschema(location)
+    if location.node in ancestors:
+        raise refusal("unsatisfiable", "depends on a reference that leads back to itself.")
+    if ancestors and keyword in schema.keywords:
+        yield None, _ALL_EVALUATED
+        return
+    yield None, _evaluated_by(schema, keyword)
+    for choice in reader.choices(schema):
+        whole = choice.term
+        for branch in choice.branches:
+            for inner in branch.locations:
+                for outermost, part in _parts(reader, inner, keyword, (*ancestors, location.node)):
+                    if len(choice.branches) == 1:  # it holds whenever the schema does
+                        yield outermost, part
+                    else:
+                        yield whole, part._replace(condition=both(branch.term, part.condition))
 
 
 def _cases(
@@ -66,8 +107,6 @@ def _cases(
 ) -> list[_Case]:
     """Return the location's cases. `ancestors` are the nodes through which it was reached."""
     schema = reader.subschema(location)
-    if location.node in ancestors:
-        raise refusal("unsatisfiable", "depends on a reference that leads back to itself.")
     if ancestors and keyword in schema.keywords:  # an inner one has evaluated all that was left
         return [_ALL_EVALUATED]
     cases = [_evaluated_by(schema, keyword)]
