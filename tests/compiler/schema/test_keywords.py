@@ -581,7 +581,7 @@ def test_an_automaton_that_explodes_is_refused_by_its_keyword(small, large, keyw
 
 
 def test_too_many_alternatives_are_refused():
-    choices = [{"anyOf": [{"required": [f"{k}{n}"]} for k in "abcde"]} for n in range(5)]
+    choices = [{"anyOf": [{"required": [f"{k}{n}"]} for k in "abcdefghij"]} for n in range(4)]
     problem = refused("json", {"allOf": choices}).problems[0]
     assert problem.keyword == "allOf"
     assert "more than 2,048 alternatives" in problem.reason

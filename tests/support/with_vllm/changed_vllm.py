@@ -20,8 +20,8 @@ def write(folder, renames):
     edit(copy / "_version.py", re.escape(vllm.__version__), VERSION)
     for name, places in renames.items():
         files = [file for place in places.split() for file in _python_files(copy / place)]
-        # It is followed by one of these where it is defined, called or imported.
-        pattern = rf"\b{name}\b(?=[(,:\n])"
+        # It is followed by one of these where it is defined, called or imported, or is a flag.
+        pattern = rf"\b{name}\b(?=[(,:\n]| = True| = False)"
         assert sum(edit(file, pattern, f"{name}_anew") for file in files), name
     return {"PYTHONPATH": str(folder)}
 

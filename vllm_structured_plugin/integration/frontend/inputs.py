@@ -13,7 +13,6 @@ from vllm_structured_plugin.common.vocabulary import Vocabulary
 from vllm_structured_plugin.integration.compat import features, installation, patch_points, patching
 from vllm_structured_plugin.integration.frontend import engine_metrics, validation
 from vllm_structured_plugin.integration.frontend.admission import Admission
-from vllm_structured_plugin.integration.frontend.tool_calls import call_tags
 from vllm_structured_plugin.integration.shared import messages, metrics, near_misses, selection
 from vllm_structured_plugin.integration.shared.request_log import RequestLog
 from vllm_structured_plugin.serving.service import Service
@@ -88,8 +87,13 @@ def _send_constrained(service: Service, admission: Admission, params: SamplingPa
     messages.take_over_thinking_budget(params)
     # A special token may spell markup, or just the end of it, and the text must not lack that.
     tag = params.structured_outputs.structural_tag
-    if admission.compile().spells_special if tag is None else not call_tags.is_only_text(tag):
+    if admission.compile().spells_special if tag is None else not _is_only_text(tag):
         _show_special_tokens(params, service.vocabulary)
+
+
+def _is_only_text(tag: str) -> bool:
+    """Return whether a tag is free text and no more, as `call_tags.forbidden` writes most."""
+    return tag.startswith('{"type": "structural_tag", "format": {"type": "any_text", "excludes"')
 
 
 def _show_special_tokens(params: SamplingParams, vocabulary: Vocabulary) -> None:

@@ -160,11 +160,6 @@ def _excluding(tag_format: FormatJson, openers: Sequence[str]) -> FormatJson:
     return tag_format
 
 
-def is_only_text(tag: str) -> bool:
-    """Return whether a tag is free text and no more, as `forbidden` writes it for most parsers."""
-    return tag.startswith('{"type": "structural_tag", "format": {"type": "any_text", "excludes"')
-
-
 def replacing_schemas(tag: str, replace: Callable[[FormatJson, Schema], FormatJson]) -> Json:
     """Parse a tag, with `replace(part, schema)` in place of each part that is a JSON Schema."""
 
