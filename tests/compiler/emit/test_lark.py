@@ -6,6 +6,7 @@ import lark
 import pytest
 
 from harness.text import Language, tag
+from tests.support.lark_judge import parses
 from tests.support.seeds import seeded
 from vllm_structured_plugin.compiler.grammar import lark_terminals
 from vllm_structured_plugin.program.program import Program
@@ -24,14 +25,6 @@ GRAMMARS = [
     ('start: "\\x61\\u00e9" | "\\n\\"" | "\\d"', 'aé\n"\\d'),
     ('start: "x" | "a" more\nmore: "b" more', "abx"),
 ]
-
-
-def parses(judge, text):
-    try:
-        judge.parse(text)
-    except lark.LarkError:
-        return False
-    return True
 
 
 def texts_of(characters, most):

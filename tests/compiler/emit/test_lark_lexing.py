@@ -7,6 +7,7 @@ import lark
 import pytest
 
 from harness.text import END, Language, allowed, mask, refused, tag, tokens_needed
+from tests.support.lark_judge import parses
 from tests.support.seeds import seeded
 from tests.support.yields import Yield, seeded_generators
 from vllm_structured_plugin.common.errors import RefusalError
@@ -37,14 +38,6 @@ def random_grammar(rng, ignored):
     recursion = rng.choice(["", f"| other {item(0)}", f"| {item(0)} other {item(0)}"])
     rules = [f"start: {sequence(1)} {item(1)}", f"other: {sequence(0)} {recursion}"]
     return "\n".join([*rules, *(f"%ignore {one}" for one in ignored)])
-
-
-def parses(judge, text):
-    try:
-        judge.parse(text)
-    except lark.LarkError:
-        return False
-    return True
 
 
 def short_texts(matcher, text=""):

@@ -268,8 +268,9 @@ def _machine(alone: Automaton, longer: Automaton, start: _Pair) -> Machine:
     def successors(pair: _Pair | None) -> Iterator[tuple[CharSet | Follows, _Pair | None]]:
         if pair is not None:
             yield from _pair_edges(alone, longer, pair)
-            if follows(pair) != Follows(charset.ANY, may_end=False):
-                yield follows(pair), None
+            demand = follows(pair)
+            if demand != Follows(charset.ANY, may_end=False):
+                yield demand, None
 
     # Each match has an edge to one last node, which keeps its demand through the trimming.
     first: _Pair | None = start
