@@ -19,7 +19,7 @@ from vllm_structured_plugin.device.drafting import records
 from vllm_structured_plugin.device.drafting.walker import packed
 from vllm_structured_plugin.device.step import MaskStep
 from vllm_structured_plugin.integration.cpu_engine.worker import InterpretedWorker
-from vllm_structured_plugin.integration.shared.messages import MasksAndDrafts
+from vllm_structured_plugin.integration.shared.messages import StepMessage
 from vllm_structured_plugin.integration.worker import masks
 from vllm_structured_plugin.integration.worker.drafts import token_spellings
 
@@ -101,7 +101,7 @@ class StandIn(InterpretedWorker):
 
     def sample_tokens(self, grammar_output):
         sent = grammar_output and grammar_output.grammar_bitmask
-        draft_update = sent.draft_update if isinstance(sent, MasksAndDrafts) else None
+        draft_update = sent.draft_update if isinstance(sent, StepMessage) else None
         constrained = grammar_output.structured_output_request_ids if grammar_output else []
         staged = self._stage(sent.masks if draft_update else sent, len(constrained))
 

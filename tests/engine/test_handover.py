@@ -10,7 +10,7 @@ import jsonschema
 import pytest
 import torch
 
-from tests.support.with_vllm.handover_engine import PATTERNS, SCHEMA
+from tests.support.with_vllm.handover_engine import ASKS_FOR_OWN_LOGPROBS, PATTERNS, SCHEMA
 
 pytestmark = [pytest.mark.engine, pytest.mark.slow, pytest.mark.ranks]
 
@@ -30,6 +30,7 @@ def run(case, folder):
     in_json, _, *by_patterns = found["texts"]
     jsonschema.validate(json.loads(in_json), SCHEMA)
     assert all(map(re.fullmatch, PATTERNS, by_patterns))
+    assert [error < 0.05 for error in found["logprob errors"]] == ASKS_FOR_OWN_LOGPROBS
     found["bytes a row"] = found["report"]["mask_bytes_sent"] / found["report"]["mask_rows"]
     (found["line"],) = re.findall("Masks go .*", log)
     return found

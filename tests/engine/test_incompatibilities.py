@@ -21,6 +21,7 @@ ROOT = Path(__file__).parents[2]
 RUNNER = "v1/worker/gpu/model_runner.py"
 IN_THE_SERVER = {
     features.MASKS_BY_ID: {"apply_grammar_bitmask": "v1/worker/gpu"},
+    features.LOGPROBS_BEFORE_MASK: {"gather_sampler_output": "v1/worker/gpu"},
     features.GRAMMAR_DRAFTS: {"propose": "v1/worker/gpu"},
     features.DRAFT_COUNTS: {"update_from_output": "v1/core/sched v1/engine/core.py"},
     features.EARLY_REFUSALS: {"_with_kv_transfer_rejection_cleanup": "entrypoints"},
@@ -149,6 +150,13 @@ def test_a_refused_stream_gets_the_reason_in_an_event(server):
 def test_only_a_constrained_beam_search_is_refused(server):
     body = {"prompt": "Hi", "use_beam_search": True, "max_tokens": 2}
     assert "to_beam_search_params" in refusal(server.post("/v1/completions", **body, **JSON))
+    assert server.post("/v1/completions", **body).status_code == 200
+
+
+def test_only_a_request_for_logprobs_from_before_the_mask_is_refused(server):
+    body = {"prompt": "Hi", "logprobs": 1, **JSON}
+    asking = server.post("/v1/completions", **body, vllm_xargs={"logprobs_before_mask": True})
+    assert re.search("logprobs_before_mask.* is missing", refusal(asking))
     assert server.post("/v1/completions", **body).status_code == 200
 
 

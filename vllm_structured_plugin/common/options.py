@@ -24,6 +24,7 @@ PER_REQUEST = (
     "max_whitespace",
     "strict_key_order",
     "any_key_order",
+    "logprobs_before_mask",
 )
 
 _MIB = 2**20
@@ -46,6 +47,7 @@ class Options(BaseModel):
     # Unset, it follows `schema_reading`.
     strict_key_order: bool | None = None
     any_key_order: bool = False
+    logprobs_before_mask: bool = False
 
     align_all_streams: bool = False
     cache_bytes: int = Field(default=256 * _MIB, ge=32 * _MIB, le=8192 * _MIB)

@@ -8,6 +8,7 @@ This folder imports only torch, Triton and numpy, so it runs on a GPU machine th
     kernel.py   holds the Triton kernel
     table.py    holds one rank's table of masks
     check.py    compares the kernel with the reference at start-up
+    rows.py     copies logits aside before they are masked
     drafting/   makes drafts that follow the grammar
 
 The engine core uses only the first two, which need no torch.

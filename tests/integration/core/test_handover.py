@@ -11,6 +11,7 @@ from harness.core import Core, engine_config
 from tests.support.with_vllm import vllm_versions
 from tests.support.with_vllm.handover import ForeignRunner, engine_around, next_step
 from tests.support.with_vllm.logs import plugin_log
+from vllm_structured_plugin.common.errors import OptionError
 from vllm_structured_plugin.device.step import MaskStep
 from vllm_structured_plugin.integration.compat import features, installation
 from vllm_structured_plugin.integration.shared import selection, worker_reports
@@ -73,3 +74,10 @@ def test_after_a_fault_every_mask_is_sent_again(core):
     step = next_step(core)
     assert step.clears_table
     assert len(step.new_words) > 0
+
+
+def test_own_logprobs_as_the_default_stop_the_start_if_the_workers_cannot_give_them():
+    settings = engine_config()
+    settings.additional_config = {"structured_plugin": {"logprobs_before_mask": True}}
+    with core_with(settings) as core, pytest.raises(OptionError, match="ForeignRunner is not"):
+        engine_around(core, ForeignRunner())._set_kv_connector_handshake_metadata()

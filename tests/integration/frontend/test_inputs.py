@@ -137,3 +137,15 @@ def test_near_misses_cannot_flood_the_log(processor, logged):
     for number in range(200):
         process(processor, extra_args={f"finish_within_budget{number}": 1})
     assert 0 < len(logged) <= 32
+
+
+def test_logprobs_from_before_the_mask_are_refused_where_vllm_gives_processed_ones(monkeypatch):
+    own = {"logprobs_before_mask": True}
+    config = engine_config()
+    monkeypatch.setattr(config.model_config, "logprobs_mode", "processed_logprobs")
+    processor = InputProcessor(config)
+    process(processor, extra_args=own)  # it asks for no logprobs
+    with pytest.raises(VLLMValidationError, match="--logprobs-mode processed_logprobs"):
+        process(processor, logprobs=1, extra_args=own)
+    with pytest.raises(ValueError, match="--logprobs-mode processed_logprobs"):
+        engine_config(options=own)

@@ -26,6 +26,7 @@ CONSTRAINTS = [
     {"regex": PATTERNS[0]},
     {"grammar": for_llguidance(f"start: /{PATTERNS[1]}/")},  # its rows travel whole
 ]
+ASKS_FOR_OWN_LOGPROBS = [True, True, False, True]
 GRAMMAR = {"method": "grammar", "num_speculative_tokens": 2}
 CASES = {
     "pipeline": {"pipeline_parallel_size": 2, "distributed_executor_backend": "mp"},
@@ -68,6 +69,33 @@ def generate(llm):
     ]
     prompts = [f"{number} {number}:" for number in range(len(params))]
     return [reply.outputs[0].text for reply in llm.generate(prompts, params, use_tqdm=False)]
+
+
+def logprob_errors(llm):
+    """For each request, how far its logprobs lie from those that its tokens get as a prompt."""
+    from vllm import SamplingParams
+    from vllm.sampling_params import StructuredOutputsParams
+
+    params = [
+        SamplingParams(
+            temperature=0,
+            max_tokens=8,
+            logprobs=2,
+            structured_outputs=StructuredOutputsParams(regex=PATTERNS[0]),
+            extra_args={"logprobs_before_mask": is_asked},
+        )
+        for is_asked in ASKS_FOR_OWN_LOGPROBS
+    ]
+    errors = []
+    for reply in llm.generate(["1:", "2:", "3:", "4:"], params, use_tqdm=False):
+        (output,) = reply.outputs
+        tokens = {"prompt_token_ids": [*reply.prompt_token_ids, *output.token_ids]}
+        as_prompt = SamplingParams(max_tokens=1, prompt_logprobs=0)
+        (scored,) = llm.generate(tokens, as_prompt, use_tqdm=False)
+        own = scored.prompt_logprobs[len(reply.prompt_token_ids) :]
+        rows = zip(output.token_ids, output.logprobs, own, strict=True)
+        errors.append(max(abs(given[t].logprob - right[t].logprob) for t, given, right in rows))
+    return errors
 
 
 def lose_a_step(llm, manager):
@@ -124,6 +152,7 @@ def main(output, case):
         found["bytes after a clear"] = manager.service.stats.drain()["counts"]["mask_bytes_sent"]
         manager.send_whole_rows()
         found["with whole rows"] = generate(llm)
+    found["logprob errors"] = logprob_errors(llm)
     if case == "ray":
         found["lost step"] = lose_a_step(llm, manager)
     Path(output).write_text(json.dumps(found))

@@ -115,6 +115,18 @@ MASKS_BY_ID = {
     "vllm.v1.worker.gpu.input_batch:InputBatch": "cu_num_logits",
 }
 
+LOGPROBS_BEFORE_MASK = {
+    "vllm.config.model:ModelConfig": "logprobs_mode",
+    "vllm.sampling_params:SamplingParams": "num_logprobs",
+    "vllm.v1.outputs:LogprobsTensors": "logprob_token_ids logprobs selected_token_ranks",
+    "vllm.v1.worker.gpu.input_batch:InputBatch": (
+        "cu_num_logits cu_num_logits_np expanded_idx_mapping idx_mapping_np"
+    ),
+    "vllm.v1.worker.gpu.model_runner:GPUModelRunner": "rejection_sampler sampler",
+    "vllm.v1.worker.gpu.sample.output:SamplerOutput": "logprobs_tensors",
+    "vllm.v1.worker.gpu.sample.sampler:Sampler": "logprob_token_ids_state logprobs_mode",
+}
+
 DRAFT_METHOD = {
     "vllm.config.speculative:SpeculativeConfig": (
         "custom_method model prompt_lookup_max prompt_lookup_min"

@@ -51,6 +51,7 @@ _SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
 _STOPS = "Start-up stops."
 _WHOLE_ROWS = "Masks go to the workers as whole rows, which is slower and gives the same answers."
 _WHOLE_ROWS_NO_DRAFTS = f"{_WHOLE_ROWS} Drafts do not follow the grammar."
+_NO_OWN_LOGPROBS = "`logprobs_before_mask` is refused."
 
 BACKEND = Feature(
     "the backend",
@@ -112,7 +113,7 @@ MISTRAL_TOKENIZER = Feature(
 
 WORKER_REPORTS = Feature(
     "reports from the workers",
-    _WHOLE_ROWS_NO_DRAFTS,
+    f"{_WHOLE_ROWS_NO_DRAFTS} {_NO_OWN_LOGPROBS}",
     _ours("core.handover shared.worker_reports"),
     patches=(points.ASK_WORKERS,),
     attributes=attributes.WORKER_REPORTS,
@@ -127,7 +128,7 @@ FAULT_TOLERANCE = Feature(
 )
 MODEL_RUNNER = Feature(
     "hooks in the model runner",
-    _WHOLE_ROWS_NO_DRAFTS,
+    f"{_WHOLE_ROWS_NO_DRAFTS} {_NO_OWN_LOGPROBS}",
     _ours("worker.runner worker.sizes"),
     patches=(points.WORKER, points.LOAD_MODEL, points.SAMPLE),
     attributes=attributes.MODEL_RUNNER,
@@ -141,6 +142,19 @@ MASKS_BY_ID = Feature(
     methods=methods.MASKS_BY_ID,
     attributes=attributes.MASKS_BY_ID,
     assumes=(f"{_GPU}.sample.batch_shard:_shard_grammar_output",),
+    builds_on=MODEL_RUNNER,
+)
+LOGPROBS_BEFORE_MASK = Feature(
+    "logprobs from before the mask",
+    f"{_NO_OWN_LOGPROBS} If it is the server's default, start-up stops.",
+    _ours("shared.logprobs worker.logprobs"),
+    patches=(points.GATHER_SAMPLES,),
+    methods=methods.LOGPROBS_BEFORE_MASK,
+    attributes=attributes.LOGPROBS_BEFORE_MASK,
+    assumes=(
+        f"{_GPU}.sample.sampler:Sampler.__call__",
+        f"{_GPU}.spec_decode.rejection_sampler:RejectionSampler._get_logprobs_tensors",
+    ),
     builds_on=MODEL_RUNNER,
 )
 DRAFT_METHOD = Feature(

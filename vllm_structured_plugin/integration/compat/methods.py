@@ -24,6 +24,8 @@ _MANAGER = "vllm.v1.structured_output:StructuredOutputManager"
 _PARSER = "vllm.parser.abstract_parser"
 _STATE = "vllm.v1.engine.output_processor:RequestState"
 _SPECULATION = "vllm.v1.worker.gpu.spec_decode"
+_SAMPLING = "vllm.v1.worker.gpu.sample"
+_APPLY_MASKS = "vllm.v1.worker.gpu.structured_outputs:StructuredOutputsWorker.apply_grammar_bitmask"
 _DETOKENIZER = "vllm.v1.engine.detokenizer:BaseIncrementalDetokenizer"
 _BACKEND = "vllm.v1.structured_output.backend_types:StructuredOutputBackend"
 _GRAMMAR = "vllm.v1.structured_output.backend_types:StructuredOutputGrammar"
@@ -58,10 +60,17 @@ REASONING = (
 )
 
 MASKS_BY_ID = (
+    Method(_APPLY_MASKS, "self logits input_batch grammar_req_ids grammar_bitmask", Use.REPLACED),
+)
+
+LOGPROBS_BEFORE_MASK = (
+    Method(_APPLY_MASKS, "self logits input_batch", Use.EXTENDED),
+    Method(f"{_SAMPLING}.sampler:Sampler.get_logprobs_dims", "self idx_mapping_np", Use.CALLED),
     Method(
-        "vllm.v1.worker.gpu.structured_outputs:StructuredOutputsWorker.apply_grammar_bitmask",
-        "self logits input_batch grammar_req_ids grammar_bitmask",
-        Use.REPLACED,
+        f"{_SAMPLING}.logprob:compute_topk_scores",
+        "logits num_logprobs sampled_token_ids cu_num_logits logprob_token_ids_state "
+        "expanded_idx_mapping max_per_req_token_ids logits_mode",
+        Use.CALLED,
     ),
 )
 

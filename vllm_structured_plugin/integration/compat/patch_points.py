@@ -121,6 +121,11 @@ SAMPLE = PatchPoint(
     "self input_batch grammar_output",
     "installs a step's new masks on every sampling rank, and walks the draft automaton",
 )
+GATHER_SAMPLES = PatchPoint(
+    "vllm.v1.worker.gpu.model_runner:gather_sampler_output",
+    "local_output",
+    "if the ranks share the sampling, each replaces its own requests' logprobs first",
+)
 DRAFT_LOGITS = PatchPoint(
     "vllm.v1.worker.gpu.spec_decode.speculator:DraftModelSpeculator.compute_draft_logits",
     "self",

@@ -65,6 +65,7 @@ class ConstrainedRequest(PluginGrammar):
         "checks_stops",
         "has_filters",
         "is_plain",
+        "logprobs_before_mask",
         "loop_filter",
         "matcher",
         "output",
@@ -81,6 +82,7 @@ class ConstrainedRequest(PluginGrammar):
         loop_filter: LoopFilter | None,
         dropper: Dropper | None,
         bans: Bans | None,
+        logprobs_before_mask: bool,
         asked_for: frozenset[str],
         cache_salt: str | None,
     ) -> None:
@@ -93,6 +95,7 @@ class ConstrainedRequest(PluginGrammar):
         self._was_reasoning_cut = False
         self.loop_filter = loop_filter
         self._output = Output(matcher, cache_salt) if isinstance(matcher, TableMatcher) else None
+        self.logprobs_before_mask = logprobs_before_mask
         self._asked_for = asked_for
         self._dropper = dropper
         self._tokens_before_matcher = 0  # those of the reasoning

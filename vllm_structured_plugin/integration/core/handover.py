@@ -1,4 +1,4 @@
-"""Settles what the workers are sent: ids or whole rows, and the draft automaton or none."""
+"""Settles what the workers are sent: ids or whole rows, and what may go with them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from vllm_structured_plugin.common.options import DRAFT_METHOD
 from vllm_structured_plugin.integration.compat import features, installation, patch_points, patching
 from vllm_structured_plugin.integration.core.manager import PluginManager
-from vllm_structured_plugin.integration.shared import selection, worker_reports
+from vllm_structured_plugin.integration.shared import logprobs, selection, worker_reports
 from vllm_structured_plugin.integration.shared.worker_reports import WorkerReport
 
 if TYPE_CHECKING:
@@ -36,6 +36,9 @@ def _ask_workers(stock: Callable[[EngineCore], None], engine: EngineCore) -> Non
     report = worker_reports.combined(engine.collective_rpc(worker_reports.report_of))
     if report.stride:
         manager.use_stride(report.stride)
+    manager.logprobs_obstacle = report.logprobs_obstacle
+    if manager.service.options.logprobs_before_mask:
+        logprobs.refuse_for(report.logprobs_obstacle)
     if selection.tolerates_faults(engine.vllm_config) and (
         loss := installation.loss_of(features.FAULT_TOLERANCE)
     ):

@@ -29,7 +29,7 @@ from vllm_structured_plugin.integration.core.constrained_request import (
     ConstrainedRequest,
     constrained,
 )
-from vllm_structured_plugin.integration.shared import messages, selection, submission
+from vllm_structured_plugin.integration.shared import logprobs, messages, selection, submission
 from vllm_structured_plugin.integration.shared.params import constraint_if_readable
 from vllm_structured_plugin.integration.shared.request_log import RequestLog
 from vllm_structured_plugin.integration.shared.submission import Submission, token_budget
@@ -76,6 +76,7 @@ class PluginManager(StructuredOutputManager):
         self._groups: WeakValueDictionary[str, SampleGroup] = WeakValueDictionary()
         self._filler = self._new_filler(versions.verified_drafts(vllm_config))
         self.is_handover_settled = False  # see `handover.py`
+        self.logprobs_obstacle: str | None = "the workers have not said that they can give them"
         self._draft_builder: DraftBuilder | None = None  # if the workers draft from the grammar
         self._drafted_for: list[str] = []  # the requests of the builder's latest step
         self.are_drafts_wanted = True  # in the coming step; see `draft_counts.py`
@@ -155,13 +156,14 @@ class PluginManager(StructuredOutputManager):
         requests: dict[str, Request],
         structured_output_request_ids: list[str],
         scheduled_spec_decode_tokens: dict[str, list[int]],
-    ) -> MaskStep | Bitmasks | messages.MasksAndDrafts | None:
+    ) -> MaskStep | Bitmasks | messages.StepMessage | None:
         if not structured_output_request_ids:
             return None
         started = time.perf_counter()
         matchers: list[Matcher] = []
         all_drafts: list[Sequence[int]] = []
         in_step: list[ConstrainedRequest | None] = []
+        logprobs_before_mask: list[str] = []
         step = Step(matchers, all_drafts, {})
         for request_id in structured_output_request_ids:
             request = requests[request_id]
@@ -176,6 +178,8 @@ class PluginManager(StructuredOutputManager):
             if ours.has_filters or (ours.loop_filter and ours.loop_filter.is_due(len(drafts))):
                 step.plans[len(matchers)] = ours.plan_rows(request, drafts)
             matchers.append(ours.matcher)
+            if ours.logprobs_before_mask:
+                logprobs_before_mask.append(request_id)
 
         self._filler.fill(step)
         draft_update = None
@@ -188,7 +192,9 @@ class PluginManager(StructuredOutputManager):
         masks = filled if self._sends_ids else self._row_buffers.rows_of(filled)
         sent_bytes = masks.nbytes + (draft_update.nbytes if draft_update else 0)
         self._report_step(time.perf_counter() - started, len(filled.ids), sent_bytes)
-        return messages.MasksAndDrafts(masks, draft_update) if draft_update else masks
+        if draft_update or logprobs_before_mask:
+            return messages.StepMessage(masks, draft_update, logprobs_before_mask)
+        return masks
 
     def accept_tokens(self, request: Request, new_token_ids: list[int]) -> bool:
         if request.structured_output_request is None:
@@ -249,6 +255,9 @@ class PluginManager(StructuredOutputManager):
         service = self.service
         params = _params(request)
         compiled = submitted.compiling.result()
+        logprobs_before_mask = logprobs.are_wanted(submitted.options, params)
+        if logprobs_before_mask:
+            logprobs.refuse_for(self.logprobs_obstacle)
         budget = None
         if submitted.options.finish_within_budget:
             max_model_len = self.vllm_config.model_config.max_model_len
@@ -291,6 +300,7 @@ class PluginManager(StructuredOutputManager):
             loop_filter=loop_filter,
             dropper=dropper,
             bans=bans,
+            logprobs_before_mask=logprobs_before_mask,
             asked_for=submitted.options.set_by_request,
             cache_salt=request.cache_salt,
         )

@@ -27,7 +27,7 @@ from vllm_structured_plugin.integration.frontend import (
     repeats,
     validation,
 )
-from vllm_structured_plugin.integration.shared import messages, metrics
+from vllm_structured_plugin.integration.shared import logprobs, messages, metrics
 from vllm_structured_plugin.integration.shared.messages import Attachment
 from vllm_structured_plugin.integration.shared.params import constraint_if_readable
 from vllm_structured_plugin.integration.shared.request_log import RequestLog
@@ -62,6 +62,8 @@ class Admission:
         self._dropped_by = repeats.dropped_by(config, params)
         self._outcome: Submission | RefusalError | OptionError
         try:
+            if logprobs.are_wanted(service.options.for_request(params.extra_args), params):
+                logprobs.refuse_for(logprobs.obstacle(config))
             self._outcome = submit(
                 service,
                 params,
@@ -154,6 +156,9 @@ class Admission:
                 raise refusal("unsupported", reason)
             if options.loop_ending is LoopEnding.REQUIRED:
                 raise refusal("unsupported", '"end_loops" does not work with beam search.')
+            if options.logprobs_before_mask and "logprobs_before_mask" in options.set_by_request:
+                reason = '"logprobs_before_mask" does not work with beam search.'
+                raise refusal("unsupported", reason)
 
     def refuse(self, reason: str) -> NoReturn:
         with self._reporting():

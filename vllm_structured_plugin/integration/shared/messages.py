@@ -8,6 +8,7 @@
 | changes to the text      | engine core     | front end        | an output's `stop_reason` |
 | the core's metrics       | engine core     | front end        | `SchedulerStats`          |
 | a step's masks and nodes | engine core     | worker           | `GrammarOutput`           |
+| who gets which logprobs  | engine core     | worker           | `GrammarOutput`           |
 | how to show an output    | input processor | output processor | `extra_args`              |
 | a request's own objects  | front end       | front end        | an `Attachment`           |
 """
@@ -16,6 +17,7 @@ from __future__ import annotations
 
 import copy
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
@@ -172,14 +174,15 @@ def unpack_for_derender(
     return shown, [kept for index, token in from_end for kept in edits.get(index, [token])]
 
 
-# The draft automaton. It goes where vLLM would send bitmasks, and only to workers that have said
-# that they can take it.
+# What a step needs beside its masks. It goes where vLLM would send bitmasks, and only to workers
+# that have said that they can take it.
 
 
 @dataclass(eq=False)
-class MasksAndDrafts:
+class StepMessage:
     masks: MaskStep | NDArray[np.int32]
-    draft_update: DraftUpdate
+    draft_update: DraftUpdate | None = None
+    logprobs_before_mask: Sequence[str] = ()  # the ids of the requests that get them
 
 
 # A constrained request's `thinking_token_budget`, which the masks enforce instead of the sampler.

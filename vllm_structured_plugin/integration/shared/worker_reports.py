@@ -16,12 +16,13 @@ if TYPE_CHECKING:
 class WorkerReport:
     ids_obstacle: str | None = None  # why it cannot take masks as ids
     drafts_obstacle: str | None = None  # why it cannot take the draft automaton
+    logprobs_obstacle: str | None = None  # why it cannot give logprobs from before the mask
     stride: int | None = None  # the rows that it expects for each request, if it samples
 
     @classmethod
     def of_obstacle(cls, obstacle: str) -> WorkerReport:
         """Return the report of a worker that can take only whole bitmasks."""
-        return cls(obstacle, obstacle)
+        return cls(obstacle, obstacle, obstacle)
 
 
 _reports: WeakKeyDictionary[object, WorkerReport] = WeakKeyDictionary()  # by model runner
@@ -48,5 +49,6 @@ def combined(reports: list[WorkerReport]) -> WorkerReport:
     return WorkerReport(
         next((report.ids_obstacle for report in reports if report.ids_obstacle), None),
         next((report.drafts_obstacle for report in reports if report.drafts_obstacle), None),
+        next((report.logprobs_obstacle for report in reports if report.logprobs_obstacle), None),
         next((report.stride for report in reports if report.stride), None),
     )

@@ -75,7 +75,6 @@ def _mention_untested_version() -> None:
 def _features_in_use(config: VllmConfig) -> list[Feature]:
     has_server = any(name in sys.modules for name in _SERVER_MODULES)
     has_masks = selection.takes_constraints(config)
-    sends_ids = selection.sends_ids(config)
     sends_draft_automaton = selection.sends_draft_automaton(config)
     is_in_use = {
         features.BACKEND: True,
@@ -83,8 +82,9 @@ def _features_in_use(config: VllmConfig) -> list[Feature]:
         features.REASONING: bool(config.structured_outputs_config.reasoning_parser),
         features.WORKER_REPORTS: has_masks,
         features.FAULT_TOLERANCE: has_masks and selection.tolerates_faults(config),
-        features.MODEL_RUNNER: sends_ids or sends_draft_automaton,
-        features.MASKS_BY_ID: sends_ids,
+        features.MODEL_RUNNER: has_masks,
+        features.MASKS_BY_ID: selection.sends_ids(config),
+        features.LOGPROBS_BEFORE_MASK: has_masks,
         features.GRAMMAR_DRAFTS: sends_draft_automaton and selection.drafts_from_grammar(config),
         features.DRAFT_COUNTS: sends_draft_automaton and selection.drafts_from_grammar(config),
         features.GUIDED_DRAFTS: sends_draft_automaton and not selection.drafts_from_grammar(config),

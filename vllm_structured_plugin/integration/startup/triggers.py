@@ -20,7 +20,7 @@ from vllm_structured_plugin.integration.compat import (
     patch_points,
     patching,
 )
-from vllm_structured_plugin.integration.shared import near_misses, selection
+from vllm_structured_plugin.integration.shared import logprobs, near_misses, selection
 from vllm_structured_plugin.integration.startup import processes
 
 if TYPE_CHECKING:
@@ -69,8 +69,10 @@ def _configure(stock: Callable[[VllmConfig], None], config: VllmConfig) -> None:
     near_misses.check_config(config.additional_config, is_selected=is_selected)
     if is_selected:
         processes.note_config(config)
-        guides_drafts = selection.options_of(config).guide_drafts
-        if guides_drafts and installation.loss_of(features.GUIDED_DRAFTS) is None:
+        options = selection.options_of(config)
+        if options.logprobs_before_mask and selection.takes_constraints(config):
+            logprobs.refuse_for(logprobs.obstacle(config))
+        if options.guide_drafts and installation.loss_of(features.GUIDED_DRAFTS) is None:
             from vllm_structured_plugin.integration.startup import guided_drafts
 
             if obstacle := guided_drafts.obstacle(config):

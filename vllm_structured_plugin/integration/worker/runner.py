@@ -6,6 +6,7 @@ import copy
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
@@ -18,7 +19,7 @@ from vllm_structured_plugin.device.step import MaskStep
 from vllm_structured_plugin.device.table import MissingMaskError
 from vllm_structured_plugin.integration.compat import features, installation, patch_points, patching
 from vllm_structured_plugin.integration.shared import selection, worker_reports
-from vllm_structured_plugin.integration.shared.messages import MasksAndDrafts
+from vllm_structured_plugin.integration.shared.messages import StepMessage
 from vllm_structured_plugin.integration.shared.worker_reports import WorkerReport
 from vllm_structured_plugin.integration.worker import masks
 from vllm_structured_plugin.integration.worker.sizes import batch_indices, sizes_of
@@ -70,7 +71,17 @@ def _set_up(runner: GPUModelRunner) -> WorkerReport:
         report.ids_obstacle = installation.loss_of(features.MASKS_BY_ID) or masks.add_table(runner)
     if selection.sends_draft_automaton(runner.vllm_config):
         report.drafts_obstacle = _add_walker(runner)
+    report.logprobs_obstacle = _logprobs_obstacle(runner)
     return report
+
+
+def _logprobs_obstacle(runner: GPUModelRunner) -> str | None:
+    if loss := installation.loss_of(features.LOGPROBS_BEFORE_MASK):
+        return loss
+    # The module of a feature that is lost may fail to import.
+    from vllm_structured_plugin.integration.worker import logprobs
+
+    return logprobs.obstacle(runner)
 
 
 def _add_walker(runner: GPUModelRunner) -> str | None:
@@ -109,18 +120,24 @@ def _sample(
     This comes before the batch sharder, which gives nothing to a rank with no constrained request.
     """
     sent: object = grammar_output and grammar_output.grammar_bitmask
-    if grammar_output is None or not isinstance(sent, MaskStep | MasksAndDrafts):
+    if grammar_output is None or not isinstance(sent, MaskStep | StepMessage):
         if walker := _walkers.get(runner):
             walker.clear_nodes()
         return stock(runner, input_batch, grammar_output)
     request_ids = grammar_output.structured_output_request_ids
-    draft_update = sent.draft_update if isinstance(sent, MasksAndDrafts) else None
-    step = sent.masks if isinstance(sent, MasksAndDrafts) else sent
+    message = sent if isinstance(sent, StepMessage) else StepMessage(sent)
+    step, draft_update = message.masks, message.draft_update
     try:
         rows = masks.receive(runner, step) if isinstance(step, MaskStep) else step
         with_rows = copy.copy(grammar_output)  # and with whatever else vLLM has put there
         with_rows.grammar_bitmask = rows
-        sampled = stock(runner, input_batch, with_rows)
+        sample = partial(stock, runner, input_batch, with_rows)
+        if message.logprobs_before_mask:
+            from vllm_structured_plugin.integration.worker.logprobs import sample_with_own_logprobs
+
+            sampled = sample_with_own_logprobs(sample, runner, message.logprobs_before_mask)
+        else:
+            sampled = sample()
         if draft_update:
             sampler_output, counts, *_ = sampled
             indices = batch_indices(input_batch, request_ids)
