@@ -13,17 +13,20 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from vllm_structured_plugin.api.compiler import Compiler
+    from vllm_structured_plugin.api.confidence import FieldConfidence, field_confidence
     from vllm_structured_plugin.api.grammar import Grammar
     from vllm_structured_plugin.api.matcher import Matcher
     from vllm_structured_plugin.common.errors import MatchError, OptionError, RefusalError
 
 __all__ = [
     "Compiler",
+    "FieldConfidence",
     "Grammar",
     "MatchError",
     "Matcher",
     "OptionError",
     "RefusalError",
+    "field_confidence",
     "register",
 ]
 
@@ -31,7 +34,12 @@ __all__ = [
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = "common.errors" if name.endswith("Error") else f"api.{name.lower()}"
+    if name.endswith("Error"):
+        module = "common.errors"
+    elif name in ("FieldConfidence", "field_confidence"):
+        module = "api.confidence"
+    else:
+        module = f"api.{name.lower()}"
     return getattr(import_module(f"{__name__}.{module}"), name)
 
 

@@ -10,6 +10,7 @@ from vllm.sampling_params import BeamSearchParams, RequestOutputKind, Structured
 from harness.text import MODEL
 from tests.support.with_vllm import thinking
 from tests.support.with_vllm.people import PERSON, PROMPTS, is_person
+from vllm_structured_plugin import field_confidence
 
 pytestmark = pytest.mark.engine
 
@@ -59,6 +60,7 @@ def _run(llm, name):
     found |= _metrics(llm)
     found["early ends"] = _end_early(llm)
     found["turns"] = _converse(llm)
+    found["capital"] = _name_the_country(llm)
     if name == "plain":
         found["beams"] = _search_beams(llm)
         found["refusal"] = _refusal(llm)
@@ -78,6 +80,21 @@ def _greedy(llm):
     prompts = [*(f"{prompt}\n" for prompt in PROMPTS), "Count: 1 2 3 1 2"]
     replies = llm.generate(prompts, [person] * len(PROMPTS) + [free], use_tqdm=False)
     return [reply.outputs[0].text for reply in replies]
+
+
+def _name_the_country(llm):
+    """The reply, and the logprobs that the same tokens get as a prompt."""
+    params = SamplingParams(
+        temperature=0,
+        logprobs=5,
+        structured_outputs=constrained(choice=[" Spain and Italy"]),
+        extra_args={"logprobs_before_mask": True},
+    )
+    (reply,) = llm.generate("Paris is the capital of", params, use_tqdm=False)
+    tokens = {"prompt_token_ids": [*reply.prompt_token_ids, *reply.outputs[0].token_ids]}
+    as_prompt = SamplingParams(max_tokens=1, prompt_logprobs=5)
+    (scored,) = llm.generate(tokens, as_prompt, use_tqdm=False)
+    return reply, scored.prompt_logprobs[len(reply.prompt_token_ids) :]
 
 
 def _search_beams(llm):
@@ -150,6 +167,17 @@ def test_each_turn_of_streaming_input_has_its_own_constraint(name):
     first, free, last = results(name)["turns"]
     assert (first, last) == (TURNS[0], TURNS[2])
     assert free == results("plain")["turns"][1] != ""
+
+
+@pytest.mark.parametrize("name", ENGINES)
+def test_logprobs_from_before_the_mask_have_the_models_own_ranks(name):
+    reply, expected = results(name)["capital"]
+    for given, own in zip(reply.outputs[0].logprobs, expected, strict=True):
+        assert given.keys() == own.keys()
+        for token, entry in own.items():
+            assert given[token].logprob == pytest.approx(entry.logprob, abs=0.01)
+            assert given[token].rank == pytest.approx(entry.rank, rel=0.02)
+    assert field_confidence(reply)[""].wanted == "France"
 
 
 def test_outputs_are_valid():

@@ -1,4 +1,4 @@
-"""Checks the numbers that a caller gives, which may be NumPy's or in a tensor."""
+"""Reads a caller's arguments: a number may be NumPy's or in a tensor, and a schema Pydantic's."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import operator
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import SupportsIndex
+
+from pydantic import BaseModel, TypeAdapter
 
 from vllm_structured_plugin.common.errors import OptionError, excerpt
 
@@ -29,3 +31,14 @@ def read_count(name: str, count: SupportsIndex, *, minimum: int) -> int:
         if (number := operator.index(count)) >= minimum:
             return number
     raise OptionError(f"{name} must be an integer of at least {minimum}, not {count!r}.")
+
+
+def read_schema(name: str, given: object) -> object:
+    """Return the schema of a Pydantic model or a TypeAdapter, and anything else as it is."""
+    if isinstance(given, type) and issubclass(given, BaseModel):
+        return given.model_json_schema()
+    if isinstance(given, TypeAdapter):
+        return given.json_schema()
+    if isinstance(given, BaseModel):
+        raise OptionError(f"{name} takes the class {type(given).__name__}, not an instance.")
+    return given

@@ -8,7 +8,7 @@ from typing import Literal, TypedDict, TypeVar, Unpack
 
 from pydantic import BaseModel, TypeAdapter
 
-from vllm_structured_plugin.api.arguments import read_count, read_tokens
+from vllm_structured_plugin.api.arguments import read_count, read_schema, read_tokens
 from vllm_structured_plugin.api.grammar import Grammar
 from vllm_structured_plugin.common.constraint import Kind
 from vllm_structured_plugin.common.errors import OptionError
@@ -32,6 +32,7 @@ class RequestOptions(TypedDict, total=False):
     max_whitespace: int
     strict_key_order: bool
     any_key_order: bool
+    logprobs_before_mask: bool
 
 
 class Compiler:
@@ -89,14 +90,8 @@ class Compiler:
         **options: Unpack[RequestOptions],
     ) -> Grammar:
         """Compile one constraint, with a request's options. Raises RefusalError or OptionError."""
-        if isinstance(json, type) and issubclass(json, BaseModel):
-            json = json.model_json_schema()
-        elif isinstance(json, TypeAdapter):
-            json = json.json_schema()
-        elif isinstance(json, BaseModel):
-            raise OptionError(f"json takes the class {type(json).__name__}, not an instance.")
         fields: dict[Kind, object] = {
-            "json": json,
+            "json": read_schema("json", json),
             "regex": regex,
             "choice": choice,
             "grammar": grammar,

@@ -1,0 +1,220 @@
+"""Compares each token of a value with the alternatives that the model had there.
+
+A token may hold syntax beside a part of the value, and one text can be split in many ways. So an
+alternative is judged by its text, as far as that bears on the value.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from enum import Enum, auto
+from itertools import accumulate
+from typing import NamedTuple
+
+from vllm_structured_plugin.common.json_types import Json
+from vllm_structured_plugin.confidence import spans
+from vllm_structured_plugin.confidence.replies import Candidate, Reply
+from vllm_structured_plugin.confidence.spans import Form, Span
+
+Path = tuple[str | int, ...]
+# Whether a text may come at a position of the reply's text.
+IsAllowed = Callable[[int, str], bool]
+
+_UNFINISHED_CHARACTER = "\ufffd"
+_MORE_OF_A_NUMBER = re.compile(r"[0-9.]|[eE](?![a-zA-Z])")
+_MORE_DIGITS = re.compile("[0-9]")
+_MORE_OF_A_WORD = re.compile(r"\w")
+_ANOTHER_ITEM = re.compile(",")
+_ANYTHING = re.compile("")
+_END_OF_FREE_TEXT = re.compile(r"\n|</|[.!?](?:\s|$)")
+
+
+class _Verdict(Enum):
+    AGREES = auto()
+    DIFFERS = auto()
+    SILENT = auto()  # it differs in syntax, or ends too early to tell
+
+
+class _Part(NamedTuple):
+    """The text that is a value's own: all of a scalar, or one bracket of a container."""
+
+    lead_start: int
+    start: int
+    end: int
+    rival: re.Pattern[str] = _ANYTHING  # how other text must begin, to be about this value
+    extension: re.Pattern[str] | None = None  # how it would go on, if no mark closes it
+
+
+class Wanted(NamedTuple):
+    text: str
+    is_string: bool  # if not, it is as the model would have spelled it
+
+
+class Overruling(NamedTuple):
+    """The first token of a value at which the model's favourite was forbidden."""
+
+    token_index: int
+    favourite: str
+    lead: str  # the syntax between that token's start and the value's
+    written: str  # the part of the value that lies before that token
+    form: Form
+
+    def wanted(self, continuation: str) -> Wanted:
+        """Return the value, had the model written this text from that token on."""
+        rest = continuation if self.written else _after_lead(self.lead, continuation)
+        text = self.written + (rest or "")
+        parsed = None if self.form == "text" else spans.parse(text)
+        if parsed and parsed.form == "string" and (parsed.value or self.form == "string"):
+            return Wanted(parsed.value, is_string=True)
+        if parsed and text[parsed.end :].lstrip()[:1] in ("", ",", "]", "}"):
+            text = text[: parsed.end]
+        elif end := _END_OF_FREE_TEXT.search(text, len(self.written) + 1):
+            text = text[: end.start()]
+        return Wanted(text, is_string=self.form == "text")
+
+
+class Score(NamedTuple):
+    value: Json
+    probability: float
+    overruling: Overruling | None
+
+
+class Scorer:
+    def __init__(self, reply: Reply, is_allowed: IsAllowed | None = None) -> None:
+        """Without `is_allowed`, a favourite that was not written is taken to be forbidden."""
+        self._tokens = reply.tokens
+        self._text = reply.text
+        self._starts = [0, *accumulate(len(token.written.text) for token in reply.tokens)]
+        self._is_allowed = is_allowed
+
+    def scores(self, span: Span, path: Path = ()) -> dict[Path, Score]:
+        """Score a value and all that it holds, in the order of the text."""
+        probability = 1.0
+        overruling = None
+        for part in _parts(span, self._text, is_root=not path):
+            for index in self._tokens_at(part):
+                share, favourite = self._judge(index, part)
+                probability *= share
+                if favourite is not None and overruling is None:
+                    overruling = self._overruling(index, favourite, part, span)
+        within: dict[Path, Score] = {}
+        for key, member in span.members:
+            within |= self.scores(member, (*path, key))
+            probability *= within[(*path, key)].probability
+        return {path: Score(span.value, probability, overruling), **within}
+
+    def _tokens_at(self, part: _Part) -> Iterator[int]:
+        """Yield the tokens that have a say: of the lead, of the part, and perhaps the next one."""
+        starts = self._starts
+        first = bisect_left(starts, part.lead_start)
+        if starts[first] > part.lead_start:
+            first -= 1
+        for index in range(first, len(self._tokens)):
+            if starts[index] > part.end or (starts[index] == part.end and not part.extension):
+                return
+            yield index
+
+    def _judge(self, index: int, part: _Part) -> tuple[float, str | None]:
+        """Return the share of the probability that agrees, and the favourite if that differs."""
+        written, alternatives = self._tokens[index]
+        position = self._starts[index]
+        verdicts = [
+            self._verdict(other.text, written.text, position, part) for other in alternatives
+        ]
+        mass = dict.fromkeys(_Verdict, 0.0)
+        mass[_Verdict.AGREES] = math.exp(written.logprob)
+        for other, verdict in zip(alternatives, verdicts, strict=True):
+            mass[verdict] += math.exp(other.logprob)
+        # Where a token is mostly syntax, so are the alternatives that are not listed.
+        if (
+            position < part.end
+            and not self._text[position : part.start].strip()
+            and part.rival is _ANYTHING
+        ):
+            mass[_Verdict.DIFFERS] += max(0.0, 1 - sum(mass.values()))
+        decided = mass[_Verdict.AGREES] + mass[_Verdict.DIFFERS]
+        share = mass[_Verdict.AGREES] / decided if decided else 1.0
+
+        if verdicts[:1] == [_Verdict.DIFFERS] and self._was_forbidden(alternatives[0], index):
+            return share, alternatives[0].text or _UNFINISHED_CHARACTER
+        return share, None
+
+    def _was_forbidden(self, favourite: Candidate, index: int) -> bool:
+        if favourite.logprob <= self._tokens[index].written.logprob:
+            return False
+        return not (self._is_allowed and self._is_allowed(self._starts[index], favourite.text))
+
+    def _verdict(self, other: str, written: str, position: int, part: _Part) -> _Verdict:
+        if not other:
+            if not self._text[position : position + 1].isascii():
+                return _Verdict.SILENT  # it may be the start of the same character
+            other = _UNFINISHED_CHARACTER
+        lead = self._text[position : part.start]
+        rest = _after_lead(lead, other) if position <= part.start else other
+        if rest is None:
+            return _Verdict.SILENT
+        remaining = self._text[max(position, part.start) : part.end]
+        if rest.startswith(remaining):
+            goes_on = part.extension and part.extension.match(rest, len(remaining))
+            return _Verdict.DIFFERS if goes_on else _Verdict.AGREES
+        if remaining.startswith(rest):
+            is_shorter = len(_without_blanks(other)) < len(_without_blanks(written))
+            return _Verdict.SILENT if is_shorter else _Verdict.AGREES
+        return _Verdict.DIFFERS if part.rival.match(rest) else _Verdict.SILENT
+
+    def _overruling(self, index: int, favourite: str, part: _Part, span: Span) -> Overruling:
+        position = self._starts[index]
+        lead = self._text[position : part.start]
+        # The opening quote of an answer that is one string lies before its part.
+        quote = '"' if span.form == "string" and span.start < part.start else ""
+        if quote and lead:
+            lead, quote = self._text[position : span.start], ""
+        written = quote + self._text[part.start : position]
+        return Overruling(index, favourite, lead, written, span.form)
+
+
+def pointer(path: Path) -> str:
+    return "".join("/" + str(key).replace("~", "~0").replace("/", "~1") for key in path)
+
+
+def _parts(span: Span, text: str, *, is_root: bool) -> Iterator[_Part]:
+    """That an answer is in JSON at all is forced, so its first character says nothing."""
+    match span.form:
+        case "string":
+            yield _Part(span.lead_start, span.start + is_root, span.end)
+        case "word":
+            # After a number that stands alone, a point more often ends the sentence.
+            more = _MORE_DIGITS if is_root else _MORE_OF_A_NUMBER
+            extension = None if isinstance(span.value, bool | None) else more
+            yield _Part(span.lead_start, span.start, span.end, extension=extension)
+        case "text" if span.start < span.end:
+            yield _Part(span.lead_start, span.start, span.end, extension=_MORE_OF_A_WORD)
+        case "object" | "array":
+            if not is_root:
+                yield _Part(span.lead_start, span.start, span.start + 1)
+            if span.form == "array" and span.is_whole:
+                yield _closing_bracket(span, text)
+
+
+def _closing_bracket(array: Span, text: str) -> _Part:
+    """The mask may close an array for which the model had another item."""
+    bracket = array.end - 1
+    rival = _ANOTHER_ITEM if array.members else _ANYTHING
+    return _Part(len(text[:bracket].rstrip()), bracket, array.end, rival)
+
+
+def _after_lead(lead: str, text: str) -> str | None:
+    """Return what the text has after this syntax, however spaced, or None if it departs from it."""
+    rest = text.lstrip()
+    for character in _without_blanks(lead):
+        if rest and rest[0] != character:
+            return None
+        rest = rest[1:].lstrip()
+    return rest
+
+
+def _without_blanks(text: str) -> str:
+    return "".join(text.split())
