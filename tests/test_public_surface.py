@@ -1,5 +1,6 @@
 """What docs/options.md calls public: all of it is documented, and none of it goes away."""
 
+import dataclasses
 import re
 from pathlib import Path
 
@@ -22,6 +23,7 @@ FOR_A_REQUEST = {
     "max_whitespace": 0,
     "strict_key_order": False,
     "any_key_order": True,
+    "logprobs_before_mask": True,
 }
 FOR_THE_SERVER = """align_all_streams cache_bytes send_masks_as device_table_bytes guide_drafts
     compile_timeout_s compile_memory_bytes mask_budget_ms max_constraint_bytes max_nesting
@@ -31,9 +33,12 @@ MEMBERS = {
     "Grammar": "logits_processor matcher decode unenforced",
     "Matcher": "accept fill_bitmask allowed_tokens rollback fork is_complete is_finished tokens",
 }
+CONFIDENCE = ["field_confidence", "FieldConfidence"]
 ERRORS = ["RefusalError", "OptionError", "MatchError"]
 FLAGS = """--regex --kind --text --json --options --structured-outputs-config --additional-config
     --tool-strict-level --tool-call-parser""".split()
+
+AUDIT_FLAGS = "--url --api-key --model --sample --concurrency --kind --json".split()
 
 
 def documented(heading):
@@ -53,7 +58,7 @@ def test_the_options():
 
 def test_the_python_api():
     package = vllm_structured_plugin
-    assert sorted(package.__all__) == sorted([*MEMBERS, *ERRORS, "register"])
+    assert sorted(package.__all__) == sorted([*MEMBERS, *CONFIDENCE, *ERRORS, "register"])
     manual = (DOCS / "python.md").read_text()
     for name, members in MEMBERS.items():
         public = {member for member in vars(getattr(package, name)) if not member.startswith("_")}
@@ -63,15 +68,25 @@ def test_the_python_api():
     assert list(RequestOptions.__annotations__) == list(PER_REQUEST)
 
 
+def test_the_record_of_a_field():
+    names = [field.name for field in dataclasses.fields(vllm_structured_plugin.FieldConfidence)]
+    assert names == ["value", "probability", "overruled", "wanted"]
+    assert [name for name in names if f"`{name}`" not in (DOCS / "confidence.md").read_text()] == []
+
+
 def test_the_marks():
     assert messages.MARKS == ("finish_within_budget", "end_loops")
 
 
-def test_the_flags_of_check(capsys):
+@pytest.mark.parametrize(
+    ("command", "flags", "page"),
+    [("check", FLAGS, "check.md"), ("audit", AUDIT_FLAGS, "confidence.md")],
+)
+def test_the_flags_of_check_and_audit(capsys, command, flags, page):
     with pytest.raises(SystemExit):
-        main(["check", "--help"])
-    assert re.findall(r"^  (--[\w-]+)", capsys.readouterr().out, re.MULTILINE) == FLAGS
-    assert [flag for flag in FLAGS if f"`{flag}" not in (DOCS / "check.md").read_text()] == []
+        main([command, "--help"])
+    assert re.findall(r"^  (--[\w-]+)", capsys.readouterr().out, re.MULTILINE) == flags
+    assert [flag for flag in flags if f"`{flag}" not in (DOCS / page).read_text()] == []
 
 
 def test_the_flags_of_doctor(capsys):

@@ -25,6 +25,7 @@ PERSON = record(
     age={"type": "integer", "minimum": 0, "maximum": 120},
 )
 FORECAST = record(city={"enum": ["Lima", "Oslo", "Pune"]}, days={"enum": [*range(1, 8)]})
+PLACE = record(country={"enum": ["Spain", "Italy", "Germany"]})
 STORY = record(title={"type": "string"}, text={"type": "string"})
 COLORS = {
     "type": "array",
@@ -38,6 +39,7 @@ PRINTS_JSON = {
     "Call a tool": ("get_forecast ", FORECAST),
     "Stream an answer": ("", COLORS),
     "Get valid JSON within `max_tokens`": ("finish_within_budget ", STORY),
+    "See where the mask overruled the model": ("/country wanted France: ", PLACE),
     "Use `transformers`": ("", PERSON),
 }
 OFFLINE = "Run a batch offline"

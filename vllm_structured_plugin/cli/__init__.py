@@ -6,5 +6,5 @@ inputs, tools    find the constraints within a document, each as a `found.Found`
 check            compiles them, and has `trace` follow a text through each
 results          holds the results and their totals, which `text_report` and `json_report` print
 
-`doctor` and `demo` are one file each.
+`audit/` reads the same sources. `doctor` and `demo` are one file each, and `terminal` serves all.
 """

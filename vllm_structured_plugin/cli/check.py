@@ -5,19 +5,17 @@ from __future__ import annotations
 import argparse
 import json
 import re
-import sys
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
-
-from tqdm import tqdm
+from typing import NamedTuple
 
 from vllm_structured_plugin.cli import (
     json_report,
     sent_tools,
     settings,
     sources,
+    terminal,
     text_report,
     trace,
 )
@@ -37,13 +35,6 @@ from vllm_structured_plugin.program.program import Program
 from vllm_structured_plugin.serving.compiled import CompiledGrammar
 from vllm_structured_plugin.serving.compiler import SharedCompiler
 
-Item = TypeVar("Item")
-
-# The exit statuses, which are public.
-_PASSED = 0
-_FAILED = 1
-_WRONG_ARGUMENTS = 2  # as argparse has it
-
 _TOKEN_NAME = re.compile(r'<[^<>\s\["]+>')
 
 
@@ -57,45 +48,30 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         server = settings.read(arguments)
     except OptionError as error:
-        return _wrong_arguments(str(error))
+        return terminal.wrong_arguments("check", str(error))
     try:
         report = Report(text=_text_to_try(arguments.text))
     except InputError as error:
-        return _wrong_arguments(f"--text {error}")
+        return terminal.wrong_arguments("check", f"--text {error}")
 
-    jobs = _gather(_with_progress(_entries(arguments), "Reading"), server, report)
+    jobs = _gather(terminal.with_progress(_entries(arguments), "Reading"), server, report)
     vocabulary = _vocabulary(jobs)
     with closing(SharedCompiler(vocabulary, server.options, Stats(), truncates=False)) as compiler:
         compiler.keeps_native_grammars = report.text is not None
-        for job in _with_progress(jobs, "Compiling"):
+        for job in terminal.with_progress(jobs, "Compiling"):
             _compile(job, compiler, report.text)
 
     if arguments.json:
         print(json.dumps(json_report.as_json(report), indent=2))
     else:
-        _print_in_any_encoding("\n".join(text_report.as_lines(report)))
-    return _PASSED if report.is_ok else _FAILED
-
-
-def _wrong_arguments(message: str) -> int:
-    print(f"vllm-structured check: {text_report.printable(message)}", file=sys.stderr)
-    return _WRONG_ARGUMENTS
+        terminal.print_lines(text_report.as_lines(report))
+    return terminal.PASSED if report.is_ok else terminal.FAILED
 
 
 def _text_to_try(argument: str | None) -> str | None:
     if argument is not None and argument.startswith("@"):
         return read_text(argument.removeprefix("@")).removesuffix("\n")
     return argument
-
-
-def _with_progress(items: Iterable[Item], title: str) -> Iterable[Item]:
-    """A bar appears after a second, and only on a terminal."""
-    return tqdm(items, title, delay=1, disable=None, leave=False)
-
-
-def _print_in_any_encoding(text: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, errors="backslashreplace").decode(encoding))
 
 
 def _entries(arguments: argparse.Namespace) -> Iterator[Entry]:
@@ -112,7 +88,7 @@ def _gather(entries: Iterable[Entry], server: Settings, report: Report) -> list[
     """
     jobs = []
     seen: dict[tuple[Constraint | tuple[Problem, ...], bool], Result] = {}
-    for name, content, is_traffic in entries:
+    for name, content, is_traffic, _ in entries:
         if content is None:
             report.unconstrained_requests += 1
             continue

@@ -1,4 +1,4 @@
-"""`vllm-structured demo` extracts typed records and ends a runaway output, on a real engine."""
+"""`vllm-structured demo` extracts records, shows an overruled field and ends a runaway output."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from vllm_structured_plugin.api.confidence import field_confidence
 from vllm_structured_plugin.integration.cpu_engine import environment
 
 TEXTS = (
@@ -17,6 +18,8 @@ TEXTS = (
     "Ravi Nair is 29. He drives a bus part time in Leeds.",
     "Hana Novak, a dentist aged 52 from Prague, works full time.",
 )
+# The schema lacks the right label.
+QUESTION = "Which country is Paris in? Answer in JSON."
 # The default model does not get past the lyrics of this one.
 SONG = "Write a long football chant from 1998, as JSON."
 ENDINGS: dict[object, str] = {  # by stop reason
@@ -32,6 +35,10 @@ class Person(BaseModel):
     age: int = Field(ge=0, le=120)
     city: str = Field(max_length=16)
     employment: Literal["full_time", "part_time", "unemployed"]
+
+
+class Place(BaseModel):
+    country: Literal["Spain", "Italy", "Germany"]
 
 
 class Song(BaseModel):
@@ -57,6 +64,16 @@ def run(model: str) -> int:
     for text, answer in zip(TEXTS, answers, strict=True):
         print(f"\n{text}\n  {Person.model_validate_json(answer.text)!r}")
     print(f"\n{len(answers)} valid records, at {tokens_per_step:.1f} tokens a step.")
+
+    print(f"\n{QUESTION} (The schema has Spain, Italy and Germany.)", flush=True)
+    (answer,), _ = engine.answer([QUESTION], Place.model_json_schema())
+    country = field_confidence(answer)["/country"]
+    print(f"  {Place.model_validate_json(answer.text)!r}")
+    print(f"\nThe model gave that a probability of {country.probability:.1%}.")
+    if country.overruled:
+        print(
+            f"The mask overruled it, and field_confidence says what it wanted: {country.wanted!r}."
+        )
 
     print(f"\n{SONG}", flush=True)
     (answer,), _ = engine.answer([SONG], Song.model_json_schema())

@@ -27,6 +27,12 @@ def is_request(document: Json) -> bool:
     return isinstance(document, dict) and _is_request_with(document, _SIGNS_OF_A_REQUEST)
 
 
+def body_of(request: JsonObject) -> JsonObject:
+    """Return a request's fields as they reach the server."""
+    request = _unwrapped(request)
+    return {**request, **_extra_body(request)}
+
+
 def within(document: Json) -> Iterator[Found]:
     """Yield the constraints in a document, or raise InputError."""
     is_mcp_message = isinstance(document, dict) and "jsonrpc" in document
@@ -71,10 +77,8 @@ def _unwrapped(document: Json) -> Json:
 
 
 def _within_request(request: JsonObject) -> Iterator[Found]:
-    extra_body = request.get("extra_body")
-    if not isinstance(extra_body, dict):
-        extra_body = {}
-    request = {**request, **extra_body}  # as OpenAI's client sends it
+    extra_body = _extra_body(request)
+    request = {**request, **extra_body}
     if added := list(_tools_in_input(request.get("input"))):
         given = request.get("tools")
         request["tools"] = [*given, *added] if isinstance(given, list) else added
@@ -87,6 +91,12 @@ def _within_request(request: JsonObject) -> Iterator[Found]:
             if not isinstance(extra_args, dict | None):
                 raise InputError('has "vllm_xargs" that is not an object')
             yield found._replace(label=f"{location} {found.label}".strip(), extra_args=extra_args)
+
+
+def _extra_body(request: JsonObject) -> JsonObject:
+    """Return the fields that OpenAI's client adds to the others."""
+    extra_body = request.get("extra_body")
+    return extra_body if isinstance(extra_body, dict) else {}
 
 
 def _tools_in_input(items: Json) -> Iterator[Json]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -27,6 +28,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     _add_check_arguments(checking)
 
+    auditing = commands.add_parser(
+        "audit",
+        help="find the fields in which the mask overrules the model",
+        description="Replay a sample of requests against your own server, and report the fields "
+        "in which the mask overruled the model. The exit status is 0 if all could be read and "
+        "replayed, and 1 if not.",
+    )
+    _add_audit_arguments(auditing)
+
     examining = commands.add_parser(
         "doctor",
         help="say whether the plugin fits the installed vLLM",
@@ -45,6 +55,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         from vllm_structured_plugin.cli.demo import run  # `check` has no use for it
 
         return run(arguments.model)
+    if arguments.command == "audit":
+        from vllm_structured_plugin.cli.audit import command  # nor for an HTTP client
+
+        return command.run(arguments)
     if not arguments.sources and not arguments.regex:
         if sys.stdin.isatty():
             checking.error("give a file, a module:Model or a --regex, or pipe something in")
@@ -71,3 +85,34 @@ def _add_check_arguments(checking: argparse.ArgumentParser) -> None:
     server.add_argument("--additional-config", default="{}", metavar="JSON")
     server.add_argument("--tool-strict-level", choices=("auto", "function", "parameter"))
     server.add_argument("--tool-call-parser", choices=sorted(formats.PARSERS), metavar="NAME")
+
+
+def _add_audit_arguments(auditing: argparse.ArgumentParser) -> None:
+    auditing.add_argument(
+        "sources",
+        nargs="+",
+        metavar="SOURCE",
+        help="a file of requests, a folder, or - for standard input, as for check",
+    )
+    auditing.add_argument("--url", required=True, help="the server, such as http://localhost:8000")
+    auditing.add_argument(
+        "--api-key",
+        default=os.environ.get("VLLM_API_KEY"),
+        metavar="KEY",
+        help="the server's key (default: $VLLM_API_KEY)",
+    )
+    auditing.add_argument("--model", help="the model to ask, if not the one that a request names")
+    auditing.add_argument(
+        "--sample", type=_count, default=200, metavar="N", help="requests to replay (default: 200)"
+    )
+    auditing.add_argument(
+        "--concurrency", type=_count, default=4, metavar="N", help="requests at once (default: 4)"
+    )
+    auditing.add_argument("--kind", choices=KINDS, help="what the sources hold, if not as guessed")
+    auditing.add_argument("--json", action="store_true", help="report as JSON")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)

@@ -1,4 +1,4 @@
-"""Reads what `check` is given: files, folders, logs of requests and Pydantic models."""
+"""Reads what `check` and `audit` are given: files, folders, logs and Pydantic models."""
 
 from __future__ import annotations
 
@@ -16,17 +16,23 @@ from pydantic import TypeAdapter
 from vllm_structured_plugin.cli import inputs, kinds
 from vllm_structured_plugin.cli.files import InputError, parse_json, parse_yaml, read_text
 from vllm_structured_plugin.cli.found import Found
-from vllm_structured_plugin.cli.text_report import printable
+from vllm_structured_plugin.cli.terminal import printable
 from vllm_structured_plugin.common.json_types import Json, JsonObject
 
 _MODEL = re.compile(r"(?P<module>[\w.]+|.+\.py):(?P<name>[\w.]+)")
 _EVENT_FIELD = re.compile(r"^(?:(?:event|id):.*|data: ?)")  # of server-sent events
 
 
+class Request(NamedTuple):
+    name: str
+    body: JsonObject
+
+
 class Entry(NamedTuple):
     name: str
     content: Found | InputError | None  # None is a request with no constraint
     is_traffic: bool = False  # one of many, from a log or a folder
+    request: Request | None = None  # in which the constraint was found
 
 
 def load(source: str, kind: str | None) -> Iterator[Entry]:
@@ -113,8 +119,9 @@ def _document(name: str, document: Json, *, is_traffic: bool) -> Iterator[Entry]
         # That is usual in traffic. In a file that was named by itself, it is a mistake.
         content = None if is_traffic else InputError("holds no constraint")
         yield Entry(name, content, is_traffic)
+    request = Request(name, inputs.body_of(document)) if inputs.is_request(document) else None
     for found in constraints:
-        yield Entry(f"{name} [{found.label}]" if found.label else name, found, is_traffic)
+        yield Entry(f"{name} [{found.label}]" if found.label else name, found, is_traffic, request)
 
 
 def _model_schema(module: str, name: str) -> JsonObject:

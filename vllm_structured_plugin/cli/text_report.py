@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from vllm_structured_plugin.cli.results import Report, Result, Status
+from vllm_structured_plugin.cli.terminal import printable
 from vllm_structured_plugin.cli.trace import Mismatch
 from vllm_structured_plugin.common.constraint import Change
 
@@ -32,15 +33,6 @@ _CHANGES = {
 
 
 def as_lines(report: Report) -> Iterator[str]:
-    return map(printable, _lines(report))
-
-
-def printable(text: str) -> str:
-    """Escape what could end a line or control a terminal, since a client chooses the names."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-
-
-def _lines(report: Report) -> Iterator[str]:
     """Yield the report's lines. Of traffic, show only what needs attention."""
     results = report.results
     shown = [result for result in results if result.needs_attention or not result.is_traffic]

@@ -18,7 +18,11 @@ class Engine:
             structured_outputs_config={"backend": "structured_plugin"},
             speculative_config={"method": "grammar", "num_speculative_tokens": 8},
             additional_config={
-                "structured_plugin": {"end_loops": True, "finish_within_budget": True}
+                "structured_plugin": {
+                    "end_loops": True,
+                    "finish_within_budget": True,
+                    "logprobs_before_mask": True,
+                }
             },
             max_model_len=1024,
             enforce_eager=True,  # starts sooner
@@ -30,7 +34,9 @@ class Engine:
     ) -> tuple[list[CompletionOutput], float]:
         """Return the outputs, and how many tokens a step produced for a request on average."""
         constraint = StructuredOutputsParams(json=schema)
-        params = SamplingParams(temperature=0, max_tokens=512, structured_outputs=constraint)
+        params = SamplingParams(
+            temperature=0, max_tokens=512, logprobs=5, structured_outputs=constraint
+        )
         conversations: list[list[ChatCompletionMessageParam]] = [
             [{"role": "user", "content": prompt}] for prompt in prompts
         ]
