@@ -3,6 +3,7 @@
 The schemas are silent about other keys, as Pydantic's are.
 """
 
+import datetime
 import json
 import random
 from typing import Literal, NamedTuple
@@ -128,14 +129,15 @@ def _object(*required, **properties):
     return {"type": "object", "properties": properties, "required": list(required)}
 
 
-def _generated(instruction, schema, make):
+def _generated(instruction, schema, make, make_example=None):
     """`make` gives a text, the answer as a model would write it, and the facts in that."""
     rng = random.Random(instruction)
     form = {"name": "answer", "schema": schema}
     body = {"response_format": {"type": "json_schema", "json_schema": form}}
     tasks = []
     for _ in range(GENERATED):
-        *examples, (text, _, facts) = (make(rng) for _ in range(_EXAMPLES + 1))
+        examples = [(make_example or make)(rng) for _ in range(_EXAMPLES)]
+        text, _, facts = make(rng)
         messages = []
         for given, answer, _ in examples:
             messages.append({"role": "user", "content": f"{instruction} {given}"})
@@ -230,5 +232,59 @@ TASKS = {
     ),
     "optional keys, two in the text": _generated(
         "Give the person as JSON.", _PERSON, _person("city")
+    ),
+}
+
+
+COUNTRIES = {"Rome": "Italy", "Madrid": "Spain", "Berlin": "Germany", "Oslo": "Norway"}
+OTHER_COUNTRIES = {"Paris": "France", "Cairo": "Egypt", "Lima": "Peru", "Kyoto": "Japan"}
+
+
+def _country(countries):
+    def make(rng):
+        town = rng.choice(list(countries))
+        facts = {"country": countries[town]}
+        return f"{rng.choice(NAMES)} lives in {town}.", facts, facts
+
+    return make
+
+
+def _age(share_known):
+    def make(rng):
+        age = rng.randint(20, 70) if rng.random() < share_known else None
+        text = f"{rng.choice(NAMES)} " + (f"is {age}." if age else "gave no age.")
+        return text, {"age": age}, {"age": age}
+
+    return make
+
+
+def _date(*spellings):
+    def make(rng):
+        date = datetime.date(2020, 1, 1) + datetime.timedelta(rng.randrange(2000))
+        facts = {"date": date.isoformat()}
+        return f"It was sent on {date.strftime(rng.choice(spellings))}.", facts, facts
+
+    return make
+
+
+# In about half of each kind, the text does not fit the schema. The worked examples all do.
+MISFITS = {
+    "a missing label": _generated(
+        "Give the country as JSON.",
+        _object("country", country={"enum": list(COUNTRIES.values())}),
+        _country(COUNTRIES | OTHER_COUNTRIES),
+        _country(COUNTRIES),
+    ),
+    "a missing null": _generated(
+        "Give the age as JSON, or null if it is unknown.",
+        _object("age", age=INTEGER),
+        _age(0.5),
+        _age(1),
+    ),
+    "a date in another format": _generated(
+        "Give the date as JSON.",
+        _object("date", date={"type": "string", "format": "date"}),
+        _date("%Y-%m-%d", "%B %d, %Y"),
+        _date("%Y-%m-%d"),
     ),
 }
