@@ -107,7 +107,10 @@ def test_another_split_or_spacing_is_no_disagreement(tokens, probability):
         ((" 12", {"}": 0.1, ".": 0.8}), {"/a": "12."}),
         ((' "', "Ann", {'"}': 0.1, "abel": 0.8}), {"/a": "Annabel"}),
         ((' "', "20", {"23": 0.1, "\\n": 0.8}, '"}'), {"/a": "20\n"}),
-        ((" [", '"x', {'"]': 0.1, '",': 0.8}, "}"), {"/a": ","}),
+        ((" [", '"x', {'"]': 0.1, '",': 0.8}, "}"), {"/a": '["x",'}),
+        (({" [": 0.1, " []": 0.8}, '"', '"]}'), {"/a/0": "]"}),
+        ((" 1.5", {"}": 0.1, "0": 0.8}), {}),
+        ((' "', {"é": 0.1, "\\u": 0.8}, '"}'), {}),
         ((" [", '"x', {'",': 0.1, '"]': 0.8}, {' "y"': 0.1, " 7": 0.8}, "]}"), {"/a/1": "7"}),
         ((' "', {"x": 0.1, "": 0.8}, '"}'), {"/a": "\ufffd"}),
         ((' "', {"": 0.1, "Peking": 0.8}, "京", '"}'), {"/a": "Peking"}),
@@ -115,6 +118,13 @@ def test_another_split_or_spacing_is_no_disagreement(tokens, probability):
 )
 def test_what_the_model_wanted(tokens, wanted):
     assert wishes(field_confidence(chat('{"a":', *tokens))) == wanted
+
+
+def test_a_character_whose_first_bytes_differ():
+    reply = chat('{"a":"', {"": 0.1, "§": 1e-9}, {"👍": 0.3, "👀": 0.6}, '"}')
+    first_bytes = reply["choices"][0]["logprobs"]["content"][1]
+    first_bytes["top_logprobs"].append(entry("", 0.8))
+    assert wishes(field_confidence(reply)) == {"/a": "\ufffd"}
 
 
 def test_a_dropped_repeat_counts_for_no_item():
@@ -174,6 +184,8 @@ def test_arguments_that_are_not_written_in_json(notation):
         (({"d": 0.1, "f": 0.8}, "<|im_end|>"), "d", {"": "f"}),
         (({"yes": 0.1, " yes": 0.8}, {"<|im_end|>": 0.1, ".": 0.8}), "yes", {}),
         (("Ann", {"<|im_end|>": 0.1, "abel": 0.8}), "Ann", {"": "Annabel"}),
+        (("AB", {"<|im_end|>": 0.1, "-": 0.8}), "AB", {"": "AB-"}),
+        (({"saw": 0.1, "see": 0.8}, " [1]"), "saw [1]", {"": "see"}),
         (("4", {"</s>": 0.1, ".": 0.8}), "4", {}),
         (({'"': 0.1, "yes": 0.8}, "yes", '"'), '"yes"', {}),
         (('"', {"yes": 0.1, "no": 0.8}, '"'), '"yes"', {"": "no"}),
@@ -234,6 +246,9 @@ def test_every_value_has_its_pointer_and_an_answer_may_be_cut_anywhere():
             assert field_confidence(chat(text[:end])).keys() <= fields.keys()
 
 
+CUT_CALL = {**chat("<tool_call>", '{"name": "')["choices"][0], "finish_reason": "length"}
+
+
 def with_logprobs(logprobs):
     return {"choices": [{**ITALY["choices"][0], "logprobs": logprobs}]}
 
@@ -253,6 +268,8 @@ def with_alternatives(*logprobs):
         ((with_alternatives(12.5),), "logits"),
         (({"choices": ITALY["choices"] * 2},), "2 choices"),
         (([ITALY],), "not list"),
+        (({"choices": [{"delta": {}}]},), "chunk"),
+        (({"choices": [CUT_CALL]},), "no whole answer or call"),
         ((ITALY, '{"country": "Peru"}'), "not in the text"),
         ((ITALY, {"country": "Italy"}), "takes a text"),
     ],

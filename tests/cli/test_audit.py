@@ -5,10 +5,12 @@ from collections import Counter
 
 import pytest
 
+from harness.server import free_port
 from harness.text import record
 from vllm_structured_plugin.cli import sources
 from vllm_structured_plugin.cli.audit import traffic
 from vllm_structured_plugin.cli.audit.findings import Findings
+from vllm_structured_plugin.cli.main import main
 
 SCHEMA = record(city={"type": "string"})
 HELLO = {"role": "user", "content": "Hi"}
@@ -118,3 +120,16 @@ def test_what_cannot_be_replayed_is_named_and_the_rest_is_kept(read, line, reaso
     jobs, (problem,) = read(line, choosing("a"))
     assert reason in problem
     assert len(jobs) == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [(["--url", "127.0.0.1:99999"], "--url"), (["--api-key", "secret\n2"], "API key")],
+)
+def test_a_wrong_argument_is_named_and_the_key_is_not_shown(tmp_path, capsys, flags, message):
+    path = tmp_path / "request.json"
+    path.write_text(json.dumps(choosing("a")))
+    assert main(["audit", str(path), "--url", f"127.0.0.1:{free_port()}", *flags]) == 2
+    printed = capsys.readouterr().err
+    assert message in printed
+    assert "secret" not in printed

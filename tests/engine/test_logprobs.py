@@ -18,7 +18,7 @@ pytestmark = pytest.mark.engine
 OWN = {"vllm_xargs": {"logprobs_before_mask": True}}
 PLACE = record(city={"type": "string"}, country={"enum": ["Spain", "Italy", "Germany"]})
 FORMAT = {"type": "json_schema", "json_schema": {"name": "place", "schema": PLACE}}
-TOOL = {"name": "save", "parameters": PLACE}
+TOOLS = [{"type": "function", "function": {"name": "save", "parameters": PLACE}}]
 EXAMPLES = [("Lisbon", "Portugal"), ("Rome", "Italy")]
 LINES = "".join(f'{{"city": "{city}", "country": "{country}"}}\n' for city, country in EXAMPLES)
 
@@ -123,7 +123,7 @@ def test_a_missing_label_shows_only_before_the_mask(server):
 
 
 def test_a_tool_call(server):
-    tools = {"tools": [{"type": "function", "function": TOOL}], "parallel_tool_calls": False}
+    tools = {"tools": TOOLS, "parallel_tool_calls": False}
     reply = ask(server, "Paris", **tools, tool_choice="required", **OWN)
     assert field_confidence(reply, schema=PLACE)["/country"].wanted == "France"
 
@@ -175,7 +175,7 @@ def logged(city, **body):
 
 def test_audit_finds_the_missing_label(server, tmp_path, capsys):
     lines = [logged("Berlin"), logged("Paris"), {"messages": conversation("Oslo")}]
-    status, printed = audit(tmp_path, capsys, lines, "--url", f"{server.url}/v1/")
+    status, printed = audit(tmp_path, capsys, lines, "--url", f"{server.url}/v1/completions")
     assert status == 0
     assert printed.splitlines()[:2] == [
         'schema "place", as in log:1',
@@ -199,6 +199,7 @@ def test_audit_replays_each_api_and_goes_on_after_a_bad_line(server, tmp_path, c
         {"body": {**days, "structured_outputs": {"choice": [" Sunday"]}}},
         '{"messages": ',
         logged("Paris", max_tokens=10**6),
+        logged("Paris", response_format=None, max_tokens=3, tool_choice="required", tools=TOOLS),
     ]
     status, printed = audit(tmp_path, capsys, lines, "--url", server.url, "--json")
     report = json.loads(printed)
@@ -208,8 +209,17 @@ def test_audit_replays_each_api_and_goes_on_after_a_bad_line(server, tmp_path, c
     ]
     assert worst["json"]["wanted"] == [{"text": "France", "is_string": True, "count": 1}]
     assert worst["choice"]["examples"][0]["wanted"].startswith("Friday")
-    assert [problem["sources"] for problem in report["problems"]] == [["log:4"], ["log:5"]]
+    not_replayed = sorted(problem["sources"] for problem in report["problems"])
+    assert not_replayed == [["log:4"], ["log:5"], ["log:6"]]
     assert (status, report["ok"], report["summary"]["replayed"]) == (1, False, 3)
+
+
+def test_audit_goes_on_from_the_start_of_a_character(server, tmp_path, capsys):
+    """After a prompt that ends within a character, vLLM answers with the prompt's own text."""
+    schema = record(k={"enum": ["👀", "👎"]})
+    line = {"prompt": '{"k": "😀"}\n' * 3, "structured_outputs": {"json": schema}}
+    _, printed = audit(tmp_path, capsys, [line], "--url", server.url)
+    assert '/k: 100% overruled; wanted "😀" (1 of 1)' in printed
 
 
 def test_audit_keeps_the_traffics_text_inert(server, tmp_path, capsys):

@@ -19,7 +19,7 @@ TEXTS = (
     "Hana Novak, a dentist aged 52 from Prague, works full time.",
 )
 # The schema lacks the right label.
-QUESTION = "Which country is Paris in? Answer in JSON."
+QUESTION = "Name the country of the Eiffel Tower, as JSON."
 # The default model does not get past the lyrics of this one.
 SONG = "Write a long football chant from 1998, as JSON."
 ENDINGS: dict[object, str] = {  # by stop reason
@@ -69,7 +69,7 @@ def run(model: str) -> int:
     (answer,), _ = engine.answer([QUESTION], Place.model_json_schema())
     country = field_confidence(answer)["/country"]
     print(f"  {Place.model_validate_json(answer.text)!r}")
-    print(f"\nThe model gave that a probability of {country.probability:.1%}.")
+    print(f"\nThe model gave that a probability of {country.probability:.2g}.")
     if country.overruled:
         print(
             f"The mask overruled it, and field_confidence says what it wanted: {country.wanted!r}."

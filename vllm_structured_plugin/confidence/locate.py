@@ -18,21 +18,25 @@ from vllm_structured_plugin.confidence import spans
 from vllm_structured_plugin.confidence.replies import Reply
 from vllm_structured_plugin.confidence.spans import Form, Span
 
-_OPENING = re.compile(r"[{\[]")
+_END_OF_REASONING = re.compile(r"</[^<>\s]+>|<[^<>\s]*\|>|\[/[A-Z]+\]")  # as </think> and [/THINK]
 # What may stand between an argument's name and its value, where a call is not in JSON: the rest of
 # the name's tag, further tags, and a sign.
 _AFTER_NAME = r"""["']?(?:[^<>\n]{0,40}>)?(?:\s*<[^<>]{1,40}>)*?\s*(?:[=:]\s*(?:<[^<>]{1,40}>)?)?"""
 
 
-def find(reply: Reply, answer: str | None = None) -> Span:
+def find(reply: Reply, answer: str | None = None, *, may_be_json: bool = True) -> Span:
     """Return the answer's values, with their places in `reply.text`. Raises OptionError."""
+    is_given = answer is not None
     if answer is None:
         answer = reply.arguments[0] if reply.arguments else reply.content
     if answer in reply.arguments:
         found = find_calls(reply)[reply.arguments.index(answer)]
-    elif parsed := _json_at_end(answer):
+    elif may_be_json and (parsed := _json_at_end(answer)):
         text = reply.text
         found = _find_json(parsed, text, len(text)) or _find_arguments(parsed, text, len(text))
+    elif not is_given and (reply.is_cut or not answer.strip()):
+        # That is how a tool call arrives that was cut off.
+        raise OptionError("The reply has no whole answer or call. Raise max_tokens.")
     else:
         found = _find_text(answer, reply)
     if found is None:
@@ -54,15 +58,12 @@ def find_calls(reply: Reply) -> list[Span | None]:
 
 
 def _json_at_end(answer: str) -> Span | None:
-    """Parse an answer that is JSON, or that ends in it, as after reasoning that was not parsed."""
-    position = 0
-    while True:
-        parsed = spans.parse(answer, position)
-        if parsed and not answer[parsed.end :].strip() and (parsed.is_whole or not position):
+    """Parse an answer that is JSON, perhaps after reasoning that no parser has taken out."""
+    for start in (0, *(marker.end() for marker in _END_OF_REASONING.finditer(answer))):
+        parsed = spans.parse(answer, start)
+        if parsed and not answer[parsed.end :].strip():
             return parsed
-        if not (opening := _OPENING.search(answer, parsed.end if parsed else position + 1)):
-            return None
-        position = opening.start()
+    return None
 
 
 def _find_json(answer: Span, text: str, limit: int) -> Span | None:
@@ -166,7 +167,7 @@ def _argument_places(name: str, argument: Span, text: str) -> Iterator[tuple[int
         start, end = place.span(1)
         if argument.form not in ("object", "array"):
             form: Form = "word" if argument.form == "word" else "text"
-            yield place.start(), Span(form, value, start, end, _before_blanks(text, start))
+            yield place.start(), Span(form, value, start, end, spans.before_blanks(text, start))
         elif (written := spans.parse(text, start)) and (matched := _matched(argument, written)):
             yield place.start(), matched
 
@@ -180,13 +181,9 @@ def _find_text(answer: str, reply: Reply) -> Span | None:
         return None
 
     def fills_its_tokens(start: int) -> bool:
-        has_own_start = not edges.isdisjoint(range(_before_blanks(text, start), start + 1))
+        has_own_start = not edges.isdisjoint(range(spans.before_blanks(text, start), start + 1))
         return has_own_start and start + len(wanted) in edges
 
     # A short answer may also be a part of the stop token's name.
     start = max(starts, key=lambda start: (fills_its_tokens(start), start))
-    return Span("text", answer, start, start + len(wanted), _before_blanks(text, start))
-
-
-def _before_blanks(text: str, position: int) -> int:
-    return len(text[:position].rstrip())
+    return Span("text", answer, start, start + len(wanted), spans.before_blanks(text, start))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pydantic import BaseModel
 
-from vllm_structured_plugin.common.errors import OptionError
+from vllm_structured_plugin.common.errors import OptionError, excerpt
 from vllm_structured_plugin.common.json_types import Json, JsonObject
 
 _ASK_FOR_LOGPROBS = (
@@ -31,6 +31,7 @@ class Reply(NamedTuple):
     tokens: list[Token]
     content: str
     arguments: list[str]  # of each tool call, in JSON
+    is_cut: bool = False  # of a chat, whether it has run out of tokens
 
     @property
     def text(self) -> str:
@@ -46,7 +47,12 @@ def read(reply: object) -> Reply:
                 raise OptionError(f"The reply has {len(choices)} choices. Pass one of them.")
             return read(choices[0])
         case {"message": dict(message)} as choice:
-            return _of_chat(message, choice.get("logprobs") or {})
+            chat = _of_chat(message, choice.get("logprobs") or {})
+            return chat._replace(is_cut=choice.get("finish_reason") == "length")
+        case {"delta": _}:
+            raise OptionError("The reply is a chunk of a stream. Pass get_final_completion().")
+        case {"error": {"message": message}}:
+            raise OptionError(f"The reply is an error: {excerpt(repr(message))}")
         case {"output": list(items)}:
             return _of_response(items)
         case {"text": str(text), "token_ids": token_ids, "cumulative_logprob": _} as output:
@@ -55,7 +61,7 @@ def read(reply: object) -> Reply:
             return _of_completion(text, choice.get("logprobs") or {})
     raise OptionError(
         "The reply must be a chat completion, a completion, a response or an output of LLM, "
-        f"not {type(reply).__name__}. Of a stream, pass the final reply, and of a list, one item."
+        f"not {type(reply).__name__}. Of a list, pass one item."
     )
 
 
@@ -122,13 +128,16 @@ def _chat_candidate(entry: JsonObject) -> Candidate:
 
 def _of_completion(text: str, logprobs: JsonObject) -> Reply:
     columns = (logprobs.get(name) or [] for name in ("tokens", "token_logprobs", "top_logprobs"))
-    tokens = [
-        # The first token of an echoed prompt has no logprob.
-        _token(
-            Candidate(written, logprob or 0.0), (Candidate(*pair) for pair in (top or {}).items())
-        )
-        for written, logprob, top in zip(*columns, strict=False)
-    ]
+    tokens = []
+    for written, logprob, top in zip(*columns, strict=False):
+        if logprob is None:
+            raise OptionError("The reply has its prompt in it. Leave echo off.")
+        if written.startswith("token_id:"):
+            raise OptionError(
+                "The reply's logprobs have no text. Turn return_tokens_as_token_ids off."
+            )
+        listed = (Candidate(*pair) for pair in (top or {}).items())
+        tokens.append(_token(Candidate(written, logprob), listed))
     return Reply(tokens, text, [])
 
 

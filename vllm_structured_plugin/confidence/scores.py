@@ -24,9 +24,11 @@ Path = tuple[str | int, ...]
 IsAllowed = Callable[[int, str], bool]
 
 _UNFINISHED_CHARACTER = "\ufffd"
-_MORE_OF_A_NUMBER = re.compile(r"[0-9.]|[eE](?![a-zA-Z])")
+_MORE_OF_AN_INTEGER = re.compile(r"[0-9.]|[eE](?![a-zA-Z])")
 _MORE_DIGITS = re.compile("[0-9]")
-_MORE_OF_A_WORD = re.compile(r"\w")
+_MORE_OF_A_FRACTION = re.compile(r"0*[1-9]|[eE](?![a-zA-Z])")
+_MORE_OF_A_WORD = re.compile(r"[-/\w]")
+_STARTS_OF_AN_ESCAPE = ("\\", "\\u")
 _ANOTHER_ITEM = re.compile(",")
 _ANYTHING = re.compile("")
 _END_OF_FREE_TEXT = re.compile(r"\n|</|[.!?](?:\s|$)")
@@ -56,7 +58,7 @@ class Wanted(NamedTuple):
 class Overruling(NamedTuple):
     """The first token of a value at which the model's favourite was forbidden."""
 
-    token_index: int
+    token_index: int  # of the first token of its character
     favourite: str
     lead: str  # the syntax between that token's start and the value's
     written: str  # the part of the value that lies before that token
@@ -99,7 +101,7 @@ class Scorer:
                 share, favourite = self._judge(index, part)
                 probability *= share
                 if favourite is not None and overruling is None:
-                    overruling = self._overruling(index, favourite, part, span)
+                    overruling = self._overruling(index, favourite, span)
         within: dict[Path, Score] = {}
         for key, member in span.members:
             within |= self.scores(member, (*path, key))
@@ -118,62 +120,56 @@ class Scorer:
             yield index
 
     def _judge(self, index: int, part: _Part) -> tuple[float, str | None]:
-        """Return the share of the probability that agrees, and the favourite if that differs."""
+        """Return the share of probability that agrees, and the favourite if it was forbidden."""
         written, alternatives = self._tokens[index]
         position = self._starts[index]
-        verdicts = [
-            self._verdict(other.text, written.text, position, part) for other in alternatives
-        ]
+        verdicts = [self._verdict(other, written, position, part) for other in alternatives]
         mass = dict.fromkeys(_Verdict, 0.0)
         mass[_Verdict.AGREES] = math.exp(written.logprob)
         for other, verdict in zip(alternatives, verdicts, strict=True):
             mass[verdict] += math.exp(other.logprob)
-        # Where a token is mostly syntax, so are the alternatives that are not listed.
-        if (
-            position < part.end
-            and not self._text[position : part.start].strip()
-            and part.rival is _ANYTHING
-        ):
+        # Where a token stands among syntax, the alternatives that are not listed are syntax too.
+        has_lead = bool(self._text[position : part.start].strip())
+        if position < part.end and not has_lead and part.rival is _ANYTHING:
             mass[_Verdict.DIFFERS] += max(0.0, 1 - sum(mass.values()))
         decided = mass[_Verdict.AGREES] + mass[_Verdict.DIFFERS]
         share = mass[_Verdict.AGREES] / decided if decided else 1.0
 
-        if verdicts[:1] == [_Verdict.DIFFERS] and self._was_forbidden(alternatives[0], index):
-            return share, alternatives[0].text or _UNFINISHED_CHARACTER
-        return share, None
+        if verdicts[:1] != [_Verdict.DIFFERS] or alternatives[0].logprob <= written.logprob:
+            return share, None
+        favourite = alternatives[0].text or _UNFINISHED_CHARACTER
+        is_allowed = self._is_allowed and self._is_allowed(position, favourite)
+        return share, None if is_allowed else favourite
 
-    def _was_forbidden(self, favourite: Candidate, index: int) -> bool:
-        if favourite.logprob <= self._tokens[index].written.logprob:
-            return False
-        return not (self._is_allowed and self._is_allowed(self._starts[index], favourite.text))
-
-    def _verdict(self, other: str, written: str, position: int, part: _Part) -> _Verdict:
-        if not other:
-            if not self._text[position : position + 1].isascii():
-                return _Verdict.SILENT  # it may be the start of the same character
-            other = _UNFINISHED_CHARACTER
-        lead = self._text[position : part.start]
-        rest = _after_lead(lead, other) if position <= part.start else other
+    def _verdict(
+        self, other: Candidate, written: Candidate, position: int, part: _Part
+    ) -> _Verdict:
+        # A part of a character has no text. It may begin the character that was written, but then
+        # no mask forbids it, and the likelier of the two is chosen.
+        if not other.text and not written.text and other.logprob <= written.logprob:
+            return _Verdict.SILENT
+        rest: str | None = other.text or _UNFINISHED_CHARACTER
+        if rest and position <= part.start:
+            rest = _after_lead(self._text[position : part.start], rest)
         if rest is None:
             return _Verdict.SILENT
-        remaining = self._text[max(position, part.start) : part.end]
+        start = max(position, part.start)
+        remaining = self._text[start : min(part.end, start + len(rest) + 1)]
         if rest.startswith(remaining):
             goes_on = part.extension and part.extension.match(rest, len(remaining))
             return _Verdict.DIFFERS if goes_on else _Verdict.AGREES
         if remaining.startswith(rest):
-            is_shorter = len(_without_blanks(other)) < len(_without_blanks(written))
+            is_shorter = len(_without_blanks(other.text)) < len(_without_blanks(written.text))
             return _Verdict.SILENT if is_shorter else _Verdict.AGREES
+        if rest in _STARTS_OF_AN_ESCAPE and not remaining[0].isascii():
+            return _Verdict.SILENT  # it may spell the same character
         return _Verdict.DIFFERS if part.rival.match(rest) else _Verdict.SILENT
 
-    def _overruling(self, index: int, favourite: str, part: _Part, span: Span) -> Overruling:
+    def _overruling(self, index: int, favourite: str, span: Span) -> Overruling:
         position = self._starts[index]
-        lead = self._text[position : part.start]
-        # The opening quote of an answer that is one string lies before its part.
-        quote = '"' if span.form == "string" and span.start < part.start else ""
-        if quote and lead:
-            lead, quote = self._text[position : span.start], ""
-        written = quote + self._text[part.start : position]
-        return Overruling(index, favourite, lead, written, span.form)
+        first_index = bisect_left(self._starts, position)  # a character may lie in several tokens
+        lead, written = self._text[position : span.start], self._text[span.start : position]
+        return Overruling(first_index, favourite, lead, written, span.form)
 
 
 def pointer(path: Path) -> str:
@@ -186,9 +182,7 @@ def _parts(span: Span, text: str, *, is_root: bool) -> Iterator[_Part]:
         case "string":
             yield _Part(span.lead_start, span.start + is_root, span.end)
         case "word":
-            # After a number that stands alone, a point more often ends the sentence.
-            more = _MORE_DIGITS if is_root else _MORE_OF_A_NUMBER
-            extension = None if isinstance(span.value, bool | None) else more
+            extension = _extension_of(span.value, is_root=is_root)
             yield _Part(span.lead_start, span.start, span.end, extension=extension)
         case "text" if span.start < span.end:
             yield _Part(span.lead_start, span.start, span.end, extension=_MORE_OF_A_WORD)
@@ -199,11 +193,21 @@ def _parts(span: Span, text: str, *, is_root: bool) -> Iterator[_Part]:
                 yield _closing_bracket(span, text)
 
 
+def _extension_of(word: Json, *, is_root: bool) -> re.Pattern[str] | None:
+    if isinstance(word, bool | None):
+        return None
+    if isinstance(word, float):
+        return _MORE_OF_A_FRACTION
+    # After a number that stands alone, a point more often ends the sentence.
+    return _MORE_DIGITS if is_root else _MORE_OF_AN_INTEGER
+
+
 def _closing_bracket(array: Span, text: str) -> _Part:
     """The mask may close an array for which the model had another item."""
     bracket = array.end - 1
-    rival = _ANOTHER_ITEM if array.members else _ANYTHING
-    return _Part(len(text[:bracket].rstrip()), bracket, array.end, rival)
+    if not array.members:
+        return _Part(array.start, bracket, array.end)
+    return _Part(spans.before_blanks(text, bracket), bracket, array.end, _ANOTHER_ITEM)
 
 
 def _after_lead(lead: str, text: str) -> str | None:

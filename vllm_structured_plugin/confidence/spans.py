@@ -50,6 +50,12 @@ def parse(text: str, start: int = 0) -> Span | None:
         return None
 
 
+def before_blanks(text: str, position: int) -> int:
+    while position and text[position - 1].isspace():
+        position -= 1
+    return position
+
+
 def _value(text: str, position: int, lead_start: int, *, is_root: bool = False) -> Span:
     start = _after_blanks(text, position)
     if text.startswith(("{", "["), start):
@@ -74,7 +80,9 @@ def _container(text: str, start: int, lead_start: int) -> Span:
             if is_object:
                 members.append(_member(text, member_start))
             else:
-                members.append((len(members), _value(text, member_start, position)))
+                # The token that opens an array may also close it, so it leads to the first item.
+                item = _value(text, member_start, position if members else start)
+                members.append((len(members), item))
             position = members[-1][1].end
         end, is_whole = _after_blanks(text, position) + 1, True
     except _CutOffError:

@@ -147,6 +147,8 @@ def main(output, case):
     found = {"texts": generate(llm)}
     found["report"] = manager.service.stats.drain()["counts"]
     if case != "broken kernel":
+        generate(llm)
+        found["bytes once known"] = manager.service.stats.drain()["counts"]["mask_bytes_sent"]
         manager.resend_masks()
         found["after a clear"] = generate(llm)
         found["bytes after a clear"] = manager.service.stats.drain()["counts"]["mask_bytes_sent"]

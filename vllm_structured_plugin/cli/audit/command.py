@@ -6,7 +6,6 @@ import argparse
 import asyncio
 import json
 from collections.abc import Iterator
-from contextlib import suppress
 
 from tqdm import tqdm
 
@@ -29,8 +28,9 @@ def run(arguments: argparse.Namespace) -> int:
     findings.requests, findings.sampled = len(jobs), len(sample)
     if sample:
         try:
-            with suppress(KeyboardInterrupt):  # what has been replayed is still reported
-                asyncio.run(_replay_all(sample, arguments, findings))
+            asyncio.run(_replay_all(sample, arguments, findings))
+        except KeyboardInterrupt:
+            findings.is_interrupted = True  # what has been replayed is still reported
         except ServerError as error:
             return terminal.wrong_arguments("audit", str(error))
 

@@ -73,8 +73,10 @@ class Findings:
     unconstrained_requests: int = 0
     sampled: int = 0
     replayed: int = 0
+    without_call: int = 0  # requests with tools, to which the model replied in free text
     models: set[str] = field(default_factory=set)
     problems: dict[str, list[str]] = field(default_factory=dict)  # the sources, by reason
+    is_interrupted: bool = False
     _answers: list[Answer] = field(default_factory=list)
 
     @property
@@ -84,6 +86,7 @@ class Findings:
     def add(self, answers: list[Answer], model: str) -> None:
         """Add the answers to one request."""
         self.replayed += 1
+        self.without_call += not answers
         self.models.add(model)
         self._answers += answers
 

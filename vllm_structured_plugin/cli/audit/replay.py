@@ -53,9 +53,10 @@ def _spans(job: Job, choice: JsonObject, reply: Reply) -> Iterator[tuple[Schema,
         if schema := job.schemas.get(call["function"]["name"]):
             yield schema, span
     if None in job.schemas and not calls:
-        if not reply.content.strip():
-            raise OptionError("The reply ended before its answer began.")
-        yield job.schemas[None], locate.find(reply)
+        schema = job.schemas[None]
+        yield schema, locate.find(reply, may_be_json=schema.kind not in ("choice", "regex"))
+    elif not calls and reply.is_cut:
+        raise OptionError("The reply has no whole call. Raise max_tokens.")
 
 
 async def _wanted(

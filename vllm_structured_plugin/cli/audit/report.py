@@ -28,8 +28,12 @@ def as_lines(findings: Findings) -> Iterator[str]:
         yield "There is no request with a constraint to replay."
         return
     models = f" on {', '.join(sorted(findings.models))}" if findings.models else ""
+    if findings.is_interrupted:
+        yield f"Interrupted, before all {findings.sampled:,} of the sample were replayed."
     yield f"Replayed{models}: {findings.replayed:,} of {findings.requests:,} requests."
     yield f"Schemas with an overruled field: {len(overruled):,} of {len(schemas):,}."
+    if findings.without_call:
+        yield f"Replies that called no tool: {findings.without_call:,}."
     if findings.unconstrained_requests:
         yield f"Requests with no constraint: {findings.unconstrained_requests:,}."
 
@@ -83,6 +87,7 @@ def as_json(findings: Findings) -> dict[str, object]:
             "unconstrained_requests": findings.unconstrained_requests,
             "sampled": findings.sampled,
             "replayed": findings.replayed,
+            "without_call": findings.without_call,
             "models": sorted(findings.models),
         },
     }

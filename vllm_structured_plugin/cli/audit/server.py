@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 import httpx
+from pydantic import HttpUrl, ValidationError
 
 from vllm_structured_plugin.cli.audit.bodies import ALTERNATIVES, GREEDY
 from vllm_structured_plugin.common.errors import OptionError, excerpt
 from vllm_structured_plugin.common.json_types import Json, JsonObject
+from vllm_structured_plugin.common.options import BACKEND
 from vllm_structured_plugin.confidence import replies
 
 _TIMEOUT = httpx.Timeout(600, connect=10)
@@ -50,23 +53,40 @@ class Server:
 @asynccontextmanager
 async def connect(url: str, api_key: str | None, model: str | None) -> AsyncIterator[Server]:
     """Raise ServerError unless the server gives logprobs from before the mask."""
-    root = url.rstrip("/").removesuffix("/v1")
-    try:
-        client = httpx.AsyncClient(
-            base_url=f"{root}/v1" if "://" in root else f"http://{root}/v1",
-            headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
-            timeout=_TIMEOUT,
-            limits=httpx.Limits(max_keepalive_connections=0),  # a server closes idle ones
-        )
-    except (httpx.InvalidURL, UnicodeError) as error:
-        raise ServerError(f"--url or --api-key cannot be used: {error}") from None
-    async with client:
+    async with httpx.AsyncClient(
+        base_url=_base_url(url),
+        headers=_authorization(api_key or ""),
+        timeout=_TIMEOUT,
+        limits=httpx.Limits(max_keepalive_connections=0),  # a server closes idle ones
+    ) as client:
         server = Server(client, await _models(client, model))
         try:
             replies.check_logprobs(replies.read(await server.generate(_PROBE)).tokens)
-        except OptionError as error:
-            raise ServerError(str(error)) from None
+        except OptionError:
+            raise ServerError(
+                "The server gives no logprobs from before the mask. Start it with "
+                f"""--structured-outputs-config '{{"backend": "{BACKEND}"}}', """
+                "and without --logprobs-mode."
+            ) from None
         yield server
+
+
+def _base_url(url: str) -> str:
+    """Take the server's address, or that of any of its routes."""
+    root = re.sub(r"/v1(/.*)?$|/+$", "", url.strip())
+    try:
+        checked = HttpUrl(root if "://" in root else f"http://{root}")
+    except ValidationError as error:
+        raise ServerError(f"--url cannot be used: {error.errors()[0]['msg']}.") from None
+    return f"{str(checked).rstrip('/')}/v1"
+
+
+def _authorization(api_key: str) -> dict[str, str]:
+    """httpx would quote a key that it cannot send."""
+    key = api_key.strip()
+    if not (key.isascii() and key.isprintable()):
+        raise ServerError("The API key has a character that no HTTP header can hold.")
+    return {"Authorization": f"Bearer {key}"} if key else {}
 
 
 async def _models(client: httpx.AsyncClient, chosen: str | None) -> list[str]:
