@@ -43,10 +43,10 @@ def test_ids_give_two_workers_the_texts_that_whole_rows_do(case, tmp_path):
     assert "as ids" in found["line"]
     assert found["bytes a row"] < 0.7 * ROW_BYTES  # with a new table, and a request in Lark
     assert found["texts"] == found["after a clear"] == found["with whole rows"]
-    # The first run may send more, since the draft automaton is still learning.
-    at_first = found["report"]["mask_bytes_sent"]
-    assert found["bytes once known"] < found["bytes after a clear"] <= at_first
-    if case == "ray":
+    assert found["bytes once known"] < found["bytes after a clear"]
+    if case == "pipeline":  # with drafts, the bytes also depend on the clock and on what is learnt
+        assert found["bytes after a clear"] == found["report"]["mask_bytes_sent"]
+    else:
         assert found["lost step"] not in (None, "TimeoutError")
 
 
