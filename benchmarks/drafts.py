@@ -90,7 +90,10 @@ def configs_of(method, draft_model):
     speculation = {"method": method}
     if method == "ngram":
         speculation |= {"prompt_lookup_min": 1, "prompt_lookup_max": 5}  # as grammar's
-    elif method != "grammar":
+    elif method == "grammar":
+        # Left to itself, it would draft less, since a CPU has no compute to spare.
+        speculation["num_speculative_tokens_per_batch_size"] = [[1, 1, DRAFTS]]
+    else:
         speculation = {"method": "draft_model", "model": draft_model}
     configs["speculative"] = {**speculation, "num_speculative_tokens": DRAFTS}
     configs["additional"] = {"structured_plugin": {"guide_drafts": method.endswith("guided")}}

@@ -69,6 +69,7 @@ def _workloads(rows, memory):
                     nearest = min(measured, key=lambda row: abs(row["batch"] - _BAR_BATCH))
                     axes.bar(place + offset * _BAR_WIDTH, nearest[column], _BAR_WIDTH, color=colour)
         axes.set(title=f"{title}, {width} drafts", xticks=range(len(names)), xticklabels=names)
-    memory_panel.bar(list(memory), memory.values(), color=[COLOURS[name] for name in memory])
+    names = [name.removeprefix("structured_") for name in memory]
+    memory_panel.bar(names, memory.values(), color=[COLOURS[name] for name in memory])
     memory_panel.set_title("MiB of memory added")
     return figure

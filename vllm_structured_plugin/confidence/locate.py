@@ -19,6 +19,8 @@ from vllm_structured_plugin.confidence.replies import Reply
 from vllm_structured_plugin.confidence.spans import Form, Span
 
 _END_OF_REASONING = re.compile(r"</[^<>\s]+>|<[^<>\s]*\|>|\[/[A-Z]+\]")  # as </think> and [/THINK]
+# A stop token's name may have digits, so it is passed over as a whole.
+_TOKEN_NAME_OR_WORD = re.compile(r"<[^<>\s]*>|-?[0-9][-+.0-9eE]*|[a-z]+")
 # What may stand between an argument's name and its value, where a call is not in JSON: the rest of
 # the name's tag, further tags, and a sign.
 _AFTER_NAME = r"""["']?(?:[^<>\n]{0,40}>)?(?:\s*<[^<>]{1,40}>)*?\s*(?:[=:]\s*(?:<[^<>]{1,40}>)?)?"""
@@ -79,10 +81,7 @@ def _find_json(answer: Span, text: str, limit: int) -> Span | None:
 
 
 def _find_word(answer: Span, text: str, limit: int) -> Span | None:
-    # A stop token's name may have digits, which stand within its brackets.
-    for word in reversed(
-        list(re.finditer(r"<\|[^<>]*\|>|-?[0-9][-+.0-9eE]*|[a-z]+", text[:limit]))
-    ):
+    for word in reversed(list(_TOKEN_NAME_OR_WORD.finditer(text, 0, limit))):
         written = spans.parse(text, word.start())
         if written and (matched := _matched(answer, written)):
             return matched
@@ -142,10 +141,9 @@ def _find_arguments(answer: Span, text: str, limit: int) -> Span | None:
     members: list[tuple[str | int, Span]] = []
     start = limit
     for name, argument in reversed(answer.members):
-        for name_start, found in _argument_places(str(name), argument, text[:start]):
+        if place := next(_argument_places(str(name), argument, text[:start]), None):
+            start, found = place
             members.insert(0, (name, found))
-            start = name_start
-            break
     if answer.members and not members:
         return None
     return Span("text", answer.value, start, start, start, members=members)
@@ -157,11 +155,10 @@ def _argument_places(name: str, argument: Span, text: str) -> Iterator[tuple[int
     if argument.form in ("object", "array"):
         spelling = r"[{\[]"
     elif argument.form == "string":
-        spelling = "|".join(
-            map(re.escape, (value.strip(), json.dumps(value, ensure_ascii=False)[1:-1]))
-        )
+        escaped = json.dumps(value, ensure_ascii=False)[1:-1]
+        spelling = f"{re.escape(value.strip())}|{re.escape(escaped)}"
     else:
-        spelling = "|".join(map(re.escape, (json.dumps(value), repr(value))))
+        spelling = f"{re.escape(json.dumps(value))}|{re.escape(repr(value))}"
     pattern = rf"""(?<!\w){re.escape(name)}(?!\w){_AFTER_NAME}["']?({spelling})"""
     for place in reversed(list(re.finditer(pattern, text))):
         start, end = place.span(1)

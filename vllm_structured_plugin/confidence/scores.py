@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import re
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from itertools import accumulate
@@ -97,10 +97,10 @@ class Scorer:
         probability = 1.0
         overruling = None
         for part in _parts(span, self._text, is_root=not path):
-            for index in self._tokens_at(part):
-                share, favourite = self._judge(index, part)
-                probability *= share
-                if favourite is not None and overruling is None:
+            indices = list(self._tokens_at(part))
+            probability *= self._probability(indices, part)
+            for index in indices:
+                if overruling is None and (favourite := self._forbidden_favourite(index, part)):
                     overruling = self._overruling(index, favourite, span)
         within: dict[Path, Score] = {}
         for key, member in span.members:
@@ -119,27 +119,54 @@ class Scorer:
                 return
             yield index
 
-    def _judge(self, index: int, part: _Part) -> tuple[float, str | None]:
-        """Return the share of probability that agrees, and the favourite if it was forbidden."""
+    def _probability(self, indices: list[int], part: _Part) -> float:
+        """Multiply the shares that agree, backwards, since a longer token may skip later ones."""
+        from_token: dict[int, float] = {}  # the probability of the part's rest; 1 beyond it
+        for index in reversed(indices):
+            written, alternatives = self._tokens[index]
+            position = self._starts[index]
+            decided = listed = math.exp(written.logprob)
+            agreeing = decided * from_token.get(index + 1, 1.0)
+            for other in alternatives:
+                mass = math.exp(other.logprob)
+                verdict = self._verdict(other, written, position, part)
+                listed += mass
+                if verdict is not _Verdict.SILENT:
+                    decided += mass
+                if verdict is _Verdict.AGREES:
+                    agreeing += mass * from_token.get(self._index_after(other, index, part), 1.0)
+            # Where a token stands among syntax, the alternatives that are not listed are syntax too.
+            has_lead = bool(self._text[position : part.start].strip())
+            if position < part.end and not has_lead and part.rival is _ANYTHING:
+                decided += max(0.0, 1 - listed)
+            from_token[index] = agreeing / decided if decided else 0.0
+        return from_token[indices[0]] if indices else 1.0
+
+    def _index_after(self, other: Candidate, index: int, part: _Part) -> int:
+        """Return the first later token whose text this alternative, which agrees, has not covered."""
+        position = self._starts[index]
+        rest = self._rest(other, position, part)
+        end = max(position, part.start) + len(rest) if rest else position
+        if end > part.end or (end == part.end and not part.extension):
+            return len(self._tokens)
+        return max(bisect_right(self._starts, end) - 1, index + 1)
+
+    def _forbidden_favourite(self, index: int, part: _Part) -> str | None:
         written, alternatives = self._tokens[index]
         position = self._starts[index]
-        verdicts = [self._verdict(other, written, position, part) for other in alternatives]
-        mass = dict.fromkeys(_Verdict, 0.0)
-        mass[_Verdict.AGREES] = math.exp(written.logprob)
-        for other, verdict in zip(alternatives, verdicts, strict=True):
-            mass[verdict] += math.exp(other.logprob)
-        # Where a token stands among syntax, the alternatives that are not listed are syntax too.
-        has_lead = bool(self._text[position : part.start].strip())
-        if position < part.end and not has_lead and part.rival is _ANYTHING:
-            mass[_Verdict.DIFFERS] += max(0.0, 1 - sum(mass.values()))
-        decided = mass[_Verdict.AGREES] + mass[_Verdict.DIFFERS]
-        share = mass[_Verdict.AGREES] / decided if decided else 1.0
-
-        if verdicts[:1] != [_Verdict.DIFFERS] or alternatives[0].logprob <= written.logprob:
-            return share, None
+        if not alternatives or alternatives[0].logprob <= written.logprob:
+            return None
+        if self._verdict(alternatives[0], written, position, part) is not _Verdict.DIFFERS:
+            return None
         favourite = alternatives[0].text or _UNFINISHED_CHARACTER
-        is_allowed = self._is_allowed and self._is_allowed(position, favourite)
-        return share, None if is_allowed else favourite
+        return None if self._is_allowed and self._is_allowed(position, favourite) else favourite
+
+    def _rest(self, other: Candidate, position: int, part: _Part) -> str | None:
+        """Return what an alternative has after the part's lead, or None if it departs from that."""
+        text = other.text or _UNFINISHED_CHARACTER
+        if position > part.start:
+            return text
+        return _after_lead(self._text[position : part.start], text)
 
     def _verdict(
         self, other: Candidate, written: Candidate, position: int, part: _Part
@@ -148,13 +175,11 @@ class Scorer:
         # no mask forbids it, and the likelier of the two is chosen.
         if not other.text and not written.text and other.logprob <= written.logprob:
             return _Verdict.SILENT
-        rest: str | None = other.text or _UNFINISHED_CHARACTER
-        if rest and position <= part.start:
-            rest = _after_lead(self._text[position : part.start], rest)
+        rest = self._rest(other, position, part)
         if rest is None:
             return _Verdict.SILENT
         start = max(position, part.start)
-        remaining = self._text[start : min(part.end, start + len(rest) + 1)]
+        remaining = self._text[start : min(part.end, start + len(rest) + 1)]  # enough to compare
         if rest.startswith(remaining):
             goes_on = part.extension and part.extension.match(rest, len(remaining))
             return _Verdict.DIFFERS if goes_on else _Verdict.AGREES
