@@ -135,7 +135,7 @@ class Scorer:
                     decided += mass
                 if verdict is _Verdict.AGREES:
                     agreeing += mass * from_token.get(self._index_after(other, index, part), 1.0)
-            # Where a token stands among syntax, the alternatives that are not listed are syntax too.
+            # Where a token stands among syntax, the unlisted alternatives are syntax too.
             has_lead = bool(self._text[position : part.start].strip())
             if position < part.end and not has_lead and part.rival is _ANYTHING:
                 decided += max(0.0, 1 - listed)
@@ -143,7 +143,7 @@ class Scorer:
         return from_token[indices[0]] if indices else 1.0
 
     def _index_after(self, other: Candidate, index: int, part: _Part) -> int:
-        """Return the first later token whose text this alternative, which agrees, has not covered."""
+        """Return the first later token that an alternative which agrees has not covered."""
         position = self._starts[index]
         rest = self._rest(other, position, part)
         end = max(position, part.start) + len(rest) if rest else position
