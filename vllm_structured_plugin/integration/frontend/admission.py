@@ -62,8 +62,6 @@ class Admission:
         self._dropped_by = repeats.dropped_by(config, params)
         self._outcome: Submission | RefusalError | OptionError
         try:
-            if logprobs.are_wanted(service.options.for_request(params.extra_args), params):
-                logprobs.refuse_for(logprobs.obstacle(config))
             self._outcome = submit(
                 service,
                 params,
@@ -71,6 +69,8 @@ class Admission:
                 may_shed=overload.client_can_retry(),
                 drops_repeats=self._dropped_by != messages.BY_NOBODY,
             )
+            if logprobs.are_wanted(self._outcome.options, params):
+                logprobs.refuse_for(logprobs.obstacle(config))
         except (RefusalError, OptionError) as error:
             self._outcome = error  # for the first check to report
 
