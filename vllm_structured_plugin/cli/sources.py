@@ -119,6 +119,7 @@ def _document(name: str, document: Json, *, is_traffic: bool) -> Iterator[Entry]
         # That is usual in traffic. In a file that was named by itself, it is a mistake.
         content = None if is_traffic else InputError("holds no constraint")
         yield Entry(name, content, is_traffic)
+        return
     request = Request(name, inputs.body_of(document)) if inputs.is_request(document) else None
     for found in constraints:
         yield Entry(f"{name} [{found.label}]" if found.label else name, found, is_traffic, request)

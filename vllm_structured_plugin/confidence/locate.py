@@ -35,7 +35,7 @@ def find(reply: Reply, answer: str | None = None, *, may_be_json: bool = True) -
         found = find_calls(reply)[reply.arguments.index(answer)]
     elif may_be_json and (parsed := _json_at_end(answer)):
         text = reply.text
-        found = _find_json(parsed, text, len(text)) or _find_arguments(parsed, text, len(text))
+        found = _find_parsed(parsed, text, len(text))
     elif not is_given and (reply.is_cut or not answer.strip()):
         # That is how a tool call arrives that was cut off.
         raise OptionError("The reply has no whole answer or call. Raise max_tokens.")
@@ -53,7 +53,7 @@ def find_calls(reply: Reply) -> list[Span | None]:
     calls: list[Span | None] = []
     for arguments in reversed(reply.arguments):
         parsed = spans.parse(arguments)
-        found = parsed and (_find_json(parsed, text, limit) or _find_arguments(parsed, text, limit))
+        found = parsed and _find_parsed(parsed, text, limit)
         calls.append(found)
         limit = found.start if found else limit
     return calls[::-1]
@@ -66,6 +66,11 @@ def _json_at_end(answer: str) -> Span | None:
         if parsed and not answer[parsed.end :].strip():
             return parsed
     return None
+
+
+def _find_parsed(answer: Span, text: str, limit: int) -> Span | None:
+    """Find it as JSON, or else in a tool call's own notation."""
+    return _find_json(answer, text, limit) or _find_arguments(answer, text, limit)
 
 
 def _find_json(answer: Span, text: str, limit: int) -> Span | None:

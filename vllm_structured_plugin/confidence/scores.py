@@ -15,6 +15,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from vllm_structured_plugin.common.json_types import Json
+from vllm_structured_plugin.common.pointers import pointer_step
 from vllm_structured_plugin.confidence import spans
 from vllm_structured_plugin.confidence.replies import Candidate, Reply
 from vllm_structured_plugin.confidence.spans import Form, Span
@@ -198,7 +199,7 @@ class Scorer:
 
 
 def pointer(path: Path) -> str:
-    return "".join("/" + str(key).replace("~", "~0").replace("/", "~1") for key in path)
+    return "".join(map(pointer_step, path))
 
 
 def _parts(span: Span, text: str, *, is_root: bool) -> Iterator[_Part]:

@@ -24,6 +24,7 @@ from referencing.jsonschema import (
 
 from vllm_structured_plugin.common.errors import RefusalError, refusal
 from vllm_structured_plugin.common.json_types import Json
+from vllm_structured_plugin.common.pointers import pointer_step
 
 if TYPE_CHECKING:
     from referencing._core import Resolved, Resolver  # returned by its API, but not exported
@@ -188,8 +189,7 @@ class Pointers:
             return ""
         if node not in self._known:
             parent, key = self._steps[node]
-            escaped = str(key).replace("~", "~0").replace("/", "~1")
-            pointer = f"{self.to(parent)}/{escaped}"
+            pointer = self.to(parent) + pointer_step(key)
             if len(pointer) > _MAX_POINTER_LENGTH:
                 half = _MAX_POINTER_LENGTH // 2
                 pointer = f"{pointer[:half]}…{pointer[-half:]}"
